@@ -1,0 +1,1 @@
+"""The sinks that ship with obsray, built on `obsray.events` alone."""

@@ -1,0 +1,1 @@
+"""A distributed Python runtime with Ray's API, built around observability."""

@@ -1,0 +1,46 @@
+"""What the supervisor tells a daemon that it starts afresh: the aggregator, a relay or the autoscaler.
+
+The daemon runs as `python -m obsray.daemons.<role>`, with the node's environment, and reads its
+`DaemonConfig` as JSON from standard input. SIGTERM asks it to finish its work and exit with 0; it is
+sent to the aggregator and the relay only once every other process of the node has gone. SIGTERM is
+blocked when the daemon starts, so an early one waits until `on_stop` is called.
+"""
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from obsray.common.layout import ClusterFolder, HeadInfo
+
+EXIT_NOTE = "exit-note.txt"
+"""A daemon leaves its last words for the user in this file of its node's folder."""
+
+
+class DaemonConfig(msgspec.Struct):
+    history: str
+    node_id: str
+    head: HeadInfo
+    token: str
+    http_fd: int | None = None
+    """A listening socket for `/metrics` and the dashboard. The supervisor keeps it open across restarts."""
+    include_dashboard: bool = True
+    ingest_only: bool = False
+    autoscaling_config: str | None = None
+    """Path of the cluster file that the autoscaler follows."""
+
+    @property
+    def folder(self) -> ClusterFolder:
+        return ClusterFolder(Path(self.history))
+
+
+def read_config() -> DaemonConfig:
+    return msgspec.json.decode(sys.stdin.buffer.read(), type=DaemonConfig)
+
+
+def on_stop(handler: Callable[[], None]) -> None:
+    """Call `handler` on the main thread at SIGTERM, including one that has already been sent."""
+    signal.signal(signal.SIGTERM, lambda *_: handler())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})

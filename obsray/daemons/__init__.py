@@ -1,0 +1,1 @@
+"""Entry points of the daemons that the supervisor starts afresh."""

@@ -1,0 +1,1 @@
+"""A node's shared-memory store: the arena, spilling, and transfer between nodes."""

@@ -1,0 +1,1 @@
+"""The daemon of one node: leases, the worker pool, the object store and output."""

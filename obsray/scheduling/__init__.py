@@ -1,0 +1,1 @@
+"""Choosing nodes. Shared by the raylet and the GCS, and free of I/O."""

@@ -1,0 +1,1 @@
+"""The writing side of telemetry: the catalogue, journals, trace context and bridges."""

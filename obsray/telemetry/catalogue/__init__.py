@@ -1,0 +1,60 @@
+"""Every event, reason, metric and setting, declared once.
+
+Each module of this package covers one area. It may define `EVENTS`, `METRICS` and `REASONS`, and
+`Setting` objects at its top level. It imports nothing but `kinds` and `obsray.common`.
+"""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+from obsray.common import settings as core_settings
+from obsray.common.settings import Setting
+from obsray.telemetry.catalogue import core
+from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec, ReasonSpec, Severity
+
+__all__ = [
+    "SEVERITIES", "EventSpec", "MetricSpec", "ReasonSpec", "Severity",
+    "events", "metrics", "reasons", "require", "settings",
+]  # fmt: skip
+
+_CORE_NAMES = frozenset(spec.name for spec in core.EVENTS)
+
+
+@functools.cache
+def _areas() -> list[ModuleType]:
+    import pkgutil
+
+    names = sorted((module.name for module in pkgutil.iter_modules(__path__)), key=lambda n: (n != "core", n))
+    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+
+
+def _declared(table: str) -> dict[str, Any]:
+    return {spec.name: spec for area in _areas() for spec in getattr(area, table, ())}
+
+
+@functools.cache
+def events() -> dict[str, EventSpec]:
+    return _declared("EVENTS")
+
+
+@functools.cache
+def metrics() -> dict[str, MetricSpec]:
+    return _declared("METRICS")
+
+
+@functools.cache
+def reasons() -> dict[str, ReasonSpec]:
+    return _declared("REASONS")
+
+
+def settings() -> dict[str, Setting[Any]]:
+    values = (value for area in (core_settings, *_areas()) for value in vars(area).values())
+    return {value.variable: value for value in values if isinstance(value, Setting)}
+
+
+def require(event_name: str) -> None:
+    """Refuse a name that is neither declared nor a user's. The core's own need no other area loaded."""
+    if event_name not in _CORE_NAMES and not event_name.startswith("user.") and event_name not in events():
+        raise ValueError(f"{event_name!r} is not in the event catalogue")

@@ -1,0 +1,42 @@
+"""Which task the calling code runs in, for whatever is recorded or submitted from there."""
+
+from contextvars import ContextVar
+
+import msgspec
+
+
+class TraceParent(msgspec.Struct, array_like=True, gc=False):
+    """The trace context that travels in a call's envelope."""
+
+    trace_id: str
+    span_id: str | None
+    """The span that was current at `.remote()`; `None` if the task starts a trace."""
+    sampled: bool = True
+    baggage: dict[str, str] | None = None
+    link: tuple[str, str] | None = None
+    """The trace and span that this one was split from, because that span has too many children."""
+
+
+class TaskContext(msgspec.Struct, gc=False):
+    task_id: str
+    attempt: int
+    label: str
+    actor_id: str | None
+    trace_id: str
+    span_id: str
+    """This attempt's span. For a call that records no events, the caller's."""
+    sampled: bool = True
+    baggage: dict[str, str] | None = None
+    recorded: bool = True
+    """False for a call made with `enable_task_events=False`."""
+    children: int = 0
+
+
+running: ContextVar[TaskContext | None] = ContextVar("obsray_task", default=None)
+
+on_main_thread: TaskContext | None = None
+"""The task of a worker that runs one at a time. Threads which that task starts inherit no context."""
+
+
+def current() -> TaskContext | None:
+    return running.get() or on_main_thread

@@ -1,0 +1,1 @@
+"""How processes talk: framed sockets, gRPC, authentication, and the messages they carry."""

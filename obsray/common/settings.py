@@ -65,8 +65,12 @@ class Setting(Generic[T]):
             raise SettingError(f"{self.variable}: {error}") from None
 
 
-HOME = Setting("HOME", "", str, "Where history is kept, one folder a cluster. Default: the user's state folder.")
-ADDRESS = Setting("ADDRESS", "", str, "The cluster to join: `host:port`, or `auto` for the one on this machine.")
+HOME = Setting(
+    "HOME", "", str, "Where history is kept, one folder a cluster. Default: the user's state folder."
+)
+ADDRESS = Setting(
+    "ADDRESS", "", str, "The cluster to join: `host:port`, or `auto` for the one on this machine."
+)
 TOKEN = Setting("TOKEN", "", str, "The cluster's secret. On the head's machine it is found in `OBSRAY_HOME`.")
 TLS_CA = Setting("TLS_CA", "", str, "PEM file of the authority that signs the nodes' certificates.")
 TLS_CERT = Setting("TLS_CERT", "", str, "PEM file of this node's certificate. Turns on mutual TLS.")
@@ -76,11 +80,17 @@ NODE_TIMEOUT = Setting("NODE_TIMEOUT", "8s", duration, "Silence after which a no
 GCS_TIMEOUT = Setting("GCS_TIMEOUT", "60s", duration, "How long a node goes on without the GCS.")
 DRAIN_DEADLINE = Setting("DRAIN_DEADLINE", "30s", duration, "How long a drain waits for remaining work.")
 WORKER_IDLE = Setting("WORKER_IDLE", "2s", duration, "Idle time after which workers beyond the CPUs exit.")
-WORKER_START_TIMEOUT = Setting("WORKER_START_TIMEOUT", "60s", duration, "How long a worker may take to start.")
+WORKER_START_TIMEOUT = Setting(
+    "WORKER_START_TIMEOUT", "60s", duration, "How long a worker may take to start."
+)
 MEMORY_THRESHOLD = Setting(
     "MEMORY_THRESHOLD", "0.95", float, "Share of memory at which a worker is killed; 1 turns this off."
 )
-CGROUP_ROOT = Setting("CGROUP_ROOT", "", str, "The cgroup folder to read limits from. Default: the node's own.")
+CGROUP_ROOT = Setting(
+    "CGROUP_ROOT", "", str, "The cgroup folder to read limits from. Default: the node's own."
+)
 SHM_DIR = Setting("SHM_DIR", "/dev/shm", str, "The memory file system that holds the object store.")
 SPILL_DIR = Setting("SPILL_DIR", "", str, "Where objects spill to. Default: under `OBSRAY_HOME`.")
-LINEAGE_LIMIT = Setting("LINEAGE_LIMIT", "1GiB", size, "Memory that an owner spends on rebuilding lost objects.")
+LINEAGE_LIMIT = Setting(
+    "LINEAGE_LIMIT", "1GiB", size, "Memory that an owner spends on rebuilding lost objects."
+)

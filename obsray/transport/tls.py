@@ -1,5 +1,6 @@
 """Mutual TLS between nodes, from three settings."""
 
+import contextlib
 import functools
 import os
 from typing import TYPE_CHECKING
@@ -34,3 +35,34 @@ def context(chosen: tuple[str, str, str], server: bool) -> "ssl.SSLContext":
     made.load_verify_locations(ca)
     made.load_cert_chain(cert, key)
     return made
+
+
+class Layer:
+    """TLS over bytes in memory, for a socket that an event loop reads."""
+
+    def __init__(self, chosen: tuple[str, str, str], server_host: str | None) -> None:
+        import ssl
+
+        self._want_read = ssl.SSLWantReadError
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        server = server_host is None
+        self._tls = context(chosen, server).wrap_bio(self._incoming, self._outgoing, server, server_host)
+        self._unsent = b""
+
+    def wrap(self, plain: bytes) -> bytes:
+        """What to send for `plain`, with whatever the protocol itself has to say."""
+        self._unsent += plain
+        with contextlib.suppress(self._want_read):
+            self._tls.do_handshake()
+            if self._unsent:
+                self._tls.write(self._unsent)
+                self._unsent = b""
+        return self._outgoing.read()
+
+    def unwrap(self, wire: bytes) -> bytes:
+        self._incoming.write(wire)
+        pieces = []
+        with contextlib.suppress(self._want_read):
+            while piece := self._tls.read(1 << 16):
+                pieces.append(piece)
+        return b"".join(pieces)

@@ -1,0 +1,110 @@
+"""What every message is, and the pieces that several conversations share."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class Part(msgspec.Struct, array_like=True):
+    """A piece of a message."""
+
+
+class Message(msgspec.Struct, array_like=True, tag=True):
+    """Both ends run the same version of obsray, so fields may change between releases."""
+
+
+class Ask(Message):
+    """A message that wants an `Answer` with the same number."""
+
+    number: int
+    body: msgspec.Raw
+
+
+class Answer(Message):
+    number: int
+    body: msgspec.Raw
+
+
+class Done(Message):
+    pass
+
+
+class Refused(Message):
+    why: str
+
+
+class Failure(Part):
+    """Why something ended: a reason from the catalogue, in words, and the event behind it."""
+
+    reason: str
+    message: str
+    caused_by: str | None = None
+
+
+class Wait(Part):
+    """Why something has not begun. The attributes are those of `queue.waiting`."""
+
+    reason: str
+    message: str
+    attributes: dict[str, Any] = {}
+
+
+class JobConfig(Part):
+    job_id: str
+    namespace: str
+    driver_node: str
+    sys_path: list[str] = []
+    cwd: str = ""
+    runtime_env: dict[str, Any] = {}
+    log_to_driver: bool = True
+
+
+class Demand(Part):
+    """What a task or an actor asks of a node. Amounts are in `common.resources` units."""
+
+    resources: dict[str, int]
+    strategy: Literal["DEFAULT", "SPREAD", "NODE", "GROUP"] = "DEFAULT"
+    target: str | None = None
+    """The node or the placement group."""
+    soft: bool = False
+    bundle: int = -1
+    selectors: list[dict[str, str]] = []
+    """Label selectors, the first choice first."""
+    capacity: dict[str, int] = {}
+    """What the node must have in total, though it is not taken: an ordinary actor's one CPU."""
+    near: str | None = None
+    """The node that holds most of the arguments' bytes."""
+
+
+class Holder(Part):
+    entity: str
+    entity_id: str
+    label: str
+    resources: dict[str, int] = {}
+
+
+class Bundle(Part):
+    group: str
+    index: int
+    total: dict[str, int]
+    available: dict[str, int]
+
+
+class NodeView(Part):
+    node_id: str
+    total: dict[str, int]
+    available: dict[str, int]
+    labels: dict[str, str] = {}
+    state: Literal["ALIVE", "DRAINING", "DEAD"] = "ALIVE"
+    bundles: list[Bundle] = []
+    holders: list[Holder] = []
+    address: str = ""
+    """Its raylet's."""
+    host: str = ""
+    hostname: str = ""
+    head: bool = False
+    version: int = 0
+    """Rises with each report of the raylet, so that a late one is known."""
+    drain_reason: str | None = None
+    drain_deadline: int | None = None
+    death: Failure | None = None

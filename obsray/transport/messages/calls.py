@@ -1,0 +1,161 @@
+"""Between drivers and workers: calls and their replies, and what owners and borrowers tell each other."""
+
+import msgspec
+
+from obsray.telemetry.context import TraceParent
+from obsray.transport.messages.base import Failure, Message, Part
+
+
+class Value(Part, gc=False):
+    """An object's content: inline `data`, or `size` bytes in the store of `node`."""
+
+    data: bytes | None
+    refs: list[tuple[str, str]] | None = None
+    """Id and owner of each reference inside it."""
+    size: int = 0
+    node: str | None = None
+    failure: Failure | None = None
+    """Set if `data` is an exception to raise."""
+
+
+class Input(Part, gc=False):
+    """An argument that was passed as a reference. Without a value, the worker asks the owner for it."""
+
+    position: int | str | None
+    """`None` for the other arguments together, when they are too large to travel inline."""
+    object_id: str
+    owner: str
+    value: Value | None
+
+
+class Arguments(Part, gc=False):
+    data: bytes
+    inputs: list[Input] | None = None
+
+
+STREAMING = -1
+DYNAMIC = -2
+
+
+class Callee(Part, frozen=True):
+    """What calls of one function or method with the same options share. It is encoded once."""
+
+    label: str
+    target: str
+    """A function's id, or a method's name."""
+    returns: int = 1
+    """A count, `STREAMING` or `DYNAMIC`."""
+    recorded: bool = True
+    max_calls: int = 0
+    retry_exceptions: bool | bytes = False
+    backpressure: int = 0
+    group: str | None = None
+    resources: dict[str, int] = {}
+    placement_group: str | None = None
+    capture_children: bool = False
+    function_name: str = ""
+
+
+class Introduce(Message):
+    """The first message on a connection between two workers."""
+
+    address: str
+
+
+class DefineFunction(Message):
+    function_id: str
+    code: bytes
+
+
+class Call(Message, tag="c", gc=False):
+    task_id: str
+    attempt: int
+    callee: bytes
+    data: bytes
+    inputs: list[Input] | None
+    trace: TraceParent | None
+    depth: int
+    ticket: int
+    """The lease's number in the high half, and this call's place under it in the low. 0 for an actor."""
+
+
+class Raised(Part):
+    value: Value
+    error_type: str = ""
+    traceback: str = ""
+    retry: bool = False
+
+
+class Reply(Message, tag="r", gc=False):
+    task_id: str
+    started: int
+    ended: int
+    values: list[Value]
+    raised: Raised | None = None
+    handoff: int = 0
+    """If set, the worker holds the references inside the values until it hears `Adopted`."""
+    retiring: bool = False
+
+
+class Yielded(Message):
+    task_id: str
+    index: int
+    value: Value
+    handoff: int = 0
+
+
+class Skipped(Message):
+    """The call's lease was recalled before it began."""
+
+    task_id: str
+    ticket: int
+
+
+class Adopted(Message):
+    handoff: int
+
+
+class Consumed(Message):
+    task_id: str
+    count: int
+
+
+class Interrupt(Message):
+    """Owner to worker: stop this task."""
+
+    task_id: str
+    recursive: bool
+
+
+class Cancel(Message):
+    """Borrower to owner."""
+
+    task_id: str
+    force: bool
+    recursive: bool
+
+
+class Borrow(Message):
+    """Asked. The owner keeps these until they are released or the connection ends."""
+
+    object_ids: list[str]
+
+
+class Release(Message):
+    object_ids: list[str]
+
+
+class Fetch(Message):
+    """Asked, and answered with `Fetched` once the object is ready."""
+
+    object_id: str
+    lost_from: str | None = None
+    """The asker found no copy of the value that this node made."""
+
+
+class Fetched(Message):
+    value: Value
+
+
+encode_callee = msgspec.msgpack.Encoder().encode
+decode_callee = msgspec.msgpack.Decoder(Callee).decode

@@ -1,0 +1,162 @@
+"""Between a raylet and the GCS.
+
+Either side sends again what has had no effect, so any message may be lost, late or repeated. A
+`ticket` numbers the GCS's attempts to place one actor or group, and tells a stale message from a fresh one.
+"""
+
+import msgspec
+
+from obsray.common.layout import Process
+from obsray.transport.messages.base import Failure, Holder, Message, NodeView, Wait
+from obsray.transport.messages.control import ActorSpec, Backlog
+
+
+class Report(Message):
+    """The heartbeat. The first one registers the node."""
+
+    view: NodeView
+    backlog: list[Backlog] = []
+    idle: bool = False
+    processes: list[Process] = []
+    remaining: list[Holder] = []
+    """What a drain of this node would have to wait for."""
+
+
+class Welcome(Message):
+    """Opens each session: every node that the GCS knows."""
+
+    views: list[NodeView]
+
+
+class Views(Message):
+    views: list[NodeView]
+
+
+class Relayed(Message):
+    """A request from the raylet or one of its processes. The `Answer` has the same number."""
+
+    number: int
+    body: msgspec.Raw
+
+
+class Leave(Message):
+    """The node's last word, from its raylet or, if that has died, its supervisor."""
+
+    node_id: str
+    failure: Failure
+    remaining: list[Holder] = []
+
+
+class ProcessGone(Message):
+    worker_id: str
+    failure: Failure
+
+
+class OwnerGone(Message):
+    worker_id: str
+
+
+class EndJob(Message):
+    job_id: str
+
+
+class JobCleared(Message):
+    job_id: str
+
+
+class ToDriver(Message):
+    """A message for a job's driver, which may be on another node."""
+
+    job_id: str
+    body: msgspec.Raw
+
+
+class StartActor(Message):
+    spec: ActorSpec
+    ticket: int
+    incarnation: int
+
+
+class StopActor(Message):
+    actor_id: str
+    ticket: int
+    failure: Failure
+    graceful: bool = False
+
+
+class ActorWaiting(Message):
+    actor_id: str
+    ticket: int
+    wait: Wait
+
+
+class ActorDeclined(Message):
+    """This node cannot start it now, and another seems able to."""
+
+    actor_id: str
+    ticket: int
+
+
+class ActorStarted(Message):
+    actor_id: str
+    ticket: int
+    address: str
+    pid: int
+
+
+class ActorStopped(Message):
+    actor_id: str
+    ticket: int
+    failure: Failure
+    restartable: bool = True
+    init_error: bytes | None = None
+    traceback: str | None = None
+
+
+class PrepareBundles(Message):
+    group_id: str
+    ticket: int
+    bundles: dict[int, dict[str, int]]
+
+
+class BundlesPrepared(Message):
+    group_id: str
+    ticket: int
+    granted: bool
+
+
+class CommitBundles(Message):
+    group_id: str
+    ticket: int
+
+
+class BundlesCommitted(Message):
+    group_id: str
+    ticket: int
+
+
+class ReleaseBundles(Message):
+    """Give back what this ticket reserved; with `removed`, all that the group has, ending work inside it."""
+
+    group_id: str
+    ticket: int
+    removed: bool = False
+
+
+class BundlesReleased(Message):
+    group_id: str
+    ticket: int
+
+
+class ReclaimLeases(Message):
+    """A group waits for resources that task leases hold on this node."""
+
+
+class FindStack(Message):
+    number: int
+    worker_id: str
+
+
+class FoundStack(Message):
+    number: int
+    text: str | None

@@ -1,0 +1,196 @@
+"""Between a raylet and drivers or workers: joining, leases, the life of a worker, and output."""
+
+from typing import Any
+
+import msgspec
+
+from obsray.common.layout import HeadInfo
+from obsray.telemetry.records import LogRecord
+from obsray.transport.messages.base import Demand, Failure, JobConfig, Message, Part, Wait
+from obsray.transport.messages.control import ActorSpec
+
+
+class NodeFacts(Part):
+    """What a process needs to take part in a node."""
+
+    node_id: str
+    host: str
+    raylet_address: str
+    history: str
+    head: HeadInfo
+    store_path: str
+    store_size: int
+
+
+class WorkerConfig(Part):
+    worker_id: str
+    node: NodeFacts
+    token: str
+    job: JobConfig
+    slate_path: str
+    slot: int
+    gpu_ids: list[str] = []
+    runtime_env: dict[str, Any] = {}
+    sys_path: list[str] = []
+    cwd: str | None = None
+
+
+class Hello(Message):
+    """The first message to a raylet, from its own workers and drivers and from other nodes' owners."""
+
+    address: str
+    job: JobConfig
+    pid: int
+    driver: bool
+
+
+class GetNodeFacts(Message):
+    """Answered with `Facts`, or `Refused` if the versions differ."""
+
+    obsray_version: str
+    python_version: str
+
+
+class Facts(Message):
+    node: NodeFacts
+
+
+class Goodbye(Message):
+    """A driver leaves. Its connection stays open for as long as it has views of the store."""
+
+
+class ForGcs(Message):
+    """Asked. The raylet passes the body on, again after a restart of the GCS if need be."""
+
+    body: msgspec.Raw
+
+
+class RequestLease(Message):
+    request: int
+    demand: Demand
+    label: str
+    runtime_env: dict[str, Any] = {}
+    depth: int = 0
+    backlog: int = 1
+    sent_here: bool = False
+    """Another raylet chose this node."""
+
+
+class SetBacklog(Message):
+    request: int
+    backlog: int
+
+
+class WithdrawRequest(Message):
+    request: int
+
+
+class LeaseGranted(Message):
+    request: int
+    lease: int
+    worker: str
+    allocated: int | None
+    """When resources were found, if a worker then had to be started."""
+
+
+class LeaseSpilled(Message):
+    request: int
+    raylet: str
+
+
+class LeaseWaiting(Message):
+    request: int
+    wait: Wait
+
+
+class LeaseFailed(Message):
+    request: int
+    failure: Failure
+
+
+class ReturnLease(Message):
+    lease: int
+
+
+class LeaseWanted(Message):
+    """Others wait: return it as soon as it is idle."""
+
+    lease: int
+
+
+class RecallLease(Message):
+    """Owner to raylet: let no further call begin under this lease."""
+
+    lease: int
+
+
+class LeaseRecalled(Message):
+    """Calls after the `started`th will never run. Each of the others gets a `Reply` or `Skipped`."""
+
+    lease: int
+    started: int
+
+
+class KillLease(Message):
+    lease: int
+    failure: Failure
+    only_call: int = 0
+    """If set, kill the worker only if it is running this call."""
+
+
+class WorkerLost(Message):
+    lease: int
+    started: int
+    failure: Failure
+
+
+class NodeDied(Message):
+    node_id: str
+    failure: Failure
+
+
+class Blocked(Message):
+    """The worker's task waits, so its CPU is free; or it has stopped waiting."""
+
+    blocked: bool
+
+
+class BecomeActor(Message):
+    spec: ActorSpec
+    incarnation: int
+
+
+class ActorReady(Message):
+    pass
+
+
+class ActorEnding(Message):
+    """The actor is about to exit, and is not to be restarted."""
+
+    failure: Failure
+    init_error: bytes | None = None
+    traceback: str | None = None
+
+
+class Retire(Message):
+    """Raylet to worker: exit once nobody needs what you own. Worker to raylet: lease me no more."""
+
+
+class IsDispensable(Message):
+    """Asked of a worker, and answered with `Flag`: whether it owns nothing that others need."""
+
+
+class ExitActor(Message):
+    """Finish the calls that have arrived, then exit."""
+
+
+class Printed(Message):
+    records: list[LogRecord]
+
+
+class Output(Message):
+    """Lines for a driver's terminal."""
+
+    prefix: str
+    stream: str
+    lines: list[str]

@@ -1,0 +1,75 @@
+"""Requests to a node's object store, from its own processes and from other nodes."""
+
+from obsray.transport.messages.base import Message, Part
+
+
+class Extent(Part):
+    """Where an object's bytes are: in the arena, or in a file. It is the asker's until it is closed."""
+
+    handle: int
+    size: int
+    offset: int = 0
+    path: str | None = None
+    backed: bool = True
+    """False if part of it has never been written, so that its pages may not exist."""
+
+
+class Extents(Message):
+    extents: list[Extent | None]
+    """`None` for an object that no node has."""
+
+
+class CreateObject(Message):
+    """Answered with `Extents` of one, or `Refused` if there is no room even on disk."""
+
+    object_id: str
+    size: int
+    owner: str
+    attempt: int = 0
+
+
+class SealObject(Message):
+    handle: int
+
+
+class OpenObjects(Message):
+    objects: list[tuple[str, str]]
+    """Id, and the node that made it."""
+
+
+class CloseExtents(Message):
+    """Closing an extent that was never sealed gives it up."""
+
+    handles: list[int]
+
+
+class FreeObjects(Message):
+    objects: list[tuple[str, str]]
+
+
+class DropCopies(Message):
+    """Between raylets: these objects were freed."""
+
+    object_ids: list[str]
+
+
+class ReadChunk(Message):
+    """Between raylets. Answered with `Chunk`, or `Refused` if this node has no copy."""
+
+    object_id: str
+    offset: int
+    reader: str
+
+
+class Chunk(Message):
+    size: int
+    owner: str
+    attempt: int
+    data: bytes
+
+
+class TakeOver(Message):
+    """From a draining raylet: copy this object and keep it. Answered with `Done` or `Refused`."""
+
+    object_id: str
+    source: str

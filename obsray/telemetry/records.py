@@ -79,11 +79,35 @@ class SpanRecord(msgspec.Struct, array_like=True, tag=2, gc=False):
     job_id: str | None = None
 
 
+class MetricDefinition(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What the catalogue would say of a metric that is not in it."""
+
+    kind: str
+    """counter, gauge or histogram."""
+    unit: str = ""
+    doc: str = ""
+    merge: str = "last"
+    buckets: tuple[float, ...] = ()
+
+
+class MetricPoint(msgspec.Struct, array_like=True, gc=False):
+    name: str
+    labels: tuple[tuple[str, str], ...]
+    value: float | None
+    """What a counter gained, the sum of a histogram's new values, or a gauge's value (`None` removes it)."""
+    counts: dict[int, int] | None = None
+    """How many new values fell in each of a histogram's buckets."""
+    exemplar: tuple[str, str, float] | None = None
+    """The trace id, span id and size of the largest of them."""
+    definition: MetricDefinition | None = None
+    """Repeated with every point, so that a record which is lost takes no other with it."""
+
+
 class MetricRecord(msgspec.Struct, array_like=True, tag=3, gc=False):
     """Changes to this writer's metrics."""
 
     time: int
-    points: list[Any]
+    points: list[MetricPoint]
 
 
 Record = EventRecord | LogRecord | SpanRecord | MetricRecord

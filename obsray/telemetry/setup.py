@@ -1,0 +1,46 @@
+"""Connects OpenTelemetry's API, `logging` and structlog to the journal, each when it is first imported."""
+
+import functools
+import importlib
+import warnings
+from types import ModuleType
+
+from obsray.telemetry import sampling
+from obsray.telemetry.import_hooks import when_imported
+
+_OPENTELEMETRY = {
+    "opentelemetry.context": "otel_context",
+    "opentelemetry.trace": "otel_tracers",
+    "opentelemetry.metrics": "otel_meters",
+}
+_LOGGERS = {"logging": "stdlib_logging", "structlog": "structlog_lines"}
+
+_watched: set[str] = set()
+
+
+def install(source: str) -> None:
+    """Call once a process's journal has opened. Calling again only reads the sampler afresh."""
+    sampling.sampler = sampling.from_environment()
+    watch_opentelemetry()
+    # Libraries in a daemon log the URLs of sinks, with their credentials.
+    if source in ("driver", "worker"):
+        _watch(_LOGGERS)
+
+
+def watch_opentelemetry() -> None:
+    """May come before any cluster, so that a span which is open around `init` is a real one."""
+    _watch(_OPENTELEMETRY)
+
+
+def _watch(bridges: dict[str, str]) -> None:
+    for name, bridge in bridges.items():
+        if name not in _watched:
+            _watched.add(name)
+            when_imported(name, functools.partial(_connect, bridge))
+
+
+def _connect(bridge: str, module: ModuleType) -> None:
+    try:
+        importlib.import_module(f"obsray.telemetry.bridges.{bridge}").connect(module)
+    except (AttributeError, ImportError) as error:
+        warnings.warn(f"obsray cannot record from this version of {module.__name__}: {error}", stacklevel=2)

@@ -1,0 +1,253 @@
+"""The folder of one training run or one trial.
+
+    checkpoints.json      the manifest: `format`, `next`, and each one's `name`, `index`, `metrics`, `state`
+    checkpoint_000003/    a checkpoint. It counts only once the manifest lists it
+    .staging-<token>/     a checkpoint that is still being written
+    result.json           reported metrics, one JSON object a line
+    error.pkl, error.txt  why the run failed
+
+Any number of workers may `stage`. One process, the run's coordinator, does everything else. Files move into
+place before the manifest names them, and are removed only after it has ceased to, so a kill at any moment
+leaves whole checkpoints.
+"""
+
+import contextlib
+import json
+import math
+import pickle
+import posixpath
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from obsray.train import files
+from obsray.train.checkpoint import Checkpoint
+from obsray.train.config import CheckpointConfig
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
+FORMAT = 1
+_MANIFEST = "checkpoints.json"
+_RESULTS = "result.json"
+_STAGING = ".staging-"
+
+
+class StorageError(RuntimeError):
+    """A run's folder cannot be read or written as it should."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    checkpoint: Checkpoint
+    index: int
+    """Counts a run's checkpoints from 0, across restarts."""
+    metrics: dict[str, Any]
+    state: dict[str, Any] = field(default_factory=dict)
+    """What the coordinator needs in order to resume from here. JSON values."""
+
+
+def lookup(metrics: Mapping[str, Any], name: str) -> Any:
+    """A metric, where `a/b` may also mean `metrics["a"]["b"]`. `None` if it is missing."""
+    if name in metrics:
+        return metrics[name]
+    for key, value in metrics.items():
+        if isinstance(value, Mapping) and name.startswith(f"{key}/"):
+            return lookup(value, name[len(str(key)) + 1 :])
+    return None
+
+
+def number(metrics: Mapping[str, Any], name: str) -> float | None:
+    """A metric as a float; `None` if it is missing, NaN or no number."""
+    value = lookup(metrics, name)
+    try:
+        result = math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError):
+        return None
+    return None if math.isnan(result) else result
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}/")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def to_keep(committed: Sequence[Committed], config: CheckpointConfig) -> list[Committed]:
+    """The best `num_to_keep` and the latest, oldest first. Without a score, and in a tie, newer is better."""
+    if config.num_to_keep is None:
+        return list(committed)
+    sign = 1 if config.checkpoint_score_order == "max" else -1
+
+    def rank(entry: Committed) -> tuple[bool, float, int]:
+        name = config.checkpoint_score_attribute
+        score = number(entry.metrics, name) if name else None
+        return score is not None, sign * (score or 0.0), entry.index
+
+    best = {entry.index for entry in sorted(committed, key=rank)[-config.num_to_keep :]}
+    return [entry for entry in committed if entry.index in best or entry is committed[-1]]
+
+
+class RunStorage:
+    """One run's checkpoints, results and error. It pickles, so workers can be given it to `stage` with."""
+
+    def __init__(self, filesystem: "FileSystem", path: str, config: CheckpointConfig | None = None) -> None:
+        self.filesystem = filesystem
+        self.path = path
+        self.config = config or CheckpointConfig()
+        self.checkpoints: list[Committed] = []
+        """Oldest first."""
+        self._next = 0
+
+    @property
+    def latest(self) -> Committed | None:
+        return self.checkpoints[-1] if self.checkpoints else None
+
+    def file(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    def load(self) -> "RunStorage":
+        """Read the manifest, if there is one. Writes nothing."""
+        data = files.read(self.filesystem, self.file(_MANIFEST))
+        if data is None:
+            return self
+        try:
+            manifest = json.loads(data)
+            if manifest["format"] != FORMAT:
+                raise StorageError(
+                    f"{self.file(_MANIFEST)} has format {manifest['format']}; this obsray reads {FORMAT}"
+                )
+            self._next = manifest["next"]
+            self.checkpoints = [self._entry(**entry) for entry in manifest["checkpoints"]]
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self.file(_MANIFEST)} is damaged: {error!r}") from error
+        return self
+
+    def open(self) -> "RunStorage":
+        """Create the folder or load it, and remove what an interrupted attempt left half-written."""
+        self.filesystem.create_dir(self.path)
+        self.load()
+        for name in files.names(self.filesystem, self.path):
+            if name.startswith(_STAGING):
+                files.remove_folder(self.filesystem, self.file(name))
+        return self
+
+    def stage(self, checkpoint: Checkpoint, token: str) -> None:
+        """Upload files for a later `commit(token)`. The files of all who use one token are merged."""
+        files.copy_folder(
+            checkpoint.filesystem, checkpoint.path, self.filesystem, self.file(_STAGING + token)
+        )
+
+    def discard(self, token: str) -> None:
+        files.remove_folder(self.filesystem, self.file(_STAGING + token))
+
+    def commit(
+        self,
+        token: str,
+        metrics: Mapping[str, Any],
+        *,
+        state: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Committed:
+        """Make the staged files the latest checkpoint, and remove those that are no longer kept."""
+        staged = self.file(_STAGING + token)
+        if not files.is_folder(self.filesystem, staged):
+            raise StorageError(
+                f"A worker wrote a checkpoint under {self.path}, but it cannot be seen from here. "
+                "On several machines, `storage_path` must be shared: a network folder or an object store."
+            )
+        name = name or self._free_name()
+        entry = self._entry(name, self._next, files.plain(metrics), files.plain(state or {}))
+        if any(old.checkpoint == entry.checkpoint for old in self.checkpoints):
+            raise ValueError(f"There is already a checkpoint named {name!r} in {self.path}")
+        # A kill between the move and the manifest leaves a folder of this name that nothing lists.
+        files.remove_folder(self.filesystem, entry.checkpoint.path)
+        files.move_folder(self.filesystem, staged, entry.checkpoint.path)
+        self._publish(to_keep([*self.checkpoints, entry], self.config), self._next + 1)
+        return entry
+
+    def clear(self) -> None:
+        """Forget every checkpoint and result, to start again from nothing."""
+        if self.checkpoints:
+            self._publish([], self._next)
+        self._remove(_RESULTS)
+        self.set_error(None)
+
+    def append_results(self, results: Sequence[Mapping[str, Any]]) -> None:
+        if results:
+            lines = b"".join(files.to_json(result) + b"\n" for result in results)
+            files.append(self.filesystem, self.file(_RESULTS), lines)
+
+    def read_results(self) -> list[dict[str, Any]]:
+        """Every result that was appended. A line that a crash cut short is skipped."""
+        results = []
+        for line in (files.read(self.filesystem, self.file(_RESULTS)) or b"").splitlines():
+            with contextlib.suppress(ValueError):
+                results.append(json.loads(line))
+        return results
+
+    def set_error(self, error: BaseException | None) -> None:
+        if error is None:
+            self._remove("error.pkl")
+            self._remove("error.txt")
+            return
+        import cloudpickle
+
+        text = "".join(traceback.format_exception(error))
+        files.write(self.filesystem, self.file("error.txt"), text.encode(errors="replace"))
+        try:
+            data = cloudpickle.dumps(error)
+        except Exception:
+            data = pickle.dumps(RuntimeError(text))
+        files.write(self.filesystem, self.file("error.pkl"), data)
+
+    def read_error(self) -> BaseException | None:
+        data = files.read(self.filesystem, self.file("error.pkl"))
+        if data is None:
+            return None
+        try:
+            error: BaseException = pickle.loads(data)
+        except Exception:  # Its class may not be importable here.
+            error = RuntimeError((files.read(self.filesystem, self.file("error.txt")) or b"").decode())
+        return error
+
+    def _free_name(self) -> str:
+        """Skips the checkpoints of whatever else used this folder: they are not ours to replace."""
+        if self._next == 0 and not self.checkpoints:
+            taken = [name.removeprefix("checkpoint_") for name in files.names(self.filesystem, self.path)]
+            self._next = 1 + max(
+                (int(name) for name in taken if len(name) == 6 and name.isdecimal()), default=-1
+            )
+        return f"checkpoint_{self._next:06d}"
+
+    def _entry(self, name: str, index: int, metrics: dict[str, Any], state: dict[str, Any]) -> Committed:
+        if "/" in name or name.startswith(".") or not name:
+            raise ValueError(f"{name!r} cannot name a checkpoint: use a plain folder name")
+        return Committed(Checkpoint(self.file(name), self.filesystem), index, metrics, state)
+
+    def _publish(self, kept: list[Committed], next_index: int) -> None:
+        entries = [
+            {
+                "name": posixpath.basename(e.checkpoint.path),
+                "index": e.index,
+                "metrics": e.metrics,
+                "state": e.state,
+            }
+            for e in kept
+        ]
+        manifest = {"format": FORMAT, "next": next_index, "checkpoints": entries}
+        files.write(self.filesystem, self.file(_MANIFEST), json.dumps(manifest).encode())
+        staying = {entry.index for entry in kept}
+        dropped = [entry for entry in self.checkpoints if entry.index not in staying]
+        self.checkpoints, self._next = kept, next_index
+        for entry in dropped:
+            files.remove_folder(self.filesystem, entry.checkpoint.path)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.filesystem.delete_file(self.file(name))

@@ -102,6 +102,9 @@ EVENTS = (
         "total": "How many it lacks.",
     }),
     EventSpec("task.unblocked", "RUNNING", "debug", "That wait is over."),
+    EventSpec("task.deadlocked", None, "error", "Its wait can never end. Written once for a cycle of waits.", {
+        "cycle": "`entity`, `entity_id` and `label` of each waiter, beginning with this task.",
+    }),
     EventSpec("task.finished", "FINISHED", "info", "The attempt returned.", _ATTEMPT, final=True),
     EventSpec("task.failed", "FAILED", "error", "The attempt failed. A warning, if it will be retried.", {
         **_ATTEMPT, **_FAILURE, "will_retry": "Whether another attempt follows.",

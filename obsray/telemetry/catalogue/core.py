@@ -90,7 +90,7 @@ EVENTS = (
     }, final=True),
 
     EventSpec("task.submitted", "PENDING", "debug", "An attempt was submitted. Its writer is the task's owner.", {
-        **_TASK, "resources": "What it needs.",
+        **_TASK, "resources": "What it needs.", "placement_group": _PLACEMENT["placement_group"],
         "queue": "Its queue, shared with its owner's other tasks that need the same, or call the same actor.",
     }),
     EventSpec("task.waiting", "PENDING", "debug", (
@@ -99,7 +99,7 @@ EVENTS = (
     EventSpec("task.running", "RUNNING", "debug", "A worker began the attempt."),
     EventSpec("task.blocked", "RUNNING", "debug", "It has waited in `get`, `wait` or `put` for over a second.", {
         "targets": "The tasks whose results it lacks; the first 100.", "needed": "How many of them it needs.",
-        "total": "How many it lacks.",
+        "total": "How many it lacks.", "timeout": "The wait's time-out in seconds, if it has one.",
     }),
     EventSpec("task.unblocked", "RUNNING", "debug", "That wait is over."),
     EventSpec("task.deadlocked", None, "error", "Its wait can never end. Written once for a cycle of waits.", {

@@ -6,7 +6,7 @@ import msgspec
 
 
 class Part(msgspec.Struct, array_like=True):
-    """A piece of a message."""
+    """A piece of a message. The GCS stores some of these, so new fields go last and have a default."""
 
 
 class Message(msgspec.Struct, array_like=True, tag=True):
@@ -57,6 +57,8 @@ class JobConfig(Part):
     cwd: str = ""
     runtime_env: dict[str, Any] = {}
     log_to_driver: bool = True
+    keeper: str | None = None
+    """The detached actor that this process works for. Such a process outlives the job."""
 
 
 class Demand(Part):
@@ -74,6 +76,8 @@ class Demand(Part):
     """What the node must have in total, though it is not taken: an ordinary actor's one CPU."""
     near: str | None = None
     """The node that holds most of the arguments' bytes."""
+    if_busy: Literal["wait", "spill", "fail"] = "wait"
+    """What to do when the target node has no room just now."""
 
 
 class Holder(Part):
@@ -81,6 +85,8 @@ class Holder(Part):
     entity_id: str
     label: str
     resources: dict[str, int] = {}
+    group: str | None = None
+    """The placement group whose resources these are."""
 
 
 class Bundle(Part):
@@ -108,3 +114,5 @@ class NodeView(Part):
     drain_reason: str | None = None
     drain_deadline: int | None = None
     death: Failure | None = None
+    drain_seconds: float = 0.0
+    """The time that a drain was given. The node counts it on its own clock."""

@@ -7,8 +7,16 @@ Either side sends again what has had no effect, so any message may be lost, late
 import msgspec
 
 from obsray.common.layout import Process
-from obsray.transport.messages.base import Failure, Holder, Message, NodeView, Wait
+from obsray.transport.messages.base import Failure, Holder, Message, NodeView, Part, Wait
 from obsray.transport.messages.control import ActorSpec, Backlog
+
+
+class Holdings(Part):
+    """What a node has, for the GCS to check against its records after they have been out of touch."""
+
+    actors: dict[str, int]
+    bundles: list[tuple[str, int]]
+    jobs: list[str]
 
 
 class Report(Message):
@@ -20,6 +28,8 @@ class Report(Message):
     processes: list[Process] = []
     remaining: list[Holder] = []
     """What a drain of this node would have to wait for."""
+    holdings: Holdings | None = None
+    """In the first report of each session."""
 
 
 class Welcome(Message):
@@ -58,6 +68,7 @@ class OwnerGone(Message):
 
 class EndJob(Message):
     job_id: str
+    failure: Failure
 
 
 class JobCleared(Message):
@@ -113,6 +124,9 @@ class ActorStopped(Message):
     traceback: str | None = None
 
 
+ActorNews = ActorWaiting | ActorDeclined | ActorStarted | ActorStopped
+
+
 class PrepareBundles(Message):
     group_id: str
     ticket: int
@@ -141,15 +155,6 @@ class ReleaseBundles(Message):
     group_id: str
     ticket: int
     removed: bool = False
-
-
-class BundlesReleased(Message):
-    group_id: str
-    ticket: int
-
-
-class ReclaimLeases(Message):
-    """A group waits for resources that task leases hold on this node."""
 
 
 class FindStack(Message):

@@ -180,6 +180,7 @@ class KillActor(Message):
     restart: bool = False
     graceful: bool = False
     request_id: str = ""
+    init_error: bytes | None = None
 
 
 class WatchActor(Message):
@@ -226,7 +227,7 @@ class GroupSpec(Part):
     name: str = ""
     namespace: str = ""
     detached: bool = False
-    creator_actor: str | None = None
+    keeper: str | None = None
     """The detached actor that it ends with, in place of its job."""
     trace: TraceParent | None = None
 

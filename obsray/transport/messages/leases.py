@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from obsray.common.layout import HeadInfo
+from obsray.telemetry.context import TraceParent
 from obsray.telemetry.records import LogRecord
 from obsray.transport.messages.base import Demand, Failure, JobConfig, Message, Part, Wait
 from obsray.transport.messages.control import ActorSpec
@@ -74,6 +75,8 @@ class RequestLease(Message):
     backlog: int = 1
     sent_here: bool = False
     """Another raylet chose this node."""
+    retriable: bool = True
+    trace: TraceParent | None = None
 
 
 class SetBacklog(Message):
@@ -185,6 +188,7 @@ class ExitActor(Message):
 
 
 class Printed(Message):
+    label: str
     records: list[LogRecord]
 
 
@@ -194,3 +198,24 @@ class Output(Message):
     prefix: str
     stream: str
     lines: list[str]
+
+
+class Spawn(Message):
+    """Raylet to fork server, with descriptors for the worker's config, standard output and standard error."""
+
+    worker_id: str
+    env_vars: dict[str, str]
+    python: str | None = None
+    """If set, the worker is started afresh with this interpreter."""
+
+
+class Spawned(Message):
+    worker_id: str
+    pid: int
+
+
+class Exited(Message):
+    worker_id: str
+    code: int
+    """Negative for a signal."""
+    peak_memory: int

@@ -1,0 +1,256 @@
+"""Placement groups, reserved by two-phase commit.
+
+Every node is asked to prepare its bundles. One refusal releases them all. The decision to commit is
+stored before any commit is sent, so a restarted GCS sends it again. After a node's death only its own
+bundles are placed anew.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from obsray.common import ids, resources
+from obsray.gcs.effects import Effects, Reply
+from obsray.gcs.watches import Watches
+from obsray.scheduling.bundles import Stuck, place_bundles
+from obsray.scheduling.outcomes import explain
+from obsray.scheduling.resource_manager import ClusterResourceManager
+from obsray.telemetry.recorder import event
+from obsray.transport.messages import cluster
+from obsray.transport.messages.base import Done, Failure, Message, Part, Refused, Wait
+from obsray.transport.messages.control import GroupSpec, GroupStatus, PendingGroup
+
+State = Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
+
+_REMOVED_KEPT = 1000
+_RETRY_SECONDS = 0.1
+_WATCH_SECONDS = 60.0
+
+
+class Group(Part):
+    spec: GroupSpec
+    nodes: list[str | None]
+    tickets: list[int]
+    """For each bundle that has a node, the ticket that reserved it."""
+    since: int
+    state: State = "PENDING"
+    version: int = 0
+    ticket: int = 0
+    trying: dict[int, str] = {}
+    committing: bool = False
+    unanswered: list[str] = []
+    wait: Wait | None = None
+
+
+class GroupManager:
+    def __init__(
+        self,
+        effects: Effects,
+        nodes: ClusterResourceManager,
+        warn: Callable[[str, str], None],
+        on_removed: Callable[[str, Failure], None],
+    ) -> None:
+        self.watches = Watches(effects, _WATCH_SECONDS)
+        self._effects = effects
+        self._nodes = nodes
+        self._warn = warn
+        self._on_removed = on_removed
+        stored = sorted(effects.load("groups", Group), key=lambda group: group.since)
+        self._live = {group.spec.group_id: group for group in stored if group.state != "REMOVED"}
+        self._removed = {group.spec.group_id: group for group in stored if group.state == "REMOVED"}
+        self._retry_at: dict[str, float] = {}
+
+    def is_removed(self, group_id: str | None) -> bool:
+        return group_id not in self._live
+
+    def create(self, spec: GroupSpec) -> Message:
+        if spec.group_id in self._live or spec.group_id in self._removed:
+            return Done()
+        if spec.name and any(
+            (g.spec.name, g.spec.namespace) == (spec.name, spec.namespace) for g in self._live.values()
+        ):
+            return Refused(f"a placement group named {spec.name!r} already exists")
+        count = len(spec.bundles)
+        group = self._live[spec.group_id] = Group(spec, [None] * count, [0] * count, self._effects.wall_ns())
+        bundles = [resources.to_floats(bundle) for bundle in spec.bundles]
+        self._move(
+            group, "PENDING", {"bundles": bundles, "strategy": spec.strategy, "detached": spec.detached}
+        )
+        self._place(group)
+        return Done()
+
+    def remove_all(self, chosen: Callable[[GroupSpec], bool], failure: Failure) -> None:
+        for group_id in [group_id for group_id, group in self._live.items() if chosen(group.spec)]:
+            self.remove(group_id, failure)
+
+    def remove(self, group_id: str, failure: Failure) -> None:
+        if (group := self._live.pop(group_id, None)) is None:
+            return
+        self._removed[group_id] = group
+        self._retry_at.pop(group_id, None)
+        event_id = self._move(
+            group, "REMOVED", {}, reason=failure.reason, message=failure.message, caused_by=failure.caused_by
+        )
+        self._on_removed(
+            group_id, Failure("KILLED", f"its placement group {ids.short(group_id)} was removed", event_id)
+        )
+        for node_id in sorted({*filter(None, group.nodes), *group.trying.values()}):
+            self._effects.send(node_id, cluster.ReleaseBundles(group_id, group.ticket, removed=True))
+        if len(self._removed) > _REMOVED_KEPT:
+            self._effects.forget("groups", self._removed.pop(next(iter(self._removed))).spec.group_id)
+
+    def hear(self, node_id: str, news: cluster.BundlesPrepared | cluster.BundlesCommitted) -> None:
+        group = self._live.get(news.group_id)
+        committed = isinstance(news, cluster.BundlesCommitted)
+        if group is None or (group.ticket, group.committing) != (news.ticket, committed):
+            return
+        if node_id not in group.unanswered:
+            return
+        if isinstance(news, cluster.BundlesPrepared) and not news.granted:
+            self._abort(group)
+            return
+        group.unanswered.remove(node_id)
+        if not group.unanswered and committed:
+            self._settle(group)
+        elif not group.unanswered:
+            self._begin_phase(group, committing=True)
+
+    def place_waiting(self) -> None:
+        waiting = [group for group in self._live.values() if group.state != "CREATED" and not group.trying]
+        for group in sorted(waiting, key=lambda group: group.state != "RESCHEDULING"):
+            if self._retry_at.get(group.spec.group_id, 0.0) <= self._effects.now():
+                self._place(group)
+
+    def reconcile(self, node_id: str, held: list[tuple[str, int]]) -> None:
+        for group_id, ticket in held:
+            group = self._live.get(group_id)
+            if group is None:
+                self._effects.send(node_id, cluster.ReleaseBundles(group_id, ticket, removed=True))
+            elif ticket not in group.tickets and not (group.trying and ticket == group.ticket):
+                self._effects.send(node_id, cluster.ReleaseBundles(group_id, ticket))
+        for group in self._live.values():
+            if node_id in group.unanswered:
+                self._ask(group, node_id)
+
+    def node_died(self, node_id: str, failure: Failure) -> None:
+        for group in self._live.values():
+            if node_id in group.trying.values():
+                self._abort(group)
+            if node_id in group.nodes:
+                group.nodes = [None if each == node_id else each for each in group.nodes]
+                group.since = self._effects.wall_ns()
+                self._move(
+                    group,
+                    "RESCHEDULING",
+                    {},
+                    reason=failure.reason,
+                    message=failure.message,
+                    caused_by=failure.caused_by,
+                )
+
+    def watch(self, group_id: str, after: int, reply: Reply) -> None:
+        group = self._live.get(group_id) or self._removed.get(group_id)
+        if group is None:
+            reply(GroupStatus(GroupSpec(group_id, "", []), after + 1, "REMOVED", []))
+        elif group.version > after or group.state == "REMOVED":
+            reply(_status(group))
+        else:
+            self.watches.add(group_id, lambda: reply(_status(group)))
+
+    def statuses(self) -> list[GroupStatus]:
+        return [_status(group) for group in (*self._removed.values(), *self._live.values())]
+
+    def pending(self) -> Iterable[PendingGroup]:
+        for group in self._live.values():
+            spec, missing = (
+                group.spec,
+                [index for index, node_id in enumerate(group.nodes) if node_id is None],
+            )
+            if missing and not group.trying:
+                selectors = [spec.selectors[index] if spec.selectors else {} for index in missing]
+                yield PendingGroup(
+                    spec.group_id, spec.strategy, [spec.bundles[i] for i in missing], selectors
+                )
+
+    def _place(self, group: Group) -> None:
+        plan = place_bundles(group.spec, group.nodes, list(self._nodes.live.values()))
+        if isinstance(plan, Stuck):
+            self._wait(group, plan)
+            return
+        for index, node_id in plan.items():
+            self._nodes.debit(node_id, group.spec.bundles[index], self._effects.now())
+        group.ticket += 1
+        group.trying = plan
+        self._begin_phase(group, committing=False)
+
+    def _wait(self, group: Group, stuck: Stuck) -> None:
+        wait = explain(stuck.outcome, stuck.wanted)
+        wait.message = f"bundle {stuck.bundle} {wait.message}"
+        before, group.wait = group.wait, wait
+        if before is not None and before.message == wait.message:
+            return
+        hopeless = wait.reason == "INFEASIBLE"
+        self._announce(
+            group, "placement_group.waiting", {**wait.attributes, "bundle": stuck.bundle},
+            reason=wait.reason, message=wait.message, severity="warning" if hopeless else None,
+        )  # fmt: skip
+        if hopeless and before is None:
+            name = group.spec.name or ids.short(group.spec.group_id)
+            self._warn(
+                group.spec.job_id, f"placement group {name}: {wait.message}. It waits for a node that fits."
+            )
+
+    def _begin_phase(self, group: Group, committing: bool) -> None:
+        group.committing = committing
+        group.unanswered = sorted(set(group.trying.values()))
+        self._save(group)
+        for node_id in group.unanswered:
+            self._ask(group, node_id)
+
+    def _ask(self, group: Group, node_id: str) -> None:
+        group_id = group.spec.group_id
+        if group.committing:
+            self._effects.send(node_id, cluster.CommitBundles(group_id, group.ticket))
+        else:
+            bundles = {
+                index: group.spec.bundles[index] for index, each in group.trying.items() if each == node_id
+            }
+            self._effects.send(node_id, cluster.PrepareBundles(group_id, group.ticket, bundles))
+
+    def _abort(self, group: Group) -> None:
+        for node_id in sorted(set(group.trying.values())):
+            self._effects.send(node_id, cluster.ReleaseBundles(group.spec.group_id, group.ticket))
+        group.trying, group.unanswered, group.committing = {}, [], False
+        self._retry_at[group.spec.group_id] = self._effects.now() + _RETRY_SECONDS
+        self._save(group)
+
+    def _settle(self, group: Group) -> None:
+        for index, node_id in group.trying.items():
+            group.nodes[index], group.tickets[index] = node_id, group.ticket
+        group.trying, group.committing = {}, False
+        self._save(group)
+        if None not in group.nodes:
+            self._move(group, "CREATED", {"bundle_nodes": list(group.nodes)})
+            attributes = {"obsray.placement_group_id": group.spec.group_id}
+            self._effects.span("place group", group.since, group.spec.trace, attributes, None)
+
+    def _move(self, group: Group, state: State, attributes: dict[str, Any], **fields: Any) -> str:
+        group.state, group.wait = state, None
+        return self._announce(group, f"placement_group.{state.lower()}", attributes, **fields)
+
+    def _announce(self, group: Group, name: str, attributes: dict[str, Any], **fields: Any) -> str:
+        spec = group.spec
+        group.version += 1
+        self._save(group)
+        attributes = {**attributes, "version": group.version}
+        made = event(
+            name, spec.group_id, label=spec.name or None, job_id=spec.job_id, attributes=attributes, **fields
+        )
+        self.watches.fire(spec.group_id)
+        return self._effects.record(made)
+
+    def _save(self, group: Group) -> None:
+        self._effects.save("groups", group.spec.group_id, group)
+
+
+def _status(group: Group) -> GroupStatus:
+    return GroupStatus(group.spec, group.version, group.state, list(group.nodes), group.wait)

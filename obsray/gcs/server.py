@@ -1,0 +1,177 @@
+"""The GCS as a process: gRPC threads hand messages to one loop, which decides, commits and then sends."""
+
+import contextlib
+import os
+import queue
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import grpc
+
+from obsray.common import ids, settings
+from obsray.common.layout import ClusterFolder, HeadInfo
+from obsray.gcs.core import Gcs
+from obsray.gcs.effects import Reply
+from obsray.gcs.storage import KvRequest, Storage
+from obsray.protos import gcs_pb2, gcs_pb2_grpc
+from obsray.telemetry import metrics, recorder, spans
+from obsray.telemetry.context import TraceParent
+from obsray.telemetry.journal import Journal
+from obsray.telemetry.records import Writer
+from obsray.transport import messages, rpc
+from obsray.transport.loop import Loop
+from obsray.transport.messages import cluster
+from obsray.transport.messages.base import Answer, Failure, Message, Refused
+from obsray.transport.stream import Outgoing
+
+_TICK_SECONDS = 0.5
+_GOSSIP_SECONDS = 0.03
+_MAX_SESSIONS = 4096
+
+
+class _Session(Outgoing):
+    node_id = ""
+
+
+class GcsServer(gcs_pb2_grpc.GcsServicer):
+    def __init__(self, loop: Loop, folder: ClusterFolder, head: HeadInfo) -> None:
+        self._loop = loop
+        writer = Writer(ids.random_id(), "gcs", head.node_id, os.getpid())
+        self._storage = Storage(folder.private / "gcs.sqlite", Journal(folder.journals(head.node_id), writer))
+        self._sessions: dict[str, _Session] = {}
+        self._unsent: list[tuple[Callable[[bytes], object], bytes]] = []
+        self._flushing = self._gossiping = self._disk_failing = False
+        self._latency = metrics.instrument("obsray_rpc_duration_seconds")
+        self.now, self.wall_ns = time.monotonic, time.time_ns
+        self.load, self.save = self._storage.load, self._storage.save
+        self.forget, self.record = self._storage.forget, self._storage.record
+        self._gcs = Gcs(
+            self, head, random.Random(), settings.NODE_TIMEOUT.get(), settings.DRAIN_DEADLINE.get()
+        )
+
+    def serve(self, address: str, token: str, on_ready: Callable[[], None]) -> None:
+        """Until the loop is stopped."""
+        server = rpc.server(address, token, _MAX_SESSIONS)
+        gcs_pb2_grpc.add_GcsServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        server.start()
+        on_ready()
+        self._loop.every(_TICK_SECONDS, self._tick)
+        self._loop.run()
+        self._gcs.shut_down(Failure("SHUTDOWN", "the cluster was shut down"))
+        self._flush()
+        for session in self._sessions.values():
+            session.close()
+        server.stop(0.5).wait()
+        self._storage.close()
+
+    def send(self, node_id: str, message: Message) -> None:
+        if (session := self._sessions.get(node_id)) is not None:
+            self._unsent.append((session.put, messages.encode(message)))
+
+    def span(
+        self,
+        name: str,
+        started_ns: int,
+        parent: TraceParent | None,
+        attributes: Mapping[str, Any],
+        error: str | None,
+    ) -> None:
+        spans.record_span(name, started_ns, parent=parent, attributes=dict(attributes), error=error)
+
+    def Session(
+        self, batches: Iterator[gcs_pb2.Batch], context: grpc.ServicerContext
+    ) -> Iterator[gcs_pb2.Batch]:
+        session = _Session()
+
+        def read() -> None:
+            with contextlib.suppress(grpc.RpcError):
+                for batch in batches:
+                    self._loop.soon(self._receive, session, batch)
+            self._loop.soon(self._hang_up, session)
+
+        threading.Thread(target=read, daemon=True).start()
+        return session.batches()
+
+    def Call(self, batch: gcs_pb2.Batch, context: grpc.ServicerContext) -> gcs_pb2.Batch:
+        answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+        def reply(answer: Message) -> None:
+            self._unsent.append((answers.put, messages.encode(answer)))
+
+        self._loop.soon(self._request, "", messages.decode(batch.messages[0]), reply)
+        return gcs_pb2.Batch(messages=[answers.get(timeout=min(context.time_remaining() or 120, 120))])
+
+    def _receive(self, session: _Session, batch: gcs_pb2.Batch) -> None:
+        for message in map(messages.decode, batch.messages):
+            if isinstance(message, cluster.Report):
+                if not session.node_id:
+                    session.node_id = message.view.node_id
+                    if (earlier := self._sessions.get(session.node_id)) is not None:
+                        earlier.close()
+                    self._sessions[session.node_id] = session
+                self._gcs.report(message)
+            elif isinstance(message, cluster.Relayed):
+                self._request(
+                    session.node_id, messages.decode(message.body), self._replier(session, message.number)
+                )
+        self._flush_soon()
+
+    def _replier(self, session: _Session, number: int) -> Reply:
+        return lambda answer: self._unsent.append(
+            (session.put, messages.encode(Answer(number, messages.raw(answer))))
+        )
+
+    def _request(self, node_id: str, request: Message, reply: Reply) -> None:
+        began = time.perf_counter()
+        if isinstance(request, KvRequest):
+            try:
+                reply(self._storage.key_values(request))
+            except sqlite3.Error as error:
+                reply(Refused(f"the GCS cannot write its tables: {error}"))
+        else:
+            self._gcs.request(node_id, request, reply)
+        self._latency.observe(
+            time.perf_counter() - began, {"service": "gcs", "method": type(request).__name__}
+        )
+        self._flush_soon()
+
+    def _hang_up(self, session: _Session) -> None:
+        session.close()
+        if self._sessions.get(session.node_id) is session:
+            del self._sessions[session.node_id]
+
+    def _tick(self) -> None:
+        self._gcs.tick()
+        self._flush()
+
+    def _gossip(self) -> None:
+        self._gossiping = False
+        self._gcs.nodes.gossip()
+        self._flush()
+
+    def _flush_soon(self) -> None:
+        if not self._flushing:
+            self._flushing = True
+            self._loop.soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing = False
+        try:
+            self._storage.commit()
+            self._disk_failing = False
+        except sqlite3.OperationalError as error:
+            # Work goes on without a disk. Only a crash of the GCS before there is room again would lose state.
+            self._storage.journal_events()
+            if not self._disk_failing:
+                recorder.record("node.warning", None, message=f"the GCS cannot write its tables: {error}")
+            self._disk_failing = True
+        unsent, self._unsent = self._unsent, []
+        for put, data in unsent:
+            put(data)
+        if self._gcs.nodes.has_news and not self._gossiping:
+            self._gossiping = True
+            self._loop.later(_GOSSIP_SECONDS, self._gossip)

@@ -1,0 +1,154 @@
+"""The object store as the raylet runs it: requests from local processes and from other nodes."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from obsray.common import ids
+from obsray.object_store.arena import Arena
+from obsray.object_store.store import Copy, ObjectStore
+from obsray.object_store.transfer import Peers, Transfers
+from obsray.telemetry import metrics, recorder
+from obsray.transport.endpoint import name_of
+from obsray.transport.loop import Loop
+from obsray.transport.messages import objects
+from obsray.transport.messages.base import Done, Message, Refused
+
+Answer = Callable[[Message], None]
+
+_SPARE_BYTES = 64 << 20
+_SPARE_SECONDS = 30.0
+_HANDOVERS_AT_ONCE = 8
+
+
+class StoreService:
+    def __init__(self, loop: Loop, arena: Arena, capacity: int, peers: Peers) -> None:
+        self.store = ObjectStore(capacity, arena, self._record)
+        self._arena = arena
+        self._peers = peers
+        self._transfers = Transfers(loop, self.store, arena.fd, peers)
+        self._full_at = time.monotonic()
+        self._handing_over: set[str] = set()
+        self._handovers = 0
+
+    def ask(self, client: Hashable, job_id: str | None, request: Message, answer: Answer) -> None:
+        match request:
+            case objects.CreateObject():
+                copy = Copy(request.object_id, request.size, request.owner, request.attempt, None, job_id)
+                self.store.create(client, copy, lambda extent: answer(objects.Extents([extent])))
+            case objects.OpenObjects():
+                self._open_all(client, request.objects, answer)
+            case objects.ReadChunk():
+                self.store.when_sealed(request.object_id, lambda: self._transfers.serve(request, answer))
+            case objects.TakeOver():
+                self._fetch(request.object_id, request.source, lambda: self._keep(request.object_id, answer))
+            case _:
+                answer(Refused(f"the raylet does not take {type(request).__name__}"))
+
+    def tell(self, client: Hashable, message: Message) -> None:
+        match message:
+            case objects.SealObject():
+                self.store.seal(client, message.handle)
+            case objects.CloseExtents():
+                self.store.close(client, message.handles)
+            case objects.FreeObjects():
+                self._free(message.objects)
+            case objects.DropCopies():
+                self._free([(object_id, self._peers.node_id) for object_id in message.object_ids])
+
+    def kept_here(self) -> list[Copy]:
+        """Objects for which no other node answers."""
+        return [copy for copy in self.store.copies.values() if copy.source is None]
+
+    def hand_over(self, takers: list[str]) -> None:
+        """While draining: ask other nodes to keep what is kept here. Called until nothing is."""
+        for copy in self.kept_here():
+            if not takers or len(self._handing_over) >= _HANDOVERS_AT_ONCE:
+                return
+            if copy.object_id not in self._handing_over:
+                self._handovers += 1
+                self._hand_over(copy, takers, takers[self._handovers % len(takers)])
+
+    def trim(self) -> None:
+        """Give back pages that have lain unused for a while."""
+        top, now = self.store.allocator.top, time.monotonic()
+        if self.store.backed - top < _SPARE_BYTES:
+            self._full_at = now
+        elif now - self._full_at > _SPARE_SECONDS:
+            self._arena.release_from(top)
+            self.store.backed = top
+
+    def _hand_over(self, copy: Copy, takers: list[str], taker: str) -> None:
+        def answered(answer: Message | None) -> None:
+            self._handing_over.discard(copy.object_id)
+            if isinstance(answer, Done):
+                copy.source = taker
+                self.hand_over(takers)
+
+        if (link := self._peers.link(taker)) is not None:
+            self._handing_over.add(copy.object_id)
+            link.ask(objects.TakeOver(copy.object_id, self._peers.node_id), answered)
+
+    def _keep(self, object_id: str, answer: Answer) -> None:
+        copy = self.store.copies.get(object_id)
+        if copy is not None:
+            copy.source = None
+        answer(Refused("it could not be copied") if copy is None else Done())
+
+    def _fetch(self, object_id: str, maker: str, then: Callable[[], None]) -> None:
+        def pull_if_absent() -> None:
+            if object_id in self.store.copies:
+                then()
+            else:
+                self._transfers.pull(object_id, maker, then)
+
+        if maker == self._peers.node_id:
+            self.store.when_sealed(object_id, pull_if_absent)
+        else:
+            pull_if_absent()
+
+    def _open_all(self, client: Hashable, wanted: list[tuple[str, str]], answer: Answer) -> None:
+        extents: list[objects.Extent | None] = [None] * len(wanted)
+        missing = len(wanted)
+
+        def opened(index: int, extent: objects.Extent | None) -> None:
+            nonlocal missing
+            extents[index] = extent
+            missing -= 1
+            if not missing:
+                answer(objects.Extents(extents))
+                if getattr(client, "closed", False):
+                    self.store.drop_client(client)
+
+        for index, (object_id, maker) in enumerate(wanted):
+            done = functools.partial(opened, index)
+            self._fetch(object_id, maker, functools.partial(self.store.open, client, object_id, done))
+
+    def _free(self, freed: list[tuple[str, str]]) -> None:
+        """Each node passes the word to those that copied from it. If the maker is dead, any may have."""
+        here, others = self._peers.node_id, self._peers.others()
+        onward = collections.defaultdict(list)
+        for object_id, maker in freed:
+            nodes = set(self.store.free(object_id))
+            if maker != here:
+                nodes.update([maker] if maker in others else others)
+            for node_id in nodes:
+                onward[node_id].append(object_id)
+        for node_id, object_ids in onward.items():
+            if (link := self._peers.link(node_id)) is not None:
+                link.send(objects.DropCopies(object_ids))
+
+    def _record(self, name: str, copy: Copy, fields: dict[str, Any]) -> None:
+        attributes: dict[str, Any] = {"size": copy.size}
+        if name == "object.created":
+            attributes |= {"owner": name_of(copy.owner), "task": ids.maker_of(copy.object_id)}
+        elif name != "object.freed":
+            copy.version += 1
+            attributes["version"] = copy.version
+            counter = metrics.instrument(f"obsray_object_{name.removeprefix('object.')}_bytes_total")
+            counter.add(copy.size, {"node_id": self._peers.node_id})
+        recorder.append(
+            recorder.event(name, copy.object_id, job_id=copy.job_id, attributes=attributes, **fields)
+        )

@@ -1,0 +1,63 @@
+"""One process's view of every node."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from obsray.common import resources
+from obsray.transport.messages.base import NodeView
+
+_RANK = {"ALIVE": 0, "DRAINING": 1, "DEAD": 2}
+DEBIT_SECONDS = 0.5
+
+
+class ClusterResourceManager:
+    def __init__(self) -> None:
+        self.live: dict[str, NodeView] = {}
+        """Alive and draining nodes, less what has been sent to them since they last reported."""
+        self.dead: dict[str, NodeView] = {}
+        self._reported: dict[str, tuple[NodeView, float]] = {}
+
+    def get(self, node_id: str) -> NodeView | None:
+        return self.live.get(node_id) or self.dead.get(node_id)
+
+    def reported(self, node_id: str) -> NodeView:
+        """The node as it last described itself."""
+        debited = self._reported.get(node_id)
+        return debited[0] if debited else self.live.get(node_id) or self.dead[node_id]
+
+    def update(self, view: NodeView) -> bool:
+        """Take a view, unless it is stale. A node never goes back from DEAD or from DRAINING."""
+        known = self.get(view.node_id)
+        if known is not None:
+            if known.state == "DEAD":
+                return False
+            if _RANK[view.state] < _RANK[known.state]:
+                view = replace(
+                    view,
+                    state=known.state,
+                    drain_reason=known.drain_reason,
+                    drain_deadline=known.drain_deadline,
+                )
+            if view.state == known.state and view.version <= known.version:
+                return False
+        self._reported.pop(view.node_id, None)
+        if view.state == "DEAD":
+            self.live.pop(view.node_id, None)
+            self.dead[view.node_id] = view
+        else:
+            self.live[view.node_id] = view
+        return True
+
+    def debit(self, node_id: str, amounts: Mapping[str, int], now: float) -> None:
+        """Count work that was just sent to a node, so that the next does not blindly follow it."""
+        view = self.live[node_id]
+        self._reported[node_id] = (self.reported(node_id), now + DEBIT_SECONDS)
+        self.live[node_id] = replace(view, available=resources.add(dict(view.available), amounts, -1))
+
+    def expire_debits(self, now: float) -> bool:
+        """Work that was withdrawn on its way changes nothing at the node, so no report corrects its debit."""
+        due = [node_id for node_id, (_, until) in self._reported.items() if until <= now]
+        for node_id in due:
+            self.live[node_id] = self._reported.pop(node_id)[0]
+        return bool(due)

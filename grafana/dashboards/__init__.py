@@ -1,0 +1,1 @@
+"""One module for each dashboard, with a `DASHBOARD` at its top level."""

@@ -1,0 +1,9 @@
+apiVersion: 1
+
+providers:
+  - name: obsray
+    type: file
+    folder: obsray
+    updateIntervalSeconds: 30
+    options:
+      path: /etc/obsray/dashboards

@@ -1,0 +1,125 @@
+"""Metrics as a part of the aggregator: fed with each batch, saved with it, scraped and pushed."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from obsray.aggregator.component import Batch, Component, Context
+from obsray.aggregator.metrics.family import Reading, Series
+from obsray.aggregator.metrics.lifecycles import Lifecycles, Tally
+from obsray.aggregator.metrics.registry import Registry, describe
+from obsray.telemetry import catalogue, recorder
+from obsray.telemetry.catalogue.runtime_metrics import METRIC_SERIES, METRIC_TOTAL_SERIES
+from obsray.telemetry.metrics import Labels
+
+FORMAT = 1
+
+_OUTCOMES = ("delivered", "folded", "rejected", "expired")
+
+
+class Saved(msgspec.Struct):
+    format: int
+    started: int
+    tally: Tally = msgspec.field(default_factory=Tally)
+    families: list[msgspec.Raw] = []
+
+
+class Metrics(Component):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._registry = Registry(catalogue.metrics(), METRIC_SERIES.get(), METRIC_TOTAL_SERIES.get(), _warn)
+        encoded, now = context.saved("metrics"), time.time_ns()
+        saved = Saved(FORMAT, now) if encoded is None else msgspec.json.decode(encoded, type=Saved)
+        if saved.format != FORMAT:
+            raise ValueError(f"the saved metrics have format {saved.format}; this version reads {FORMAT}")
+        self._started = saved.started
+        self._registry.restore(saved.families)
+        self._lifecycles = Lifecycles(self._registry, saved.tally, now)
+        self._tally_changed = False
+
+    def ingest(self, batch: Batch) -> None:
+        now = time.time_ns()
+        with self._lock:
+            for writer, record in batch.metrics:
+                self._registry.apply(writer.id, record, now)
+            if batch.events.num_rows:
+                self._lifecycles.ingest(batch.events, batch.names, now)
+            if ended := {writer.id for writer in batch.ended}:
+                self._registry.retire(ended, now)
+                self._lifecycles.retire(ended)
+                self._tally_changed = True
+
+    def tick(self) -> None:
+        with self._lock:
+            self._registry.retire((), time.time_ns())
+
+    def state(self) -> bytes | None:
+        with self._lock:
+            if not self._registry.changed and not self._tally_changed:
+                return None
+            self._tally_changed = False
+            return msgspec.json.encode(
+                Saved(FORMAT, self._started, self._lifecycles.tally, self._registry.save())
+            )
+
+    def scrape(self, accept: str) -> tuple[bytes, str]:
+        from obsray.aggregator.metrics import exposition
+
+        return exposition.render(self._read()[0], accept)
+
+    def otlp(self) -> bytes | None:
+        """A cumulative `ExportMetricsServiceRequest`. For any thread, and after `close` too."""
+        from obsray.aggregator.export import resource
+        from obsray.aggregator.metrics import otlp
+
+        head = self._context.config.head
+        readings, now = self._read()
+        return otlp.request(readings, resource.attributes(head.cluster_id, "aggregator", head.node_id), now)
+
+    def _read(self) -> tuple[list[Reading], int]:
+        values, open_now = list(self._pipeline()), self._context.counts()
+        with self._lock:
+            now = time.time_ns()
+            readings = self._registry.read(now)
+            values += self._lifecycles.gauges(open_now)
+        values.append(("obsray_metric_series", (), sum(len(reading.series) for reading in readings)))
+        computed: dict[str, Reading] = {}
+        for name, labels, value in values:
+            if name not in computed:
+                computed[name] = Reading(describe(catalogue.metrics()[name]), [], [])
+            computed[name].series.append(Series(labels, self._started, value))
+        return [*computed.values(), *(it for it in readings if it.description.name not in computed)], now
+
+    def _pipeline(self) -> Iterator[tuple[str, Labels, float]]:
+        stats = self._context.stats()
+        yield "obsray_events_lost_total", (), stats.lost
+        yield "obsray_history_bytes", (), stats.bytes
+        export: Any = self._context.components.get("export")
+        for account in export.accounts() if export is not None else ():
+            sink = (("sink", account["name"]),)
+            books = [account, *(account[signal] for signal in ("logs", "spans") if account.get(signal))]
+            yield "obsray_sink_up", sink, bool(account["up"])
+            yield "obsray_sink_backlog", sink, sum(book.get("waiting", 0) for book in books)
+            yield "obsray_sink_lag_seconds", sink, self._lag(account)
+            for outcome in _OUTCOMES:
+                total = sum(book.get(outcome, 0) for book in books)
+                yield "obsray_sink_records_total", (("outcome", outcome), *sink), total
+
+    def _lag(self, account: dict[str, Any]) -> float:
+        """The age of the oldest event that a sink has not taken."""
+        if not account["waiting"]:
+            return 0
+        oldest = self._context.snapshot().read_after("events", account["stored"] - account["waiting"], 1)
+        return max(time.time() - float(oldest["time"][0].as_py()) / 1e9, 0) if oldest.num_rows else 0
+
+
+def _warn(name: str, text: str) -> None:
+    recorder.record("telemetry.metric_warning", None, label=name, message=f"Metric {name}: {text}")
+
+
+def create(context: Context) -> Component:
+    return Metrics(context)

@@ -1,0 +1,55 @@
+"""OTLP over HTTP and gRPC.
+
+The SDK's exporters are not used: they cannot tell a failure that is to be retried from one that is not,
+and count a partial success as a whole one.
+"""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from obsray.events.exporter import Batch, Exporter, Signal, TooLarge
+from obsray_exporters.otlp.settings import Destination, destinations
+
+MAX_REQUEST = (4 << 20) - 1024
+"""Where gRPC servers stop, unless they are told otherwise."""
+
+_SENT_AS: dict[Signal, str] = {"events": "logs", "logs": "logs", "spans": "traces", "metrics": "metrics"}
+
+
+class _Sender(Protocol):
+    def send(self, request: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _sender(destination: Destination) -> _Sender:
+    if destination.protocol == "grpc":
+        from obsray_exporters.otlp.over_grpc import GrpcSender
+
+        return GrpcSender(destination)
+    from obsray_exporters.otlp.over_http import HttpSender
+
+    return HttpSender(destination)
+
+
+class OtlpExporter(Exporter):
+    def __init__(self, by_kind: Mapping[str, Destination]) -> None:
+        self._destinations = {signal: by_kind[kind] for signal, kind in _SENT_AS.items() if kind in by_kind}
+        self._senders: dict[Signal, _Sender] = {}
+        self.signals = tuple(self._destinations)
+
+    def export(self, batch: Batch) -> None:
+        request = batch.otlp()
+        if len(request) > MAX_REQUEST:
+            raise TooLarge("over 4 MiB as OTLP")
+        if batch.signal not in self._senders:
+            self._senders[batch.signal] = _sender(self._destinations[batch.signal])
+        self._senders[batch.signal].send(request)
+
+    def close(self) -> None:
+        for sender in list(self._senders.values()):
+            sender.close()
+
+
+def create(url: str, env: Mapping[str, str]) -> Exporter:
+    return OtlpExporter(destinations(url, env))

@@ -1,0 +1,70 @@
+"""OTLP/HTTP, as protobuf or JSON."""
+
+import base64
+import gzip
+import json
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
+from google.rpc.status_pb2 import Status
+
+from obsray.events.exporter import Unavailable
+from obsray_exporters.otlp import messages
+from obsray_exporters.otlp.settings import Destination
+from obsray_exporters.posting import Poster, Reply
+
+_RETRIED = frozenset({429, 502, 503, 504})
+_PROTOBUF, _JSON = "application/x-protobuf", "application/json"
+
+
+class HttpSender:
+    def __init__(self, destination: Destination) -> None:
+        self._kind = destination.kind
+        self._json = destination.protocol == "http/json"
+        self._gzip = destination.gzip
+        headers = {**destination.headers, "content-type": _JSON if self._json else _PROTOBUF}
+        if self._gzip:
+            headers["content-encoding"] = "gzip"
+        self._poster = Poster(destination.url, headers, destination.timeout, destination.tls)
+
+    def send(self, request: bytes) -> None:
+        body = _as_json(messages.REQUESTS[self._kind].FromString(request)) if self._json else request
+        reply = self._poster.post(gzip.compress(body, 1, mtime=0) if self._gzip else body)
+        if not 200 <= reply.status < 300:
+            status = _read(reply, Status())
+            detail = reply.body.decode(errors="replace") if status is None else status.message
+            raise self._poster.failure(reply, _RETRIED, detail)
+        if (response := _read(reply, messages.RESPONSES[self._kind]())) is not None:
+            messages.check_partial_success(self._kind, self._poster.host, response)
+        elif reply.body.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")):
+            raise Unavailable(f"{self._poster.host} answered with a web page, so it is no OTLP endpoint")
+
+    def close(self) -> None:
+        self._poster.close()
+
+
+def _read(reply: Reply, message: Any) -> Any:
+    try:
+        if reply.body and reply.headers.get("content-type", "").startswith(_JSON):
+            json_format.Parse(reply.body, message, ignore_unknown_fields=True)
+        else:
+            message.ParseFromString(reply.body)
+    except (DecodeError, json_format.ParseError, UnicodeDecodeError):
+        return None
+    return message
+
+
+def _as_json(request: Any) -> bytes:
+    """OTLP's JSON is protobuf's, but for hex ids and numeric enums."""
+    value = json_format.MessageToDict(request, use_integers_for_enums=True)
+    pending: list[Any] = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            for key in item.keys() & {"traceId", "spanId", "parentSpanId"}:
+                item[key] = base64.b64decode(item[key]).hex()
+            pending.extend(item.values())
+        elif isinstance(item, list):
+            pending.extend(item)
+    return json.dumps(value, separators=(",", ":")).encode()

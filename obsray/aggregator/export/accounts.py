@@ -1,0 +1,67 @@
+"""What `obsray audit` shows for each sink: `stored = delivered + folded + waiting + rejected + expired`."""
+
+from typing import TYPE_CHECKING, Any
+
+from obsray.aggregator.export import books
+from obsray.aggregator.export.books import Book, Position
+from obsray.common.layout import ClusterFolder
+
+if TYPE_CHECKING:
+    from obsray.aggregator.store.snapshot import Snapshot
+
+
+def accounts(folder: ClusterFolder, snapshot: "Snapshot") -> list[dict[str, Any]]:
+    return [account(book, snapshot) for book in books.load_all(folder)]
+
+
+def account(book: Book, snapshot: "Snapshot") -> dict[str, Any]:
+    """The top level counts events. Log lines, recorded spans and metric pushes stand beside them."""
+
+    def beside(table: str) -> dict[str, int] | None:
+        return _counts(book.lanes[table], snapshot, table) if table in book.lanes else None
+
+    metrics = None
+    if pushes := book.lanes.get("metrics"):
+        waiting = int(book.metrics_owed)
+        metrics = {
+            "stored": pushes.cursor + waiting, "delivered": pushes.delivered, "folded": 0, "waiting": waiting,
+            "rejected": pushes.rejected, "expired": 0,
+        }  # fmt: skip
+    return {
+        "name": book.name, **_events(book, snapshot), "up": book.outage is None, "error": book.error,
+        "logs": beside("logs"), "spans": beside("spans"), "metrics": metrics,
+    }  # fmt: skip
+
+
+def amounts(row: dict[str, Any], key: str) -> str:
+    """One count of an account in words, such as "12 events and 3 log lines". Empty if all are 0."""
+    nouns = {"events": "event", "logs": "log line", "spans": "span", "metrics": "metrics report"}
+    counts = {noun: (row.get(signal, row) or {}).get(key, 0) for signal, noun in nouns.items()}
+    parts = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count]
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+
+
+def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, int]:
+    stored = max(snapshot.last(table), position.cursor)  # The book may be newer than the snapshot.
+    missed = max(0, snapshot.expired(table) - position.cursor)
+    return {
+        "stored": stored, "delivered": position.delivered, "folded": position.folded,
+        "waiting": stored - position.cursor - missed, "rejected": position.rejected,
+        "expired": position.expired + missed,
+    }  # fmt: skip
+
+
+def _events(book: Book, snapshot: "Snapshot") -> dict[str, int]:
+    """A task's final event counts as delivered once its span is too."""
+    records, spans = book.lanes.get("events"), book.lanes.get("task_spans")
+    if records is None or spans is None:
+        last = snapshot.last("events")
+        return _counts(records or spans or Position(last, folded=last), snapshot, "events")
+    counts = _counts(records, snapshot, "events")
+    can_come = max(spans.cursor, snapshot.expired("events")) < records.cursor
+    lacking = max(0, records.attempts - spans.attempts)
+    for key, count in (("rejected", spans.rejected), ("waiting" if can_come else "expired", lacking)):
+        moved = min(count, counts["delivered"])
+        counts["delivered"] -= moved
+        counts[key] += moved
+    return counts

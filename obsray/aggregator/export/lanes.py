@@ -1,0 +1,183 @@
+"""A lane takes one kind of record to one sink, on a thread and with retries of its own."""
+
+import random
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from obsray.aggregator.export import pacing
+from obsray.aggregator.export.batches import Route, RowBatch
+from obsray.aggregator.export.interface import Batch, Exporter, Refused, Signal, TooLarge, Unavailable
+from obsray.aggregator.export.ledger import Ledger
+from obsray.aggregator.export.resource import Resources
+from obsray.aggregator.export.sinks import describe
+
+if TYPE_CHECKING:
+    from obsray.aggregator.store.snapshot import Snapshot
+
+_READ_ROWS = 24_000
+_BATCH_BYTES = 2 << 20
+_LINGER = 0.2
+"""Between two batches that are not full, so that a steady trickle does not cost a request a record."""
+_HURRIED_DELAY = 0.25
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """What the lanes of a sink share."""
+
+    exporter: Exporter
+    ledger: Ledger
+    turns: dict[Signal, threading.Lock]
+    changed: threading.Event
+    """Set at each step, for whoever waits for the lanes to finish."""
+
+
+class Lane(ABC):
+    def __init__(self, name: str, signal: Signal, outlet: Outlet) -> None:
+        self.name = name
+        self.signal = signal
+        self.progress = 0.0
+        """When it last got somewhere, by the monotonic clock."""
+        self.failures = 0
+        self._outlet = outlet
+        self._ledger = outlet.ledger
+        self._woken, self._hurried, self._stopped = threading.Event(), threading.Event(), threading.Event()
+        self.thread = threading.Thread(target=self._run, name=f"export-{name}", daemon=True)
+
+    @abstractmethod
+    def owes(self) -> bool: ...
+
+    @abstractmethod
+    def _step(self) -> None:
+        """Send one batch, or wait for there to be one."""
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def hurry(self) -> None:
+        self._hurried.set()
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.hurry()
+
+    def _run(self) -> None:
+        jitter = random.Random()
+        while not self._stopped.is_set():
+            try:
+                self._step()
+            except Exception as error:
+                if self._stopped.is_set():
+                    return
+                self.failures += 1
+                self._ledger.failed(self.name, self.signal, self.failures, describe(error, plain=Unavailable))
+                asked = error.retry_after if isinstance(error, Unavailable) else None
+                delay = pacing.retry_delay(self.failures, asked, jitter.random())
+                if asked:
+                    self._stopped.wait(delay)
+                elif self._hurried.wait(delay):
+                    self._stopped.wait(min(delay, _HURRIED_DELAY))
+            self._outlet.changed.set()
+
+    def _send(self, batch: Batch, divisible: bool, report: bool = True) -> int | None:
+        """How many records the sink refused, or `None` if the batch is to be halved."""
+        refusal: Refused | None = None
+        try:
+            with self._outlet.turns[self.signal]:
+                self._outlet.exporter.export(batch)
+        except TooLarge as error:
+            if divisible:
+                return None
+            refusal = Refused(f"one record is too much: {error}")
+        except Refused as error:
+            refusal = error
+        self.failures, self.progress = 0, time.monotonic()
+        self._ledger.answered(self.name)
+        if refusal is None:
+            return 0
+        count = len(batch) if refusal.count is None else max(0, min(refusal.count, len(batch)))
+        self._ledger.refused(self.signal, count, str(refusal), report)
+        return count
+
+
+class RowLane(Lane):
+    def __init__(
+        self, route: Route, outlet: Outlet, snapshot: Callable[[], "Snapshot"], resources: Resources
+    ) -> None:
+        super().__init__(route.name, route.signal, outlet)
+        self.oldest: int | None = None
+        """The time of the first row in hand."""
+        self._route = route
+        self._snapshot = snapshot
+        self._resources = resources
+        self._at_end = False
+        self._pending: list[tuple[pa.Table, RowBatch]] = []
+        """Rows that have been read, the next to go last, each with the records that they give."""
+
+    def owes(self) -> bool:
+        return self._ledger.book.lanes[self.name].cursor < self._snapshot().last(self._route.table)
+
+    def _step(self) -> None:
+        if not self._pending and not self._read():
+            return
+        rows, batch = self._pending[-1]
+        rejected: int | None = 0
+        if len(batch) > 1 and batch.rows.nbytes > _BATCH_BYTES:
+            rejected = None
+        elif batch:
+            # Reporting the refusal of a report would never end.
+            rejected = self._send(batch, divisible=len(batch) > 1, report=not batch.is_about_sinks())
+        if rejected is None:
+            half = len(rows) // 2
+            self._pending[-1:] = [self._prepared(rows.slice(half)), self._prepared(rows.slice(0, half))]
+            return
+        self._ledger.advance(
+            self.name, cursor=len(rows), delivered=len(batch) - rejected, rejected=rejected,
+            folded=len(rows) - len(batch), attempts=batch.attempts(),
+        )  # fmt: skip
+        self._pending.pop()
+        self.progress = time.monotonic()
+
+    def _read(self) -> bool:
+        self.oldest = None
+        if self._at_end:
+            self._at_end = False
+            self._hurried.wait(_LINGER)
+        self._woken.clear()
+        if self._stopped.is_set():
+            return False
+        snapshot, table = self._snapshot(), self._route.table
+        cursor = self._ledger.book.lanes[self.name].cursor
+        if (missed := snapshot.expired(table) - cursor) > 0:
+            if self.name != "task_spans" or "events" not in self._ledger.book.lanes:
+                self._ledger.dropped(
+                    "SINK_BEHIND", self.signal, missed, "left the history before it had them"
+                )
+            self._ledger.advance(self.name, cursor=missed, expired=missed)
+            return False
+        if cursor >= snapshot.last(table):
+            del snapshot  # It may hold files that have since been deleted.
+            self._woken.wait()
+            return False
+        rows = snapshot.read_after(table, cursor, _READ_ROWS).combine_chunks()
+        if (
+            not len(rows)
+            or rows["cursor"][0].as_py() != cursor + 1
+            or rows["cursor"][-1].as_py() != cursor + len(rows)
+        ):
+            raise Unavailable(f"the history's {table} after cursor {cursor} cannot be read")
+        self.oldest = rows["time"][0].as_py()
+        self._at_end = cursor + len(rows) >= snapshot.last(table)
+        starts = range(0, len(rows), self._route.step)
+        self._pending = [self._prepared(rows.slice(start, self._route.step)) for start in reversed(starts)]
+        return True
+
+    def _prepared(self, rows: pa.Table) -> tuple[pa.Table, RowBatch]:
+        return rows, RowBatch(self._route, self._route.select(rows), self._resources)

@@ -1,0 +1,81 @@
+"""Delivery from the files of a history, with no aggregator: the work of `obsray export`."""
+
+import contextlib
+import fcntl
+import math
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from obsray.aggregator.export import accounts, books, leftovers, sinks
+from obsray.aggregator.export.books import Book
+from obsray.aggregator.export.delivery import Delivery
+from obsray.aggregator.export.sinks import Sink
+from obsray.common.layout import ClusterFolder, make_private
+
+if TYPE_CHECKING:
+    from obsray.aggregator.store.snapshot import Snapshot
+
+_SHAPING = ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES")
+
+
+class Busy(Exception):
+    """Another `obsray export` is at work on this history."""
+
+
+def known_sinks(folder: ClusterFolder) -> dict[str, Sink]:
+    """Sinks by name. This process's settings win, so that a wrong address or key can be put right."""
+    known = {sink.name: sink for sink in leftovers.saved_sinks(folder)}
+    for sink in sinks.configured():
+        saved = known.get(sink.name, sink)
+        # What shapes the records is kept, so that a repeat is identical. Keys are not, for a new address.
+        shape = {name: saved.env[name] for name in _SHAPING if name in saved.env}
+        known[sink.name] = Sink(sink.url, saved.detail, sink.env | shape)
+    return known
+
+
+def deliver(
+    folder: ClusterFolder, snapshot: "Snapshot", targets: list[Sink], from_start: bool
+) -> list[dict[str, Any]]:
+    """Go on while the sinks take records. Returns their accounts, each with its earlier one as `before`."""
+    exporters = [sink.create() for sink in targets]
+    totals = leftovers.saved_metrics(folder)
+    with _alone(folder):
+        delivery = Delivery(folder, lambda: snapshot)
+        before = []
+        for sink, exporter in zip(targets, exporters, strict=True):
+            book = Book(sink.name) if from_start else books.load(folder, sink.name)
+            if from_start:
+                with contextlib.suppress(OSError):
+                    books.path_of(folder, sink.name, ".pb").unlink()
+            before.append(accounts.account(book, snapshot) if book.lanes else {})
+            send_metrics = totals is not None and (book.metrics_owed or "metrics" not in book.lanes)
+            # A mistyped URL must not stay in the audit, nor a failed replay undo a finished delivery.
+            delivery.add(
+                sink, exporter, book, (lambda: totals) if send_metrics else None, keep=bool(book.lanes)
+            )
+        delivery.finish(limit=math.inf)
+        rows = delivery.accounts()
+    return [{**row, "before": earlier} for row, earlier in zip(rows, before, strict=True)]
+
+
+def forget_settled(folder: ClusterFolder, snapshot: "Snapshot") -> None:
+    """Delete the saved credentials of the sinks that are owed nothing."""
+    settled = {
+        row["name"] for row in accounts.accounts(folder, snapshot) if not accounts.amounts(row, "waiting")
+    }
+    leftovers.save_sinks(folder, [sink for sink in leftovers.saved_sinks(folder) if sink.name not in settled])
+
+
+@contextlib.contextmanager
+def _alone(folder: ClusterFolder) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            fd = os.open(make_private(books.folder_of(folder)), os.O_RDONLY)
+            stack.callback(os.close, fd)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Busy from None
+        except OSError:
+            pass  # A read-only history has no books to fight over.
+        yield

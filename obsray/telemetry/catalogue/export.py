@@ -1,0 +1,39 @@
+"""Sinks: their settings, and what is recorded about them."""
+
+from obsray.common.settings import Setting
+from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
+
+
+def _urls(text: str) -> list[str]:
+    return list(dict.fromkeys(url.strip() for url in text.split(",") if url.strip()))
+
+
+def _detail(text: str) -> str:
+    if text.strip().lower() not in ("merged", "all"):
+        raise ValueError(f"{text!r} is neither merged nor all")
+    return text.strip().lower()
+
+
+EXPORTERS = Setting(
+    "EXPORTERS", "", _urls,
+    "More sinks, as comma-separated URLs: `file:///x/events.jsonl`, `webhook+https://...`, "
+    "`otlp+grpc://...`, `otlp+http://...`.",
+)  # fmt: skip
+EXPORT_DETAIL = Setting(
+    "EXPORT_DETAIL", "merged", _detail,
+    "`merged` folds `task.submitted` and `task.running` into the attempt's final event; `all` sends each.",
+)  # fmt: skip
+
+EVENTS = (
+    EventSpec("telemetry.sink_down", None, "warning", "A sink has failed twice in a row.", {
+        "sink": "Its name.", "kind": "What could not be sent: events, logs, spans or metrics.",
+    }),
+    EventSpec("telemetry.sink_up", None, "info", "The sink takes records again.", {
+        "sink": "Its name.", "seconds": "How long it was down.",
+    }),
+)  # fmt: skip
+
+REASONS = (
+    ReasonSpec("SINK_REJECTED", "ending", "A sink refused the records for good. The history still has them."),
+    ReasonSpec("SINK_BEHIND", "ending", "The records left the history before a sink had them."),
+)

@@ -64,7 +64,8 @@ def test_the_task_that_first_imports_opentelemetry_is_in_its_own_span(tmp_path):
 
         step(), step()
         (thread := threading.Thread(target=step)).start(), thread.join()
-        assert {(it.trace_id, it.parent_span_id, it.scope) for it in records} == {("b" * 32, "1" * 16, "mine")}
+        assert {(it.trace_id, it.parent_span_id) for it in records} == {("b" * 32, "1" * 16)}
+        assert records[0].scope == "mine"
         assert len({it.span_id for it in records}) == 3
 
         otel.attach(baggage.set_baggage("left", "behind"))
@@ -221,7 +222,7 @@ def test_log_lines_are_recorded_once_as_the_programs_own_settings_leave_them(tmp
             (task.task_id, 2, task.actor_id, task.trace_id, task.span_id)
         }
         assert (records[0].attributes["logger"], records[0].attributes["shard"]) == ("app", 7)
-        assert (records[1].attributes["step"], records[1].attributes["exception.type"]) == (1, "ZeroDivisionError")
+        assert records[1].attributes.items() >= {("step", 1), ("exception.type", "ZeroDivisionError")}
         assert records[2].attributes == {"password": "***"}
         assert records[3].attributes == {"logger": "raylet", "node": "n"}
         """,

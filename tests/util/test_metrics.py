@@ -62,8 +62,11 @@ def test_tags_fall_back_on_defaults_which_survive_pickling(written):
         ({"a": "1", "b": "3"}, 2),
     ]
     assert copy.info == {
-        "name": "rows", "description": "Rows read.", "tag_keys": ("a", "b"), "default_tags": {"a": "1", "b": "2"},
-    }  # fmt: skip
+        "name": "rows",
+        "description": "Rows read.",
+        "tag_keys": ("a", "b"),
+        "default_tags": {"a": "1", "b": "2"},
+    }
 
 
 def test_a_burst_from_many_threads_is_gathered_and_whole_when_the_task_returns(written):

@@ -81,8 +81,12 @@ def test_one_trace_follows_a_request_across_nodes_with_its_baggage(stack):
     assert obsray.get(store.save.remote()) == {}
 
     assert family(stack.receiver, ids(root)[0], 5) == [
-        ("Store.save", "prepare"), ("inner", "outer"), ("outer", "request"), ("prepare", "inner"), ("request", ""),
-    ]  # fmt: skip
+        ("Store.save", "prepare"),
+        ("inner", "outer"),
+        ("outer", "request"),
+        ("prepare", "inner"),
+        ("request", ""),
+    ]
     (first,), (second,) = stack.receiver.spans("outer"), stack.receiver.spans("inner")
     assert first.attributes["obsray.node_id"] != second.attributes["obsray.node_id"]
     assert first.attributes["obsray.run_seconds"] > second.attributes["obsray.wait_seconds"] > 0
@@ -265,10 +269,14 @@ def test_lines_of_every_kind_are_stored_once_and_found_after_their_node_has_gone
     task_id = result.task_id().hex()
 
     lines = cli_json("logs", "--for", task_id)
-    assert sorted((line["stream"], line["body"]) for line in lines if line["body"].startswith(("to", "thr"))) == [
-        ("logging", "through logging"), ("stderr", "to stderr"),
-        ("stdout", "to stdout"), ("structlog", "through structlog"),
-    ]  # fmt: skip
+    assert sorted(
+        (line["stream"], line["body"]) for line in lines if line["body"].startswith(("to", "thr"))
+    ) == [
+        ("logging", "through logging"),
+        ("stderr", "to stderr"),
+        ("stdout", "to stdout"),
+        ("structlog", "through structlog"),
+    ]
     assert sum("through" in line["body"] for line in cli_json("logs")) == 2
     (failure,) = obsray.events.query(name="task.failed", for_id=task_id)
     assert 'raise ValueError("no such shard")' in failure.attributes["traceback"]

@@ -1,0 +1,40 @@
+import contextlib
+import secrets
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from obsray.cli.errors import Failure
+from obsray.cli.options import ClusterOption, select_folder
+from obsray.cli.output import note
+
+
+def command(
+    cluster: ClusterOption = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 8265, or any free one.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+) -> None:
+    """Print the link to a running cluster's dashboard, or serve the dashboard of one that has ended."""
+    folder = select_folder(cluster)
+    head = folder.head()
+    if port is None and head and head.dashboard_url and folder.running_nodes():
+        print(f"http://{urlsplit(head.dashboard_url).netloc}/?token={folder.token()}")
+        return
+    from obsray.dashboard import standalone
+    from obsray.dashboard.site import Site
+
+    site = Site(folder, secrets.token_hex(16))
+    site.history()
+    try:
+        listener = standalone.listen(host, port)
+    except OSError as error:
+        raise Failure(
+            f"cannot listen on {host}:{port or 0}: {error.strerror}. Choose another --port or --host."
+        ) from None
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        print(standalone.link(listener, site.token), flush=True)
+        note(f"Serving cluster {site.history().cluster_id} until Ctrl-C.")
+        standalone.server(site, host).run([listener])

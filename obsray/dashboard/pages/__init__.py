@@ -1,0 +1,1 @@
+"""One module for each area, found by discovery. It defines `PAGES`, and may define `PANELS`."""

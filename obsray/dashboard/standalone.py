@@ -1,0 +1,42 @@
+"""The dashboard as a server of its own, for a history whose head is gone."""
+
+import socket
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Mount, Route
+
+from obsray.dashboard import app
+from obsray.dashboard.site import Site
+
+DEFAULT_PORT = 8265
+
+
+def listen(host: str, port: int | None) -> socket.socket:
+    """With no port asked for, the usual one, or any if that is taken."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
+    except OSError:
+        if port is not None:
+            raise
+        return socket.create_server((host, 0), family=family)
+
+
+def link(listener: socket.socket, token: str) -> str:
+    host, port = listener.getsockname()[:2]
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    return f"http://{host}:{port}/?token={token}"
+
+
+def server(site: Site, host: str) -> uvicorn.Server:
+    routes = [Route("/healthz", PlainTextResponse("ok\n")), Mount("/", app.build(site, [host]))]
+    config = uvicorn.Config(
+        Starlette(routes=routes),
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        timeout_graceful_shutdown=2,
+    )
+    return uvicorn.Server(config)

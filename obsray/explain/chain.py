@@ -1,0 +1,131 @@
+"""Follows one entity's explainer to the next, from the symptom to the root cause."""
+
+import functools
+from collections.abc import Callable
+
+from obsray.explain import endings, entities, wording
+from obsray.explain.evidence import Evidence, Record
+from obsray.explain.model import Explanation, Finding, Link, Section
+
+MOST_LINKS = 40
+SHOWN_IN_A_ROW = 4
+"""After this many tasks that only pass on a dependency, the rest of them are stepped over at once."""
+MOST_STEPPED_OVER = 100_000
+
+_PASSED_ON = {"DEPENDENCY": "PENDING", "DEPENDENCY_FAILED": "FAILED"}
+
+
+@functools.cache
+def _explainers() -> dict[str, Callable[[Record, Evidence], Finding]]:
+    return {entity: each for table in entities.declared("EXPLAINERS") for entity, each in table.items()}
+
+
+def explain(subject: Record, evidence: Evidence) -> Explanation:
+    chain: list[Link] = []
+    sections: list[Section] = []
+    advice = ""
+    seen: set[tuple[str, int | None, str | None]] = set()
+    record: Record | None = subject
+    while record is not None and (key := (record.entity_id, record.attempt, record.state)) not in seen:
+        if len(chain) >= MOST_LINKS:
+            advice = f"The chain goes on: see `obsray why {record.entity_id}`."
+            break
+        seen.add(key)
+        finding = _explainers().get(record.entity, as_recorded)(record, evidence)
+        reason = record.reason if finding.reason is None else finding.reason or None
+        chain.append(
+            Link(
+                record.entity,
+                record.entity_id,
+                record.label,
+                record.state,
+                reason,
+                finding.summary,
+                finding.trouble,
+            )
+        )
+        chain += finding.through
+        _gather(sections, finding, None if record is subject else record)
+        advice = finding.advice if reason == "DEADLOCK" else advice or finding.advice
+        evidence = evidence if finding.as_of is None else evidence.at(finding.as_of)
+        record = evidence.record(finding.cause) if isinstance(finding.cause, str) else finding.cause
+        if record is not None:
+            record = _step_over(record, chain, evidence)
+    first = chain[0]
+    advice = advice or _default_advice(chain)
+    return Explanation(
+        first.entity,
+        first.entity_id,
+        first.label,
+        first.state,
+        first.reason,
+        first.summary,
+        advice,
+        chain,
+        sections,
+    )
+
+
+def _gather(sections: list[Section], finding: Finding, cause: Record | None) -> None:
+    """An error that is passed along would repeat its traceback at every link."""
+    for section in finding.sections:
+        repeated = section.text and any(section.text in other.text for other in sections)
+        if (section.rows or section.text) and not repeated:
+            title = f"{section.title}, of {wording.named(cause)}" if cause else section.title
+            sections.append(Section(title, section.columns, section.rows, section.text))
+
+
+def _default_advice(chain: list[Link]) -> str:
+    if not any(link.trouble for link in chain):
+        return "Nothing needs to be done."
+    last = wording.brief_id(chain[-1].entity, chain[-1].entity_id)
+    return f"The record says no more. `obsray events --for {last}` shows all that it has."
+
+
+def _step_over(record: Record, chain: list[Link], evidence: Evidence) -> Record:
+    """The far end of a long line of tasks, each of which only waits for the next, or failed with it."""
+    recent = {(link.entity, link.state, link.reason) for link in chain[-SHOWN_IN_A_ROW:]}
+    reason = chain[-1].reason or ""
+    if len(chain) < SHOWN_IN_A_ROW or recent != {("task", _PASSED_ON.get(reason), reason)}:
+        return record
+    alike = evidence.records(
+        "task", states=[_PASSED_ON[reason]], job_id=record.job_id, limit=MOST_STEPPED_OVER
+    )
+    untrodden = {task.entity_id: task for task in alike}
+    end, steps = record, 0
+    while untrodden.pop(end.entity_id, None) and end.reason == reason:
+        inputs = (
+            [end.attributes["dependency"]]
+            if "dependency" in end.attributes
+            else end.attributes.get("arguments")
+        )
+        further = next((untrodden[key] for key in inputs or () if key in untrodden), None)
+        if further is None:
+            break
+        end, steps = further, steps + 1
+    if steps < 2:
+        return record
+    summary = f"So do {steps:,} more tasks in a line, from {wording.named(record)} on."
+    if reason == "DEPENDENCY_FAILED":
+        summary = summary.replace("So do", "So did", 1)
+    chain.append(Link("task", record.entity_id, record.label, record.state, reason, summary))
+    return end
+
+
+def as_recorded(record: Record, evidence: Evidence) -> Finding:
+    """For an entity without an explainer: its state, what its last event said, and what caused that."""
+    state = f"is {record.state}" if record.state else "has no state"
+    said = wording.sentence(record.message)
+    summary = wording.paragraph(
+        f"{wording.titled(record)} {state}{endings.because(record.reason) if record.reason else '.'}",
+        said,
+        endings.inferred(record),
+    )
+    earlier = evidence.event(record.caused_by)
+    return Finding(
+        summary,
+        advice=endings.ADVICE.get(record.reason or "", ""),
+        cause=earlier and evidence.as_left_by(earlier),
+        sections=endings.text_section("Traceback", record.attributes.get("traceback")),
+        trouble=record.severity in ("warning", "error"),
+    )

@@ -1,0 +1,279 @@
+"""Finds waits that can never end.
+
+Every waiter begins as stuck, and is cleared once what is not stuck would be enough for it. Whatever the
+record leaves open counts as able to finish, so a deadlock may be missed but is never invented.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from typing import NamedTuple, Protocol
+
+from obsray.explain import wording
+from obsray.explain.evidence import Event, Record
+
+MOST_WAITERS = 20_000
+MOST_STEPS = 64
+LISTED_HOLDERS = 20
+"""A wait names this many holders at most, so a full list may be a partial one."""
+
+
+class Situation(Protocol):
+    """The cluster at one moment."""
+
+    def blocked(self) -> Mapping[str, Event]:
+        """For each task that is inside `get` or `wait`, its `task.blocked`."""
+
+    def running(self) -> Sequence[Record]: ...
+
+    def living_nodes(self) -> Sequence[Record]: ...
+
+    def several(self, entity_ids: Collection[str]) -> Mapping[str, Record]: ...
+
+    def wait_of(self, entity_id: str) -> Event | None:
+        """The `waiting` event of a queue, actor or placement group, while it holds."""
+
+    def may_grow(self) -> bool:
+        """Whether an autoscaler may yet add a node."""
+
+
+class Wait(NamedTuple):
+    record: Record
+    kind: str
+    """blocked, argument, actor, constructor, group or resources."""
+    on: Sequence[str]
+    can_end: Callable[[AbstractSet[str]], bool]
+    """Whether it ends although everything in the given set never does."""
+    resources: Mapping[str, float] = {}
+
+
+class Step(NamedTuple):
+    wait: Wait
+    blocker: Record
+
+    def __str__(self) -> str:
+        waiter, blocker = wording.titled(self.wait.record), wording.named(self.blocker)
+        if self.wait.kind == "resources":
+            holder = f"the actor of {blocker}" if self.blocker.attributes.get("actor") else blocker
+            return f"{waiter} needs {wording.resources(self.wait.resources)}, which {holder} holds."
+        return f"{waiter} {_VERBS[self.wait.kind]} {blocker}."
+
+
+_VERBS = {
+    "blocked": "is blocked, waiting for the result of",
+    "argument": "needs as an argument the result of",
+    "actor": "waits for its actor, which is busy with",
+    "start": "waits for the start of its actor,",
+    "constructor": "is still in its constructor,",
+    "group": "waits for its placement group,",
+}
+
+
+class Deadlocks:
+    """The waiters that are stuck, and the cycles that hold them."""
+
+    def __init__(self, situation: Situation) -> None:
+        self._waits = _WaitGraph(situation).explore() if situation.blocked() else {}
+        self.stuck = _never_ending(self._waits)
+
+    def cycle_through(self, entity_id: str) -> list[Step]:
+        """The shortest one. Empty for what is not stuck, or only waits behind a cycle."""
+        came_from: dict[str, str] = {}
+        frontier = deque([entity_id] if entity_id in self.stuck else [])
+        while frontier and entity_id not in came_from:
+            waiter = frontier.popleft()
+            for blocker in self._blockers(waiter):
+                if blocker not in came_from:
+                    came_from[blocker] = waiter
+                    frontier.append(blocker)
+        steps: list[Step] = []
+        blocker = entity_id
+        while entity_id in came_from and (not steps or blocker != entity_id):
+            steps.append(Step(self._waits[came_from[blocker]], self._waits[blocker].record))
+            blocker = came_from[blocker]
+        return steps[::-1]
+
+    def cycles(self) -> list[list[Step]]:
+        """One for each knot, beginning at a blocked task."""
+        found: list[list[Step]] = []
+        covered: set[str] = set()
+        for waiter in sorted(self.stuck):
+            if self._waits[waiter].kind != "blocked" or waiter in covered:
+                continue
+            if cycle := self.cycle_through(waiter):
+                found.append(cycle)
+                covered |= self._reachable(waiter)
+        return found
+
+    def _blockers(self, waiter: str) -> list[str]:
+        return [blocker for blocker in self._waits[waiter].on if blocker in self.stuck]
+
+    def _reachable(self, start: str) -> set[str]:
+        seen, frontier = {start}, [start]
+        while frontier:
+            fresh = set(self._blockers(frontier.pop())) - seen
+            seen |= fresh
+            frontier += fresh
+        return seen
+
+
+def advice(cycle: Sequence[Step]) -> str:
+    kinds = {step.wait.kind for step in cycle}
+    if "resources" in kinds:
+        return (
+            "Work that waits holds what the awaited work needs. Let the waiter ask for less, pass the "
+            "reference on instead of calling get, or add a node."
+        )
+    if "actor" in kinds:
+        return (
+            "An actor cannot take a call while it is blocked in another. Return the reference instead of "
+            "calling get, make the actor async, or raise its max_concurrency."
+        )
+    return "Break the cycle: cancel one of these tasks, and let one of them not wait for the other."
+
+
+def _never_ending(waits: Mapping[str, Wait]) -> set[str]:
+    waiters_of = defaultdict(list)
+    for waiter, wait in waits.items():
+        for blocker in wait.on:
+            waiters_of[blocker].append(waiter)
+    stuck = set(waits)
+    doubtful = set(waits)
+    while doubtful:
+        waiter = doubtful.pop()
+        if waiter in stuck and waits[waiter].can_end(stuck):
+            stuck.remove(waiter)
+            doubtful.update(waiters_of[waiter])
+    return stuck
+
+
+def _needing(record: Record, kind: str, on: Sequence[str], spare: int = 0) -> Wait:
+    """A wait that can do without `spare` of its blockers."""
+    return Wait(record, kind, on, lambda stuck: sum(blocker in stuck for blocker in on) <= spare)
+
+
+class _WaitGraph:
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._blocked = situation.blocked()
+        self._calls: dict[str, list[Record]] = defaultdict(list)
+        self._sleepers: list[Record] = []
+        for task in situation.running():
+            if actor := task.attributes.get("actor"):
+                self._calls[actor].append(task)
+            if task.entity_id in self._blocked:
+                self._sleepers.append(task)
+        self._actors = dict(situation.several(list(self._calls)))
+
+    def explore(self) -> dict[str, Wait]:
+        waits: dict[str, Wait] = {}
+        seen = set(self._blocked)
+        frontier = set(seen)
+        for _ in range(MOST_STEPS):
+            if not frontier or len(seen) > MOST_WAITERS:
+                break
+            records = self._situation.several(frontier).values()
+            found = [wait for record in records if (wait := self._wait_of(record))]
+            waits.update((wait.record.entity_id, wait) for wait in found)
+            frontier = {blocker for wait in found for blocker in wait.on} - seen
+            seen |= frontier
+        return waits
+
+    def _wait_of(self, record: Record) -> Wait | None:
+        if record.entity == "task" and record.state == "RUNNING":
+            return self._in_get(record)
+        if record.state not in ("PENDING", "RESTARTING", "RESCHEDULING"):
+            return None
+        if record.entity == "actor" and (constructor := self._calls.get(record.entity_id)):
+            return _needing(record, "constructor", [constructor[0].entity_id])
+        arguments = self._situation.several(record.attributes.get("arguments") or ()).values()
+        if lacking := [task.entity_id for task in arguments if task.state in ("PENDING", "RUNNING")]:
+            return _needing(record, "argument", lacking)
+        if record.entity != "task":
+            return self._unplaced(record, record.entity_id)
+        if actor := record.attributes.get("actor"):
+            return self._for_actor(record, actor)
+        return self._unplaced(record, record.attributes.get("queue") or "")
+
+    def _in_get(self, task: Record) -> Wait | None:
+        event = self._blocked.get(task.entity_id)
+        if event is None or event.attributes.get("timeout") is not None:
+            return None
+        targets = event.attributes.get("targets") or []
+        total = event.attributes.get("total", len(targets))
+        spare = max(total - event.attributes.get("needed", total), 0)
+        return _needing(task, "blocked", targets, spare) if targets else None
+
+    def _for_actor(self, call: Record, actor_id: str) -> Wait | None:
+        actor = self._actors.get(actor_id)
+        if actor is None or actor.state != "ALIVE":
+            return _needing(call, "start", [actor_id])
+        busy = [task.entity_id for task in self._calls[actor_id]]
+        if len(busy) < actor.attributes.get("max_concurrency", 1):
+            return None
+        return _needing(call, "actor", busy, spare=len(busy) - 1)
+
+    def _unplaced(self, record: Record, waiting_id: str) -> Wait | None:
+        event = self._situation.wait_of(waiting_id)
+        if event is None:
+            return None
+        group = event.attributes.get("placement_group")
+        if event.reason == "PLACEMENT_GROUP" and group:
+            return _needing(record, "group", [group])
+        if event.reason != "RESOURCES_BUSY":
+            return None
+        if group and record.entity != "placement_group":
+            return self._within_group(record, event)
+        return None if self._situation.may_grow() else self._among_nodes(record, event)
+
+    def _holdings(self, asked: Collection[str]) -> Iterable[tuple[Record, str, Mapping[str, float]]]:
+        """Each blocked task, what holds resources because of it, and those resources."""
+        for task in self._sleepers:
+            if actor := self._actors.get(task.attributes.get("actor") or ""):
+                holder, held = actor.entity_id, actor.attributes.get("resources") or {}
+            else:
+                # A blocked task has given its CPU back.
+                holder, held = task.entity_id, {**(task.attributes.get("resources") or {}), "CPU": 0}
+            if any(held.get(name) for name in asked):
+                yield task, holder, held
+
+    def _among_nodes(self, record: Record, event: Event) -> Wait | None:
+        asked = event.attributes.get("resources") or {}
+        objections = event.attributes.get("nodes") or {}
+        totals = {
+            node.entity_id: total
+            for node in self._situation.living_nodes()
+            if _covers(total := node.attributes.get("resources") or {}, asked)
+            and objections.get(node.entity_id, "busy").endswith("busy")
+        }
+        holdings = [holding for holding in self._holdings(asked) if holding[0].node_id in totals]
+
+        def can_end(stuck: AbstractSet[str]) -> bool:
+            left = {node: dict(total) for node, total in totals.items()}
+            kept = {
+                holder: (task.node_id, held) for task, holder, held in holdings if task.entity_id in stuck
+            }
+            for node, held in kept.values():
+                for name in asked:
+                    left[node or ""][name] = left[node or ""].get(name, 0) - held.get(name, 0)
+            return any(_covers(rest, asked) for rest in left.values())
+
+        on = [task.entity_id for task, _, _ in holdings]
+        return Wait(record, "resources", on, can_end, asked) if on else None
+
+    def _within_group(self, record: Record, event: Event) -> Wait | None:
+        asked = event.attributes.get("resources") or {}
+        holders = [holder["entity_id"] for holder in event.attributes.get("holders") or ()]
+        sleeper_of = {
+            key: task.entity_id
+            for task, holder, _ in self._holdings(asked)
+            for key in (holder, self._blocked[task.entity_id].worker_id)
+        }
+        if not 0 < len(holders) < LISTED_HOLDERS or any(holder not in sleeper_of for holder in holders):
+            return None
+        on = [sleeper_of[holder] for holder in holders]
+        return _needing(record, "resources", on, spare=len(on) - 1)._replace(resources=asked)
+
+
+def _covers(available: Mapping[str, float], asked: Mapping[str, float]) -> bool:
+    return all(available.get(name, 0) + 1e-6 >= quantity for name, quantity in asked.items())

@@ -1,0 +1,103 @@
+"""What tasks, actors and other entities share when they end: the words for a reason, and its cause."""
+
+from collections.abc import Sequence
+
+from obsray.explain import wording
+from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
+from obsray.explain.model import Finding, Section
+from obsray.telemetry import catalogue
+
+OF_THE_NODE = ("NODE_DIED", "PREEMPTED", "DRAINED", "HEARTBEAT_LOST")
+OF_THE_WORKER = ("WORKER_DIED", "OUT_OF_MEMORY")
+INTENDED = ("KILLED", "CANCELLED", "OUT_OF_SCOPE", "JOB_ENDED", "DRAINED", "IDLE", "SHUTDOWN")
+
+ADVICE = {
+    "CLUSTER_LOST": "Every process ended without a word, as when a machine stops or all are sent SIGKILL. "
+    "The record cannot say which. `obsray audit` shows how much of the history is certain.",
+    "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
+    "With soft=True, node affinity falls back to another node.",
+    "RUNTIME_ENV": "Correct the runtime_env option. The message has the last lines of the installer.",
+    "OWNER_DIED": "What a process creates ends with it. Create it from the driver or a long-lived actor, "
+    'or give an actor lifetime="detached".',
+    "OBJECT_STORE_FULL": "Drop references that are no longer needed, or raise object_store_memory.",
+}
+
+
+def because(reason: str | None) -> str:
+    """The catalogue's own sentence for a reason, as the end of ours."""
+    if reason is None:
+        return ". The record gives no reason."
+    spec = catalogue.reasons().get(reason)
+    return f": {spec.doc[0].lower()}{spec.doc[1:]}" if spec else f" ({reason})."
+
+
+def last_named(events: Sequence[Event], *names: str) -> Event | None:
+    """An observed event outranks an inferred one, whichever came later."""
+    matching = [event for event in events if event.name in names]
+    return max(reversed(matching), key=lambda event: not event.inferred, default=None)
+
+
+def inferred(record: Record) -> str:
+    return "Nobody saw this ending; it is inferred." if record.inferred else ""
+
+
+def cause_of(ending: Event, evidence: Evidence, owner: str | None = None) -> Record | None:
+    """The entity whose own ending explains this one. It counts only if the record shows that it ended."""
+    if (earlier := evidence.event(ending.caused_by)) and earlier.entity_id not in (None, ending.entity_id):
+        return evidence.as_left_by(earlier)
+    if ending.reason in OF_THE_WORKER:
+        return _ended(ending.worker_id, evidence)
+    if ending.reason in OF_THE_NODE:
+        return _ended(ending.node_id, evidence)
+    if ending.reason == "OWNER_DIED":
+        return _ended(owner, evidence) or _ended(ending.job_id, evidence)
+    if ending.reason == "DRIVER_DIED":
+        return _ended(ending.job_id, evidence)
+    if ending.reason == "RUNTIME_ENV":
+        return build_of(ending, "FAILED", evidence)
+    return None
+
+
+def build_of(event: Event, state: str, evidence: Evidence) -> Record | None:
+    """The latest build in that state of the runtime environment that an event names."""
+    digest = event.attributes.get("runtime_env")
+    builds = evidence.records("runtime_env", states=[state], attributes={"digest": digest}) if digest else []
+    return builds[-1] if builds else None
+
+
+def _ended(entity_id: str | None, evidence: Evidence) -> Record | None:
+    record = evidence.record(entity_id or "")
+    return record if record and record.ended is not None else None
+
+
+def until_then(finding: Finding, record: Record, evidence: Evidence) -> Finding:
+    """What the end of its job cut short is explained further by what it was waiting for."""
+    if record.reason not in WHOLESALE or record.ended is None:
+        return finding
+    moment = evidence.before_the_end(record.job_id, record.ended)
+    before = evidence.at(moment).record(record.entity_id)
+    if before is None or before.ended is not None:
+        return finding
+    if (
+        before.state in ("RUNNING", "ALIVE", "CREATED")
+        and before.entity_id not in evidence.at(moment).blocked()
+    ):
+        return finding
+    if isinstance(finding.cause, Record):
+        finding.summary = wording.paragraph(finding.summary, wording.sentence(finding.cause.message))
+    finding.summary = wording.paragraph(finding.summary, "This is how things stood just before.")
+    finding.cause, finding.as_of, finding.advice = before, moment, ""
+    return finding
+
+
+def text_section(title: str, text: str | Sequence[str] | None) -> list[Section]:
+    joined = text if isinstance(text, str) else "\n".join(text or ())
+    return [Section(title, text=joined.rstrip())] if joined.strip() else []
+
+
+def quoted_failure(quoting: str, candidates: Sequence[Record]) -> Record | None:
+    """The failed task whose error is repeated in this traceback, which `get` therefore raised again."""
+    for task in reversed(candidates):
+        if task.entity_id[:8] in quoting or (task.message and wording.first_line(task.message) in quoting):
+            return task
+    return None

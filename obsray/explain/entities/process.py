@@ -1,0 +1,188 @@
+"""Workers, nodes and jobs: where most chains end."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from obsray.explain import endings, wording
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Finding, Section
+
+_NATIVE_CRASH = (
+    "Native code crashed: an extension module or a library that it calls. Its last lines on standard "
+    'error may show which; runtime_env={"env_vars": {"PYTHONFAULTHANDLER": "1"}} adds the Python stack.'
+)
+_SIGNALS = {
+    **dict.fromkeys(("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"), _NATIVE_CRASH),
+    "SIGKILL": "The record does not say who sent SIGKILL; obsray's memory monitor did not. The kernel's "
+    "out-of-memory killer would show in `dmesg` on that node.",
+}
+
+
+def worker(record: Record, evidence: Evidence) -> Finding:
+    details = record.attributes
+    title = wording.titled(record) + (f", pid {details['pid']}," if details.get("pid") else "")
+    death = endings.last_named(evidence.events(record.entity_id), "worker.dead")
+    if death is None:
+        task = evidence.running_on(record.entity_id)
+        doing = f"running {wording.named(task)}" if task else "and idle"
+        return Finding(f"{title} is alive, {doing}.", reason="", cause=task, trouble=False)
+    memory = (
+        f"It was using {wording.size(details['memory'])} when last seen." if details.get("memory") else ""
+    )
+    stderr = endings.text_section("Last lines on standard error", details.get("stderr"))
+    if death.reason == "OUT_OF_MEMORY":
+        return _out_of_memory(title, details, memory, stderr)
+    if death.reason not in (None, "WORKER_DIED"):
+        return Finding(
+            wording.paragraph(f"{title} ended{endings.because(death.reason)}", endings.inferred(record)),
+            advice=endings.ADVICE.get(death.reason or "", ""),
+            cause=endings.cause_of(death, evidence),
+            trouble=death.reason not in endings.INTENDED,
+        )
+    if signal := details.get("signal"):
+        how = f"was killed by {signal}."
+        advice = _SIGNALS.get(signal, f"The record does not say who sent {signal}.")
+    elif details.get("exit_code") is not None:
+        how = f"exited with code {details['exit_code']}."
+        advice = "Its code ended the process, as os._exit or a native library can. Raise an error instead."
+    else:
+        how = wording.paragraph(
+            "died, and the record has no signal or exit code.", wording.sentence(death.message)
+        )
+        advice = f"`obsray logs --for {wording.short(record.entity_id)}` shows its last output."
+    return Finding(wording.paragraph(f"{title} {how}", memory), "WORKER_DIED", advice, sections=stderr)
+
+
+def _out_of_memory(title: str, details: Mapping[str, Any], memory: str, stderr: list[Section]) -> Finding:
+    used, limit = details.get("memory_used"), details.get("memory_limit")
+    figures = f": it was using {wording.size(used)} of {wording.size(limit)}" if used and limit else ""
+    rows = [
+        [each.get("pid"), each.get("label"), wording.size(each["memory"])]
+        for each in details.get("largest") or ()
+    ]
+    return Finding(
+        wording.paragraph(f"{title} was killed because its node ran short of memory{figures}.", memory),
+        "OUT_OF_MEMORY",
+        "Use less memory in each task, or run fewer at once: a larger `memory` or `num_cpus` option keeps "
+        "them apart. OBSRAY_MEMORY_THRESHOLD sets the share at which a worker is killed.",
+        sections=[
+            *([Section("Largest processes", ["pid", "label", "memory"], rows)] if rows else []),
+            *stderr,
+        ],
+    )
+
+
+def node(record: Record, evidence: Evidence) -> Finding:
+    title, events = wording.titled(record), evidence.events(record.entity_id)
+    drain = endings.last_named(events, "node.draining")
+    given = drain and drain.attributes.get("drain_reason")
+    why_drained = wording.sentence(f"The reason given for the drain: {given}") if given else ""
+    sections = [*_remaining(record), *_warnings(events)]
+    if record.state == "ALIVE":
+        total = wording.resources(record.attributes.get("resources"))
+        running = sum(task.node_id == record.entity_id for task in evidence.running())
+        summary = f"{title} is alive, and runs {wording.count(running, 'task')}. It has {total}."
+        return Finding(summary, reason="", sections=sections, trouble=False)
+    if record.state == "DRAINING":
+        deadline = record.attributes.get("deadline")
+        left = (
+            f"What still runs there is stopped in {wording.duration(deadline - evidence.now)}."
+            if deadline
+            else ""
+        )
+        advice = "Nothing new lands on it. Actors and owners of objects hold it until the deadline."
+        return Finding(
+            wording.paragraph(f"{title} is draining.", why_drained, left), advice=advice, sections=sections
+        )
+    what, advice = _NODE_ENDINGS.get(record.reason or "", ("", endings.ADVICE.get(record.reason or "", "")))
+    summary = wording.paragraph(
+        f"{title} {what}" if what else f"{title} has gone{endings.because(record.reason)}",
+        why_drained if drain else wording.sentence(record.message) if record.reason != "SHUTDOWN" else "",
+        endings.inferred(record),
+    )
+    return Finding(summary, advice=advice, sections=sections, trouble=record.reason not in endings.INTENDED)
+
+
+_NODE_ENDINGS = {
+    "DRAINED": ("finished draining, and left in good order.", ""),
+    "SHUTDOWN": ("was shut down.", ""),
+    "PREEMPTED": (
+        "was preempted: its drain reached the deadline with work still on it.",
+        "Give drains a longer deadline, or let the work move, with max_retries and max_restarts.",
+    ),
+    "HEARTBEAT_LOST": (
+        "fell silent, and was declared dead.",
+        "The record does not say whether the machine, its processes or the network failed. "
+        "With max_retries and max_restarts, work moves to another node.",
+    ),
+    "NODE_DIED": (
+        "died.",
+        "Look at that machine. With max_retries and max_restarts, work moves to another node.",
+    ),
+}
+
+
+def _remaining(record: Record) -> list[Section]:
+    if record.state != "DRAINING" and record.reason != "PREEMPTED":
+        return []
+    rows = [
+        [each["entity_id"], each["entity"], each.get("label")]
+        for each in record.attributes.get("remaining") or ()
+    ]
+    return [Section("Remaining work", ["id", "entity", "label"], rows)] if rows else []
+
+
+def _warnings(events: Sequence[Event]) -> list[Section]:
+    rows = [[wording.clock(event.time), event.name, event.message] for event in events if event.state is None]
+    return [Section("Warnings", ["time", "event", "message"], rows[-10:])] if rows else []
+
+
+def job(record: Record, evidence: Evidence) -> Finding:
+    title = wording.titled(record)
+    lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
+    if record.attributes.get("type") == "submission":
+        summary = wording.paragraph(f"{title} is {record.state}.", wording.sentence(record.message))
+        details = endings.text_section("Message", record.message) if "\n" in (record.message or "") else []
+        advice = "`obsray job logs` shows its output." if record.state == "FAILED" else ""
+        return Finding(summary, advice=advice, sections=details, trouble=record.state == "FAILED")
+    if record.state != "FAILED":
+        summary = {
+            "PENDING": f"{title} has waited {lasted} for its driver to start.",
+            "RUNNING": f"{title} has been running for {lasted}.",
+            "SUCCEEDED": f"{title} succeeded after {lasted}.",
+        }.get(record.state or "", f"{title} was stopped after {lasted}.")
+        said = wording.sentence(record.message) if record.state in ("PENDING", "STOPPED") else ""
+        advice = "`obsray why` shows what waits or has failed, and `obsray timeline` where the time went."
+        return Finding(wording.paragraph(summary, said), advice=advice, trouble=False)
+    traceback = record.attributes.get("traceback") or ""
+    sections = endings.text_section("Traceback", traceback)
+    if record.reason == "EXCEPTION" or traceback:
+        failed = evidence.records("task", states=["FAILED"], job_id=record.entity_id, limit=200)
+        cause = endings.quoted_failure(f"{record.message}\n{traceback}", failed)
+        advice = "" if cause else "The error came from the driver's own code; the traceback shows where."
+        summary = wording.paragraph(
+            f"{title} failed after {lasted}: its driver raised an exception.",
+            wording.sentence(record.message),
+        )
+        return Finding(summary, advice=advice, cause=cause, sections=sections)
+    ending = endings.last_named(evidence.events(record.entity_id), "job.failed")
+    cause = endings.cause_of(ending, evidence) if ending and record.reason != "DRIVER_DIED" else None
+    advice = endings.ADVICE.get(record.reason or "", "")
+    if record.reason == "DRIVER_DIED":
+        advice = (
+            "The driver is not obsray's child, so the record has no signal or exit code. Ask what started it."
+        )
+    summary = wording.paragraph(
+        f"{title} failed after {lasted}"
+        + (": its driver died." if record.reason == "DRIVER_DIED" else endings.because(record.reason)),
+        wording.sentence(record.message),
+        endings.inferred(record),
+    )
+    return Finding(summary, advice=advice, cause=cause)
+
+
+def attention(evidence: Evidence) -> Iterable[Record]:
+    return evidence.records("node", states=["DRAINING"])
+
+
+EXPLAINERS = {"worker": worker, "node": node, "job": job}

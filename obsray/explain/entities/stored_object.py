@@ -1,0 +1,49 @@
+"""Objects that went into a node's store."""
+
+from obsray.common import ids
+from obsray.explain import endings, wording
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Finding
+
+
+def stored_object(record: Record, evidence: Evidence) -> Finding:
+    title = wording.titled(record)
+    events = evidence.events(record.entity_id)
+    if size := next((event.attributes["size"] for event in events if event.attributes.get("size")), None):
+        title += f" ({wording.size(size)})"
+    fate = endings.last_named(events, "object.lost", "object.reconstructed")
+    if record.state == "LOST" or (
+        fate and fate.name == "object.lost" and not fate.attributes.get("will_rebuild")
+    ):
+        return _lost(title, endings.last_named(events, "object.lost") or events[-1], events, evidence)
+    where = f"node {wording.short(record.node_id or '')}"
+    summary = {
+        "SPILLED": f"{title} was written to disk on {where}, to make room.",
+        "RESTORED": f"{title} was spilled to disk, and is back in the store of {where}.",
+        "RECONSTRUCTED": f"{title} was lost, and its task made it again.",
+        "FREED": f"{title} was freed{endings.because(record.reason or 'OUT_OF_SCOPE')}",
+    }.get(record.state or "", f"{title} is in the store of {where}.")
+    spilled = record.state in ("SPILLED", "RESTORED")
+    advice = "Spilling is slow. Hold fewer objects at once, or raise object_store_memory." if spilled else ""
+    return Finding(summary, advice=advice, trouble=False)
+
+
+def _lost(title: str, loss: Event, events: list[Event], evidence: Evidence) -> Finding:
+    created = [event for event in events if event.name == "object.created" and event.time <= loss.time]
+    home = evidence.record(created[-1].node_id or "") if created else None
+    owner = created[-1].attributes.get("owner") if created else None
+    cause = endings.cause_of(loss, evidence, owner) or (home if home and home.state == "DEAD" else None)
+    summary = f"{title} was lost{endings.because(loss.reason) if loss.reason else '.'}"
+    if loss.attributes.get("will_rebuild"):
+        return Finding(f"{summary} Its task is run again.", loss.reason, cause=cause)
+    if evidence.record(loss.attributes.get("task") or ids.maker_of(loss.entity_id or "")) is None:
+        outlook = "No task on record made it, and what `put` stores cannot be made again."
+        advice = "Return the value from a task that has retries, which can be run again."
+    else:
+        outlook = "It is not made again."
+        advice = "An object is made again only while its task has retries left: raise max_retries."
+    said = "" if cause else wording.sentence(loss.message)
+    return Finding(wording.paragraph(summary, said, outlook), loss.reason, advice, cause)
+
+
+EXPLAINERS = {"object": stored_object}

@@ -1,0 +1,245 @@
+"""Tasks: waiting, running, slow, failed or cancelled."""
+
+from collections.abc import Sequence
+
+from obsray.explain import endings, timing, waits, wording
+from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
+from obsray.explain.model import Finding, Section
+
+FINAL = ("task.finished", "task.failed", "task.cancelled")
+SLOW = 2.0
+"""Times its label's median."""
+NOTICEABLE = wording.SECOND // 10
+BLOCKED_AFTER = wording.SECOND
+"""How long a wait has lasted when `task.blocked` is written."""
+
+
+def task(record: Record, evidence: Evidence) -> Finding:
+    events = evidence.events(record.entity_id)
+    own = [event for event in events if event.attempt == record.attempt]
+    final = endings.last_named(own, *FINAL)
+    if final is None:
+        explain_open = _running if record.state == "RUNNING" else _pending
+        finding = waits.in_deadlock(record, evidence) or explain_open(record, own, evidence)
+    elif record.state == "FINISHED":
+        finding = _finished(record, final, evidence)
+    else:
+        finding = endings.until_then(_ended_badly(record, final, own, evidence), record, evidence)
+    finding.sections = [*finding.sections, *_attempts(events)]
+    return finding
+
+
+def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Finding:
+    opening = waits.opening(record, evidence)
+    said = [event for event in events if event.name == "task.waiting"]
+    for_arguments = [event for event in said if event.reason == "DEPENDENCY"]
+    arguments = for_arguments[-1].attributes.get("arguments") or [] if for_arguments else []
+    if lacking := waits.lacking(arguments, evidence):
+        return waits.for_results(opening, lacking)
+    if (actor := evidence.record(record.attributes.get("actor") or "")) and (
+        finding := waits.for_actor(opening, actor, evidence)
+        or _behind_earlier_call(opening, record, evidence)
+    ):
+        return finding
+    if wait := evidence.wait_of(record.attributes.get("queue") or ""):
+        return waits.as_recorded(opening, wait, evidence)
+    if said and said[-1].reason != "DEPENDENCY" and not record.attributes.get("queue"):
+        return waits.as_recorded(opening, said[-1], evidence)
+    if for_arguments and (not arguments or len(evidence.several(arguments)) < len(arguments)):
+        return Finding(f"{opening} an argument. The record does not say what makes it.", "DEPENDENCY")
+    return waits.unexplained(record, evidence)
+
+
+def _behind_earlier_call(opening: str, record: Record, evidence: Evidence) -> Finding | None:
+    queue = record.attributes.get("queue")
+    calls = (
+        evidence.records("task", states=["PENDING"], attributes={"queue": queue}, limit=1, oldest=True)
+        if queue
+        else []
+    )
+    if not calls or calls[0].entity_id == record.entity_id or calls[0].reason != "DEPENDENCY":
+        return None
+    summary = (
+        f"{opening} an earlier call, {wording.named(calls[0])}: an actor takes one caller's calls in order."
+    )
+    return Finding(summary, "DEPENDENCY", cause=calls[0])
+
+
+def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Finding:
+    title, ran = wording.titled(record), evidence.now - waits.began(record)
+    blocked = evidence.blocked().get(record.entity_id)
+    if blocked is not None:
+        waited = wording.duration(evidence.now - blocked.time + BLOCKED_AFTER)
+        opening = f"{title} is blocked. It has waited {waited} for"
+        if lacking := waits.lacking(blocked.attributes.get("targets") or [], evidence):
+            return waits.for_results(opening, lacking)
+        if blocked.reason not in (None, "DEPENDENCY"):
+            return waits.as_recorded(opening, blocked, evidence)
+        return Finding(f"{opening} a value. The record does not say what makes it.", "DEPENDENCY")
+    typical = evidence.typical(record.label)
+    usual = f" The median for its label is {wording.duration(typical.phases.running)}." if typical else ""
+    where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
+    return Finding(
+        f"{title} has been running for {wording.duration(ran)}{where}.{usual}",
+        reason="",
+        advice=f"`obsray stack {wording.short(record.entity_id)}` shows what it is doing."
+        if evidence.live
+        else "",
+        sections=endings.text_section("Last output", evidence.logs(record.entity_id)),
+        trouble=False,
+    )
+
+
+def _finished(record: Record, final: Event, evidence: Evidence) -> Finding:
+    title = wording.titled(record)
+    retried = f" at attempt {record.attempt + 1}" if record.attempt else ""
+    spent = timing.phases(final.attributes, final.time)
+    if spent is None:
+        return Finding(
+            f"{title} finished{retried}. The record does not say where its time went.", trouble=False
+        )
+    names = _CALL_PHASES if final.attributes.get("actor") else _PHASES
+    typical = evidence.typical(record.label)
+    medians = typical.phases if typical and typical.attempts > 1 else None
+    excess = [own - usual for own, usual in zip(spent, medians or (0, 0, 0, 0), strict=True)]
+    worst = excess.index(max(excess))
+    summary = f"{title} finished{retried} in {wording.duration(spent.total)}"
+    rows = [[name, wording.duration(own)] for name, own in zip(names, spent, strict=True)]
+    columns = ["phase", "time"]
+    slow = spent[worst] > NOTICEABLE and worst != _RUNNING
+    if typical and medians:
+        slow = excess[worst] > NOTICEABLE and spent.total > SLOW * typical.total
+        summary += f"; the median of {typical.attempts:,} with its label is {wording.duration(typical.total)}"
+        columns.append("median")
+        for row, usual in zip(rows, medians, strict=True):
+            row.append(wording.duration(usual))
+    stands_out = worst if slow else spent.index(max(spent))
+    last_argument = (
+        _last_to_finish(final.attributes.get("arguments") or [], evidence) if slow and not worst else None
+    )
+    return Finding(
+        f"{summary}. It spent {wording.duration(spent[stands_out])} {names[stands_out]}.",
+        reason="",
+        advice=(_CALL_ADVICE if final.attributes.get("actor") else _ADVICE)[worst] if slow else "",
+        cause=last_argument,
+        sections=[Section("Time", columns, [row for row in rows if row[0]])],
+        trouble=False,
+    )
+
+
+_RUNNING = 3
+_PHASES = ("waiting for arguments", "waiting for resources", "waiting for a worker", "running")
+_CALL_PHASES = ("waiting for arguments", "waiting for its actor", "", "running")
+_ADVICE = (
+    "The time went before it: speed up the task that makes its last argument.",
+    "Other work held the resources. Ask for less, or add a node.",
+    "Its worker was starting, or finishing tasks that were sent ahead of it.",
+    "The time went in its own code. The record does not say where; spans inside the task would.",
+)
+_CALL_ADVICE = (
+    _ADVICE[0],
+    "Its actor was starting or busy. Raise max_concurrency, or use more actors.",
+    "",
+    _ADVICE[3],
+)
+
+
+def _last_to_finish(task_ids: Sequence[str], evidence: Evidence) -> Record | None:
+    return max(evidence.several(task_ids).values(), key=lambda maker: maker.ended or 0, default=None)
+
+
+def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence: Evidence) -> Finding:
+    title, details = wording.titled(record), final.attributes
+    retry = "It is tried again." if details.get("will_retry") else ""
+    times = f" at attempt {record.attempt + 1}" if record.attempt else ""
+    sections = endings.text_section("Traceback", details.get("traceback"))
+    if any(event.name == "task.running" for event in events):
+        sections += endings.text_section("Last output", evidence.logs(record.entity_id))
+    if final.reason == "EXCEPTION":
+        return _raised(record, final, f"{title} raised", times, retry, sections, evidence)
+    verb = "was cancelled" if record.state == "CANCELLED" else "failed"
+    owner = next((event.id.partition(":")[0] for event in events if event.name == "task.submitted"), None)
+    cause = _failed_input(final, evidence) or endings.cause_of(final, evidence, owner)
+    summary = wording.paragraph(
+        f"{title} {verb}{times}{endings.because(final.reason)}",
+        "" if cause or final.reason in endings.INTENDED else wording.sentence(final.message),
+        endings.inferred(record),
+        retry,
+    )
+    advice = endings.ADVICE.get(final.reason or "", "")
+    if final.reason == "JOB_ENDED":
+        advice = "The driver ended while this was unfinished. Call get or wait on it first, if it is needed."
+    return Finding(
+        summary, final.reason, advice, cause, sections, trouble=final.reason not in endings.INTENDED
+    )
+
+
+def _raised(
+    record: Record,
+    final: Event,
+    opening: str,
+    times: str,
+    retry: str,
+    sections: list[Section],
+    evidence: Evidence,
+) -> Finding:
+    kind, message = final.attributes.get("error_type") or "an exception", wording.first_line(final.message)
+    error = message if message.startswith(kind) else ": ".join(filter(None, [kind, message]))
+    summary = wording.paragraph(wording.sentence(f"{opening}{times} {error}"), retry)
+    children = evidence.records(
+        "task", states=["FAILED", "CANCELLED"], attributes={"parent": record.entity_id}
+    )
+    quoting = f"{final.message}\n{final.attributes.get('traceback')}"
+    if cause := endings.cause_of(final, evidence) or endings.quoted_failure(quoting, children):
+        return Finding(summary, final.reason, cause=cause, sections=sections)
+    advice = "The error came from the task's own code; the traceback shows where."
+    if not record.attempt and not retry:
+        advice += " If it may pass on another try, set retry_exceptions."
+    return Finding(summary, final.reason, advice, sections=sections)
+
+
+def _failed_input(final: Event, evidence: Evidence) -> Record | None:
+    """The lost object, failed argument or dead actor that the attempt could not do without."""
+    details = final.attributes
+    if details.get("object") and (losses := evidence.events(details["object"], name="object.lost")):
+        return evidence.as_left_by(losses[-1])
+    if final.reason == "DEPENDENCY_FAILED":
+        return evidence.record(details.get("dependency") or "")
+    if details.get("actor") and final.reason not in ("CANCELLED", *WHOLESALE):
+        deaths = [
+            e for e in evidence.events(details["actor"]) if e.name in ("actor.restarting", "actor.dead")
+        ]
+        if deaths:
+            return evidence.as_left_by(min(deaths, key=lambda death: abs(death.time - final.time)))
+    return None
+
+
+def _attempts(events: Sequence[Event]) -> list[Section]:
+    numbers = sorted({event.attempt or 0 for event in events})
+    if len(numbers) < 2:
+        return []
+    rows = []
+    for number in numbers:
+        own = [event for event in events if (event.attempt or 0) == number]
+        last = endings.last_named(own, *FINAL) or own[-1]
+        rows.append(
+            [number + 1, last.state, last.reason, last.node_id, wording.first_line(last.message, 100)]
+        )
+    return [Section("Attempts", ["attempt", "state", "reason", "node", "message"], rows)]
+
+
+def queue(record: Record, evidence: Evidence) -> Finding:
+    wait = evidence.wait_of(record.entity_id)
+    if wait is None:
+        return Finding(
+            f"Nothing waits in the queue of {wording.named(record)} now.", reason="", trouble=False
+        )
+    number = wait.attributes.get("tasks") or 1
+    who = (
+        f"Task {record.label} has" if number == 1 else f"{record.label} and the {number - 1:,} behind it have"
+    )
+    opening = f"{who} waited {wording.duration(evidence.now - waits.began(record))} for"
+    return waits.as_recorded(opening, wait, evidence)
+
+
+EXPLAINERS = {"task": task, "queue": queue}

@@ -1,0 +1,119 @@
+"""What an explainer finds, and the answers that are built from it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from obsray.explain.evidence import Record
+
+
+class Section(msgspec.Struct):
+    """Detail under an answer: a table, or text that is shown as it is."""
+
+    title: str
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[Any]] = ()
+    text: str = ""
+
+
+class Note(msgspec.Struct):
+    summary: str
+    advice: str = ""
+
+
+class Link(msgspec.Struct):
+    """One entity on the way from a symptom to its cause."""
+
+    entity: str
+    entity_id: str
+    label: str | None
+    state: str | None
+    reason: str | None
+    summary: str
+    trouble: bool = True
+    """False for what is merely in the way, such as a healthy actor that holds a CPU."""
+
+
+class Finding(msgspec.Struct):
+    """What an explainer says of one entity."""
+
+    summary: str
+    reason: str | None = None
+    """`None` keeps the record's reason; an empty string says that it no longer holds."""
+    advice: str = ""
+    """Empty passes on the advice of the cause."""
+    cause: str | Record | None = None
+    """The next entity towards the root: its id, or its record at the moment that matters."""
+    sections: Sequence[Section] = ()
+    trouble: bool = True
+    through: Sequence[Link] = ()
+    """Links between this entity and `cause` that need no explainer of their own."""
+    as_of: int | None = None
+    """Explain the cause from the history up to this time."""
+
+
+class Explanation(msgspec.Struct):
+    """The answer for one entity. `chain` begins with it and ends at the root cause."""
+
+    entity: str
+    entity_id: str
+    label: str | None
+    state: str | None
+    reason: str | None
+    summary: str
+    advice: str
+    chain: list[Link]
+    sections: list[Section]
+
+    @property
+    def root(self) -> Link:
+        """The last link at which something is wrong."""
+        return next((link for link in reversed(self.chain) if link.trouble), self.chain[0])
+
+    def to_dict(self) -> dict[str, Any]:
+        result: dict[str, Any] = msgspec.to_builtins(self)
+        return result
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def __str__(self) -> str:
+        from obsray.explain.render import plain
+
+        return plain(self)
+
+
+class Problem(msgspec.Struct):
+    """Everything that has one root cause."""
+
+    severity: str
+    reason: str | None
+    summary: str
+    advice: str
+    root: Link
+    affected: list["Affected"]
+
+
+class Affected(msgspec.Struct):
+    number: int
+    example: Link
+    """The latest of them, which is the one that was traced to the root."""
+
+
+class Report(msgspec.Struct):
+    """What is wrong in a cluster, the worst first."""
+
+    cluster_id: str
+    live: bool
+    summary: str
+    problems: list[Problem]
+
+    def to_dict(self) -> dict[str, Any]:
+        result: dict[str, Any] = msgspec.to_builtins(self)
+        return result
+
+    def __str__(self) -> str:
+        from obsray.explain.render import plain
+
+        return plain(self)

@@ -1,0 +1,101 @@
+"""From what a user names (an id, its start, a label, a reference, a handle) to the record that is meant."""
+
+import re
+from typing import Any
+
+from obsray.common import ids
+from obsray.events import HistoryError
+from obsray.explain import chain, wording
+from obsray.explain.evidence import Evidence, Record
+from obsray.explain.model import Explanation, Section
+
+_MOST_ALIKE = 20
+_URGENCY = ("FAILED", "RESTARTING", "PENDING", "DEAD", "RUNNING")
+"""Of all that share a label, the one that its user most likely asks about."""
+
+
+def name_of(subject: Any) -> str:
+    if isinstance(subject, str):
+        return subject.strip() if _is_hex(subject.strip()) else subject
+    for holder in ("_actor_id", "id"):
+        if hasattr(identifier := getattr(subject, holder, None), "hex"):
+            subject = identifier
+    if hasattr(subject, "task_id") and not hasattr(subject, "hex"):
+        subject = subject.task_id()
+    if isinstance(subject, bytes | float) or not hasattr(subject, "hex"):
+        raise TypeError(
+            f"why() takes an ObjectRef, an actor handle, a placement group, an id or a label, "
+            f"not {type(subject).__name__}"
+        )
+    return str(subject.hex())
+
+
+def _is_hex(name: str) -> bool:
+    return re.fullmatch("[0-9a-fA-F]+", name) is not None
+
+
+def explain(name: str, evidence: Evidence) -> Explanation:
+    record, alike = resolve(name, evidence)
+    answer = chain.explain(record, evidence)
+    if len(alike) > 1:
+        rows = [[other.entity_id, other.entity, other.state, other.reason] for other in alike]
+        title = "Also with this label" if len(alike) < _MOST_ALIKE else "The latest with this label"
+        answer.sections.append(Section(title, ["id", "entity", "state", "reason"], rows))
+    return answer
+
+
+def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
+    """The record, and for a label the latest of those that share it."""
+    if not name.strip():
+        raise HistoryError("an id or a label is needed. With no argument, `why` looks at the whole cluster.")
+    if _is_hex(name) and (record := _with_whole_id(name.lower(), evidence)):
+        return record, []
+    found = [each for each in evidence.history.find(name, _MOST_ALIKE) if each.entity != "user"]
+    if labelled := [record for record in found if record.label == name]:
+        alike = list(
+            evidence.several([record.entity_id for record in labelled if record.entity != "queue"]).values()
+        )
+        return _most_urgent(name, alike or labelled, evidence), alike
+    # An object's id begins with its task's, so a task's prefix always matches its results too.
+    distinct = {record.entity_id: record for record in found if record.entity != "object"} or {
+        record.entity_id: record for record in found
+    }
+    if len(distinct) > 1:
+        candidates = wording.listing((f"{each.entity} {each.entity_id}" for each in distinct.values()), 4)
+        raise HistoryError(f"{name!r} begins several ids: {candidates}. Give more of it.")
+    if record := evidence.record(next(iter(distinct), "")):
+        return record, []
+    raise HistoryError(
+        f"nothing in cluster {evidence.history.cluster_id} has the id or label {name!r}. `obsray list tasks` "
+        "shows what there is. A small `put` value and a call with enable_task_events=False leave no record."
+    )
+
+
+def _with_whole_id(entity_id: str, evidence: Evidence) -> Record | None:
+    """A result is explained by its task, unless the task did its part and the value was lost."""
+    if len(entity_id) < ids.TASK_ID_LENGTH:
+        return None
+    stored = evidence.record(entity_id)
+    if stored is not None and any(step.state == "LOST" for step in stored.transitions):
+        return stored
+    return evidence.record(ids.maker_of(entity_id)) or stored
+
+
+def _most_urgent(label: str, latest: list[Record], evidence: Evidence) -> Record:
+    """One failure among thousands of successes is not among the latest, so it is asked for."""
+    candidates = list(latest)
+    if any(record.entity == "task" for record in latest):
+        for states in (["FAILED"], ["PENDING"]):
+            found = evidence.records(
+                "task", label=label, states=states, limit=5, oldest=states == ["PENDING"]
+            )
+            candidates = [*evidence.several([task.entity_id for task in found]).values(), *candidates]
+
+    def urgency(record: Record) -> int:
+        if record.state == "DEAD" and record.severity != "error":
+            return len(_URGENCY)
+        if record.state == "CANCELLED":
+            return len(_URGENCY) - 1
+        return _URGENCY.index(record.state) if record.state in _URGENCY else len(_URGENCY)
+
+    return min(candidates, key=urgency)

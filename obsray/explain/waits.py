@@ -1,0 +1,254 @@
+"""Puts a wait into words, whether it is a task's, a queue's, an actor's or a placement group's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from obsray.explain import deadlock, endings, entities, wording
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Finding, Link, Section
+
+_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+
+
+def in_deadlock(record: Record, evidence: Evidence) -> Finding | None:
+    cycle = evidence.once(deadlock.Deadlocks).cycle_through(record.entity_id)
+    if not cycle:
+        return None
+    rest = [
+        Link(waiter.entity, waiter.entity_id, waiter.label, waiter.state, "DEADLOCK", str(step))
+        for step in cycle[1:]
+        for waiter in [step.wait.record]
+    ]
+    summary = f"Deadlock: {wording.count(len(cycle), 'wait')} in a cycle, and none can end. {cycle[0]}"
+    return Finding(summary, "DEADLOCK", deadlock.advice(cycle), through=rest)
+
+
+def lacking(task_ids: Sequence[str], evidence: Evidence) -> list[Record]:
+    """Those that have not finished, the one that is most worth following first."""
+    stuck = evidence.once(deadlock.Deadlocks).stuck
+    found = evidence.several(task_ids)
+    unfinished = [found[key] for key in task_ids if key in found and found[key].state != "FINISHED"]
+    return sorted(unfinished, key=lambda task: (task.entity_id not in stuck, task.state == "RUNNING"))
+
+
+def for_results(opening: str, tasks: Sequence[Record]) -> Finding:
+    """A wait for other tasks. `opening` ends in `for`."""
+    if len(tasks) == 1:
+        return Finding(f"{opening} the result of {wording.named(tasks[0])}.", "DEPENDENCY", cause=tasks[0])
+    rows = [[task.entity_id, task.label, task.state] for task in tasks]
+    return Finding(
+        f"{opening} the results of {wording.listing(map(wording.named, tasks), 3)}.",
+        "DEPENDENCY",
+        cause=tasks[0],
+        sections=[Section("Results that it lacks", ["task", "label", "state"], rows)],
+    )
+
+
+def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool = False) -> Finding | None:
+    """Why calls of this actor do not start, if its state tells."""
+    name = wording.named(actor)
+    if actor.state == "DEAD":
+        return Finding(f"{opening} actor {name}, which has died.", "ACTOR_DIED", cause=actor)
+    if actor.state != "ALIVE":
+        verb = "restart" if actor.state == "RESTARTING" else "start"
+        return Finding(f"{opening} actor {name} to {verb}.", "ACTOR_NOT_READY", cause=actor)
+    busy = calls_of(actor, evidence)
+    slots = actor.attributes.get("max_concurrency", 1)
+    if len(busy) < (1 if known_busy else slots):
+        return None
+    blocked = any(call.entity_id in evidence.blocked() for call in busy)
+    return Finding(
+        f"{opening} actor {name}, which is busy with {wording.listing(map(wording.named, busy), 3)}.",
+        "ACTOR_BUSY",
+        ""
+        if blocked
+        else f"The actor runs {wording.count(slots, 'call')} at a time. Raise its max_concurrency or use "
+        f"more actors. `obsray stack {wording.short(busy[0].entity_id)}` shows what it is doing.",
+        cause=busy[0],
+    )
+
+
+def calls_of(actor: Record, evidence: Evidence) -> list[Record]:
+    return [task for task in evidence.running() if task.attributes.get("actor") == actor.entity_id]
+
+
+def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Finding:
+    """What a `waiting` event says. `opening` ends in `for`."""
+    details = wait.attributes
+    if wait.reason == "INFEASIBLE":
+        return _with_notes(_infeasible(opening, details), wait, evidence)
+    if wait.reason == "RESOURCES_BUSY":
+        return _with_notes(_busy(opening, details, evidence), wait, evidence)
+    if wait.reason == "PLACEMENT_GROUP" and (group := evidence.record(details.get("placement_group") or "")):
+        return Finding(f"{opening} {wording.named(group)} to be placed.", wait.reason, cause=group)
+    actor = evidence.record(details.get("actor") or "")
+    if actor and (finding := for_actor(opening, actor, evidence, known_busy=True)):
+        return finding
+    awaited, advice = _PLAIN.get(wait.reason or "", ("something that the record does not name", ""))
+    summary = wording.paragraph(f"{opening} {awaited}.", wording.sentence(wait.message))
+    return Finding(summary, wait.reason, advice, cause=endings.build_of(wait, "RUNNING", evidence))
+
+
+_PLAIN = {
+    "DEPENDENCY": ("its arguments", ""),
+    "PLACEMENT_GROUP": ("its placement group to be placed", ""),
+    "ACTOR_NOT_READY": ("its actor to start", ""),
+    "ACTOR_BUSY": (
+        "its actor to finish other calls",
+        "Raise the actor's max_concurrency, or use more actors.",
+    ),
+    "RUNTIME_ENV": (
+        "its runtime environment to be built",
+        "An environment is built once on each node and then kept, so later work starts at once.",
+    ),
+    "WORKER_STARTING": (
+        "a worker process to start",
+        "If this lasts, the node is overloaded or the worker is stuck while it starts: see `obsray logs`.",
+    ),
+    "OBJECT_STORE_FULL": (
+        "room in the object store",
+        "Drop references and arrays that are no longer needed, or raise object_store_memory.",
+    ),
+}
+
+
+def _infeasible(opening: str, details: Mapping[str, Any]) -> Finding:
+    asked, objections = details.get("resources") or {}, details.get("ruled_out") or {}
+    summary = wording.paragraph(
+        f"{opening} a node that can run it, with {wording.resources(asked)}.", _ruled_out(objections)
+    )
+    short_of = [name for name in asked if any(name in objection.split() for objection in objections)]
+    remedies = [f"lower {_options(short_of)}"] if short_of else []
+    if any(objection.startswith("label") for objection in objections):
+        remedies.append("loosen its label_selector")
+    advice = (
+        f"Add a node that fits, or {' or '.join(remedies or ['ask for less'])}. It starts when one joins."
+    )
+    return Finding(summary, "INFEASIBLE", advice, sections=_node_table(details))
+
+
+def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Finding:
+    asked = details.get("resources") or {}
+    holders = sorted(
+        (_at_work(holder, evidence) for holder in details.get("holders") or ()),
+        key=lambda holder: -sum(holder["resources"].get(name, 0) for name in asked),
+    )
+    where = " in its placement group" if details.get("placement_group") else ""
+    summary = wording.paragraph(
+        f"{opening} {wording.resources(asked)}{where}.",
+        _ruled_out(details.get("ruled_out") or {}),
+        _held_by(holders, asked) if holders else "The record does not say who holds them.",
+    )
+    kinds = {holder["entity"] for holder in holders}
+    if "actor" in kinds:
+        remedy = "Actors keep their resources for life. Kill one, create them with less,"
+    elif "placement_group" in kinds:
+        remedy = "A placement group keeps its resources until it is removed. Remove one, run inside it,"
+    else:
+        remedy = "It starts as running work ends. To start sooner,"
+    rows = [
+        [
+            holder["entity_id"],
+            holder["entity"],
+            holder["label"],
+            wording.resources(holder["resources"]),
+            holder["node_id"],
+        ]
+        for holder in holders
+    ]
+    table = [Section("Holders", ["id", "entity", "label", "holds", "node"], rows)] if rows else []
+    return Finding(
+        summary,
+        "RESOURCES_BUSY",
+        f"{remedy} lower {_options(list(asked))}, or add a node.",
+        cause=holders[0]["entity_id"] if holders else None,
+        sections=[*table, *_node_table(details)],
+    )
+
+
+def _at_work(holder: Mapping[str, Any], evidence: Evidence) -> dict[str, Any]:
+    """A worker stands for the task that it runs now."""
+    known = {"label": None, "node_id": None, **holder, "resources": holder.get("resources") or {}}
+    if holder["entity"] == "worker" and (task := evidence.running_on(holder["entity_id"])):
+        return {**known, "entity": "task", "entity_id": task.entity_id, "label": task.label}
+    return known
+
+
+def _held_by(holders: Sequence[Mapping[str, Any]], asked: Mapping[str, float]) -> str:
+    numbers = Counter((holder["entity"], holder["label"]) for holder in holders)
+    held: dict[tuple[str, str | None], dict[str, float]] = defaultdict(lambda: dict.fromkeys(asked, 0.0))
+    for holder in holders:
+        for name in asked:
+            held[holder["entity"], holder["label"]][name] += holder["resources"].get(name, 0)
+    parts = [
+        wording.paragraph(wording.noun(entity), label, f"x{number}" if number > 1 else "")
+        + f" ({wording.resources(held[entity, label])})"
+        for (entity, label), number in numbers.items()
+    ]
+    return f"Held by {wording.listing(parts)}."
+
+
+def _ruled_out(objections: Mapping[str, int]) -> str:
+    if not objections:
+        return ""
+    total = sum(objections.values())
+    if total == 1:
+        return f"The only node {_objection(next(iter(objections)), 1)}."
+    parts = [f"{number:,} {_objection(text, number)}" for text, number in Counter(objections).most_common()]
+    return f"Of {total:,} nodes, {wording.listing(parts, 8)}."
+
+
+def _objection(text: str, nodes: int) -> str:
+    be, have, do = ("is", "has", "does") if nodes == 1 else ("are", "have", "do")
+    if text.startswith(("no ", "too ")):
+        return f"{have} {text}"
+    if text.startswith("label "):
+        return f"{do} not match {text}"
+    if text.startswith("has "):
+        return f"{have} {text.removeprefix('has ')}"
+    if text.endswith(" busy"):
+        return f"{have} too little {text.removesuffix(' busy')} free"
+    return f"{be} draining" if text == "draining" else f"{be} ruled out ({text})"
+
+
+def _options(resources: Sequence[str]) -> str:
+    return " or ".join(_OPTIONS.get(name, f'resources["{name}"]') for name in resources) or "what it asks for"
+
+
+def _node_table(details: Mapping[str, Any]) -> list[Section]:
+    nodes = details.get("nodes") or {}
+    return [Section("Nodes", ["node", "objection"], list(nodes.items()))] if len(nodes) > 1 else []
+
+
+def _with_notes(finding: Finding, wait: Event, evidence: Evidence) -> Finding:
+    for hook in entities.declared("on_placement"):
+        if note := hook(wait, evidence):
+            finding.summary = wording.paragraph(finding.summary, note.summary)
+            finding.advice = note.advice or finding.advice
+    return finding
+
+
+def unexplained(subject: Record, evidence: Evidence) -> Finding:
+    waited = wording.duration(evidence.now - began(subject))
+    return Finding(
+        f"{wording.titled(subject)} has waited {waited}. The record gives no reason: a wait is recorded once "
+        "its queue has stood still for a moment.",
+        reason="",
+        advice="Ask again in a second. If no reason comes, `obsray audit` shows whether events were lost.",
+        trouble=False,
+    )
+
+
+def began(record: Record) -> int:
+    """When it entered its present state."""
+    times = []
+    for transition in reversed(record.transitions):
+        if transition.state != record.state:
+            break
+        times.append(transition.time)
+    return min(times, default=record.started or 0)
+
+
+def opening(record: Record, evidence: Evidence) -> str:
+    return f"{wording.titled(record)} has waited {wording.duration(evidence.now - began(record))} for"

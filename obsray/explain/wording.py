@@ -1,0 +1,104 @@
+"""Figures and names as they read in a sentence."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Protocol
+
+from obsray.common.ids import TASK_ID_LENGTH, short
+
+SECOND = 1_000_000_000
+
+
+class Named(Protocol):
+    @property
+    def entity(self) -> str: ...
+    @property
+    def entity_id(self) -> str | None: ...
+    @property
+    def label(self) -> str | None: ...
+
+
+def duration(nanoseconds: float) -> str:
+    """Never negative: two machines' clocks may disagree by more than a short wait."""
+    seconds = max(nanoseconds, 0) / SECOND
+    if seconds == 0:
+        return "0 s"
+    if seconds < 0.0009995:
+        return f"{seconds * 1e6:.0f} µs"
+    if seconds < 0.9995:
+        return f"{seconds * 1e3:.{1 if seconds < 0.00995 else 0}f} ms"
+    if seconds < 119.5:
+        return f"{seconds:.{1 if seconds < 9.95 else 0}f} s"
+    if seconds < 7170:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86_400:.1f} days"
+
+
+def size(number_of_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if number_of_bytes < 1024:
+            return f"{number_of_bytes:.{1 if unit != 'B' and number_of_bytes < 10 else 0}f} {unit}"
+        number_of_bytes /= 1024
+    return f"{number_of_bytes:.1f} TiB"
+
+
+def amount(resource: str, quantity: float) -> str:
+    return size(quantity) if resource.endswith("memory") else f"{quantity:g}"
+
+
+def resources(quantities: Mapping[str, float] | None) -> str:
+    listed = [f"{name}: {amount(name, value)}" for name, value in (quantities or {}).items() if value]
+    return ", ".join(listed) or "no resources"
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listing(items: Iterable[str], most: int = 5) -> str:
+    parts = list(items)
+    if len(parts) > most:
+        parts[most - 1 :] = [f"{len(parts) - most + 1:,} more"]
+    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
+
+
+def noun(entity: str) -> str:
+    return entity.replace("_", " ")
+
+
+def brief_id(entity: str, entity_id: str) -> str:
+    """An object's id begins with its task's, so it is shown whole, to be pasted into a command."""
+    return entity_id if entity == "object" and len(entity_id) > TASK_ID_LENGTH else short(entity_id)
+
+
+def named(thing: Named) -> str:
+    """`load (5be1c07a)`, or `node 5be1c07a` for what has no label."""
+    brief = brief_id(thing.entity, thing.entity_id or "")
+    return (
+        f"{first_line(thing.label, 80)} ({brief})" if thing.label else f"{noun(thing.entity)} {brief}".strip()
+    )
+
+
+def titled(thing: Named) -> str:
+    """`Task load (5be1c07a)`: the start of a sentence."""
+    text = f"{noun(thing.entity)} {named(thing)}" if thing.label else named(thing)
+    return text[:1].upper() + text[1:]
+
+
+def first_line(text: str | None, most: int = 300) -> str:
+    line, _, rest = (text or "").strip().partition("\n")
+    return f"{line[:most]}…" if rest or len(line) > most else line
+
+
+def sentence(text: str | None) -> str:
+    """Recorded text as a sentence of its own. Its first letter is kept, since it may be a user's name."""
+    line = first_line(text)
+    return line if not line or line.endswith((".", "!", "?", "…")) else f"{line}."
+
+
+def paragraph(*sentences: str | None) -> str:
+    return " ".join(filter(None, sentences))
+
+
+def clock(nanoseconds: int) -> str:
+    return datetime.fromtimestamp(nanoseconds / SECOND).strftime("%Y-%m-%d %H:%M:%S")

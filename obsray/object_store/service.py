@@ -3,7 +3,7 @@
 import collections
 import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from obsray.common import ids
@@ -11,6 +11,7 @@ from obsray.object_store.arena import Arena
 from obsray.object_store.store import Copy, ObjectStore
 from obsray.object_store.transfer import Peers, Transfers
 from obsray.telemetry import metrics, recorder
+from obsray.transport.connection import Connection
 from obsray.transport.endpoint import name_of
 from obsray.transport.loop import Loop
 from obsray.transport.messages import objects
@@ -33,7 +34,7 @@ class StoreService:
         self._handing_over: set[str] = set()
         self._handovers = 0
 
-    def ask(self, client: Hashable, job_id: str | None, request: Message, answer: Answer) -> None:
+    def ask(self, client: Connection, job_id: str | None, request: Message, answer: Answer) -> None:
         match request:
             case objects.CreateObject():
                 copy = Copy(request.object_id, request.size, request.owner, request.attempt, None, job_id)
@@ -47,7 +48,7 @@ class StoreService:
             case _:
                 answer(Refused(f"the raylet does not take {type(request).__name__}"))
 
-    def tell(self, client: Hashable, message: Message) -> None:
+    def tell(self, client: Connection, message: Message) -> None:
         match message:
             case objects.SealObject():
                 self.store.seal(client, message.handle)
@@ -109,7 +110,7 @@ class StoreService:
         else:
             pull_if_absent()
 
-    def _open_all(self, client: Hashable, wanted: list[tuple[str, str]], answer: Answer) -> None:
+    def _open_all(self, client: Connection, wanted: list[tuple[str, str]], answer: Answer) -> None:
         extents: list[objects.Extent | None] = [None] * len(wanted)
         missing = len(wanted)
 
@@ -119,7 +120,7 @@ class StoreService:
             missing -= 1
             if not missing:
                 answer(objects.Extents(extents))
-                if getattr(client, "closed", False):
+                if client.closed:
                     self.store.drop_client(client)
 
         for index, (object_id, maker) in enumerate(wanted):

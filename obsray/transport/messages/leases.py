@@ -1,5 +1,6 @@
 """Between a raylet and drivers or workers: joining, leases, the life of a worker, and output."""
 
+import signal
 from typing import Any
 
 import msgspec
@@ -9,6 +10,8 @@ from obsray.telemetry.context import TraceParent
 from obsray.telemetry.records import LogRecord
 from obsray.transport.messages.base import Demand, Failure, JobConfig, Message, Part, Wait
 from obsray.transport.messages.control import ActorSpec
+
+STACK_SIGNAL = signal.SIGRTMIN + 3
 
 
 class NodeFacts(Part):
@@ -34,6 +37,7 @@ class WorkerConfig(Part):
     runtime_env: dict[str, Any] = {}
     sys_path: list[str] = []
     cwd: str | None = None
+    env_vars: dict[str, str] = {}
 
 
 class Hello(Message):
@@ -43,6 +47,8 @@ class Hello(Message):
     job: JobConfig
     pid: int
     driver: bool
+    stack_fd: int = -1
+    """The file to which a worker appends its stacks at `STACK_SIGNAL`."""
 
 
 class GetNodeFacts(Message):
@@ -190,6 +196,8 @@ class ExitActor(Message):
 class Printed(Message):
     label: str
     records: list[LogRecord]
+    store: bool = True
+    """False for a log handler's lines, which the worker has journaled itself."""
 
 
 class Output(Message):
@@ -204,7 +212,6 @@ class Spawn(Message):
     """Raylet to fork server, with descriptors for the worker's config, standard output and standard error."""
 
     worker_id: str
-    env_vars: dict[str, str]
     python: str | None = None
     """If set, the worker is started afresh with this interpreter."""
 

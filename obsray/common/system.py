@@ -1,0 +1,140 @@
+"""What this machine has, as far as its cgroup lets a node use it. Both cgroup versions are read."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+from obsray.common import settings
+
+_ROOT = Path("/sys/fs/cgroup")
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+
+
+def _text(path: Path | str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode()
+    except OSError:
+        return ""
+
+
+def _field(text: str, name: str) -> int:
+    """The number after `name`, in a file of lines that each begin with a name."""
+    at = f"\n{text}".find(f"\n{name}")
+    return 0 if at < 0 else int(text[at + len(name) :].split(None, 1)[0])
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """Folders whose limits bind this process, its own first."""
+    if chosen := settings.CGROUP_ROOT.get():
+        return [Path(chosen)]
+    found: list[Path] = []
+    for line in _text("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top = _ROOT / controllers
+            own = top / path.lstrip("/")
+            found += [folder for folder in (own, *own.parents) if folder.is_relative_to(top)]
+    return found
+
+
+def cpu_count() -> int:
+    count = len(os.sched_getaffinity(0))
+    for folder in _cgroups("cpu"):
+        text = _text(folder / "cpu.max") or _text(folder / "cpu.cfs_quota_us") + _text(
+            folder / "cpu.cfs_period_us"
+        )
+        words = text.split()
+        if len(words) == 2 and words[0].isdigit():
+            count = min(count, max(1, int(words[0]) // int(words[1])))
+    return count
+
+
+def gpu_ids() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.replace(" ", "").split(",") if name not in ("", "-1", "NoDevFiles")]
+    return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.limit = _field(_text("/proc/meminfo"), "MemTotal:") << 10
+        self._cgroup: Path | None = None
+        for folder in _cgroups("memory"):
+            text = (_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).strip()
+            if text.isdigit() and int(text) < self.limit:
+                self.limit, self._cgroup = int(text), folder
+
+    def used(self) -> int:
+        """Not counting page cache, which the kernel gives up rather than kill anything."""
+        if (folder := self._cgroup) is None:
+            return self.limit - (_field(_text("/proc/meminfo"), "MemAvailable:") << 10)
+        current = (_text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes")).strip()
+        stat = _text(folder / "memory.stat")
+        prefix = "total_" if "total_inactive_file" in stat else ""
+        cache = _field(stat, f"{prefix}inactive_file ") + _field(stat, f"{prefix}active_file ")
+        return max(0, int(current or 0) - cache)
+
+    def kernel_kills(self) -> int:
+        """How many processes the kernel has killed for lack of memory."""
+        events = self._cgroup and _text(self._cgroup / "memory.events")
+        return _field(events or _text("/proc/vmstat"), "oom_kill ")
+
+
+def resident_bytes(pid: int) -> int:
+    """Less what it shares, such as the object store."""
+    pages = _text(f"/proc/{pid}/statm").split()
+    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE") if pages else 0
+
+
+def cpu_ticks() -> tuple[int, int]:
+    """The machine's busy and total time so far."""
+    ticks = [int(word) for word in _text("/proc/stat").split(None, 9)[1:9]]
+    return sum(ticks) - sum(ticks[3:5]), sum(ticks)
+
+
+def _prctl(option: int, argument: object) -> None:
+    ctypes.CDLL(None).prctl(option, argument, 0, 0, 0)
+
+
+def signal_when_parent_dies(parent: int, number: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def name_process(name: str) -> None:
+    """What `top` and `ps -e` show."""
+    _prctl(_PR_SET_NAME, name.encode()[:15])
+
+
+def kill_group(pid: int) -> None:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def describe_exit(code: int) -> tuple[str, dict[str, object]]:
+    """In words, and as an event's attributes. A negative code is a signal."""
+    if code < 0:
+        return f"was killed by {signal_name(-code)}", {"signal": signal_name(-code)}
+    return f"exited with code {code}", {"exit_code": code}
+
+
+def memory_file(content: bytes) -> int:
+    """A descriptor from which a child can read `content`, however long it is."""
+    fd = os.memfd_create("obsray-config")
+    with open(fd, "wb", closefd=False) as file:
+        file.write(content)
+    os.lseek(fd, 0, os.SEEK_SET)
+    return fd

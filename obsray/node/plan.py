@@ -1,0 +1,223 @@
+"""From a node's options to what it will be: its resources, its addresses and its folders."""
+
+import contextlib
+import ipaddress
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+
+import msgspec
+
+from obsray.common import ids, layout, resources, settings, system, versions
+from obsray.common.layout import ClusterFolder, ClusterInfo, HeadInfo
+from obsray.node.options import NodeOptions, NodeStartError, sinks_digest
+from obsray.scheduling import labels
+from obsray.transport import tls
+from obsray.transport.endpoint import join_host, split_host, tcp_socket
+from obsray.transport.messages.base import NodeView
+from obsray.transport.messages.control import GetHead, Head
+
+_DASHBOARD_PORT = 8265
+_STORE_SHARE = 0.3
+_LARGEST_STORE = 200 * 10**9
+_SMALLEST_STORE = 1 << 20
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except OSError as error:
+        raise NodeStartError(f"cannot resolve the host {host!r}: {error.strerror}") from None
+
+
+def _reachable_host(host: str) -> str:
+    """What other nodes are told. A wildcard is not an address, so it stands for this machine's first."""
+    if host not in ("0.0.0.0", "::"):
+        return "127.0.0.1" if host == "localhost" else host
+    import psutil
+
+    found = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    return next(
+        (e.address for e in found if e.family == socket.AF_INET and not is_loopback(e.address)), "127.0.0.1"
+    )
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    sock = tcp_socket(host)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        sock.bind((host, port))
+    except (OSError, OverflowError) as error:
+        sock.close()
+        raise NodeStartError(
+            f"cannot listen on {join_host(host, port)}: {error}. Choose another with {flag}"
+        ) from None
+    return sock
+
+
+def _listen_for_http(options: NodeOptions) -> socket.socket:
+    host, flag = options.dashboard_host or options.host, "--dashboard-port (dashboard_port)"
+    if options.dashboard_port is None:
+        with contextlib.suppress(NodeStartError, OSError):
+            (sock := _bind(host, _DASHBOARD_PORT, flag)).listen(1024)
+            return sock
+    (sock := _bind(host, options.dashboard_port or 0, flag)).listen(1024)
+    return sock
+
+
+class Plan:
+    def __init__(self, options: NodeOptions) -> None:
+        self.options = options
+        self.node_id = ids.random_id()
+        self.host = _reachable_host(options.host)
+        self.warnings: list[str] = []
+        self.http: socket.socket | None = None
+        self.reserved: list[socket.socket] = []
+        """Bound and never listened on: they keep a daemon's port free for it while it restarts."""
+        self.private_sockets: list[socket.socket] = []
+        """Held by the supervisor for one daemon, and closed in the others."""
+        self._measure()
+        for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
+                        settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD):  # fmt: skip
+            setting.get()
+        if tls.files() is None and not is_loopback(options.host):
+            self.warnings.append(
+                f"listening on {options.host} without TLS: whoever can read the network can read the cluster's "
+                "data and its token. Set OBSRAY_TLS_CA, OBSRAY_TLS_CERT and OBSRAY_TLS_KEY."
+            )
+        if options.address is None:
+            self.token, self.head = settings.TOKEN.get() or ids.random_id(32), self._found_cluster()
+        else:
+            self.token, self.head = self._join_cluster(options.address)
+        self.folder = ClusterFolder(layout.home() / self.head.cluster_id)
+        spill_root = options.spill_folder or settings.SPILL_DIR.get()
+        self.spill_folder = self.folder.node(self.node_id) / "spill"
+        if spill_root:
+            self.spill_folder = Path(spill_root).absolute() / f"obsray-spill-{self.node_id}"
+        self._make_folders()
+
+    @property
+    def is_head(self) -> bool:
+        return self.options.address is None
+
+    def view(self) -> NodeView:
+        total = resources.to_units(
+            {**self.amounts, f"node:{self.host}": 1, "node:__internal_head__": self.is_head}
+        )
+        all_labels = {**self.options.labels, labels.NODE_ID: self.node_id}
+        return NodeView(
+            self.node_id,
+            total,
+            dict(total),
+            all_labels,
+            host=self.host,
+            hostname=socket.gethostname(),
+            head=self.is_head,
+        )
+
+    def _measure(self) -> None:
+        options, visible = self.options, system.gpu_ids()
+        labels.check(options.labels, selector=False)
+        for name in {"CPU", "GPU", "memory", "object_store_memory"} & options.resources.keys():
+            raise NodeStartError(f"resources cannot hold {name!r}: it has an option of its own")
+        gpus = len(visible) if options.num_gpus is None else options.num_gpus
+        if gpus != int(gpus):
+            raise NodeStartError(f"num_gpus must be a whole number, not {gpus}")
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            visible = [str(index) for index in range(int(gpus))]
+        elif gpus > len(visible):
+            raise NodeStartError(f"num_gpus is {gpus:g}, but CUDA_VISIBLE_DEVICES names only {len(visible)}")
+        self.gpu_ids = visible[: int(gpus)]
+        limit = system.Memory().limit
+        self.store_size = options.object_store_memory or min(int(limit * _STORE_SHARE), _LARGEST_STORE)
+        if self.store_size < _SMALLEST_STORE:
+            raise NodeStartError(
+                f"object_store_memory must be at least {_SMALLEST_STORE} bytes, not {self.store_size}"
+            )
+        self.amounts = {
+            "CPU": system.cpu_count() if options.num_cpus is None else options.num_cpus,
+            "GPU": gpus,
+            "memory": max(0, limit - self.store_size) if options.memory is None else options.memory,
+            "object_store_memory": self.store_size,
+            **options.resources,
+        }
+        for name, amount in self.amounts.items():
+            if amount < 0:
+                raise NodeStartError(f"the amount of {name} cannot be negative")
+
+    def _found_cluster(self) -> HeadInfo:
+        options = self.options
+        self.reserved = [_bind(options.host, options.port, "--port"), _bind(self.host, 0, "--host")]
+        self.http = _listen_for_http(options)
+        gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
+        self.gcs_bind = join_host(options.host, self.reserved[0].getsockname()[1])
+        url = f"http://{join_host(_reachable_host(options.dashboard_host or self.host), self.http.getsockname()[1])}"
+        dashboard = url if options.include_dashboard else None
+        return HeadInfo(
+            ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks_digest()
+        )
+
+    def _join_cluster(self, address: str) -> tuple[str, HeadInfo]:
+        token = self.options.token or settings.TOKEN.get()
+        if not token:
+            raise NodeStartError(
+                f"no cluster of this OBSRAY_HOME is running at {address}. If its head is elsewhere, set OBSRAY_TOKEN"
+            )
+        if is_loopback(self.host) and not is_loopback(split_host(address)[0]):
+            raise NodeStartError(
+                f"to join {address}, give --host: an address of this machine that its nodes can reach"
+            )
+        _bind(self.host, 0, "--host").close()
+        return token, msgspec.structs.replace(_ask_head(address, token), address=address)
+
+    def _make_folders(self) -> None:
+        folder = self.folder
+        try:
+            _sweep_spilled(folder.private.parent)
+            for path in (folder.journals(self.node_id), folder.node(self.node_id)):
+                layout.make_private(path)
+            if folder.token() != self.token:
+                with open(os.open(folder.private / "token", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+                    file.write(self.token)
+            if self.is_head:
+                layout.write_json(folder.private / "head.json", self.head)
+                layout.write_json(
+                    folder.history / "cluster.json",
+                    ClusterInfo(self.head.cluster_id, time.time_ns(), versions.OBSRAY),
+                )
+        except OSError as error:
+            raise NodeStartError(
+                f"cannot write to {layout.home()}: {error.strerror}. Set OBSRAY_HOME"
+            ) from None
+
+
+def _sweep_spilled(private: Path) -> None:
+    """Objects that a killed node left on disk."""
+    for spill in private.glob("*/nodes/*/spill"):
+        node = layout.read_json(spill.parent / "node.json", layout.NodeInfo)
+        if node is None or not node.is_running():
+            shutil.rmtree(spill, ignore_errors=True)
+
+
+def _ask_head(address: str, token: str) -> HeadInfo:
+    """In a child process: once gRPC has been used, this one could no longer fork its daemons."""
+    ours, theirs = os.pipe()
+    if not (pid := os.fork()):
+        answer: HeadInfo | str
+        try:
+            from obsray.transport.gcs_client import GcsClient
+
+            answer = GcsClient(address, token, 20).call(GetHead(versions.OBSRAY, versions.PYTHON), Head).info
+        except Exception as error:
+            answer = str(error)
+        os.write(theirs, msgspec.json.encode(answer))
+        os._exit(0)
+    os.close(theirs)
+    with open(ours, "rb") as pipe:
+        answer = msgspec.json.decode(pipe.read(), type=HeadInfo | str)
+    os.waitpid(pid, 0)
+    if isinstance(answer, str):
+        raise NodeStartError(answer)
+    return answer

@@ -1,0 +1,132 @@
+"""What one node has given out: from its own resources, and from the bundles carved out of them."""
+
+from collections.abc import Mapping, Sequence
+
+from obsray.common import resources
+from obsray.common.resources import UNIT
+from obsray.transport.messages.base import Bundle, Demand
+
+
+class Pool:
+    def __init__(self, total: Mapping[str, int], gpus: Mapping[str, int]) -> None:
+        self.total = dict(total)
+        self.available = dict(total)
+        self.gpus = dict(gpus)
+        """Free units of each device."""
+        self.allocations = 0
+
+    def allocate(self, wanted: Mapping[str, int]) -> "Allocation | None":
+        if resources.lacking(self.available, wanted) is not None:
+            return None
+        gpus = self._pick_gpus(wanted.get("GPU", 0))
+        if gpus is None:
+            return None
+        resources.add(self.available, wanted, -1)
+        resources.add(self.gpus, gpus, -1)
+        self.allocations += 1
+        return Allocation(self, dict(wanted), gpus)
+
+    def _pick_gpus(self, units: int) -> dict[str, int] | None:
+        """Whole devices, and for a fraction the fullest device that has room for it."""
+        whole, fraction = divmod(units, UNIT)
+        picked = dict.fromkeys([name for name, free in self.gpus.items() if free == UNIT][:whole], UNIT)
+        if fraction:
+            fitting = [name for name, free in self.gpus.items() if free >= fraction and name not in picked]
+            if fitting:
+                picked[min(fitting, key=self.gpus.__getitem__)] = fraction
+        return picked if sum(picked.values()) == units else None
+
+
+class Allocation:
+    def __init__(self, pool: Pool, amounts: dict[str, int], gpus: dict[str, int]) -> None:
+        self.pool = pool
+        self.amounts = amounts
+        self.gpus = gpus
+        self.lent = False
+
+    def lend_cpu(self, lent: bool) -> None:
+        """A task takes its CPU back the moment that it wakes, so the free amount may go below zero."""
+        if lent != self.lent and "CPU" in self.amounts:
+            self.pool.available["CPU"] += self.amounts["CPU"] if lent else -self.amounts["CPU"]
+            self.lent = lent
+
+    def release(self) -> None:
+        self.lend_cpu(False)
+        resources.add(self.pool.available, self.amounts)
+        resources.add(self.pool.gpus, self.gpus)
+        self.pool.allocations -= 1
+
+
+class Reservation:
+    def __init__(self, group_id: str, index: int, ticket: int, share: Allocation) -> None:
+        self.group_id = group_id
+        self.index = index
+        self.ticket = ticket
+        self.share = share
+        self.pool = Pool(share.amounts, share.gpus)
+        self.committed = False
+        self.released = False
+
+
+class LocalResources:
+    def __init__(self, total: Mapping[str, int], gpu_ids: Sequence[str]) -> None:
+        self.node = Pool(total, dict.fromkeys(gpu_ids, UNIT))
+        self.reservations: list[Reservation] = []
+
+    def allocate(self, demand: Demand) -> Allocation | None:
+        if demand.strategy != "GROUP":
+            return self.node.allocate(demand.resources)
+        for each in self._usable():
+            wanted = each.group_id == demand.target and demand.bundle in (-1, each.index)
+            if wanted and (allocation := each.pool.allocate(demand.resources)) is not None:
+                return allocation
+        return None
+
+    def release(self, allocation: Allocation) -> None:
+        allocation.release()
+        if allocation.pool is not self.node:
+            self._return_emptied()
+
+    def prepare(self, group_id: str, ticket: int, bundles: Mapping[int, Mapping[str, int]]) -> bool:
+        """All of the bundles or none."""
+        if self._of(group_id, ticket):
+            return True
+        for index, wanted in bundles.items():
+            if (share := self.node.allocate(wanted)) is None:
+                self.unreserve(group_id, ticket)
+                return False
+            self.reservations.append(Reservation(group_id, index, ticket, share))
+        return True
+
+    def commit(self, group_id: str, ticket: int) -> None:
+        for reservation in self._of(group_id, ticket):
+            reservation.committed = True
+
+    def unreserve(self, group_id: str, ticket: int | None) -> list[Pool]:
+        """The node gets each bundle back once the work inside it has gone. Returns their pools."""
+        released = self._of(group_id, ticket)
+        for reservation in released:
+            reservation.released = True
+        self._return_emptied()
+        return [reservation.pool for reservation in released]
+
+    def bundles(self) -> list[Bundle]:
+        return [
+            Bundle(each.group_id, each.index, each.pool.total, dict(each.pool.available))
+            for each in self._usable()
+        ]
+
+    def _usable(self) -> list[Reservation]:
+        return [each for each in self.reservations if each.committed and not each.released]
+
+    def _of(self, group_id: str, ticket: int | None) -> list[Reservation]:
+        return [
+            each
+            for each in self.reservations
+            if each.group_id == group_id and ticket in (None, each.ticket) and not each.released
+        ]
+
+    def _return_emptied(self) -> None:
+        for each in [each for each in self.reservations if each.released and not each.pool.allocations]:
+            self.reservations.remove(each)
+            each.share.release()

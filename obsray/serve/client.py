@@ -1,0 +1,115 @@
+"""Starting the controller, and asking it things from a driver."""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import obsray
+from obsray.serve import telemetry, wire
+from obsray.serve.config import HTTPOptions
+from obsray.serve.exceptions import RayServeException
+from obsray.serve.routing.link import NOT_RUNNING, Link
+from obsray.serve.schema import ApplicationStatus
+from obsray.serve.spec import Build
+
+RESTART_WAIT_S = 60.0
+"""How long a call goes on trying while the controller keeps dying."""
+TELL_AFTER_S = 3.0
+
+
+class NotRunning(RayServeException):
+    def __init__(self) -> None:
+        super().__init__(f"{NOT_RUNNING} Call serve.run() or serve.start() first.")
+
+
+def connect() -> None:
+    if not obsray.is_initialized():
+        obsray.init(namespace=wire.NAMESPACE)
+
+
+def ask(method: str, *args: Any) -> Any:
+    """Every call to the controller may be repeated, so one that its death cut short is."""
+    deadline = None
+    while True:
+        if not obsray.is_initialized() or (controller := wire.find_controller()) is None:
+            raise NotRunning
+        try:
+            return obsray.get(getattr(controller, method).remote(*args))
+        except obsray.exceptions.RayActorError as error:
+            deadline = deadline or time.monotonic() + RESTART_WAIT_S
+            if time.monotonic() > deadline or wire.find_controller() is None:
+                raise RayServeException(f"Serve's controller has died: {error}") from error
+            time.sleep(0.1)
+
+
+def start(http: HTTPOptions | None) -> None:
+    """`None` takes whatever is running, or the defaults."""
+    connect()
+    created = wire.find_controller() is None
+    if created:
+        _create_controller(http or HTTPOptions())
+    settings, fault = ask("ready")
+    if fault and created:
+        shutdown()
+        raise RayServeException(f"{fault} Choose another with serve.start(http_options={{'port': ...}}).")
+    if http is not None and http != settings.http:
+        warnings.warn(
+            "Serve is already running with other HTTP options, which stay. Shut it down to change them.",
+            stacklevel=3,
+        )
+
+
+def _create_controller(http: HTTPOptions) -> None:
+    from obsray.serve.control.controller import ServeController, read_nodes
+    from obsray.serve.control.records import Settings
+    from obsray.serve.control.runner import UNLIMITED
+    from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    head = next(node for node in read_nodes().values() if node.head)
+    settings = Settings(id=os.urandom(8).hex(), http=http, pack=telemetry.setting("SERVE_PACK"))
+    obsray.remote(enable_task_events=False)(ServeController).options(
+        name=wire.CONTROLLER,
+        namespace=wire.NAMESPACE,
+        lifetime="detached",
+        get_if_exists=True,
+        num_cpus=0,
+        max_restarts=-1,
+        max_concurrency=UNLIMITED,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(head.id, False),
+    ).remote(settings)
+
+
+def deploy(builds: Sequence[Build], exclusive: bool = False) -> None:
+    if refusal := ask("deploy", list(builds), exclusive):
+        raise RayServeException(refusal)
+
+
+def wait_until_running(name: str) -> None:
+    """There is no time limit, since a model may take long to load or a node to arrive. The reason is printed."""
+    began, known = time.monotonic(), None
+    while (found := ask("follow", name, known)) is not None:
+        state, message = found
+        if state is ApplicationStatus.RUNNING:
+            return
+        if state is ApplicationStatus.DEPLOY_FAILED:
+            raise RuntimeError(f"Deploying application {name} failed: {message}")
+        if found != known and time.monotonic() - began >= TELL_AFTER_S and " replicas " in message:
+            print(f"Application {name!r} is not up yet. {message.splitlines()[0]}", file=sys.stderr)
+        known = found
+    raise RuntimeError(f"Application {name!r} was deleted before it was running.")
+
+
+def wait_until_deleted(name: str) -> None:
+    known = None
+    while (known := ask("follow", name, known)) is not None and known[0] is ApplicationStatus.DELETING:
+        pass
+
+
+def shutdown() -> None:
+    if obsray.is_initialized() and (controller := wire.find_controller()) is not None:
+        ask("shutdown")
+        obsray.kill(controller)
+    Link.close_current()

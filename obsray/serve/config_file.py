@@ -1,0 +1,212 @@
+"""Ray Serve's YAML config: reading it, and deploying what it describes."""
+
+import inspect
+import os
+import sys
+import traceback
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import Struct
+
+import obsray
+from obsray.serve import client, config
+from obsray.serve.build import Plan, build, import_attribute
+from obsray.serve.config import AutoscalingPolicy, HTTPOptions, LoggingConfig, ProxyLocation
+from obsray.serve.context import DEFAULT_APP
+from obsray.serve.deployments import Application, Deployment
+from obsray.serve.exceptions import RayServeException
+from obsray.serve.spec import Build, digest
+
+MAX_FILE_BYTES = 10 << 20
+MAX_VALUES = 1_000_000
+
+
+class ApplicationConfig(Struct, kw_only=True):
+    import_path: str
+    name: str = DEFAULT_APP
+    route_prefix: str | None = "/"
+    runtime_env: dict[str, Any] | None = None
+    args: dict[str, Any] | None = None
+    deployments: list[dict[str, Any]] | None = None
+    logging_config: LoggingConfig | None = None
+    autoscaling_policy: AutoscalingPolicy | None = None
+    external_scaler_enabled: bool = False
+
+    def __post_init__(self) -> None:
+        config.check_name(self.name, "an application")
+        config.check_route_prefix(self.route_prefix)
+        for name, changes in self.overrides().items():
+            config.deployment_options(changes, f"deployment {name!r}")
+
+    def overrides(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {}
+        for entry in self.deployments or ():
+            name = entry.get("name")
+            if not isinstance(name, str) or name in found:
+                raise ValueError(f"each of deployments needs a name of its own; got {name!r}")
+            # Ray's `serve build` writes out its default router.
+            found[name] = {
+                key: value for key, value in entry.items() if key != "name" and not _is_stock(key, value)
+            }
+            scaling = found[name].get("autoscaling_config")
+            if isinstance(scaling, dict) and _is_stock("policy", scaling.get("policy")):
+                found[name]["autoscaling_config"] = {**scaling, "policy": None}
+        return found
+
+
+def _is_stock(key: str, value: Any) -> bool:
+    field = {"request_router_config": "request_router_class", "policy": "policy_function"}.get(key)
+    return field is not None and isinstance(value, dict) and str(value.get(field)).startswith("ray.serve.")
+
+
+class ServeConfig(Struct, kw_only=True):
+    applications: list[ApplicationConfig]
+    http: HTTPOptions | None = None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if len(set(keys)) < len(keys):
+            twice = next(key for index, key in enumerate(keys) if key in keys[:index])
+            raise yaml.MarkedYAMLError(
+                problem=f"the key {twice!r} appears twice", problem_mark=node.start_mark
+            )
+        return super().construct_mapping(node, deep)
+
+
+def read(path: Path) -> ServeConfig:
+    """Raises `ValueError`, with the file's name and the cause."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"it is over {MAX_FILE_BYTES >> 20} MiB")
+        # As bytes, so that YAML sees a byte-order mark.
+        document = yaml.load(path.read_bytes(), _Loader)
+        _check_size(document)
+        return parse(document)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _check_size(document: Any) -> None:
+    """A few lines of aliases can stand for billions of values."""
+    pending = [document]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        value = pending.pop()
+        pending.extend(
+            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        )
+    raise ValueError(f"it has over {MAX_VALUES} values")
+
+
+def parse(document: Any) -> ServeConfig:
+    if not isinstance(document, Mapping) or not isinstance(document.get("applications"), list):
+        raise ValueError("a Serve config needs a list of `applications`, each with an `import_path`")
+    known = (
+        "applications",
+        "proxy_location",
+        "http_options",
+        "grpc_options",
+        "logging_config",
+        "target_capacity",
+    )
+    config.check_names(document, known, "A Serve config")
+    grpc = document.get("grpc_options") or {}
+    if not isinstance(grpc, Mapping) or grpc.get("grpc_servicer_functions"):
+        raise ValueError("grpc_options is not supported by obsray's Serve")
+    if document.get("target_capacity") not in (None, 100):
+        raise ValueError("target_capacity is not supported by obsray's Serve")
+    http = None
+    if document.get("http_options") or "proxy_location" in document:
+        http = config.parse(HTTPOptions, document.get("http_options") or {}, "http_options")
+        if "proxy_location" in document:
+            http.location = ProxyLocation(document["proxy_location"] or "Disabled").value
+    applications = []
+    for number, entry in enumerate(document["applications"], 1):
+        what = f"application {entry.get('name', number) if isinstance(entry, Mapping) else number!r}"
+        if isinstance(entry, Mapping):
+            entry = {"logging_config": document.get("logging_config"), **entry}
+        applications.append(config.parse(ApplicationConfig, entry, what))
+    for field in ("name", "route_prefix"):
+        values = [value for app in applications if (value := getattr(app, field)) is not None]
+        if twice := [value for index, value in enumerate(values) if value in values[:index]]:
+            raise ValueError(f"two applications have the {field} {twice[0]!r}")
+    return ServeConfig(applications=applications, http=http)
+
+
+def _application(entry: ApplicationConfig) -> Application:
+    found = import_attribute(entry.import_path)
+    if isinstance(found, Application | Deployment) or not callable(found):
+        if entry.args:
+            raise ValueError(
+                f"{entry.import_path} is already built, so it takes no args. Name a function instead."
+            )
+        return typing.cast(Application, found)
+    parameters = list(inspect.signature(found, eval_str=True).parameters.values())
+    if len(parameters) != 1:
+        raise TypeError(f"{entry.import_path} must take one parameter, the application's args.")
+    args, model = entry.args or {}, getattr(parameters[0].annotation, "model_validate", None)
+    return typing.cast(Application, found(model(args) if model else args))
+
+
+def _build_in_its_environment(
+    entry: ApplicationConfig, app_dir: str | None, version: str | None
+) -> Build | str:
+    if app_dir is not None:
+        sys.path.insert(0, app_dir)
+    try:
+        plan = Plan(
+            entry.name, entry.route_prefix, entry.logging_config, entry.external_scaler_enabled,
+            entry.autoscaling_policy, entry.overrides(), dict(obsray.get_runtime_context().runtime_env),
+            entry.import_path, version,
+        )  # fmt: skip
+        return build(_application(entry), plan)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        return f"{type(error).__name__}: {error}{where}"
+
+
+def apply(serve_config: ServeConfig, app_dir: str | None, exclusive: bool) -> None:
+    """Build every application in its own runtime environment, then deploy them all, or none.
+
+    With `exclusive` this is the whole target: other applications of config files are deleted, and an
+    application's replicas restart only if its import path, args or environment have changed.
+    """
+    client.connect()
+    task = obsray.remote(num_cpus=0, max_calls=1, max_retries=0)(_build_in_its_environment)
+    refs = []
+    for entry in serve_config.applications:
+        env = entry.runtime_env or {}
+        folder = None if "working_dir" in env or app_dir is None else os.path.abspath(app_dir)
+        version = (
+            digest(entry.import_path, msgspec.to_builtins(entry.args, str_keys=True)) if exclusive else None
+        )
+        refs.append(task.options(name=f"build {entry.name}", runtime_env=env).remote(entry, folder, version))
+    builds = []
+    for entry, ref in zip(serve_config.applications, refs, strict=True):
+        try:
+            built = obsray.get(ref)
+        except obsray.exceptions.RayError as error:
+            built = str(error)
+        if isinstance(built, str):
+            raise RayServeException(
+                f"Application {entry.name!r} cannot be built from {entry.import_path}: {built}"
+            )
+        builds.append(built)
+    client.start(serve_config.http)
+    client.deploy(builds, exclusive)

@@ -1,0 +1,1 @@
+"""The controller: deciding code (no I/O) and the actor that drives it."""

@@ -1,0 +1,344 @@
+"""Calling a deployment from Python."""
+
+import asyncio
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+import cloudpickle
+
+import obsray
+from obsray.serve import context
+from obsray.serve.context import DEFAULT_APP, DeploymentID
+from obsray.serve.exceptions import RayServeException, RequestCancelledError
+from obsray.serve.routing.call import Call
+from obsray.serve.routing.link import Link
+from obsray.serve.routing.router import Router
+
+T = TypeVar("T")
+
+STREAM_BUFFER = 1000
+"""Items that wait for a slow reader before the generator is made to wait."""
+
+
+class DeploymentHandle(Generic[T]):
+    """`handle.remote(...)` calls `__call__`, and `handle.name.remote(...)` another method. Picklable."""
+
+    def __init__(
+        self,
+        deployment_name: str,
+        app_name: str = DEFAULT_APP,
+        method_name: str = "__call__",
+        multiplexed_model_id: str = "",
+        stream: bool = False,
+    ) -> None:
+        self.deployment_id = DeploymentID(deployment_name, app_name)
+        self._method = method_name
+        self._model = multiplexed_model_id
+        self._stream = stream
+        self._router: Router | None = None
+
+    @property
+    def deployment_name(self) -> str:
+        return self.deployment_id.name
+
+    @property
+    def app_name(self) -> str:
+        return self.deployment_id.app_name
+
+    def options(
+        self,
+        *,
+        method_name: str | None = None,
+        multiplexed_model_id: str | None = None,
+        stream: bool | None = None,
+        **others: Any,
+    ) -> "DeploymentHandle[T]":
+        for name in others:
+            if not name.startswith("_") and not name.endswith("_serialization"):
+                raise TypeError(f"The handle option {name!r} is not supported by obsray.")
+        for value in (method_name, multiplexed_model_id):
+            if not isinstance(value, str | None):
+                raise TypeError(f"method_name and multiplexed_model_id must be strings; got {value!r}.")
+        handle: DeploymentHandle[T] = DeploymentHandle(
+            self.deployment_name,
+            self.app_name,
+            method_name or self._method,
+            self._model if multiplexed_model_id is None else multiplexed_model_id,
+            self._stream if stream is None else stream,
+        )
+        handle._router = self._router
+        return handle
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any:
+        """A `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
+        if self._router is None or self._router.closed:
+            self._router = Link.current().router(self.deployment_id)
+        kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
+        return kind(self._router, self._method, self._model, args, kwargs)
+
+    def __getattr__(self, name: str) -> "DeploymentHandle[T]":
+        if name.startswith("__") and name != "__call__":
+            raise AttributeError(name)
+        method = self.__dict__[name] = self.options(method_name=name)
+        return method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeploymentHandle, (
+            self.deployment_name,
+            self.app_name,
+            self._method,
+            self._model,
+            self._stream,
+        )
+
+    def __repr__(self) -> str:
+        return f"DeploymentHandle(deployment={self.deployment_name!r}, app={self.app_name!r})"
+
+
+class _Flight:
+    """The task that sees a call through: on the caller's loop if it has one, else on the link's."""
+
+    def __init__(self, router: Router, entry: str, method: str, model: str) -> None:
+        self.loop = asyncio._get_running_loop() or router.loop
+        self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._parent = parent = context.request.get()
+        self.call = Call(router, self.loop, entry, method, model, parent.route if parent else "")
+        self._task: asyncio.Task[Any] | None = None
+        if parent is not None:
+            self.call.request_id = parent.request_id
+            parent.calls.add(self)
+
+    def start(self, work: Callable[[], Coroutine[Any, Any, Any]], args: Any, kwargs: dict[str, Any]) -> None:
+        if any(isinstance(value, _Response) for value in (*args, *kwargs.values())):
+            work = functools.partial(self._after_arguments, work, args, kwargs)
+        else:
+            try:
+                self.call.begin(args, kwargs)
+            except BaseException as error:
+                self._land(error, None)
+                if isinstance(error, RayServeException):
+                    return
+                raise
+        if self.loop is asyncio._get_running_loop():
+            self._spawn(work)
+        else:
+            self.loop.call_soon_threadsafe(self._spawn, work)
+
+    async def _after_arguments(self, work: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        async def resolve(value: Any) -> Any:
+            if isinstance(value, DeploymentResponseGenerator):
+                raise TypeError("A streaming response cannot be an argument of another call. Pass its items.")
+            return await value._flight.wait() if isinstance(value, DeploymentResponse) else value
+
+        self.call.begin(
+            [await resolve(arg) for arg in args], {k: await resolve(v) for k, v in kwargs.items()}
+        )
+        return await work()
+
+    def _spawn(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        self._task = self.loop.create_task(self._fly(work))
+        self._task.add_done_callback(self._ended)
+        _flying.add(self)
+
+    async def _fly(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        try:
+            value = await work()
+        except Exception as error:
+            self._land(error, None)
+        else:
+            self._land(None, value)
+
+    def _ended(self, _: object) -> None:
+        _flying.discard(self)
+        if not self.outcome.done():
+            self._land(RequestCancelledError(self.call.request_id), None)
+
+    def _land(self, error: BaseException | None, value: Any) -> None:
+        if self._parent is not None:
+            self._parent.calls.discard(self)
+        try:
+            self.call.close()
+        finally:
+            if error is None:
+                self.outcome.set_result(value)
+            else:
+                self.outcome.set_exception(error)
+
+    async def wait(self) -> Any:
+        """A waiter that is cancelled leaves the call alone."""
+        if not self.outcome.done():
+            loop = asyncio.get_running_loop()
+            woken = loop.create_future()
+            self.outcome.add_done_callback(lambda _: _wake(woken))
+            await woken
+        return self.outcome.result()
+
+    def cancel(self) -> None:
+        if not self.outcome.done():
+            with contextlib.suppress(RuntimeError):
+                self.loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    def cancelled(self) -> bool:
+        return self.outcome.done() and type(self.outcome.exception()) is RequestCancelledError
+
+
+_flying: set[_Flight] = set()
+"""A loop holds its tasks weakly, and a call goes on when its response is dropped."""
+
+
+def _wake(future: "asyncio.Future[None]") -> None:
+    if future.get_loop() is not asyncio._get_running_loop():
+        with contextlib.suppress(RuntimeError):
+            future.get_loop().call_soon_threadsafe(_wake, future)
+    elif not future.done():
+        future.set_result(None)
+
+
+def _refuse_on_loop(instead: str) -> None:
+    if asyncio._get_running_loop() is not None:
+        raise RuntimeError(f"This would block the running event loop. Use `{instead}` instead.")
+
+
+class _Response:
+    _flight: _Flight
+
+    @property
+    def request_id(self) -> str:
+        return self._flight.call.request_id
+
+    def cancel(self) -> None:
+        """Take it out of the queue, or cancel the replica's coroutine and the calls that it made."""
+        self._flight.cancel()
+
+    def cancelled(self) -> bool:
+        return self._flight.cancelled()
+
+    def __reduce__(self) -> NoReturn:
+        raise RayServeException(
+            "A response cannot be pickled. Make it a top-level argument of a handle call, or await it."
+        )
+
+
+class DeploymentResponse(_Response, Generic[T]):
+    def __init__(self, router: Router, method: str, model: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self._flight = flight = _Flight(router, "call", method, model)
+        flight.start(flight.call.reply, args, kwargs)
+
+    def result(self, *, timeout_s: float | None = None) -> Any:
+        """Block for the result. A `TimeoutError` leaves the request running."""
+        outcome = self._flight.outcome
+        if not outcome.done():
+            _refuse_on_loop("await response")
+            try:
+                outcome.exception(timeout_s)
+            except TimeoutError:
+                where = (
+                    "is running" if self._flight.call.actor else "still waits for a replica or an argument"
+                )
+                raise TimeoutError(f"No result after {timeout_s} s: the request {where}.") from None
+        return outcome.result()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from self._flight.wait().__await__())
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+    async def _to_object_ref(self) -> Any:
+        return obsray.put(await self)
+
+    def _to_object_ref_sync(self) -> Any:
+        return obsray.put(self.result())
+
+
+class _Buffer:
+    """Items on their way from the flight's loop to a reader on any thread or loop."""
+
+    def __init__(self, call: Call) -> None:
+        self.items: collections.deque[tuple[bool, Any]] = collections.deque()
+        self.changed = threading.Condition()
+        self.waiters: list[asyncio.Future[None]] = []
+        self._call = call
+        self._room: asyncio.Future[None] | None = None
+
+    async def fill(self) -> None:
+        items = await self._call.reply()
+        while True:
+            self.items.extend(items)
+            self.notify()
+            if not self._call.more:
+                return
+            self._room = asyncio.get_running_loop().create_future()
+            if len(self.items) >= STREAM_BUFFER:
+                await self._room
+            self._room = None
+            items = await self._call.pull()
+
+    def notify(self, _: object = None) -> None:
+        with self.changed:
+            self.changed.notify_all()
+            while self.waiters:
+                _wake(self.waiters.pop())
+
+    def pop(self) -> Any:
+        pickled, item = self.items.popleft()
+        if (room := self._room) is not None and len(self.items) <= STREAM_BUFFER // 2 and not room.done():
+            _wake(room)
+        return cloudpickle.loads(item) if pickled else item
+
+
+class DeploymentResponseGenerator(_Response, Generic[T]):
+    """Iterate it with `for` or `async for`. Dropping it cancels the request."""
+
+    def __init__(self, router: Router, method: str, model: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self._flight = flight = _Flight(router, "stream", method, model)
+        self._buffer = _Buffer(flight.call)
+        flight.outcome.add_done_callback(self._buffer.notify)
+        flight.start(self._buffer.fill, args, kwargs)
+
+    def _ready(self) -> bool:
+        return self._flight.outcome.done() or bool(self._buffer.items)
+
+    def _next(self, end: type[Exception]) -> Any:
+        if self._buffer.items and not self.cancelled():
+            return self._buffer.pop()
+        self._flight.outcome.result()
+        raise end
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        _refuse_on_loop("async for")
+        with self._buffer.changed:
+            self._buffer.changed.wait_for(self._ready)
+            return self._next(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        while True:
+            with self._buffer.changed:
+                if self._ready():
+                    return self._next(StopAsyncIteration)
+                woken = asyncio.get_running_loop().create_future()
+                self._buffer.waiters.append(woken)
+            try:
+                await woken
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+
+    def __await__(self) -> NoReturn:
+        raise TypeError("A streaming response cannot be awaited. Use `async for`.")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_flight"):
+            self._flight.cancel()

@@ -1,0 +1,215 @@
+"""The proxy's ASGI application: find the route, hand the request to a replica, relay what comes back."""
+
+import asyncio
+import contextlib
+import json
+import math
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any
+
+from obsray.serve.config import HTTPOptions
+from obsray.serve.context import DeploymentID
+from obsray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from obsray.serve.proxy.visit import HUNG_UP, Visit
+from obsray.serve.routing.call import Call
+from obsray.serve.routing.link import Link
+from obsray.serve.routing.router import Router
+from obsray.serve.wire import Route
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+
+WATCH_AFTER_S = 0.02
+"""Most requests are over by then, and never need a task that listens for a hang-up."""
+GOODBYE_S = 5.0
+"""How long a WebSocket's handler may go on after its client has left."""
+
+_FORWARDED = (
+    "type",
+    "http_version",
+    "method",
+    "scheme",
+    "path",
+    "raw_path",
+    "query_string",
+    "headers",
+    "client",
+    "server",
+    "subprotocols",
+)
+_ASGI = {"version": "3.0", "spec_version": "2.4"}
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class ProxyApp:
+    def __init__(self, options: HTTPOptions) -> None:
+        self.draining = False
+        self._options = options
+        self._routes: dict[str, Route] | None = None
+        self._routers: dict[Route, Router] = {}
+
+    def set_routes(self, routes: Iterable[Route]) -> None:
+        self._routes = {route.prefix: route for route in routes}
+
+    def match(self, path: str) -> Route | None:
+        """The longest prefix that ends at a `/` of the path."""
+        routes = self._routes or {}
+        path = path[: max(map(len, routes), default=0) + 1] if len(path) > 256 else path
+        while path:
+            if (route := routes.get(path)) is not None:
+                return route
+            path = path.rpartition("/")[0]
+        return routes.get("/")
+
+    async def __call__(
+        self, scope: Message, receive: Receive, send: Callable[[Message], Awaitable[None]]
+    ) -> None:
+        path = scope["path"]
+        if path in ("/-/healthz", "/-/routes") and scope["type"] == "http":
+            return await self._describe(path, send)
+        route = self.match(path)
+        visit = Visit(scope, send, route)
+        try:
+            if route is None:
+                await visit.refuse(
+                    404, "No application serves this path. /-/routes lists those that are served."
+                )
+            else:
+                await self._serve(scope, receive, visit, route)
+        except _TooLarge:
+            limit = self._options.max_request_body_bytes
+            await visit.refuse(413, f"The body is over {limit} bytes (max_request_body_bytes).", close=True)
+        except BackPressureError as error:
+            wait = error.retry_after_s
+            await visit.refuse(
+                error.status_code, str(error), error, None if wait is None else math.ceil(wait)
+            )
+        except DeploymentUnavailableError as error:
+            await visit.refuse(503, "The deployment is unavailable. `obsray serve status` says why.", error)
+        except Exception as error:
+            await visit.refuse(500, "Internal Server Error", error)
+        finally:
+            visit.end()
+
+    async def _describe(self, path: str, send: Callable[[Message], Awaitable[None]]) -> None:
+        status, kind, body = 200, b"text/plain", b"success"
+        if self.draining or self._routes is None:
+            status, body = (
+                503,
+                b"This node is draining." if self.draining else b"The routes are not known yet.",
+            )
+        elif path == "/-/routes":
+            kind, body = b"application/json", json.dumps({p: r.app for p, r in self._routes.items()}).encode()
+        headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    def _router(self, route: Route) -> Router:
+        if (router := self._routers.get(route)) is None:
+            key = DeploymentID(route.deployment, route.app)
+            router = self._routers[route] = Link.current().router(key, prefer_local=True)
+        return router
+
+    async def _serve(self, scope: Message, receive: Receive, visit: Visit, route: Route) -> None:
+        loop, task, timeout = (
+            asyncio.get_running_loop(),
+            asyncio.current_task(),
+            self._options.request_timeout_s,
+        )
+        assert task is not None
+        call = Call(self._router(route), loop, "http", "__call__", visit.model, route.prefix)
+        call.request_id = visit.request_id = visit.request_id or call.id
+        websocket = scope["type"] == "websocket"
+        pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+        verdict = 0
+
+        def interrupt(status: int) -> None:
+            nonlocal verdict
+            if not verdict and (status == HUNG_UP or not (websocket and visit.status)):
+                verdict = status
+                task.cancel()
+
+        def watch() -> None:
+            listener = (
+                _forward(receive, call, visit, interrupt) if websocket else _await_hang_up(receive, interrupt)
+            )
+            pending.append(loop.create_task(listener))
+
+        try:
+            if timeout:
+                pending.append(loop.call_later(timeout, interrupt, 408))
+            body = b"" if websocket else await self._read(receive, visit)
+            if body is None:
+                return visit.hung_up()
+            call.begin((self._forwarded(scope, route), body), {})
+            pending.append(loop.call_later(0 if websocket else WATCH_AFTER_S, watch))
+            messages = await call.reply()
+            while True:
+                await visit.relay(messages)
+                if not call.more:
+                    break
+                messages = await call.pull()
+        except asyncio.CancelledError:
+            if not verdict:
+                raise
+            task.uncancel()
+        finally:
+            for waiting in pending:
+                waiting.cancel()
+            visit.queued = call.queued
+            call.close()
+        if verdict == 408:
+            await visit.refuse(
+                408, f"The request took over {timeout:g} s (request_timeout_s).", TimeoutError()
+            )
+        elif verdict:
+            visit.hung_up()
+
+    async def _read(self, receive: Receive, visit: Visit) -> bytes | None:
+        limit, parts, size = self._options.max_request_body_bytes, [], 0
+        if visit.length > limit:
+            raise _TooLarge
+        if not visit.length:
+            return b""
+        while True:
+            message = await receive()
+            if message["type"] != "http.request":
+                return None
+            parts.append(message["body"])
+            size += len(parts[-1])
+            if size > limit:
+                raise _TooLarge
+            if not message.get("more_body"):
+                return b"".join(parts)
+
+    def _forwarded(self, scope: Message, route: Route) -> dict[str, Any]:
+        forwarded = {key: scope[key] for key in _FORWARDED if key in scope}
+        root = self._options.root_path.rstrip("/")
+        forwarded["asgi"], forwarded["root_path"] = _ASGI, root + route.prefix.rstrip("/")
+        if root:
+            forwarded["path"], forwarded["raw_path"] = root + scope["path"], root.encode() + scope["raw_path"]
+        if scope["type"] == "websocket":
+            forwarded["extensions"] = {"websocket.http.response": {}}
+        return forwarded
+
+
+async def _await_hang_up(receive: Receive, interrupt: Callable[[int], None]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    interrupt(HUNG_UP)
+
+
+async def _forward(receive: Receive, call: Call, visit: Visit, interrupt: Callable[[int], None]) -> None:
+    """A WebSocket's messages, one at a time, so that a slow handler slows its client."""
+    await receive()  # websocket.connect, which the replica makes for itself
+    with contextlib.suppress(Exception):  # A lost replica is reported by the other direction.
+        while (message := await receive())["type"] != "websocket.disconnect":
+            await call.actor.push.remote(call.id, message)
+        if call.more:
+            visit.client_left = True
+            call.actor.push.remote(call.id, message)
+            await asyncio.sleep(GOODBYE_S)
+        interrupt(HUNG_UP)

@@ -1,0 +1,255 @@
+"""The actor that is a replica.
+
+User code runs on its default loop. The controller's checks have a loop of their own, so that a replica
+which is busy computing is not taken for dead.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import cloudpickle
+
+import obsray
+from obsray.experimental import internal_kv
+from obsray.serve import context, ingress_app, wire
+from obsray.serve.config import LoggingConfig
+from obsray.serve.context import ReplicaContext, ReplicaID, ReplicaRank
+from obsray.serve.exceptions import RayServeException
+from obsray.serve.replica import reporting
+from obsray.serve.replica.exchange import Exchange
+from obsray.serve.replica.gate import Gate
+from obsray.serve.replica.http import Site
+from obsray.serve.replica.observer import Observed, Observer, log
+from obsray.serve.replica.servable import Servable, is_stream
+from obsray.serve.spec import DeploymentSpec
+from obsray.util import metrics
+
+CONTROL = "control"
+MAX_QUIET_S = 0.5
+
+_IMMUTABLE = (str, bytes, int, float, bool, type(None))
+
+
+async def _fault_of(what: str, work: Awaitable[Any]) -> str | None:
+    """Faults travel as text: the controller may not be able to import the user's exception."""
+    try:
+        await work
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error))
+        return f"{what} raised {type(error).__name__}: {str(error)[:1000]}\n{trace[-4000:]}"
+    return None
+
+
+class ServeReplica:
+    def __init__(self, replica_id: ReplicaID, rank: int, world_size: int, version: str) -> None:
+        self._context = context.replica = ReplicaContext(replica_id, ReplicaRank(rank), world_size, version)
+        self._servable = Servable()
+        self._site = Site(self._servable)
+        self._gate = Gate(replica_id.deployment_id)
+        self._observer = Observer(replica_id)
+        self._reporter = reporting.Reporter(replica_id, self._gate, self._servable)
+        self._exchanges: dict[str, Exchange] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._starting: asyncio.Task[str | None] | None = None
+        self._user_config: bytes | None = None
+
+    @obsray.method(concurrency_group=CONTROL)
+    async def locate(self) -> tuple[str, int]:
+        return obsray.get_runtime_context().get_node_id(), os.getpid()
+
+    @obsray.method(concurrency_group=CONTROL)
+    async def outlive(self) -> None:
+        """Never returns, so its caller hears of this process's death at once."""
+        await asyncio.Event().wait()
+
+    @obsray.method(concurrency_group=CONTROL)
+    async def check_health(self) -> str | None:
+        if not self._servable.has("check_health"):
+            return None
+        check = _fault_of("check_health", self._servable.call_hook("check_health"))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(check, self._loop))
+
+    async def start(self, spec: DeploymentSpec, code_key: bytes) -> str | None:
+        """Construct the user's object, once: a restarted controller may ask again."""
+        if self._starting is None:
+            self._loop = asyncio.get_running_loop()
+            self._starting = asyncio.create_task(self._start(spec, code_key))
+        return await asyncio.shield(self._starting)
+
+    async def _start(self, spec: DeploymentSpec, code_key: bytes) -> str | None:
+        return (
+            await _fault_of("Its constructor", self._construct(spec, code_key))
+            or await self.reconfigure(spec, self._context.world_size)
+            or await _fault_of("check_health", self._servable.call_hook("check_health"))
+        )
+
+    async def _construct(self, spec: DeploymentSpec, code_key: bytes) -> None:
+        sys.path.extend(path for path in spec.sys_path if path not in sys.path and os.path.isdir(path))
+        self._configure_logging(spec.options.logging_config or LoggingConfig())
+        code = internal_kv._internal_kv_get(code_key, namespace=wire.NAMESPACE)
+        if code is None:
+            raise RayServeException("Its code is no longer stored: a newer version has replaced it.")
+        definition, args, kwargs = pickle.loads(code)
+        await self._servable.construct(definition, args, kwargs, self._context)
+        await self._site.start(ingress_app.app_of(self._servable.instance))
+
+    async def reconfigure(self, spec: DeploymentSpec, world_size: int) -> str | None:
+        options, scaling = spec.options, spec.options.autoscaling_config
+        self._context.world_size = world_size
+        self._servable.allow_threads(options.max_ongoing_requests)
+        self._gate.configure(options.max_ongoing_requests, scaling.look_back_period_s if scaling else None)
+        self._reporter.configure(scaling)
+        self._configure_logging(options.logging_config or LoggingConfig())
+        if spec.user_config is None or spec.user_config == self._user_config:
+            return None
+        self._user_config = None
+        fault = await _fault_of("reconfigure", self._apply(spec.user_config))
+        self._user_config = None if fault else spec.user_config
+        return fault
+
+    async def _apply(self, user_config: bytes) -> None:
+        await self._servable.reconfigure(pickle.loads(user_config), self._context)
+
+    def _configure_logging(self, config: LoggingConfig) -> None:
+        self._observer.access_log = config.enable_access_log
+        for name in ("obsray.serve", "ray.serve"):
+            level = config.log_level
+            logging.getLogger(name).setLevel(level.upper() if isinstance(level, str) else level)
+
+    async def drain(self, quiet: float) -> None:
+        """Hand new requests back, finish the others, and return once no caller has tried for a moment."""
+        self._gate.close()
+        quiet = min(quiet, MAX_QUIET_S)
+        while self._gate.ongoing or self._exchanges or time.monotonic() - self._gate.last_arrival < quiet:
+            await asyncio.sleep(0.02)
+        for what, step in (
+            ("Its shutdown", self._site.stop()),
+            ("__del__", self._servable.call_hook("__del__")),
+        ):
+            if fault := await _fault_of(what, step):
+                log.error("%s", fault)
+        metrics.flush()
+
+    async def call(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
+        gate = self._gate
+        if not gate.try_enter() and not await gate.wait_in_line(header[6]):
+            return self._refusal()
+        try:
+            with Observed(self._observer, header):
+                result = await self._servable.call(self._servable.method(header[2]), args, kwargs)
+                if is_stream(result):
+                    raise TypeError(
+                        f"{header[2]} is a generator. Call it through handle.options(stream=True)."
+                    )
+        finally:
+            gate.leave()
+        return wire.DONE, gate.ongoing, result
+
+    async def stream(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
+        async def produce(exchange: Exchange) -> None:
+            source = await self._servable.call(self._servable.method(header[2]), args, kwargs)
+            if not is_stream(source):
+                raise TypeError(f"{header[2]} is not a generator. Call it without stream=True.")
+            async with contextlib.aclosing(self._servable.iterate(source)) as items:  # type: ignore[type-var]
+                async for item in items:
+                    # Pickled now: the generator may change the object before it is sent.
+                    plain = type(item) in _IMMUTABLE or isinstance(item, obsray.ObjectRef)
+                    item = item if plain else cloudpickle.dumps(item)
+                    await exchange.put((not plain, item), len(item) if isinstance(item, str | bytes) else 0)
+
+        return await self._open(header, produce)
+
+    async def http(self, header: wire.Header, scope: dict[str, Any], body: bytes) -> wire.Reply:
+        return await self._open(header, lambda exchange: self._site.handle(scope, body, exchange))
+
+    async def _open(
+        self, header: wire.Header, produce: Callable[[Exchange], Coroutine[Any, Any, None]]
+    ) -> wire.Reply:
+        gate = self._gate
+        if not gate.try_enter() and not await gate.wait_in_line(header[6]):
+            return self._refusal()
+        exchange = self._exchanges[header[0]] = Exchange()
+        exchange.start(self._produce(header, produce, exchange))
+        self._tasks.add(exchange.task)
+        exchange.task.add_done_callback(self._produced)
+        reply = await self.pull(header[0])
+        if reply[0] == wire.MORE:
+            exchange.heard = time.monotonic()
+            self._expire(header[0])
+        return reply
+
+    async def _produce(
+        self,
+        header: wire.Header,
+        produce: Callable[[Exchange], Coroutine[Any, Any, None]],
+        exchange: Exchange,
+    ) -> None:
+        try:
+            with Observed(self._observer, header):
+                await produce(exchange)
+        except Exception as error:
+            exchange.finish(error)
+        except asyncio.CancelledError:
+            exchange.finish(RayServeException("The request was cancelled inside its replica."))
+        exchange.finish()
+
+    def _produced(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        self._gate.leave()
+
+    async def pull(self, call_id: str) -> wire.Reply:
+        if (exchange := self._exchanges.get(call_id)) is None:
+            raise RayServeException(
+                f"The stream was ended: its caller was silent for {wire.STREAM_LEASE_S:.0f} s."
+            )
+        try:
+            items, more = await exchange.take()
+        except BaseException:
+            await self.hang_up(call_id)
+            raise
+        if not more:
+            self._exchanges.pop(call_id, None)
+        # A task that has just ended gives its slot back on the loop's next turn.
+        return (
+            wire.MORE if more else wire.DONE,
+            self._gate.ongoing - (not more and exchange.task in self._tasks),
+            items,
+        )
+
+    async def push(self, call_id: str, message: Any) -> None:
+        if (exchange := self._exchanges.get(call_id)) is not None:
+            delivery = asyncio.ensure_future(exchange.inbox.put(message))
+            await asyncio.wait((delivery, exchange.task), return_when=asyncio.FIRST_COMPLETED)
+            delivery.cancel()
+
+    async def hang_up(self, call_id: str) -> None:
+        self._end(call_id)
+
+    def _end(self, call_id: str) -> None:
+        if (exchange := self._exchanges.pop(call_id, None)) is not None:
+            exchange.finish(RayServeException("The request was cancelled."))
+            exchange.task.cancel()
+
+    @obsray.method(concurrency_group=CONTROL)
+    async def renew(self, call_ids: list[str]) -> None:
+        for call_id in call_ids:
+            if (exchange := self._exchanges.get(call_id)) is not None:
+                exchange.heard = time.monotonic()
+
+    def _expire(self, call_id: str) -> None:
+        if (exchange := self._exchanges.get(call_id)) is not None:
+            if time.monotonic() - exchange.heard > wire.STREAM_LEASE_S:
+                self._end(call_id)
+            else:
+                self._loop.call_later(wire.STREAM_LEASE_S / 2, self._expire, call_id)
+
+    def _refusal(self) -> wire.Reply:
+        return wire.LEAVING if self._gate.closed else wire.BUSY, self._gate.ongoing, None

@@ -1,0 +1,180 @@
+"""HTTP and WebSockets inside a replica: a plain `__call__`, or the user's own ASGI application."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, MutableMapping
+from typing import Any
+
+import msgspec
+
+from obsray.serve.replica.exchange import Exchange
+from obsray.serve.replica.servable import Servable, is_stream
+
+Message = MutableMapping[str, Any]
+
+_TEXT = b"text/plain; charset=utf-8"
+
+
+def _plain(value: Any) -> Any:
+    for convert in ("tolist", "model_dump"):  # numpy, torch and pandas; pydantic
+        if hasattr(value, convert):
+            return getattr(value, convert)()
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(
+        f"A {type(value).__name__} cannot be sent as JSON. Return plain data, or a Starlette Response."
+    )
+
+
+_json = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def _encode(value: Any) -> tuple[bytes, bytes]:
+    if isinstance(value, str):
+        return value.encode(), _TEXT
+    if isinstance(value, bytes):
+        return value, b"text/plain"
+    return (b"", _TEXT) if value is None else (_json(value), b"application/json")
+
+
+class Conversation:
+    """The ASGI `receive` and `send` of one request."""
+
+    __slots__ = ("_body", "_exchange", "_scope", "started")
+
+    def __init__(self, scope: Message, body: bytes | None, exchange: Exchange) -> None:
+        self.started = False
+        self._scope = scope
+        self._body = body
+        self._exchange = exchange
+
+    async def __call__(self) -> Message:
+        body, self._body = self._body, None
+        if self._scope["type"] == "websocket":
+            return {"type": "websocket.connect"} if body is not None else await self._exchange.inbox.get()
+        if body is not None:
+            return {"type": "http.request", "body": body, "more_body": False}
+        # A client that hangs up cancels the task, so the only end left to report is our own.
+        if not self._exchange.finished:
+            await self._exchange.inbox.get()
+        return {"type": "http.disconnect"}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Starlette request may be passed on through a handle, and takes its body along."""
+        return _replay, (self._body or b"",)
+
+    async def send(self, message: Message) -> None:
+        kind, exchange = message["type"], self._exchange
+        if exchange.finished:
+            return
+        if not self.started:
+            self.started = True
+            message = {**message, "route": self._template()}
+        if kind == "http.response.start":
+            exchange.add(message)
+        elif kind == "websocket.close" or (kind.endswith("response.body") and not message.get("more_body")):
+            exchange.add(message)
+            exchange.finish()
+            if kind != "websocket.close":
+                exchange.inbox.put_nowait(None)
+        else:
+            payload = message.get("body") or message.get("bytes") or message.get("text") or b""
+            await exchange.put(message, len(payload))
+
+    def _template(self) -> str | None:
+        """The matched route's pattern, never the path itself: labels must stay few."""
+        included = (self._scope.get("fastapi") or {}).get("effective_route_context")
+        return getattr(included, "path", None) or getattr(self._scope.get("route"), "path", None)
+
+    def respond(self, status: int, body: bytes, content_type: bytes) -> None:
+        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        start = {
+            "type": "http.response.start",
+            "status": status,
+            "headers": headers,
+            "route": self._template(),
+        }
+        self.started = True
+        self._exchange.add(start)
+        self._exchange.add({"type": "http.response.body", "body": body})
+        self._exchange.finish()
+
+
+def _replay(body: bytes) -> Any:
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body, "more_body": False}
+
+    return receive
+
+
+class Site:
+    def __init__(self, servable: Servable) -> None:
+        self._servable = servable
+        self._app: Any = None
+        self._state: dict[str, Any] = {}
+        self._lifespan: asyncio.Task[None] | None = None
+        self._orders: asyncio.Queue[Message] = asyncio.Queue()
+        self._answers: asyncio.Queue[Message | None] = asyncio.Queue()
+
+    async def start(self, app: Any) -> None:
+        self._app = app
+        if app is not None:
+            self._lifespan = asyncio.create_task(self._live())
+            await self._order("lifespan.startup")
+
+    async def stop(self) -> None:
+        if self._lifespan is not None and not self._lifespan.done():
+            await self._order("lifespan.shutdown")
+
+    async def _live(self) -> None:
+        scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self._state}
+        with contextlib.suppress(Exception):  # ASGI: raising here says that it has no lifespan.
+            await self._app(scope, self._orders.get, self._answers.put)
+        self._answers.put_nowait(None)
+
+    async def _order(self, kind: str) -> None:
+        self._orders.put_nowait({"type": kind})
+        answer = await self._answers.get()
+        if answer is not None and answer["type"].endswith(".failed"):
+            raise RuntimeError(f"The ASGI application's {kind} failed: {answer.get('message', '')}")
+
+    async def handle(self, scope: Message, body: bytes, exchange: Exchange) -> None:
+        conversation = Conversation(scope, body, exchange)
+        try:
+            if self._app is not None:
+                # The proxy has already counted this request. FastAPI would do so again, under the same name.
+                scope.update({"state": dict(self._state), "fastapi.telemetry": None})
+                await self._app(scope, conversation, conversation.send)
+            elif scope["type"] == "websocket":
+                await conversation.send({"type": "websocket.close", "code": 1003})
+            else:
+                await self._call(scope, conversation)
+            if scope["type"] == "http" and not exchange.finished:
+                raise RuntimeError("The application returned without finishing its response.")
+        except Exception:
+            if scope["type"] == "http" and not conversation.started:
+                conversation.respond(500, b"Internal Server Error", _TEXT)
+            raise
+
+    async def _call(self, scope: Message, conversation: Conversation) -> None:
+        from starlette.exceptions import HTTPException
+        from starlette.requests import Request
+        from starlette.responses import JSONResponse, Response, StreamingResponse
+
+        method = self._servable.method("__call__")
+        try:
+            args = (Request(scope, conversation),) if method.takes_arguments else ()
+            result = await self._servable.call(method, args, {})
+        except HTTPException as error:
+            result = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+        if is_stream(result):
+            result = StreamingResponse(self._chunks(result), media_type="text/plain")
+        if isinstance(result, Response):
+            await result(scope, conversation, conversation.send)
+        else:
+            conversation.respond(200, *_encode(result))
+
+    async def _chunks(self, source: Any) -> AsyncIterator[bytes]:
+        async for item in self._servable.iterate(source):
+            yield _encode(item)[0] if isinstance(item, str | bytes) else _json(item) + b"\n"

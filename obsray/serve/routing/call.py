@@ -1,0 +1,145 @@
+"""One request, from claiming a replica to its last reply."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import obsray
+from obsray.serve import wire
+from obsray.serve.routing.balancer import Ticket
+from obsray.serve.routing.router import Router
+
+FIRST_PATIENCE_S = 0.025
+MAX_PATIENCE_S = 0.5
+
+_prefix = os.urandom(8).hex()
+_numbers = itertools.count()
+
+
+def _after_fork() -> None:
+    global _prefix
+    _prefix = os.urandom(8).hex()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def new_id() -> str:
+    return f"{_prefix}-{next(_numbers):x}"
+
+
+class Call:
+    """Whoever makes one must `close` it, however it ends.
+
+    A replica that other callers have filled keeps the request in line for a moment, then hands it back. So
+    callers get their turns in order, and a request is never tied to a replica that stays busy.
+    """
+
+    __slots__ = (
+        "_args",
+        "_entry",
+        "_kwargs",
+        "_loop",
+        "_made",
+        "_patience",
+        "_ref",
+        "_router",
+        "_ticket",
+        "id",
+        "method",
+        "more",
+        "queued",
+        "request_id",
+        "route",
+    )
+
+    def __init__(
+        self, router: Router, loop: asyncio.AbstractEventLoop, entry: str, method: str, model: str, route: str
+    ) -> None:
+        """`entry` is the replica's method: `call`, `stream` or `http`. `loop` is where `reply` is awaited."""
+        self.id = self.request_id = new_id()
+        self.method = method
+        self.route = route
+        self.more = False
+        self.queued = 0.0
+        self._router = router
+        self._loop = loop
+        self._entry = entry
+        self._ticket = Ticket(model)
+        self._ref: Any = None
+        self._patience = FIRST_PATIENCE_S
+
+    @property
+    def actor(self) -> Any:
+        return self._ticket.target and self._ticket.target.actor
+
+    def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Send at once, on this thread, if a replica has room."""
+        self._args, self._kwargs, self._made = args, kwargs, time.monotonic()
+        self._router.claim(self._ticket, self._loop)
+        if self._ticket.waker is None:
+            self._send()
+
+    def _send(self) -> None:
+        model = self._ticket.model
+        header = (self.id, self.request_id, self.method, self.route, model, self.queued, self._patience)
+        self._ref = getattr(self.actor, self._entry).remote(header, *self._args, **self._kwargs)
+
+    async def reply(self) -> Any:
+        """The result or, for a stream, its first items; `more` then says whether to `pull`."""
+        ticket = self._ticket
+        while True:
+            if self._ref is None:
+                await ticket.waker
+                if ticket.error is not None:
+                    raise ticket.error
+                self.queued = time.monotonic() - self._made
+                self._send()
+            try:
+                status, payload = await self._answer()
+            except Exception as error:
+                if not wire.actor_is_lost(error) or getattr(error, "may_have_run", True):
+                    raise
+                status = wire.LEAVING
+            if status in (wire.DONE, wire.MORE):
+                self._args, self._kwargs = (), {}
+                return payload
+            self._patience = min(2 * self._patience, MAX_PATIENCE_S)
+            self._router.reclaim(ticket, self._loop, avoid=status == wire.LEAVING)
+
+    async def pull(self) -> Any:
+        self._ref = self.actor.pull.remote(self.id)
+        return (await self._answer())[1]
+
+    async def _answer(self) -> tuple[int, Any]:
+        target = self._ticket.target
+        assert target is not None
+        try:
+            status, ongoing, payload = await self._ref
+        except Exception as error:
+            self._ref, self.more = None, False
+            if wire.actor_is_lost(error):
+                self._router.shun(target)
+            raise
+        self._ref, self.more = None, status == wire.MORE
+        if self.more:
+            self._router.streams[self.id] = target.actor
+        target.others = max(0, ongoing - target.sent + (not self.more))
+        return status, payload
+
+    def close(self) -> None:
+        """Give the slot back, and cancel whatever is left of the request."""
+        ref, self._ref, actor = self._ref, None, self.actor
+        try:
+            if actor is not None and (ref is not None or self.more) and not self._router.closed:
+                if ref is not None and not self.more:
+                    obsray.cancel(ref)
+                if self._entry != "call":
+                    actor.hang_up.remote(self.id)
+        finally:
+            self.more = False
+            self._router.streams.pop(self.id, None)
+            self._router.release(self._ticket)

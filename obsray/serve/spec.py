@@ -1,0 +1,50 @@
+"""An application as the controller is given it: plain data, with the user's objects as opaque bytes."""
+
+import hashlib
+
+import msgspec
+from msgspec import Struct
+
+from obsray.serve.config import DeploymentOptions
+
+
+def digest(*values: object) -> str:
+    return hashlib.blake2b(msgspec.json.encode(values, order="sorted"), digest_size=6).hexdigest()
+
+
+class Policy(Struct):
+    name: str
+    pickled: bytes
+    """The callable and its keyword arguments."""
+    sys_path: list[str] = []
+
+
+class DeploymentSpec(Struct, kw_only=True):
+    name: str
+    code: str
+    """Names the pickled class and its arguments, which are stored apart."""
+    version: str
+    """Replicas of another version are replaced."""
+    config: str
+    """Replicas of this version and another config are reconfigured in place."""
+    options: DeploymentOptions
+    """Without `user_config` and the autoscaling policy, which follow."""
+    user_config: bytes | None = None
+    policy: Policy | None = None
+    sys_path: list[str] = []
+
+
+class ApplicationSpec(Struct, kw_only=True):
+    name: str
+    route_prefix: str | None
+    ingress: str
+    deployments: list[DeploymentSpec]
+    external_scaler_enabled: bool = False
+    policy: Policy | None = None
+    source: str | None = None
+    """The import path, if it came from a config file."""
+
+
+class Build(Struct):
+    spec: ApplicationSpec
+    code: dict[str, bytes]

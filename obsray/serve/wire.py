@@ -1,0 +1,65 @@
+"""What callers, replicas and the controller say to each other. The per-request parts are plain tuples."""
+
+from typing import Any
+
+from msgspec import Struct
+
+import obsray
+from obsray.serve.config import BackpressureConfig
+
+NAMESPACE = "serve"
+CONTROLLER = "SERVE_CONTROLLER_ACTOR"
+ADMIN_KEY = b"admin"
+
+Header = tuple[str, str, str, str, str, float, float]
+"""Call id, request id, method, route, model id, seconds queued so far, seconds it may wait for a slot."""
+
+Reply = tuple[int, int, Any]
+"""One of the four below, the replica's ongoing requests, and the result or the next items."""
+
+DONE, MORE, BUSY, LEAVING = range(4)
+
+STREAM_LEASE_S = 60.0
+"""A replica ends a stream whose caller has been silent for this long, as a dead one is."""
+
+
+class Endpoint(Struct):
+    id: str
+    actor: Any
+    node_id: str | None
+    max_ongoing: int
+    models: list[str]
+
+
+class Table(Struct):
+    """All that a caller knows of a deployment."""
+
+    version: tuple[int, int] = (0, 0)
+    """The controller's start time, and a counter."""
+    endpoints: list[Endpoint] = []
+    unavailable: str = ""
+    """Why no replica is to be expected."""
+    max_queued: int = -1
+    backpressure: BackpressureConfig | None = None
+    reporting: tuple[float, float] | None = None
+    """The interval and look-back period of load reports, if it autoscales."""
+
+
+class Route(Struct, frozen=True):
+    prefix: str
+    app: str
+    deployment: str
+
+
+def find_controller() -> Any:
+    """The controller's handle, or `None` if Serve is not running."""
+    try:
+        return obsray.get_actor(CONTROLLER, namespace=NAMESPACE)
+    except ValueError:
+        return None
+
+
+def actor_is_lost(error: BaseException) -> bool:
+    """Whether the called actor itself has gone, rather than one that its code called."""
+    errors = obsray.exceptions
+    return isinstance(error, errors.RayActorError) and not isinstance(error, errors.RayTaskError)

@@ -1,0 +1,59 @@
+from tests.dashboard.rendering import render
+from tests.explain.story import Story
+from tests.serve.test_autoscaling import load
+from tests.serve.world import World, model
+
+
+def narrated(cpus=(100,)):
+    """A simulated controller, whose real events make the story."""
+    world, story = World(cpus), Story()
+    clock = [world.now]
+
+    def tell(event):
+        story.wait(event.time - clock[0])
+        clock[0] = event.time
+        story.add(event.name, event.entity_id, **{k: v for k, v in event.fields.items() if v is not None})
+
+    world.on_event = tell
+    return world, story
+
+
+def test_why_this_many_replicas_gives_the_figures_and_the_bound():
+    world, story = narrated()
+    world.deploy(model(autoscaling_config={"max_replicas": 3, "upscale_delay_s": 4}))
+    world.run(2)
+    load(world, 8, running=5, queued=6)
+    why = story.why(world.state().stored.id)
+    assert "Replicas: 3 RUNNING" in why.summary and "from 1 to 3" in why.summary
+    assert "11 ongoing requests (6 of them queued" in why.summary and "max_replicas is 3" in why.summary
+    assert (why.reason, why.advice) == ("AUTOSCALED", "Raise max_replicas if requests wait too long.")
+
+
+def test_why_a_replica_is_not_up_tells_a_node_limit_from_a_slow_constructor():
+    world, story = narrated()
+    world.deploy(model(num_replicas=2, max_replicas_per_node=1))
+    world.run(0.5)
+    story.wait(90)
+    placed, unplaced = sorted(
+        (replica for _, replica in world.replicas()), key=lambda replica: not replica.launched
+    )
+    assert "in its constructor" in story.why(placed.id).summary
+    assert "max_replicas_per_node" in story.why(unplaced.id).summary
+
+
+def test_a_failed_deploy_leads_to_the_exception():
+    world, story = narrated()
+    world.deploy(model(version="broken"))
+    world.run(10)
+    why = story.why(world.fleet.applications["app"].id)
+    assert [link.reason for link in why.chain[1:]] == ["REPLICA_STARTUP_FAILED", "EXCEPTION"]
+    assert "never came up. Its constructor raised OSError: no weights" in why.chain[-1].summary
+
+
+def test_the_page_shows_deployments_and_decisions_and_names_stay_text():
+    world, story = narrated()
+    world.deploy(model(name="<b>Model", num_replicas=2))
+    world.run(2)
+    html = render(story, "/serve")
+    assert "&lt;b&gt;Model" in html and "<b>Model" not in html
+    assert "2 of 2" in html and "num_replicas is 2." in html

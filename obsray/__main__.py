@@ -1,0 +1,3 @@
+from obsray.cli.main import main
+
+main()

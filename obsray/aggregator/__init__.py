@@ -1,0 +1,1 @@
+"""From journals to stored, merged history."""

@@ -1,0 +1,184 @@
+"""Survivors speak for the dead: what was left open, when to close it, and why. No I/O and no clock."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from obsray.aggregator import merge
+from obsray.aggregator.model import Event, Record
+from obsray.common import ids
+from obsray.telemetry import catalogue
+from obsray.telemetry.records import EventRecord, Writer
+
+SHIPPING_GRACE = 2.0
+"""Seconds that a dead node's journals get to arrive before its tasks are closed."""
+_REMEMBERED_ENDINGS = 10_000
+_ORDERLY = ("SHUTDOWN", "JOB_ENDED")
+_KEPT_BY_THE_GCS = ("node", "job", "actor", "placement_group")
+_OUTLIVE_THEIR_WRITER = (*_KEPT_BY_THE_GCS, "worker", "object", "application", "deployment", "replica")
+_CARRIED_OVER = ("parent", "actor", "arguments", "parent_span", "links", "sampled")
+
+
+class Cause(NamedTuple):
+    reason: str
+    message: str
+    event_id: str | None = None
+
+
+SHUTDOWN = Cause("SHUTDOWN", "the cluster was shut down")
+CLUSTER_LOST = Cause("CLUSTER_LOST", "the cluster ended without recording how this ended")
+
+
+class OpenEntities:
+    """Everything but tasks: the event that decides each open entity's state, and recent endings."""
+
+    def __init__(self, explanation_grace: float) -> None:
+        self.open: dict[tuple[str, str], Event] = {}
+        self.dead_nodes: dict[str, float] = {}
+        """When each was first known to be dead."""
+        self.states: Counter[tuple[str, str]] = Counter()
+        self.shut_down = False
+        self._grace = explanation_grace
+        self._ended: OrderedDict[tuple[str, str], Event] = OrderedDict()
+        self._node_endings: dict[str, Event] = {}
+        self._unexplained: dict[str, float] = {}
+
+    def observe(self, events: Iterable[Event], now: float) -> None:
+        for event in events:
+            if event.entity_id is None or event.state is None:
+                continue
+            key = (event.entity, event.entity_id)
+            if old := self.open.pop(key, None):
+                self.states[old.entity, old.state or ""] -= 1
+            old = old or self._ended.pop(key, None)
+            latest = merge.in_life_order([old, event])[-1] if old else event
+            if merge.leaves_open(latest):
+                self.open[key] = latest
+                self.states[latest.entity, latest.state or ""] += 1
+            else:
+                self._remember(key, latest, now)
+                self.shut_down |= _is_head(old) and latest.reason == "SHUTDOWN"
+
+    def _remember(self, key: tuple[str, str], ending: Event, now: float) -> None:
+        self._ended[key] = ending
+        if len(self._ended) > _REMEMBERED_ENDINGS:
+            self._ended.popitem(last=False)
+        if ending.entity == "node":
+            self.dead_nodes.setdefault(key[1], now)
+            self._node_endings[key[1]] = ending
+
+    def discard(self, key: tuple[str, str]) -> None:
+        if old := self.open.pop(key, None):
+            self.states[old.entity, old.state or ""] -= 1
+
+    def node_is_gone(self, node_id: str | None, now: float, grace: float = SHIPPING_GRACE) -> bool:
+        return node_id in self.dead_nodes and now - self.dead_nodes[node_id] >= grace
+
+    def fate_of(self, writer: Writer, sealed: bool, now: float) -> Cause | None:
+        """Why what this writer kept has ended. `None` while it lives, or the reason may still arrive."""
+        if not sealed and not self.node_is_gone(writer.node_id, now):
+            return None
+        cause = self._explain(writer)
+        if cause is None:
+            if now - self._unexplained.setdefault(writer.id, now) < self._grace:
+                return None
+            reason = "DRIVER_DIED" if writer.source == "driver" else "OWNER_DIED"
+            cause = Cause(reason, f"its owner, {writer.source} {ids.short(writer.id)}, has gone")
+        self._unexplained.pop(writer.id, None)
+        return cause
+
+    def _explain(self, writer: Writer) -> Cause | None:
+        own = self._ended.get(
+            ("job", writer.job_id or "") if writer.source == "driver" else ("worker", writer.id)
+        )
+        node = self._node_endings.get(writer.node_id)
+        if node and (own is None or own.inferred or own.reason in ("NODE_DIED", "DRIVER_DIED", "PREEMPTED")):
+            return self._node_cause(node)
+        if own is None:
+            return None
+        if own.reason == "SHUTDOWN":
+            return SHUTDOWN._replace(event_id=own.id)
+        if own.reason == "NODE_DIED":
+            return Cause("NODE_DIED", f"its owner's node {ids.short(writer.node_id)} died", own.id)
+        if own.reason == "DRIVER_DIED":
+            return Cause("DRIVER_DIED", "its job's driver died", own.id)
+        if own.entity == "job" or own.reason == "JOB_ENDED":
+            return Cause("JOB_ENDED", "its job ended", own.id)
+        detail = f": {own.message}" if own.message else ""
+        return Cause("OWNER_DIED", f"its owner, worker {ids.short(writer.id)}, ended{detail}", own.id)
+
+    @staticmethod
+    def _node_cause(death: Event) -> Cause:
+        node = f"node {ids.short(death.entity_id or '')}"
+        if death.reason == "SHUTDOWN":
+            return Cause("SHUTDOWN", f"{node} was shut down", death.id)
+        if death.reason in ("PREEMPTED", "DRAINED"):
+            return Cause(death.reason, f"{node} was drained", death.id)
+        return Cause("NODE_DIED", f"{node} died", death.id)
+
+    def abandoned(self, is_sealed: Callable[[str], bool], now: float) -> dict[tuple[str, str], Cause]:
+        """Open entities that nobody is left to end."""
+        found = {}
+        for key, event in self.open.items():
+            if event.entity == "worker" and event.node_id and self.node_is_gone(event.node_id, now):
+                found[key] = self._node_cause(self._node_endings[event.node_id])
+            elif event.entity not in _OUTLIVE_THEIR_WRITER:
+                # A library may go on from a new process, but not once its job has ended.
+                job = self._ended.get(("job", event.job_id or ""))
+                if job is not None or event.entity == "queue":
+                    source = "driver" if job else event.source
+                    writer = Writer(event.writer, source, event.node_id or "", 0, event.job_id)
+                    if cause := self.fate_of(writer, is_sealed(event.writer), now):
+                        found[key] = cause
+        return found
+
+
+def _is_head(event: Event | None) -> bool:
+    return event is not None and event.entity == "node" and bool(event.attributes.get("head"))
+
+
+def _ending_name(entity: str, orderly: bool) -> str | None:
+    if entity == "queue":
+        return "queue.cleared"
+    finals = [spec for spec in catalogue.events().values() if spec.entity == entity and spec.final]
+    unsuccessful = [spec for spec in finals if spec.state not in ("FINISHED", "SUCCEEDED")]
+    fitting = [spec for spec in unsuccessful if ("FAILED" in (spec.state or "")) != orderly]
+    return next((spec.name for spec in fitting or unsuccessful), None)
+
+
+def ending_for(record: Record, cause: Cause, time: int) -> EventRecord | None:
+    """The event that closes an open record; `None` if its entity has no way to end."""
+    orderly = cause.reason in _ORDERLY
+    name = _ending_name(record.entity, orderly)
+    if name is None:
+        return None
+    ending = EventRecord(
+        max(time, record.transitions[-1].time), name, record.entity_id, record.label, record.attempt,
+        record.job_id, record.node_id, record.worker_id, record.trace_id, record.span_id,
+        reason=cause.reason, message=cause.message, caused_by=cause.event_id,
+    )  # fmt: skip
+    if record.entity == "task":
+        _complete_task_ending(ending, record)
+    elif "version" in record.attributes:
+        ending.attributes = {"version": record.attributes["version"]}
+    if record.entity == "node" and not orderly:
+        ending.severity = "error"
+    return ending
+
+
+def _complete_task_ending(ending: EventRecord, record: Record) -> None:
+    """A task's final event stands alone: its span and its metrics come from nothing else."""
+    ending.attributes = {key: record.attributes[key] for key in _CARRIED_OVER if key in record.attributes}
+    ending.attributes["submitted"] = record.started
+    if started := next((step.time for step in record.transitions if step.state == "RUNNING"), None):
+        ending.attributes["started"] = started
+    if ending.name == "task.failed":
+        ending.attributes["will_retry"] = False
+    if ending.reason == "OWNER_DIED" and record.worker_id == record.writer and "actor" in record.attributes:
+        # A constructor is recorded by the worker that runs it.
+        ending.reason = "WORKER_DIED"
+        ending.message = (ending.message or "").replace("its owner, ", "its process, ", 1)
+    task_id = record.entity_id or ""
+    if len(task_id) == ids.TASK_ID_LENGTH and not task_id.strip("0123456789abcdef"):
+        ending.trace_id = record.trace_id or task_id
+        ending.span_id = record.span_id or ids.span_id(task_id, record.attempt or 0)

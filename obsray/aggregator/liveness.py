@@ -1,0 +1,58 @@
+"""Telling a running cluster from an ended one, and waiting for its aggregator. Loads no Arrow."""
+
+import os
+import time
+
+from obsray.aggregator import doorbell
+from obsray.aggregator.journals import JournalReader
+from obsray.aggregator.store.lock import StoreLock
+from obsray.common.layout import ClusterFolder
+
+CATCH_UP_SECONDS = 60.0
+
+
+def is_running(folder: ClusterFolder) -> bool:
+    """Whether the head is alive. While it is, only its aggregator may write the store."""
+    head = folder.head()
+    if head is None:
+        return False
+    if any(node.node_id == head.node_id for node in folder.running_nodes()):
+        return True
+    # A head that is starting has a GCS before it has announced itself.
+    reader = JournalReader(folder.journals(head.node_id))
+    reader.mark()
+    return any(writer.source == "gcs" for writer in reader.live_writers())
+
+
+def is_being_written(folder: ClusterFolder) -> bool:
+    lock = StoreLock(folder.history)
+    try:
+        return not lock.acquire(blocking=False)
+    except OSError:
+        return False
+    finally:
+        lock.release()
+
+
+def journal_nodes(folder: ClusterFolder) -> list[str]:
+    """Nodes that have journal files in this folder."""
+    try:
+        return sorted(
+            path.name
+            for path in (folder.history / "journals").iterdir()
+            if path.is_dir() and os.listdir(path)
+        )
+    except OSError:
+        return []
+
+
+def catch_up(folder: ClusterFolder, timeout: float = CATCH_UP_SECONDS) -> bool | None:
+    """Whether all that was written so far is stored; `None` if the cluster has ended and nobody writes."""
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0:
+        if (stored := doorbell.ring(folder, left)) is not None:
+            return stored
+        if not is_running(folder) and not is_being_written(folder):
+            return None
+        time.sleep(0.02)
+    return False

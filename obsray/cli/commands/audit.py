@@ -1,0 +1,61 @@
+from typing import Any
+
+import typer
+
+from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
+from obsray.cli.output import paint, print_object, print_table, safe, write
+from obsray.common.ids import short
+
+_SINK_COUNTS = ("stored", "delivered", "folded", "waiting", "rejected", "expired")
+
+
+def command(
+    cluster: ClusterOption = None, address: AddressOption = None, format: FormatOption = Format.table
+) -> None:
+    """Check that every event is accounted for. Exits with 1 if any is lost, rejected or unknown."""
+    history = open_history(cluster, address)
+    from obsray.aggregator.audit import is_clean
+
+    books = history.audit()
+    if format == Format.table:
+        _print_books(books, is_clean(books))
+    else:
+        print_object(books, format)
+    if not is_clean(books):
+        raise typer.Exit(1)
+
+
+def _print_books(books: dict[str, Any], clean: bool) -> None:
+    logs, spans = books["logs"], books["spans"]
+    print(
+        "Events  {written} written = {stored} stored + {pending} pending + {lost} lost".format_map(books)
+        + _also(books, "expired")
+    )
+    print(f"Logs    {logs['stored']} stored{_also(logs, 'cut')}{_also(logs, 'expired')}")
+    print(f"Spans   {spans['stored']} stored, apart from those of tasks{_also(spans, 'expired')}")
+    for writer in books["unsealed_writers"]:
+        write(
+            safe(f"Unknown tail: {writer['source']} {short(writer['id'])} on node {short(writer['node_id'])}")
+        )
+    if books["sinks"]:
+        print()
+        rows = [
+            [sink["name"], signal, *(str(counts[key]) for key in _SINK_COUNTS), sink.get("error") or ""]
+            for sink in books["sinks"]
+            for signal, counts in (
+                ("events", sink),
+                *((key, sink.get(key)) for key in ("logs", "spans", "metrics")),
+            )
+            if counts
+        ]
+        print_table(["SINK", "SIGNAL", *map(str.upper, _SINK_COUNTS), "LAST ERROR"], rows)
+    verdict = (
+        "Nothing is lost."
+        if clean
+        else "Some records are missing. `obsray events --name telemetry.gap` says which, and why."
+    )
+    print(f"\n{paint(verdict, 'ok' if clean else 'error')}")
+
+
+def _also(counts: dict[str, Any], key: str) -> str:
+    return f"; {counts[key]} {key}" if counts[key] else ""

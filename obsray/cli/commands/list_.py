@@ -1,0 +1,147 @@
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from obsray.aggregator.model import HistoryError, Record
+from obsray.cli import describe
+from obsray.cli.errors import Misuse
+from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
+from obsray.cli.output import as_text, note, print_rows, print_table
+from obsray.common import layout
+from obsray.events.times import clock, parse_time
+
+if TYPE_CHECKING:
+    from obsray.events.history import History
+
+TABLE_ROWS = 1000
+_KINDS = "tasks, actors, nodes, jobs, workers, placement-groups, objects or clusters"
+
+
+def command(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help=f"{_KINDS}; or a library's, such as trials.")],
+    filter: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--filter",
+            "-f",
+            metavar="KEY=VALUE",
+            help="A field or an attribute; != also works. All must hold.",
+        ),
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option("--at", metavar="TIME", help="As things were at that time.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option("--limit", metavar="N", min=0, help="The last N.")] = None,
+    cluster: ClusterOption = None,
+    address: AddressOption = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """List tasks, actors, nodes and the like, each as one merged record."""
+    where, moment = _parse_filters(filter or []), None if at is None else parse_time(at)
+    if kind.lower() in ("clusters", "cluster"):
+        return _list_clusters(where, moment, limit, format)
+    history = open_history(cluster, address)
+    from obsray.aggregator import merge
+    from obsray.events import records
+
+    entity = kind.lower().replace("-", "_").removesuffix("s")
+    if entity not in merge.entities_with_states():
+        raise Misuse(f"{kind!r} cannot be listed. Choose {_KINDS}.")
+    records.check_where(entity, where)
+    if format == Format.table:
+        return _print_table(history, entity, where, moment, limit)
+    found = history.records(entity, where=where, at=moment, limit=limit, newest_first=limit is not None)
+    found = found if limit is None else reversed(list(found))
+    print_rows((record.to_dict() for record in found), format, Record.__struct_fields__)
+
+
+def _parse_filters(filters: list[str]) -> dict[str, list[str]]:
+    where: dict[str, list[str]] = {}
+    for text in filters:
+        key, equals, value = text.partition("=")
+        if not equals or not key.rstrip("! "):
+            raise Misuse(f"{text!r} is not a filter. Write KEY=VALUE, such as state=FAILED.")
+        where.setdefault(key.replace(" ", ""), []).append(value)
+    return where
+
+
+def _print_table(
+    history: "History", entity: str, where: dict[str, Any], at: int | None, limit: int | None
+) -> None:
+    most = TABLE_ROWS if limit is None else limit
+    found = list(history.records(entity, where=where, at=at, limit=most + 1, newest_first=True))
+    cut, now = len(found) > most, time.time_ns()
+    found = sorted(found[:most], key=lambda record: record.started)
+    plural = f"{entity.replace('_', ' ')}s"
+    if found:
+        with_date = describe.needs_date([found[0].started, found[-1].started], now)
+        rows = [describe.record_row(record, at or now, with_date) for record in found]
+        print_table(
+            describe.RECORD_HEADERS, rows, [None if r.severity == "debug" else r.severity for r in found]
+        )
+    elif not cut:
+        note(f"Cluster {history.cluster_id} has no {plural}{' that match' * bool(where or at)}.")
+    if cut:
+        total = history.count(entity, (), where=where, at=at)[()]
+        print(f"Cut to the last {most} of {total} {plural}. For more: --limit N, or --format json.")
+
+
+def _clusters() -> Iterator[Record]:
+    from obsray.aggregator import liveness, pruning
+    from obsray.aggregator.store import manifest
+    from obsray.aggregator.store.files import Folder
+
+    for folder in layout.clusters():
+        if (info := folder.info()) is None:
+            continue
+        usage, running = pruning.measure(folder), liveness.is_running(folder)
+        record = Record(entity="cluster", entity_id=info.cluster_id, started=info.started, open=running)
+        record.state, record.ended = ("RUNNING", None) if running else ("ENDED", int(usage.changed * 1e9))
+        record.attributes = {
+            "folder": str(folder.history),
+            "bytes": usage.size,
+            "version": info.obsray_version,
+        }
+        try:
+            stored = manifest.load(Folder(folder.history))
+        except (HistoryError, OSError) as error:
+            record.message = str(error)
+        else:
+            events = stored.tables["events"]
+            record.reason = None if running else stored.ended or "CLUSTER_LOST"
+            record.attributes["events"] = events.last
+            if events.segments and not running:
+                record.ended = max(segment.latest for segment in events.segments)
+        if running and (head := folder.head()):
+            record.attributes["address"] = head.address
+        yield record
+
+
+def _list_clusters(where: dict[str, list[str]], at: int | None, limit: int | None, format: Format) -> None:
+    from obsray.events.records import Condition
+
+    conditions = [Condition.parse(key, values) for key, values in where.items()]
+    found = [record for record in _clusters() if at is None or record.started <= at]
+    for record in found:
+        if at is not None and record.ended is not None and record.ended > at:
+            record.state, record.reason, record.ended, record.open = "RUNNING", None, None, True
+    found = [record for record in found if all(condition.holds(record) for condition in conditions)]
+    found = found if limit is None else found[max(len(found) - limit, 0) :]
+    if format != Format.table:
+        print_rows(
+            ({**r.to_dict(), "cluster_id": r.entity_id} for r in found), format, Record.__struct_fields__
+        )
+    elif not found:
+        note(f"{layout.home()} has no clusters{' that match' * bool(where or at)}.")
+    else:
+        rows = [
+            [
+                record.entity_id or "", clock(record.started, True)[:19], record.state or "",
+                as_text(record.attributes.get("events")), f"{record.attributes['bytes'] / 1e6:.1f} MB",
+                record.message or record.attributes.get("address") or record.reason or "",
+            ]
+            for record in found
+        ]  # fmt: skip
+        print_table(("ID", "STARTED", "STATE", "EVENTS", "SIZE", "DETAIL"), rows)

@@ -1,0 +1,106 @@
+"""The options that reading commands share, and finding the cluster that they name."""
+
+import enum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from obsray.cli.errors import Failure, Misuse
+from obsray.common import layout, settings
+from obsray.common.layout import ClusterFolder, HeadInfo
+from obsray.events import locate
+
+if TYPE_CHECKING:
+    from obsray.events.history import History
+
+
+class Format(enum.StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster", metavar="ID", help="A cluster's id, or its history folder. Default: the newest."
+    ),
+]
+AddressOption = Annotated[
+    str | None, typer.Option("--address", metavar="HOST:PORT", help="A running cluster's head.")
+]
+FormatOption = Annotated[
+    Format, typer.Option("--format", help="json is one object a line.", case_sensitive=False)
+]
+
+
+def select_folder(cluster: str | None) -> ClusterFolder:
+    return locate.find_folder(cluster)
+
+
+def _address(cluster: str | None, address: str | None) -> str | None:
+    if cluster and address:
+        raise Misuse("--cluster and --address both name a cluster. Give one of them.")
+    return None if cluster else address or settings.ADDRESS.get() or None
+
+
+def _running_here() -> list[tuple[HeadInfo, str]]:
+    """Clusters that have a node running from this home, oldest first."""
+    heads = {node.head.cluster_id: node.head for node in layout.running_nodes()}
+    tokens = {key: ClusterFolder(layout.home() / key).token() or settings.TOKEN.get() for key in heads}
+    return [(head, tokens[key]) for key, head in heads.items() if tokens[key]]
+
+
+def _ask_head(address: str) -> tuple[HeadInfo, str]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdigit():
+        raise Misuse(f"{address!r} is not an address. Write HOST:PORT, as `obsray start --head` printed it.")
+    for head, token in _running_here():
+        if head.address in (address, address.replace("localhost", "127.0.0.1")):
+            return head, token
+    if not (token := settings.TOKEN.get()):
+        raise Failure(
+            f"no cluster at {address} was started from {layout.home()}. Set OBSRAY_TOKEN to its token."
+        )
+    from obsray.transport.gcs_client import GcsClient, GcsRefused
+    from obsray.transport.messages.control import ClusterState, GetClusterState
+
+    try:
+        with GcsClient(address, token) as gcs:
+            return gcs.call(GetClusterState(), ClusterState).head, token
+    except (GcsRefused, ConnectionError) as error:
+        raise Failure(str(error)) from None
+
+
+def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
+    """The head and the token of a running cluster: the one that is named, or else the newest."""
+    address = _address(cluster, address)
+    if address not in (None, "auto"):
+        return _ask_head(address or "")
+    running = _running_here()
+    if cluster:
+        name = select_folder(cluster).history.name
+        running = [(head, token) for head, token in running if head.cluster_id == name]
+        if not running:
+            raise Failure(
+                f"cluster {name} has ended. `obsray events` and `obsray why` still read its history."
+            )
+    if not running:
+        raise Failure(f"no cluster is running from {layout.home()}. Start one with `obsray start --head`.")
+    return running[-1]
+
+
+def open_history(cluster: str | None, address: str | None) -> "History":
+    """Caught up. Whatever is missing from it is said on standard error."""
+    from obsray.cli.output import note
+    from obsray.events.history import History
+
+    # A machine that runs only other nodes has no history of its own.
+    if _address(cluster, address) or (not cluster and not layout.clusters() and _running_here()):
+        head, token = connect(cluster, address)
+        history = History.open(locate.reach(ClusterFolder(layout.home() / head.cluster_id), head, token))
+    else:
+        history = History.open(select_folder(cluster))
+    for text in history.notes:
+        note(text)
+    return history

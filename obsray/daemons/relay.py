@@ -1,0 +1,35 @@
+"""The relay's process, on every node but the head."""
+
+import contextlib
+import os
+import resource
+
+from obsray.aggregator import liveness
+from obsray.aggregator.relay import Relay
+from obsray.common import daemon
+
+
+def main() -> None:
+    config, parent = daemon.read_config(), os.getppid()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    folder, address = config.folder, config.head.aggregator_address
+    journals = folder.journals(config.node_id)
+    relay = Relay(journals, config.node_id, address, config.token)
+    daemon.on_stop(relay.stop)
+
+    def is_read_directly() -> bool:
+        return folder.info() is not None and not liveness.is_running(folder) and folder.head() is not None
+
+    if not relay.run(lambda: os.getppid() != parent, is_read_directly):
+        note = (
+            f"The aggregator at {address} did not take this node's last events. They are in {journals}; "
+            "copy that folder into `journals` in the cluster's history to add them.\n"
+        )
+        with contextlib.suppress(OSError):
+            (folder.node(config.node_id) / daemon.EXIT_NOTE).write_text(note)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Which cluster's history is meant, and where it is."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from obsray.aggregator.model import HistoryError, QueryError
+from obsray.common import layout
+from obsray.common.layout import ClusterFolder, HeadInfo
+
+if TYPE_CHECKING:
+    from obsray.events.remote import RemoteStore
+
+
+def find_folder(cluster: str | os.PathLike[str] | None) -> ClusterFolder:
+    """By id, by a unique prefix of one, or by path; the newest if none is given."""
+    wanted = "" if cluster is None else os.fspath(cluster)
+    if isinstance(cluster, os.PathLike) or os.sep in wanted or wanted in (".", ".."):
+        return _folder_at(Path(wanted).expanduser())
+    folders = layout.clusters()
+    if not wanted:
+        if not folders:
+            raise HistoryError(
+                f"there is no history in {layout.home()} yet. Run `obsray demo`, or set OBSRAY_HOME."
+            )
+        return folders[-1]
+    matches = [folder for folder in folders if folder.history.name == wanted] or [
+        folder
+        for folder in folders
+        if any(name.lower().startswith(wanted.lower()) for name in _names(folder))
+    ]
+    if len(matches) > 1:
+        names = ", ".join(folder.history.name for folder in matches[:5])
+        raise QueryError(f"{wanted!r} starts the ids of {len(matches)} clusters ({names}). Give more of it.")
+    if matches:
+        return matches[0]
+    if os.path.isdir(wanted):
+        return _folder_at(Path(wanted))
+    raise HistoryError(
+        f"no cluster in {layout.home()} has the id {wanted!r}. `obsray list clusters` shows them."
+    )
+
+
+def _names(folder: ClusterFolder) -> list[str]:
+    info = folder.info()
+    return [folder.history.name, *([info.cluster_id] if info else [])]
+
+
+def _folder_at(path: Path) -> ClusterFolder:
+    folder = ClusterFolder(path.resolve())
+    if folder.info() is None:
+        raise HistoryError(f"{path} is not a cluster's history: it has no readable cluster.json.")
+    return folder
+
+
+def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder | RemoteStore":
+    """The folder if this is the head's machine; otherwise its aggregator."""
+    if folder.info() is not None:
+        return folder
+    from obsray.events.remote import connect
+
+    return connect(head, token)
+
+
+def place_of(cluster: str | os.PathLike[str] | None) -> "ClusterFolder | RemoteStore":
+    # A process that has not loaded the runtime is not connected, and need not load it to find that out.
+    runtime = sys.modules.get("obsray.worker.session")
+    session = runtime.current() if runtime and cluster is None else None
+    return find_folder(cluster) if session is None else reach(session.folder, session.head, session.token)
+
+
+def catch_up(place: "ClusterFolder | RemoteStore", timeout: float) -> bool | None:
+    """Whether all that was written so far is stored; `None` if the cluster has ended."""
+    from obsray.aggregator import liveness
+
+    return liveness.catch_up(place, timeout) if isinstance(place, ClusterFolder) else place.catch_up(timeout)

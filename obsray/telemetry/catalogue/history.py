@@ -1,0 +1,31 @@
+"""The event pipeline's own events, and the limits of stored history."""
+
+from obsray.common.settings import Setting, duration, size
+from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
+
+EVENTS = (
+    EventSpec("telemetry.gap", None, "warning", "Records were lost, cut or removed. The reason says which.", {
+        "count": "How many; 0 if that cannot be known.",
+        "kind": "events, logs or spans; `records` where the kind is not known.",
+        "writer": "Whose they were.", "source": "What kind of process that was.",
+        "first": "The first missing sequence number; with RETENTION, cursor.", "last": "The last.",
+        "sink": "With SINK_REJECTED or SINK_BEHIND, the sink.",
+    }),
+    EventSpec("telemetry.pruned", None, "info", "Ended clusters were deleted, by age or size.", {
+        "clusters": "Their ids; the first 100.", "count": "How many.", "bytes": "The room that this made.",
+    }),
+)  # fmt: skip
+
+REASONS = (
+    ReasonSpec("NO_ROOM", "ending", "The journal's disk was full, or the record was over 1 MiB."),
+    ReasonSpec("UNREADABLE", "ending", "The journal's bytes were damaged, or its file was missing."),
+    ReasonSpec("UNKNOWN_TAIL", "ending", "A writer has gone, and its last records, if any, cannot be read."),
+    ReasonSpec("LOG_BUDGET", "ending", "One process wrote more output than `OBSRAY_LOG_BUDGET` allows."),
+    ReasonSpec("RETENTION", "ending", "Stored records passed a size or age limit."),
+)
+
+HISTORY_SIZE = Setting("HISTORY_SIZE", "2GiB", size, "Disk space for one cluster's events and spans.")
+HISTORY_AGE = Setting("HISTORY_AGE", "30d", duration, "How long stored records and ended clusters are kept.")
+HOME_SIZE = Setting("HOME_SIZE", "10GiB", size, "Disk space for all ended clusters in `OBSRAY_HOME`.")
+LOG_SIZE = Setting("LOG_SIZE", "512MiB", size, "Disk space for one cluster's logs.")
+LOG_BUDGET = Setting("LOG_BUDGET", "64MiB", size, "Log text that is stored from one process in an hour.")

@@ -109,7 +109,8 @@ def merge(events: Iterable[Event]) -> Record:
     head = next((event for event in reversed(life) if _decides(event)), life[-1])
     transitions = _transitions(life)
     record = Record(
-        entity=head.entity, entity_id=head.entity_id, state=transitions[-1].state if transitions else None,
+        entity=head.entity, entity_id=head.entity_id or "",
+        state=transitions[-1].state if transitions else None,
         reason=head.reason, message=head.message, inferred=head.inferred, severity=head.severity,
         caused_by=head.caused_by, event_id=head.id, last=head.name, transitions=transitions,
         started=first.time, ended=head.time if head.name in endings() else None, writer=first.writer,
@@ -141,7 +142,7 @@ def _merge_repeats(events: Sequence[Event]) -> Record:
     (repeat,) = count_repeats(events)
     latest = max(events, key=lambda event: (event.time, event.id))
     return Record(
-        entity=latest.entity, entity_id=latest.entity_id, label=latest.label, attempt=latest.attempt,
+        entity=latest.entity, entity_id=latest.entity_id or "", label=latest.label, attempt=latest.attempt,
         reason=latest.reason, message=latest.message, inferred=latest.inferred, severity=latest.severity,
         job_id=latest.job_id, node_id=latest.node_id, worker_id=latest.worker_id, trace_id=latest.trace_id,
         span_id=latest.span_id, caused_by=latest.caused_by, event_id=latest.id, last=latest.name,

@@ -116,7 +116,8 @@ class Record(msgspec.Struct, kw_only=True):
     """All the events of one entity, or of one attempt of a task, as one."""
 
     entity: str
-    entity_id: str | None
+    entity_id: str
+    """Empty for events that are of no entity."""
     label: str | None = None
     attempt: int | None = None
     state: str | None = None
@@ -148,6 +149,7 @@ class Record(msgspec.Struct, kw_only=True):
     def to_dict(self) -> dict[str, Any]:
         return {
             **msgspec.structs.asdict(self),
+            "entity_id": self.entity_id or None,
             "started": iso(self.started),
             "ended": None if self.ended is None else iso(self.ended),
             "transitions": [transition.to_dict() for transition in self.transitions],

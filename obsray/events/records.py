@@ -208,8 +208,8 @@ class RecordQuery:
 def _tally(rows: pa.Table, by: Sequence[str]) -> dict[tuple[Any, ...], int]:
     if not by:
         return {(): len(rows)}
-    counts = pc.value_counts(pc.make_struct(*(rows[field] for field in by), field_names=list(by)))
-    return {tuple(pair["values"].values()): pair["counts"] for pair in counts.to_pylist()}
+    groups = rows.group_by(list(by), use_threads=False).aggregate([([], "count_all")])
+    return {tuple(group[field] for field in by): group["count_all"] for group in groups.to_pylist()}
 
 
 def _window(parts: Iterable[pa.Table], start: int, stop: int | None) -> Iterator[pa.Table]:

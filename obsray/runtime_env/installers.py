@@ -75,7 +75,6 @@ class Installer:
                 tool,
                 "create",
                 "--yes",
-                "--quiet",
                 f"--prefix={prefix}",
                 *options,
                 *packages,

@@ -1,0 +1,1 @@
+"""Growing and shrinking a cluster with its demand. Programs use `obsray.autoscaler.sdk`."""

@@ -1,0 +1,82 @@
+"""The few calls to the Kubernetes API that obsray makes, on plain dicts."""
+
+import json
+import os
+from typing import Any
+
+from obsray.autoscaler.machines import ProviderError
+
+Object = dict[str, Any]
+
+_TIMEOUT = 20
+
+
+class Api:
+    """Credentials come from `KUBECONFIG`, else from the pod that this runs in, else from ~/.kube/config."""
+
+    def __init__(self, namespace: str, context: str = "") -> None:
+        try:
+            from kubernetes import client, config, dynamic
+        except ImportError:
+            raise ProviderError(
+                "the kubernetes provider needs its client: pip install 'obsray[kubernetes]'"
+            ) from None
+        self._namespace = namespace
+        settings = client.Configuration()
+        settings.retries = 1
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ and not context:
+                config.load_incluster_config(client_configuration=settings)
+            else:
+                config.load_kube_config(os.environ.get("KUBECONFIG"), context or None, settings)
+        except config.ConfigException as error:
+            raise ProviderError(f"no Kubernetes credentials: {error} Set KUBECONFIG.") from None
+        self._host = settings.host
+        # Every path is known, so nothing needs discovering.
+        self._client = dynamic.DynamicClient(client.ApiClient(settings), discoverer=lambda *_: None)
+
+    def get(self, kind: str, name: str) -> Object | None:
+        return self._request("get", kind, name, tolerated=404)
+
+    def find(self, kind: str, selector: str) -> list[Object]:
+        return list((self._request("get", kind, label_selector=selector) or {})["items"])
+
+    def create(self, body: Object) -> Object | None:
+        """`None` if it exists already."""
+        return self._request("post", body["kind"], body=body, tolerated=409)
+
+    def apply(self, body: Object) -> None:
+        if self.create(body) is None:
+            merge = "application/merge-patch+json"
+            self._request("patch", body["kind"], body["metadata"]["name"], body=body, content_type=merge)
+
+    def delete(self, kind: str, name: str) -> bool:
+        return self._request("delete", kind, name, tolerated=404) is not None
+
+    def _request(
+        self, method: str, kind: str, name: str = "", tolerated: int = 0, **options: Any
+    ) -> Object | None:
+        import urllib3
+        from kubernetes.client.exceptions import ApiException
+
+        group = "/apis/rbac.authorization.k8s.io/v1" if kind.startswith("Role") else "/api/v1"
+        path = f"{group}/namespaces/{self._namespace}/{kind.lower()}s/{name}".rstrip("/")
+        try:
+            response = self._client.request(
+                method, path, serialize=False, _request_timeout=_TIMEOUT, **options
+            )
+            return dict(json.loads(response.data))
+        except ApiException as error:
+            if error.status and error.status == tolerated:
+                return None
+            raise ProviderError(f"Kubernetes refused to {method} {kind}: {_message(error)}") from None
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            cause = getattr(error, "reason", None) or error
+            raise ProviderError(f"cannot reach Kubernetes at {self._host}: {cause}") from None
+
+
+def _message(error: Any) -> str:
+    try:
+        return str(json.loads(error.body)["message"])
+    except (TypeError, ValueError, KeyError):
+        return f"{error.status} {error.reason}"

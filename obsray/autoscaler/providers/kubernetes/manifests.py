@@ -1,0 +1,167 @@
+"""The Kubernetes objects of a cluster, made from its file. No I/O."""
+
+import base64
+import copy
+import math
+
+import msgspec
+
+from obsray.autoscaler.config import ClusterConfig, NodeType
+from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, head_options, node_options
+from obsray.autoscaler.providers.kubernetes.api import Object
+
+CLUSTER_LABEL = "obsray.io/cluster"
+ROLE_LABEL = "obsray.io/role"
+PORT, DASHBOARD_PORT = 6379, 8265
+
+_CONFIG_FOLDER = "/etc/obsray"
+_GRACE = 60
+
+
+def head_name(config: ClusterConfig) -> str:
+    """Every object that `up` makes has this name."""
+    return f"{config.name}-head"
+
+
+def worker_name(config: ClusterConfig, machine_id: str) -> str:
+    return f"{config.name}-worker-{machine_id}"
+
+
+def worker_selector(config: ClusterConfig) -> str:
+    return f"{CLUSTER_LABEL}={config.name},{ROLE_LABEL}=worker"
+
+
+def supporting_objects(config: ClusterConfig, token: str) -> list[Object]:
+    """What the head's pod needs. Its account may manage pods in this namespace, and do nothing else."""
+    name, rbac = head_name(config), "rbac.authorization.k8s.io"
+    data = {"token": token, "cluster.yaml": config.text}
+    ports = [{"name": name, "port": port} for name, port in _ports(config).items()]
+    selector = {CLUSTER_LABEL: config.name, ROLE_LABEL: "head"}
+    return [
+        _object(config, "v1", "Secret", data={key: base64.b64encode(text.encode()).decode() for key, text in data.items()}),
+        _object(config, "v1", "ServiceAccount"),
+        _object(
+            config, f"{rbac}/v1", "Role",
+            rules=[{"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "delete", "list"]}],
+        ),
+        _object(
+            config, f"{rbac}/v1", "RoleBinding",
+            roleRef={"apiGroup": rbac, "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": name, "namespace": config.provider.namespace}],
+        ),
+        _object(config, "v1", "Service", spec={"selector": selector, "ports": ports}),
+    ]  # fmt: skip
+
+
+def head_pod(config: ClusterConfig) -> Object:
+    ports = _ports(config)
+    provider = msgspec.structs.replace(config.provider, port=ports["gcs"], dashboard_port=ports["dashboard"])
+    options = head_options(
+        msgspec.structs.replace(config, provider=provider), f"{_CONFIG_FOLDER}/cluster.yaml"
+    )
+    # `kubectl port-forward` connects to the pod's loopback address.
+    options.append("--dashboard-host=0.0.0.0")
+    pod = _pod(config, config.head, head_name(config), {ROLE_LABEL: "head"}, options)
+    spec, container = pod["spec"], pod["spec"]["containers"][0]
+    spec["serviceAccountName"] = head_name(config)
+    secret = {"secretName": head_name(config), "items": [{"key": "cluster.yaml", "path": "cluster.yaml"}]}
+    _mount(spec, {"name": "obsray-config", "secret": secret}, _CONFIG_FOLDER)
+    parts = [head_name(config), config.provider.namespace, "svc", "cluster.local"]
+    names = ",".join(".".join(parts[: length + 1]) for length in range(len(parts)))
+    container["env"][:0] = [
+        _field("OBSRAY_POD_UID", "metadata.uid"),
+        {"name": "OBSRAY_DASHBOARD_HOSTS", "value": names},
+    ]
+    container.setdefault("ports", []).extend({"name": n, "containerPort": port} for n, port in ports.items())
+    container.setdefault(
+        "readinessProbe", {"httpGet": {"path": "/healthz", "port": "dashboard"}, "periodSeconds": 5}
+    )
+    return pod
+
+
+def worker_pod(
+    config: ClusterConfig, kind: NodeType, machine_id: str, address: str, head_uid: str | None
+) -> Object:
+    labels = {ROLE_LABEL: "worker", MACHINE_LABEL: machine_id}
+    options = [f"--address={address}", *node_options(kind, machine_id)]
+    pod = _pod(config, kind, worker_name(config, machine_id), labels, options)
+    pod["spec"].setdefault("automountServiceAccountToken", "serviceAccountName" in pod["spec"])
+    if head_uid:
+        # Kubernetes then removes the workers of a head that is lost.
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": head_name(config), "uid": head_uid}
+        pod["metadata"]["ownerReferences"] = [owner]
+    return pod
+
+
+def _ports(config: ClusterConfig) -> dict[str, int]:
+    return {
+        "gcs": config.provider.port or PORT,
+        "dashboard": config.provider.dashboard_port or DASHBOARD_PORT,
+    }
+
+
+def _object(config: ClusterConfig, version: str, kind: str, **fields: object) -> Object:
+    labels = {"app.kubernetes.io/managed-by": "obsray", CLUSTER_LABEL: config.name}
+    metadata = {"name": head_name(config), "namespace": config.provider.namespace, "labels": labels}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
+
+
+def _pod(
+    config: ClusterConfig, kind: NodeType, name: str, labels: dict[str, str], options: list[str]
+) -> Object:
+    """The type's `node_config` is the template; its first container runs the node."""
+    template = copy.deepcopy(kind.pod)
+    spec = template.get("spec") or {}
+    pod = _object(config, "v1", "Pod", spec=spec)
+    given = template.get("metadata") or {}
+    all_labels = {**given.get("labels", {}), **pod["metadata"]["labels"], TYPE_LABEL: kind.name, **labels}
+    pod["metadata"] = {**given, **pod["metadata"], "name": name, "labels": all_labels}
+    spec["restartPolicy"] = "Never"
+    # A Service named obsray-... would otherwise set variables that look like obsray's settings.
+    spec.setdefault("enableServiceLinks", False)
+    grace = int(spec.setdefault("terminationGracePeriodSeconds", _GRACE))
+    spec["containers"] = spec.get("containers") or [{}]
+    container = spec["containers"][0]
+    container.setdefault("name", "obsray")
+    container.setdefault("image", config.provider.image)
+    container.setdefault("resources", _resources(kind))
+    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    container["command"] = ["obsray"]
+    container["args"] = [
+        "start",
+        "--block",
+        "--host=$(OBSRAY_POD_IP)",
+        *(part.replace("$", "$$") for part in options),
+    ]
+    token = {"secretKeyRef": {"name": head_name(config), "key": "token"}}
+    container["env"] = [
+        # The drain that SIGTERM starts must end, and the journals be shipped, before the SIGKILL.
+        {"name": "OBSRAY_DRAIN_DEADLINE", "value": f"{max(grace - 15, grace / 2):g}s"},
+        _field("OBSRAY_POD_IP", "status.podIP"),
+        {"name": "OBSRAY_TOKEN", "valueFrom": token},
+        *container.get("env", ()),
+    ]
+    _mount(spec, {"name": "obsray-shm", "emptyDir": {"medium": "Memory"}}, "/dev/shm")
+    return pod
+
+
+def _resources(kind: NodeType) -> Object:
+    requests, limits = {}, {}
+    if cpus := kind.resources.get("CPU"):
+        requests["cpu"] = f"{math.ceil(cpus * 1000)}m"
+    if memory := kind.resources.get("memory"):
+        requests["memory"] = str(int(memory + kind.resources.get("object_store_memory", 0)))
+    if gpus := kind.resources.get("GPU"):
+        limits["nvidia.com/gpu"] = str(math.ceil(gpus))
+    return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
+
+
+def _field(variable: str, path: str) -> Object:
+    return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _mount(spec: Object, volume: Object, path: str) -> None:
+    mounts = spec["containers"][0].setdefault("volumeMounts", [])
+    if not any(mount.get("mountPath") == path for mount in mounts):
+        mounts.append({"name": volume["name"], "mountPath": path})
+        spec.setdefault("volumes", []).append(volume)

@@ -1,0 +1,1 @@
+"""Nodes on a list of machines that are reached over SSH."""

@@ -1,0 +1,150 @@
+"""The process on the head that sees one job through. It needs nothing of the REST server that started it."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from obsray.common import daemon, ids, layout
+from obsray.common.daemon import DaemonConfig
+from obsray.jobs.model import JobErrorType, JobStatus
+from obsray.jobs.output import OutputWriter
+from obsray.jobs.places import InActor, JobFailed, OnHead, Place
+from obsray.jobs.submission import State, Submission
+from obsray.runtime_env import spec
+from obsray.telemetry import recorder, setup
+from obsray.telemetry.catalogue.jobs import OUTPUT_LIMIT, START_TIMEOUT
+from obsray.telemetry.records import Writer
+
+_POLL = 0.2
+_LAST_LINES = 15
+
+
+class Runner:
+    def __init__(self, config: DaemonConfig, submission: Submission, state: State) -> None:
+        self._config = config
+        self._submission = submission
+        self._state = state
+        self._output = OutputWriter(submission.folder, OUTPUT_LIMIT.get())
+        head = layout.read_json(config.folder.node(config.node_id) / "node.json", layout.NodeInfo)
+        # The head's raylet is the first to go when the cluster ends, and is never restarted.
+        raylets = [process.pid for process in head.processes if process.role == "raylet"] if head else []
+        self._raylets = {pid: layout.birth_of(pid) for pid in raylets}
+        self._stopped_for: str | None = None
+
+    def cluster_is_ending(self) -> None:
+        self._stopped_for = self._stopped_for or "SHUTDOWN"
+
+    def run(self) -> None:
+        state = self._state
+        place: Place = (InActor if state.request.placement() else OnHead)(
+            self._config, state, self._variables()
+        )
+        try:
+            if self._wait_for_start(place):
+                self._submission.move(state, JobStatus.RUNNING, "The entrypoint is running.")
+                state.exit_code = self._follow(place)
+            self._end()
+        except JobFailed as failure:
+            self._output.write(f"{failure}\n".encode())
+            state.error_type = failure.error_type
+            self._submission.move(state, JobStatus.FAILED, str(failure), failure.reason)
+        finally:
+            place.close()
+
+    def _variables(self) -> dict[str, str]:
+        request, name = self._state.request, self._state.submission_id
+        metadata = {"job_submission_id": name, "job_name": name, **(request.metadata or {})}
+        job = {"submission_id": name, "runtime_env": request.runtime_env or {}, "metadata": metadata}
+        address, token = self._config.head.address, self._config.token
+        return {"OBSRAY_ADDRESS": address, "OBSRAY_TOKEN": token, "OBSRAY_JOB_CONFIG": json.dumps(job)}
+
+    def _should_stop(self) -> bool:
+        if self._stopped_for is None and self._submission.stop_path.exists():
+            self._stopped_for = "KILLED"
+        if any(birth is None or layout.birth_of(pid) != birth for pid, birth in self._raylets.items()):
+            self.cluster_is_ending()
+        return self._stopped_for is not None
+
+    def _wait_for_start(self, place: Place) -> bool:
+        state, limit = self._state, START_TIMEOUT.get()
+        if place.actor_id:
+            message = f"It waits for a node with the entrypoint's resources; `obsray why {state.submission_id}` says more."
+            self._submission.move(state, JobStatus.PENDING, message, "RESOURCES_BUSY", actor=place.actor_id)
+        elif (env := state.request.runtime_env or {}).keys() - {"env_vars"}:
+            message = "Its runtime environment is being built."
+            self._submission.move(
+                state, JobStatus.PENDING, message, "RUNTIME_ENV", runtime_env=spec.digest(env)
+            )
+        deadline = time.monotonic() + limit
+        while not self._should_stop():
+            if node_id := place.started(_POLL):
+                state.node_id = node_id
+                return True
+            if place.actor_id and time.monotonic() > deadline:
+                message = (
+                    f"No node had the entrypoint's resources within {limit:g} s ({START_TIMEOUT.variable})."
+                )
+                raise JobFailed(message, "UNSCHEDULABLE", JobErrorType.JOB_SUPERVISOR_ACTOR_START_TIMEOUT)
+        return False
+
+    def _follow(self, place: Place) -> int:
+        asked = False
+        while True:
+            if not asked and (asked := self._should_stop()):
+                place.stop()
+            data, exit_code = place.read(_POLL)
+            if data:
+                self._output.write(data)
+            if exit_code is not None:
+                return exit_code
+
+    def _end(self) -> None:
+        state, move = self._state, self._submission.move
+        if self._stopped_for:
+            message = (
+                "The job was stopped." if self._stopped_for == "KILLED" else "Its cluster was shut down."
+            )
+            move(state, JobStatus.STOPPED, message, self._stopped_for)
+        elif state.exit_code == 0:
+            move(state, JobStatus.SUCCEEDED, "The entrypoint exited with code 0.")
+        else:
+            state.error_type = JobErrorType.JOB_ENTRYPOINT_COMMAND_ERROR
+            lines = self._output.tail.decode(errors="replace").splitlines()[-_LAST_LINES:]
+            message = (
+                f"The entrypoint exited with code {state.exit_code}{_signal_named(state.exit_code or 0)}."
+            )
+            move(
+                state,
+                JobStatus.FAILED,
+                "\n".join([message + " Its last lines:" * bool(lines), *lines]),
+                "EXIT_CODE",
+            )
+
+
+def _signal_named(exit_code: int) -> str:
+    names = {128 + number: number.name for number in signal.Signals}
+    return f" ({names[exit_code]})" if exit_code in names else ""
+
+
+def main() -> None:
+    config, submission = daemon.read_config(), Submission(Path(sys.argv[1]))
+    state = submission.load()
+    assert state is not None
+    os.environ["OBSRAY_TOKEN"] = config.token
+    sys.argv[:] = [f"resources of {state.submission_id}"]
+    writer = Writer(ids.random_id(), "jobs", config.node_id, os.getpid(), job_id=state.entity_id)
+    recorder.open_journal(config.folder.journals(config.node_id), writer)
+    setup.install("jobs")
+    runner = Runner(config, submission, state)
+    daemon.on_stop(runner.cluster_is_ending)
+    try:
+        runner.run()
+    finally:
+        recorder.close_journal()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""One submitted job's folder on the head, which outlives both the REST server and the job's runner.
+
+state.json   `State`. Only the holder of the lock writes it.
+lock         Locked by the runner for as long as it lives.
+stop         Asks the runner to stop the job.
+output.N     What the entrypoint printed.
+"""
+
+import fcntl
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from obsray.common import layout
+from obsray.jobs.model import JobErrorType, JobRequest, JobStatus
+from obsray.telemetry import metrics, recorder, spans
+
+
+class State(msgspec.Struct):
+    submission_id: str
+    entity_id: str
+    """Its id in events."""
+    request: JobRequest
+    submitted: int
+    status: JobStatus = JobStatus.PENDING
+    message: str = ""
+    error_type: JobErrorType | None = None
+    ended: int | None = None
+    node_id: str | None = None
+    exit_code: int | None = None
+    format: int = 1
+
+
+class Submission:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.lock_path = folder / "lock"
+        self.stop_path = folder / "stop"
+
+    def load(self) -> State | None:
+        return layout.read_json(self.folder / "state.json", State)
+
+    def current(self) -> State | None:
+        """The state, after ending a job whose runner died without a word."""
+        state = self.load()
+        if state is None or state.status.is_terminal():
+            return state
+        try:
+            with open(self.lock_path) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                state = self.load()
+                if state is not None and not state.status.is_terminal():
+                    errors = (self.folder / "runner.err").read_text(errors="replace")[-2000:]
+                    state.error_type = JobErrorType.JOB_SUPERVISOR_ACTOR_DIED
+                    message = f"The process that ran the job died, and the job with it. {errors}".strip()
+                    self.move(state, JobStatus.FAILED, message, "DRIVER_DIED")
+        except (BlockingIOError, FileNotFoundError):
+            pass
+        return state
+
+    def move(
+        self, state: State, status: JobStatus, message: str, reason: str | None = None, **more: Any
+    ) -> None:
+        """The one way that a job's status changes. Its event is written before anyone can see the change."""
+        state.status, state.message = status, message
+        attributes = {"type": "submission", "submission_id": state.submission_id, **more}
+        if state.exit_code is not None:
+            attributes["exit_code"] = state.exit_code
+        recorder.record(
+            f"job.{status.lower()}", state.entity_id, label=state.submission_id, reason=reason, message=message,
+            attributes=attributes, job_id=state.entity_id, node_id=state.node_id,
+        )  # fmt: skip
+        if status.is_terminal():
+            state.ended = time.time_ns()
+            metrics.instrument("obsray_job_submissions_total").add(1, {"state": str(status)})
+            error = message if status is JobStatus.FAILED else None
+            spans.record_span(
+                "job", state.submitted, attributes={"obsray.label": state.submission_id}, error=error
+            )
+        layout.write_json(self.folder / "state.json", state)

@@ -1,0 +1,111 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from obsray.runtime_env import packaging, spec
+from obsray.runtime_env.builder import Builder, SetupFailed
+from tests.runtime_env.packages import conda_channel, offline, wheel
+from tests.support.leaks import is_gone
+from tests.support.programs import require_program
+from tests.support.waiting import wait_until
+
+
+def printed(launch, expression):
+    command = [launch.python, "-c", f"import obsray.runtime_env, msgspec, greeter; print({expression})"]
+    return subprocess.check_output(
+        command, env=os.environ | launch.env_vars, cwd=launch.cwd, text=True
+    ).strip()
+
+
+@pytest.fixture
+def fake_uv(tmp_path, monkeypatch):
+    """Installs a `uv` that notes its pid in the returned file, then runs the given shell commands."""
+
+    def install(commands):
+        (tmp_path / "uv").write_text(f"#!/bin/sh\necho $$ >> {tmp_path}/calls\n{commands}\n")
+        (tmp_path / "uv").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+        return tmp_path / "calls"
+
+    return install
+
+
+def test_uv_installs_a_wheel_from_the_working_dir_beside_the_nodes_packages(tmp_path, kv, builder):
+    uv_folder = os.path.dirname(require_program("uv"))
+    name = wheel(tmp_path / "project", "greeter", "2.0").name
+    env = {
+        "working_dir": tmp_path / "project",
+        "uv": ["--no-index", "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/" + name],
+        "env_vars": {"UV_CACHE_DIR": str(tmp_path / "cache"), "PATH": f"${{PATH}}:{uv_folder}"},
+    }
+    launch = builder.acquire(packaging.upload(spec.validate(env), kv), "job")
+    assert printed(launch, "greeter.__version__") == "2.0"
+    assert launch.env_vars["PATH"] == f"{os.path.dirname(launch.python)}:{os.environ['PATH']}:{uv_folder}"
+
+
+def test_conda_makes_an_environment_from_a_channel(tmp_path, builder):
+    variables = {
+        "CONDA_EXE": require_program("micromamba"),
+        "MAMBA_ROOT_PREFIX": str(tmp_path / "root"),
+        "HOME": str(tmp_path),
+    }
+    channels = [conda_channel(tmp_path / "channel"), "nodefaults"]
+    launch = builder.acquire(
+        {"conda": {"channels": channels, "dependencies": ["greeter=3"]}, "env_vars": variables}, "job"
+    )
+    assert printed(launch, "greeter.__version__") == "3.0"
+    assert builder.acquire({"conda": launch.env_vars["CONDA_PREFIX"]}, "job").python == launch.python
+    with pytest.raises(SetupFailed, match=r"(?s)installing with micromamba: greeter=4.*greeter"):
+        builder.acquire(
+            {"conda": {"channels": channels, "dependencies": ["greeter=4"]}, "env_vars": variables}, "job"
+        )
+    with pytest.raises(SetupFailed, match="no conda environment 'absent'"):
+        builder.acquire({"conda": "absent", "env_vars": variables}, "job")
+
+
+def test_a_failure_of_pip_carries_its_last_lines(tmp_path, builder):
+    wheel(tmp_path, "greeter", "1.0")
+    with pytest.raises(
+        SetupFailed, match=r"(?s)installing with pip: .*No matching distribution found for greeter==9"
+    ):
+        builder.acquire(spec.validate({"pip": [*offline(tmp_path), "greeter==9"]}), "job")
+
+
+def test_packages_are_installed_once_a_node_whatever_else_differs(tmp_path, kv, builder, fake_uv):
+    calls = fake_uv("sleep 0.3")
+    builders = [builder, Builder(tmp_path / "node", kv)]
+    envs = [spec.validate({"uv": ["x"], "env_vars": {"RANK": str(rank // 4)}}) for rank in range(8)]
+    with ThreadPoolExecutor(8) as threads:
+        launches = list(threads.map(lambda n: builders[n % 2].acquire(envs[n], "job"), range(8)))
+    assert len(calls.read_text().split()) == len({launch.python for launch in launches}) == 1
+    builder.acquire(spec.validate({"uv": ["x"], "env_vars": {"UV_INDEX": "other"}}), "job")
+    assert len(calls.read_text().split()) == 2
+    builders[1].close()
+
+
+def test_a_failed_build_is_tried_afresh_by_the_next_to_ask(tmp_path, builder, fake_uv):
+    fake_uv(f"test -e {tmp_path}/repaired || {{ seq 100; exit 3; }}")
+    with pytest.raises(SetupFailed, match=r"(?s)\(exit status 3\):\n76\n.*\n100$"):
+        builder.acquire(env := spec.validate({"uv": ["x"]}), "job")
+    (tmp_path / "repaired").touch()
+    assert builder.acquire(env, "job").python != sys.executable
+
+
+def test_an_installer_that_hangs_is_ended_with_its_children_at_the_timeout(tmp_path, builder, fake_uv):
+    calls = fake_uv(f"echo resolving; sleep 600 & echo $! >> {tmp_path}/calls; wait")
+    with pytest.raises(SetupFailed, match=r"(?s)not ready after 2 s, while installing with uv: x.*resolving"):
+        builder.acquire(spec.validate({"uv": ["x"], "config": {"setup_timeout_seconds": 2}}), "job")
+    wait_until(lambda: all(is_gone(int(pid)) for pid in calls.read_text().split()))
+
+
+def test_closing_ends_a_build_in_progress(builder, fake_uv):
+    calls = fake_uv("exec sleep 600")
+    with ThreadPoolExecutor(1) as threads:
+        building = threads.submit(builder.acquire, spec.validate({"uv": ["x"]}), "job")
+        pid = int(wait_until(lambda: calls.exists() and calls.read_text()))
+        builder.close()
+        assert "was stopped" in str(building.exception(60))
+    assert is_gone(pid)

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from obsray.runtime_env import RuntimeEnv, RuntimeEnvConfig, spec
+
+
+def test_the_normal_form_is_json_and_checking_it_again_changes_nothing(tmp_path):
+    given = {
+        "pip": ("a==1", "a==1", "b"),
+        "working_dir": tmp_path,
+        "py_modules": [json],
+        "env_vars": {},
+        "conda": None,
+        "_ray_commit": "abc",
+        "config": RuntimeEnvConfig(setup_timeout_seconds=5),
+    }
+    normal = spec.validate(given)
+    assert normal["pip"] == {"packages": ["a==1", "b"]}
+    assert normal["py_modules"] == list(json.__path__)
+    assert normal.keys() == {"pip", "working_dir", "py_modules", "config"}
+    assert spec.validate(normal) == normal == RuntimeEnv.deserialize(RuntimeEnv(**given).serialize())
+
+
+@pytest.mark.parametrize(
+    ("env", "error", "words"),
+    [
+        (["pip"], TypeError, "runtime_env must be a dict"),
+        ({"pips": []}, ValueError, "no field 'pips'"),
+        ({"container": {"image": "x"}}, ValueError, "'container' is not supported"),
+        ({"env_vars": {"A": 1}}, TypeError, "['env_vars']['A'] must be a string"),
+        ({"env_vars": {"A=B": "1"}}, ValueError, "cannot name an environment variable"),
+        ({"pip": ["a"], "conda": "base"}, ValueError, "one of pip and conda"),
+        ({"pip": "requests"}, ValueError, "requests: No such file"),
+        ({"pip": {"pip_check": True}}, ValueError, "needs the key 'packages'"),
+        ({"uv": {"packages": ["a"], "pip_check": True}}, ValueError, "no key 'pip_check'"),
+        ({"py_modules": "one"}, TypeError, "must be a list"),
+        ({"working_dir": "ftp://host/a.zip"}, ValueError, "ftp:// is not supported"),
+        ({"working_dir": "https://host/folder"}, ValueError, "must name an archive"),
+        ({"config": {"setup_timeout_seconds": 0}}, ValueError, "must be positive"),
+    ],
+)
+def test_a_wrong_environment_is_refused_by_name(env, error, words):
+    with pytest.raises(error) as caught:
+        spec.validate(env)
+    assert words in str(caught.value)
+
+
+def test_a_requirements_file_is_read_with_those_it_includes(tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/base.txt").write_bytes("numpy>=2\r\n".encode("utf-16"))
+    (tmp_path / "r.txt").write_text(
+        "# tools\n-r more/base.txt\n\nx==1 \\\n  --hash=sha256:ab  # pinned\ny @ https://h/y.zip#egg=y\n"
+    )
+    packages = spec.validate({"pip": str(tmp_path / "r.txt")})["pip"]["packages"]
+    assert [line.split() for line in packages] == [
+        ["numpy>=2"],
+        ["x==1", "--hash=sha256:ab"],
+        ["y", "@", "https://h/y.zip#egg=y"],
+    ]
+    (tmp_path / "more/base.txt").write_text("-r ../r.txt")
+    with pytest.raises(ValueError, match="includes itself"):
+        spec.validate({"pip": str(tmp_path / "r.txt")})
+
+
+def test_a_conda_file_is_read_without_its_name(tmp_path):
+    (tmp_path / "e.yml").write_text(
+        "name: mine\nchannels: [conda-forge]\ndependencies:\n  - scipy\n  - pip: [a]\n"
+    )
+    conda = spec.validate({"conda": str(tmp_path / "e.yml")})["conda"]
+    assert conda == {"channels": ["conda-forge"], "dependencies": ["scipy", {"pip": ["a"]}]}
+
+
+def test_a_child_adds_to_its_parents_variables_and_replaces_its_other_fields():
+    parent = {"env_vars": {"A": "1", "B": "1"}, "pip": {"packages": ["a"]}, "working_dir": "gcs://p.zip"}
+    child = {"env_vars": {"B": "2"}, "uv": {"packages": ["b"]}}
+    assert spec.merge(parent, child) == {
+        **child,
+        "env_vars": {"A": "1", "B": "2"},
+        "working_dir": "gcs://p.zip",
+    }
+    assert spec.merge(parent, {}) == spec.merge({}, parent) == parent
+
+
+def test_the_digest_follows_content_and_not_order():
+    one, other = ({"env_vars": dict(pairs)} for pairs in (["A1", "B2"], ["B2", "A1"]))
+    assert spec.digest(one) == spec.digest(other) != spec.digest({"env_vars": {"A": "1"}})

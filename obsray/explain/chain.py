@@ -125,7 +125,7 @@ def as_recorded(record: Record, evidence: Evidence) -> Finding:
     return Finding(
         summary,
         advice=endings.ADVICE.get(record.reason or "", ""),
-        cause=earlier and evidence.as_left_by(earlier),
+        cause=evidence.as_left_by(earlier) if earlier else None,
         sections=endings.text_section("Traceback", record.attributes.get("traceback")),
         trouble=record.severity in ("warning", "error"),
     )

@@ -69,8 +69,8 @@ class Evidence:
             found = (
                 record for record in self.history.lookup(unknown, at=self.as_of) if record.entity != "user"
             )
-            for record in sorted(found, key=lambda record: record.attempt or 0):
-                self._records[record.entity_id] = record
+            by_attempt = sorted(found, key=lambda record: record.attempt or 0)
+            self._records.update((record.entity_id, record) for record in by_attempt)
         return {key: record for key in entity_ids if (record := self._records[key])}
 
     def records(
@@ -130,6 +130,16 @@ class Evidence:
 
     def logs(self, entity_id: str, limit: int = 20) -> list[str]:
         return [log.body for log in self.history.logs(for_id=entity_id, until=self._until, limit=limit)]
+
+    def failed_during(self, record: Record, parent: str | None = None) -> list[Record]:
+        """Tasks of its job that failed for good while it lasted; of very many, the last."""
+        window = {"since": record.started, "until": (record.ended or self.now) + 1, "limit": 1000}
+        job = record.entity_id if record.entity == "job" else record.job_id
+        failures = self.history.events(name="task.failed", severity="error", job=job, **window)
+        wanted = [
+            e.entity_id for e in failures if e.entity_id and parent in (None, e.attributes.get("parent"))
+        ]
+        return list(self.several(wanted).values())
 
     def running(self) -> list[Record]:
         return self._remember("running", lambda: self.records("task", states=["RUNNING"], limit=None))

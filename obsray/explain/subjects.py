@@ -9,7 +9,8 @@ from obsray.explain import chain, wording
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.model import Explanation, Section
 
-_MOST_ALIKE = 20
+_MOST_ALIKE = 10
+_PRINTED_ID = 8
 _URGENCY = ("FAILED", "RESTARTING", "PENDING", "DEAD", "RUNNING")
 """Of all that share a label, the one that its user most likely asks about."""
 
@@ -50,16 +51,14 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
         raise HistoryError("an id or a label is needed. With no argument, `why` looks at the whole cluster.")
     if _is_hex(name) and (record := _with_whole_id(name.lower(), evidence)):
         return record, []
-    found = [each for each in evidence.history.find(name, _MOST_ALIKE) if each.entity != "user"]
-    if labelled := [record for record in found if record.label == name]:
-        alike = list(
-            evidence.several([record.entity_id for record in labelled if record.entity != "queue"]).values()
-        )
-        return _most_urgent(name, alike or labelled, evidence), alike
-    # An object's id begins with its task's, so a task's prefix always matches its results too.
-    distinct = {record.entity_id: record for record in found if record.entity != "object"} or {
-        record.entity_id: record for record in found
-    }
+    # `add` is a label before it is the start of an id, but an id as commands print it is not.
+    printed_id = _is_hex(name) and len(name) >= _PRINTED_ID
+    found = evidence.history.find(name, _MOST_ALIKE) if printed_id else []
+    if not any(each.entity_id.startswith(name.lower()) for each in found) and (
+        alike := _labelled(name, evidence)
+    ):
+        return _most_urgent(name, alike, evidence), alike
+    distinct = {record.entity_id: record for record in found or evidence.history.find(name, _MOST_ALIKE)}
     if len(distinct) > 1:
         candidates = wording.listing((f"{each.entity} {each.entity_id}" for each in distinct.values()), 4)
         raise HistoryError(f"{name!r} begins several ids: {candidates}. Give more of it.")
@@ -69,6 +68,16 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
         f"nothing in cluster {evidence.history.cluster_id} has the id or label {name!r}. `obsray list tasks` "
         "shows what there is. A small `put` value and a call with enable_task_events=False leave no record."
     )
+
+
+def _labelled(label: str, evidence: Evidence) -> list[Record]:
+    """The latest, newest first. Queues and workers only borrow their labels."""
+    names = [
+        name for name in evidence.history.name_counts() if not name.startswith(("queue.", "worker.", "user."))
+    ]
+    mentions = evidence.history.event_table(["entity_id"], name=names, label=label, limit=20 * _MOST_ALIKE)
+    latest = list(dict.fromkeys(filter(None, mentions["entity_id"].to_pylist()[::-1])))
+    return list(evidence.several(latest[:_MOST_ALIKE]).values())
 
 
 def _with_whole_id(entity_id: str, evidence: Evidence) -> Record | None:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Protocol
 
-from obsray.common.ids import TASK_ID_LENGTH, short
+from obsray.common.ids import TASK_ID_LENGTH
+from obsray.common.ids import short as short
 
 SECOND = 1_000_000_000
 

@@ -148,6 +148,13 @@ def test_a_label_means_its_failure_even_among_many_successes():
     assert story.why("score").entity_id == failed
 
 
+def test_a_label_that_could_begin_an_id_is_a_label():
+    story = Story()
+    story.add("task.submitted", "add" + "0" * 29, label="other", attempt=0)
+    task = story.finish("add", 1)
+    assert story.why("add").entity_id == task
+
+
 def test_names_that_mean_nothing_or_too_much():
     story = Story()
     for task in ("abc1" + "0" * 28, "abc2" + "0" * 28):

@@ -32,7 +32,7 @@ def _reason(record: Record, evidence: Evidence) -> Cell:
     reason = record.reason
     if record.entity == "task" and record.state == "PENDING":
         wait = evidence.wait_of(record.attributes.get("queue") or "")
-        reason = reason or (wait and wait.reason)
+        reason = reason or (wait.reason if wait else None)
     return reason and State(reason, "plain")
 
 
@@ -151,9 +151,7 @@ def listing(entity: str, view: View) -> list[Block]:
         if name != "state"
     ]
     result = table("", entity, records, view.evidence)
-    result.note = (
-        f"{offset + 1:,} to {offset + len(records):,} of {total:,}, newest first." if records else ""
-    )
+    result.note = f"{offset + 1:,} to {offset + len(records):,} of {total:,}." if records else ""
     last = (total - 1) // PAGE_SIZE + 1
     moves = [
         ("Newest", 1, page > 2),

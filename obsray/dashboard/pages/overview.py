@@ -50,7 +50,10 @@ def _figures(view: View, by_label: dict[tuple[str, ...], int]) -> Stats:
 
 def _charts(evidence: Evidence, window: str | None) -> list[Block]:
     history = evidence.history
-    start = min((event.time for event in history.events(after=0, limit=20)), default=evidence.now)
+    start = min(
+        (event.time for event in history.events(after=history.snapshot.expired("events"), limit=20)),
+        default=evidence.now,
+    )
     try:
         start = max(start, evidence.now - int(settings.duration(window) * 1e9)) if window else start
     except (ValueError, OverflowError) as error:

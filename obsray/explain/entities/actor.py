@@ -68,7 +68,7 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Findin
     if cause is None and loss.reason in endings.OF_THE_WORKER:
         workers = evidence.events(name="worker.dead", attributes={"actor": record.entity_id})
         nearest = min(workers, key=lambda death: abs(death.time - loss.time), default=None)
-        cause = nearest and evidence.as_left_by(nearest)
+        cause = evidence.as_left_by(nearest) if nearest else None
     intended = loss.reason in endings.INTENDED
     verb = "was restarted" if record.state == "RESTARTING" else "ended" if intended else "died"
     summary = wording.paragraph(

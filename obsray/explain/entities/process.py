@@ -157,7 +157,7 @@ def job(record: Record, evidence: Evidence) -> Finding:
     traceback = record.attributes.get("traceback") or ""
     sections = endings.text_section("Traceback", traceback)
     if record.reason == "EXCEPTION" or traceback:
-        failed = evidence.records("task", states=["FAILED"], job_id=record.entity_id, limit=200)
+        failed = evidence.failed_during(record)
         cause = endings.quoted_failure(f"{record.message}\n{traceback}", failed)
         advice = "" if cause else "The error came from the driver's own code; the traceback shows where."
         summary = wording.paragraph(

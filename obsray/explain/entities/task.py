@@ -186,9 +186,7 @@ def _raised(
     kind, message = final.attributes.get("error_type") or "an exception", wording.first_line(final.message)
     error = message if message.startswith(kind) else ": ".join(filter(None, [kind, message]))
     summary = wording.paragraph(wording.sentence(f"{opening}{times} {error}"), retry)
-    children = evidence.records(
-        "task", states=["FAILED", "CANCELLED"], attributes={"parent": record.entity_id}
-    )
+    children = evidence.failed_during(record, parent=record.entity_id)
     quoting = f"{final.message}\n{final.attributes.get('traceback')}"
     if cause := endings.cause_of(final, evidence) or endings.quoted_failure(quoting, children):
         return Finding(summary, final.reason, cause=cause, sections=sections)

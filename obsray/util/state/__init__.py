@@ -17,8 +17,8 @@ from obsray.util.state.listing import Filter, Kind, checked, evidence_at, passin
 
 __all__ = [
     "get_actor", "get_job", "get_log", "get_node", "get_objects", "get_placement_group", "get_task",
-    "get_worker", "list_actors", "list_cluster_events", "list_jobs", "list_logs", "list_nodes", "list_objects",
-    "list_placement_groups", "list_runtime_envs", "list_tasks", "list_workers",
+    "get_worker", "list_actors", "list_cluster_events", "list_jobs", "list_logs", "list_nodes",
+    "list_objects", "list_placement_groups", "list_runtime_envs", "list_tasks", "list_workers",
     "summarize_actors", "summarize_objects", "summarize_tasks",
 ]  # fmt: skip
 

@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
 
-from obsray.events import HistoryError, open_history
+from obsray.common import layout, settings
+from obsray.events import HistoryError, locate, open_history
+from obsray.events.history import History
 from obsray.explain.evidence import Evidence, Record
 from obsray.util.state.common import StateSchema
 from obsray.util.state.exception import ServerUnavailable
@@ -23,9 +26,29 @@ _TASK_STATES = {"RUNNING": ["RUNNING"], "FINISHED": ["FINISHED"], "FAILED": ["FA
 
 def evidence_at(address: str | None) -> Evidence:
     try:
-        return Evidence(open_history(address=None if address == "auto" else address))
-    except HistoryError as error:
+        return Evidence(open_history() if address in (None, "auto") else _history_at(address or ""))
+    except (HistoryError, ConnectionError) as error:
         raise ServerUnavailable(str(error)) from None
+
+
+def _history_at(address: str) -> History:
+    """The head's address or, on its own machine, its dashboard's URL."""
+    from obsray.transport.gcs_client import GcsClient, GcsRefused
+    from obsray.transport.messages.control import ClusterState, GetClusterState
+
+    wanted = urlsplit(address if "//" in address else f"//{address}").netloc.replace("localhost", "127.0.0.1")
+    known = (node.head for node in layout.running_nodes())
+    head = next((h for h in known if wanted in (h.address, urlsplit(h.metrics_url or "").netloc)), None)
+    token = (head and layout.ClusterFolder(layout.home() / head.cluster_id).token()) or settings.TOKEN.get()
+    if not token:
+        raise ServerUnavailable(f"no cluster at {address} was started here. Set OBSRAY_TOKEN to its token.")
+    if head is None:
+        try:
+            with GcsClient(wanted, token) as gcs:
+                head = gcs.call(GetClusterState(), ClusterState).head
+        except GcsRefused as refusal:
+            raise ServerUnavailable(str(refusal)) from None
+    return History.open(locate.reach(layout.ClusterFolder(layout.home() / head.cluster_id), head, token))
 
 
 def checked(filters: Sequence[Filter] | None, schema: type[StateSchema], limit: int | None) -> list[Filter]:

@@ -41,7 +41,7 @@ def _lacks_arguments(records: Sequence[Record], evidence: Evidence) -> set[str]:
 
 def _host(node_id: str | None, evidence: Evidence) -> str | None:
     node = evidence.record(node_id or "")
-    return node and node.attributes.get("host")
+    return node.attributes.get("host") if node else None
 
 
 def task_type(label: str | None, of_an_actor: bool) -> str:
@@ -82,7 +82,7 @@ def tasks(records: Sequence[Record], evidence: Evidence) -> list[common.TaskStat
             parent_task_id=details.get("parent"),
             node_id=record.node_id,
             worker_id=record.worker_id,
-            worker_pid=worker and worker.attributes.get("pid"),
+            worker_pid=worker.attributes.get("pid") if worker else None,
             error_type=_ERROR_TYPES.get(record.reason or "", record.reason) if failed else None,
             error_message=(details.get("traceback") or record.message) if failed else None,
             required_resources=details.get("resources") or {},

@@ -32,22 +32,9 @@ def set_all(monkeypatch, env):
 
 def test_nothing_is_exported_unless_asked_for(monkeypatch):
     set_all(monkeypatch, {P + "PROTOCOL": "grpc", P + "ENDPOINT": "", "OTEL_TRACES_EXPORTER": "otlp"})
-    assert (sinks.configured(), sinks.digest()) == ([], "")
+    assert sinks.configured() == []
     set_all(monkeypatch, {P + "ENDPOINT": "http://a:1", "OTEL_SDK_DISABLED": "True"})
     assert sinks.configured() == []
-
-
-def test_the_digest_follows_where_records_go(monkeypatch):
-    def digest(**env):
-        set_all(monkeypatch, env)
-        return sinks.digest()
-
-    first = digest(OTEL_EXPORTER_OTLP_ENDPOINT="http://a:1")
-    assert digest(OTEL_EXPORTER_OTLP_HEADERS="key=value") == first
-    assert (
-        len({first, digest(OTEL_EXPORTER_OTLP_ENDPOINT="http://b:1"), digest(OBSRAY_EXPORTERS="file:///x")})
-        == 3
-    )
 
 
 @pytest.mark.parametrize(

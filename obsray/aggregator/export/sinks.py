@@ -1,6 +1,6 @@
 """Which sinks are set, what they are called, and what in their settings is secret.
 
-A driver calls `check` and `digest` before its cluster starts, so this module imports little.
+A head calls `check` before it starts, so this module imports little.
 """
 
 import base64
@@ -134,14 +134,6 @@ def check() -> None:
             if sink.url == FROM_VARIABLES:
                 raise
             raise SettingError(f"{EXPORTERS.variable}: {error}") from None
-
-
-def digest() -> str:
-    """Differs where two processes would export to different places. Empty if no sink is set."""
-    places = sorted(sink.name for sink in configured())
-    if FROM_VARIABLES in places:
-        places += (Sink(os.environ.get(name, "").strip(), "", {}).name for name in _ENDPOINTS)
-    return _hash(repr((places, EXPORT_DETAIL.get()))) if places else ""
 
 
 def _split(url: str) -> SplitResult:

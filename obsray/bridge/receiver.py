@@ -1,0 +1,132 @@
+"""The bridge inside an ingest-only aggregator.
+
+Ray forgets a batch once it is answered, while part of it may still be held here. So each body is written to
+a spool first, and stays there until all that it could hold back has been stored. After a restart the store
+says what was written, and the spool supplies the rest.
+"""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from obsray.aggregator import model
+from obsray.aggregator.component import Component, Context
+from obsray.aggregator.store.snapshot import Snapshot
+from obsray.bridge import envelopes, tasks, translator
+from obsray.bridge.envelopes import Reading
+from obsray.bridge.memory import HOLD
+from obsray.bridge.translator import WRITER, Output, Translator
+from obsray.common.layout import make_private
+
+_SPOOL_SECONDS = 5 * HOLD
+_RECALLED_ROWS = 3 * tasks.MOST_ENDED
+
+
+class Bridge(Component):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._folder = make_private(context.folder.private / "ray")
+        self._lock = threading.Lock()
+        self._translator = Translator()
+        self._spool: deque[tuple[float, Path]] = deque()
+        self._unstored: deque[tuple[Output, int]] = deque()
+        self._ticked = self._heard = time.monotonic()
+        self._closing = threading.Event()
+        self._recover()
+        self._thread = threading.Thread(target=self._keep_releasing, name="bridge", daemon=True)
+        self._thread.start()
+
+    def receive(self, body: bytes | None) -> Reading:
+        """One request; `None` if it was too large to keep. Raises `OSError` if Ray should send it again."""
+        reading = Reading() if body is None else envelopes.read(body)
+        if body is None:
+            reading.refuse(f"a request was over {envelopes.MAX_BODY >> 20} MiB")
+        with self._lock:
+            if self._closing.is_set():
+                raise OSError("the aggregator is stopping")
+            self._store()
+            if body is not None and reading.envelopes:
+                path = self._folder / f"{time.time_ns()}.json"
+                path.write_bytes(body)
+                self._take(reading, path)
+            if reading.bad:
+                self._unstored.append(
+                    (Output([translator.gap(reading.bad, reading.problem, time.time_ns())], []), reading.bad)
+                )
+            self._heard = time.monotonic()
+            self._release()
+        return reading
+
+    def progress(self, session: str, job: bytes) -> dict[str, Any]:
+        """For a driver that is about to exit, and would take its unsent events with it."""
+        with self._lock:
+            job_id = self._translator.ids(session).derived(job) or ""
+            return {
+                "unfinished": self._translator.tasks.unfinished(job_id),
+                "quiet": time.monotonic() - self._heard,
+            }
+
+    def close(self) -> None:
+        self._closing.set()
+        # A request that waits for this very thread to commit would hold the lock for ever.
+        while not self._lock.acquire(timeout=0.05):
+            self._context.catch_up()
+        try:
+            self._release(everything=True)
+        finally:
+            self._lock.release()
+
+    def _keep_releasing(self) -> None:
+        while not self._closing.wait(0.5):
+            with self._lock, contextlib.suppress(OSError):
+                if not self._closing.is_set():
+                    self._release()
+
+    def _take(self, reading: Reading, path: Path) -> None:
+        known = self._translator.first_session
+        self._translator.take(reading)
+        self._spool.append((time.monotonic(), path))
+        if self._translator.first_session != known:
+            (self._folder / "session").write_text(self._translator.first_session)
+
+    def _release(self, everything: bool = False) -> None:
+        now = time.monotonic()
+        # A pause of this process says nothing about what Ray has yet to send.
+        elapsed, self._ticked = min(now - self._ticked, 1.0), now
+        self._unstored.append((self._translator.release(elapsed, everything), 0))
+        self._store()
+        while self._spool and (everything or now - self._spool[0][0] > _SPOOL_SECONDS):
+            self._spool.popleft()[1].unlink(missing_ok=True)
+
+    def _store(self) -> None:
+        while self._unstored:
+            (observed, inferred), lost = self._unstored[0]
+            for events, is_inferred in ((observed, False), (inferred, True)):
+                if events:
+                    self._context.submit(WRITER, list(events), inferred=is_inferred, lost=lost)
+                    events.clear()
+            self._unstored.popleft()
+
+    def _recover(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._translator = Translator((self._folder / "session").read_text())
+        recall(self._translator, self._context.snapshot())
+        for path in sorted(self._folder.glob("*.json")):
+            self._take(envelopes.read(path.read_bytes()), path)
+
+
+def recall(into: Translator, snapshot: Snapshot) -> None:
+    """All events but those of task attempts that ended long ago."""
+    import pyarrow.compute as pc
+
+    last = snapshot.last("events")
+    tasks_from = min(last - _RECALLED_ROWS, snapshot.manifest.open_from or last)
+    cursor = 0
+    while len(rows := snapshot.read_after("events", cursor, 20_000)):
+        cursor = rows["cursor"][-1].as_py()
+        wanted = pc.or_(pc.not_equal(rows["entity"], "task"), pc.greater_equal(rows["cursor"], tasks_from))
+        for event in model.events_of(rows.filter(pc.and_(wanted, pc.equal(rows["source"], WRITER.source)))):
+            into.recall(event)

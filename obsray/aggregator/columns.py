@@ -1,5 +1,6 @@
 """From journal records to rows of the store, a batch and a column at a time."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,10 +79,12 @@ def _json_or_text(value: Any) -> bytes:
 
 
 def _record_columns(table: str, runs: Sequence[Run]) -> dict[str, pa.Array]:
-    rows = [row for run in runs for row in map(msgspec.structs.astuple, run.records)]
+    cells: list[Any] = []
+    for run in runs:
+        deque(map(cells.extend, map(msgspec.structs.astuple, run.records)), maxlen=0)
     columns = {}
-    for name, values in zip(_FIELDS[table], zip(*rows, strict=True), strict=True):
-        kind = SCHEMAS[table].field(name).type
+    for index, name in enumerate(_FIELDS[table]):
+        values, kind = cells[index :: len(_FIELDS[table])], SCHEMAS[table].field(name).type
         if values[0] is None and values.count(None) == len(values):
             columns[name] = pa.nulls(len(values), kind)
         else:

@@ -1,27 +1,33 @@
 """Finding records in the bytes of a journal's segment, which may be cut short or damaged."""
 
+import contextlib
 import re
+import struct
 from zlib import crc32
 
 from obsray.telemetry.journal import FRAME
 
 # A record is a MessagePack array whose first item is a small tag.
 _RECORD_START = re.compile(rb"(?=[\x92-\x9f][\x00-\x0f]|\xdc\x00.[\x00-\x0f])", re.DOTALL)
+_TIME = re.compile(rb"(?:[\x92-\x9f]|\xdc..).\xcf(.{8})", re.DOTALL)
 
 
 def whole_records(data: bytes) -> tuple[list[bytes], int]:
     """The payloads up to the first that is absent, unfinished or damaged, and the bytes that they take."""
     payloads: list[bytes] = []
     keep, unpack, header = payloads.append, FRAME.unpack_from, FRAME.size
-    offset, last = 0, len(data) - header
-    while offset < last:
-        length, checksum = unpack(data, offset)
-        start = offset + header
-        payload = data[start : start + length]
-        if crc32(payload) != checksum or len(payload) != length or not length:
-            break
-        keep(payload)
-        offset = start + length
+    offset = 0
+    with contextlib.suppress(struct.error):
+        while True:
+            length, checksum = unpack(data, offset)
+            start = offset + header
+            payload = data[start : (end := start + length)]
+            if crc32(payload) != checksum or not payload:
+                break
+            keep(payload)
+            offset = end
+    if offset > len(data):  # A length that overshoots, on the last bytes that there are.
+        offset = len(data) - len(payloads.pop()) - header
     return payloads, offset
 
 
@@ -44,6 +50,12 @@ def count_damaged(data: bytes) -> int | None:
             return None
         offset, count = offset + FRAME.size + length, count + 1
     return count if offset == len(data) else None
+
+
+def time_of(payload: bytes) -> int:
+    """Every record's time follows its tag. 0 if it is not there."""
+    match = _TIME.match(payload)
+    return int.from_bytes(match[1]) if match else 0
 
 
 def is_blank(data: bytes) -> bool:

@@ -139,6 +139,8 @@ class Intake:
     ) -> None:
         run = Run(writer, range(first, first + len(records)), records, inferred)
         kinds = list(map(type, records))
+        if kinds and kinds.count(EventRecord) == len(kinds):
+            return self._runs["events"].append(run)
         for kind in set(kinds):
             if kind is MetricRecord:
                 updates = [(writer, record) for record in records if isinstance(record, MetricRecord)]

@@ -19,10 +19,10 @@ from obsray.telemetry.journal import HEADER
 from obsray.telemetry.records import Writer
 
 _FILE = re.compile(r"([^.]+)\.(?:writer|(\d+)\.seg)")
-_READ = 1 << 20
+_READ = 512 << 10
 _SHORT_READ = 16 << 10
 _UNWRITTEN = bytes(64)
-_POLL_BYTES = 4 << 20
+_POLL_BYTES = 3 << 20
 _KEPT_DAMAGE = 64 << 10
 _PAGE = 4096
 _PLAUSIBLE = 1 << 40
@@ -60,6 +60,8 @@ class _Tail:
         self.index = -1
         self.dead = self.sealed = False
         self.served_at = self.drained_at = 0
+        self.behind_since: int | None = None
+        """While more is waiting, the time of the last record that was read."""
         self.spent: list[Path] = []
         self._fd: int | None = None
         self._offset, self._size = HEADER.size, 0
@@ -210,8 +212,10 @@ class JournalReader:
             self._list(force=True)
         # Read everything before parsing anything, so that the writers are seen at nearly one moment.
         fetched, size = [], 0
+        # In a backlog the writer that is furthest behind sets the pace, which keeps each task's events together.
+        horizon = min((t.behind_since for t in self._tails.values() if t.behind_since is not None), default=0)
         for tail in sorted(self._tails.values(), key=lambda tail: tail.served_at):
-            if size < _POLL_BYTES and not tail.sealed:
+            if size < _POLL_BYTES and not tail.sealed and (tail.behind_since or 0) <= horizon:
                 fetched.append((tail, data := tail.fetch()))
                 size += len(data)
         chunks: list[Chunk] = []
@@ -221,7 +225,10 @@ class JournalReader:
                 continue
             tail.served_at = self._polls
             if tail.advance(data, thorough, chunks):
-                tail.drained_at = self._polls
+                tail.drained_at, tail.behind_since = self._polls, None
+            else:
+                last = next((chunk.records[-1] for chunk in reversed(chunks[before:]) if chunk.records), b"")
+                tail.behind_since = frames.time_of(last)
             if not data:
                 size += sum(sum(map(len, chunk.records)) for chunk in chunks[before:])
         self.behind = any(t.drained_at < self._polls and not t.sealed for t in self._tails.values())

@@ -74,10 +74,10 @@ class OpenTasks:
     def keys(self, keepers: Collection[str] | None = None) -> list[str]:
         return [key for key, entry in self._open.items() if keepers is None or entry.keeper in keepers]
 
-    def ownerless(self) -> list[str]:
-        if all(entry.owned for entry in self._counts):
+    def ownerless(self, before: int) -> list[str]:
+        if all(entry.owned or entry.since >= before for entry in self._counts):
             return []
-        return [key for key, entry in self._open.items() if not entry.owned]
+        return [key for key, entry in self._open.items() if not entry.owned and entry.since < before]
 
     def discard(self, keys: Iterable[str]) -> None:
         self._counts.subtract(Counter(filter(None, [self._open.pop(key, None) for key in keys])))

@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.aggregator import inference, lookup, merge, open_tasks
@@ -30,6 +29,7 @@ from obsray.telemetry.records import EventRecord, Writer
 _CLOSED_AT_ONCE = 20_000
 _TAIL_GRACE = 10.0
 """Seconds after a node's death at which its unshipped journals are reported as a gap."""
+_DOUBT_EVERY = 3.0
 _MOST_SET_ASIDE = 100
 
 
@@ -52,7 +52,7 @@ class Pipeline:
         own = Writer(hashlib.blake2b(seed, digest_size=8).hexdigest(), "aggregator", "", 0)
         self.intake = Intake(self.ledger, own, self._budget, clock)
         self._lag = 0.0
-        self._doubted_before = 0
+        self._last_doubt = (0.0, 0)
         self._recall()
 
     def commit(self, finish: bool = False) -> bool:
@@ -81,7 +81,7 @@ class Pipeline:
     def maintain(self, now: float) -> None:
         """Work for about once a second."""
         self._budget.refill(now)
-        self._drop_late_starts()
+        self._drop_late_starts(now)
         nodes = {account.writer.node_id for account in self.ledger.accounts.values()}
         for node_id in nodes if self.store.next.infers else ():
             if self.entities.node_is_gone(node_id, now, _TAIL_GRACE):
@@ -208,16 +208,19 @@ class Pipeline:
     def _write_endings(self, endings: Iterable[EventRecord | None]) -> None:
         self.intake.write([ending for ending in endings if ending is not None], inferred=True)
 
-    def _drop_late_starts(self) -> None:
-        """An attempt that seems to have no owner may have ended long before its start was read."""
+    def _drop_late_starts(self, now: float) -> None:
+        """An attempt that has had no owner for a while may have ended long before its start was read."""
+        checked_at, before = self._last_doubt
+        if now - checked_at < _DOUBT_EVERY:
+            return
         self.commit()
         snapshot = self.store.snapshot
-        if snapshot.last("events") >= self._doubted_before and (keys := self.tasks.ownerless()):
+        self._last_doubt = (now, snapshot.last("events") + 1)
+        if keys := self.tasks.ownerless(before)[:_CLOSED_AT_ONCE]:
             endings = Selection(merge.TASK_ENDINGS, strings(set(map(open_tasks.task_of, keys))))
-            rows: pa.Table = snapshot.collect("events", endings, ["entity_id", "attempt"])
+            rows = snapshot.collect("events", endings, ["entity_id", "attempt"])
             self.tasks.discard(open_tasks.attempt_keys(rows).to_pylist())
             self.uncommitted |= bool(len(rows))
-            self._doubted_before = snapshot.last("events") + 1
 
     def _set_aside(self) -> None:
         damage, self.intake.damage = self.intake.damage, []

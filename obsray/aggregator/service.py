@@ -293,7 +293,9 @@ class Service:
         try:
             return call()
         except Exception:
-            print(f"the aggregator's {name} component failed:\n{traceback.format_exc()}", file=sys.stderr)
+            print(
+                f"obsray: internal error in the {name} component:\n{traceback.format_exc()}", file=sys.stderr
+            )
             return None
 
     def _forget_own_dead(self) -> None:

@@ -44,8 +44,8 @@ class Filters(Window, kw_only=True):
     """A glob, or several."""
     entity_id: str | Collection[str] | None = None
     """Whole ids. Unlike `for_id`, this does not add a task's queue."""
-    label: str | None = None
-    reason: str | None = None
+    label: str | Collection[str] | None = None
+    reason: str | Collection[str] | None = None
 
 
 class LogFilters(Window, kw_only=True):
@@ -171,24 +171,29 @@ def _with_queue(snapshot: Snapshot, prefix: str) -> list[str]:
     return [entity_id, *(queue for queue in queues if isinstance(queue, str))]
 
 
+def _several(value: str | Collection[str]) -> list[str]:
+    """A command's argument can hold bytes that are not text, which Arrow refuses."""
+    return [text.encode(errors="replace").decode() for text in ([value] if isinstance(value, str) else value)]
+
+
 def select_events(snapshot: Snapshot, filters: Filters) -> Selection:
     check_cursor(snapshot, "events", filters.after)
     names = set(snapshot.names)
     if filters.entity is not None:
         names = {name for name in names if name.partition(".")[0] == filters.entity}
     if filters.name is not None:
-        globs = [filters.name] if isinstance(filters.name, str) else filters.name
+        globs = _several(filters.name)
         names = {name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
     tests, ids = _common_tests(snapshot, filters), None
     if filters.entity_id is not None:
-        ids = {filters.entity_id} if isinstance(filters.entity_id, str) else set(filters.entity_id)
+        ids = set(_several(filters.entity_id))
     if filters.for_id is not None:
         related = set(_with_queue(snapshot, filters.for_id))
         ids = related if ids is None else ids & related
     if filters.label is not None:
-        tests.append(one_of("label", [filters.label]))
+        tests.append(one_of("label", _several(filters.label)))
     if filters.reason is not None:
-        tests.append(one_of("reason", [filters.reason.upper()]))
+        tests.append(one_of("reason", [reason.upper() for reason in _several(filters.reason)]))
     return Selection(names, None if ids is None else strings(ids), tests=tests, **_bounds(filters))
 
 
@@ -199,7 +204,8 @@ def select_logs(snapshot: Snapshot, filters: LogFilters) -> Selection:
         entity_id = unique(filters.for_id, ids_starting(snapshot, filters.for_id))
         tests.append(starts_with(_LOG_SUBJECTS, [entity_id] if entity_id else spellings(filters.for_id)))
     if filters.stream is not None:
-        tests.append(one_of("stream", [filters.stream]))
-    if (text := filters.contains) is not None:
+        tests.append(one_of("stream", _several(filters.stream)))
+    if filters.contains is not None:
+        (text,) = _several(filters.contains)
         tests.append(Test(["body"], lambda rows: pc.match_substring(rows["body"], text)))
     return Selection(tests=tests, **_bounds(filters))

@@ -1,5 +1,7 @@
 """The columns of the three tables. `docs/history.md` describes them for users."""
 
+import functools
+
 import pyarrow as pa
 
 _TYPES = {
@@ -43,5 +45,6 @@ def dated(schema: pa.Schema) -> pa.Schema:
     return pa.schema([field.with_type(TIMESTAMP) if field.name in TIMES else field for field in schema])
 
 
+@functools.cache
 def empty(table: str) -> pa.Table:
     return SCHEMAS[table].empty_table()

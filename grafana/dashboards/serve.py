@@ -3,6 +3,7 @@ from grafana.kit import Dashboard, Logs, Row, Series, Stat, Traces, quantiles
 APP = 'application=~"$application"'
 WHO = f'{APP}, deployment=~"$deployment"'
 HTTP = "http_server_request_duration_seconds"
+FAILURES = "obsray_serve_replica_failures_total"
 REPLICA = "obsray_serve_request_duration_seconds"
 
 
@@ -10,8 +11,8 @@ def rate(metric: str, by: str = "") -> str:
     return f"sum{f' by ({by})' if by else ''} (rate({metric}[$__rate_interval]))"
 
 
-def by_deployment(metric: str) -> str:
-    return f"sum by (deployment) ({metric}{{{WHO}}})"
+def by_deployment(metric: str, *more: str) -> str:
+    return f"sum by ({', '.join(['deployment', *more])}) ({metric}{{{WHO}}})"
 
 
 DASHBOARD = Dashboard(
@@ -130,7 +131,7 @@ DASHBOARD = Dashboard(
                     "Replicas",
                     {
                         "{{deployment}} target": by_deployment("obsray_serve_target_replicas"),
-                        "{{deployment}} {{state}}": f"sum by (deployment, state) (obsray_serve_replicas{{{WHO}}})",
+                        "{{deployment}} {{state}}": by_deployment("obsray_serve_replicas", "state"),
                     },
                     unit="short",
                     doc="The target, and the replicas in each state.",
@@ -139,7 +140,7 @@ DASHBOARD = Dashboard(
                     "Replica failures",
                     {
                         "{{deployment}}": (
-                            f"sum by (deployment) (increase(obsray_serve_replica_failures_total{{{WHO}}}[$__rate_interval]))"
+                            f"sum by (deployment) (increase({FAILURES}{{{WHO}}}[$__rate_interval]))"
                         )
                     },
                     unit="short",

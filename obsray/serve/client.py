@@ -57,7 +57,7 @@ def start(http: HTTPOptions | None) -> None:
         raise RayServeException(f"{fault} Choose another with serve.start(http_options={{'port': ...}}).")
     if http is not None and http != settings.http:
         warnings.warn(
-            "Serve is already running with other HTTP options, which stay. Shut it down to change them.",
+            "Serve is already running with other HTTP options. They stay until it is shut down.",
             stacklevel=3,
         )
 
@@ -88,7 +88,7 @@ def deploy(builds: Sequence[Build], exclusive: bool = False) -> None:
 
 
 def wait_until_running(name: str) -> None:
-    """There is no time limit, since a model may take long to load or a node to arrive. The reason is printed."""
+    """No time limit: a model may take long to load, or a node to arrive. The reason is printed."""
     began, known = time.monotonic(), None
     while (found := ask("follow", name, known)) is not None:
         state, message = found

@@ -23,7 +23,7 @@ class LoadMeter:
         end = self._opened + self._period
         if now > end:
             self._close(end)
-            self._close(now)
+            self._close(now - (now - end) % self._period)
         self._area += self._level * (now - self._changed)
         self._changed, self._level = now, level
 

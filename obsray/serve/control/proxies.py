@@ -54,7 +54,8 @@ class Proxy:
     def url(self) -> str:
         http = self._owner.settings.http
         host = self.node.host if http.host in ("0.0.0.0", "::") else http.host or ""
-        return f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{self._port}"
+        scheme = "https" if http.ssl_certfile else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
 
     async def _live(self) -> None:
         backoff = 0.1

@@ -1,4 +1,4 @@
-"""How long the autoscaler's planner takes for 10,000 demands on 1,000 nodes: python -m benchmarks.autoscaler"""
+"""The planner's time for 10,000 demands on 1,000 nodes: python -m benchmarks.autoscaler"""
 
 import argparse
 import random

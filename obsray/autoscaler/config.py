@@ -272,7 +272,7 @@ def _resources(value: Value) -> dict[str, float]:
 
 
 def _labels(value: Value) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for key, text in value.mapping().items():
         given = {key: text.required().text()}
         try:

@@ -37,7 +37,7 @@ class Value:
         return ClusterFileError(f"{self._path}, line {self._line}: {self._key or 'the file'} {problem}")
 
     def _wrong(self, wanted: str) -> ClusterFileError:
-        kinds = {dict: "a mapping", list: "a list"}
+        kinds: dict[type, str] = {dict: "a mapping", list: "a list"}
         return self.error(f"must be {wanted}, not {kinds.get(type(self._content)) or repr(self._written)}")
 
     def child(self, name: str, line: int) -> "Value":
@@ -120,13 +120,22 @@ def parse(text: str, path: str) -> Value:
         return _Converter(loader).convert(node, top, 0)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " YAML is indented with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise ClusterFileError(f"{path}, line {line}: {error.problem}.{hint}") from None
+        raise ClusterFileError(f"{path}, line {line}: {error.problem}.{_hint(text, line)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ClusterFileError(f"{path}, line {line}: {error.reason}") from None
     except RecursionError:
         raise top.error("is nested too deeply") from None
+
+
+def _hint(text: str, line: int) -> str:
+    """Names what the eye cannot see, at that line or the one before."""
+    lines = text.split("\n")
+    for number in range(max(1, line - 1), min(line, len(lines)) + 1):
+        for character, name in (("\t", "tab"), ("\xa0", "no-break space")):
+            if character in lines[number - 1]:
+                return f" Line {number} has a {name}; YAML needs plain spaces."
+    return ""
 
 
 class _Converter:

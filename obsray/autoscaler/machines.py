@@ -28,7 +28,7 @@ class Machine(msgspec.Struct, frozen=True):
 
 
 class Provider(Protocol):
-    """Its machines outlive the autoscaler's process. `launch` and `terminate` are called on several threads."""
+    """Its machines outlive the autoscaler's process. Several threads call `launch` and `terminate`."""
 
     def machines(self) -> list[Machine]:
         """Every machine that was launched and not yet terminated, ended ones too."""

@@ -71,7 +71,7 @@ class Monitor:
             "max_workers": config.max_workers,
             "node_types": kinds,
         }
-        message = f"cluster {config.name} has up to {config.max_workers} workers from the {config.provider.type} provider"
+        message = f"{config.name} has up to {config.max_workers} workers ({config.provider.type})"
         self._write(Report("autoscaler.running", message, {**attributes, "reread": reread}))
         for name in kinds:
             for outcome in ("joined", "failed"):

@@ -30,10 +30,11 @@ class Report(msgspec.Struct, frozen=True):
 
 def scaled_up(kind: NodeType, machine_ids: list[str], causes: Sequence[Demand]) -> Report:
     demands = demand.combined(causes)
+    named = _first([demand.describe(each) for each in demands], ", ")
     nodes = "1 node" if len(machine_ids) == 1 else f"{len(machine_ids)} nodes"
     return Report(
         "autoscaler.scaled_up",
-        f"launching {nodes} of type {kind.name} for {_first([demand.describe(each) for each in demands], ', ')}",
+        f"launching {nodes} of type {kind.name} for {named}",
         {
             "node_type": kind.name,
             "count": len(machine_ids),
@@ -115,8 +116,9 @@ def _obstacle(entry: Blocked, config: ClusterConfig, failures: Mapping[str, str]
     if entry.reason == "BACKING_OFF":
         kind = next(kind for kind in entry.kinds if kind in failures)
         return f"launches of type {kind} fail and are tried again after a pause ({failures[kind]})"
+    names = ", ".join(config.workers) or "it has none"
     return {
-        "NO_NODE_TYPE": f"no worker type of the cluster file could hold it ({', '.join(config.workers) or 'none'})",
+        "NO_NODE_TYPE": f"no worker type of the cluster file could hold it ({names})",
         "GPU_NODES_ONLY": "only a GPU node could be added, and it needs no GPU",
         "UPSCALING_SPEED": "upscaling_speed allows no more launches until some have joined",
     }[entry.reason]

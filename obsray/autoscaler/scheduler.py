@@ -222,10 +222,10 @@ class _Planner:
         return Bin(name, kind.resources, kind.labels)
 
     def _obstacle(self, kind: Kind) -> str | None:
-        if self._counts[kind.name] >= kind.max_workers or self._counts.total() >= self._limits.max_workers:
-            return "MAX_WORKERS"
         if kind.name in self._backing_off:
             return "BACKING_OFF"
+        if self._counts[kind.name] >= kind.max_workers or self._counts.total() >= self._limits.max_workers:
+            return "MAX_WORKERS"
         return "UPSCALING_SPEED" if len(self.opened) >= self.may_launch else None
 
     def _choose(self, demand: Demand, later: Sequence[Demand], *, elsewhere: bool = True) -> Kind | Blocked:

@@ -20,7 +20,8 @@ def request_resources(
 ) -> None:
     """Keep the cluster large enough for this, counting what it already has, busy or not.
 
-    Each call replaces the last, from whichever job; one without arguments withdraws it. `max_workers` still holds.
+    Each call replaces the last, from whichever job; one without arguments withdraws it.
+    `max_workers` still holds.
     """
     from obsray.experimental import internal_kv
 

@@ -57,7 +57,7 @@ class Endpoint:
                 )
                 if not (cut_off and repeatable and attempt < _ATTEMPTS):
                     raise ConnectionError(
-                        f"Failed to connect to obsray at {self.url}: {cause}. Check the address, and that the head runs."
+                        f"Failed to connect to obsray at {self.url}: {cause}. Is the head running there?"
                     ) from None
             time.sleep(0.2 * attempt)
             attempt += 1

@@ -132,11 +132,12 @@ class JobManager:
         env.pop("excludes", None)
         for uri in filter(None, [env.get("working_dir"), *env.get("py_modules", ())]):
             if not spec.is_uri(uri):
-                raise ValueError(
-                    f"runtime_env names the local path {uri}. Upload it, as the clients do, or give a URI."
-                )
+                raise ValueError(f"runtime_env names the local path {uri}. Upload it, or give a URI.")
             if uri.startswith("gcs://"):
                 self._packages.manifest(uri.removeprefix("gcs://"))
+        for resource, field in {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}.items():
+            if resource in (request.entrypoint_resources or ()):
+                raise ValueError(f"entrypoint_resources cannot hold {resource}: use entrypoint_{field}")
         labels.check(request.entrypoint_label_selector or {}, selector=True)
         sizes = {
             "entrypoint": request.entrypoint.encode(),
@@ -158,8 +159,12 @@ class JobManager:
             submission.move(state, JobStatus.PENDING, "The job was submitted.", entrypoint=entrypoint)
             runner = subprocess.Popen(
                 [sys.executable, "-P", "-m", "obsray.jobs.runner", str(folder)],
-                stdin=subprocess.PIPE, stdout=errors, stderr=errors, pass_fds=[lock.fileno()], start_new_session=True,
-            )  # fmt: skip
+                stdin=subprocess.PIPE,
+                stdout=errors,
+                stderr=errors,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
         assert runner.stdin is not None
         with contextlib.suppress(OSError), runner.stdin:
             runner.stdin.write(msgspec.json.encode(self._config))

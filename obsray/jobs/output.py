@@ -44,7 +44,7 @@ class OutputWriter:
 
 
 def read(folder: Path, offset: int, limit: int, *, final: bool) -> tuple[str, int]:
-    """Up to `limit` bytes as text, and the next offset. Unless `final`, half a character is left for later."""
+    """Up to `limit` bytes as text, and the next offset. Unless `final`, half a character has to wait."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     pieces = []
     for start, path in _segments(folder):

@@ -63,15 +63,21 @@ class Submission:
     def move(
         self, state: State, status: JobStatus, message: str, reason: str | None = None, **more: Any
     ) -> None:
-        """The one way that a job's status changes. Its event is written before anyone can see the change."""
+        """The one way that a status changes. The event is written before the change can be seen."""
         state.status, state.message = status, message
         attributes = {"type": "submission", "submission_id": state.submission_id, **more}
         if state.exit_code is not None:
             attributes["exit_code"] = state.exit_code
         recorder.record(
-            f"job.{status.lower()}", state.entity_id, label=state.submission_id, reason=reason, message=message,
-            attributes=attributes, job_id=state.entity_id, node_id=state.node_id,
-        )  # fmt: skip
+            f"job.{status.lower()}",
+            state.entity_id,
+            label=state.submission_id,
+            reason=reason,
+            message=message,
+            attributes=attributes,
+            job_id=state.entity_id,
+            node_id=state.node_id,
+        )
         if status.is_terminal():
             state.ended = time.time_ns()
             metrics.instrument("obsray_job_submissions_total").add(1, {"state": str(status)})

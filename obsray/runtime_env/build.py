@@ -116,7 +116,7 @@ class Build:
         metrics.instrument("obsray_runtime_env_build_seconds").observe(seconds, {"state": state.upper()})
         attributes = {"obsray.entity_id": self._id, "obsray.label": self._label}
         spans.record_span(
-            "runtime_env.build", self._started, attributes=attributes, error=error and str(error)
+            "runtime_env.build", self._started, attributes=attributes, error=str(error) if error else None
         )
 
     def _record(self, name: str, message: str, reason: str | None = None) -> None:

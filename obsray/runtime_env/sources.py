@@ -58,7 +58,7 @@ class Source:
                 largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
                 names = ", ".join(f"{p.relative_to(self._root)} ({sizes[p]:,} bytes)" for p in largest)
                 raise ValueError(
-                    f"{self._where}: {self._path} holds more than {limit:,} bytes ({PACKAGE_LIMIT.variable}). "
+                    f"{self._where}: {self._path} is more than {limit:,} bytes ({PACKAGE_LIMIT.variable}). "
                     f"Leave files out with `excludes` or .gitignore. The largest so far: {names}."
                 )
         return list(sizes)

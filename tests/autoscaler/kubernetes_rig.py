@@ -43,17 +43,29 @@ class ApiServer:
         (folder / "signing.key").write_bytes(ec.generate_private_key(ec.SECP256R1()).private_bytes(*formats))
         (folder / "tokens.csv").write_text(f'{ADMIN},admin,1,"system:masters"\n')
         self._run(
-            "etcd", f"--data-dir={folder}/etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}",
-            f"--listen-peer-urls={peer}", "--unsafe-no-fsync",
-        )  # fmt: skip
+            "etcd",
+            f"--data-dir={folder}/etcd",
+            f"--listen-client-urls={etcd}",
+            f"--advertise-client-urls={etcd}",
+            f"--listen-peer-urls={peer}",
+            "--unsafe-no-fsync",
+        )
         self._run(
-            "kube-apiserver", f"--etcd-servers={etcd}", f"--cert-dir={folder}", "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1", f"--secure-port={self.url.rpartition(':')[2]}",
-            "--endpoint-reconciler-type=none", "--authorization-mode=RBAC", f"--token-auth-file={folder}/tokens.csv",
-            f"--service-account-key-file={folder}/signing.key", f"--service-account-signing-key-file={folder}/signing.key",
-            "--service-account-issuer=https://127.0.0.1", "--service-cluster-ip-range=10.96.0.0/24",
+            "kube-apiserver",
+            f"--etcd-servers={etcd}",
+            f"--cert-dir={folder}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            f"--secure-port={self.url.rpartition(':')[2]}",
+            "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
+            f"--token-auth-file={folder}/tokens.csv",
+            f"--service-account-key-file={folder}/signing.key",
+            f"--service-account-signing-key-file={folder}/signing.key",
+            "--service-account-issuer=https://127.0.0.1",
+            "--service-cluster-ip-range=10.96.0.0/24",
             "--enable-priority-and-fairness=false",
-        )  # fmt: skip
+        )
         wait_until(self._is_ready, 150, "the API server")
         # The controller manager would make this account.
         self.call(
@@ -109,7 +121,7 @@ class ApiServer:
 
 
 class Kubelet:
-    """It is the scheduler too. Each pod has a loopback address, a home, and its own account's credentials alone."""
+    """It is the scheduler too. Each pod has a loopback address, a home, and only its own credentials."""
 
     def __init__(self, api, folder):
         self._api = api

@@ -77,7 +77,8 @@ def test_the_file_is_read_with_its_defaults():
         ),
         ("cluster_name: demo", "cluster_name: ../up", "line 1: cluster_name must be up to 40 letters"),
         ("cluster_name: demo\n", "", "cluster_name is missing"),
-        ("  type: local", "\ttype: local", "line 3: found character '\\t'"),
+        ("  type: local", "\ttype: local", "Line 3 has a tab"),
+        ("name: demo", "name:\xa0demo", "Line 1 has a no-break space"),
         ("max_workers: 8", "docker: {image: x}", "line 4: docker is not supported"),
         ("max_workers: 8", "setup_commands: [make]", "line 4: setup_commands is only for the ssh provider"),
         (
@@ -130,7 +131,7 @@ def test_rays_file_for_a_list_of_machines_uses_ssh():
         worker_setup_commands: [nvidia-smi]
         head_start_ray_commands:
           - ray stop
-          - ulimit -c unlimited && ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+          - ulimit -c unlimited && ray start --head --port=6379 --autoscaling-config=~/bootstrap.yaml
         worker_start_ray_commands: [ray stop, "ray start --address=$RAY_HEAD_IP:6379"]
     """)
     worker = cluster.workers["worker"]

@@ -67,7 +67,8 @@ def test_a_burst_scales_up_from_zero_finishes_and_drains_back_to_zero(history, t
 def test_why_says_when_the_limit_is_reached_or_no_type_fits(driver):
     group = placement_group([{"CPU": 1}] * 2, "STRICT_SPREAD")
     obsray.get(group.ready(), timeout=90)
-    assert "Raise max_workers" in why_says(waiting := nothing.remote(), "max_workers is reached").advice
+    waiting = nothing.remote()
+    assert "Raise max_workers" in why_says(waiting, "max_workers is reached").advice
     why_says(
         huge := nothing.options(num_cpus=64).remote(), "no worker type of the cluster file could hold it"
     )

@@ -48,7 +48,8 @@ def sshd(tmp_path):
 
     wait_until(listens)
     options = f"[UserKnownHostsFile={tmp_path}/known, IdentityAgent=none]"
-    yield f"{{ssh_user: {getpass.getuser()}, ssh_private_key: {tmp_path}/user, ssh_port: {port}, ssh_options: {options}}}"
+    user = f"ssh_user: {getpass.getuser()}, ssh_private_key: {tmp_path}/user"
+    yield f"{{{user}, ssh_port: {port}, ssh_options: {options}}}"
     server.terminate()
     server.wait()
 
@@ -63,7 +64,10 @@ setup_commands:
 head_node_type: head
 available_node_types:
   head: {{resources: {{CPU: 0}}}}
-  box: {{resources: {{CPU: 1, "it's $odd": 1}}, max_workers: 1, worker_setup_commands: [export ROLE='a worker']}}
+  box:
+    resources: {{CPU: 1, "it's $odd": 1}}
+    max_workers: 1
+    worker_setup_commands: [export ROLE='a worker']
 {more}""")
     return folder / "cluster.yaml"
 

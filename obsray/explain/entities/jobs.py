@@ -8,8 +8,8 @@ from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding, Note, Section
 
 _ADVICE = {
-    "MAX_WORKERS": "Raise max_workers in the cluster file and run `obsray up` again, or wait for running work to end.",
-    "NO_NODE_TYPE": "Add a node type that can hold it to the cluster file and run `obsray up` again, or ask for less.",
+    "MAX_WORKERS": "Raise max_workers in the cluster file and run `obsray up` again, or wait.",
+    "NO_NODE_TYPE": "Add a node type that can hold it to the cluster file, or ask for less.",
     "GPU_NODES_ONLY": "Add a node type without GPUs to the cluster file, or wait for running work to end.",
     "BACKING_OFF": "Fix what makes the launches fail; `obsray why autoscaler` lists them.",
     "UPSCALING_SPEED": "Wait for the launching nodes, or raise upscaling_speed.",
@@ -34,7 +34,7 @@ def runtime_env(record: Record, evidence: Evidence) -> Finding:
         last = rest.rpartition("\n")[2].strip()
         return Finding(
             wording.paragraph(f"{title} could not be built{where}.", wording.sentence(f"{first} {last}")),
-            advice="Correct the runtime_env, or what the node needs to build it. The next task that uses it tries again.",
+            advice="Correct the runtime_env, or what the node needs for it. The next use tries again.",
             sections=endings.text_section("The installer's last lines", rest),
         )
     what = (

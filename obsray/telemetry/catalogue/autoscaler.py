@@ -40,7 +40,7 @@ EVENTS = (
     }),
     EventSpec("autoscaler.unblocked", None, "info", "No demand is blocked any more."),
     EventSpec("autoscaler.provider_failed", None, "error", "The provider cannot list or end its machines."),
-    EventSpec("autoscaler.file_rejected", None, "error", "A changed cluster file is wrong; the last one holds."),
+    EventSpec("autoscaler.file_rejected", None, "error", "A changed cluster file cannot be used."),
     EventSpec("autoscaler.stopped", "STOPPED", "info", "Its cluster ended.", final=True),
 )  # fmt: skip
 

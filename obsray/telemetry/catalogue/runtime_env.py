@@ -27,7 +27,7 @@ METRICS = (
         "obsray_runtime_env_build_seconds", "histogram", "s", "Time to build an environment on a node.",
         ("state",), buckets=(0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600),
     ),
-    MetricSpec("obsray_runtime_env_evicted_bytes_total", "counter", "By", "Bytes removed from nodes' caches."),
+    MetricSpec("obsray_runtime_env_evicted_bytes_total", "counter", "By", "Bytes evicted from caches."),
 )  # fmt: skip
 
 CACHE_LIMIT = Setting("RUNTIME_ENV_CACHE", "10GiB", size, "Disk for a node's built environments.")

@@ -36,9 +36,7 @@ def up(config: ClusterConfig, say: Callable[[str], None], wait: bool) -> str:
         say(f"Replacing the head, which has ended. {machine_of(head).note}".strip())
         _remove_pods(api, config)
     if api.create(manifests.head_pod(config)) is None:
-        say(
-            "The head is already there. Its autoscaler follows this file once Kubernetes has updated the Secret."
-        )
+        say("The head is already there. It follows this file once Kubernetes has updated its Secret.")
     if wait:
         _wait_until_ready(api, config, say)
     kubectl = f"kubectl --namespace {config.provider.namespace}"

@@ -34,11 +34,12 @@ def worker_selector(config: ClusterConfig) -> str:
 def supporting_objects(config: ClusterConfig, token: str) -> list[Object]:
     """What the head's pod needs. Its account may manage pods in this namespace, and do nothing else."""
     name, rbac = head_name(config), "rbac.authorization.k8s.io"
-    data = {"token": token, "cluster.yaml": config.text}
+    texts = {"token": token, "cluster.yaml": config.text}
+    data = {key: base64.b64encode(text.encode()).decode() for key, text in texts.items()}
     ports = [{"name": name, "port": port} for name, port in _ports(config).items()]
     selector = {CLUSTER_LABEL: config.name, ROLE_LABEL: "head"}
     return [
-        _object(config, "v1", "Secret", data={key: base64.b64encode(text.encode()).decode() for key, text in data.items()}),
+        _object(config, "v1", "Secret", data=data),
         _object(config, "v1", "ServiceAccount"),
         _object(
             config, f"{rbac}/v1", "Role",

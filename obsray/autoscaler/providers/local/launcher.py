@@ -27,7 +27,9 @@ def up(config: ClusterConfig, say: Callable[[str], None], wait: bool) -> str:
         copy.with_suffix(".new").write_text(config.text, "utf-8")
         copy.with_suffix(".new").replace(copy)
         if head := _head(config):
-            return f"Cluster {config.name} is already running at {head.head.address}. Its autoscaler now follows this file."
+            return (
+                f"Cluster {config.name} is already running at {head.head.address}, and now follows this file."
+            )
         try:
             node = launch.start_node(_head_options(config))
         except launch.NodeStartError as error:

@@ -32,7 +32,7 @@ def up(config: ClusterConfig, say: Callable[[str], None], wait: bool) -> str:
     for target, local in config.file_mounts.items():
         say(f"Copying {local} to {host}:{target}")
         remote.copy(host, local, target, config.mount_excludes)
-    check = f"if {shell.obsray('status >/dev/null 2>&1')}; then echo {_RUNNING}; fi"
+    check = shell.if_running(f"echo {_RUNNING}")
     if _RUNNING in remote.run(host, f"{prelude}\n{shell.write_files(files)}\n{check}"):
         return f"Cluster {config.name} is already running on {host}. Its autoscaler now follows this file."
     say(f"Starting the head on {host}")
@@ -69,7 +69,8 @@ def down(config: ClusterConfig, say: Callable[[str], None]) -> str:
             say(f"A worker was not reached: {problem}")
     if failure:
         raise ProviderError(failure)
-    return f"Cluster {config.name} is down. Its history stays in {shell.home_on(config, config.provider.head_ip)}."
+    home = shell.home_on(config, config.provider.head_ip)
+    return f"Cluster {config.name} is down. Its history stays on the head, in {home}."
 
 
 def _prelude(config: ClusterConfig, host: str) -> str:

@@ -112,31 +112,35 @@ def prelude(home: str) -> str:
 
 def write_files(files: Mapping[str, bytes]) -> str:
     """Private files in `OBSRAY_HOME`, each replaced in one step."""
+    encoded = {name: base64.b64encode(content).decode() for name, content in files.items()}
     return "\n".join(
-        f'(umask 077; cd "$OBSRAY_HOME"; printf %s {base64.b64encode(content).decode()} | base64 -d >.{name}; '
-        f"mv .{name} {name})"
-        for name, content in files.items()
+        f'(umask 077; cd "$OBSRAY_HOME"; printf %s {text} | base64 -d >.{name}; mv .{name} {name})'
+        for name, text in encoded.items()
     )
 
 
-def obsray(arguments: str) -> str:
-    """Run the `obsray` that started this home's node, if one did, without repeating the setup commands."""
-    return f'{{ [ -x "$OBSRAY_HOME/obsray" ] && "$OBSRAY_HOME/obsray" {arguments}; }}'
+def if_running(command: str) -> str:
+    """The link is to the `obsray` that started the node, so the setup commands need not run again."""
+    return f'if "$OBSRAY_HOME/obsray" status >/dev/null 2>&1; then {command}; fi'
 
 
 def start(setup_commands: Sequence[str], token: str, options: str) -> str:
-    """Setup commands share the node's shell, so that they can activate an environment or export a variable."""
+    """Setup commands share the node's shell, so they can activate an environment or export a variable."""
     lines = [
-        f"eval {shlex.quote(command)} || {{ echo {shlex.quote(f'This setup command failed: {command}')}; exit 1; }}"
-        for command in setup_commands
-    ]
-    return "\n".join([
-        *lines,
-        'found=$(command -v obsray) || { echo "obsray is not on the PATH; install it in setup_commands"; exit 1; }',
+        *(
+            _or_say(f"eval {shlex.quote(each)}", f"This setup command failed: {each}")
+            for each in setup_commands
+        ),
+        _or_say("found=$(command -v obsray)", "obsray is not on the PATH. Install it in setup_commands."),
         'ln -sf "$found" "$OBSRAY_HOME/obsray"',
         stop(),
         f"OBSRAY_TOKEN={shlex.quote(token)} obsray start {options}",
-    ])  # fmt: skip
+    ]
+    return "\n".join(lines)
+
+
+def _or_say(command: str, complaint: str) -> str:
+    return f"{command} || {{ echo {shlex.quote(complaint)}; exit 1; }}"
 
 
 def stop() -> str:

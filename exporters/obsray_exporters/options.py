@@ -1,6 +1,5 @@
 """Options in a sink's URL."""
 
-from collections.abc import Collection
 from typing import cast
 from urllib.parse import parse_qsl
 
@@ -16,12 +15,12 @@ def parse(text: str, **defaults: str) -> dict[str, str]:
     return defaults | given
 
 
-def signals(text: str) -> Collection[Signal]:
+def signals(text: str) -> tuple[Signal, ...]:
     """From `events+logs`, whose `+` has become a space. A comma would end the URL."""
     names = text.split()
     if not names or not set(names) <= set(_STORED):
         raise ValueError(f"signals must be some of {'+'.join(_STORED)}")
-    return cast(list[Signal], names)
+    return cast(tuple[Signal, ...], tuple(dict.fromkeys(names)))
 
 
 def number(name: str, text: str) -> int:

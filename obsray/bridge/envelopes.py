@@ -3,7 +3,9 @@
 Only the fields that are used are declared. Runtime environments, which can hold secrets, are never read.
 """
 
+import json
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
@@ -14,7 +16,8 @@ MAX_BODY = 64 << 20
 Id = Annotated[bytes, msgspec.Meta(max_length=64)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 Name = Annotated[str, msgspec.Meta(max_length=100_000)]
-Amounts = Annotated[dict[Name, float], msgspec.Meta(max_length=10_000)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
+Amounts = Annotated[dict[Name, Amount], msgspec.Meta(max_length=10_000)]
 Labels = Annotated[dict[Name, Name], msgspec.Meta(max_length=10_000)]
 
 _TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.ASCII)
@@ -170,7 +173,7 @@ _IDENTITY = {
 _KINDS = {f"{kind}_{part}_EVENT".upper(): kind for kind in _IDENTITY for part in ("definition", "lifecycle")}
 _KINDS |= {"ACTOR_TASK_DEFINITION_EVENT": "task", "OBSRAY_USER_EVENT": "user"}
 _KEYS = {name: _camel(name) for name in _KINDS}
-_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 
 
 def identity(kind: str, payload: Payload) -> bytes | str:
@@ -182,7 +185,7 @@ def read(body: bytes) -> Reading:
     """One request's body, or one line of a saved export. Never raises: a bad event spoils no other."""
     reading = Reading()
     try:
-        items: list[Any] = [body] if body.lstrip()[:1] == b"{" else _split(body)
+        items = _split(body)
     except _UNREADABLE as error:
         reading.refuse(f"not a JSON array of events: {error}")
         return reading
@@ -197,6 +200,19 @@ def read(body: bytes) -> Reading:
     return reading
 
 
+def _split(body: bytes) -> Sequence[Any]:
+    if body.lstrip()[:1] == b"{":
+        return [body]
+    try:
+        return _ARRAY.decode(body)
+    except msgspec.DecodeError:
+        # A bare NaN or half a surrogate pair is the fault of one event, and this parser gets past it.
+        items = json.loads(body.decode(errors="replace"))
+        if not isinstance(items, list):
+            raise
+        return [json.dumps(item) for item in items]
+
+
 def _envelope(value: Any) -> Envelope | None:
     if isinstance(value, dict) and "event_type" in value:
         value = _in_camel_case(value)
@@ -205,7 +221,7 @@ def _envelope(value: Any) -> Envelope | None:
     if kind is None:
         return None
     content = value.get(_KEYS[header.event_type])
-    payload: Payload | UserEvent
+    payload: Any
     try:
         payload = msgspec.convert(
             content, UserEvent if kind == "user" else Payload, strict=False, dec_hook=_time

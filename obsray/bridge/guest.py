@@ -25,6 +25,8 @@ _FLUSH = 1.5
 """Seconds in which each of Ray's processes has sent what it holds."""
 _LONGEST_WAIT = 15.0
 
+_driver: int | None = None
+
 
 def activate() -> None:
     events = ModuleType("obsray.events")
@@ -43,12 +45,14 @@ def _reads_history(name: str) -> Any:
 def _init(real: Any) -> Any:
     @functools.wraps(real)
     def init(address: str | None = None, **options: Any) -> Any:
+        global _driver
         if (address or os.environ.get("RAY_ADDRESS", "local")) != "local":
             # Workers of a cluster that was already running do not have this folder on their path.
             env = dict(options.get("runtime_env") or {})
             env["py_modules"] = [*env.get("py_modules", ()), os.path.dirname(__file__)]
             options["runtime_env"] = env
         context = real(address, **options)
+        _driver = os.getpid()
         # Handlers run last first, and Ray's own ends the job.
         atexit.unregister(_see_off)
         atexit.register(_see_off)
@@ -70,12 +74,9 @@ def _see_off() -> None:
     """Ray drops the last second of events when a driver exits, and never says how the driver ended."""
     import ray
 
-    if (
-        not ray.is_initialized()
-        or _URL_VARIABLE not in os.environ
-        or (context := ray.get_runtime_context()).get_task_id()
-    ):
+    if _driver != os.getpid() or not ray.is_initialized() or _URL_VARIABLE not in os.environ:
         return
+    context = ray.get_runtime_context()
     with contextlib.suppress(OSError, ValueError):
         query = urllib.parse.urlencode({"job": context.get_job_id(), "session": _session()})
         deadline = time.monotonic() + _LONGEST_WAIT
@@ -105,8 +106,8 @@ def emit(name: str, /, severity: str = "info", message: str | None = None, **att
         return
     context = ray.get_runtime_context()
     ids = {
-        "taskId": context.get_task_id(), "jobId": context.get_job_id(), "nodeId": context.get_node_id(),
-        "workerId": context.get_worker_id(),
+        "taskId": None if _driver == os.getpid() else context.get_task_id(), "jobId": context.get_job_id(),
+        "nodeId": context.get_node_id(), "workerId": context.get_worker_id(),
     }  # fmt: skip
     event = {
         "name": f"user.{name.removeprefix('user.')}",

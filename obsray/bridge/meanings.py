@@ -150,6 +150,6 @@ def _objection(details: Mapping[str, Any], node: Node) -> str | None:
             return f"too little {name}" if total else f"no {name}"
     for key, wanted in (details.get("label_selector") or {}).items():
         values = wanted.removeprefix("!").removeprefix("in(").removesuffix(")").split(",")
-        if (node.labels.get(key) in map(str.strip, values)) == wanted.startswith("!"):
+        if (node.labels.get(key) in [value.strip() for value in values]) == wanted.startswith("!"):
             return f"label {key}"
     return None

@@ -40,6 +40,7 @@ def on_ray(python: str, arguments: Sequence[str]) -> int:
         package.mkdir()
         for name in ("alias.py", "guest.py"):
             shutil.copy(_HERE / name, package)
+        shutil.copy(_HERE / "guest_site.py", Path(folder, "sitecustomize.py"))
         (package / "__init__.py").write_text("from . import guest\n\nguest.activate()\n")
         program = subprocess.Popen(
             [python, *arguments], env=os.environ | variables | _first_on_path(Path(folder))

@@ -172,9 +172,8 @@ class Tasks:
             and "running" not in attempt.written
             and (overdue or (defined and attempt.worker_id))
         ):
-            self._add(
-                attempt, "running", times["started"], "task.running", attempt.node_id, attempt.worker_id
-            )
+            where = {"node_id": attempt.node_id, "worker_id": attempt.worker_id}
+            self._add(attempt, "running", times["started"], "task.running", **where)
         if "ended" in attempt.written:
             return
         if attempt.ending is not None:
@@ -210,14 +209,11 @@ class Tasks:
             time = max(times.values())
             self._add(attempt, why.reason, time, "task.waiting", **why._asdict())
 
-    def _add(
-        self, attempt: Attempt, mark: str, time: int, name: str, *where: str | None, **fields: Any
-    ) -> None:
+    def _add(self, attempt: Attempt, mark: str, time: int, name: str, **fields: Any) -> None:
         attempt.written += (mark,)
-        event = EventRecord(
-            time, name, attempt.task_id, attempt.label, attempt.number, attempt.job_id, *where, **fields
-        )  # type: ignore[arg-type]
-        self._observed.append(event)
+        self._observed.append(
+            EventRecord(time, name, attempt.task_id, attempt.label, attempt.number, attempt.job_id, **fields)
+        )
 
     def _close(self, attempt: Attempt, mark: str) -> None:
         key = attempt.task_id, attempt.number

@@ -1,6 +1,6 @@
 """Fuzz the reader of Ray's events with atheris: `python -m tests.bridge.fuzz -max_total_time=60`.
 
-An input is request bodies, one a line. One that fails is written to `data/fuzzed/`, where a test replays it.
+An input is request bodies, one a line. One that fails is written to `data/awkward/`, where a test replays it.
 """
 
 import copy
@@ -117,7 +117,7 @@ def main():
     with tempfile.TemporaryDirectory() as corpus:
         for number, line in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(line)
-        options = [f"-artifact_prefix={DATA / 'fuzzed'}/", "-max_len=8000", "-timeout=10"]
+        options = [f"-artifact_prefix={DATA / 'awkward'}/", "-max_len=8000", "-timeout=10"]
         atheris.Setup([sys.argv[0], *options, *sys.argv[1:], corpus], check, custom_mutator=mutate)
         atheris.Fuzz()
 

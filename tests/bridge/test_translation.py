@@ -219,6 +219,7 @@ def test_protobufs_own_field_names_are_read_too():
         envelope("task_lifecycle", taskId="not base64!"), envelope("task_lifecycle"),
         moved("x", "RUNNING", taskAttempt=-1), moved("x", "RUNNING", taskAttempt=2**40),
         defined("x", requiredResources={"CPU": "many"}), envelope("obsray_user", name="task.finished"),
+        defined("x", actorTaskName="\ud800"), defined("x", requiredResources={"CPU": float("nan")}),
     ],
 )  # fmt: skip
 def test_a_bad_event_is_counted_and_spoils_no_other(bad):
@@ -227,6 +228,6 @@ def test_a_bad_event_is_counted_and_spoils_no_other(bad):
     assert reading.problem
 
 
-@pytest.mark.parametrize("path", sorted((DATA / "fuzzed").iterdir()), ids=lambda path: path.stem)
-def test_what_fuzzing_found(path):
+@pytest.mark.parametrize("path", sorted((DATA / "awkward").iterdir()), ids=lambda path: path.stem)
+def test_awkward_inputs_pass_the_fuzzers_checks(path):
     fuzz.check(path.read_bytes())

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -67,7 +68,8 @@ def _channel(destination: Destination) -> grpc.Channel:
 
 def _retry_delay(error: grpc.RpcError) -> float | None:
     info = RetryInfo()
-    for key, value in error.trailing_metadata() or ():  # type: ignore[misc, unused-ignore]
+    trailers: Any = error.trailing_metadata()
+    for key, value in trailers or ():
         if key == "grpc-status-details-bin":
             with contextlib.suppress(DecodeError):
                 if any(detail.Unpack(info) for detail in Status.FromString(value).details):

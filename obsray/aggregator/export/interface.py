@@ -1,7 +1,6 @@
 """What an exporter implements, and what it is handed. Published as `obsray.events.exporter`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from typing import Any, Literal, Protocol
 
 Signal = Literal["events", "logs", "spans", "metrics"]
@@ -31,7 +30,7 @@ class Exporter(ABC):
     files and connections to the first `export`.
     """
 
-    signals: Collection[Signal] = ("events",)
+    signals: tuple[Signal, ...] = ("events",)
 
     @abstractmethod
     def export(self, batch: Batch) -> None:

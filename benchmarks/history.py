@@ -96,7 +96,7 @@ def measure_idle(home: Path, seconds: float) -> str:
     time.sleep(seconds)
     share, memory = (cpu_seconds(aggregator) - before) / seconds, aggregator.memory_full_info().pss
     paper.shut_down()
-    return f"Idle aggregator: {share:.2%} of a core, {memory / 1e6:.0f} MB (PSS); {start_cost:.2f} s of CPU to start."
+    return f"Idle: {share:.2%} of a core and {memory / 1e6:.0f} MB (PSS). Starting: {start_cost:.2f} s of CPU."
 
 
 def main(home: Path, tasks: int, idle_seconds: float) -> None:
@@ -118,6 +118,8 @@ def main(home: Path, tasks: int, idle_seconds: float) -> None:
     commands = [
         ["why", failed[:10]],
         ["why", finished[:10]],
+        ["why", "step_3"],
+        ["why"],
         ["events", "--for", finished[:10]],
         ["list", "tasks", "--filter", "state=FAILED"],
         ["list", "tasks", "--filter", "label=step_3"],

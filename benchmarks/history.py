@@ -96,7 +96,9 @@ def measure_idle(home: Path, seconds: float) -> str:
     time.sleep(seconds)
     share, memory = (cpu_seconds(aggregator) - before) / seconds, aggregator.memory_full_info().pss
     paper.shut_down()
-    return f"Idle: {share:.2%} of a core and {memory / 1e6:.0f} MB (PSS). Starting: {start_cost:.2f} s of CPU."
+    return (
+        f"Idle: {share:.2%} of a core and {memory / 1e6:.0f} MB (PSS). Starting: {start_cost:.2f} s of CPU."
+    )
 
 
 def main(home: Path, tasks: int, idle_seconds: float) -> None:

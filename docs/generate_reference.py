@@ -79,7 +79,7 @@ def _metrics() -> Iterator[str]:
 
 def _settings() -> Iterator[str]:
     yield "## Settings\n"
-    yield "Each is an environment variable. An argument or a flag wins over it, and an empty one counts as unset.\n"
+    yield "Each is an environment variable. An argument or a flag wins, and an empty one is unset.\n"
     rows = [
         (_code(name), _code(setting.default), setting.doc)
         for name, setting in sorted(catalogue.settings().items())

@@ -37,13 +37,12 @@ class Run(NamedTuple):
     inferred: bool = False
 
 
-def decode(payloads: Sequence[bytes]) -> list[Record | None]:
+def decode(payloads: Sequence[bytes]) -> Sequence[Record | None]:
     """`None` for each payload that is not a record."""
     try:
-        records: list[Record | None] = _decode_many(b"".join([b"\xdd", len(payloads).to_bytes(4), *payloads]))
+        return _decode_many(b"".join([b"\xdd", len(payloads).to_bytes(4), *payloads]))
     except _UNREADABLE:
-        records = list(map(_decode_or_none, payloads))
-    return records
+        return list(map(_decode_or_none, payloads))
 
 
 def _decode_or_none(payload: bytes) -> Record | None:

@@ -212,7 +212,7 @@ class JournalReader:
             self._list(force=True)
         # Read everything before parsing anything, so that the writers are seen at nearly one moment.
         fetched, size = [], 0
-        # In a backlog the writer that is furthest behind sets the pace, which keeps each task's events together.
+        # In a backlog the writer furthest behind sets the pace, which keeps a task's events together.
         horizon = min((t.behind_since for t in self._tails.values() if t.behind_since is not None), default=0)
         for tail in sorted(self._tails.values(), key=lambda tail: tail.served_at):
             if size < _POLL_BYTES and not tail.sealed and (tail.behind_since or 0) <= horizon:

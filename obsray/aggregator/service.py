@@ -134,7 +134,7 @@ class Service:
         else:
             self._post(lambda: self._unpack(shipment))
 
-    def when_called(self, listener: socket.socket, start: Callable[[], None]) -> None:
+    def when_called(self, listener: socket.socket, start: Callable[[], object]) -> None:
         """Run `start` once, when a first connection waits. Servers cost nothing until they are wanted."""
 
         def called() -> None:

@@ -70,8 +70,11 @@ def run(arguments: Sequence[str]) -> int:
         return _dispatch(list(arguments))
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (BrokenPipeError, SystemExit) as error:
+        # A reader such as `head` has seen enough. Typer would call that a failure.
+        if not any(isinstance(cause, BrokenPipeError) for cause in (error, error.__context__)):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except typer.TyperException as error:
         if type(error).__name__ == "NoArgsIsHelpError":

@@ -152,9 +152,9 @@ def print_rows(
     keys = list(first[0]) if first and (format == "csv" or columns is None) else list(columns or ())
     rows = itertools.chain(first, rows)
     if format == "csv" and keys:
-        for cells in itertools.chain([keys], ([row.get(key) for key in keys] for row in rows)):
+        for row in itertools.chain([{key: key for key in keys}], rows):
             line = io.StringIO()
-            csv.writer(line, lineterminator="\n").writerow(map(_csv_cell, cells))
+            csv.writer(line, lineterminator="\n").writerow([_csv_cell(row.get(key)) for key in keys])
             write(line.getvalue()[:-1])
             if flush:
                 sys.stdout.flush()

@@ -166,3 +166,7 @@ def running(
             yield connection.sql(statement, params=parameters).to_arrow_reader(_BATCH_ROWS)
     except duckdb.Error as error:
         raise _refusal(error) from None
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        raise QueryError(" ".join(str(error).split())) from None  # Arrow's form of an error in a later batch.

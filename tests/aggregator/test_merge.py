@@ -14,8 +14,8 @@ def event(name, writer="owner", entity_id="e1", time=0, inferred=False, severity
     spec, number = catalogue.events().get(name), next(_numbers)
     severity = severity or (spec.severity if spec else "info")
     return Event(
-        number, f"{writer}:{number}", time, name, severity, "test", inferred, name.partition(".")[0], entity_id,
-        state=spec and spec.state, **fields,
+        number, f"{writer}:{number}", time, name, severity, "test", inferred, name.partition(".")[0],
+        entity_id, state=spec and spec.state, **fields,
     )  # fmt: skip
 
 

@@ -57,8 +57,12 @@ def keys_in(index: bytes) -> pa.Array:
     return pa.Array.from_buffers(pa.uint64(), len(index) // _KEY_BYTES, [None, pa.py_buffer(index)])
 
 
-def may_hold(index: bytes, keys: pa.Array) -> bool:
-    return bool(pc.any(pc.is_in(keys_in(index), keys)).as_py())
+def may_hold(index: bytes, keys: pa.Array) -> pa.Array:
+    """For each key. Hashing costs more than probing, so the shorter side is the one that is hashed."""
+    present = keys_in(index)
+    if len(keys) < len(present):
+        present = present.filter(pc.is_in(present, keys))
+    return pc.is_in(keys, present)
 
 
 def may_start_with(index: bytes, prefixes: Collection[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -72,10 +72,14 @@ class Selection:
     def uses_index(self) -> bool:
         return self.ids is not None or self.prefixes is not None
 
-    def may_match_index(self, index: bytes) -> bool:
-        if self.ids is not None and not parquet.may_hold(index, self._keys):
-            return False
-        return self.prefixes is None or parquet.may_start_with(index, self.prefixes)
+    def narrowed(self, index: bytes) -> "Selection | None":
+        """Without the ids that a segment's index rules out; `None` if it rules out everything."""
+        if self.prefixes is not None and not parquet.may_start_with(index, self.prefixes):
+            return None
+        if self.ids is None:
+            return self
+        ids = self.ids.filter(parquet.may_hold(index, self._keys))
+        return replace(self, ids=ids) if len(ids) else None
 
     def row_tests(self, segment: Segment, names: Collection[str]) -> list[Test]:
         """What is left to check, row by row, in a part of a segment that holds these names."""

@@ -75,7 +75,7 @@ class Snapshot:
         if segment.is_open:
             return _newest(self.open_rows[segment.file], segment.last - cursor).slice(0, limit)
         file, rows = self._in_order.get(table, (None, None))
-        if file != segment.file:
+        if file != segment.file or rows is None:
             rows = in_cursor_order(self.read(table, segment))
         rows_before = cursor + 1 - segment.first
         if rows_before + limit < segment.rows:
@@ -128,12 +128,10 @@ class Snapshot:
     def _read_parquet(
         self, table: str, segment: Segment, selection: Selection, columns: list[str]
     ) -> Iterator[pa.Table]:
-        if (
-            segment.index
-            and selection.uses_index
-            and not selection.may_match_index(self.files.read(segment.index))
-        ):
-            return
+        if segment.index and selection.uses_index:
+            if (narrowed := selection.narrowed(self.files.read(segment.index))) is None:
+                return
+            selection = narrowed
         full = schema.SCHEMAS[table]
         file = pq.ParquetFile(
             pa.BufferReader(pa.py_buffer(self.files.view(segment.file))),

@@ -1,0 +1,219 @@
+"""The distributions that a search space is made of."""
+
+import math
+import random
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+GRID = "grid_search"
+
+
+def seed_from(random_state: Any) -> int:
+    """A seed, from an int or a numpy generator.
+
+    Without one it comes from the global state that users seed.
+    """
+    if random_state is None:
+        numpy = sys.modules.get("numpy")
+        return random.getrandbits(31) if numpy is None else int(numpy.random.randint(1 << 31))
+    if hasattr(random_state, "__index__"):
+        return int(random_state)
+    return int(random_state.random() * (1 << 31))
+
+
+class Domain:
+    """Where one value of a configuration comes from."""
+
+    def draw(self, rng: random.Random) -> Any:
+        """A coordinate: the value itself, or for a choice its position."""
+        raise NotImplementedError
+
+    def value(self, coordinate: Any) -> Any:
+        return coordinate
+
+    def sample(self, config: Any = None, size: int = 1, random_state: Any = None) -> Any:
+        rng = random.Random(seed_from(random_state))
+        values = [self.value(self.draw(rng)) for _ in range(size)]
+        return values[0] if size == 1 else values
+
+
+def _multiple(value: float, q: float) -> float:
+    """The nearest multiple of `q`, without the noise that makes three tenths 0.30000000000000004."""
+    return float(f"{round(value / q) * q:.14g}")
+
+
+class Range(Domain):
+    """Numbers from `lower` to `upper`, both included."""
+
+    def __init__(
+        self, lower: float, upper: float, *, integer: bool = False, log: bool = False, q: float | None = None
+    ) -> None:
+        if not (math.isfinite(lower) and math.isfinite(upper) and lower <= upper):
+            raise ValueError(f"There is no value to sample from {lower} up to {upper}")
+        if log and lower <= 0:
+            raise ValueError(f"A logarithmic range needs a lower bound above 0; got {lower}")
+        if q is not None:
+            if not q > 0:
+                raise ValueError(f"`q` must be above 0; got {q}")
+            first, last = math.ceil(lower / q - 1e-9), math.floor(upper / q + 1e-9)
+            if first > last:
+                raise ValueError(f"No multiple of {q} lies between {lower} and {upper}")
+            lower, upper = _multiple(max(first, 1) * q if log else first * q, q), _multiple(last * q, q)
+        self.lower, self.upper = (int(lower), int(upper)) if integer else (float(lower), float(upper))
+        self.integer, self.log = integer, log
+        self.q = q or (1 if integer else None)
+
+    def draw(self, rng: random.Random) -> float:
+        return self.from_unit(rng.random())
+
+    def value(self, coordinate: float) -> float:
+        """The nearest number that the range holds."""
+        nearest = min(max(_multiple(coordinate, self.q) if self.q else coordinate, self.lower), self.upper)
+        return int(nearest) if self.integer else float(nearest)
+
+    def _ends(self) -> tuple[float, float]:
+        # Half a step more at each end gives the first and last multiples a full share.
+        margin = (self.q or 0) / 2
+        lower, upper = self.lower - margin, self.upper + margin
+        return (math.log(lower), math.log(upper)) if self.log else (lower, upper)
+
+    def from_unit(self, fraction: float) -> float:
+        lower, upper = self._ends()
+        position = lower + fraction * (upper - lower)
+        return self.value(math.exp(position) if self.log else position)
+
+    def to_unit(self, value: float) -> float:
+        lower, upper = self._ends()
+        return ((math.log(value) if self.log else value) - lower) / (upper - lower) if upper > lower else 0.5
+
+    def __repr__(self) -> str:
+        return f"Range({self.lower}, {self.upper}, log={self.log}, q={self.q})"
+
+
+class Normal(Domain):
+    def __init__(self, mean: float, sd: float, q: float | None = None) -> None:
+        if not sd > 0 or (q is not None and not q > 0):
+            raise ValueError(f"`sd` and `q` must be above 0; got {sd} and {q}")
+        self.mean, self.sd, self.q = mean, sd, q
+
+    def draw(self, rng: random.Random) -> float:
+        return rng.gauss(self.mean, self.sd)
+
+    def value(self, coordinate: float) -> float:
+        return _multiple(coordinate, self.q) if self.q else float(coordinate)
+
+    def __repr__(self) -> str:
+        return f"Normal({self.mean}, {self.sd}, q={self.q})"
+
+
+class Categorical(Domain):
+    """One of several values. A value may be a space itself, which then applies only when it is chosen."""
+
+    def __init__(self, categories: Iterable[Any]) -> None:
+        self.categories = list(categories)
+        if not self.categories:
+            raise ValueError("`choice` needs at least one value")
+
+    def draw(self, rng: random.Random) -> int:
+        return rng.randrange(len(self.categories))
+
+    def value(self, coordinate: int) -> Any:
+        return self.categories[int(coordinate)]
+
+    def from_unit(self, fraction: float) -> int:
+        return min(max(int(fraction * len(self.categories)), 0), len(self.categories) - 1)
+
+    def to_unit(self, position: int) -> float:
+        return (position + 0.5) / len(self.categories)
+
+    def __repr__(self) -> str:
+        return f"choice({self.categories!r})"
+
+
+class Function(Domain):
+    """A value worked out by the user's function, which may read the rest of the configuration."""
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        import inspect
+
+        if not callable(func):
+            raise TypeError(f"`sample_from` needs a function; got {func!r}")
+        self.func = func
+        try:
+            inspect.signature(func).bind(None)
+            self._takes_config = True
+        except (TypeError, ValueError):
+            self._takes_config = False
+
+    def sample(self, config: Any = None, size: int = 1, random_state: Any = None) -> Any:
+        values = [self.func(config) if self._takes_config else self.func() for _ in range(size)]
+        return values[0] if size == 1 else values
+
+    def __repr__(self) -> str:
+        return f"sample_from({self.func!r})"
+
+
+def uniform(lower: float, upper: float) -> Range:
+    return Range(lower, upper)
+
+
+def quniform(lower: float, upper: float, q: float) -> Range:
+    """Multiples of `q`, both bounds included."""
+    return Range(lower, upper, q=q)
+
+
+def loguniform(lower: float, upper: float, base: float = 10) -> Range:
+    """Uniform in the logarithm. The base makes no difference to that."""
+    return Range(lower, upper, log=True)
+
+
+def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Range:
+    return Range(lower, upper, log=True, q=q)
+
+
+def _below(lower: int, upper: int) -> int:
+    if upper <= lower:
+        raise ValueError(
+            f"There is no whole number from {lower} to below {upper}: the upper bound is left out"
+        )
+    return upper - 1
+
+
+def randint(lower: int, upper: int) -> Range:
+    """`upper` is left out, as in `range`."""
+    return Range(lower, _below(lower, upper), integer=True)
+
+
+def lograndint(lower: int, upper: int, base: float = 10) -> Range:
+    return Range(lower, _below(lower, upper), integer=True, log=True)
+
+
+def qrandint(lower: int, upper: int, q: int = 1) -> Range:
+    """Multiples of `q`, both bounds included."""
+    return Range(lower, upper, integer=True, q=q)
+
+
+def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Range:
+    return Range(lower, upper, integer=True, log=True, q=q)
+
+
+def randn(mean: float = 0.0, sd: float = 1.0) -> Normal:
+    return Normal(mean, sd)
+
+
+def qrandn(mean: float, sd: float, q: float) -> Normal:
+    return Normal(mean, sd, q)
+
+
+def choice(categories: Iterable[Any]) -> Categorical:
+    return Categorical(categories)
+
+
+def sample_from(func: Callable[..., Any]) -> Function:
+    return Function(func)
+
+
+def grid_search(values: Iterable[Any]) -> dict[str, list[Any]]:
+    """Every value, combined with every value of the other grids."""
+    return {GRID: list(values)}

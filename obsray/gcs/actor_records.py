@@ -116,13 +116,13 @@ class ActorRecords:
 
     def watch(self, actor_id: str, after: int, reply: Reply) -> None:
         """An unknown actor is waited for: its handle may have outrun its registration."""
-        status = self._status(actor_id)
+        status = self.status(actor_id)
         if self.knows(actor_id) and (status.version > after or status.state == "DEAD"):
             reply(status)
         else:
-            self.watches.add(actor_id, lambda: reply(self._status(actor_id)))
+            self.watches.add(actor_id, lambda: reply(self.status(actor_id)))
 
-    def _status(self, actor_id: str) -> ActorStatus:
+    def status(self, actor_id: str) -> ActorStatus:
         actor = self.living.get(actor_id)
         life = actor.life if actor else self._dead.get(actor_id) or Life(actor_id, "DEAD", failure=_UNKNOWN)
         address = life.address if life.state == "ALIVE" else None

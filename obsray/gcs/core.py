@@ -118,6 +118,7 @@ class Gcs:
                 self.actors.provide_arguments(request)
             case control.KillActor():
                 self.actors.kill(request)
+                return self.actors.records.status(request.actor_id)
             case (
                 cluster.ActorStarted()
                 | cluster.ActorStopped()

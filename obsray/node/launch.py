@@ -6,6 +6,7 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -42,7 +43,7 @@ def find_token(address: str) -> str | None:
     return settings.TOKEN.get() or next((folder_of(node).token() for node in nodes_at(address)), None)
 
 
-def start_node(options: NodeOptions) -> NodeInfo:
+def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None) -> NodeInfo:
     """Returns once the node takes work. Its supervisor is a child of this process, in a session of its own."""
     if options.address is not None and options.token is None:
         options = msgspec.structs.replace(options, token=find_token(options.address))
@@ -63,6 +64,8 @@ def start_node(options: NodeOptions) -> NodeInfo:
         os.close(request)
         os.close(theirs)
     try:
+        if meanwhile is not None:
+            meanwhile()
         started = _read_answer(ours)
         if started.node is None:
             raise NodeStartError(started.error)

@@ -6,7 +6,9 @@ import os
 import shutil
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -18,6 +20,8 @@ from obsray.transport import tls
 from obsray.transport.endpoint import join_host, split_host, tcp_socket
 from obsray.transport.messages.base import NodeView
 from obsray.transport.messages.control import GetHead, Head
+
+T = TypeVar("T")
 
 _DASHBOARD_PORT = 8265
 _STORE_SHARE = 0.3
@@ -149,6 +153,8 @@ class Plan:
 
     def _found_cluster(self) -> HeadInfo:
         options = self.options
+        if any(name.startswith(("OTEL_", "OBSRAY_EXPORT")) for name in os.environ):
+            _in_child(_check_sinks, bool)
         self.reserved = [_bind(options.host, options.port, "--port"), _bind(self.host, 0, "--host")]
         self.http = _listen_for_http(options)
         gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
@@ -170,7 +176,9 @@ class Plan:
                 f"to join {address}, give --host: an address of this machine that its nodes can reach"
             )
         _bind(self.host, 0, "--host").close()
-        return token, msgspec.structs.replace(_ask_head(address, token), address=address)
+        return token, msgspec.structs.replace(
+            _in_child(lambda: _ask_head(address, token), HeadInfo), address=address
+        )
 
     def _make_folders(self) -> None:
         folder = self.folder
@@ -201,23 +209,34 @@ def _sweep_spilled(private: Path) -> None:
             shutil.rmtree(spill, ignore_errors=True)
 
 
+def _check_sinks() -> bool:
+    """A wrong setting would otherwise fail out of sight, in the aggregator."""
+    from obsray.aggregator.export import sinks
+
+    sinks.check()
+    return True
+
+
 def _ask_head(address: str, token: str) -> HeadInfo:
-    """In a child process: once gRPC has been used, this one could no longer fork its daemons."""
+    from obsray.transport.gcs_client import GcsClient
+
+    return GcsClient(address, token, 20).call(GetHead(versions.OBSRAY, versions.PYTHON), Head).info
+
+
+def _in_child(work: Callable[[], T], kind: type[T]) -> T:
+    """For work that uses gRPC, after which this process could no longer fork its daemons."""
     ours, theirs = os.pipe()
     if not (pid := os.fork()):
-        answer: HeadInfo | str
         try:
-            from obsray.transport.gcs_client import GcsClient
-
-            answer = GcsClient(address, token, 20).call(GetHead(versions.OBSRAY, versions.PYTHON), Head).info
+            os.write(theirs, msgspec.json.encode(work()))
         except Exception as error:
-            answer = str(error)
-        os.write(theirs, msgspec.json.encode(answer))
-        os._exit(0)
+            os.write(theirs, f"!{error}".encode(errors="replace"))
+        finally:
+            os._exit(0)
     os.close(theirs)
     with open(ours, "rb") as pipe:
-        answer = msgspec.json.decode(pipe.read(), type=HeadInfo | str)
+        answer = pipe.read()
     os.waitpid(pid, 0)
-    if isinstance(answer, str):
-        raise NodeStartError(answer)
-    return answer
+    if answer.startswith(b"!"):
+        raise NodeStartError(answer[1:].decode())
+    return msgspec.json.decode(answer, type=kind)

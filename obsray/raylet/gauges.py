@@ -16,6 +16,8 @@ class Gauges:
         self._core, self._pool, self._store = core, pool, store
         self._ticks = system.cpu_ticks()
         self._last: dict[tuple[object, ...], float] = {}
+        for verb in ("spilled", "restored", "transferred"):
+            metrics.instrument(f"obsray_object_{verb}_bytes_total").add(0, {"node_id": core.view.node_id})
 
     def update(self, memory_used: int, memory_limit: int) -> None:
         view, store = self._core.view, self._store

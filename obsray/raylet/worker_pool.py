@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from obsray.common import settings, system
+from obsray.common import resources, settings, system
 from obsray.raylet.launcher import Launcher
 from obsray.raylet.leases import Lease
 from obsray.raylet.local_task_manager import LocalTaskManager
@@ -171,6 +171,7 @@ class WorkerPool:
             worker.worker_id, self._raylet.facts, self._raylet.token, worker.job, self._board_path, slot,
             list(lease.allocation.gpus), worker.env,
         )  # fmt: skip
+        config.threads = max(1, lease.allocation.amounts.get("CPU", 0) // resources.UNIT)
         self._launcher.launch(worker, config, built)
 
     def _end_start(self, worker: WorkerProcess) -> tuple[Lease, int, int]:

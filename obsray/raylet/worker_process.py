@@ -14,7 +14,7 @@ from obsray.telemetry.records import LogRecord
 from obsray.transport.connection import Connection
 from obsray.transport.loop import Loop, Timer
 from obsray.transport.messages.base import Failure, JobConfig, Message
-from obsray.transport.messages.leases import STACK_SIGNAL, Exited, Output
+from obsray.transport.messages.leases import SETUP_FAILED, STACK_SIGNAL, Exited, Output
 from obsray.transport.slate import Slate
 
 _SIGKILL = -9
@@ -97,6 +97,10 @@ class WorkerProcess:
         how, attributes = system.describe_exit(exited.code)
         expected = exited.code == 0 or (self.killed and exited.code == _SIGKILL)
         failure = self.ending if expected else None
+        if exited.code == SETUP_FAILED and not self.address:
+            failure = Failure(
+                "RUNTIME_ENV", "the worker's setup hook failed:\n" + "\n".join(self.output.last_stderr)
+            )
         if failure is None and killed_by_kernel:
             failure = Failure("OUT_OF_MEMORY", f"worker {self.pid} {how} as the kernel ran out of memory")
         failure = failure or Failure("WORKER_DIED", f"worker {self.pid} {how}")

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 NODE_ID = "ray.io/node-id"
 ACCELERATOR_TYPE = "ray.io/accelerator-type"
+ANY = "*"
+"""As a condition: the label has some value. Only `Exists` and `DoesNotExist` make it."""
 
 _WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _KEY = rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_WORD}"
@@ -25,7 +27,7 @@ def unmet(selector: Mapping[str, str], labels: Mapping[str, str]) -> str | None:
     """The first key whose condition the labels do not meet."""
     for key, condition in selector.items():
         wanted, values = _parse(condition)
-        if (labels.get(key) in values) != wanted:
+        if (key in labels if ANY in values else labels.get(key) in values) != wanted:
             return key
     return None
 

@@ -119,6 +119,12 @@ class Connection:
         while not self.closed and self._receive():
             pass
 
+    def hung_up(self) -> bool:
+        """Whether the other end has gone, without reading anything."""
+        poll = select.poll()
+        poll.register(self._fd, select.POLLRDHUP)
+        return self.closed or bool(poll.poll(0))
+
     def close(self, error: str | None = None) -> None:
         with self._lock:
             if self.closed:

@@ -15,7 +15,8 @@ from obsray.transport.auth import Handshake
 from obsray.transport.connection import Connection
 from obsray.transport.loop import Loop
 
-CONTROL, CALLS = 0, 1
+CONTROL, CALLS, SIDE_CALLS = range(3)
+"""Channels. A worker's main thread reads CALLS; the others are answered even while it is busy."""
 _HANDSHAKE_SECONDS = 120.0  # the peer's thread may be waiting for the GIL
 
 

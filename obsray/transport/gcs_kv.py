@@ -5,7 +5,7 @@ from collections.abc import Callable
 from obsray.transport.messages import control
 from obsray.transport.messages.base import Message, Refused
 
-RUNTIME_ENV_NAMESPACE = "obsray.runtime_env"
+RUNTIME_ENV_NAMESPACE = "runtime_env"
 
 
 class GcsKeyValue:

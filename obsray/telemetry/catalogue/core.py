@@ -115,6 +115,7 @@ EVENTS = (
         "Why every task in this queue that has its arguments still waits. The label is the first task's."
     ), {
         **_VERSION, **_PLACEMENT, "tasks": "How many wait.", "actor": "The actor that they are calls of.",
+        "behind": "With DEPENDENCY, the earlier call whose arguments hold the others up.",
         "runtime_env": "The environment that is being built.",
     }),
     EventSpec("queue.cleared", "CLEARED", "debug", "That wait is over.", _VERSION),
@@ -141,6 +142,7 @@ EVENTS = (
     EventSpec("object.restored", "RESTORED", "info", "It was read back.", {**_VERSION, "size": "Its bytes."}),
     EventSpec("object.lost", "LOST", "warning", "No node has it any more.", {
         "task": "The task that made it.", "will_rebuild": "Whether that task is run again.",
+        "owner": "With OWNER_DIED, the worker or driver that owned it.",
     }),
     EventSpec("object.reconstructed", "RECONSTRUCTED", "info", "Its task made it again.", {
         "task": "The task that made it.",

@@ -65,6 +65,7 @@ class Introduce(Message):
 class DefineFunction(Message):
     function_id: str
     code: bytes
+    forget_others: bool = False
 
 
 class Call(Message, tag="c", gc=False):
@@ -84,6 +85,8 @@ class Raised(Part):
     error_type: str = ""
     traceback: str = ""
     retry: bool = False
+    missing: str | None = None
+    """The argument that could not be had, if that is what went wrong."""
 
 
 class Reply(Message, tag="r", gc=False):
@@ -121,7 +124,7 @@ class Consumed(Message):
 
 
 class Interrupt(Message):
-    """Owner to worker: stop this task."""
+    """Owner to worker: stop this task. Answered with a `Flag`: false if it is not running, and now never will."""
 
     task_id: str
     recursive: bool
@@ -155,6 +158,8 @@ class Fetch(Message):
 
 class Fetched(Message):
     value: Value
+    link: tuple[str, str] | None = None
+    """The trace and span of the task that made it."""
 
 
 encode_callee = msgspec.msgpack.Encoder().encode

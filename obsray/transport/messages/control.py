@@ -175,6 +175,8 @@ class ProvideArguments(Message):
 
 
 class KillActor(Message):
+    """Answered with the `ActorStatus` that results."""
+
     actor_id: str
     failure: Failure
     restart: bool = False
@@ -217,11 +219,14 @@ class ActorNames(Message):
     """Namespace and name."""
 
 
+GroupStrategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+
 class GroupSpec(Part):
     group_id: str
     job_id: str
     bundles: list[dict[str, int]]
-    strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
+    strategy: GroupStrategy = "PACK"
     selectors: list[dict[str, str]] = []
     """One for each bundle, or none."""
     name: str = ""

@@ -12,6 +12,8 @@ from obsray.transport.messages.base import Demand, Failure, JobConfig, Message, 
 from obsray.transport.messages.control import ActorSpec
 
 STACK_SIGNAL = signal.SIGRTMIN + 3
+SETUP_FAILED = 78
+"""The exit code of a worker whose setup hook raised."""
 
 
 class NodeFacts(Part):
@@ -38,6 +40,7 @@ class WorkerConfig(Part):
     sys_path: list[str] = []
     cwd: str | None = None
     env_vars: dict[str, str] = {}
+    threads: int = 1
 
 
 class Hello(Message):

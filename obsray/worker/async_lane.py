@@ -1,0 +1,160 @@
+"""An async actor's calls, as tasks of an event loop."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from obsray.exceptions import AsyncioActorExit
+from obsray.telemetry import context, tracing
+from obsray.transport.messages.calls import Raised, Value
+from obsray.worker import arguments, awaiting
+from obsray.worker.refs import ObjectRef
+from obsray.worker.running import CANCELLED, NONE, ActorExit, Running, describe_error, pack_results
+
+if TYPE_CHECKING:
+    from obsray.worker.executor import Executor
+
+Find = Callable[[], Callable[..., Any]]
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+class AsyncLane:
+    def __init__(self, executor: "Executor", limit: int) -> None:
+        self.loop = _new_loop()
+        self.thread_id = threading.get_ident()
+        self._executor = executor
+        self._free = limit
+        self._tasks: set[object] = set()  # the loop holds its tasks only weakly
+        self._queued: deque[tuple[Running, Find]] = deque()
+
+    def run_on_main_thread(self, construct: Callable[[], None]) -> None:
+        """The event loop reads the calls itself, so they pass through no other thread."""
+        calls = self._executor.loop
+
+        async def main() -> None:
+            construct()
+            self.loop.add_reader(calls.fileno(), calls.step, False)
+            calls.step(False)
+
+        asyncio.set_event_loop(self.loop)
+        self._tasks.add(self.loop.create_task(main()))
+        self.run()
+
+    def run(self) -> None:
+        try:
+            self.loop.run_forever()
+        except SystemExit as request:  # from a task that the actor's code has spawned
+            self._executor.ending.exit_from_code(request)
+
+    def submit(self, running: Running, find: Find) -> None:
+        if threading.get_ident() != self.thread_id:
+            self.loop.call_soon_threadsafe(self.submit, running, find)
+        elif self._free:
+            self._free -= 1
+            self._start(running, find)
+        else:
+            self._queued.append((running, find))
+
+    def _start(self, running: Running, find: Find) -> None:
+        self._tasks.add(self.loop.create_task(self._run(running, find), context=contextvars.Context()))
+
+    async def _run(self, running: Running, find: Find) -> None:
+        executor = self._executor
+        values: list[Value] = []
+        inner: list[ObjectRef[Any]] = []
+        raised: Raised | None = CANCELLED
+        task = running.coroutine = asyncio.current_task()
+        if executor.begin(running):
+            context.running.set(running)
+            entered = tracing.enter(running)
+            try:
+                values, raised = await self._call(running, find, inner), None
+            except SystemExit as request:
+                executor.ending.exit_from_code(request)
+            except AsyncioActorExit:
+                executor.ending.exit_from_code(ActorExit(0))
+            except BaseException as error:
+                if not running.cancelled:
+                    raised = describe_error(executor.session, running, error)
+            tracing.leave(entered)
+        running.coroutine = None
+        if executor.session.references.unacknowledged:
+            with executor.session.lock:
+                executor.session.references.after_borrows(
+                    lambda: self.loop.call_soon_threadsafe(
+                        executor.reply, running, values, raised, inner, False
+                    )
+                )
+        else:
+            executor.reply(running, values, raised, inner, False)
+        self._tasks.discard(task)
+        if self._queued:
+            self._start(*self._queued.popleft())
+        else:
+            self._free += 1
+
+    async def _call(self, running: Running, find: Find, inner: list[ObjectRef[Any]]) -> list[Value]:
+        session, call, fetched = self._executor.session, running.call, None
+        if call.inputs is not None:
+            running.inputs = arguments.references_among(session, call.inputs)
+            fetched = [await ref for ref in running.inputs]
+            running.inputs = None
+        args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
+        result = find()(*args, **kwargs)
+        del args, kwargs, fetched
+        if inspect.iscoroutine(result):
+            result = await result
+        if running.callee.returns < 0:
+            await self._stream(running, result if hasattr(result, "__aiter__") else _asynchronously(result))
+            return [NONE]
+        running.ended = time.time_ns()
+        return pack_results(session, running, result, inner)
+
+    async def _stream(self, running: Running, items: Any) -> None:
+        count = 0
+        try:
+            async for item in items:
+                self._executor.send_item(running, count, item)
+                del item
+                count += 1
+                await asyncio.sleep(0)
+                while running.callee.backpressure:
+                    room, wake = awaiting.future_and_setter()
+                    if not self._executor.must_pause(running, count, wake):
+                        break
+                    await room
+                if running.caller.closed:
+                    raise asyncio.CancelledError
+        finally:
+            if inspect.isasyncgen(items):
+                await items.aclose()
+
+
+async def _asynchronously(items: Any) -> Any:
+    for item in items:
+        yield item
+
+
+def on_new_thread(executor: "Executor", limit: int, name: str) -> AsyncLane:
+    lane = AsyncLane(executor, limit)
+
+    def run() -> None:
+        asyncio.set_event_loop(lane.loop)
+        lane.run()
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    lane.thread_id = thread.ident or 0
+    return lane

@@ -1,0 +1,112 @@
+"""References as futures, for asyncio and `concurrent.futures`. Imported when first needed."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from obsray.telemetry import context
+from obsray.worker import blocking
+from obsray.worker.objects import Ref, content_of
+
+
+class _Inbox:
+    """Wakes futures of one event loop from the session's thread, with one wake-up for all that pile up."""
+
+    def __init__(self) -> None:
+        self._due: deque[tuple[asyncio.Future[Any], object]] = deque()
+        self._woken = False
+
+    def put(self, future: asyncio.Future[Any], result: object) -> None:
+        self._due.append((future, result))
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                future.get_loop().call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._woken = False
+        while self._due:
+            future, result = self._due.popleft()
+            if not future.done():
+                future.set_result(result)
+
+
+_inboxes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox] = weakref.WeakKeyDictionary()
+
+
+def future_and_setter() -> tuple[asyncio.Future[Any], Callable[..., None]]:
+    """A future of the running loop, and a function that any thread may call to set its result."""
+    loop = asyncio.get_running_loop()
+    inbox = _inboxes.get(loop) or _inboxes.setdefault(loop, _Inbox())
+    future = loop.create_future()
+    return future, lambda result=None: inbox.put(future, result)
+
+
+async def ready(ref: Ref) -> None:
+    session = ref._session
+    future, wake = future_and_setter()
+    with session.lock:
+        session.check_alive(ref)
+        session.references.when_ready(ref, wake)
+    task, timer, reported = context.running.get(), None, False
+    # Only the call's own coroutine counts: one that it has spawned does not hold the call up.
+    if task is not None and task.recorded and getattr(task, "coroutine", None) is asyncio.current_task():
+
+        def report() -> None:
+            nonlocal reported
+            reported = True
+            blocking.report_blocked(task, blocking.lacking([ref], 1, None))
+
+        timer = future.get_loop().call_later(blocking.REPORT_AFTER, report)
+    try:
+        await future
+    except asyncio.CancelledError:
+        with session.lock:
+            if ref._waiters and wake in ref._waiters:
+                ref._waiters.remove(wake)
+        raise
+    finally:
+        if timer is not None:
+            timer.cancel()
+        if reported and task is not None:
+            blocking.report_unblocked(task)
+
+
+async def value_of(ref: Ref) -> Any:
+    while True:
+        ref._session.check_alive(ref)
+        if (value := ref._value) is None:
+            await ready(ref)
+        elif value.data is not None:
+            return content_of(value)
+        else:
+            future, opened = future_and_setter()
+            ref._session.objects.open([ref], opened)
+            if (view := (await future).get(ref)) is not None:
+                return content_of(value, view)
+
+
+def concurrent_future(ref: Ref) -> concurrent.futures.Future[Any]:
+    """Its callbacks are the user's, so they run on a thread of their own and may block."""
+    session = ref._session
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def settle() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                session.check_alive(ref)
+                future.set_result(session.objects.get_one(ref, None))
+            except BaseException as error:
+                future.set_exception(error)
+
+    with session.lock:
+        session.check_alive(ref)
+        pool = session.callback_pool = session.callback_pool or concurrent.futures.ThreadPoolExecutor(
+            8, "obsray-futures"
+        )
+        session.references.when_ready(ref, lambda _: pool.submit(settle))
+    return future

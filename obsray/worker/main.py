@@ -1,0 +1,80 @@
+"""A worker process: forked by the fork server, or started afresh as `python -m obsray.worker.main`."""
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from obsray.common import system
+from obsray.runtime_env import setup_hook
+from obsray.transport import slate
+from obsray.transport.messages.leases import SETUP_FAILED, STACK_SIGNAL, WorkerConfig
+from obsray.worker import output
+from obsray.worker.executor import Executor
+from obsray.worker.session import Session
+
+_PRELOADED = (
+    "obsray.actor",
+    "obsray.calls",
+    "obsray.decorators",
+    "obsray.runtime_context",
+    "obsray.telemetry.bridges.stdlib_logging",
+    "obsray.worker.actor_host",
+    "obsray.worker.async_lane",
+)
+
+
+def preload() -> None:
+    """In the fork server: what most workers would otherwise each import."""
+    for name in _PRELOADED:
+        importlib.import_module(name)
+
+
+def run(config: WorkerConfig) -> NoReturn:
+    system.name_process("obsray-worker")
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _enter_environment(config)
+    session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
+    session.runtime_env = config.runtime_env
+    executor = Executor(session, slate.Slate(slate.map_board(config.slate_path), config.slot), config.gpu_ids)
+    session.hello.stack_fd = os.memfd_create("obsray-stacks")
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)
+    session.start()
+    try:
+        setup_hook.run()
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(SETUP_FAILED)
+    session.raylet.send(session.hello)
+    output.capture(session)
+    executor.loop.run()
+    if executor.actor is not None:
+        executor.actor.serve()
+    executor.ending.exit(1)
+
+
+def _enter_environment(config: WorkerConfig) -> None:
+    """Modules beside the driver's script can be imported, as they can there."""
+    with contextlib.suppress(OSError):
+        os.chdir(config.cwd or config.job.cwd)
+    own = [entry for entry in sys.path if entry not in config.sys_path]
+    extra = [entry for entry in config.job.sys_path if entry not in own and entry not in config.sys_path]
+    sys.path[:] = [*config.sys_path, *extra, *own]
+    importlib.invalidate_caches()
+    # Numeric libraries would each start a thread for every core of the machine, in every worker.
+    os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
+
+
+if __name__ == "__main__":
+    run(msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=WorkerConfig))

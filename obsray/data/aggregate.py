@@ -1,0 +1,280 @@
+"""Aggregations, for `Dataset.aggregate` and `GroupedData.aggregate`.
+
+Each block is reduced to a few columns of state for each group, and only those travel. The built-in
+aggregations say how in terms of Arrow's kernels; `AggregateFn` and `AggregateFnV2` do it in Python.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from obsray.data.blocks import batches, columns, types
+from obsray.data.exceptions import SchemaError
+
+__all__ = ["AbsMax", "AggregateFn", "AggregateFnV2", "Count", "Max", "Mean", "Min", "Std", "Sum"]
+
+Column = Any
+Kernel = tuple[Column | None, str, Any]
+"""A column, the Arrow aggregate function to apply to each group of it, and the function's options."""
+State = TypeVar("State")
+Result = TypeVar("Result")
+
+
+class Aggregation:
+    name: str
+    on: str | None
+    ignore_nulls: bool
+
+    def __init__(
+        self, on: str | None = None, ignore_nulls: bool = True, alias_name: str | None = None
+    ) -> None:
+        self.on = on
+        self.ignore_nulls = ignore_nulls
+        self.name = alias_name or f"{type(self).__name__.lower()}({on or ''})"
+
+    def needs(self) -> frozenset[str] | None:
+        if self.on is None:
+            raise ValueError(f"{type(self).__name__} needs a column: {type(self).__name__}(on='name')")
+        return frozenset([self.on])
+
+    def start(self, table: pa.Table) -> list[Kernel]:
+        """How to get the state of each group from rows."""
+        raise NotImplementedError
+
+    def started(self, results: list[Column], table: pa.Table) -> list[Column]:
+        return results
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        """How to get one state from several of the same group."""
+        raise NotImplementedError
+
+    def combined(self, results: list[Column]) -> list[Column]:
+        return results
+
+    def finish(self, state: list[Column]) -> Column:
+        return state[0]
+
+    def _values(self, table: pa.Table) -> Column:
+        """The column, with NaN as null: numpy and pandas batches turn one into the other."""
+        column = table[self.on]
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if pa.types.is_floating(column.type) and pc.any(nan := pc.is_nan(column)).as_py():
+            return pc.if_else(nan, pa.scalar(None, column.type), column)
+        return column
+
+    def _numbers(self, table: pa.Table) -> Column:
+        column = self._values(table)
+        kind = column.type
+        if not (types.is_number(kind) or pa.types.is_decimal(kind) or kind in (pa.bool_(), pa.null())):
+            raise SchemaError(f"{self.name} needs numbers, and {self.on!r} is {types.describe(kind)}")
+        return column
+
+    def _options(self) -> Any:
+        return pc.ScalarAggregateOptions(skip_nulls=self.ignore_nulls)
+
+
+class Count(Aggregation):
+    """Rows; with `on` and `ignore_nulls`, those that have a value there."""
+
+    def __init__(
+        self, on: str | None = None, ignore_nulls: bool = False, alias_name: str | None = None
+    ) -> None:
+        super().__init__(on, ignore_nulls, alias_name)
+
+    def needs(self) -> frozenset[str]:
+        return frozenset([self.on] if self.on else [])
+
+    def start(self, table: pa.Table) -> list[Kernel]:
+        return [
+            (self._values(table), "count", None)
+            if self.on and self.ignore_nulls
+            else (None, "count_all", None)
+        ]
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        return [(state[0], "sum", None)]
+
+
+class Sum(Aggregation):
+    def start(self, table: pa.Table) -> list[Kernel]:
+        return [(self._numbers(table), "sum", self._options())]
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        return [(state[0], "sum", self._options())]
+
+
+class Min(Aggregation):
+    _function = "min"
+
+    def start(self, table: pa.Table) -> list[Kernel]:
+        column = self._values(table)
+        if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
+            raise SchemaError(f"{self.name} cannot order {self.on!r}, which is {types.describe(column.type)}")
+        return self.combine_states([column])
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        return [(state[0], self._function, self._options())]
+
+
+class Max(Min):
+    _function = "max"
+
+
+class AbsMax(Max):
+    def __init__(
+        self, on: str | None = None, ignore_nulls: bool = True, alias_name: str | None = None
+    ) -> None:
+        super().__init__(on, ignore_nulls, alias_name or f"abs_max({on or ''})")
+
+    def start(self, table: pa.Table) -> list[Kernel]:
+        return self.combine_states([pc.abs_checked(self._numbers(table))])
+
+
+class Mean(Aggregation):
+    def start(self, table: pa.Table) -> list[Kernel]:
+        values = self._numbers(table).cast(pa.float64(), safe=False)
+        return [(values, "sum", self._options()), (values, "count", None)]
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        return [(state[0], "sum", self._options()), (state[1], "sum", None)]
+
+    def finish(self, state: list[Column]) -> Column:
+        return pc.divide(state[0], state[1].cast(pa.float64()))
+
+
+class Std(Aggregation):
+    """The state is a count, a mean and a variance, which merge without the cancellation of squares."""
+
+    def __init__(
+        self, on: str | None = None, ddof: int = 1, ignore_nulls: bool = True, alias_name: str | None = None
+    ) -> None:
+        super().__init__(on, ignore_nulls, alias_name)
+        self.ddof = ddof
+
+    def start(self, table: pa.Table) -> list[Kernel]:
+        values = self._numbers(table).cast(pa.float64(), safe=False)
+        nulls = (values, "count", pc.CountOptions("only_null"))
+        return [(values, "count", None), (values, "mean", None), (values, "variance", None), nulls]
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        return [*((column, "list", None) for column in state[:3]), (state[3], "sum", None)]
+
+    def combined(self, results: list[Column]) -> list[Column]:
+        lists = [columns.single(column) for column in results[:3]]
+        group = columns.to_numpy(lists[0].value_parent_indices())
+        count, mean, variance = (columns.to_numpy(pc.fill_null(column.flatten(), 0)) for column in lists)
+        with np.errstate(all="ignore"):
+            total = np.bincount(group, count)
+            centre = np.bincount(group, count * mean) / np.maximum(total, 1)
+            spread = np.bincount(group, count * (variance + (mean - centre[group]) ** 2)) / np.maximum(
+                total, 1
+            )
+        return [*map(columns.from_numpy, (total.astype(np.int64), centre, spread)), results[3]]
+
+    def finish(self, state: list[Column]) -> Column:
+        count, variance, nulls = (columns.to_numpy(state[i]) for i in (0, 2, 3))
+        with np.errstate(all="ignore"):
+            deviation = np.where(count > self.ddof, np.sqrt(variance * count / (count - self.ddof)), np.nan)
+        return pa.array(deviation, mask=(count == 0) | ((nulls > 0) & (not self.ignore_nulls)))
+
+
+class _InPython(Aggregation):
+    """The state is one pickled value for each group."""
+
+    def needs(self) -> frozenset[str] | None:
+        return None
+
+    def _of_block(self, block: pa.Table) -> Any:
+        raise NotImplementedError
+
+    def _of_states(self, states: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def _result(self, state: Any) -> Any:
+        raise NotImplementedError
+
+    def start(self, table: pa.Table) -> list[Kernel]:
+        return [(columns.from_numpy(np.arange(len(table))), "list", None)]
+
+    def started(self, results: list[Column], table: pa.Table) -> list[Column]:
+        return [columns.objects([self._of_block(table.take(rows.values)) for rows in results[0]])]
+
+    def combine_states(self, state: list[Column]) -> list[Kernel]:
+        return [(columns.single(state[0]).storage, "list", None)]
+
+    def combined(self, results: list[Column]) -> list[Column]:
+        groups = (pa.ExtensionArray.from_storage(types.ObjectType(), group.values) for group in results[0])
+        return [columns.objects([self._of_states(columns.to_values(group)) for group in groups])]
+
+    def finish(self, state: list[Column]) -> Column:
+        return columns.from_values([self._result(value) for value in columns.to_values(state[0])])
+
+
+class AggregateFn(_InPython):
+    """`init(None)` makes a state, `accumulate_row` or `accumulate_block` adds to it, `merge` joins two."""
+
+    def __init__(
+        self,
+        init: Callable[[Any], Any],
+        merge: Callable[[Any, Any], Any],
+        name: str,
+        accumulate_row: Callable[[Any, batches.Row], Any] | None = None,
+        accumulate_block: Callable[[Any, pa.Table], Any] | None = None,
+        finalize: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if (accumulate_row is None) == (accumulate_block is None):
+            raise ValueError("give exactly one of accumulate_row and accumulate_block")
+        super().__init__(alias_name=name)
+        self._init, self._merge, self._finalize = init, merge, finalize
+        self._add_row, self._add_block = accumulate_row, accumulate_block
+
+    def _of_block(self, block: pa.Table) -> Any:
+        if self._add_block is not None:
+            return self._add_block(self._init(None), block)
+        assert self._add_row is not None
+        return functools.reduce(self._add_row, batches.to_rows(block), self._init(None))
+
+    def _of_states(self, states: Sequence[Any]) -> Any:
+        return functools.reduce(self._merge, states)
+
+    def _result(self, state: Any) -> Any:
+        return self._finalize(state) if self._finalize else state
+
+
+class AggregateFnV2(_InPython, Generic[State, Result]):
+    """Subclass it with `aggregate_block`, `combine` and, if needed, `finalize`. Blocks are Arrow tables."""
+
+    def __init__(
+        self, name: str, zero_factory: Callable[[], State], *, on: str | None, ignore_nulls: bool
+    ) -> None:
+        super().__init__(on, ignore_nulls, name)
+        self._target_col_name, self._ignore_nulls, self._zero = on, ignore_nulls, zero_factory
+
+    def get_target_column(self) -> str | None:
+        return self.on
+
+    def aggregate_block(self, block: pa.Table) -> State | None:
+        raise NotImplementedError
+
+    def combine(self, current_accumulator: State, new: State) -> State:
+        raise NotImplementedError
+
+    def finalize(self, accumulator: State) -> Any:
+        return accumulator
+
+    def _of_block(self, block: pa.Table) -> Any:
+        return self.aggregate_block(block)
+
+    def _of_states(self, states: Sequence[Any]) -> Any:
+        present = [state for state in states if state is not None]
+        if not present or (len(present) < len(states) and not self.ignore_nulls):
+            return None
+        return functools.reduce(self.combine, present, self._zero())
+
+    def _result(self, state: Any) -> Any:
+        return None if state is None else self.finalize(state)

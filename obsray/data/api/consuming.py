@@ -1,0 +1,129 @@
+"""Methods that run the dataset and bring a result to the caller."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from obsray.data import arguments
+from obsray.data.aggregate import Aggregation, Count, Max, Mean, Min, Std, Sum
+from obsray.data.api.base import Base
+from obsray.data.blocks import batches, columns, tables
+from obsray.data.blocks.batches import Row
+from obsray.data.exceptions import SchemaError
+from obsray.data.exchange.combiner import Combine, Combiner
+from obsray.data.grouped_data import GroupedData, On, columns_to_aggregate
+from obsray.data.iterator import DataIterator, DatasetIterator
+from obsray.data.plan import nodes
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class ConsumingMethods(Base):
+    def _tables(self, plan: nodes.Node) -> list[pa.Table]:
+        with self._execute(plan) as execution:
+            return list(execution.tables())
+
+    def _first(self, rows: int) -> list[pa.Table]:
+        return self._tables(nodes.Limit((self._plan,), rows))
+
+    def _all(self, limit: int | None) -> list[pa.Table]:
+        found = (
+            self._tables(self._plan) if limit is None else self._first(arguments.whole("limit", limit, 0) + 1)
+        )
+        if limit is not None and sum(map(len, found)) > limit:
+            raise ValueError(
+                f"the dataset has more than {limit} rows: raise the limit, or use limit({limit})"
+            )
+        return found
+
+    def take(self, limit: int = 20) -> list[Row]:
+        """The first rows."""
+        return _rows(self._first(arguments.whole("limit", limit, 0)))
+
+    def take_all(self, limit: int | None = None) -> list[Row]:
+        """All rows, in order. More than `limit` of them is an error."""
+        return _rows(self._all(limit))
+
+    def take_batch(self, batch_size: int = 20, *, batch_format: str | None = "default") -> Any:
+        """The first rows, as a batch."""
+        batch_format = batches.check_format(batch_format)
+        table = tables.concat(self._first(arguments.whole("batch_size", batch_size)))
+        if not len(table):
+            raise ValueError("The dataset is empty.")
+        return batches.to_batch(table, batch_format, writable=True)
+
+    def show(self, limit: int = 20) -> None:
+        for row in self.take(limit):
+            print(row)
+
+    def to_pandas(self, limit: int | None = None) -> "pd.DataFrame":
+        """All rows, in order. More than `limit` of them is an error."""
+        return batches.to_pandas(tables.concat(self._all(limit)))
+
+    def count(self) -> int:
+        """The number of rows: from metadata where that has it, and else by running the dataset."""
+        known = nodes.known_rows(self._plan)
+        return known if known is not None else int(self.aggregate(Count())["count()"])
+
+    def aggregate(self, *aggs: Aggregation) -> dict[str, Any]:
+        """Each aggregation's result, by its name. With no rows, counts are 0 and the rest `None`."""
+        if not aggs:
+            raise ValueError("give at least one aggregation, such as Sum('x')")
+        combiner = Combiner([], aggs)
+        states = tables.concat(self._tables(nodes.Map((self._plan,), Combine(combiner))))
+        none = {
+            name: 0 if isinstance(agg, Count) else None
+            for name, agg in zip(combiner.names, aggs, strict=True)
+        }
+        return next(batches.to_rows(combiner.finish(states)), none)
+
+    def _reduce(self, kind: type[Aggregation], on: On, **options: Any) -> Any:
+        names = columns_to_aggregate(self, on, ordered=issubclass(kind, Min))
+        results = self.aggregate(*(kind(name, **options) for name in names)) if names else {"": None}
+        return next(iter(results.values())) if len(results) == 1 else results
+
+    def sum(self, on: On = None, ignore_nulls: bool = True) -> Any:
+        """For one column its sum; for several, a dict such as `{"sum(a)": ..., "sum(b)": ...}`."""
+        return self._reduce(Sum, on, ignore_nulls=ignore_nulls)
+
+    def min(self, on: On = None, ignore_nulls: bool = True) -> Any:
+        return self._reduce(Min, on, ignore_nulls=ignore_nulls)
+
+    def max(self, on: On = None, ignore_nulls: bool = True) -> Any:
+        return self._reduce(Max, on, ignore_nulls=ignore_nulls)
+
+    def mean(self, on: On = None, ignore_nulls: bool = True) -> Any:
+        return self._reduce(Mean, on, ignore_nulls=ignore_nulls)
+
+    def std(self, on: On = None, ddof: int = 1, ignore_nulls: bool = True) -> Any:
+        return self._reduce(Std, on, ddof=ddof, ignore_nulls=ignore_nulls)
+
+    def unique(self, column: str, ignore_nulls: bool = False) -> list[Any]:
+        """The column's distinct values, in order."""
+        groups = self._tables(GroupedData(self, arguments.names("column", column), None).aggregate()._plan)
+        values = [value for table in groups if len(table) for value in columns.to_values(table.column(0))]
+        return [value for value in values if value is not None] if ignore_nulls else values
+
+    def iterator(self) -> DataIterator:
+        return DatasetIterator(self._derive(self._plan), self)
+
+    def iter_rows(self) -> Iterable[Row]:
+        return self.iterator().iter_rows()
+
+    def iter_batches(self, **options: Any) -> Iterable[Any]:
+        """See `DataIterator.iter_batches`."""
+        return self.iterator().iter_batches(**options)
+
+    def iter_torch_batches(self, **options: Any) -> Iterable[Any]:
+        """See `DataIterator.iter_torch_batches`."""
+        return self.iterator().iter_torch_batches(**options)
+
+
+def _rows(found: list[pa.Table]) -> list[Row]:
+    # Blocks that can share a schema do, so that a row does not depend on which block it was in.
+    with contextlib.suppress(SchemaError):
+        found = [tables.concat(found)]
+    return [row for table in found for row in batches.to_rows(table)]

@@ -1,0 +1,93 @@
+"""Methods that make several datasets, or iterators, from one."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from obsray.data import arguments, streaming_split
+from obsray.data.api.base import Base
+from obsray.data.blocks import tables
+from obsray.data.execution.pieces import PieceQueue
+from obsray.data.iterator import DataIterator
+
+if TYPE_CHECKING:
+    from obsray.data.dataset import MaterializedDataset
+
+
+class SplittingMethods(Base):
+    """But for `streaming_split`, these run the dataset once and keep its blocks. No row is copied."""
+
+    def materialize(self) -> "MaterializedDataset":
+        """Run the dataset and keep its blocks in the object store, which spills them if it must."""
+        return self._holding(*self._gather())
+
+    def _cut(self, cuts_for: Any) -> list["MaterializedDataset"]:
+        pieces, kept = self._gather()
+        queue = PieceQueue(pieces)
+        nothing = [piece.cut(0, 0) for piece in ([p for p in pieces if p.rows] or pieces)[:1]]
+        cuts = itertools.pairwise(cuts_for(queue.rows))
+        return [self._holding(queue.take(stop - start) or nothing, kept) for start, stop in cuts]
+
+    def split(
+        self, n: int, *, equal: bool = False, locality_hints: Any = None
+    ) -> list["MaterializedDataset"]:
+        """`n` consecutive parts that differ by a row at most. `equal` drops the rows left over."""
+        n = arguments.whole("n", n)
+        return self._cut(lambda rows: tables.even_cuts(rows - rows % n if equal else rows, n))
+
+    def split_at_indices(self, indices: Sequence[int]) -> list["MaterializedDataset"]:
+        """Parts that start at row 0 and at each index."""
+        cuts = [arguments.whole("an index", index, 0) for index in indices]
+        if not cuts or cuts != sorted(cuts):
+            raise ValueError(f"indices must be sorted, and at least one: {list(indices)}")
+        return self._cut(lambda rows: [0, *(min(cut, rows) for cut in cuts), rows])
+
+    def split_proportionately(self, proportions: Sequence[float]) -> list["MaterializedDataset"]:
+        """A part for each proportion, and one more for the rest."""
+        if not proportions or min(proportions) <= 0 or math.fsum(proportions) >= 1:
+            raise ValueError(f"proportions must be positive and add up to less than 1: {list(proportions)}")
+        return self._cut(
+            lambda rows: [0, *(int(rows * s + 1e-9) for s in itertools.accumulate(proportions)), rows]
+        )
+
+    def train_test_split(
+        self, test_size: float, *, shuffle: bool = False, seed: int | None = None, stratify: str | None = None
+    ) -> tuple["MaterializedDataset", "MaterializedDataset"]:
+        """`test_size` is a share if it is a float, and else a number of rows. They are the last ones."""
+        dataset = self._derive(self._plan)
+        if isinstance(test_size, float) and not 0 < test_size < 1:
+            raise ValueError(f"test_size must be between 0 and 1, or a number of rows, not {test_size!r}")
+        held = (dataset.random_shuffle(seed=seed) if shuffle else dataset).materialize()
+        rows = held.count()
+        if not isinstance(test_size, float) and arguments.whole("test_size", test_size) >= rows:
+            raise ValueError(f"test_size is {test_size}, but the dataset has only {rows} rows")
+        share = test_size if isinstance(test_size, float) else test_size / rows
+        if stratify is not None:
+            groups = held.groupby(stratify)
+            train, test = (
+                groups.map_groups(_side_of, fn_args=(share, side), batch_format="pyarrow").materialize()
+                for side in ("train", "test")
+            )
+        else:
+            train, test = held.split_at_indices([_train_rows(rows, share)])
+        return train, test
+
+    def streaming_split(
+        self, n: int, *, equal: bool = False, locality_hints: Any = None
+    ) -> list[DataIterator]:
+        """`n` iterators that share the rows as they are made, for other tasks or actors to consume.
+
+        Each new loop over an iterator is its next epoch. With `equal`, all get the same number of
+        rows, and fewer than `n` rows are dropped.
+        """
+        return streaming_split.create(self._derive(self._plan), arguments.whole("n", n), equal)
+
+
+def _train_rows(rows: int, test_share: float) -> int:
+    return int(rows * (1 - test_share) + 1e-6)
+
+
+def _side_of(group: Any, test_share: float, side: str) -> Any:
+    cut = len(group) - int(len(group) * test_share + 0.5)
+    return group.slice(0, cut) if side == "train" else group.slice(cut)

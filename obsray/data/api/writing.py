@@ -1,0 +1,86 @@
+"""Methods that write the dataset as a folder of files, all of which appear at the end or not at all.
+
+Beside their own options they take `filesystem`, `mode`, `min_rows_per_file`, `max_rows_per_file`,
+`try_create_dir`, `arrow_open_stream_args`, `concurrency` and `ray_remote_args`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from obsray.data import arguments, compute
+from obsray.data.api.base import Base
+from obsray.data.datasource import SaveMode
+from obsray.data.io import encoders, paths
+from obsray.data.io.sink import Sink, Write
+from obsray.data.plan import nodes
+
+_UNSUPPORTED = ("filename_provider", "catalog", "min_bytes_per_file", "pandas_json_args_fn")
+
+
+class WritingMethods(Base):
+    def write_parquet(
+        self, path: paths.Path, *, partition_cols: Sequence[str] | None = None, **options: Any
+    ) -> None:
+        """`partition_cols` make folders such as `year=2024`. Other options go to `ParquetWriter`."""
+        self._write(encoders.ParquetEncoder, path, partition_cols=partition_cols, **options)
+
+    def write_csv(self, path: paths.Path, **options: Any) -> None:
+        """Other options go to pyarrow's `WriteOptions`, or are `write_options` itself."""
+        self._write(encoders.CsvEncoder, path, **options)
+
+    def write_json(self, path: paths.Path, *, force_ascii: bool = False, **options: Any) -> None:
+        """One object a line, in UTF-8."""
+        for name, only in (("orient", "records"), ("lines", True), ("date_format", "iso")):
+            if options.pop(name, only) != only:
+                raise NotImplementedError(f"write_json() supports only {name}={only!r}")
+        self._write(encoders.JsonEncoder, path, **options)
+
+    def write_numpy(self, path: paths.Path, *, column: str, **options: Any) -> None:
+        """One column, as `.npy` files."""
+        selected = self._derive(self._plan).select_columns([column])
+        selected._write(encoders.NumpyEncoder, path, **options)
+        self._stats = selected._stats
+
+    def _write(
+        self,
+        encoder: type[encoders.Encoder],
+        path: paths.Path,
+        *,
+        partition_cols: Sequence[str] | None = None,
+        filesystem: Any = None,
+        mode: SaveMode | str = SaveMode.APPEND,
+        try_create_dir: bool = True,
+        arrow_open_stream_args: Mapping[str, Any] | None = None,
+        min_rows_per_file: int | None = None,
+        max_rows_per_file: int | None = None,
+        num_rows_per_file: int | None = None,
+        concurrency: int | None = None,
+        ray_remote_args: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        method = f"write_{encoder.name.lower()}"
+        arguments.refuse(method, {name: options.pop(name, None) for name in _UNSUPPORTED})
+        for name in ("arrow_parquet_args_fn", "arrow_csv_args_fn"):
+            options |= (options.pop(name, None) or dict)()
+        if encoder in (encoders.JsonEncoder, encoders.NumpyEncoder):
+            arguments.refuse(method, options)
+        least = arguments.optional_whole("min_rows_per_file", min_rows_per_file or num_rows_per_file)
+        most = arguments.optional_whole(
+            "max_rows_per_file", max_rows_per_file or num_rows_per_file, least or 1
+        )
+        compression = (arrow_open_stream_args or {}).get("compression")
+        if compression and encoder is encoders.ParquetEncoder:
+            options, compression = {"compression": compression, **options}, None
+        by = arguments.names("partition_cols", partition_cols) if partition_cols else []
+        sink = Sink(*paths.locate(path, filesystem), encoder, options, by, compression, least, most)
+        plan = nodes.Map(
+            (self._plan,), Write(sink), compute.resolve(None, None, concurrency, ray_remote_args)
+        )
+        if not sink.begin(SaveMode(mode), try_create_dir):
+            return
+        try:
+            with self._execute(plan) as execution:
+                written = [file for table in execution.tables() for file in table.to_pylist()]
+            sink.commit(written, SaveMode(mode))
+        finally:
+            sink.clean_up()

@@ -1,0 +1,238 @@
+"""Each exchange, as rounds of work on all the blocks of its inputs."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from obsray.data.blocks import tables
+from obsray.data.blocks.tables import Chunk
+from obsray.data.exchange import keys, rounds
+from obsray.data.exchange.combiner import Combiner
+from obsray.data.exchange.join import Join
+from obsray.data.exchange.partitioners import AtRandom, ByRange
+from obsray.data.exchange.rounds import Step
+from obsray.data.execution.feeds import Rounds
+from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
+from obsray.data.plan.stages import Needed
+
+
+class Exchange:
+    name: str
+    keeps_rows = True
+    """Its rows and columns are its input's, rearranged."""
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        raise NotImplementedError
+
+    def needs(self, needed: Needed) -> Needed:
+        return needed if self.keeps_rows else None
+
+
+def _by_range(
+    pieces: list[Piece], schema: pa.Schema, order: keys.Order, partitions: int, sizing: Sizing
+) -> Step[list[list[Piece]]]:
+    names = [name for name, _ in order]
+    if len(schema):
+        keys.of(tables.empty(schema), names)
+    if partitions == 1:
+        return [pieces]
+    samples = yield from rounds.sample_keys(pieces, schema, names, partitions, sizing)
+    edges = rounds.boundaries(samples, order, partitions)
+    parts = yield from rounds.scatter(pieces, schema, ByRange(edges, order), len(edges) + 1, sizing)
+    return [part for part in parts if part]
+
+
+def _sorted(schema: pa.Schema, order: keys.Order, chunks: list[Chunk]) -> Iterator[Chunk]:
+    table, files, _ = rounds.merged(chunks, schema)
+    yield Chunk(keys.sort(table, order), files)
+
+
+@dataclass
+class Sort(Exchange):
+    order: keys.Order
+    boundaries: Sequence[Any] | None = None
+    partitions: int | None = None
+    whole: bool = False
+    """Rows of one key must stay in one block."""
+    name: str = "Sort"
+
+    def needs(self, needed: Needed) -> Needed:
+        return None if needed is None else needed.union(name for name, _ in self.order)
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        (pieces,) = inputs
+        schema = rounds.schema_of(pieces)
+        if not self.order:
+            parts = [pieces]
+        elif self.boundaries and len(schema):
+            first = self.order[0][0]
+            given = pa.table({first: list(self.boundaries)})
+            wide = tables.common_schema([keys.of(tables.empty(schema), [first]).schema, given.schema])
+            edges = keys.sort(tables.conform(given, wide), self.order[:1])
+            parts = yield from rounds.scatter(
+                pieces, schema, ByRange(edges, self.order[:1]), len(edges) + 1, sizing
+            )
+        else:
+            least = 2 * sizing.parallelism if self.whole else min(len(pieces), 2 * sizing.parallelism)
+            count = rounds.partition_count(pieces, sizing, 1 if self.partitions else least)
+            count = max(count, min(self.partitions or 1, sum(piece.rows for piece in pieces)))
+            parts = yield from _by_range(pieces, schema, self.order, count, sizing)
+        return [Work(functools.partial(_sorted, schema, self.order), part, self.whole) for part in parts]
+
+
+def _aggregated(combiner: Combiner, schema: pa.Schema, chunks: list[Chunk]) -> Iterator[Chunk]:
+    yield Chunk(combiner.finish(rounds.merged(chunks, schema).table))
+
+
+@dataclass
+class Aggregate(Exchange):
+    """Its input is the states that `Combine` made."""
+
+    combiner: Combiner
+    partitions: int | None = None
+    name = "Aggregate"
+    keeps_rows = False
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        (pieces,) = inputs
+        schema, order = rounds.schema_of(pieces), keys.ascending(self.combiner.key_names)
+        count = rounds.partition_count(pieces, sizing, self.partitions or 1) if order else 1
+        parts = yield from _by_range(pieces, schema, order, count, sizing)
+        return [Work(functools.partial(_aggregated, self.combiner, schema), part) for part in parts]
+
+
+def _shuffled(schema: pa.Schema, seed: Sequence[int], chunks: list[Chunk]) -> Iterator[Chunk]:
+    table, files, _ = rounds.merged(chunks, schema)
+    order = np.random.default_rng(seed).permutation(len(table))
+    yield Chunk(tables.take(table.combine_chunks(), order) if len(table) else table, files)
+
+
+@dataclass
+class Shuffle(Exchange):
+    seed: int | None
+    blocks: int | None = None
+    name: str = "RandomShuffle"
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        (pieces,) = inputs
+        seed = seed if self.seed is None else self.seed
+        schema = rounds.schema_of(pieces)
+        count = self.blocks or rounds.partition_count(
+            pieces, sizing, min(len(pieces), 2 * sizing.parallelism)
+        )
+        parts = yield from rounds.scatter(pieces, schema, AtRandom(seed), count, sizing)
+        return [
+            Work(functools.partial(_shuffled, schema, (seed, 0, index)), part, whole=self.blocks is not None)
+            for index, part in enumerate(parts)
+        ]
+
+
+def _joined_up(schema: pa.Schema, chunks: list[Chunk]) -> Iterator[Chunk]:
+    yield rounds.merged(chunks, schema)
+
+
+@dataclass
+class Repartition(Exchange):
+    """Keeps the order of rows."""
+
+    blocks: int | None
+    rows_per_block: int | None = None
+    name = "Repartition"
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        yield from ()
+        source = functools.partial(_joined_up, rounds.schema_of(inputs[0]))
+        queue = PieceQueue(inputs[0])
+        if self.rows_per_block:
+            cuts = [*range(0, max(1, queue.rows), self.rows_per_block), queue.rows]
+        else:
+            cuts = tables.even_cuts(queue.rows, self.blocks or 1)
+        return [
+            Work(source, queue.take(stop - start), whole=True) for start, stop in itertools.pairwise(cuts)
+        ]
+
+
+@dataclass
+class ShuffleBlocks(Exchange):
+    seed: int | None
+    name = "RandomizeBlockOrder"
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        yield from ()
+        random.Random(seed if self.seed is None else self.seed).shuffle(inputs[0])
+        return [Work(iter, [piece], whole=True) for piece in inputs[0]]
+
+
+def _zipped(schemas: Sequence[pa.Schema], chunks: list[Chunk]) -> Iterator[Chunk]:
+    left, right = rounds.merged(chunks[:1], schemas[0]), rounds.merged(chunks[1:], schemas[1])
+    table = left.table
+    for name, column in zip(right.table.column_names, right.table.columns, strict=True):
+        others = set(right.table.column_names) - {name}
+        candidates = itertools.chain([name], (f"{name}_{copy}" for copy in itertools.count(1)))
+        table = table.append_column(
+            next(c for c in candidates if c not in {*table.column_names, *others}), column
+        )
+    yield Chunk(table, (*left.files, *right.files)[: tables.MAX_FILES])
+
+
+class Zip(Exchange):
+    name = "Zip"
+    keeps_rows = False
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        yield from ()
+        source = functools.partial(_zipped, [rounds.schema_of(side) for side in inputs])
+        left, right = map(PieceQueue, inputs)
+        if left.rows != right.rows:
+            raise ValueError(
+                f"cannot zip datasets with different numbers of rows: {left.rows} and {right.rows}"
+            )
+        if not left.rows:
+            return [Work(source)]
+        # The right side's rows may be far wider than the left's.
+        most = max(1, sizing.block_bytes * right.rows // max(1, right.nbytes))
+        works = []
+        while left:
+            if (piece := left.pop(most)).rows:
+                works.append(Work(source, [piece, *right.take(piece.rows)]))
+        return works
+
+
+def _join(join: Join, schemas: Sequence[pa.Schema], lefts: int, chunks: list[Chunk]) -> Iterator[Chunk]:
+    left, right = rounds.merged(chunks[:lefts], schemas[0]), rounds.merged(chunks[lefts:], schemas[1])
+    files = (*left.files, *right.files)[: tables.MAX_FILES]
+    return (Chunk(table, files) for table in join.run(left.table, right.table))
+
+
+@dataclass
+class JoinSides(Exchange):
+    join: Join
+    partitions: int | None
+    name = "Join"
+    keeps_rows = False
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        join = self.join
+        schemas = join.agree(*map(rounds.schema_of, inputs))
+        sides = list(zip(inputs, schemas, (join.on, join.right_on), strict=True))
+        count = rounds.partition_count([*inputs[0], *inputs[1]], sizing, self.partitions or 1)
+        parts = [[inputs[0]], [inputs[1]]]
+        if count > 1:
+            samples = []
+            for pieces, schema, on in sides:
+                sample = yield from rounds.sample_keys(pieces, schema, on, count, sizing)
+                samples.append(sample.rename_columns(list(join.on)))
+            edges = rounds.boundaries(tables.concat(samples), keys.ascending(join.on), count)
+            for side, (pieces, schema, on) in enumerate(sides):
+                partitioner = ByRange(edges.rename_columns(list(on)), keys.ascending(on))
+                parts[side] = yield from rounds.scatter(pieces, schema, partitioner, len(edges) + 1, sizing)
+        return [
+            Work(functools.partial(_join, join, schemas, len(left)), [*left, *right])
+            for left, right in zip(*parts, strict=True)
+        ]

@@ -1,0 +1,54 @@
+"""Key columns. Nulls sort last, NaN before them; all nulls are one key, and so are all NaNs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from obsray.data.blocks import columns, tables, types
+from obsray.data.exceptions import SchemaError
+
+Order = Sequence[tuple[str, str]]
+"""Column names, each with `ascending` or `descending`."""
+
+
+def ascending(names: Sequence[str]) -> Order:
+    return [(name, "ascending") for name in names]
+
+
+def of(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """The key columns, in a form in which equal keys have equal bits."""
+    tables.require(table.schema, names)
+    keys = table.select(names)
+    for name, kind in zip(names, keys.schema.types, strict=True):
+        if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+            raise SchemaError(f"the column {name!r} is {types.describe(kind)}, which cannot be a key")
+        if pa.types.is_dictionary(kind):
+            keys = tables.with_column(keys, name, keys[name].cast(kind.value_type))
+        elif pa.types.is_floating(kind):
+            # Adding zero turns -0.0 into 0.0.
+            column = pc.add(keys[name], pa.scalar(0, kind))
+            column = pc.if_else(pc.is_nan(column), pa.scalar(float("nan"), kind), column)
+            keys = tables.with_column(keys, name, column)
+    return keys
+
+
+def sort(table: pa.Table, order: Order) -> pa.Table:
+    """Rows with equal keys keep their order."""
+    if not len(table):
+        return table
+    table = table.combine_chunks()
+    return table.take(pc.sort_indices(of(table, [name for name, _ in order]), sort_keys=order))
+
+
+def run_edges(table: pa.Table, names: Sequence[str]) -> list[int]:
+    """Where each run of equal keys starts, and then the number of rows."""
+    starts: NDArray[Any] = np.zeros(1, np.int64)
+    for column in of(table, names).columns:
+        if not pa.types.is_null(column.type):
+            ends = pc.run_end_encode(columns.single(column), run_end_type=pa.int64()).run_ends
+            starts = np.union1d(starts, columns.to_numpy(ends))
+    return [int(edge) for edge in np.union1d(starts, [len(table)])]

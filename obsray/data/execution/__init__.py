@@ -1,0 +1,1 @@
+"""Runs a plan as tasks and actors, and accounts for where the time goes."""

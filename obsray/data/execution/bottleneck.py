@@ -1,0 +1,116 @@
+"""Names what limits an execution, and what to change. No I/O."""
+
+from dataclasses import dataclass
+
+from obsray.data.execution.stats import (
+    ExecutionStats,
+    OperatorStats,
+    StageStats,
+    counted,
+    size_text,
+    time_text,
+)
+
+_SMALL_READS = ("ReadCSV", "ReadJSON", "ReadText")
+_EXCHANGES = ("Sort", "RandomShuffle", "Repartition", "Join", "Group", "Aggregate")
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    name: str
+    """A stage, a whole operator if its tasks have not reported yet, or `consumer`."""
+    operator_id: str | None
+    summary: str
+    advice: str
+
+
+def find(stats: ExecutionStats) -> Bottleneck | None:
+    if waiting := next((op for op in stats.operators if op.wait), None):
+        assert waiting.wait is not None
+        advice = "Free or add those resources, or ask for fewer with num_cpus, num_gpus or resources."
+        return Bottleneck(waiting.name, waiting.id, waiting.wait.message, advice)
+    slowest = max(stats.operators, key=_load, default=None)
+    load = _load(slowest) if slowest else 0.0
+    if stats.iterated and stats.consumer_seconds > max(load, stats.seconds / 2):
+        return Bottleneck(
+            "consumer",
+            None,
+            f"The loop that consumes the dataset took {time_text(stats.consumer_seconds)} of "
+            f"{time_text(stats.seconds)}.",
+            "The dataset keeps up. Speed up the loop, or share it among workers with streaming_split.",
+        )
+    if slowest is None or not load:
+        return None
+    if slowest.waited_seconds > load / 2:
+        return Bottleneck(
+            slowest.name,
+            slowest.id,
+            f"{slowest.name} waited {time_text(slowest.waited_seconds)} for its "
+            f"{'actors' if slowest.limited_by == 'actors' else 'tasks'} to start.",
+            "Free or add resources; if a constructor is slow, give each actor more data or reuse the result.",
+        )
+    stage = max(slowest.stages, key=lambda s: s.seconds, default=None)
+    if stage is None or slowest.unreported_seconds > stage.seconds:
+        only = stage.name if stage and len(slowest.stages) == 1 else slowest.name
+        stage = StageStats(only, seconds=slowest.busy_seconds, cpu_seconds=slowest.busy_seconds)
+    share = stage.seconds / max(sum(op.busy_seconds for op in stats.operators), 1e-9)
+    summary = (
+        f"{stage.name} took {time_text(stage.seconds)}, {share:.0%} of all task time, with "
+        f"{counted(_width(slowest), 'task')} at a time."
+    )
+    return Bottleneck(stage.name, slowest.id, summary, _advice(slowest, stage))
+
+
+def _width(operator: OperatorStats) -> int:
+    return max(1, min(operator.slots, operator.tasks))
+
+
+def _load(operator: OperatorStats) -> float:
+    """How long the operator would take if it never lacked input or room for output."""
+    return operator.busy_seconds / _width(operator) + operator.waited_seconds
+
+
+def _advice(operator: OperatorStats, stage: StageStats) -> str:
+    if operator.tasks < operator.slots and operator.state != "RUNNING":
+        return (
+            f"It had {counted(operator.tasks, 'block')} for {operator.slots} slots: read with "
+            f"override_num_blocks={2 * operator.slots}, split the files, or repartition before it."
+        )
+    if operator.limited_by == "actors":
+        return f"Its pool has {counted(operator.slots, 'actor')}: raise concurrency, or the pool's size."
+    if operator.limited_by == "concurrency":
+        return f"concurrency={operator.slots} holds it back: raise it, or leave it out."
+    if operator.limited_by == "borrowing":
+        return "Actors hold the CPUs that its tasks need: make the actor pool smaller, or add CPUs."
+    if stage.cpu_seconds < stage.seconds / 4:
+        return "It is mostly off the CPU: if it waits for I/O, run more at once with num_cpus=0.25."
+    if stage.name in operator.row_by_row:
+        return "It calls Python for each row: use map_batches with numpy or pyarrow, or an expression."
+    if stage.name in _SMALL_READS:
+        return "Parsing text is slow: keep the data as Parquet, or add CPUs."
+    if stage.name.startswith("Read"):
+        return "Read less, with select_columns or a partition_filter, or add CPUs."
+    if stage.name.startswith(_EXCHANGES):
+        return "Drop rows and columns before it, or add nodes."
+    return f"It uses all the {operator.limited_by} that it can get: make it cheaper, or add nodes."
+
+
+def describe(stats: ExecutionStats) -> str:
+    """The text of `Dataset.stats()`."""
+    lines = []
+    for number, op in enumerate(stats.operators, 1):
+        lines.append(
+            f"Operator {number} {op.name}: {counted(op.tasks, 'task')}, {counted(op.blocks, 'block')}, "
+            f"{counted(op.rows, 'row')}, {size_text(op.nbytes)} in {time_text(op.seconds)}"
+        )
+        lines += [
+            f"  {s.name}: {time_text(s.seconds)} (CPU {time_text(s.cpu_seconds)}), "
+            f"{counted(s.rows, 'row')} and {size_text(s.nbytes)} out"
+            for s in op.stages
+        ]
+        if op.held_back_seconds >= 0.05:
+            lines.append(f"  held back for {time_text(op.held_back_seconds)}, as its output was not taken")
+    lines.append(f"Dataset {stats.id[:8]}: {time_text(stats.seconds)}")
+    if found := find(stats):
+        lines += [f"Bottleneck: {found.summary}", found.advice]
+    return "\n".join(lines)

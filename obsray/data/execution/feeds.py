@@ -1,0 +1,116 @@
+"""Where an operator's work comes from: a list of reads, the blocks before it, or an exchange."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+
+from obsray.data.execution.operators import Operator
+from obsray.data.execution.pieces import Piece, PieceQueue, Work
+
+Rounds = Generator[list[Work], list[Piece], Iterable[Work]]
+"""Yields rounds of work and gets their blocks, in order. Returns the work that makes the result."""
+
+
+class Feed:
+    """A fixed list of work."""
+
+    inputs: Sequence[Operator] = ()
+    final = True
+    """False while the work is a round of an exchange, whose blocks come back to `collect`."""
+
+    def __init__(self, works: Iterable[Work] = ()) -> None:
+        self._works = deque(works)
+
+    def poll(self, idle: bool) -> None:
+        """Take what is needed from the inputs. `idle` is whether all work given out is done."""
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._works)
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._works
+
+    @property
+    def left(self) -> int | None:
+        """About how much work is still to come, if that is known."""
+        if not self.final or not all(upstream.ended for upstream in self.inputs):
+            return None
+        return len(self._works) + sum(len(upstream.outputs) for upstream in self.inputs)
+
+    def pop(self) -> Work:
+        return self._works.popleft()
+
+    def collect(self, pieces: Iterable[Piece]) -> None:
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        self._works.clear()
+
+
+class BlockFeed(Feed):
+    """A task for each block. With a batch size, tasks get whole batches, so only the last is short."""
+
+    def __init__(self, upstream: Operator, batch_size: int | None) -> None:
+        super().__init__()
+        self.inputs = [upstream]
+        self._batch_size = batch_size
+        self._held = PieceQueue()
+
+    def poll(self, idle: bool) -> None:
+        upstream, size = self.inputs[0], self._batch_size
+        while not self._works and upstream.outputs:
+            piece = upstream.outputs.pop()
+            if size is None:
+                self._works.append(Work(inputs=[piece]))
+            elif piece.rows:
+                self._held.extend([piece])
+                if rows := self._held.rows // size * size:
+                    self._works.append(Work(inputs=self._held.take(rows)))
+        if self._held and upstream.drained:
+            self._works.append(Work(inputs=self._held.drain()))
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._works and not self._held and self.inputs[0].drained
+
+
+class ExchangeFeed(Feed):
+    """Gathers all of its inputs, which spill if they must, and then runs an exchange's rounds."""
+
+    def __init__(self, inputs: Sequence[Operator], start: Callable[[list[list[Piece]]], Rounds]) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.final = False
+        self._start = start
+        self._gathered: list[list[Piece]] = [[] for _ in inputs]
+        self._rounds: Rounds | None = None
+        self._results: list[Piece] = []
+
+    def poll(self, idle: bool) -> None:
+        if self.final:
+            return
+        for gathered, upstream in zip(self._gathered, self.inputs, strict=True):
+            gathered += upstream.outputs.drain()
+        while idle and not self.final and not self._works and all(op.drained for op in self.inputs):
+            try:
+                if self._rounds is None:
+                    self._rounds = self._start(self._gathered)
+                    self._works.extend(next(self._rounds))
+                else:
+                    results, self._results = self._results, []
+                    self._works.extend(self._rounds.send(results))
+            except StopIteration as end:
+                self._works.extend(end.value)
+                self.final, self._gathered = True, []
+
+    @property
+    def exhausted(self) -> bool:
+        return self.final and not self._works
+
+    def collect(self, pieces: Iterable[Piece]) -> None:
+        self._results += pieces
+
+    def clear(self) -> None:
+        super().clear()
+        self.final, self._gathered, self._results, self._rounds = True, [], [], None

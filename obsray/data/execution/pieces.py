@@ -1,0 +1,142 @@
+"""What the executor knows of a block, and what it gives a task to do."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+import obsray
+from obsray.data.blocks import tables
+from obsray.data.blocks.tables import Chunk
+
+INLINE_BYTES = 32 << 10
+"""Smaller blocks travel with their description, and are no objects of their own."""
+
+Source = Callable[[list[Chunk]], Iterable[Chunk]]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Some consecutive rows of a block. Cutting one moves no data."""
+
+    block: Any
+    """An ObjectRef, or a small table."""
+    rows: int
+    nbytes: int
+    schema: pa.Schema
+    files: tuple[str, ...] = ()
+    part: int = 0
+    offset: int = 0
+
+    @staticmethod
+    def of(table: pa.Table) -> "Piece":
+        size = table.nbytes
+        return Piece(table if size <= INLINE_BYTES else obsray.put(table), len(table), size, table.schema)
+
+    def cut(self, start: int, stop: int) -> "Piece":
+        rows = stop - start
+        if rows == self.rows:
+            return self
+        if not rows:
+            return Piece.of(tables.empty(self.schema))
+        return replace(self, rows=rows, nbytes=self.nbytes * rows // self.rows, offset=self.offset + start)
+
+    def divided(self, parts: int) -> list["Piece"]:
+        cuts = tables.even_cuts(self.rows, max(1, min(parts, self.rows)))
+        return [self.cut(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+    def fetch(self) -> pa.Table:
+        table = self.block if isinstance(self.block, pa.Table) else obsray.get(self.block)
+        return table if len(table) == self.rows else table.slice(self.offset, self.rows)
+
+
+class PieceQueue:
+    def __init__(self, pieces: Iterable[Piece] = ()) -> None:
+        self._pieces: deque[Piece] = deque()
+        self.rows = self.nbytes = 0
+        self.extend(pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    @property
+    def first(self) -> Piece:
+        return self._pieces[0]
+
+    def extend(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self._pieces.append(piece)
+            self.rows += piece.rows
+            self.nbytes += piece.nbytes
+
+    def pop(self, most: int | None = None) -> Piece:
+        """The first piece, or its first `most` rows."""
+        piece = self._pieces.popleft()
+        self.rows -= piece.rows
+        self.nbytes -= piece.nbytes
+        if most is None or piece.rows <= most:
+            return piece
+        rest = piece.cut(most, piece.rows)
+        self._pieces.appendleft(rest)
+        self.rows += rest.rows
+        self.nbytes += rest.nbytes
+        return piece.cut(0, most)
+
+    def take(self, rows: int) -> list[Piece]:
+        """Pieces with that many rows in all, or all that there are."""
+        taken = []
+        while rows > 0 and self._pieces:
+            taken.append(self.pop(rows))
+            rows -= taken[-1].rows
+        return taken
+
+    def drain(self) -> list[Piece]:
+        return [self.pop() for _ in range(len(self))]
+
+
+def bundles(pieces: Sequence[Piece], limit: int) -> Iterator[list[Piece]]:
+    """Consecutive pieces, in lists of about `limit` bytes at most."""
+    held: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if held and size + piece.nbytes > limit:
+            yield held
+            held, size = [], 0
+        held.append(piece)
+        size += piece.nbytes
+    if held:
+        yield held
+
+
+@dataclass(slots=True)
+class Work:
+    """One task: `source` turns the input blocks into those that the operator's stages get."""
+
+    source: Source | None = None
+    inputs: Sequence[Piece] = field(default_factory=list)
+    whole: bool = False
+    """The source's blocks must not be joined or cut on their way out."""
+    divide: int = 1
+    """Into how many pieces to cut each resulting block."""
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What the cluster allows one execution."""
+
+    cpus: float
+    store_bytes: int
+    block_bytes: int
+    min_block_bytes: int
+
+    @property
+    def parallelism(self) -> int:
+        return max(1, int(self.cpus))
+
+    @property
+    def partition_bytes(self) -> int:
+        """With a task on every CPU, their inputs and outputs then fill half of the store."""
+        return max(self.block_bytes, min(2 * self.block_bytes, self.store_bytes // (4 * self.parallelism)))

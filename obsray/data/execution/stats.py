@@ -1,0 +1,121 @@
+"""The accounts of one execution."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class ExecutionId(str):
+    """`obsray.why` takes whatever has an `id` with a `hex()`."""
+
+    def hex(self) -> str:
+        return str(self)
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+@dataclass
+class StageStats:
+    name: str
+    rows_in: int = 0
+    rows: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+    def add(self, other: "StageStats", sign: int = 1) -> None:
+        self.rows_in += sign * other.rows_in
+        self.rows += sign * other.rows
+        self.nbytes += sign * other.nbytes
+        self.seconds += sign * other.seconds
+        self.cpu_seconds += sign * other.cpu_seconds
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Why an operator that has work runs none of it."""
+
+    reason: str
+    message: str
+    cause: str | None = None
+    """The task or actor that waits."""
+
+
+@dataclass
+class OperatorStats:
+    name: str
+    id: str = field(default_factory=new_id)
+    state: str = "PENDING"
+    stages: list[StageStats] = field(default_factory=list)
+    row_by_row: frozenset[str] = frozenset()
+    """The stages that call a function for each row."""
+    tasks: int = 0
+    running: int = 0
+    planned_tasks: int | None = None
+    """How many tasks it will have run in the end, once that is known."""
+    finished_tasks: int = 0
+    blocks: int = 0
+    rows: int = 0
+    nbytes: int = 0
+    queued_bytes: int = 0
+    seconds: float = 0.0
+    """From its first task until now, or its end."""
+    unreported_seconds: float = 0.0
+    """What running tasks have spent since their last report."""
+    held_back_seconds: float = 0.0
+    waited_seconds: float = 0.0
+    slots: int = 1
+    """How many of its tasks could run at once."""
+    limited_by: str = "CPU"
+    """What sets `slots`: a resource, `concurrency`, `actors`, or `borrowing`."""
+    wait: Wait | None = None
+    failed_task: str | None = None
+
+    @property
+    def reported_seconds(self) -> float:
+        return sum(stage.seconds for stage in self.stages)
+
+    @property
+    def busy_seconds(self) -> float:
+        return self.reported_seconds + self.unreported_seconds
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows, "bytes": self.nbytes, "blocks": self.blocks, "tasks": self.tasks,
+            "seconds": round(self.seconds, 4), "busy_seconds": round(self.busy_seconds, 4),
+            "held_back_seconds": round(self.held_back_seconds, 4), "slots": self.slots,
+            "stages": [
+                {"name": s.name, "rows": s.rows, "bytes": s.nbytes, "seconds": round(s.seconds, 4)}
+                for s in self.stages
+            ],
+        }  # fmt: skip
+
+
+@dataclass
+class ExecutionStats:
+    label: str
+    operators: list[OperatorStats] = field(default_factory=list)
+    id: str = field(default_factory=new_id)
+    seconds: float = 0.0
+    consumer_seconds: float = 0.0
+    """Time between the consumer's getting a block and its asking for the next."""
+    iterated: bool = False
+    """The consumer is the user's loop, not a method of the dataset."""
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,99 @@
+"""Functions that make a dataset from numbers or from values in memory."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import obsray
+from obsray.data import arguments, compute
+from obsray.data.blocks import batches, columns, tables
+from obsray.data.context import DataContext
+from obsray.data.dataset import Dataset, MaterializedDataset
+from obsray.data.execution.executor import cluster_totals, sizing_for
+from obsray.data.execution.pieces import Piece, Sizing
+from obsray.data.io.source import Range
+from obsray.data.plan import nodes
+
+
+def range(
+    n: int, *, override_num_blocks: int | None = None, concurrency: int | None = None, parallelism: int = -1
+) -> Dataset:
+    """The numbers from 0 to `n - 1`, in the column `id`."""
+    blocks = arguments.block_count(override_num_blocks, parallelism)
+    return Dataset(
+        nodes.Read((), Range(arguments.whole("n", n, 0)), compute.resolve(concurrency=concurrency), blocks)
+    )
+
+
+def range_tensor(
+    n: int,
+    *,
+    shape: Sequence[int] = (1,),
+    override_num_blocks: int | None = None,
+    concurrency: int | None = None,
+    parallelism: int = -1,
+) -> Dataset:
+    """`n` arrays of that shape, each filled with its number, in the column `data`."""
+    source = Range(arguments.whole("n", n, 0), tuple(arguments.whole("shape", side) for side in shape))
+    blocks = arguments.block_count(override_num_blocks, parallelism)
+    return Dataset(nodes.Read((), source, compute.resolve(concurrency=concurrency), blocks))
+
+
+def _sizing() -> Sizing:
+    if not obsray.is_initialized():
+        obsray.init()
+    context = DataContext.get_current()
+    return sizing_for(context, cluster_totals(context))
+
+
+def _stored(title: str, blocks: Sequence[pa.Table], count: int | None) -> MaterializedDataset:
+    if count is not None:
+        table = tables.concat(blocks)
+        cuts = tables.even_cuts(len(table), max(1, min(count, len(table))))
+        blocks = [table.slice(start, stop - start) for start, stop in itertools.pairwise(cuts)]
+    limit = _sizing().block_bytes
+    pieces = tuple(Piece.of(block) for table in blocks for block in tables.cut_to_size(table, limit))
+    return MaterializedDataset(nodes.Input((), pieces, title))
+
+
+def _listed(name: str, given: Any, kinds: Any) -> list[Any]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    for one in listed:
+        if not isinstance(one, kinds):
+            raise TypeError(f"{name}() cannot take a {type(one).__name__}")
+    return listed
+
+
+def from_items(
+    items: Iterable[Any], *, override_num_blocks: int | None = None, parallelism: int = -1
+) -> MaterializedDataset:
+    """A row for each item. One that is not a dict goes in the column `item`."""
+    rows = [item if isinstance(item, Mapping) else {"item": item} for item in items]
+    count = arguments.block_count(override_num_blocks, parallelism) or max(16, 4 * _sizing().parallelism)
+    return _stored("FromItems", [batches.from_rows(rows)], count)
+
+
+def from_pandas(dfs: Any, override_num_blocks: int | None = None) -> MaterializedDataset:
+    """A block for each DataFrame. Indexes are dropped."""
+    import pandas as pd
+
+    blocks = [batches.from_pandas(frame) for frame in _listed("from_pandas", dfs, pd.DataFrame)]
+    return _stored("FromPandas", blocks, arguments.block_count(override_num_blocks))
+
+
+def from_arrow(tables: Any, *, override_num_blocks: int | None = None) -> MaterializedDataset:
+    """A block for each Arrow table."""
+    blocks = [batches.from_batch(one) for one in _listed("from_arrow", tables, pa.Table | pa.RecordBatch)]
+    return _stored("FromArrow", blocks, arguments.block_count(override_num_blocks))
+
+
+def from_numpy(ndarrays: Any) -> MaterializedDataset:
+    """A block for each array, whose first axis is the rows, in the column `data`."""
+    arrays = _listed("from_numpy", ndarrays, np.ndarray)
+    # A copy: small blocks stay in this process, where a later change to the array would reach them.
+    return _stored(
+        "FromNumpy", [pa.table({"data": columns.from_numpy(np.array(a, ndmin=1))}) for a in arrays], None
+    )

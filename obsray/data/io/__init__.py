@@ -1,0 +1,1 @@
+"""Sources and sinks: finding, reading and writing files."""

@@ -1,0 +1,1 @@
+"""What a dataset is to do, and how that becomes operators."""

@@ -1,0 +1,143 @@
+"""The logical plan: a tree of what was asked for. Building one runs nothing."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from obsray.data.blocks import tables
+from obsray.data.compute import Compute
+from obsray.data.exchange.exchanges import Exchange
+from obsray.data.execution.pieces import Piece
+from obsray.data.io.source import Source
+from obsray.data.plan.stages import Needed, Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    inputs: tuple["Node", ...]
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Node):
+    source: Source
+    compute: Compute = field(default_factory=Compute)
+    blocks: int | None = None
+    columns: Needed = None
+    limit: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Node):
+    """Blocks that exist already."""
+
+    pieces: tuple[Piece, ...]
+    title: str = "Input"
+    kept: Any = None
+    """What the runtime needs to rebuild them."""
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Node):
+    stage: Stage
+    compute: Compute = field(default_factory=Compute)
+
+    @property
+    def name(self) -> str:
+        return self.stage.name
+
+
+@dataclass(frozen=True, eq=False)
+class Limit(Node):
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Union(Node):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class AllToAll(Node):
+    exchange: Exchange
+
+    @property
+    def name(self) -> str:
+        return self.exchange.name
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for upstream in node.inputs:
+        yield from walk(upstream)
+
+
+def needs_order(plan: Node) -> bool:
+    """Whether its result, or recovering from a lost block, depends on the order of blocks."""
+    return any(
+        isinstance(node, Limit | AllToAll)
+        or (isinstance(node, Map) and (node.stage.seeded or node.compute.pool))
+        for node in walk(plan)
+    )
+
+
+def label(node: Node) -> str:
+    names = [node.name]
+    while node.inputs:
+        node = node.inputs[0]
+        names.append(node.name)
+    return "->".join(reversed(names if len(names) <= 6 else [*names[:3], "...", *names[-2:]]))
+
+
+def known_rows(node: Node) -> int | None:
+    """The number of rows, where that needs no execution."""
+    counts = [known_rows(upstream) for upstream in node.inputs]
+    known = [count for count in counts if count is not None]
+    if isinstance(node, Read):
+        return node.source.rows()
+    if isinstance(node, Input):
+        return sum(piece.rows for piece in node.pieces)
+    if len(known) < len(counts):
+        return None
+    if isinstance(node, Limit):
+        return min(node.rows, known[0])
+    if isinstance(node, Map):
+        # The user's function is run even so: it may fail, or be there for its effect.
+        return known[0] if node.stage.keeps_rows and not node.stage.calls_user else None
+    return (
+        sum(known)
+        if isinstance(node, Union) or (isinstance(node, AllToAll) and node.exchange.keeps_rows)
+        else None
+    )
+
+
+def known_schema(
+    node: Node, otherwise: Callable[[Node], pa.Schema | None] = lambda _: None
+) -> pa.Schema | None:
+    """The schema, worked out from the inputs' where it can be. For the rest `otherwise` is asked."""
+    if isinstance(node, Input):
+        pieces = [piece for piece in node.pieces if piece.rows] or node.pieces
+        return tables.common_schema(piece.schema for piece in pieces)
+    if isinstance(node, Read):
+        return node.source.schema() or otherwise(node)
+    derived = isinstance(node, Limit | Union) or (isinstance(node, AllToAll) and node.exchange.keeps_rows)
+    if not derived and not (isinstance(node, Map) and node.stage.has_schema):
+        return otherwise(node)
+    schemas = [known_schema(upstream, otherwise) for upstream in node.inputs]
+    if any(schema is None for schema in schemas):
+        return None
+    schema = tables.common_schema(schemas)
+    return next(node.stage.run(iter([tables.empty(schema)]), 0)).schema if isinstance(node, Map) else schema

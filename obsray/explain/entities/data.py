@@ -1,0 +1,122 @@
+"""Data: what limits a dataset, what an operator waits for, and where either failed."""
+
+from collections.abc import Iterable
+
+from obsray.explain import endings, wording
+from obsray.explain.evidence import Evidence, Record
+from obsray.explain.model import Finding, Section
+
+UNASKED_NS = 25 * 10**9
+"""While its consumer waits for it, a dataset reports at least every 10 s."""
+
+
+def operators_of(record: Record, evidence: Evidence) -> list[Record]:
+    listed = record.attributes.get("operators") or []
+    found = evidence.several(listed)
+    return [found[entity_id] for entity_id in listed if entity_id in found]
+
+
+def is_waiting(operator: Record) -> bool:
+    return operator.state == "RUNNING" and operator.last == "operator.waiting"
+
+
+def _seconds(seconds: float | None) -> str:
+    return wording.duration(int((seconds or 0) * 1e9))
+
+
+def _made(record: Record) -> str:
+    facts = record.attributes
+    return f"{wording.count(facts.get('rows', 0), 'row')} ({wording.size(facts.get('bytes', 0))})"
+
+
+def _operators_section(operators: list[Record]) -> Section:
+    rows = [
+        [
+            op.label,
+            op.state,
+            f"{op.attributes.get('rows', 0):,}",
+            wording.size(op.attributes.get("bytes", 0)),
+            op.attributes.get("tasks", 0),
+            _seconds(op.attributes.get("busy_seconds")),
+            _seconds(op.attributes.get("held_back_seconds")),
+        ]
+        for op in operators
+    ]
+    return Section(
+        "Operators", ["operator", "state", "rows", "size", "tasks", "task time", "held back"], rows
+    )
+
+
+def dataset(record: Record, evidence: Evidence) -> Finding:
+    name, facts = wording.titled(record), record.attributes
+    operators = operators_of(record, evidence)
+    sections = [_operators_section(operators)]
+    if record.inferred:
+        return Finding(wording.paragraph(f"{name} was cut off.", endings.inferred(record)), sections=sections)
+    if record.state == "FAILED":
+        cause = facts.get("failed_operator")
+        summary = f"{name} failed after {_seconds(facts.get('seconds'))}."
+        return Finding(summary if cause else f"{summary} {record.message}", cause=cause, sections=sections)
+    if waiting := next(filter(is_waiting, operators), None):
+        summary = f"{name} is held up by its operator {waiting.label}."
+        return Finding(summary, reason=waiting.reason, cause=waiting.entity_id, sections=sections)
+    if record.state != "RUNNING":
+        verb = "gave" if record.state == "FINISHED" else "was stopped by its consumer after"
+        summary = f"{name} {verb} {_made(record)} in {_seconds(facts.get('seconds'))}."
+    elif (silence := evidence.now - evidence.events(record.entity_id, limit=1)[-1].time) > UNASKED_NS:
+        return Finding(
+            f"{name} is paused: its consumer has not asked for a block in {wording.duration(silence)}.",
+            advice="A dataset runs only while it is consumed. Look at the loop over it.",
+            sections=sections,
+            trouble=False,
+        )
+    else:
+        age = wording.duration(evidence.now - (record.started or evidence.now))
+        summary = f"{name} has run for {age}, and given {_made(record)}."
+    limit = f"Its bottleneck is {facts['bottleneck']}. {facts['finding']}" if facts.get("bottleneck") else ""
+    return Finding(
+        wording.paragraph(summary, limit),
+        advice=facts.get("advice") or "",
+        cause=facts.get("bottleneck_operator"),
+        sections=sections,
+        trouble=False,
+    )
+
+
+def operator(record: Record, evidence: Evidence) -> Finding:
+    name, facts = wording.titled(record), record.attributes
+    if record.inferred:
+        return Finding(wording.paragraph(f"{name} was cut off.", endings.inferred(record)))
+    if record.state == "FAILED":
+        in_code = record.reason == "EXCEPTION"
+        return Finding(
+            wording.paragraph(f"{name} failed.", wording.sentence(record.message)),
+            advice="Fix the function or the file that the error names." if in_code else "",
+            cause=facts.get("task"),
+        )
+    if is_waiting(record):
+        return Finding(record.message or f"{name} waits.", cause=facts.get("waits_for"))
+    if record.state == "PENDING":
+        return Finding(f"{name} waits for blocks from the operators before it.", trouble=False)
+    stages = [
+        [stage["name"], f"{stage['rows']:,}", wording.size(stage["bytes"]), _seconds(stage["seconds"])]
+        for stage in facts.get("stages") or ()
+    ]
+    verb = {"RUNNING": "has given", "FINISHED": "gave"}.get(record.state or "", "was no longer needed after")
+    summary = f"{name} {verb} {_made(record)} from {wording.count(facts.get('tasks', 0), 'task')}."
+    if facts.get("held_back_seconds", 0) >= 0.1:
+        summary += (
+            f" It was held back for {_seconds(facts['held_back_seconds'])}, as its output was not taken."
+        )
+    return Finding(
+        summary, sections=[Section("Stages", ["stage", "rows", "size", "time"], stages)], trouble=False
+    )
+
+
+def attention(evidence: Evidence) -> Iterable[Record]:
+    waiting = filter(is_waiting, evidence.records("operator", states=["RUNNING"]))
+    held_up = evidence.several([op.attributes["dataset"] for op in waiting])
+    return [*evidence.records("dataset", states=["FAILED"], limit=100), *held_up.values()]
+
+
+EXPLAINERS = {"dataset": dataset, "operator": operator}

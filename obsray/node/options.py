@@ -20,7 +20,9 @@ class NodeOptions(msgspec.Struct, kw_only=True):
     resources: dict[str, float] = {}
     labels: dict[str, str] = {}
     host: str = LOOPBACK
-    port: int = 0
+    port: int | None = None
+    """If it is given, it must be free. Otherwise `default_port` is tried, and then any."""
+    default_port: int = 0
     dashboard_host: str | None = None
     dashboard_port: int | None = None
     """If it is given, it must be free. Otherwise 8265 is tried, and then any."""

@@ -61,6 +61,13 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
     return sock
 
 
+def _reserve_gcs_port(options: NodeOptions) -> socket.socket:
+    if options.port is None:
+        with contextlib.suppress(NodeStartError):
+            return _bind(options.host, options.default_port, "--port")
+    return _bind(options.host, options.port or 0, "--port")
+
+
 def _listen_for_http(options: NodeOptions) -> socket.socket:
     host, flag = options.dashboard_host or options.host, "--dashboard-port (dashboard_port)"
     if options.dashboard_port is None:
@@ -155,7 +162,7 @@ class Plan:
         options = self.options
         if any(name.startswith(("OTEL_", "OBSRAY_EXPORT")) for name in os.environ):
             _in_child(_check_sinks, bool)
-        self.reserved = [_bind(options.host, options.port, "--port"), _bind(self.host, 0, "--host")]
+        self.reserved = [_reserve_gcs_port(options), _bind(self.host, 0, "--host")]
         self.http = _listen_for_http(options)
         gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
         self.gcs_bind = join_host(options.host, self.reserved[0].getsockname()[1])

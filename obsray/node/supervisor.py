@@ -42,7 +42,7 @@ class Supervisor:
         self._backoff: dict[str, float] = {}
         self._restart_at: dict[str, float] = {}
         self._raylet_address = ""
-        self._raylet_code: int | None = None
+        self.raylet_code: int | None = None
         self._stopping = False
 
     def start(self) -> NodeInfo:
@@ -57,7 +57,7 @@ class Supervisor:
     def watch(self) -> None:
         """Until the node should stop."""
         parent = self._plan.options.parent_pid
-        while self._raylet_code is None and parent in (None, os.getppid()):
+        while self.raylet_code is None and parent in (None, os.getppid()):
             wait = min(
                 [_PARENT_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())]
             )
@@ -81,8 +81,8 @@ class Supervisor:
         self._end("autoscaler")
         self._end("raylet", signal.SIGINT)
         self._kill_descendants(spare=[pid for role, pid in self._pids.items() if role != "fork-server"])
-        if self._raylet_code and self._raylet_address:
-            self._report_raylet_death(self._raylet_code)
+        if self.raylet_code and self._raylet_address:
+            self._report_raylet_death(self.raylet_code)
         self._end("gcs")
         recorder.close_journal()
         self._end("relay")
@@ -182,7 +182,7 @@ class Supervisor:
 
     def _ended(self, role: str, code: int) -> None:
         if role == "raylet":
-            self._raylet_code = code
+            self.raylet_code = code
         elif role != "fork-server" and not self._stopping:
             lived = time.monotonic() - self._born[role]
             delay = (
@@ -270,4 +270,4 @@ def main() -> None:
                 supervisor.watch()
         finally:
             supervisor.stop()
-    os._exit(0)
+    os._exit(0 if supervisor is not None and supervisor.raylet_code in (None, 0) else 1)

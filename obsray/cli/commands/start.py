@@ -1,0 +1,152 @@
+"""`obsray start`."""
+
+import json
+import os
+import shlex
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from obsray.cli.errors import Failure, Misuse
+from obsray.common import settings
+
+if TYPE_CHECKING:
+    from obsray.common.layout import NodeInfo
+
+_DEFAULT_PORT = 6379
+
+
+def _mapping(flag: str, text: str | None, kinds: tuple[type, ...], example: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict) or not all(type(item) in kinds for item in value.values()):
+        raise Misuse(f"{flag} takes a JSON object, such as '{example}'.")
+    return value
+
+
+def _size(flag: str, text: str | None) -> int | None:
+    try:
+        return None if text is None else settings.size(text)
+    except ValueError as error:
+        raise Misuse(f"{flag}: {error}.") from None
+
+
+def command(
+    head: Annotated[bool, typer.Option("--head", help="Start a new cluster.")] = False,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Join the cluster with this head.")
+    ] = None,
+    host: Annotated[
+        str,
+        typer.Option(
+            "--host", "--node-ip-address", help="The address to listen on, for other machines to reach."
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The head's port. Default: 6379 if it is free.")
+    ] = None,
+    dashboard_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 8265 if it is free.")
+    ] = None,
+    dashboard_host: Annotated[str | None, typer.Option(help="Default: as --host.")] = None,
+    include_dashboard: Annotated[
+        str, typer.Option(metavar="BOOL", help="false leaves only /metrics.")
+    ] = "true",
+    num_cpus: Annotated[float | None, typer.Option(min=0, help="Default: what the cgroup allows.")] = None,
+    num_gpus: Annotated[int | None, typer.Option(min=0)] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The `memory` resource.")] = None,
+    object_store_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Default: 30% of memory.")
+    ] = None,
+    resources: Annotated[str | None, typer.Option(metavar="JSON", help="Custom resources.")] = None,
+    labels: Annotated[str | None, typer.Option(metavar="JSON", help="For label selectors.")] = None,
+    block: Annotated[
+        bool, typer.Option("--block", help="Stay until the node ends. SIGTERM drains it.")
+    ] = False,
+    autoscaling_config: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A cluster file.")
+    ] = None,
+    ingest_only: Annotated[
+        bool, typer.Option("--ingest-only", help="Only take a Ray cluster's events.")
+    ] = False,
+    disable_usage_stats: Annotated[bool, typer.Option("--disable-usage-stats", hidden=True)] = False,
+) -> None:
+    """Start a node, and return once it is ready."""
+    from obsray.node import launch
+    from obsray.node.options import NodeOptions
+    from obsray.transport.endpoint import split_host
+
+    if head == (address is not None):
+        raise Misuse("give --head to start a cluster, or --address HOST:PORT to join one.")
+    if not head and (ingest_only or autoscaling_config or port is not None or dashboard_port is not None):
+        raise Misuse("--port, --dashboard-port, --ingest-only and --autoscaling-config go with --head.")
+    try:
+        with_dashboard = settings.flag(include_dashboard)
+        if address is not None:
+            split_host(address)
+    except ValueError as error:
+        raise Misuse(f"{error}.") from None
+    options = NodeOptions(
+        address=address, host=host, port=port, default_port=_DEFAULT_PORT, dashboard_port=dashboard_port,
+        dashboard_host=dashboard_host, include_dashboard=with_dashboard, num_cpus=num_cpus, num_gpus=num_gpus,
+        memory=_size("--memory", memory), object_store_memory=_size("--object-store-memory", object_store_memory),
+        resources=_mapping("--resources", resources, (int, float), '{"disk": 2}'),
+        labels=_mapping("--labels", labels, (str,), '{"zone": "a"}'),
+        autoscaling_config=autoscaling_config and str(autoscaling_config.absolute()), ingest_only=ingest_only,
+        detached=True, parent_pid=os.getpid() if block else None,
+    )  # fmt: skip
+    if block:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        node = launch.start_node(options)
+    except launch.NodeStartError as error:
+        raise Failure(str(error)) from None
+    print(_directions(node, host), flush=True)
+    if block:
+        _stay(node)
+
+
+def _directions(node: "NodeInfo", host: str) -> str:
+    from obsray.node import launch
+
+    head, folder = node.head, launch.folder_of(node)
+    if node.node_id != head.node_id:
+        return f"Node {node.node_id} has joined the cluster at {head.address}."
+    token = folder.token() or ""
+    dashboard = [f"  Dashboard:    {head.dashboard_url}/?token={token}"] if head.dashboard_url else []
+    if not node.raylet_address:
+        from obsray.bridge import ray_variables
+
+        exports = [
+            f"export {name}={shlex.quote(value)}" for name, value in ray_variables(head, token).items()
+        ]
+        heading = f"Cluster {head.cluster_id} takes the events of a Ray cluster."
+        return "\n".join([heading, *dashboard, "Set these on every Ray node before it starts:", *exports])
+    join = f"obsray start --address {head.address}"
+    if not head.address.startswith("127."):
+        join += f" --host ITS_ADDRESS   (with OBSRAY_TOKEN from {folder.private / 'token'})"
+    return "\n".join([
+        f"Cluster {head.cluster_id} is running at {head.address}.",
+        f'  Use it:       obsray.init(address="{head.address}")',
+        f"  Add a node:   {join}",
+        *dashboard,
+        "  Stop it:      obsray stop",
+    ])  # fmt: skip
+
+
+def _stay(node: "NodeInfo") -> None:
+    from obsray.node import launch
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: launch.signal_node(node, signal.Signals(received)))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    _, status = os.waitpid(node.supervisor_pid, 0)
+    launch.stop_node(node)
+    if status:
+        raise Failure(
+            f"node {node.node_id} did not end in good order. `obsray events --entity node` says why."
+        )

@@ -1,6 +1,6 @@
 """Survivors speak for the dead: what was left open, when to close it, and why. No I/O and no clock."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -12,10 +12,11 @@ from obsray.telemetry.records import EventRecord, Writer
 
 SHIPPING_GRACE = 2.0
 """Seconds that a dead node's journals get to arrive before its tasks are closed."""
-_REMEMBERED_ENDINGS = 10_000
+_REMEMBERED_ENDINGS = 2000
 _ORDERLY = ("SHUTDOWN", "JOB_ENDED")
 _KEPT_BY_THE_GCS = ("node", "job", "actor", "placement_group")
-_OUTLIVE_THEIR_WRITER = (*_KEPT_BY_THE_GCS, "worker", "object", "application", "deployment", "replica")
+_KEPT_BY_SERVE = ("application", "deployment", "replica", "proxy")
+_OUTLIVE_THEIR_WRITER = (*_KEPT_BY_THE_GCS, "worker", "object", *_KEPT_BY_SERVE)
 _CARRIED_OVER = ("parent", "actor", "arguments", "parent_span", "links", "sampled")
 
 
@@ -33,43 +34,45 @@ class OpenEntities:
     """Everything but tasks: the event that decides each open entity's state, and recent endings."""
 
     def __init__(self, explanation_grace: float) -> None:
-        self.open: dict[tuple[str, str], Event] = {}
+        self.open: defaultdict[str, dict[str, Event]] = defaultdict(dict)
         self.dead_nodes: dict[str, float] = {}
         """When each was first known to be dead."""
         self.states: Counter[tuple[str, str]] = Counter()
         self.shut_down = False
         self._grace = explanation_grace
-        self._ended: OrderedDict[tuple[str, str], Event] = OrderedDict()
-        self._node_endings: dict[str, Event] = {}
+        self._ended: defaultdict[str, OrderedDict[str, Event]] = defaultdict(OrderedDict)
         self._unexplained: dict[str, float] = {}
+
+    def keys(self) -> list[tuple[str, str]]:
+        return [(entity, entity_id) for entity, events in self.open.items() for entity_id in events]
 
     def observe(self, events: Iterable[Event], now: float) -> None:
         for event in events:
             if event.entity_id is None or event.state is None:
                 continue
-            key = (event.entity, event.entity_id)
-            if old := self.open.pop(key, None):
-                self.states[old.entity, old.state or ""] -= 1
-            old = old or self._ended.pop(key, None)
+            old = self.discard(event.entity, event.entity_id) or self._ended[event.entity].pop(
+                event.entity_id, None
+            )
             latest = merge.in_life_order([old, event])[-1] if old else event
             if merge.leaves_open(latest):
-                self.open[key] = latest
+                self.open[event.entity][event.entity_id] = latest
                 self.states[latest.entity, latest.state or ""] += 1
             else:
-                self._remember(key, latest, now)
+                self._remember(event.entity_id, latest, now)
                 self.shut_down |= _is_head(old) and latest.reason == "SHUTDOWN"
 
-    def _remember(self, key: tuple[str, str], ending: Event, now: float) -> None:
-        self._ended[key] = ending
-        if len(self._ended) > _REMEMBERED_ENDINGS:
-            self._ended.popitem(last=False)
+    def _remember(self, entity_id: str, ending: Event, now: float) -> None:
+        ended = self._ended[ending.entity]
+        ended[entity_id] = ending
         if ending.entity == "node":
-            self.dead_nodes.setdefault(key[1], now)
-            self._node_endings[key[1]] = ending
+            self.dead_nodes.setdefault(entity_id, now)
+        elif len(ended) > _REMEMBERED_ENDINGS:
+            ended.popitem(last=False)
 
-    def discard(self, key: tuple[str, str]) -> None:
-        if old := self.open.pop(key, None):
+    def discard(self, entity: str, entity_id: str) -> Event | None:
+        if old := self.open[entity].pop(entity_id, None):
             self.states[old.entity, old.state or ""] -= 1
+        return old
 
     def node_is_gone(self, node_id: str | None, now: float, grace: float = SHIPPING_GRACE) -> bool:
         return node_id in self.dead_nodes and now - self.dead_nodes[node_id] >= grace
@@ -88,10 +91,11 @@ class OpenEntities:
         return cause
 
     def _explain(self, writer: Writer) -> Cause | None:
-        own = self._ended.get(
-            ("job", writer.job_id or "") if writer.source == "driver" else ("worker", writer.id)
+        is_driver = writer.source == "driver"
+        own = (
+            self._ended["job"].get(writer.job_id or "") if is_driver else self._ended["worker"].get(writer.id)
         )
-        node = self._node_endings.get(writer.node_id)
+        node = self._ended["node"].get(writer.node_id)
         if node and (own is None or own.inferred or own.reason in ("NODE_DIED", "DRIVER_DIED", "PREEMPTED")):
             return self._node_cause(node)
         if own is None:
@@ -118,18 +122,20 @@ class OpenEntities:
 
     def abandoned(self, is_sealed: Callable[[str], bool], now: float) -> dict[tuple[str, str], Cause]:
         """Open entities that nobody is left to end."""
-        found = {}
-        for key, event in self.open.items():
-            if event.entity == "worker" and event.node_id and self.node_is_gone(event.node_id, now):
-                found[key] = self._node_cause(self._node_endings[event.node_id])
-            elif event.entity not in _OUTLIVE_THEIR_WRITER:
+        found = {
+            ("worker", worker_id): self._node_cause(self._ended["node"][event.node_id])
+            for worker_id, event in (self.open["worker"].items() if self.dead_nodes else ())
+            if event.node_id and self.node_is_gone(event.node_id, now)
+        }
+        for entity in self.open.keys() - _OUTLIVE_THEIR_WRITER:
+            for entity_id, event in self.open[entity].items():
                 # A library may go on from a new process, but not once its job has ended.
-                job = self._ended.get(("job", event.job_id or ""))
-                if job is not None or event.entity == "queue":
-                    source = "driver" if job else event.source
+                job_has_ended = event.job_id in self._ended["job"]
+                if job_has_ended or entity == "queue":
+                    source = "driver" if job_has_ended else event.source
                     writer = Writer(event.writer, source, event.node_id or "", 0, event.job_id)
                     if cause := self.fate_of(writer, is_sealed(event.writer), now):
-                        found[key] = cause
+                        found[entity, entity_id] = cause
         return found
 
 

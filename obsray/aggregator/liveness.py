@@ -25,13 +25,7 @@ def is_running(folder: ClusterFolder) -> bool:
 
 
 def is_being_written(folder: ClusterFolder) -> bool:
-    lock = StoreLock(folder.history)
-    try:
-        return not lock.acquire(blocking=False)
-    except OSError:
-        return False
-    finally:
-        lock.release()
+    return StoreLock(folder.history).is_held()
 
 
 def journal_nodes(folder: ClusterFolder) -> list[str]:

@@ -107,7 +107,7 @@ class Pipeline:
         if self.store.next.infers:
             self.settle(time.monotonic())
             self._close_tasks(self.tasks.keys(), cause)
-            self._close_entities(dict.fromkeys(self.entities.open, cause))
+            self._close_entities(dict.fromkeys(self.entities.keys(), cause))
             self._give_up(self.ledger.give_up_on(None, sparing=still_writing), "the cluster ended first")
         self.store.next.ended = cause.reason
         self.uncommitted = True
@@ -171,9 +171,7 @@ class Pipeline:
         return account is None or account.sealed
 
     def _open_ids(self) -> Iterable[str]:
-        return itertools.chain(
-            map(open_tasks.task_of, self.tasks.keys()), (key[1] for key in self.entities.open)
-        )
+        return itertools.chain(map(open_tasks.task_of, self.tasks.keys()), *self.entities.open.values())
 
     def _give_up(self, writers: Iterable[Writer], why: str) -> None:
         for writer in writers:
@@ -203,7 +201,7 @@ class Pipeline:
                 if record.open and (cause := causes.get((record.entity, record.entity_id or "")))
             )
             for key in causes:
-                self.entities.discard(key)
+                self.entities.discard(*key)
 
     def _write_endings(self, endings: Iterable[EventRecord | None]) -> None:
         self.intake.write([ending for ending in endings if ending is not None], inferred=True)

@@ -1,5 +1,6 @@
 """Ships one node's journals to the aggregator. A file is deleted only once its records have a receipt."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -101,9 +102,11 @@ class Relay:
                 self._known_round = call.result().round
             except grpc.RpcError as error:
                 if not complained:
-                    print(
-                        f"the aggregator at {self._address}: {error.details()}; trying again", file=sys.stderr
-                    )
+                    with contextlib.suppress(OSError):
+                        print(
+                            f"the aggregator at {self._address}: {error.details()}; trying again",
+                            file=sys.stderr,
+                        )
                 complained = True
                 time.sleep(_RETRY)
             else:

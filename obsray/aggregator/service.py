@@ -33,6 +33,11 @@ _HOLD_RECEIPT = 0.4
 _LAST_SHIPMENTS = 3.0
 
 
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):  # Standard error is a file on the disk that may be full.
+        print(text, file=sys.stderr)
+
+
 @dataclass
 class _Waiter:
     """Someone who wants everything that was written before they asked."""
@@ -269,7 +274,7 @@ class Service:
             self._failure = None
         except OSError as error:
             if self._failure is None:
-                print(f"cannot write {self.folder.history}: {error}; trying again", file=sys.stderr)
+                _log(f"cannot write {self.folder.history}: {error}; trying again")
             self._failure = error
         if self.snapshot() is not before:
             self._counts, self._stats = self._pipeline.counts(), self._pipeline.stats()
@@ -293,9 +298,7 @@ class Service:
         try:
             return call()
         except Exception:
-            print(
-                f"obsray: internal error in the {name} component:\n{traceback.format_exc()}", file=sys.stderr
-            )
+            _log(f"obsray: internal error in the {name} component:\n{traceback.format_exc()}")
             return None
 
     def _forget_own_dead(self) -> None:
@@ -337,7 +340,7 @@ class Service:
     def _other_nodes(self) -> list[str]:
         if self.config.ingest_only:
             return []
-        nodes = (key[1] for key in self._pipeline.entities.open if key[0] == "node")
+        nodes = self._pipeline.entities.open["node"]
         return [node_id for node_id in nodes if node_id != self.config.node_id]
 
     def _answer_waiters(self, stored: bool, now: float) -> None:

@@ -87,7 +87,11 @@ def choose(what: str, word: str, choices: Collection[str]) -> str:
 def entity_named(word: str) -> str:
     entities = sorted({spec.entity for spec in catalogue.events().values()} | {"user"})
     word = word.lower().replace("-", "_")
-    return choose("entity", word[:-1] if word[:-1] in entities and word.endswith("s") else word, entities)
+    return choose("entity", {plural(entity): entity for entity in entities}.get(word, word), entities)
+
+
+def plural(entity: str) -> str:
+    return f"{entity[:-1]}ies" if entity.endswith("y") else f"{entity}s"
 
 
 def id_of(subject: Any) -> str:

@@ -14,6 +14,7 @@ from obsray.aggregator.model import HistoryError, QueryError, Record
 from obsray.aggregator.store import schema
 from obsray.aggregator.store.manifest import TABLES
 from obsray.aggregator.store.snapshot import Snapshot
+from obsray.events.filters import plural
 
 if TYPE_CHECKING:
     from obsray.events.history import History
@@ -118,7 +119,7 @@ def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", st
     """Only those whose names the statement holds, unless it asks what tables there are."""
     words = set(re.findall(r"\w+", statement.lower()))
     everything = not words.isdisjoint({"show", "information_schema", "duckdb_views", "duckdb_columns"})
-    entities = {f"{entity}s": entity for entity in merge.entities_with_states()}
+    entities = {plural(entity): entity for entity in merge.entities_with_states()}
     for table in TABLES:
         if everything or table in words or (table == "events" and "tasks" in words):
             dated = [name for name in schema.SCHEMAS[table].names if name in schema.TIMES]

@@ -17,9 +17,9 @@ from tests.support.programs import run_cli
 
 HOSTILE = "=1+1 <b>'; drop\x1b[2J\x9b\u202e\r\"日本"
 EVENT_KEYS = [
-    "cursor", "id", "time", "name", "severity", "source", "inferred", "entity", "entity_id", "label", "attempt",
-    "state", "reason", "message", "caused_by", "job_id", "node_id", "worker_id", "trace_id", "span_id",
-    "attributes",
+    "cursor", "id", "time", "name", "severity", "source", "inferred", "entity", "entity_id", "label",
+    "attempt", "state", "reason", "message", "caused_by", "job_id", "node_id", "worker_id", "trace_id",
+    "span_id", "attributes",
 ]  # fmt: skip
 
 

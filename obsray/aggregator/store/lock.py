@@ -24,6 +24,16 @@ class StoreLock:
         self._fd = fd
         return True
 
+    def is_held(self) -> bool:
+        """Asking creates nothing, and two who ask do not see each other."""
+        try:
+            with open(self._path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def release(self) -> None:
         if self._fd is not None:
             fcntl.flock(self._fd, fcntl.LOCK_UN)  # A child forked meanwhile shares the descriptor.

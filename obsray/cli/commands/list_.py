@@ -44,10 +44,13 @@ def command(
         return _list_clusters(where, moment, limit, format)
     history = open_history(cluster, address)
     from obsray.aggregator import merge
-    from obsray.events import records
+    from obsray.events import filters, records
 
-    entity = kind.lower().replace("-", "_").removesuffix("s")
-    if entity not in merge.entities_with_states():
+    word = kind.lower().replace("-", "_")
+    entity = next(
+        (name for name in merge.entities_with_states() if word in (name, filters.plural(name))), None
+    )
+    if entity is None:
         raise Misuse(f"{kind!r} cannot be listed. Choose {_KINDS}.")
     records.check_where(entity, where)
     if format == Format.table:
@@ -57,9 +60,9 @@ def command(
     print_rows((record.to_dict() for record in found), format, Record.__struct_fields__)
 
 
-def _parse_filters(filters: list[str]) -> dict[str, list[str]]:
+def _parse_filters(given: list[str]) -> dict[str, list[str]]:
     where: dict[str, list[str]] = {}
-    for text in filters:
+    for text in given:
         key, equals, value = text.partition("=")
         if not equals or not key.rstrip("! "):
             raise Misuse(f"{text!r} is not a filter. Write KEY=VALUE, such as state=FAILED.")
@@ -70,11 +73,13 @@ def _parse_filters(filters: list[str]) -> dict[str, list[str]]:
 def _print_table(
     history: "History", entity: str, where: dict[str, Any], at: int | None, limit: int | None
 ) -> None:
+    from obsray.events import filters
+
     most = TABLE_ROWS if limit is None else limit
     found = list(history.records(entity, where=where, at=at, limit=most + 1, newest_first=True))
     cut, now = len(found) > most, time.time_ns()
     found = sorted(found[:most], key=lambda record: record.started)
-    plural = f"{entity.replace('_', ' ')}s"
+    plural = filters.plural(entity).replace("_", " ")
     if found:
         with_date = describe.needs_date([found[0].started, found[-1].started], now)
         rows = [describe.record_row(record, at or now, with_date) for record in found]

@@ -114,6 +114,8 @@ class Gcs:
         match request:
             case control.RegisterActor():
                 return self._register_actor(request.spec)
+            case control.ExpectStop():
+                self.jobs.expect_stop(request.submission_id)
             case control.ProvideArguments():
                 self.actors.provide_arguments(request)
             case control.KillActor():

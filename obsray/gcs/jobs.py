@@ -22,6 +22,8 @@ class Job(Part):
     node_id: str
     label: str
     ended: bool = False
+    submission_id: str | None = None
+    stopping: bool = False
 
 
 class JobTable:
@@ -44,13 +46,22 @@ class JobTable:
         config = request.job
         if config.job_id not in self._jobs:
             job = Job(config.job_id, request.driver_id, config.driver_node, request.label)
+            job.submission_id = request.attributes.get("submission_id")
             self._jobs[job.job_id] = self._by_driver[job.driver_id] = job
             self._move(job, "job.running", attributes=request.attributes)
+
+    def expect_stop(self, submission_id: str) -> None:
+        for job in self.running():
+            if job.submission_id == submission_id:
+                job.stopping = True
+                self._effects.save("jobs", job.job_id, job)
 
     def finish(self, request: FinishJob, reply: Reply | None = None) -> None:
         job = self._jobs.get(request.job_id)
         if job is not None and not job.ended:
             job.ended = True
+            if job.stopping:
+                request = FinishJob(job.job_id, "STOPPED", Failure("KILLED", "its submitted job was stopped"))
             del self._by_driver[job.driver_id]
             failure = request.failure
             event_id = self._move(

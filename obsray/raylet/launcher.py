@@ -14,6 +14,7 @@ from obsray.common import system
 from obsray.raylet.worker_process import WorkerProcess
 from obsray.transport import messages
 from obsray.transport.loop import Loop
+from obsray.transport.messages.base import Failure
 from obsray.transport.messages.leases import Exited, Spawn, Spawned, WorkerConfig
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Launcher:
         loop.watch(fork_server.fileno(), self._read)
 
     def launch(
-        self, worker: WorkerProcess, config: WorkerConfig, on_built: Callable[[str | None], None]
+        self, worker: WorkerProcess, config: WorkerConfig, on_built: Callable[[Failure | None], None]
     ) -> None:
         """`on_built` gets the reason if the environment could not be built, and then no process starts."""
 
@@ -51,7 +52,8 @@ class Launcher:
             try:
                 self._loop.soon(built, self._get_builder().acquire(worker.env, worker.job.job_id))
             except Exception as error:
-                self._loop.soon(on_built, str(error) or repr(error))
+                cause = getattr(error, "event_id", None)
+                self._loop.soon(on_built, Failure("RUNTIME_ENV", str(error) or repr(error), cause))
 
         if worker.env:
             threading.Thread(target=build, name="runtime-env", daemon=True).start()

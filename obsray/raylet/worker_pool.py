@@ -156,7 +156,7 @@ class WorkerPool:
             attributes = {"runtime_env": spec.digest(worker.env)}
             lease.delay = Wait("RUNTIME_ENV", "its runtime environment is being built", attributes)
 
-        def built(problem: str | None) -> None:
+        def built(problem: Failure | None) -> None:
             lease.delay = _STARTING
             if problem is None:
                 late = Failure("WORKER_DIED", "the worker did not start within OBSRAY_WORKER_START_TIMEOUT")
@@ -165,7 +165,7 @@ class WorkerPool:
                 )
             else:
                 self._forget(worker)
-                self._start_failed(worker, Failure("RUNTIME_ENV", problem))
+                self._start_failed(worker, problem)
 
         config = WorkerConfig(
             worker.worker_id, self._raylet.facts, self._raylet.token, worker.job, self._board_path, slot,

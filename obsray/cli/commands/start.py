@@ -88,6 +88,10 @@ def command(
         with_dashboard = settings.flag(include_dashboard)
         if address is not None:
             split_host(address)
+        if autoscaling_config:
+            from obsray.autoscaler import config
+
+            config.load(str(autoscaling_config))
     except ValueError as error:
         raise Misuse(f"{error}.") from None
     options = NodeOptions(
@@ -117,7 +121,9 @@ def _directions(node: "NodeInfo", host: str) -> str:
     if node.node_id != head.node_id:
         return f"Node {node.node_id} has joined the cluster at {head.address}."
     token = folder.token() or ""
-    dashboard = [f"  Dashboard:    {head.dashboard_url}/?token={token}"] if head.dashboard_url else []
+    # Whoever chose the token has it, and this output may be a pod's or a service's log.
+    link = "" if settings.TOKEN.get() else f"/?token={token}"
+    dashboard = [f"  Dashboard:    {head.dashboard_url}{link}"] if head.dashboard_url else []
     if not node.raylet_address:
         from obsray.bridge import ray_variables
 

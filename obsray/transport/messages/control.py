@@ -134,6 +134,12 @@ class FinishJob(Message):
     traceback: str | None = None
 
 
+class ExpectStop(Message):
+    """The drivers of this submitted job are about to be killed, and that is no failure."""
+
+    submission_id: str
+
+
 class ActorSpec(Part):
     actor_id: str
     class_name: str

@@ -26,13 +26,10 @@ from obsray.runtime_env.store import PackageStore
 from obsray.scheduling import labels
 from obsray.telemetry import recorder
 from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import KvDelete, KvPut
+from obsray.transport.messages.control import ExpectStop
 
 if TYPE_CHECKING:
     from obsray.events.history import History
-
-_STOPPING = "stopping_jobs"
-"""The GCS takes the death of a driver whose submission is listed here for a stop."""
 
 _SUBMISSION_ID = re.compile(r"(?!\.+$)[^\x00-\x1f\x7f/?#%]{1,200}")
 _PACKAGE_NAME = re.compile(r"\w[\w.+!-]{0,250}", re.ASCII)
@@ -66,7 +63,6 @@ class JobManager:
                 raise ValueError(
                     f"A job with submission_id {name} already exists. Choose another id, or delete it."
                 )
-            self._gcs.call(KvDelete(_STOPPING, name.encode()))
             shutil.rmtree(submission.folder, ignore_errors=True)
             self._start(submission, State(name, ids.random_id(4), request, time.time_ns()))
         return name
@@ -92,7 +88,7 @@ class JobManager:
         submission, state = self._find(job, "stopped")
         if state.status.is_terminal():
             return False
-        self._gcs.call(KvPut(_STOPPING, state.submission_id.encode(), b""))
+        self._gcs.call(ExpectStop(state.submission_id))
         submission.stop_path.touch()
         return True
 

@@ -15,10 +15,11 @@ HOLDER_NAMESPACE = "_obsray_job_resources"
 
 
 class JobFailed(Exception):
-    def __init__(self, message: str, reason: str, error_type: JobErrorType) -> None:
+    def __init__(self, message: str, reason: str, error_type: JobErrorType, cause: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason
         self.error_type = error_type
+        self.caused_by = cause
 
 
 class Place(Protocol):
@@ -34,7 +35,9 @@ class Place(Protocol):
 
 def _setup_failure(error: Exception) -> JobFailed:
     message = f"The job's runtime environment could not be built. {error}"
-    return JobFailed(message, "RUNTIME_ENV", JobErrorType.RUNTIME_ENV_SETUP_FAILURE)
+    return JobFailed(
+        message, "RUNTIME_ENV", JobErrorType.RUNTIME_ENV_SETUP_FAILURE, getattr(error, "event_id", None)
+    )
 
 
 class OnHead:

@@ -50,7 +50,7 @@ class Runner:
         except JobFailed as failure:
             self._output.write(f"{failure}\n".encode())
             state.error_type = failure.error_type
-            self._submission.move(state, JobStatus.FAILED, str(failure), failure.reason)
+            self._submission.move(state, JobStatus.FAILED, str(failure), failure.reason, failure.caused_by)
         finally:
             place.close()
 

@@ -61,7 +61,13 @@ class Submission:
         return state
 
     def move(
-        self, state: State, status: JobStatus, message: str, reason: str | None = None, **more: Any
+        self,
+        state: State,
+        status: JobStatus,
+        message: str,
+        reason: str | None = None,
+        caused_by: str | None = None,
+        **more: Any,
     ) -> None:
         """The one way that a status changes. The event is written before the change can be seen."""
         state.status, state.message = status, message
@@ -74,6 +80,7 @@ class Submission:
             label=state.submission_id,
             reason=reason,
             message=message,
+            caused_by=caused_by,
             attributes=attributes,
             job_id=state.entity_id,
             node_id=state.node_id,

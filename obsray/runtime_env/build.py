@@ -23,6 +23,9 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[a-z]\?)\S+=\S+")
 class SetupFailed(Exception):
     """The environment cannot be built. The message is for its user."""
 
+    event_id: str | None = None
+    """Of its `runtime_env.failed`."""
+
 
 def without_secrets(text: str) -> str:
     """Events are shared and exported, and a URL may carry a password or a signature."""
@@ -112,16 +115,16 @@ class Build:
             self._record("runtime_env.stopped", str(error), "SHUTDOWN")
         else:
             state = "failed"
-            self._record("runtime_env.failed", str(error), "RUNTIME_ENV")
+            error.event_id = self._record("runtime_env.failed", str(error), "RUNTIME_ENV")
         metrics.instrument("obsray_runtime_env_build_seconds").observe(seconds, {"state": state.upper()})
         attributes = {"obsray.entity_id": self._id, "obsray.label": self._label}
         spans.record_span(
             "runtime_env.build", self._started, attributes=attributes, error=str(error) if error else None
         )
 
-    def _record(self, name: str, message: str, reason: str | None = None) -> None:
+    def _record(self, name: str, message: str, reason: str | None = None) -> str | None:
         self._steps += 1
-        recorder.record(
+        return recorder.record(
             name, self._id, label=self._label, message=message, reason=reason, job_id=self._job_id,
             attributes={"digest": self._digest, "version": self._steps},
         )  # fmt: skip

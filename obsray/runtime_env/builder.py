@@ -1,6 +1,7 @@
 """The node's side: turning an environment into what a process is started with."""
 
 import contextlib
+import copy
 import functools
 import http.client
 import os
@@ -66,7 +67,7 @@ class Builder:
             with held.building:
                 # Those who waited for a build share its failure; whoever asks afterwards tries again.
                 if held.failure is not None and held.failure[0] >= asked:
-                    raise SetupFailed(*held.failure[1].args)
+                    raise copy.copy(held.failure[1])
                 if held.launch is None:
                     held.launch = self._build(env, job_id, held)
                 return held.launch

@@ -60,7 +60,8 @@ class Range(Domain):
             if first > last:
                 raise ValueError(f"No multiple of {q} lies between {lower} and {upper}")
             lower, upper = _multiple(max(first, 1) * q if log else first * q, q), _multiple(last * q, q)
-        self.lower, self.upper = (int(lower), int(upper)) if integer else (float(lower), float(upper))
+        self.lower: float = int(lower) if integer else float(lower)
+        self.upper: float = int(upper) if integer else float(upper)
         self.integer, self.log = integer, log
         self.q = q or (1 if integer else None)
 

@@ -1,0 +1,169 @@
+"""Why a Tune trial was stopped, paused, copied or failed, and how an experiment stands."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from obsray.explain import wording
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Finding, Section
+
+_MOST_TRIALS = 10_000
+_RESTORE = "Carry on with Tuner.restore({path!r}, trainable=...): finished trials do not run again."
+
+
+def shown(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def trials_of(experiment: Record, evidence: Evidence) -> list[Record]:
+    return evidence.records("trial", attributes={"experiment": experiment.entity_id}, limit=_MOST_TRIALS)
+
+
+def ranked(experiment: Record, trials: Iterable[Record]) -> list[Record]:
+    """Those that have a score, the best first."""
+    scored = [trial for trial in trials if trial.attributes.get("score") is not None]
+    return sorted(
+        scored, key=lambda t: t.attributes["score"], reverse=experiment.attributes.get("mode") == "max"
+    )
+
+
+def decisions(trial: Record, evidence: Evidence) -> list[Event]:
+    kinds = ("continued", "paused", "exploited", "restarting", "stopped", "finished", "failed")
+    found = (
+        event for kind in kinds for event in evidence.events(trial.entity_id, name=f"trial.{kind}", limit=50)
+    )
+    return sorted((event for event in found if event.message), key=lambda event: event.cursor)
+
+
+def _restore_advice(trial: Record, evidence: Evidence) -> str:
+    experiment = evidence.record(trial.attributes.get("experiment", ""), "experiment")
+    return _RESTORE.format(path=experiment.attributes.get("path")) if experiment else ""
+
+
+def _live(record: Record, evidence: Evidence, name: str) -> Finding:
+    if record.state == "RUNNING":
+        done = record.attributes.get("iteration")
+        last = evidence.events(record.entity_id, name="trial.reported", limit=1)
+        progress = (
+            f"It reported iteration {done} {wording.duration(evidence.now - last[0].time)} ago."
+            if last
+            else "It has not reported yet."
+        )
+        return Finding(f"{name} is running. {progress}", reason="", trouble=False)
+    if record.state == "PAUSED":
+        if record.reason == "INTERRUPTED":
+            return Finding(
+                f"{name} was interrupted.", advice=_restore_advice(record, evidence), trouble=False
+            )
+        paused = evidence.events(record.entity_id, name="trial.paused", limit=1)
+        return Finding(
+            f"{name} is {wording.sentence(paused[-1].message if paused else 'paused')}", trouble=False
+        )
+    starting = evidence.events(record.entity_id, name="trial.starting", limit=1)
+    if not starting or starting[0].attributes["version"] != record.attributes["version"]:
+        return Finding(f"{name} waits for its turn.", trouble=False)
+    asked, waited = starting[0].attributes, wording.duration(evidence.now - starting[0].time)
+    wait = evidence.wait_of(asked["actor"])
+    return Finding(
+        f"{name} has waited {waited} for an actor, to hold {wording.resources(asked['resources'])}.",
+        reason=wait.reason if wait else None,
+        cause=asked["actor"],
+        trouble=bool(wait and wait.reason == "INFEASIBLE"),
+    )
+
+
+def _ended(record: Record, evidence: Evidence, name: str) -> Finding:
+    iterations = wording.count(record.attributes.get("iteration", 0), "iteration")
+    message = wording.sentence(record.message)
+    if record.inferred:
+        return Finding(
+            f"{name} had done {iterations} when its driver ended.",
+            cause=record.job_id,
+            advice=_restore_advice(record, evidence),
+        )
+    if record.state == "FAILED":
+        failures = record.attributes.get("failures", 1)
+        times = f", {failures} times in all" if failures > 1 else ""
+        if record.reason == "EXCEPTION":
+            advice = "Fix the cause, then run it again with Tuner.restore(..., restart_errored=True)."
+            return Finding(f"{name} failed after {iterations}{times}: {message}", advice=advice)
+        return Finding(
+            f"{name} lost its actor after {iterations}{times}.", cause=record.attributes.get("actor")
+        )
+    if record.reason == "OUTPERFORMED":
+        verdict = f"was {message}" if message.startswith("stopped") else f"was stopped: {message}"
+        return Finding(f"{name} {verdict}", trouble=False)
+    verb = "finished" if record.state == "FINISHED" else "was stopped"
+    return Finding(f"{name} {verb} after {iterations}" + (f": {message}" if message else "."), trouble=False)
+
+
+def trial(record: Record, evidence: Evidence) -> Finding:
+    name, attributes = wording.titled(record), record.attributes
+    finding = _live(record, evidence, name) if record.ended is None else _ended(record, evidence, name)
+    made = decisions(record, evidence)
+    if copied := next((event for event in reversed(made) if event.name == "trial.exploited"), None):
+        when = f"At iteration {copied.attributes['iteration']} it"
+        finding.summary = wording.paragraph(finding.summary, f"{when} {wording.sentence(copied.message)}")
+    sections = [
+        Section(title, ["name", "value"], [[key, shown(value)] for key, value in attributes[part].items()])
+        for title, part in (("Configuration", "config"), ("Last result", "metrics"))
+        if attributes.get(part)
+    ]
+    if made:
+        rows = [[wording.clock(e.time), shown(e.attributes.get("iteration")), e.message] for e in made[-20:]]
+        sections.append(Section("Decisions", ["time", "iteration", "decision"], rows))
+    if record.state == "FAILED" and record.reason == "EXCEPTION" and attributes.get("traceback"):
+        sections.append(Section("Traceback", text=attributes["traceback"]))
+    finding.sections = sections
+    return finding
+
+
+def experiment(record: Record, evidence: Evidence) -> Finding:
+    trials, attributes = trials_of(record, evidence), record.attributes
+    counts = Counter(each.state for each in trials)
+    tally = (
+        wording.listing((f"{n} {str(state).lower()}" for state, n in counts.most_common()), 6) or "none yet"
+    )
+    best = ranked(record, trials)[:5]
+    ending = {"RUNNING": "is running", "FINISHED": "finished", "STOPPED": "was stopped"}.get(
+        record.state or "", "failed"
+    )
+    summary = wording.paragraph(
+        f"{wording.titled(record)} {ending}"
+        + (f": {wording.sentence(record.message)}" if record.message else "."),
+        f"Trials: {tally}.",
+        f"The best is {wording.named(best[0])}, with {attributes['metric']} "
+        f"{shown(best[0].attributes['score'])}."
+        if best
+        else "",
+    )
+    rows = [
+        [
+            wording.named(t),
+            shown(t.attributes["score"]),
+            ", ".join(f"{k}={shown(v)}" for k, v in t.attributes["config"].items()),
+        ]
+        for t in best
+    ]
+    sections = (
+        [Section("Best trials", ["trial", attributes["metric"], "configuration"], rows)] if best else []
+    )
+    if attributes.get("traceback"):
+        sections.append(Section("Traceback", text=attributes["traceback"]))
+    failed = [each for each in trials if each.state == "FAILED" and not each.inferred]
+    stuck = [each for each in trials if each.state == "PENDING"] if not counts["RUNNING"] else []
+    cause = record.job_id if record.inferred else next((each.entity_id for each in (*stuck, *failed)), None)
+    cut_short = record.inferred or record.reason == "INTERRUPTED"
+    advice = _RESTORE.format(path=attributes.get("path")) if cut_short else ""
+    return Finding(summary, advice=advice, cause=cause, sections=sections, trouble=record.state == "FAILED")
+
+
+def attention(evidence: Evidence) -> Iterable[Record]:
+    failed = evidence.records("trial", states=["FAILED"], limit=100)
+    return [
+        *(each for each in failed if not each.inferred),
+        *evidence.records("experiment", states=["FAILED"]),
+    ]
+
+
+EXPLAINERS = {"trial": trial, "experiment": experiment}

@@ -1,0 +1,20 @@
+"""The keys of a batch, and of what a module returns."""
+
+
+class Columns:
+    OBS = "obs"
+    NEXT_OBS = "new_obs"
+    ACTIONS = "actions"
+    REWARDS = "rewards"
+    TERMINATEDS = "terminateds"
+    TRUNCATEDS = "truncateds"
+    EPS_ID = "eps_id"
+    ACTION_DIST_INPUTS = "action_dist_inputs"
+    ACTION_LOGP = "action_logp"
+    EMBEDDINGS = "embeddings"
+    VF_PREDS = "vf_preds"
+    ADVANTAGES = "advantages"
+    VALUE_TARGETS = "value_targets"
+    QF_PREDS = "qf_preds"
+    N_STEP = "n_step"
+    WEIGHTS = "weights"

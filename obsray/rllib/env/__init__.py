@@ -1,0 +1,1 @@
+"""Environments, and the runners that step them."""

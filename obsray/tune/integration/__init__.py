@@ -1,0 +1,1 @@
+"""Tune together with other libraries."""

@@ -1,0 +1,161 @@
+"""`Tuner.restore`, after the driver was killed or interrupted."""
+
+import collections
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import obsray
+from obsray import tune
+from obsray.train.storage import StorageError
+from obsray.tune.schedulers import HyperBandScheduler
+from obsray.tune.search import BasicVariantGenerator
+from tests.support.programs import require_module, start_script
+from tests.support.waiting import wait_until
+from tests.tune.trainables import Adder, lines, note
+
+FIXTURE = Path(__file__).parent / "fixtures" / "experiment-format-1"
+
+pytestmark = pytest.mark.usefixtures("runtime")
+
+SCRIPT = """
+    import sys, threading
+    from pathlib import Path
+    import obsray
+    from obsray import tune
+    from tests.tune.trainables import note, read, report_with_checkpoint
+
+    folder = Path(sys.argv[1])
+
+    def objective(config):
+        for step in range(int(read(tune.get_checkpoint(), 0)), 3):
+            if config["n"] in (2, 3) and step == 2 and not (folder / "go").exists():
+                note(folder / "stuck", config["n"])
+                threading.Event().wait()
+            note(folder / "steps", f"{config['n']} {step}")
+            report_with_checkpoint({"score": config["n"] + step}, step + 1)
+
+    obsray.init(address="auto")
+    if tune.Tuner.can_restore(folder / "search"):
+        tuner = tune.Tuner.restore(folder / "search", objective)
+    else:
+        tuner = tune.Tuner(
+            objective,
+            param_space={"n": tune.grid_search(range(6))},
+            tune_config=tune.TuneConfig(max_concurrent_trials=2),
+            run_config=tune.RunConfig("search", folder, verbose=0),
+        )
+    grid = tuner.fit()
+    print(grid.num_terminated, [result.metrics.get("score") for result in grid])
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_search_carries_on_without_repeating_a_trial_or_a_saved_step(tmp_path, ending):
+    def objective(config):
+        """Only its name is compared."""
+
+    with start_script(SCRIPT, tmp_path, tmp_path) as driver:
+        wait_until(lambda: len(lines(tmp_path / "stuck")) == 2, 120)
+        with pytest.raises(StorageError, match="Another process is running"):
+            tune.Tuner.restore(tmp_path / "search", objective).fit()
+        driver.send_signal(ending)
+        assert driver.communicate()[0].strip() == ("2 [2, 3, 3, 4]" if ending == signal.SIGINT else "")
+    stuck = tune.Tuner.restore(tmp_path / "search", objective).get_results()[2].metrics["trial_id"]
+    wait_until(lambda: "Tuner.restore" in obsray.why(stuck).advice)
+    (tmp_path / "go").touch()
+    with start_script(SCRIPT, tmp_path, tmp_path) as driver:
+        assert driver.communicate()[0].strip() == "6 [2, 3, 4, 5, 6, 7]"
+    assert sorted(lines(tmp_path / "steps")) == [f"{n} {step}" for n in range(6) for step in range(3)]
+    assert obsray.why(stuck).state == "FINISHED"
+
+
+class Crash(tune.Callback):
+    """Keeps a copy of the folder as a kill at the nth result would leave it, with the first saved state."""
+
+    def __init__(self, folder, nth):
+        self.folder, self.left = folder, nth
+
+    def setup(self, **info):
+        self.state = (self.folder / "search" / "experiment.state").read_bytes() if self.left > 0 else None
+
+    def on_trial_result(self, **info):
+        self.left -= 1
+        if self.left == 0 and not (self.folder / "copy").exists():
+            shutil.copytree(self.folder / "search", self.folder / "copy")
+            (self.folder / "copy" / "experiment.state").write_bytes(self.state)
+
+
+def outcome(grid):
+    return [
+        (result.config["rate"], result.metrics["training_iteration"], result.metrics["score"])
+        for result in grid
+    ]
+
+
+@pytest.mark.parametrize(("searcher", "nth"), [("random", 3), ("random", 7), ("random", 13), ("optuna", 10)])
+def test_searcher_and_scheduler_catch_up_with_what_happened_after_they_were_saved(tmp_path, searcher, nth):
+    search_alg = BasicVariantGenerator()
+    if searcher == "optuna":
+        require_module("optuna")
+        from obsray.tune.search.optuna import OptunaSearch
+
+        search_alg = OptunaSearch(seed=0)
+    scheduler = HyperBandScheduler(max_t=4, reduction_factor=2)
+    whole = tune.Tuner(
+        Adder,
+        param_space={"rate": tune.uniform(0, 1)},
+        tune_config=tune.TuneConfig("max", "score", search_alg, scheduler, 7, 1, reuse_actors=True),
+        run_config=tune.RunConfig("search", tmp_path, callbacks=[Crash(tmp_path, nth)], verbose=0),
+    ).fit()
+    assert outcome(tune.Tuner.restore(tmp_path / "copy", Adder).fit()) == outcome(whole)
+
+
+@pytest.mark.parametrize(("option", "steps"), [(None, 2), ("resume_errored", 3), ("restart_errored", 5)])
+def test_a_failed_trial_runs_again_only_if_asked(tmp_path, option, steps):
+    class Fragile(Adder):
+        def step(self):
+            if self.iteration == 2 and obsray.get(self.config["broken"]):
+                raise OSError("the disk is full")
+            note(tmp_path / "steps", "step")
+            return super().step()
+
+    every_step = tune.CheckpointConfig(checkpoint_frequency=1)
+    settings = tune.RunConfig("search", tmp_path, stop={"score": 3}, checkpoint_config=every_step, verbose=0)
+    assert (
+        tune.Tuner(Fragile, param_space={"rate": 1, "broken": obsray.put(True)}, run_config=settings)
+        .fit()
+        .errors
+    )
+    options = {option: True} if option else {}
+    space = {"rate": 1, "broken": obsray.put(False)}
+    [result] = tune.Tuner.restore(tmp_path / "search", Fragile, param_space=space, **options).fit()
+    assert (result.error is None, len(lines(tmp_path / "steps"))) == (option is not None, steps)
+
+
+def test_a_new_search_under_an_old_name_neither_takes_nor_removes_the_old_trials(tmp_path):
+    for rate in (1, 2):
+        settings = tune.RunConfig("search", tmp_path, stop={"training_iteration": 1}, verbose=0)
+        tune.Tuner(Adder, param_space={"rate": rate}, run_config=settings).fit()
+    assert outcome(tune.Tuner.restore(tmp_path / "search", Adder).get_results()) == [(2, 1, 2)]
+    assert len(list(tmp_path.glob("search/*/result.json"))) == 2
+
+
+def test_the_first_format_is_restored_and_what_does_not_fit_is_refused(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "search")
+    with pytest.raises(ValueError, match="is a search of Adder"):
+        tune.Tuner.restore(folder, lambda config: 1)
+    with pytest.raises(ValueError, match="same keys"):
+        tune.Tuner.restore(folder, Adder, param_space={"other": 1})
+    with pytest.raises(RuntimeError, match="no experiment to restore"):
+        tune.Tuner.restore(tmp_path, Adder)
+    assert len(tune.Tuner.restore(folder, Adder).get_results()) == 1
+    assert collections.Counter(outcome(tune.Tuner.restore(folder, Adder).fit())) == {
+        (2, 2, 4): 1,
+        (1, 1, 1): 1,
+    }
+    (folder / "experiment.state").write_bytes(b'{"format": 2}\n')
+    with pytest.raises(StorageError, match="format 2"):
+        tune.Tuner.restore(folder, Adder)

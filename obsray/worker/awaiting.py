@@ -59,7 +59,7 @@ async def ready(ref: Ref) -> None:
         def report() -> None:
             nonlocal reported
             reported = True
-            blocking.report_blocked(task, blocking.lacking([ref], 1, None))
+            blocking.report_blocked(task, blocking.lacking([ref], 1, None, awaited=True))
 
         timer = future.get_loop().call_later(blocking.REPORT_AFTER, report)
     try:

@@ -1,5 +1,6 @@
 """Blocking a user's thread: a task that waits gives its CPU back, and one that waits long says for what."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -42,13 +43,17 @@ class Signal:
         )
 
 
-def lacking(refs: Sequence[ObjectRef[Any]], needed: int, timeout: float | None) -> dict[str, Any]:
+def lacking(
+    refs: Sequence[ObjectRef[Any]], needed: int, timeout: float | None, awaited: bool = False
+) -> dict[str, Any]:
     """`task.blocked`'s fields, for a wait that `needed` more of these would end."""
     missing = [ref for ref in refs if ref._value is None]
     targets = list(dict.fromkeys(ids.maker_of(ref._id) for ref in missing[:_MAX_TARGETS]))
     attributes: dict[str, Any] = {"targets": targets, "needed": needed, "total": len(missing)}
     if timeout is not None:
         attributes["timeout"] = timeout
+    if not awaited and "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop():
+        attributes["stops_loop"] = True
     return {
         "reason": "DEPENDENCY",
         "message": f"waits for {needed} of {len(missing)} results",

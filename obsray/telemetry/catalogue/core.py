@@ -100,6 +100,7 @@ EVENTS = (
     EventSpec("task.blocked", "RUNNING", "debug", "It has waited in `get`, `wait` or `put` for over a second.", {
         "targets": "The tasks whose results it lacks; the first 100.", "needed": "How many of them it needs.",
         "total": "How many it lacks.", "timeout": "The wait's time-out in seconds, if it has one.",
+        "stops_loop": "Whether it is a plain `get` or `wait` in a coroutine, which stops the actor's other calls.",
     }),
     EventSpec("task.unblocked", "RUNNING", "debug", "That wait is over."),
     EventSpec("task.deadlocked", None, "error", "Its wait can never end. Written once for a cycle of waits.", {

@@ -71,7 +71,7 @@ class Runner:
     def _wait_for_start(self, place: Place) -> bool:
         state, limit = self._state, START_TIMEOUT.get()
         if place.actor_id:
-            message = "It waits for a node with the entrypoint's resources; `obsray why` says more."
+            message = "It waits for a node with the entrypoint's resources."
             self._submission.move(state, JobStatus.PENDING, message, "RESOURCES_BUSY", actor=place.actor_id)
         elif (env := state.request.runtime_env or {}).keys() - {"env_vars"}:
             message = "Its runtime environment is being built."

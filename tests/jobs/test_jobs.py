@@ -178,6 +178,7 @@ def test_a_job_whose_environment_cannot_be_built_fails_with_the_cause(client, tm
     output, details = finish(client, job)
     assert (details.status, details.error_type) == ("FAILED", "RUNTIME_ENV_SETUP_FAILURE")
     assert "No such file" in details.message and "No such file" in output
+    assert [link.entity for link in obsray.why(job).chain] == ["job", "runtime_env"]
 
 
 @pytest.mark.parametrize(
@@ -224,10 +225,10 @@ def test_nothing_is_run_without_the_token(head, tmp_path, monkeypatch):
 RAY_CLIENT = """
 import sys, time
 from ray.job_submission import JobStatus, JobSubmissionClient
-from ray.scripts.scripts import cli
+from ray.dashboard.modules.job.cli import job_cli_group
 
 client = JobSubmissionClient(sys.argv[1])
-env = {"py_modules": ["project"]}
+env = {"py_modules": ["library"]}
 job = client.submit_job(entrypoint="sleep 600", metadata={"by": "ray"}, runtime_env=env)
 assert client.get_job_info(job).metadata == {"by": "ray"}
 assert client.stop_job(job)
@@ -236,13 +237,14 @@ while not client.get_job_status(job).is_terminal():
 assert client.get_job_status(job) == JobStatus.STOPPED
 assert job in [each.submission_id for each in client.list_jobs()]
 assert client.get_job_logs(job) == "" and client.delete_job(job)
-cli(["job", "submit", "--address", sys.argv[1], "--working-dir", "project", "--", "python", "main.py"])
+job_cli_group(["submit", "--address", sys.argv[1], "--working-dir", "project", "--", "python", "main.py"])
 """
 
 
 def test_rays_own_client_and_command_work(head, tmp_path):
     python = harness.peer_python() or missing("Ray (see `make peers`)")
-    (tmp_path / "project").mkdir()
+    for folder in ("project", "library"):
+        (tmp_path / folder).mkdir()
     (tmp_path / "project/main.py").write_text("import obsray; print('answer', obsray.get(obsray.put(42)))")
     command = [python, write_script(RAY_CLIENT, tmp_path), head.head.dashboard_url]
     with harness.quiet_environment() as env:

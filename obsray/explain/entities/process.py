@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from obsray.explain import endings, wording
+from obsray.explain.entities import jobs
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding, Section
 
@@ -141,10 +142,7 @@ def job(record: Record, evidence: Evidence) -> Finding:
     title = wording.titled(record)
     lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
     if record.attributes.get("type") == "submission":
-        summary = wording.paragraph(f"{title} is {record.state}.", wording.sentence(record.message))
-        details = endings.text_section("Message", record.message) if "\n" in (record.message or "") else []
-        advice = "`obsray job logs` shows its output." if record.state == "FAILED" else ""
-        return Finding(summary, advice=advice, sections=details, trouble=record.state == "FAILED")
+        return jobs.submission(record, evidence)
     if record.state != "FAILED":
         summary = {
             "PENDING": f"{title} has waited {lasted} for its driver to start.",

@@ -307,6 +307,9 @@ class Executor:
         in_transport = frame is not None and frame.f_globals.get("__name__", "").startswith(
             "obsray.transport"
         )
-        if not in_transport and not self.session.lock._is_owned():  # type: ignore[attr-defined]
+        # An interrupted import leaves its submodules behind, and the worker's next task could not repeat it.
+        while frame is not None and frame.f_code.co_name != "_find_and_load":
+            frame = frame.f_back
+        if frame is None and not in_transport and not self.session.lock._is_owned():  # type: ignore[attr-defined]
             self._interruptible = None
             raise KeyboardInterrupt

@@ -3,7 +3,6 @@
 import itertools
 import json
 import string
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,10 +38,7 @@ _ANNOTATIONS = (
 
 
 def to_json(name: str, made: kit.Dashboard) -> str:
-    with warnings.catch_warnings():
-        # The SDK prefers its second format, which older Grafanas cannot import.
-        warnings.filterwarnings("ignore", "Prefer using dashboardv2", DeprecationWarning)
-        encoded = JSONEncoder().encode(_dashboard(name, made).build())
+    encoded = JSONEncoder().encode(_dashboard(name, made).build())
     return json.dumps(json.loads(encoded), indent=1, sort_keys=True) + "\n"
 
 

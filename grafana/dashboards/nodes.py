@@ -64,7 +64,7 @@ DASHBOARD = Dashboard(
                     stacked=True,
                 ),
                 Series(
-                    "GCS and raylet calls, at the 95th percentile",
+                    "Calls to the GCS, at the 95th percentile",
                     {
                         "{{service}} {{method}}": quantile(
                             0.95, "obsray_rpc_duration_seconds", "service, method"

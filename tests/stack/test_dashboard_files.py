@@ -132,3 +132,10 @@ def test_a_declared_metric_keeps_its_name_when_pushed(spec):
     assert not {"task_id", "worker_id", "object_id", "dataset_id"} & set(spec.labels)
     assert list(spec.buckets) == sorted(set(spec.buckets))
     assert bool(spec.buckets) == (spec.kind == "histogram")
+
+
+def test_the_grammars_find_the_names_that_a_query_uses():
+    results = parse(
+        [("loki", '{a="b"} | c =~ "d" | keep e'), ("tempo", "{ span.a.b > 1 && status = error }")]
+    )
+    assert [result["names"] for result in results] == [["a", "c", "e"], ["span.a.b"]]

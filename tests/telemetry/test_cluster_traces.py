@@ -266,6 +266,7 @@ def test_lines_of_every_kind_are_stored_once_and_found_after_their_node_has_gone
     with pytest.raises(ValueError, match="no such shard"):
         obsray.get(result)
     stack.cluster.remove_node(node, allow_graceful=True)
+    wait_until(lambda: stack.receiver.spans("drain node"))
     task_id = result.task_id().hex()
 
     lines = cli_json("logs", "--for", task_id)

@@ -34,6 +34,7 @@ def run(cluster):
     @obsray.remote(max_restarts=1, max_task_retries=0)
     class Fragile:
         def pid(self):
+            print("still here")
             return os.getpid()
 
         def crash(self):

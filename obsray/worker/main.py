@@ -19,6 +19,7 @@ from obsray.worker import output
 from obsray.worker.executor import Executor
 from obsray.worker.session import Session
 
+_RAY_ALIAS = "/obsray/bridge/path"
 _PRELOADED = (
     "obsray.actor",
     "obsray.calls",
@@ -70,6 +71,9 @@ def _enter_environment(config: WorkerConfig) -> None:
         os.chdir(config.cwd or config.job.cwd)
     own = [entry for entry in sys.path if entry not in config.sys_path]
     extra = [entry for entry in config.job.sys_path if entry not in own and entry not in config.sys_path]
+    if any(entry.endswith(_RAY_ALIAS) for entry in config.job.sys_path):
+        # The driver is under `obsray run`. On this machine, obsray may be installed somewhere else.
+        extra.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + _RAY_ALIAS)
     sys.path[:] = [*config.sys_path, *extra, *own]
     importlib.invalidate_caches()
     # Numeric libraries would each start a thread for every core of the machine, in every worker.

@@ -96,7 +96,11 @@ def test_a_ray_program_runs_on_obsray_even_where_ray_is_installed(tmp_path):
 def test_workers_of_a_cluster_that_was_already_running_get_the_alias(cluster, tmp_path):
     cluster.add_node(num_cpus=2)
     source = """
+        import sys
         import ray
+
+        # As if obsray were installed at another path on the driver's machine.
+        sys.path[:] = [f"/elsewhere{entry}" if entry.endswith("bridge/path") else entry for entry in sys.path]
 
         @ray.remote
         def package():

@@ -61,9 +61,10 @@ def _print_lines(lines: Iterable[Log], flush: bool) -> int:
         count += 1
         author = short(line.task_id or line.actor_id or line.worker_id or "") or line.source
         kind = line.stream if line.stream.startswith("std") else line.severity
-        fields = (
-            " ".join(f"{k}={v}" for k, v in line.attributes.items()) if line.stream == "structlog" else ""
-        )
+        shown = line.attributes.items() if line.stream == "structlog" else ()
+        fields = " ".join(f"{k}={v}" for k, v in shown if not k.startswith("exception."))
+        if stack := line.attributes.get("exception.stacktrace"):
+            fields += f"\n{stack}"
         prefix = paint(safe(f"{clock(line.time)}  {author:8}  {kind:7}"), "debug")
         text = safe(f"{line.body} {fields}".rstrip(), lines=True).replace("\n", "\n" + " " * 33)
         write(f"{prefix}  {paint(text, None if line.severity == 'debug' else line.severity)}")

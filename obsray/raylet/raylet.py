@@ -111,7 +111,8 @@ class Raylet:
     def report(self, opening: bool = False) -> None:
         self.core.refresh_view()
         remaining = self.remaining(idle_too=False)
-        idle = not (remaining or self.core.resources.reservations or self.objects.kept_here())
+        starting = any(not worker.address for worker in self.pool.workers.values())
+        idle = not (remaining or starting or self.core.resources.reservations or self.objects.kept_here())
         node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
         report = cluster.Report(
             self.core.view,

@@ -166,6 +166,9 @@ def test_a_million_observations_take_no_memory_while_the_collector_stalls(stack)
         assert Scrape().total("sizes_count") == 1_000_000
         growth = [process.memory_info().rss - rss for process, rss in zip(processes, before, strict=True)]
         assert max(growth) < 30 << 20
+        wait_until(
+            lambda: Scrape().total("obsray_sink_backlog") and Scrape().total("obsray_sink_lag_seconds")
+        )
     finally:
         stack.receiver.respond = None
         released.set()

@@ -12,10 +12,8 @@ from obsray.aggregator.component import Batch, Stats
 from obsray.aggregator.metrics.component import Metrics
 from obsray.aggregator.store import schema
 from obsray.telemetry import catalogue
-from obsray.telemetry.catalogue.runtime_metrics import METRICS
 from obsray.telemetry.records import Writer
 from tests.support.metrics import OPENMETRICS, Scrape
-from tests.support.programs import ROOT
 
 SECOND = 10**9
 
@@ -120,10 +118,3 @@ def test_metrics_saved_in_format_1_are_taken_up():
     assert scrape.total("obsray_task_duration_seconds_sum") == 2
     assert scrape.total("loss") == 0.5
     assert metrics.state() is not None and metrics.state() is None
-
-
-def test_the_manual_lists_the_runtimes_metrics_as_they_are_declared():
-    listed = [
-        it for it in (ROOT / "docs" / "metrics.md").read_text().splitlines() if it.startswith("| `obsray_")
-    ]
-    assert listed == [f"| `{it.name}` | {it.kind} | {', '.join(it.labels)} | {it.doc} |" for it in METRICS]

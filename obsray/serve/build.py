@@ -82,6 +82,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return DeploymentHandle, (self._builder.add(value), self._builder.plan.name)
         if type(value) is _LOCK and not value.locked():  # FastAPI's routers hold some.
             return threading.Lock, ()
+        if (type(value).__module__, type(value).__name__) == ("starlette.datastructures", "State"):
+            return type(value), (value._state,)  # Its __getattr__ recurses for ever on a blank instance.
         return super().reducer_override(value)
 
 

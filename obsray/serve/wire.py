@@ -59,7 +59,8 @@ def find_controller() -> Any:
         return None
 
 
-def actor_is_lost(error: BaseException) -> bool:
-    """Whether the called actor itself has gone, rather than one that its code called."""
+def actor_is_lost(error: BaseException, actor: Any) -> bool:
+    """Whether the called actor itself has gone, rather than one that it called or that made an argument."""
     errors = obsray.exceptions
-    return isinstance(error, errors.RayActorError) and not isinstance(error, errors.RayTaskError)
+    own = isinstance(error, errors.RayActorError) and not isinstance(error, errors.RayTaskError)
+    return own and actor is not None and getattr(error, "actor_id", None) == actor._actor_id.hex()

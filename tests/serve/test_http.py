@@ -340,7 +340,7 @@ def test_requests_that_share_a_batch_keep_their_own_traces_and_log_lines(clean, 
     lines = {log.body: log.trace_id for log in obsray.events.open_history().logs()}
     for trace, named in by_trace.items():
         server, replica, batched = named["GET /"], named["Traced.__call__"], named["batched infer"]
-        parents = [span["parent_id"] for span in (server, replica, batched)]
+        parents = [span["parent_span_id"] for span in (server, replica, batched)]
         assert parents == ["ab" * 8, server["span_id"], replica["span_id"]]
         assert {"http.route": "/", "http.response.status_code": 200}.items() <= server["attributes"].items()
         (task,) = [event for event in tasks if event.trace_id == trace and event.label == "follow_up"]

@@ -67,7 +67,7 @@ def test_a_broken_version_leaves_the_old_one_serving_and_says_why(url):
         assert serve.status().applications["sturdy"].status == "DEPLOY_FAILED"
         why = obsray.why("sturdy")
         assert [link.entity for link in why.chain] == ["application", "deployment", "replica"]
-        assert "no weights" in str(why) and "previous one serves on" in str(why)
+        assert "no weights" in why.chain[2].summary and "previous one serves on" in why.chain[1].summary
         with pytest.raises(RuntimeError, match="reconfigure raised KeyError"):
             serve.run(versioned("one", user_config={"wrong": 1}), name="sturdy")
         load.more()

@@ -66,7 +66,7 @@ class Runner:
         try:
             await work()
         except Exception as error:
-            died = wire.actor_is_lost(error)
+            died = wire.actor_is_lost(error, self.actor)
             self._fail(
                 "ACTOR_DIED" if died else "EXCEPTION", f"{'It died' if died else 'It failed'}: {error}"
             )

@@ -101,7 +101,7 @@ class Call:
             try:
                 status, payload = await self._answer()
             except Exception as error:
-                if not wire.actor_is_lost(error) or getattr(error, "may_have_run", True):
+                if not wire.actor_is_lost(error, self.actor) or getattr(error, "may_have_run", True):
                     raise
                 status = wire.LEAVING
             if status in (wire.DONE, wire.MORE):
@@ -121,7 +121,7 @@ class Call:
             status, ongoing, payload = await self._ref
         except Exception as error:
             self._ref, self.more = None, False
-            if wire.actor_is_lost(error):
+            if wire.actor_is_lost(error, target.actor):
                 self._router.shun(target)
             raise
         self._ref, self.more = None, status == wire.MORE

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -62,6 +63,13 @@ def nothing():
 def test_a_burst_scales_up_from_zero_finishes_and_drains_back_to_zero(history, tmp_path):
     assert "nodes used: 2" in run_script(burst.PROGRAM, tmp_path).stdout
     burst.check_it_went_up_and_back_down(history)
+
+
+def test_a_node_whose_worker_is_starting_is_not_idle(driver, history):
+    before = len(burst.events(history, "autoscaler.scaled_up"))
+    slower_than_the_idle_timeout = {"worker_process_setup_hook": lambda: time.sleep(3)}
+    obsray.get(nothing.options(runtime_env=slower_than_the_idle_timeout).remote(), timeout=90)
+    assert len(burst.events(history, "autoscaler.scaled_up")) <= before + 1
 
 
 def test_why_says_when_the_limit_is_reached_or_no_type_fits(driver):

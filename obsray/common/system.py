@@ -138,3 +138,11 @@ def memory_file(content: bytes) -> int:
         file.write(content)
     os.lseek(fd, 0, os.SEEK_SET)
     return fd
+
+
+_OWN_FRAMES = (f'  File "{Path(__file__).parents[1]}/', '  File "<string>", line 1 in ', "Extension modules: ")
+
+
+def is_own_frame(line: str) -> bool:
+    """Whether a line of `faulthandler`'s is about obsray. Those would push a user's own out of sight."""
+    return line.startswith(_OWN_FRAMES) and ", in " not in line

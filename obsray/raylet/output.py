@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from obsray.common import system
 from obsray.telemetry import recorder
 from obsray.telemetry.records import LogRecord
 from obsray.transport.loop import Loop
@@ -43,7 +44,7 @@ class WorkerOutput:
         for record in message.records:
             if message.store:
                 recorder.append(record)
-            if record.stream == "stderr":
+            if record.stream == "stderr" and not system.is_own_frame(record.body):
                 self.last_stderr.append(record.body[:_LAST_LINE_LENGTH])
         if message.records:
             lines = [record.body for record in message.records]

@@ -1,6 +1,7 @@
 """One worker process as its raylet knows it, and the account that is given of its death."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -113,8 +114,10 @@ class WorkerProcess:
             attributes["task"] = task[0]
         if last_words := [line for line in self.output.last_stderr if line.strip()]:
             attributes["stderr"] = "\n".join(last_words)
-            if failure.reason == "WORKER_DIED":
-                message += f"; last stderr: {last_words[-1]}"
+            # A crash ends with Python's own account of it, which is in the attribute.
+            own = list(itertools.takewhile(lambda line: not line.startswith("Fatal Python error"), last_words))
+            if failure.reason == "WORKER_DIED" and own:
+                message += f"; last stderr: {own[-1]}"
         event_id = self.record(
             "worker.dead", reason=failure.reason, message=message, caused_by=failure.caused_by,
             severity="error" if alarming else None, attributes=attributes,

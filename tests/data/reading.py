@@ -4,7 +4,9 @@ from obsray.data.blocks import batches, tables
 from obsray.data.execution.pieces import Sizing
 from obsray.data.io.source import ReadRequest
 
-SMALL_BLOCKS = Sizing(cpus=2, store_bytes=1 << 30, block_bytes=64 << 10, min_block_bytes=64 << 10)
+SMALL_BLOCKS = Sizing(
+    cpus=2, store_bytes=1 << 30, block_bytes=64 << 10, min_block_bytes=64 << 10, partition_bytes=1 << 20
+)
 
 
 def table_of(dataset, columns=None):

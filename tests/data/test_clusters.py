@@ -1,13 +1,14 @@
 """Clusters with a small object store, or with nodes that are lost."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import obsray
 from obsray import data
 
-STORE = 24 << 20
+STORE = 32 << 20
 ROWS = 10 * STORE // 512
 
 
@@ -16,12 +17,12 @@ def spilled_bytes():
 
 
 def widen(batch):
-    return {"key": batch["id"] * 7919 % ROWS, "pad": np.zeros((len(batch["id"]), 63))}
+    return {"key": batch["id"] * 7919 % ROWS, "pad": pa.repeat(bytes(500), len(batch["id"]))}
 
 
 def test_ten_times_the_store_streams_through_a_write_and_spills_through_a_sort(tmp_path):
-    obsray.init(num_cpus=2, object_store_memory=STORE)
-    wide = data.range(ROWS).map_batches(widen, batch_size=1024)
+    obsray.init(num_cpus=1, object_store_memory=STORE)
+    wide = data.range(ROWS).map_batches(widen)
     # Other resources keep it from fusing, so that every block passes through the store.
     wide.map_batches(lambda batch: batch, num_cpus=0.5).write_parquet(tmp_path)
     assert sum(pq.read_metadata(path).num_rows for path in tmp_path.iterdir()) == ROWS

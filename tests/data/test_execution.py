@@ -202,7 +202,7 @@ def test_a_functions_error_names_its_operator_and_the_file(tmp_path, options):
     for number in range(8):
         (tmp_path / f"{number}.csv").write_text(f"x\n{number - 5}\n")
     with pytest.raises(UserCodeException) as raised:
-        data.read_csv(tmp_path).map(dict).map(invert, **options).take_all()
+        data.read_csv(tmp_path).map(lambda row: row).map(invert, **options).take_all()
     assert f"Map(invert) failed on rows from {tmp_path}/5.csv: ZeroDivisionError" in str(raised.value)
     assert 'return {"x": 1 / row["x"]}' in str(raised.value)
 

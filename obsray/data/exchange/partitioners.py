@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from obsray.data.blocks import columns, tables
+from obsray.data.blocks import columns, tables, types
 from obsray.data.exchange import keys
 
 
@@ -19,6 +19,11 @@ class Partitioner(Protocol):
 
         Every row is known to be in `cuts[0]:cuts[-1]`. `salt` differs between any two calls.
         """
+
+
+def _plain_numbers(column: pa.ChunkedArray) -> bool:
+    """Whether numpy orders them as Arrow does."""
+    return types.is_number(column.type) and not pc.any(pc.is_null(column, nan_is_null=True)).as_py()
 
 
 class ByRange:
@@ -32,11 +37,7 @@ class ByRange:
         edges = tables.take(self.boundaries, np.array(cuts[1:-1], np.int64) - 1)
         found = tables.conform(keys.of(table, edges.column_names), edges.schema)
         first, edge = found.column(0), edges.column(0)
-        if (
-            len(self.order) == 1
-            and pa.types.is_integer(first.type)
-            and not first.null_count + edge.null_count
-        ):
+        if len(self.order) == 1 and _plain_numbers(first) and _plain_numbers(edge):
             values, limits = columns.to_numpy(first), columns.to_numpy(edge)
             if self.order[0][1] == "ascending":
                 return np.searchsorted(limits, values, side="right")

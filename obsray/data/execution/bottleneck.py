@@ -71,6 +71,13 @@ def _load(operator: OperatorStats) -> float:
 
 
 def _advice(operator: OperatorStats, stage: StageStats) -> str:
+    if stage.name.startswith(_EXCHANGES):
+        if operator.starting_seconds > max(1, operator.busy_seconds / _width(operator)):
+            return (
+                f"Its tasks waited {time_text(operator.starting_seconds)} more for workers and inputs. If those "
+                "spilled, raise object_store_memory, or drop rows and columns before it."
+            )
+        return "Drop rows and columns before it, or add nodes."
     if operator.tasks < operator.slots and operator.state != "RUNNING":
         return (
             f"It had {counted(operator.tasks, 'block')} for {operator.slots} slots: read with "
@@ -90,8 +97,6 @@ def _advice(operator: OperatorStats, stage: StageStats) -> str:
         return "Parsing text is slow: keep the data as Parquet, or add CPUs."
     if stage.name.startswith("Read"):
         return "Read less, with select_columns or a partition_filter, or add CPUs."
-    if stage.name.startswith(_EXCHANGES):
-        return "Drop rows and columns before it, or add nodes."
     return f"It uses all the {operator.limited_by} that it can get: make it cheaper, or add nodes."
 
 

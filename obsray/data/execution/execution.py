@@ -41,7 +41,7 @@ class Execution:
 
     def _start(self) -> Executor:
         totals = cluster_totals(self._context)
-        self.sizing = sizing_for(self._context, totals)
+        self.sizing = sizing_for(self._context, totals, nodes.streaming_operators(self._plan))
         last = planner.build(self._plan, self._context, self.sizing, self._ordered, self._seed)
         stats = ExecutionStats(self._label or nodes.label(self._plan), iterated=self._iterated)
         return Executor(last, stats, self._context, totals)
@@ -89,16 +89,22 @@ class Execution:
         except Exception as error:
             self._executor.close("FAILED", error)
             cause = error.cause if isinstance(error, RayTaskError) else error
-            if isinstance(cause, ObjectLostError) and self._ordered and self._restarts < _RESTARTS:
+            if self._lost_a_block(error, cause) and self._ordered and self._restarts < _RESTARTS:
                 self._restarts += 1
                 self._skip, self._executor = self._given, self._start()
                 return None
             if cause is not error and isinstance(cause, ReadError | SchemaError):
                 raise cause from None
-            if isinstance(error, RayActorError | WorkerCrashedError):
-                failed = ", ".join(op.name for op in self.stats.operators if op.state == "FAILED")
+            failed = ", ".join(op.name for op in self.stats.operators if op.state == "FAILED")
+            if failed and isinstance(error, RayActorError | WorkerCrashedError):
                 error.add_note(f"This ended the operator {failed}. See `obsray why {self.stats.id[:8]}`.")
             raise
+
+    def _lost_a_block(self, error: Exception, cause: BaseException | None) -> bool:
+        if not isinstance(cause, RayActorError):
+            return isinstance(cause, ObjectLostError)
+        # The death of a pool that still runs comes as it is, and fails that pool's operator.
+        return cause is not error or all(op.state != "FAILED" for op in self.stats.operators)
 
     def close(self, error: BaseException | None = None) -> None:
         self._executor.close("FAILED" if isinstance(error, Exception) else "STOPPED", error)

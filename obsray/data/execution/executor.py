@@ -38,12 +38,15 @@ def cluster_totals(context: DataContext) -> dict[str, float]:
     return totals
 
 
-def sizing_for(context: DataContext, totals: dict[str, float]) -> Sizing:
+def sizing_for(context: DataContext, totals: dict[str, float], operators: int = 1) -> Sizing:
     cpus, store = totals.get("CPU", 0), int(totals.get("object_store_memory", 1 << 30))
-    # A running task holds an input, and up to three blocks of output. Leave room for the queues.
-    affordable = max(1 << 20, int(store / (12 * max(1, cpus))))
-    block = min(context.target_max_block_size or affordable, affordable)
-    return Sizing(cpus, store, block, min(block, context.target_min_block_size))
+    # An operator has two tasks for each CPU, each with an input and two blocks of output at most.
+    # That fills half of the store, and the queues may take a quarter.
+    affordable = max(256 << 10, int(store / (12 * max(1, cpus) * operators)))
+    wanted = context.target_max_block_size or store
+    block = min(wanted, affordable)
+    partition = min(2 * wanted, max(256 << 10, int(store / (6 * max(1, cpus)))))
+    return Sizing(cpus, store, block, min(block, context.target_min_block_size), partition)
 
 
 def _upstream_first(operator: Operator) -> Iterator[Operator]:

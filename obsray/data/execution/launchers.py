@@ -76,7 +76,8 @@ class Launcher:
             options["_generator_backpressure_num_objects"] = _MESSAGES_AHEAD
         if self.borrowing:
             options["num_cpus"] = 0
-        recipe = self.shared_recipe() if final else replace(self.recipe, stages=())
+        routing = f"{self.recipe.source_name}(route)"
+        recipe = self.shared_recipe() if final else replace(self.recipe, source_name=routing, stages=())
         return remote(run_task).options(**options).remote(recipe, assignment, *blocks)
 
     def finished(self, stream: Any) -> None:

@@ -131,12 +131,9 @@ class Sizing:
     store_bytes: int
     block_bytes: int
     min_block_bytes: int
+    partition_bytes: int
+    """The input of one task of an exchange."""
 
     @property
     def parallelism(self) -> int:
         return max(1, int(self.cpus))
-
-    @property
-    def partition_bytes(self) -> int:
-        """With a task on every CPU, their inputs and outputs then fill half of the store."""
-        return max(self.block_bytes, min(2 * self.block_bytes, self.store_bytes // (4 * self.parallelism)))

@@ -65,7 +65,10 @@ class OperatorStats:
     unreported_seconds: float = 0.0
     """What running tasks have spent since their last report."""
     held_back_seconds: float = 0.0
+    starting_seconds: float = 0.0
+    """Time with work and no task running: workers start, and inputs are fetched or restored."""
     waited_seconds: float = 0.0
+    """The part of that in stretches long enough to be reported."""
     slots: int = 1
     """How many of its tasks could run at once."""
     limited_by: str = "CPU"

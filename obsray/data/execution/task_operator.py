@@ -55,6 +55,7 @@ class TaskOperator(Operator):
         self._check_file = check_file
         self._order: deque[_Task] = deque()
         self._running: dict[Any, _Task] = {}
+        self._stages: dict[tuple[int, str], StageStats] = {}
         self._held_bytes = 0
         self._finals = 0
         self._idle_for = 0.0
@@ -145,12 +146,10 @@ class TaskOperator(Operator):
     def _read_report(self, task: _Task, report: Any) -> None:
         if not isinstance(report, Report):
             raise self._not_repeatable()
-        for position, stage in enumerate(report.stages):
-            if position == len(self.stats.stages):
-                self.stats.stages.append(StageStats(stage.name))
-            self.stats.stages[position].add(stage)
-        for total, counted in zip(self.stats.stages, task.report.stages, strict=False):
-            total.add(counted, -1)
+        for sign, stages in ((1, report.stages), (-1, task.report.stages)):
+            for position, stage in enumerate(stages):
+                self._stages.setdefault((position, stage.name), StageStats(stage.name)).add(stage, sign)
+        self.stats.stages = list(self._stages.values())
         for file, schema in report.file_schemas[len(task.report.file_schemas) :]:
             assert self._check_file is not None
             self._check_file(file, schema)
@@ -211,6 +210,7 @@ class TaskOperator(Operator):
             self._idle_for, stats.wait = 0.0, None
             return
         self._idle_for += waited
+        stats.starting_seconds += waited
         if self._idle_for >= _QUIET_WAIT:
             stats.waited_seconds += self._idle_for if stats.wait is None else waited
             first = next(iter(self._running), None)

@@ -94,6 +94,16 @@ def needs_order(plan: Node) -> bool:
     )
 
 
+def streaming_operators(plan: Node) -> int:
+    """About how many of its operators will run at the same time."""
+    unfused = sum(
+        node.compute != getattr(node.inputs[0], "compute", Compute())
+        for node in walk(plan)
+        if isinstance(node, Map)
+    )
+    return unfused + max(1, sum(isinstance(node, Read) for node in walk(plan)))
+
+
 def label(node: Node) -> str:
     names = [node.name]
     while node.inputs:

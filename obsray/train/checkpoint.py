@@ -6,41 +6,33 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from obsray.train import files
-
-if TYPE_CHECKING:
-    from pyarrow.fs import FileSystem
 
 _METADATA = ".metadata.json"
 
 
-class Checkpoint:
+class Checkpoint(files.Located):
     """Names a folder of saved state. It holds no data itself, so it is cheap to pass around."""
-
-    def __init__(self, path: "str | os.PathLike[str]", filesystem: "FileSystem | None" = None) -> None:
-        self.filesystem, self.path = files.locate(path, filesystem)
 
     @classmethod
     def from_directory(cls, path: "str | os.PathLike[str]") -> "Checkpoint":
         """A folder on this machine. It must stay in place until `report` has returned."""
-        from pyarrow.fs import LocalFileSystem
-
-        return cls(os.path.abspath(os.path.expanduser(path)), LocalFileSystem())
+        return cls(os.path.abspath(os.path.expanduser(path)))
 
     def to_directory(self, path: "str | os.PathLike[str] | None" = None) -> str:
         """Copy the files to a local folder, by default a new temporary one that the caller removes."""
         self._require()
-        target_fs, target = files.locate(tempfile.mkdtemp(prefix="checkpoint_") if path is None else path)
-        if not (files.is_local(self.filesystem) and os.path.realpath(target) == os.path.realpath(self.path)):
-            files.copy_folder(self.filesystem, self.path, target_fs, target)
+        target = files.Located(tempfile.mkdtemp(prefix="checkpoint_") if path is None else path).path
+        if not (self.remote is None and os.path.realpath(target) == os.path.realpath(self.path)):
+            files.copy_folder(self.remote, self.path, None, target)
         return target
 
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
         """A local folder with the files, for reading. It is a temporary copy only if it has to be."""
-        if files.is_local(self.filesystem):
+        if self.remote is None:
             self._require()
             yield self.path
             return
@@ -58,15 +50,13 @@ class Checkpoint:
         self.set_metadata(self.get_metadata() | metadata)
 
     def _require(self) -> None:
-        if not files.is_folder(self.filesystem, self.path):
+        if not files.is_folder(self.remote, self.path):
             raise FileNotFoundError(
                 f"{self} does not exist: `num_to_keep` removed it, or this machine cannot see that path"
             )
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Checkpoint) and self.path == other.path and self.filesystem == other.filesystem
-        )
+        return isinstance(other, Checkpoint) and self.path == other.path and self.remote == other.remote
 
     def __hash__(self) -> int:
         return hash(self.path)

@@ -34,11 +34,38 @@ def locate(
     return found, inner.rstrip("/") or inner
 
 
-def is_local(filesystem: "FileSystem") -> bool:
-    return bool(filesystem.type_name == "local")
+def is_local(filesystem: "FileSystem | None") -> bool:
+    return filesystem is None or bool(filesystem.type_name == "local")
 
 
-def is_folder(filesystem: "FileSystem", path: str) -> bool:
+class Located:
+    """A path on a file system.
+
+    On the local one it is pickled and copied without pyarrow, whose import would be most of what a short
+    trial costs.
+    """
+
+    def __init__(self, path: "str | os.PathLike[str]", filesystem: "FileSystem | None" = None) -> None:
+        if filesystem is None and "://" not in os.fspath(path):
+            self.path = os.path.abspath(os.path.expanduser(path))
+        else:
+            filesystem, self.path = locate(path, filesystem)
+        self.remote: FileSystem | None = None if is_local(filesystem) else filesystem
+
+    @property
+    def filesystem(self) -> "FileSystem":
+        return _actual(self.remote)
+
+
+def _actual(filesystem: "FileSystem | None") -> "FileSystem":
+    from pyarrow.fs import LocalFileSystem
+
+    return LocalFileSystem() if filesystem is None else filesystem
+
+
+def is_folder(filesystem: "FileSystem | None", path: str) -> bool:
+    if filesystem is None:
+        return os.path.isdir(path)
     from pyarrow.fs import FileType
 
     return bool(filesystem.get_file_info(path).type == FileType.Directory)
@@ -95,10 +122,14 @@ def _contents(filesystem: "FileSystem", folder: str) -> tuple[list[str], list[st
     return folders, files
 
 
-def copy_folder(source_fs: "FileSystem", source: str, target_fs: "FileSystem", target: str) -> None:
+def copy_folder(
+    source_fs: "FileSystem | None", source: str, target_fs: "FileSystem | None", target: str
+) -> None:
     """Add the source's files to the target, which may exist already."""
     if not is_folder(source_fs, source):
-        raise FileNotFoundError(f"There is no folder {source!r} on the {source_fs.type_name} file system")
+        raise FileNotFoundError(
+            f"There is no folder {source!r} on the {_actual(source_fs).type_name} file system"
+        )
     if is_local(source_fs) and is_local(target_fs):
         if os.path.commonpath([os.path.realpath(source), os.path.realpath(target)]) == os.path.realpath(
             source
@@ -108,6 +139,7 @@ def copy_folder(source_fs: "FileSystem", source: str, target_fs: "FileSystem", t
             )
         shutil.copytree(source, target, dirs_exist_ok=True)
         return
+    source_fs, target_fs = _actual(source_fs), _actual(target_fs)
     folders, files = _contents(source_fs, source)
     for folder in (target, *(posixpath.join(target, name) for name in folders)):
         target_fs.create_dir(folder)

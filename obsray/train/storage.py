@@ -93,12 +93,11 @@ def to_keep(committed: Sequence[Committed], config: CheckpointConfig) -> list[Co
     return [entry for entry in committed if entry.index in best or entry is committed[-1]]
 
 
-class RunStorage:
+class RunStorage(files.Located):
     """One run's checkpoints, results and error. It pickles, so workers can be given it to `stage` with."""
 
     def __init__(self, filesystem: "FileSystem", path: str, config: CheckpointConfig | None = None) -> None:
-        self.filesystem = filesystem
-        self.path = path
+        super().__init__(path, filesystem)
         self.config = config or CheckpointConfig()
         self.checkpoints: list[Committed] = []
         """Oldest first."""
@@ -139,9 +138,7 @@ class RunStorage:
 
     def stage(self, checkpoint: Checkpoint, token: str) -> None:
         """Upload files for a later `commit(token)`. The files of all who use one token are merged."""
-        files.copy_folder(
-            checkpoint.filesystem, checkpoint.path, self.filesystem, self.file(_STAGING + token)
-        )
+        files.copy_folder(checkpoint.remote, checkpoint.path, self.remote, self.file(_STAGING + token))
 
     def discard(self, token: str) -> None:
         files.remove_folder(self.filesystem, self.file(_STAGING + token))

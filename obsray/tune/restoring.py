@@ -102,6 +102,6 @@ def replace_constants(experiment: Experiment, space: dict[str, Any]) -> None:
         )
     fixed = spaces.constants(space)
     for trial in experiment.trials:
-        if not trial.is_finished():
+        if trial.status != Trial.TERMINATED:
             trial.config = spaces.refreshed(trial.config, fixed)
     experiment.space, experiment.space_replaced = space, True

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from typing import Any
 
-from obsray.train import files
 from obsray.tune import context
 from obsray.tune.context import TuneContext
 from obsray.tune.session import FunctionSession, Report
@@ -26,7 +25,7 @@ class TrialRunner:
     def begin(
         self, trainable: Any, config: dict[str, Any], trial: TuneContext, change_directory: bool
     ) -> None:
-        local = files.is_local(trial.storage.filesystem)
+        local = trial.storage.remote is None
         folder = trial.storage.file("artifacts") if local else tempfile.mkdtemp(prefix="trial_")
         os.makedirs(folder, exist_ok=True)
         if change_directory:
@@ -76,9 +75,7 @@ class TrialRunner:
                 self.close()
         with contextlib.suppress(OSError):
             os.chdir(os.environ["TUNE_ORIG_WORKING_DIR"])
-            (os.rmdir if files.is_local(self._trial.storage.filesystem) else shutil.rmtree)(
-                self._trial.folder
-            )
+            (os.rmdir if self._trial.storage.remote is None else shutil.rmtree)(self._trial.folder)
         return saved, clean
 
     def close(self) -> None:

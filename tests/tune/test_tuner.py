@@ -10,7 +10,7 @@ import pytest
 from pyarrow import fs
 
 import obsray
-from obsray import train, tune
+from obsray import tune
 from obsray.tune.schedulers import (
     ASHAScheduler,
     HyperBandForBOHB,
@@ -134,7 +134,7 @@ def test_stop_conditions_end_a_function_and_let_it_clean_up(search, tmp_path, st
     def counting(config):
         try:
             for step in range(1, 10):
-                train.report({"score": step * config["rate"]})
+                tune.report({"score": step * config["rate"]})
         finally:
             note(tmp_path / "cleaned", config["rate"])
 
@@ -381,3 +381,13 @@ def test_the_older_entry_point_runs_the_same_search(tmp_path):
 def test_a_mistake_is_refused_before_anything_runs(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_trial_on_local_storage_loads_no_large_library(search):
+    def light(config):
+        import sys
+
+        report_with_checkpoint({}, "text")
+        return {"loaded": sorted({"numpy", "pyarrow", "rich", "grpc"} & set(sys.modules))}
+
+    assert column(search(light), "loaded") == [[]]

@@ -64,12 +64,16 @@ class Cluster:
 
     def add_node(self, wait: bool = True, **options: Any) -> Node:
         """Takes `num_cpus` (1 by default), `num_gpus`, `resources`, `labels`, `object_store_memory`, `memory`..."""
-        chosen = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": _STORE_BYTES}
-        chosen |= {
-            name: value for name, value in options.items() if value is not None and name not in _IGNORED
+        chosen: dict[str, Any] = {
+            "num_cpus": 1,
+            "num_gpus": 0,
+            "object_store_memory": _STORE_BYTES,
+            **options,
         }
-        chosen["object_store_memory"] = int(chosen["object_store_memory"])
-        node = Node(launch.start_node(NodeOptions(address=self.address, parent_pid=os.getpid(), **chosen)))  # type: ignore[arg-type]
+        chosen = {name: value for name, value in chosen.items() if value is not None and name not in _IGNORED}
+        for name in {"memory", "object_store_memory"} & chosen.keys():
+            chosen[name] = int(chosen[name])
+        node = Node(launch.start_node(NodeOptions(address=self.address, parent_pid=os.getpid(), **chosen)))
         if self.head_node is None:
             self.head_node = node
         else:
@@ -105,9 +109,8 @@ class Cluster:
     def shutdown(self) -> None:
         if os.getpid() != self._pid:
             return
-        if self.head_node is not None and obsray.is_initialized():
-            if obsray.get_runtime_context().gcs_address == self.address:
-                obsray.shutdown()
+        if obsray.is_initialized() and obsray.get_runtime_context().gcs_address == self.address:
+            obsray.shutdown()
         for node in self.worker_nodes:
             launch.signal_node(node.info, signal.SIGINT)
         for node in reversed(self.list_all_nodes()):

@@ -70,7 +70,7 @@ class RayTaskError(RayError):
         for name in ("errno", "strerror", "filename", "name", "path", "value", "msg", "lineno", "reason"):
             with contextlib.suppress(AttributeError, TypeError):
                 setattr(error, name, getattr(cause, name))
-        error.__dict__.update(self.__dict__)
+        error.__dict__.update(cause.__dict__, **self.__dict__)
         return error
 
 

@@ -140,7 +140,11 @@ def memory_file(content: bytes) -> int:
     return fd
 
 
-_OWN_FRAMES = (f'  File "{Path(__file__).parents[1]}/', '  File "<string>", line 1 in ', "Extension modules: ")
+_OWN_FRAMES = (
+    f'  File "{Path(__file__).parents[1]}/',
+    '  File "<string>", line 1 in ',
+    "Extension modules: ",
+)
 
 
 def is_own_frame(line: str) -> bool:

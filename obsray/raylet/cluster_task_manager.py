@@ -76,7 +76,10 @@ class ClusterTaskManager:
         ]
 
     def schedule(self) -> None:
-        """The deepest tasks go first: their parents wait for them, each in a process of its own."""
+        """The deepest tasks go first: their parents wait for them, each in a process of its own.
+
+        At one depth, the line that was served longest ago goes first.
+        """
         competing: list[Request] = []
         for shape in sorted(self._lines, key=lambda shape: -shape[0]):
             line = self._lines.get(shape)
@@ -107,6 +110,8 @@ class ClusterTaskManager:
         if isinstance(outcome, Placed) and outcome.node_id == self._node_id:
             if self._local.dispatch(request):
                 self.withdraw(request)
+                if line.by_requester:
+                    self._lines[_shape(request)] = self._lines.pop(_shape(request))
                 return True
             outcome = Busy([self._nodes.live[self._node_id]], {self._node_id: "GPU busy"})
         if isinstance(outcome, Impossible):

@@ -115,7 +115,9 @@ class WorkerProcess:
         if last_words := [line for line in self.output.last_stderr if line.strip()]:
             attributes["stderr"] = "\n".join(last_words)
             # A crash ends with Python's own account of it, which is in the attribute.
-            own = list(itertools.takewhile(lambda line: not line.startswith("Fatal Python error"), last_words))
+            own = list(
+                itertools.takewhile(lambda line: not line.startswith("Fatal Python error"), last_words)
+            )
             if failure.reason == "WORKER_DIED" and own:
                 message += f"; last stderr: {own[-1]}"
         event_id = self.record(

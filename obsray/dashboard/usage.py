@@ -73,15 +73,16 @@ class Buckets(NamedTuple):
         points: Points = [(self.start + index * self.width, value) for index, value in enumerate(values)]
         return [*points, (self.start + self.number * self.width, points[-1][1])]
 
-    def per_second(self, times: pa.ChunkedArray) -> Points:
-        counts = {
-            bucket: events
-            for bucket, events, _ in self._tally(times.filter(pc.greater_equal(times, self.start)))
-        }
-        return self._points(counts.get(index, 0) * 1e9 / self.width for index in range(self.number))
-
     def counts(self, times: pa.ChunkedArray) -> Points:
-        return [(time, round(rate * self.width / 1e9)) for time, rate in self.per_second(times)]
+        tallies = self._tally(times.filter(pc.greater_equal(times, self.start)))
+        counts = {bucket: events for bucket, events, _ in tallies}
+        return self._points(counts.get(index, 0) for index in range(self.number))
+
+    def per_second(self, times: pa.ChunkedArray) -> Points:
+        """The last bucket is only partly over, which would look like a fall."""
+        elapsed = max(self.end - self.start - (self.number - 1) * self.width, self.width / 4)
+        widths = [*[self.width] * (self.number - 1), elapsed, elapsed]
+        return [(time, n * 1e9 / width) for (time, n), width in zip(self.counts(times), widths, strict=True)]
 
     def mean_open(self, opened: pa.ChunkedArray, closed: pa.ChunkedArray) -> Points:
         """How many intervals were open, on average, in each bucket."""

@@ -45,7 +45,7 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
             )
         )
         chain += finding.through
-        _gather(sections, finding, None if record is subject else record)
+        _gather(sections, finding, None if record.entity_id == subject.entity_id else record)
         advice = finding.advice if reason == "DEADLOCK" else advice or finding.advice
         evidence = evidence if finding.as_of is None else evidence.at(finding.as_of)
         record = evidence.record(finding.cause) if isinstance(finding.cause, str) else finding.cause
@@ -69,10 +69,14 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
 def _gather(sections: list[Section], finding: Finding, cause: Record | None) -> None:
     """An error that is passed along would repeat its traceback at every link."""
     for section in finding.sections:
-        repeated = section.text and any(section.text in other.text for other in sections)
+        repeated = section.text and any(_lines(section) <= _lines(other) for other in sections)
         if (section.rows or section.text) and not repeated:
             title = f"{section.title}, of {wording.named(cause)}" if cause else section.title
             sections.append(Section(title, section.columns, section.rows, section.text))
+
+
+def _lines(section: Section) -> set[str]:
+    return set(section.text.splitlines())
 
 
 def _default_advice(chain: list[Link]) -> str:

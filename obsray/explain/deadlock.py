@@ -40,7 +40,7 @@ class Situation(Protocol):
 class Wait(NamedTuple):
     record: Record
     kind: str
-    """blocked, argument, actor, constructor, group or resources."""
+    """`resources`, or a key of `_VERBS`."""
     on: Sequence[str]
     can_end: Callable[[AbstractSet[str]], bool]
     """Whether it ends although everything in the given set never does."""
@@ -63,6 +63,7 @@ _VERBS = {
     "blocked": "is blocked, waiting for the result of",
     "argument": "needs as an argument the result of",
     "actor": "waits for its actor, which is busy with",
+    "behind": "must keep its place behind the earlier call",
     "start": "waits for the start of its actor,",
     "constructor": "is still in its constructor,",
     "group": "waits for its placement group,",
@@ -117,6 +118,12 @@ class Deadlocks:
         return seen
 
 
+def is_full(actor: Record, calls: Sequence[str], blocked: Mapping[str, Event]) -> bool:
+    """Whether no call starts until one of these ends. A plain `get` stops an async actor's whole loop."""
+    stopped = any(blocked[call].attributes.get("stops_loop") for call in calls if call in blocked)
+    return stopped or len(calls) >= actor.attributes.get("max_concurrency", 1)
+
+
 def advice(cycle: Sequence[Step]) -> str:
     kinds = {step.wait.kind for step in cycle}
     if "resources" in kinds:
@@ -127,7 +134,7 @@ def advice(cycle: Sequence[Step]) -> str:
     if "actor" in kinds:
         return (
             "An actor cannot take a call while it is blocked in another. Return the reference instead of "
-            "calling get, make the actor async, or raise its max_concurrency."
+            "calling get, await it in an async method, or raise max_concurrency."
         )
     return "Break the cycle: cancel one of these tasks, and let one of them not wait for the other."
 
@@ -205,11 +212,19 @@ class _WaitGraph:
         return _needing(task, "blocked", targets, spare) if targets else None
 
     def _for_actor(self, call: Record, actor_id: str) -> Wait | None:
+        wait = self._situation.wait_of(call.attributes.get("queue") or "")
+        earlier = wait.attributes.get("behind") if wait else None
+        if (
+            earlier
+            and (ahead := self._situation.several([earlier]).get(earlier))
+            and ahead.started < call.started
+        ):
+            return _needing(call, "behind", [earlier])
         actor = self._actors.get(actor_id)
         if actor is None or actor.state != "ALIVE":
             return _needing(call, "start", [actor_id])
         busy = [task.entity_id for task in self._calls[actor_id]]
-        if len(busy) < actor.attributes.get("max_concurrency", 1):
+        if not is_full(actor, busy, self._blocked):
             return None
         return _needing(call, "actor", busy, spare=len(busy) - 1)
 

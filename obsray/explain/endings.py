@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from obsray.common import system
 from obsray.explain import wording
 from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
 from obsray.explain.model import Finding, Section
 from obsray.telemetry import catalogue
+
+_LAST_LINES = 20
 
 OF_THE_NODE = ("NODE_DIED", "PREEMPTED", "DRAINED", "HEARTBEAT_LOST")
 OF_THE_WORKER = ("WORKER_DIED", "OUT_OF_MEMORY")
@@ -29,6 +32,17 @@ def because(reason: str | None) -> str:
         return ". The record gives no reason."
     spec = catalogue.reasons().get(reason)
     return f": {spec.doc[0].lower()}{spec.doc[1:]}" if spec else f" ({reason})."
+
+
+def how(ending: Event, cause: Record | None) -> str:
+    """The end of a sentence about an ending. Its own message is used unless the cause will say it better."""
+    said = wording.first_line(ending.message)
+    return because(ending.reason) if cause or not said else f": {said.removesuffix('.')}."
+
+
+def last_output(entity_id: str, evidence: Evidence) -> list[Section]:
+    lines = [line for line in evidence.logs(entity_id, 10 * _LAST_LINES) if not system.is_own_frame(line)]
+    return text_section("Last output", lines[-_LAST_LINES:])
 
 
 def last_named(events: Sequence[Event], *names: str) -> Event | None:

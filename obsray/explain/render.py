@@ -40,10 +40,13 @@ def tone(link: Link) -> str:
 
 
 def affected(group: Affected) -> str:
-    """`12 tasks load`, of which `group.example` is one."""
+    """`12 load tasks failed`, of which `group.example` is one."""
     link = group.example
-    things = wording.count(group.number, "task" if link.entity == "queue" else wording.noun(link.entity))
-    return wording.paragraph(things, wording.first_line(link.label, 80), (link.state or "").lower())
+    kind = "task" if link.entity == "queue" else wording.noun(link.entity)
+    things = wording.count(
+        group.number, wording.paragraph(wording.first_line(wording.own_label(link), 80), kind)
+    )
+    return wording.paragraph(things, "stuck" if link.reason == "DEADLOCK" else (link.state or "").lower())
 
 
 def _wrapped(words: str, width: int, first: str = "", rest: str | None = None) -> list[str]:
@@ -56,7 +59,9 @@ def _wrapped(words: str, width: int, first: str = "", rest: str | None = None) -
 def _explanation(answer: Explanation, paint: Paint, width: int) -> Iterator[str]:
     first, *causes = answer.chain
     verdict = harmless(" · ".join(filter(None, [first.state, first.reason])))
-    heading = harmless(wording.paragraph(wording.noun(first.entity), first.label, first.entity_id))
+    heading = harmless(
+        wording.paragraph(wording.noun(first.entity), wording.own_label(first), first.entity_id)
+    )
     yield f"{paint(heading, 'bold')}  {paint(verdict, tone(first))}"
     yield ""
     yield from _wrapped(first.summary, width)

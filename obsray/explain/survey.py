@@ -1,8 +1,11 @@
 """What is wrong in the whole cluster, grouped by root cause."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.explain import chain, deadlock, entities, wording
@@ -14,6 +17,12 @@ RECENT = 3600 * wording.SECOND
 MOST_TRACED = 30
 """Of waits, and of kinds of failure."""
 
+MOST_COUNTED = 5000
+"""With more tasks pending than this, a queue is counted by its first task's label."""
+
+_NOT_FAILURES = ("telemetry.", "user.", "task.deadlocked")
+_KIND = r"[A-Z][\w.]+:|SIG[A-Z]+|code -?\d+"
+"""An exception's class, a signal or an exit code."""
 _SEVERITIES = ("error", "warning", "info")
 _ENDS_BY_ITSELF = (
     None,
@@ -63,8 +72,11 @@ def _summary(problems: list[Problem], left_out: int, evidence: Evidence) -> str:
         verdict = "Nothing has failed. Some work waits its turn." if evidence.live else "Nothing failed."
     else:
         verdict = f"Nothing {'is' if evidence.live else 'was'} stuck {scope}."
+    past = not evidence.live and any(problem.severity != "error" for problem in problems)
     return wording.paragraph(
-        verdict, f"{left_out:,} more waits or kinds of failure are left out." if left_out else ""
+        verdict,
+        "Waits are as they stood just before the end." if past else "",
+        f"{left_out:,} more waits or kinds of failure are left out." if left_out else "",
     )
 
 
@@ -76,30 +88,53 @@ def _waits(evidence: Evidence) -> Iterator[_Symptom]:
         then = evidence.at(evidence.before_the_end(last.entity_id, last.ended or evidence.now))
     for cycle in then.once(deadlock.Deadlocks).cycles():
         yield _Symptom(1, cycle[0].wait.record, then)
-    for queue in then.records("queue", states=["WAITING"]):
-        yield _Symptom(queue.attributes.get("tasks") or 1, queue, then)
+    yield from _queues(then)
     for attention in entities.declared("attention"):
         yield from (_Symptom(1, record, then) for record in attention(then))
+
+
+def _queues(evidence: Evidence) -> Iterator[_Symptom]:
+    """Each by its first task. A queue's own count is as old as its reason, so its tasks are counted."""
+    queues = evidence.records("queue", states=["WAITING"])
+    if not queues:
+        return
+    by_label = evidence.history.count("task", ("label",), where={"state": "PENDING"}, at=evidence.as_of)
+    if sum(by_label.values()) > MOST_COUNTED:
+        yield from (_Symptom(by_label.get((queue.label,), 1), queue, evidence) for queue in queues)
+        return
+    members = defaultdict(list)
+    for task in evidence.records("task", states=["PENDING"], limit=None):
+        members[task.attributes.get("queue")].append(task)
+    for queue in queues:
+        if tasks := members[queue.entity_id]:
+            first = next((task for task in tasks if task.reason != "DEPENDENCY"), None)
+            yield _Symptom(len(tasks), first or queue, evidence)
 
 
 def _failures(evidence: Evidence) -> list[tuple[int, int]]:
     """For each kind of error event, how many there are and the cursor of the latest. The commonest first."""
     since = evidence.now - RECENT if evidence.live else None
-    columns = ["cursor", "name", "label", "reason", "message"]
-    errors = evidence.history.event_table(columns, severity="error", since=since)
+    names = [name for name in evidence.history.name_counts() if not name.startswith(_NOT_FAILURES)]
+    columns = ["cursor", "name", "entity", "label", "reason", "message", "caused_by"]
+    errors = evidence.history.event_table(columns, name=names, severity="error", since=since)
     if not errors.num_rows:
         return []
-    error_class = pc.struct_field(pc.extract_regex(errors["message"], r"^(?P<kind>[\w.]+):"), "kind")
-    kinds = errors.append_column("kind", error_class).group_by(
-        ["name", "label", "reason", "kind"], use_threads=False
+    kinds = pa.table(
+        {
+            **{name: errors[name] for name in ("cursor", "name", "reason", "caused_by")},
+            "label": pc.if_else(pc.equal(errors["entity"], "worker"), "", errors["label"]),
+            "kind": pc.struct_field(pc.extract_regex(errors["message"], f"(?P<kind>{_KIND})"), "kind"),
+        }
     )
-    rows = kinds.aggregate([("cursor", "count"), ("cursor", "max")]).to_pylist()
-    counted = (
-        row
-        for row in rows
-        if row["reason"] != "DEADLOCK" and not row["name"].startswith(("telemetry.", "user."))
-    )
-    return sorted(((row["cursor_count"], row["cursor_max"]) for row in counted), reverse=True)
+    # As finely as there is room for.
+    for keys in (["label", "kind", "caused_by"], ["label", "kind"], ["kind"]):
+        grouped = kinds.group_by(["name", "reason", *keys], use_threads=False)
+        groups = grouped.aggregate([("cursor", "count"), ("cursor", "max")])
+        if groups.num_rows <= MOST_TRACED:
+            break
+    return sorted(zip(groups["cursor_count"].to_pylist(), groups["cursor_max"].to_pylist(), strict=True))[
+        ::-1
+    ]
 
 
 def _traced(failures: list[tuple[int, int]], evidence: Evidence) -> Iterator[_Symptom]:
@@ -118,7 +153,8 @@ def _add(problems: dict[object, Problem], symptom: _Symptom, explanation: Explan
         knot = [link for link in explanation.chain if link.reason == "DEADLOCK"]
         root, key = knot[0], frozenset(link.entity_id for link in knot)
     elif root.entity in ("task", "worker") or (root.entity == "actor" and root.state == "PENDING"):
-        key = (root.entity, root.label, root.reason, root.summary.partition(" raised ")[2].partition(":")[0])
+        kind = re.search(_KIND, root.summary)
+        key = (root.entity, wording.own_label(root), root.reason, kind and kind[0], explanation.advice)
     if symptom.failed or root.reason == "DEADLOCK":
         severity = "error"
     else:

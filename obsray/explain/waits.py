@@ -8,6 +8,8 @@ from obsray.explain import deadlock, endings, entities, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding, Link, Section
 
+_READY = ("FINISHED", "CREATED")
+"""A placement group's `ready()` is a result too."""
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
@@ -28,7 +30,7 @@ def lacking(task_ids: Sequence[str], evidence: Evidence) -> list[Record]:
     """Those that have not finished, the one that is most worth following first."""
     stuck = evidence.once(deadlock.Deadlocks).stuck
     found = evidence.several(task_ids)
-    unfinished = [found[key] for key in task_ids if key in found and found[key].state != "FINISHED"]
+    unfinished = [found[key] for key in task_ids if key in found and found[key].state not in _READY]
     return sorted(unfinished, key=lambda task: (task.entity_id not in stuck, task.state == "RUNNING"))
 
 
@@ -55,18 +57,17 @@ def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool 
         return Finding(f"{opening} actor {name} to {verb}.", "ACTOR_NOT_READY", cause=actor)
     busy = calls_of(actor, evidence)
     slots = actor.attributes.get("max_concurrency", 1)
-    if len(busy) < (1 if known_busy else slots):
+    full = deadlock.is_full(actor, [call.entity_id for call in busy], evidence.blocked())
+    if not busy or not (known_busy or full):
         return None
-    blocked = any(call.entity_id in evidence.blocked() for call in busy)
-    return Finding(
-        f"{opening} actor {name}, which is busy with {wording.listing(map(wording.named, busy), 3)}.",
-        "ACTOR_BUSY",
-        ""
-        if blocked
-        else f"The actor runs {wording.count(slots, 'call')} at a time. Raise its max_concurrency or use "
-        f"more actors. `obsray stack {wording.short(busy[0].entity_id)}` shows what it is doing.",
-        cause=busy[0],
+    advice = (
+        f"The actor runs {wording.count(slots, 'call')} at a time. Raise its max_concurrency, or use more."
     )
+    if evidence.live:
+        advice += f" `obsray stack {wording.short(busy[0].entity_id)}` shows what it is doing."
+    blocked = [call for call in busy if call.entity_id in evidence.blocked()]
+    summary = f"{opening} actor {name}, which is busy with {wording.listing(map(wording.named, busy), 3)}."
+    return Finding(summary, "ACTOR_BUSY", "" if blocked else advice, cause=(blocked or busy)[0])
 
 
 def calls_of(actor: Record, evidence: Evidence) -> list[Record]:
@@ -82,11 +83,15 @@ def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Finding:
         return _with_notes(_busy(opening, details, evidence), wait, evidence)
     if wait.reason == "PLACEMENT_GROUP" and (group := evidence.record(details.get("placement_group") or "")):
         return Finding(f"{opening} {wording.named(group)} to be placed.", wait.reason, cause=group)
+    if earlier := evidence.record(details.get("behind") or ""):
+        summary = f"{opening} an earlier call, {wording.named(earlier)}: one caller's calls keep their order."
+        return Finding(summary, wait.reason, cause=earlier)
     actor = evidence.record(details.get("actor") or "")
     if actor and (finding := for_actor(opening, actor, evidence, known_busy=True)):
         return finding
     awaited, advice = _PLAIN.get(wait.reason or "", ("something that the record does not name", ""))
-    summary = wording.paragraph(f"{opening} {awaited}.", wording.sentence(wait.message))
+    repeats_us = wait.reason in ("RUNTIME_ENV", "WORKER_STARTING")
+    summary = wording.paragraph(f"{opening} {awaited}.", "" if repeats_us else wording.sentence(wait.message))
     return Finding(summary, wait.reason, advice, cause=endings.build_of(wait, "RUNNING", evidence))
 
 
@@ -195,6 +200,8 @@ def _ruled_out(objections: Mapping[str, int]) -> str:
     total = sum(objections.values())
     if total == 1:
         return f"The only node {_objection(next(iter(objections)), 1)}."
+    if len(objections) == 1:
+        return f"All {total:,} nodes {_objection(next(iter(objections)), total)}."
     parts = [f"{number:,} {_objection(text, number)}" for text, number in Counter(objections).most_common()]
     return f"Of {total:,} nodes, {wording.listing(parts, 8)}."
 
@@ -218,7 +225,9 @@ def _options(resources: Sequence[str]) -> str:
 
 def _node_table(details: Mapping[str, Any]) -> list[Section]:
     nodes = details.get("nodes") or {}
-    return [Section("Nodes", ["node", "objection"], list(nodes.items()))] if len(nodes) > 1 else []
+    return (
+        [Section("Nodes", ["node", "objection"], list(nodes.items()))] if len(set(nodes.values())) > 1 else []
+    )
 
 
 def _with_notes(finding: Finding, wait: Event, evidence: Evidence) -> Finding:

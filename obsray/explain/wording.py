@@ -9,6 +9,8 @@ from obsray.common.ids import short as short
 
 SECOND = 1_000_000_000
 
+_PLAIN_OPENINGS = ("a", "an", "every", "it", "its", "needs", "no", "node", "the", "this", "waits", "worker")
+
 
 class Named(Protocol):
     @property
@@ -80,9 +82,14 @@ def named(thing: Named) -> str:
     )
 
 
+def own_label(thing: Named) -> str | None:
+    """A worker's label is only `worker` and its pid."""
+    return None if thing.entity == "worker" else thing.label or None
+
+
 def titled(thing: Named) -> str:
     """`Task load (5be1c07a)`: the start of a sentence."""
-    text = f"{noun(thing.entity)} {named(thing)}" if thing.label else named(thing)
+    text = named(thing) if own_label(thing) is None else f"{noun(thing.entity)} {named(thing)}"
     return text[:1].upper() + text[1:]
 
 
@@ -92,8 +99,10 @@ def first_line(text: str | None, most: int = 300) -> str:
 
 
 def sentence(text: str | None) -> str:
-    """Recorded text as a sentence of its own. Its first letter is kept, since it may be a user's name."""
+    """Recorded text as a sentence of its own. A first word that may be a user's name keeps its case."""
     line = first_line(text)
+    if line.partition(" ")[0] in _PLAIN_OPENINGS:
+        line = line[0].upper() + line[1:]
     return line if not line or line.endswith((".", "!", "?", "…")) else f"{line}."
 
 

@@ -94,10 +94,10 @@ class Story:
         attributes = {"targets": list(targets), "needed": len(targets), "total": len(targets), **attributes}
         self.add("task.blocked", task, attempt=0, worker_id=task[:16], attributes=attributes)
 
-    def queued(self, label, reason, resources, **attributes):
+    def queued(self, label, reason, resources, tasks=1, **attributes):
         """A task whose queue has recorded why it waits."""
         queue = self.new_id()[:16]
-        task = self.submit(label, queue=queue, resources=resources)
+        task, *_ = (self.submit(label, queue=queue, resources=resources) for _ in range(tasks))
         attributes = {"version": 1, "resources": resources, "tasks": 1, **attributes}
         self.add("queue.waiting", queue, label=label, reason=reason, attributes=attributes)
         return task

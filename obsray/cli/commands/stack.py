@@ -1,3 +1,4 @@
+import sysconfig
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -5,6 +6,7 @@ import typer
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect, open_history
 from obsray.cli.output import print_object
+from obsray.common.system import is_own_frame
 
 if TYPE_CHECKING:
     from obsray.explain.evidence import Evidence, Record
@@ -40,7 +42,19 @@ def command(
         "worker_id": worker_id,
     }
     heading = f"{wording.titled(record)}, on worker {wording.short(worker_id)}:"
-    print_object({**about, "stack": stack.text}, format, f"{heading}\n{stack.text.rstrip()}")
+    print_object({**about, "stack": stack.text}, format, f"{heading}\n{_users_part(stack.text)}")
+
+
+def _users_part(text: str) -> str:
+    """Each thread without the frames of obsray that it starts from. All of it, if no other code runs."""
+    threads = []
+    for thread in text.strip().split("\n\n"):
+        lines = thread.split("\n")
+        while lines[1:] and (is_own_frame(lines[-1]) or '/threading.py"' in lines[-1]):
+            lines.pop()
+        if any(sysconfig.get_path("stdlib") not in line or "-packages/" in line for line in lines[1:]):
+            threads.append("\n".join(lines))
+    return "\n\n".join(threads) or text.rstrip()
 
 
 def _at_work(subject: str, evidence: "Evidence") -> "tuple[Record, str]":

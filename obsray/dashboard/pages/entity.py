@@ -105,6 +105,8 @@ def _transitions(record: Record, view: View) -> Table:
 
 
 def _related(record: Record, view: View) -> list[Block]:
+    if record.entity == "task" and not _may_have_children(record, view):
+        return []
     tables: list[Block] = []
     for title, entity, parameter, field in _RELATED.get(record.entity, ()):
         if found := view.evidence.records(entity, attributes={field: record.entity_id}, limit=MOST_RELATED):
@@ -112,6 +114,13 @@ def _related(record: Record, view: View) -> list[Block]:
             table.links = [Href("All of them", url(f"/{entity}s", **{parameter: record.entity_id}))]
             tables.append(table)
     return tables
+
+
+def _may_have_children(task: Record, view: View) -> bool:
+    """Finding them reads every task's attributes, so first ask whether its worker submitted anything."""
+    began = next((step.time for step in task.transitions if step.state == "RUNNING"), None)
+    window = {"since": began, "until": task.attributes.get("ended")}
+    return bool(began and view.history.count_events(name="task.submitted", worker=task.worker_id, **window))
 
 
 def _output(record: Record, view: View) -> list[Block]:

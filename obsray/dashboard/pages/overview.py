@@ -72,6 +72,7 @@ def _charts(evidence: Evidence, window: str | None) -> list[Block]:
         Series("task attempts", buckets.counts(failed), "error"),
         Series("workers and nodes", buckets.counts(deaths), "warning"),
     ]
+    failures = failures if len(deaths) else failures[:1]
     resources = [
         Series("tasks running", running, "ok"),
         Series("CPUs held by actors", buckets.level(actors, "CPU"), "c2"),
@@ -92,7 +93,7 @@ def _resources(evidence: Evidence) -> list[Block]:
     used: Counter[str] = sum(usage.held(evidence).values(), Counter())
     items = [
         (
-            name,
+            f"{name} held",
             Bar(
                 used[name],
                 quantity,

@@ -72,13 +72,12 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Findin
     intended = loss.reason in endings.INTENDED
     verb = "was restarted" if record.state == "RESTARTING" else "ended" if intended else "died"
     summary = wording.paragraph(
-        f"{title} {verb}{endings.because(loss.reason)}",
-        "" if cause else wording.sentence(loss.message),
+        f"{title} {verb}{endings.how(loss, cause)}",
         endings.inferred(record),
         _restart_budget(record, loss),
     )
     advice = _ADVICE.get(loss.reason or "") or endings.ADVICE.get(loss.reason or "", "")
-    output = [] if intended else endings.text_section("Last output", evidence.logs(record.entity_id))
+    output = [] if intended else endings.last_output(record.entity_id, evidence)
     trouble = not intended or loss.reason in ("KILLED", "OUT_OF_SCOPE")
     return endings.until_then(Finding(summary, loss.reason, advice, cause, output, trouble), record, evidence)
 

@@ -9,8 +9,8 @@ from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding, Section
 
 _NATIVE_CRASH = (
-    "Native code crashed: an extension module or a library that it calls. Its last lines on standard "
-    'error may show which; runtime_env={"env_vars": {"PYTHONFAULTHANDLER": "1"}} adds the Python stack.'
+    "Native code crashed: an extension module, or a library that it calls. The worker's last lines on "
+    "standard error have the Python call that it was in."
 )
 _SIGNALS = {
     **dict.fromkeys(("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"), _NATIVE_CRASH),
@@ -21,14 +21,16 @@ _SIGNALS = {
 
 def worker(record: Record, evidence: Evidence) -> Finding:
     details = record.attributes
-    title = wording.titled(record) + (f", pid {details['pid']}," if details.get("pid") else "")
+    title = wording.titled(record)
     death = endings.last_named(evidence.events(record.entity_id), "worker.dead")
     if death is None:
         task = evidence.running_on(record.entity_id)
         doing = f"running {wording.named(task)}" if task else "and idle"
         return Finding(f"{title} is alive, {doing}.", reason="", cause=task, trouble=False)
     memory = (
-        f"It was using {wording.size(details['memory'])} when last seen." if details.get("memory") else ""
+        f"The worker was using {wording.size(details['memory'])} when last seen."
+        if details.get("memory")
+        else ""
     )
     stderr = endings.text_section("Last lines on standard error", details.get("stderr"))
     if death.reason == "OUT_OF_MEMORY":
@@ -56,7 +58,7 @@ def worker(record: Record, evidence: Evidence) -> Finding:
 
 def _out_of_memory(title: str, details: Mapping[str, Any], memory: str, stderr: list[Section]) -> Finding:
     used, limit = details.get("memory_used"), details.get("memory_limit")
-    figures = f": it was using {wording.size(used)} of {wording.size(limit)}" if used and limit else ""
+    figures = f", with {wording.size(used)} of {wording.size(limit)} in use" if used and limit else ""
     rows = [
         [each.get("pid"), each.get("label"), wording.size(each["memory"])]
         for each in details.get("largest") or ()

@@ -36,10 +36,8 @@ def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
     arguments = for_arguments[-1].attributes.get("arguments") or [] if for_arguments else []
     if lacking := waits.lacking(arguments, evidence):
         return waits.for_results(opening, lacking)
-    if (actor := evidence.record(record.attributes.get("actor") or "")) and (
-        finding := waits.for_actor(opening, actor, evidence)
-        or _behind_earlier_call(opening, record, evidence)
-    ):
+    actor = evidence.record(record.attributes.get("actor") or "")
+    if actor and (finding := waits.for_actor(opening, actor, evidence)):
         return finding
     if wait := evidence.wait_of(record.attributes.get("queue") or ""):
         return waits.as_recorded(opening, wait, evidence)
@@ -48,21 +46,6 @@ def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
     if for_arguments and (not arguments or len(evidence.several(arguments)) < len(arguments)):
         return Finding(f"{opening} an argument. The record does not say what makes it.", "DEPENDENCY")
     return waits.unexplained(record, evidence)
-
-
-def _behind_earlier_call(opening: str, record: Record, evidence: Evidence) -> Finding | None:
-    queue = record.attributes.get("queue")
-    calls = (
-        evidence.records("task", states=["PENDING"], attributes={"queue": queue}, limit=1, oldest=True)
-        if queue
-        else []
-    )
-    if not calls or calls[0].entity_id == record.entity_id or calls[0].reason != "DEPENDENCY":
-        return None
-    summary = (
-        f"{opening} an earlier call, {wording.named(calls[0])}: an actor takes one caller's calls in order."
-    )
-    return Finding(summary, "DEPENDENCY", cause=calls[0])
 
 
 def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Finding:
@@ -79,13 +62,14 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
     typical = evidence.typical(record.label)
     usual = f" The median for its label is {wording.duration(typical.phases.running)}." if typical else ""
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
+    advice = "The record does not say what its code was doing. Spans or log lines in the task would."
+    if evidence.live:
+        advice = f"`obsray stack {wording.short(record.entity_id)}` shows what it is doing."
     return Finding(
         f"{title} has been running for {wording.duration(ran)}{where}.{usual}",
         reason="",
-        advice=f"`obsray stack {wording.short(record.entity_id)}` shows what it is doing."
-        if evidence.live
-        else "",
-        sections=endings.text_section("Last output", evidence.logs(record.entity_id)),
+        advice=advice,
+        sections=endings.last_output(record.entity_id, evidence),
         trouble=False,
     )
 
@@ -153,16 +137,19 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     retry = "It is tried again." if details.get("will_retry") else ""
     times = f" at attempt {record.attempt + 1}" if record.attempt else ""
     sections = endings.text_section("Traceback", details.get("traceback"))
+    if "\n" in (final.message or "").strip() and not sections:
+        sections = endings.text_section("Message", final.message)
     if any(event.name == "task.running" for event in events):
-        sections += endings.text_section("Last output", evidence.logs(record.entity_id))
+        sections += endings.last_output(record.entity_id, evidence)
     if final.reason == "EXCEPTION":
-        return _raised(record, final, f"{title} raised", times, retry, sections, evidence)
+        finding = _raised(record, final, evidence)
+        finding.summary, finding.sections = wording.paragraph(finding.summary, retry), sections
+        return finding
     verb = "was cancelled" if record.state == "CANCELLED" else "failed"
     owner = next((event.id.partition(":")[0] for event in events if event.name == "task.submitted"), None)
     cause = _failed_input(final, evidence) or endings.cause_of(final, evidence, owner)
     summary = wording.paragraph(
-        f"{title} {verb}{times}{endings.because(final.reason)}",
-        "" if cause or final.reason in endings.INTENDED else wording.sentence(final.message),
+        f"{title} {verb}{times}{endings.how(final, cause)}",
         endings.inferred(record),
         retry,
     )
@@ -174,26 +161,19 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     )
 
 
-def _raised(
-    record: Record,
-    final: Event,
-    opening: str,
-    times: str,
-    retry: str,
-    sections: list[Section],
-    evidence: Evidence,
-) -> Finding:
+def _raised(record: Record, final: Event, evidence: Evidence) -> Finding:
     kind, message = final.attributes.get("error_type") or "an exception", wording.first_line(final.message)
     error = message if message.startswith(kind) else ": ".join(filter(None, [kind, message]))
-    summary = wording.paragraph(wording.sentence(f"{opening}{times} {error}"), retry)
+    times = f", at attempt {record.attempt + 1}," if record.attempt else ""
+    summary = wording.sentence(f"{wording.titled(record)}{times} raised {error}")
     children = evidence.failed_during(record, parent=record.entity_id)
     quoting = f"{final.message}\n{final.attributes.get('traceback')}"
     if cause := endings.cause_of(final, evidence) or endings.quoted_failure(quoting, children):
-        return Finding(summary, final.reason, cause=cause, sections=sections)
+        return Finding(summary, final.reason, cause=cause)
     advice = "The error came from the task's own code; the traceback shows where."
-    if not record.attempt and not retry:
+    if not record.attempt and not final.attributes.get("will_retry"):
         advice += " If it may pass on another try, set retry_exceptions."
-    return Finding(summary, final.reason, advice, sections=sections)
+    return Finding(summary, final.reason, advice)
 
 
 def _failed_input(final: Event, evidence: Evidence) -> Record | None:
@@ -232,11 +212,8 @@ def queue(record: Record, evidence: Evidence) -> Finding:
         return Finding(
             f"Nothing waits in the queue of {wording.named(record)} now.", reason="", trouble=False
         )
-    number = wait.attributes.get("tasks") or 1
-    who = (
-        f"Task {record.label} has" if number == 1 else f"{record.label} and the {number - 1:,} behind it have"
-    )
-    opening = f"{who} waited {wording.duration(evidence.now - waits.began(record))} for"
+    waited = wording.duration(evidence.now - waits.began(record))
+    opening = f"The tasks in the queue of {wording.named(record)} have waited {waited} for"
     return waits.as_recorded(opening, wait, evidence)
 
 

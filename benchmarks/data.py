@@ -65,8 +65,8 @@ def on_datasets(data, folder: str):
 
 def on_pyarrow(folder: str):
     def total():
-        table = pq.read_table(folder)
-        return scale({name: table[name].to_numpy() for name in ("value", "key")})["scaled"].sum()
+        batches = pq.read_table(folder).to_batches()
+        return sum(scale({name: b[name].to_numpy() for name in b.column_names})["scaled"].sum() for b in batches)
 
     def groupby():
         table = pq.read_table(folder, columns=["key", "value"])

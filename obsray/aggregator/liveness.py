@@ -9,6 +9,7 @@ from obsray.aggregator.store.lock import StoreLock
 from obsray.common.layout import ClusterFolder
 
 CATCH_UP_SECONDS = 60.0
+_CHECK_EVERY = 0.05
 
 
 def is_running(folder: ClusterFolder) -> bool:
@@ -42,11 +43,21 @@ def journal_nodes(folder: ClusterFolder) -> list[str]:
 
 def catch_up(folder: ClusterFolder, timeout: float = CATCH_UP_SECONDS) -> bool | None:
     """Whether all that was written so far is stored; `None` if the cluster has ended and nobody writes."""
-    deadline = time.monotonic() + timeout
-    while (left := deadline - time.monotonic()) > 0:
-        if (stored := doorbell.ring(folder, left)) is not None:
-            return stored
-        if not is_running(folder) and not is_being_written(folder):
-            return None
-        time.sleep(0.02)
-    return False
+    if not _is_active(folder):
+        return None
+    started = checked = time.monotonic()
+    try:
+        with doorbell.Ask(folder) as ask:
+            while (stored := ask.answer()) is None and (now := time.monotonic()) - started < timeout:
+                if now - checked > _CHECK_EVERY:
+                    checked = now
+                    if not _is_active(folder):
+                        return None
+                time.sleep(min(0.0005 + (now - started) / 20, _CHECK_EVERY))
+            return bool(stored)
+    except OSError:
+        return False
+
+
+def _is_active(folder: ClusterFolder) -> bool:
+    return is_running(folder) or (is_being_written(folder) and folder.private.is_dir())

@@ -25,7 +25,9 @@ from obsray.aggregator.store.snapshot import Snapshot
 from obsray.common.daemon import DaemonConfig
 from obsray.telemetry.records import Record, Writer
 
-_BUSY_PAUSE, _IDLE_PAUSE = 0.1, 0.25
+_SHORT_PAUSE, _LONG_PAUSE = 0.1, 0.25
+_TRICKLE = 100
+"""A commit costs milliseconds whatever its size, so only a trickle of events gets the short pause."""
 _TICK = 1.0
 _RETRY = 0.5
 _HOLD_RECEIPT = 0.4
@@ -83,8 +85,7 @@ class Service:
         self._selector = selectors.DefaultSelector()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._selector.register(self._wake, selectors.EVENT_READ, lambda: os.eventfd_read(self._wake))
-        self._bell = doorbell.listen(self.folder)
-        self._selector.register(self._bell, selectors.EVENT_READ, self._answer_door)
+        self._door = doorbell.Door(self.folder, lambda: os.eventfd_write(self._wake, 1))
 
     def saved(self, name: str) -> bytes | None:
         state = self.snapshot().manifest.components.get(name)
@@ -178,8 +179,6 @@ class Service:
                 self._pipeline.commit(finish=True)
 
         self._attempt(last_commit)
-        self._bell.close()
-        doorbell.remove(self.folder)
         if self._failure is None or not self.folder.history.is_dir():
             return None
         return (
@@ -212,15 +211,6 @@ class Service:
         for key, _ in self._selector.select(seconds):
             key.data()
 
-    def _answer_door(self) -> None:
-        def answer(caller: socket.socket, stored: bool) -> None:
-            with caller, contextlib.suppress(OSError):
-                caller.send(doorbell.STORED if stored else doorbell.NOT_STORED)
-
-        with contextlib.suppress(OSError):
-            caller, _ = self._bell.accept()
-            self._add_waiter(lambda stored: answer(caller, stored))
-
     def _add_waiter(self, answer: Callable[[bool], None]) -> None:
         marks = [(reader, reader.mark()) for reader in self._readers.values()]
         self._waiters.append(_Waiter(answer, self._relays.next_round(), marks))
@@ -229,6 +219,8 @@ class Service:
         """One pass. Returns how long to wait before the next."""
         before, now = self.snapshot(), time.monotonic()
         ticks = now - self._ticked_at >= _TICK
+        if asks := self._door.new_asks():
+            self._add_waiter(lambda stored: self._door.answer(asks, stored))
         self._release_receipts(now)
         while not self._inbox.empty():
             self._inbox.get()()
@@ -246,7 +238,7 @@ class Service:
             return _RETRY
         if any(reader.behind for reader in self._readers.values()):
             return 0
-        return _BUSY_PAUSE if self.snapshot().last("events") > before.last("events") else _IDLE_PAUSE
+        return _SHORT_PAUSE if 0 < self.snapshot().last("events") - before.last("events") < _TRICKLE else _LONG_PAUSE
 
     def _ingest(self, now: float, ticks: bool) -> None:
         pipeline = self._pipeline
@@ -324,7 +316,7 @@ class Service:
                 return shipment.receipt.set_exception(error)
             now = time.monotonic()
             self._relays.heard(shipment.node_id, shipment.shipped_round, shipment.last, now)
-            hold = 0 if shipment.more or shipment.last else _BUSY_PAUSE if shipment.chunks else _HOLD_RECEIPT
+            hold = 0 if shipment.more or shipment.last else _SHORT_PAUSE if shipment.chunks else _HOLD_RECEIPT
             self._held.append((now + hold, shipment))
 
         self._after_commit.append(committed)
@@ -381,5 +373,3 @@ class Service:
         for waiter in self._waiters:
             waiter.answer(True)
         self._waiters.clear()
-        self._selector.unregister(self._bell)
-        self._bell.close()

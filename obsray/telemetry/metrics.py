@@ -28,6 +28,7 @@ _WRITES_PER_SECOND = 100
 _FLUSH_SECONDS = 1.0
 _MAX_PENDING = 5000
 _MAX_GAUGE_SERIES = 5000
+_REMEMBERED_LABEL_SETS = 1000
 # With the limits above, this keeps a record under the journal's largest.
 _POINTS_PER_RECORD = 16
 
@@ -40,17 +41,30 @@ pollers: list[Callable[[], None]] = []
 _lock = threading.RLock()
 _pending: dict[tuple["Instrument", Labels], MetricPoint] = {}
 _levels: dict[tuple[str, Labels], float] = {}
+_label_keys: dict[tuple[object, ...], Labels] = {}
 _allowance = float(_WRITES_PER_SECOND)
 _allowance_at = 0.0
 _timer: threading.Timer | None = None
+_connected = False
+_forked = False
 _instruments: dict[tuple[str, bool], "Instrument"] = {}
 
 
 def label_key(labels: Mapping[str, object] | None) -> Labels:
     if not labels:
         return ()
-    pairs = [(str(name)[:MAX_LABEL_LENGTH], _text(value)) for name, value in labels.items()]
-    return tuple(sorted(pairs)[:MAX_LABELS])
+    # With their types, since 1, 1.0 and True are equal as keys.
+    given = (*labels.items(), *map(type, labels.values()))
+    try:
+        return _label_keys[given]
+    except (KeyError, TypeError):
+        pairs = [(str(name)[:MAX_LABEL_LENGTH], _text(value)) for name, value in labels.items()]
+    key = tuple(sorted(pairs)[:MAX_LABELS])
+    if all(type(it) in (int, bool) or (type(it) is str and len(it) < 100) for it in labels.values()):
+        if len(_label_keys) >= _REMEMBERED_LABEL_SETS:
+            _label_keys.clear()
+        _label_keys[given] = key
+    return key
 
 
 def _text(value: object) -> str:
@@ -182,6 +196,9 @@ def _open(instrument: Instrument, labels: Labels) -> MetricPoint:
 
 def _changed(instrument: Instrument) -> None:
     global owed, _allowance, _allowance_at
+    if _forked:
+        flush()
+        return
     if not instrument.buffered:
         now = time.monotonic()
         _allowance = min(_allowance + (now - _allowance_at) * _WRITES_PER_SECOND, _WRITES_PER_SECOND)
@@ -238,15 +255,18 @@ def _poll() -> None:
 
 
 def _on_open(writer: Writer) -> None:
+    global _connected
+    _connected = True
     flush()
     if pollers:
         flush_soon()
 
 
 def _on_close() -> None:
-    global _timer
+    global _connected, _timer
     _poll()
     with _lock:
+        _connected = False
         flush()
         _levels.clear()
         timer, _timer = _timer, None
@@ -256,9 +276,9 @@ def _on_close() -> None:
 
 
 def _after_fork() -> None:
-    """What the parent counted is the parent's to write."""
-    global owed, _lock, _timer
-    owed, _lock, _timer = False, threading.RLock(), None
+    """What the parent counted is the parent's to write. A child ends unannounced, so it gathers nothing."""
+    global owed, _forked, _lock, _timer
+    owed, _forked, _lock, _timer = False, _connected, threading.RLock(), None
     _pending.clear()
     _levels.clear()
     pollers.clear()

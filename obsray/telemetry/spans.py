@@ -18,11 +18,11 @@ os.register_at_fork(after_in_child=_random.seed)
 
 
 def new_trace_id() -> str:
-    return _random.randbytes(16).hex()
+    return _random.getrandbits(128).to_bytes(16).hex()
 
 
 def new_span_id() -> str:
-    return _random.randbytes(8).hex()
+    return _random.getrandbits(64).to_bytes(8).hex()
 
 
 def record_span(

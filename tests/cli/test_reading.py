@@ -186,3 +186,12 @@ def test_help_lists_every_command_and_a_closed_pipe_is_no_error(obsray, home):
         assert process.stdout.readline() == b"range\n"
         process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (0, b"")
+
+
+def test_a_queued_task_is_listed_with_its_queues_reason(obsray, home):
+    paper = Paper(home)
+    paper.task(until="task.submitted")
+    paper.driver.event("queue.waiting", "q1", reason="RESOURCES_BUSY", message="needs CPU: 1")
+    waiting = iso(paper.now())
+    paper.shut_down()
+    assert "RESOURCES_BUSY: needs CPU: 1" in obsray("list", "tasks", "--at", waiting)

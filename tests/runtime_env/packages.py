@@ -1,11 +1,13 @@
 """Wheels and conda packages made on the spot, so that installing needs no network."""
 
+import ensurepip
 import hashlib
 import io
 import json
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 
 def wheel(folder, name, version, requires=()):
@@ -35,9 +37,10 @@ def conda_channel(folder):
     """A channel with `greeter` 3.0, and a `python` that is a virtual environment of this interpreter."""
     short = f"{sys.version_info.major}.{sys.version_info.minor}"
     home = sys._base_executable.rpartition("/")[0]
+    (pip_wheel,) = Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl")
     contents = {
         ("python", f"{short}.0"): {"pyvenv.cfg": f"home = {home}\n", "bin/python": None},
-        ("pip", "1"): {"share/pip": "conda adds pip to every python"},
+        ("pip", "1"): {f"lib/python{short}/site-packages/pip.pth": f"{pip_wheel}\n"},
         ("greeter", "3.0"): {f"lib/python{short}/site-packages/greeter.py": "__version__ = '3.0'\n"},
     }
     (folder / "noarch").mkdir(parents=True)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,11 @@ def printed(launch, expression):
     return subprocess.check_output(
         command, env=os.environ | launch.env_vars, cwd=launch.cwd, text=True
     ).strip()
+
+
+def micromamba(folder):
+    root = {"MAMBA_ROOT_PREFIX": str(folder / "root"), "HOME": str(folder)}
+    return {"CONDA_EXE": require_program("micromamba"), **root}
 
 
 @pytest.fixture
@@ -47,11 +53,7 @@ def test_uv_installs_a_wheel_from_the_working_dir_beside_the_nodes_packages(tmp_
 
 
 def test_conda_makes_an_environment_from_a_channel(tmp_path, builder):
-    variables = {
-        "CONDA_EXE": require_program("micromamba"),
-        "MAMBA_ROOT_PREFIX": str(tmp_path / "root"),
-        "HOME": str(tmp_path),
-    }
+    variables = micromamba(tmp_path)
     channels = [conda_channel(tmp_path / "channel"), "nodefaults"]
     launch = builder.acquire(
         {"conda": {"channels": channels, "dependencies": ["greeter=3"]}, "env_vars": variables}, "job"
@@ -64,6 +66,21 @@ def test_conda_makes_an_environment_from_a_channel(tmp_path, builder):
         )
     with pytest.raises(SetupFailed, match="no conda environment 'absent'"):
         builder.acquire({"conda": "absent", "env_vars": variables}, "job")
+
+
+def test_pip_in_a_conda_environment_leaves_the_nodes_own_packages_alone(tmp_path, builder, monkeypatch):
+    node_packages = tmp_path / "site-packages"
+    shutil.unpack_archive(wheel(tmp_path / "old", "greeter", "1.0"), node_packages, "zip")
+    monkeypatch.syspath_prepend(node_packages)
+    wheel(tmp_path / "new", "greeter", "2.0")
+    dependencies = [{"pip": [*offline(tmp_path / "new"), "greeter==2.0"]}]
+    conda = {"channels": [conda_channel(tmp_path / "channel"), "nodefaults"], "dependencies": dependencies}
+    launch = builder.acquire({"conda": conda, "env_vars": micromamba(tmp_path)}, "job")
+    assert printed(launch, "greeter.__version__") == "2.0"
+    assert (node_packages / "greeter.py").exists()
+    # Nor may a task's own pip see them: outside a virtual environment it would remove them.
+    listed = subprocess.check_output([launch.python, "-m", "pip", "list", "--disable-pip-version-check"], text=True)
+    assert "greeter" in listed and "msgspec" not in listed
 
 
 def test_a_failure_of_pip_carries_its_last_lines(tmp_path, builder):

@@ -83,7 +83,7 @@ class Store:
         if not staged and not (finish and current):
             return table, old
         closed = table.segments[:-1] if current else table.segments
-        new = tuple(pa.concat_tables(staged).combine_chunks().to_batches()) if staged else ()
+        new = tuple(batch for rows in staged for batch in rows.to_batches())
         size = (current.bytes if current else 0) + sum(batch.nbytes for batch in new)
         if finish or size >= self.segment_bytes[name]:
             rows = pa.Table.from_batches([*old, *new])

@@ -81,6 +81,7 @@ def _print_table(
     found = sorted(found[:most], key=lambda record: record.started)
     plural = filters.plural(entity).replace("_", " ")
     if found:
+        _borrow_reasons_of_queues(history, found, at)
         with_date = describe.needs_date([found[0].started, found[-1].started], now)
         rows = [describe.record_row(record, at or now, with_date) for record in found]
         print_table(
@@ -91,6 +92,15 @@ def _print_table(
     if cut:
         total = history.count(entity, (), where=where, at=at)[()]
         print(f"Cut to the last {most} of {total} {plural}. For more: --limit N, or --format json.")
+
+
+def _borrow_reasons_of_queues(history: "History", records: list[Record], at: int | None) -> None:
+    """Why a queue waits is written once, for all its tasks."""
+    queued = [r for r in records if r.last == "task.submitted" and isinstance(r.attributes.get("queue"), str)]
+    queues = {q.entity_id: q for q in history.lookup([r.attributes["queue"] for r in queued], at=at) if q.open}
+    for record in queued:
+        if queue := queues.get(record.attributes["queue"]):
+            record.reason, record.message = queue.reason, queue.message
 
 
 def _clusters() -> Iterator[Record]:

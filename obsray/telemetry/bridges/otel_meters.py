@@ -25,6 +25,9 @@ def connect(otel_metrics: ModuleType) -> None:
         proxy = getattr(api.instrument, name)
         setattr(proxy, method, _falling_back(getattr(proxy, method), instruments.record))
 
+    # A meter holds a lock, which would keep a function that uses a global one from being a task.
+    api._ProxyMeter.__reduce__ = lambda meter: (api.get_meter, (meter.name, meter.version))
+
     observable = api.instrument._ProxyAsynchronousInstrument
     create = observable.__init__
 

@@ -3,8 +3,16 @@
 The global provider can be set only once, so obsray leaves it unset and replaces what tracers do meanwhile.
 """
 
+import functools
 from types import ModuleType
 from typing import Any
+
+
+@functools.cache
+def _tracers() -> ModuleType:
+    from obsray.telemetry.otel import tracer
+
+    return tracer
 
 
 def connect(trace: ModuleType) -> None:
@@ -15,9 +23,11 @@ def connect(trace: ModuleType) -> None:
         if found is not proxy._noop_tracer:
             return found
         if (ours := proxy.__dict__.get("_obsray_tracer")) is None:
-            from obsray.telemetry.otel.tracer import Tracer
-
-            ours = proxy._obsray_tracer = Tracer(proxy._instrumenting_module_name)
+            ours = proxy._obsray_tracer = _tracers().Tracer(proxy._instrumenting_module_name)
         return ours
 
+    def start_as_current_span(proxy: Any, *args: Any, **kwargs: Any) -> Any:
+        return _tracers().ProxiedSpan(proxy, args, kwargs)
+
     trace.ProxyTracer._tracer = property(tracer)
+    trace.ProxyTracer.start_as_current_span = start_as_current_span

@@ -1,7 +1,7 @@
 """Metrics of the runtime and of the telemetry pipeline, and the settings of metrics and logs."""
 
 from obsray.common.settings import Setting
-from obsray.telemetry.catalogue.kinds import SEVERITIES, MetricSpec
+from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec
 
 
 def _level(text: str) -> str:
@@ -24,6 +24,15 @@ METRIC_TOTAL_SERIES = Setting(
 
 _TASK_SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _CALL_SECONDS = (0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+
+EVENTS = (
+    EventSpec(
+        "telemetry.metric_warning",
+        None,
+        "warning",
+        "A metric has too many series, or clashes with another. The label is its name.",
+    ),
+)
 
 METRICS = (
     MetricSpec("obsray_task_attempts_total", "counter", "", "Attempts that have ended.", ("label", "state")),

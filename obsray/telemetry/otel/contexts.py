@@ -1,5 +1,7 @@
 """Between OpenTelemetry's contexts and the trace context that travels with a call."""
 
+from typing import Any
+
 from opentelemetry import baggage, trace
 from opentelemetry.context import Context
 
@@ -50,10 +52,10 @@ def of_task(task: TaskContext) -> Context:
 
 
 def span_in(context: Context) -> TraceParent | None:
-    span = context.get(SPAN_KEY)
+    span: Any = context.get(SPAN_KEY)
     # `isinstance` is slow for abstract classes.
     if KnownSpan in type(span).__mro__:
-        return TraceParent(span.trace_id, span.span_id, span.sampled)  # type: ignore[union-attr]
+        return TraceParent(span.trace_id, span.span_id, span.sampled)
     if isinstance(span, trace.Span) and (ids := span.get_span_context()).is_valid:
         return TraceParent(f"{ids.trace_id:032x}", f"{ids.span_id:016x}", ids.trace_flags.sampled)
     return None

@@ -3,7 +3,7 @@
 import inspect
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from obsray.telemetry import logs, metrics
@@ -80,14 +80,10 @@ class _Poller:
         from opentelemetry.metrics import CallbackOptions
 
         for callback in self._proxy._callbacks or ():
-            observations: Iterable[Any]
-            if not inspect.isgenerator(callback):
-                observations = callback(CallbackOptions())
-            else:
-                if inspect.getgeneratorstate(callback) == inspect.GEN_CREATED:
-                    next(callback)
-                observations = callback.send(CallbackOptions())
-            yield from observations
+            if not callable(callback) and inspect.getgeneratorstate(callback) == inspect.GEN_CREATED:
+                next(callback)
+            read = callback if callable(callback) else callback.send
+            yield from read(CallbackOptions())
 
     def _update(self, values: dict[metrics.Labels, float]) -> None:
         instrument = _instrument(self._proxy)

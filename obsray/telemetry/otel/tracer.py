@@ -81,7 +81,7 @@ class Span(KnownSpan):
 
     def set_status(self, status: trace.Status | trace.StatusCode, description: str | None = None) -> None:
         if isinstance(status, trace.Status):
-            status, description = status.status_code, status.description
+            description, status = status.description, status.status_code
         if self._record.status != _STATUS_OK and status is not trace.StatusCode.UNSET:
             self._record.status = status.value
             failed = status is trace.StatusCode.ERROR and description
@@ -131,10 +131,10 @@ class Tracer(trace.Tracer):
         if not sampling.sampler.keeps(trace_id, None if parent is None else parent.sampled):
             return KnownSpan(trace_id, spans.new_span_id(), False)
         started = time.time_ns() if start_time is None else int(start_time)
-        record = SpanRecord(0, started, str(name)[:_MAX_NAME], trace_id, spans.new_span_id())
-        record.kind, record.scope = kind._value_ + 1, self._scope
-        if parent is not None:
-            record.parent_span_id = parent.span_id
+        record = SpanRecord(
+            0, started, str(name)[:_MAX_NAME], trace_id, spans.new_span_id(),
+            None if parent is None else parent.span_id, kind._value_ + 1, 0, None, self._scope,
+        )  # fmt: skip
         span = Span(record)
         if attributes and len(attributes) <= MAX_ATTRIBUTES:
             record.attributes = dict(attributes)
@@ -185,18 +185,38 @@ class CurrentSpan:
             self._span.end()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        again = functools.partial(
-            CurrentSpan, self._start, self._record_exception, self._set_status, self._end
-        )
+        options = (self._start, self._record_exception, self._set_status, self._end)
+        return _traced(function, functools.partial(CurrentSpan, *options))
 
-        async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with again():
-                return await function(*args, **kwargs)
 
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            with again():
-                return function(*args, **kwargs)
+class ProxiedSpan:
+    """The same for the API's proxy tracer, which may have a provider by the time that it is used.
 
-        return functools.wraps(function)(
-            traced_coroutine if inspect.iscoroutinefunction(function) else traced
-        )
+    Unlike what the API returns, a function that this decorates can be pickled, and so can be a task.
+    """
+
+    def __init__(self, proxy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call = (proxy, args, kwargs)
+
+    def __enter__(self) -> Any:
+        proxy, args, kwargs = self._call
+        self._entered = proxy._tracer.start_as_current_span(*args, **kwargs)
+        return self._entered.__enter__()
+
+    def __exit__(self, *error: object) -> Any:
+        return self._entered.__exit__(*error)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _traced(function, functools.partial(ProxiedSpan, *self._call))
+
+
+def _traced(function: Callable[..., Any], span: Callable[[], Any]) -> Callable[..., Any]:
+    async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
+        with span():
+            return await function(*args, **kwargs)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with span():
+            return function(*args, **kwargs)
+
+    return functools.wraps(function)(traced_coroutine if inspect.iscoroutinefunction(function) else traced)

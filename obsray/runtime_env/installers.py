@@ -1,21 +1,16 @@
-"""Making an interpreter with extra packages, by pip, uv or conda.
-
-Each new interpreter sees the node's own packages after its own. So obsray is the same version on both
-sides, and only what differs is installed.
-"""
+"""Making an interpreter with extra packages, by pip, uv or conda."""
 
 import importlib.util
 import json
 import os
 import re
 import shutil
-import site
 import sys
-import venv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from obsray.runtime_env import layers
 from obsray.runtime_env.build import Build, SetupFailed
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -35,7 +30,7 @@ class Installer:
 
     def pip(self, config: Mapping[str, Any], prefix: Path) -> None:
         self._build.step(f"installing with pip: {', '.join(config['packages'])}")
-        _create_venv(prefix)
+        layers.create_venv(prefix)
         pip = self._pip(prefix)
         if version := config.get("pip_version"):
             self._run([*pip, "install", f"pip{version}"])
@@ -47,7 +42,7 @@ class Installer:
 
     def uv(self, config: Mapping[str, Any], prefix: Path) -> None:
         self._build.step(f"installing with uv: {', '.join(config['packages'])}")
-        _create_venv(prefix)
+        layers.create_venv(prefix)
         uv = self._find("uv")
         if uv is None or config.get("uv_version"):
             self._run(
@@ -81,7 +76,9 @@ class Installer:
                 f"python={_PYTHON}",
             ]
         )
-        _show_node_packages(prefix)
+        layers.make_virtual(prefix)
+        self._run([python_of(prefix), "-c", layers.IS_VIRTUAL])
+        layers.inherit(prefix)
         if from_pip:
             self._run([*self._pip(prefix), "install", *_listed(prefix, from_pip)])
 
@@ -107,7 +104,7 @@ class Installer:
 
     def _pip(self, prefix: Path) -> list[str]:
         if importlib.util.find_spec("pip") is None:
-            self._run([python_of(prefix), "-m", "ensurepip"])
+            self._run([python_of(prefix), "-m", "ensurepip", "--default-pip"])
         return [python_of(prefix), "-P", "-m", "pip", "--disable-pip-version-check", "--no-input"]
 
     def _conda(self) -> str:
@@ -134,22 +131,6 @@ def inputs(config: Any, env_vars: Mapping[str, str], working_dir: Path | None) -
         r'WORKING_DIR|["\s=]\.\.?[/"\[]|"[\w-]+/|\.(txt|whl|gz|zip)"|"(-f|--find-links)', text
     )
     return [config, variables, str(working_dir) if names_files else None]
-
-
-def _create_venv(prefix: Path) -> None:
-    venv.EnvBuilder(symlinks=True).create(prefix)
-    _show_node_packages(prefix)
-
-
-def _show_node_packages(prefix: Path) -> None:
-    folders = [path for path in sys.path if os.path.basename(path) in ("site-packages", "dist-packages")]
-    folders = list(dict.fromkeys([*site.getsitepackages(), *folders]))
-    own = prefix / "lib" / f"python{_PYTHON}" / "site-packages"
-    own.mkdir(parents=True, exist_ok=True)
-    # Read last of the .pth files, and `addsitedir` so that the node's editable installs work too.
-    (own / "zz_obsray_node.pth").write_text(
-        "".join(f"import site; site.addsitedir({f!a})\n" for f in folders)
-    )
 
 
 def _listed(prefix: Path, requirements: Sequence[str]) -> list[str]:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -33,13 +34,29 @@ def offline(folder):
     return ["--no-index", f"--find-links {folder}"]
 
 
+def _python(short):
+    """Files of an installation of its own, as conda's is: this executable, and links to its library."""
+    base, library = Path(sys.base_prefix), Path(sysconfig.get_path("stdlib"))
+    skipped = ("site-packages", "__pycache__", "EXTERNALLY-MANAGED")
+    return {
+        "bin/python": Path(sys._base_executable).read_bytes(),
+        **{f"lib/{path.name}": path for path in base.glob("lib/libpython*")},
+        **{f"lib/python{short}/{path.name}": path for path in library.iterdir() if path.name not in skipped},
+    }
+
+
+def _described(name, content):
+    if isinstance(content, Path):
+        return {"_path": name, "path_type": "softlink", "size_in_bytes": 0}
+    return {"_path": name, "path_type": "hardlink", "size_in_bytes": len(content)}
+
+
 def conda_channel(folder):
-    """A channel with `greeter` 3.0, and a `python` that is a virtual environment of this interpreter."""
+    """A channel with `python`, `pip` and `greeter` 3.0."""
     short = f"{sys.version_info.major}.{sys.version_info.minor}"
-    home = sys._base_executable.rpartition("/")[0]
     (pip_wheel,) = Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl")
     contents = {
-        ("python", f"{short}.0"): {"pyvenv.cfg": f"home = {home}\n", "bin/python": None},
+        ("python", f"{short}.0"): _python(short),
         ("pip", "1"): {f"lib/python{short}/site-packages/pip.pth": f"{pip_wheel}\n"},
         ("greeter", "3.0"): {f"lib/python{short}/site-packages/greeter.py": "__version__ = '3.0'\n"},
     }
@@ -54,22 +71,20 @@ def conda_channel(folder):
             "depends": [],
             "subdir": "noarch",
         }
-        paths = [
-            {"_path": path, "path_type": "hardlink" if text else "softlink", "size_in_bytes": len(text or "")}
-            for path, text in files.items()
-        ]
+        paths = [_described(path, content) for path, content in files.items()]
         described = {
             "info/index.json": json.dumps(index),
             "info/paths.json": json.dumps({"paths": paths, "paths_version": 1}),
         }
         path = folder / "noarch" / f"{name}-{version}-0.tar.bz2"
-        with tarfile.open(path, "w:bz2") as archive:
-            for member, text in (described | files).items():
+        with tarfile.open(path, "w:bz2", compresslevel=1) as archive:
+            for member, content in (described | files).items():
                 entry = tarfile.TarInfo(member)
-                if text is None:
-                    entry.type, entry.linkname = tarfile.SYMTYPE, sys._base_executable
-                entry.size = len(text or "")
-                archive.addfile(entry, io.BytesIO((text or "").encode()))
+                if isinstance(content, Path):
+                    entry.type, entry.linkname, content = tarfile.SYMTYPE, str(content), b""
+                content = content.encode() if isinstance(content, str) else content
+                entry.size, entry.mode = len(content), 0o755
+                archive.addfile(entry, io.BytesIO(content))
         data = path.read_bytes()
         listed[path.name] = {**index, "size": len(data), "md5": hashlib.md5(data).hexdigest()}
     (folder / "noarch/repodata.json").write_text(

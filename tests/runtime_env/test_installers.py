@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -6,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from obsray.runtime_env import packaging, spec
+from obsray.runtime_env import layers, packaging, spec
 from obsray.runtime_env.builder import Builder, SetupFailed
 from tests.runtime_env.packages import conda_channel, offline, wheel
 from tests.support.leaks import is_gone
@@ -68,19 +69,54 @@ def test_conda_makes_an_environment_from_a_channel(tmp_path, builder):
         builder.acquire({"conda": "absent", "env_vars": variables}, "job")
 
 
-def test_pip_in_a_conda_environment_leaves_the_nodes_own_packages_alone(tmp_path, builder, monkeypatch):
-    node_packages = tmp_path / "site-packages"
-    shutil.unpack_archive(wheel(tmp_path / "old", "greeter", "1.0"), node_packages, "zip")
-    monkeypatch.syspath_prepend(node_packages)
+BUILD_AND_USE = """
+import json, os, subprocess, sys
+from pathlib import Path
+from obsray.runtime_env import spec
+from obsray.runtime_env.builder import Builder
+
+launch = Builder(Path(sys.argv[1]), None).acquire(spec.validate(json.loads(sys.argv[2])), "job")
+subprocess.run(sys.argv[3], shell=True, check=True, env=os.environ | launch.env_vars)
+"""
+
+
+def throwaway_node(folder):
+    """A virtual environment with obsray, pip, greeter 1.0 and its `greet` command."""
+    layers.create_venv(folder)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    shutil.unpack_archive(wheel(folder.parent / "old", "greeter", "1.0"), packages, "zip")
+    scripts = {
+        "greet": "import greeter; print('greeter is', greeter.__version__)",
+        "pip": "import runpy; runpy.run_module('pip', run_name='__main__')",
+    }
+    for name, source in scripts.items():
+        (folder / "bin" / name).write_text(f"#!{folder}/bin/python\n{source}\n")
+        (folder / "bin" / name).chmod(0o755)
+    return folder
+
+
+def files_of(folder):
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    return {path: path.stat().st_mtime_ns for path in paths}
+
+
+@pytest.mark.parametrize("tool", ["pip", "conda"])
+def test_neither_a_build_nor_pip_run_inside_it_changes_the_nodes_interpreter(tool, tmp_path):
+    node = throwaway_node(tmp_path / "venv")
+    before = files_of(node)
     wheel(tmp_path / "new", "greeter", "2.0")
-    dependencies = [{"pip": [*offline(tmp_path / "new"), "greeter==2.0"]}]
-    conda = {"channels": [conda_channel(tmp_path / "channel"), "nodefaults"], "dependencies": dependencies}
-    launch = builder.acquire({"conda": conda, "env_vars": micromamba(tmp_path)}, "job")
-    assert printed(launch, "greeter.__version__") == "2.0"
-    assert (node_packages / "greeter.py").exists()
-    # Nor may a task's own pip see them: outside a virtual environment it would remove them.
-    listed = subprocess.check_output([launch.python, "-m", "pip", "list", "--disable-pip-version-check"], text=True)
-    assert "greeter" in listed and "msgspec" not in listed
+    env = {"pip": [*offline(tmp_path / "new"), "greeter==2.0"]}
+    if tool == "conda":
+        channels = [conda_channel(tmp_path / "channel"), "nodefaults"]
+        env = {"conda": {"channels": channels, "dependencies": [env]}, "env_vars": micromamba(tmp_path)}
+    entrypoint = "greet && pip uninstall -qy greeter && pip uninstall -qy greeter && greet"
+    output = subprocess.check_output(
+        [node / "bin/python", "-c", BUILD_AND_USE, tmp_path / "node", json.dumps(env), entrypoint],
+        env=os.environ | {"PATH": f"{node}/bin"},
+        text=True,
+    )
+    assert files_of(node) == before
+    assert output.splitlines() == ["greeter is 2.0", "greeter is 1.0"]
 
 
 def test_a_failure_of_pip_carries_its_last_lines(tmp_path, builder):

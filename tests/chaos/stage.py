@@ -1,0 +1,192 @@
+"""Three nodes and a collector, and the faults that can be made in them."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from obsray.cluster_utils import Cluster
+from obsray.common import layout
+from obsray.node import launch
+from obsray.transport.gcs_client import GcsRefused
+from tests.support.clusters import drain
+from tests.support.otlp import Receiver
+from tests.support.waiting import wait_until
+
+NODE_TIMEOUT = 4
+_NODE = {"num_cpus": 2, "object_store_memory": 24 << 20}
+
+
+class Stage:
+    """Every process that a fault touches is a descendant of this one."""
+
+    def __init__(self, rng: random.Random, home: Path):
+        self.rng = rng
+        self.log = []
+        self.spared = 1
+        """How many nodes, the head first, are never killed or drained."""
+        self.collector = Receiver().start()
+        self._home = home
+        self._lasting = []
+        self._began = time.monotonic()
+        os.environ.update(self.collector.env(), OBSRAY_NODE_TIMEOUT=f"{NODE_TIMEOUT}s")
+        self.cluster = Cluster(initialize_head=True, head_node_args={**_NODE, "dashboard_port": 0})
+        self.nodes = [self.cluster.head_node, *(self.cluster.add_node(**_NODE) for _ in range(2))]
+        self.cluster.connect()
+
+    def make(self, fault):
+        self.replace_lost_nodes()
+        at = time.monotonic() - self._began
+        if (what := fault(self)) is not None:
+            self.log.append((at, fault.__name__, what))
+
+    def calm(self):
+        """Wait for every fault to be over."""
+        while self._lasting:
+            self._lasting.pop().join()
+        self.replace_lost_nodes()
+
+    def replace_lost_nodes(self):
+        for index, node in enumerate(self.nodes[1:], 1):
+            if not node.info.is_running():
+                self.cluster.remove_node(node)
+                self.nodes[index] = self.cluster.add_node(**_NODE)
+
+    def daemons(self, *roles):
+        """Each node's, as a role and a process."""
+        found = []
+        for node in self.nodes:
+            info = layout.read_json(node.folder.node(node.node_id) / "node.json", layout.NodeInfo)
+            for each in info.processes if info else ():
+                with contextlib.suppress(psutil.Error):
+                    process = psutil.Process(each.pid)
+                    if (not roles or each.role in roles) and psutil.Process() in process.parents():
+                        found.append((each.role, process))
+        return found
+
+    def workers(self):
+        found = []
+        for _, server in self.daemons("fork-server"):
+            with contextlib.suppress(psutil.Error):
+                found += [("worker", child) for child in server.children()]
+        return found
+
+    def _pick(self, choices):
+        """Draws one number however many there are to pick from, so that the rest of the seed's plan stands."""
+        draw = self.rng.random()
+        return choices[int(draw * len(choices))] if choices else (None, None)
+
+    def _kill(self, choices):
+        role, process = self._pick(choices)
+        return _signal(process, signal.SIGKILL) and f"{role} {process.pid}"
+
+    def _after(self, seconds, action):
+        self._lasting.append(timer := threading.Timer(seconds, action))
+        timer.start()
+
+    def _other_node(self):
+        return self.rng.choice(self.nodes[self.spared :])
+
+    def _raylet_of(self, node):
+        raylets = [each for _, each in self.daemons("raylet") if each.ppid() == node.info.supervisor_pid]
+        return next(iter(raylets), None)
+
+    def kill_workers(self):
+        return ", ".join(filter(None, (self._kill(self.workers()) for _ in range(3))))
+
+    def kill_raylet(self):
+        node = self._other_node()
+        if _signal(self._raylet_of(node), signal.SIGKILL):
+            self._after(0, lambda: launch.wait_for_node(node.info, 120))
+            return node.node_id
+
+    def kill_gcs(self):
+        return self._kill(self.daemons("gcs"))
+
+    def kill_aggregator(self):
+        return self._kill(self.daemons("aggregator"))
+
+    def kill_relay(self):
+        return self._kill(self.daemons("relay"))
+
+    def kill_collector(self):
+        seconds = self.rng.uniform(0.3, 1.5)
+        if any(timer.is_alive() and timer.function == self.collector.start for timer in self._lasting):
+            return None
+        self.collector.stop()
+        self._after(seconds, self.collector.start)
+        return f"for {seconds:.1f} s"
+
+    def pause_process(self):
+        seconds = self.rng.uniform(0.2, 1.5)
+        choices = self.workers() if self.rng.random() < 0.3 else self.daemons()
+        role, process = self._pick(choices)
+        if _signal(process, signal.SIGSTOP):
+            self._after(seconds, lambda: _signal(process, signal.SIGCONT))
+            return f"{role} {process.pid} for {seconds:.1f} s"
+
+    def silence_node(self):
+        """Its raylet is paused until the node has been declared dead. Its workers run on meanwhile."""
+        node = self._other_node()
+        raylet = self._raylet_of(node)
+        if _signal(raylet, signal.SIGSTOP):
+            self._after(NODE_TIMEOUT + 1, lambda: _signal(raylet, signal.SIGCONT))
+            return node.node_id
+
+    def drain_node(self):
+        node, deadline = self._other_node(), self.rng.choice([0.1, 2])
+        with contextlib.suppress(GcsRefused):  # It is dead already.
+            drain(node, deadline, "chaos")
+            self._after(0, lambda: launch.wait_for_node(node.info, 120))
+            return f"{node.node_id} within {deadline} s"
+
+    def fill_disk(self):
+        """Only a home that is a small file system of its own is filled. No node can start meanwhile."""
+        seconds, filler = self.rng.uniform(0.5, 1.5), self._home / "filler"
+        if not self._home.is_mount():
+            return None
+        end = time.monotonic() + seconds
+        with open(filler, "wb", buffering=0) as file:
+            while time.monotonic() < end:
+                with contextlib.suppress(OSError):
+                    while file.write(bytes(1 << 20)):
+                        pass
+                time.sleep(0.02)
+        filler.unlink()
+        return f"for {seconds:.1f} s"
+
+    def wait_for_daemons(self):
+        wanted = {"gcs": 1, "aggregator": 1, "relay": 2, "raylet": 3}
+        wait_until(
+            lambda: self.replace_lost_nodes() or all(len(self.daemons(role)) == n for role, n in wanted.items()),
+            what="every daemon to run again",
+        )
+
+
+def _signal(process, number):
+    """True if it was sent. psutil makes sure that the id has not passed to another process."""
+    if process is not None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+            return True
+    return None
+
+
+FAULTS = {
+    Stage.kill_workers: 5,
+    Stage.kill_raylet: 2,
+    Stage.kill_gcs: 2,
+    Stage.kill_aggregator: 1.5,
+    Stage.kill_relay: 0.5,
+    Stage.kill_collector: 1,
+    Stage.pause_process: 3,
+    Stage.silence_node: 0.5,
+    Stage.drain_node: 2,
+    Stage.fill_disk: 1,
+}
+"""Each with its weight."""

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS := benchmarks/.peers
+
+.PHONY: demo test lint generated peers
+
+demo: $(VENV)/.core
+	$(VENV)/bin/obsray demo
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -n 3 --dist loadfile
+
+lint: $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Generated files are committed, and the tests check that they are current.
+generated: $(VENV)/.test
+	$(VENV)/bin/python protos/generate.py
+	$(VENV)/bin/python -m grafana.build
+	$(VENV)/bin/python docs/generate_reference.py
+
+# Ray and Dask, in an environment of their own, for the benchmarks and the bridge's tests.
+peers: $(PEERS)/.ready
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e '.[test]'
+	touch $@
+
+$(VENV)/.lint: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e '.[test,lint]'
+	touch $@
+
+$(PEERS)/.ready:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install -q torch==2.13.0
+	$(PEERS)/bin/python -m pip install -q 'ray[default,serve,data,train,tune,rllib]==2.61.*' 'dask[distributed]' scikit-learn psutil
+	touch $@

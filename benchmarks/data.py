@@ -66,7 +66,9 @@ def on_datasets(data, folder: str):
 def on_pyarrow(folder: str):
     def total():
         batches = pq.read_table(folder).to_batches()
-        return sum(scale({name: b[name].to_numpy() for name in b.column_names})["scaled"].sum() for b in batches)
+        return sum(
+            scale({name: b[name].to_numpy() for name in b.column_names})["scaled"].sum() for b in batches
+        )
 
     def groupby():
         table = pq.read_table(folder, columns=["key", "value"])

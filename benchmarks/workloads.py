@@ -160,4 +160,8 @@ def on_dask(client):
         assert future.result() == BATCH
         return BATCH
 
-    return {"tasks_one_at_a_time": one_at_a_time, "tasks_in_batches": in_batches, "tasks_in_a_chain": in_a_chain}
+    return {
+        "tasks_one_at_a_time": one_at_a_time,
+        "tasks_in_batches": in_batches,
+        "tasks_in_a_chain": in_a_chain,
+    }

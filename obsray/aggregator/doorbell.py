@@ -42,7 +42,9 @@ class Door:
         signal.signal(signal.SIGIO, lambda *_: on_ring())
         # Where the kernel cannot signal this, asks are still found at the next poll.
         with contextlib.suppress(OSError):
-            fcntl.fcntl(os.open(self._folder, os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT)
+            fcntl.fcntl(
+                os.open(self._folder, os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT
+            )
 
     def new_asks(self) -> list[str]:
         try:

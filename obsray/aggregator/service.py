@@ -238,7 +238,11 @@ class Service:
             return _RETRY
         if any(reader.behind for reader in self._readers.values()):
             return 0
-        return _SHORT_PAUSE if 0 < self.snapshot().last("events") - before.last("events") < _TRICKLE else _LONG_PAUSE
+        return (
+            _SHORT_PAUSE
+            if 0 < self.snapshot().last("events") - before.last("events") < _TRICKLE
+            else _LONG_PAUSE
+        )
 
     def _ingest(self, now: float, ticks: bool) -> None:
         pipeline = self._pipeline

@@ -248,7 +248,7 @@ class Executor:
             for item in items:
                 self.send_item(running, count, item)
                 del item
-                count += 1  # noqa: SIM113 (enumerate would keep the last item alive)
+                count += 1
                 while self.must_pause(running, count, (room := Signal()).set):
                     self.session.blocking.wait(room, 1.0)
                     self._notice_hang_up(running.caller)

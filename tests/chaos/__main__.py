@@ -49,7 +49,9 @@ def main():
         if result["complaints"]:
             failed.append(seed)
             print(*(f"  {at:5.1f} s {name} {what}" for at, name, what in result["faults"][-20:]), sep="\n")
-            print(*result["complaints"][:10], f"The history and the driver's output are in {folder}", sep="\n")
+            print(
+                *result["complaints"][:10], f"The history and the driver's output are in {folder}", sep="\n"
+            )
         else:
             shutil.rmtree(folder)
     print(f"{len(options.seeds) - len(failed)} of {len(options.seeds)} passed. Faults: {tally(faults)}")

@@ -38,13 +38,18 @@ class Gauges:
     def report(self):
         """Prints the median of each tenth of the soak. Yields what grew from its fourth tenth to its last."""
         minutes = (time.monotonic() - self._began) / 60
-        header = ["MiB (descriptors) at minute", *(f"{minutes * (n + 1) / _PARTS:.3g}" for n in range(_PARTS))]
+        header = [
+            "MiB (descriptors) at minute",
+            *(f"{minutes * (n + 1) / _PARTS:.3g}" for n in range(_PARTS)),
+        ]
         rows = []
         for name, samples in self._samples.items():
             if not self._processes[name].is_running() or len(samples) < _PARTS:
                 yield f"the {name} was not measured to the end"
                 continue
-            parts = [samples[len(samples) * n // _PARTS : len(samples) * (n + 1) // _PARTS] for n in range(_PARTS)]
+            parts = [
+                samples[len(samples) * n // _PARTS : len(samples) * (n + 1) // _PARTS] for n in range(_PARTS)
+            ]
             medians = [tuple(map(statistics.median, zip(*part, strict=True))) for part in parts]
             rows.append([name, *(f"{memory:.0f} ({count:.0f})" for count, memory in medians)])
             (warm_count, warm), (last_count, last) = medians[3], medians[-1]

@@ -163,7 +163,9 @@ class Stage:
     def wait_for_daemons(self):
         wanted = {"gcs": 1, "aggregator": 1, "relay": 2, "raylet": 3}
         wait_until(
-            lambda: self.replace_lost_nodes() or all(len(self.daemons(role)) == n for role, n in wanted.items()),
+            lambda: (
+                self.replace_lost_nodes() or all(len(self.daemons(role)) == n for role, n in wanted.items())
+            ),
             what="every daemon to run again",
         )
 

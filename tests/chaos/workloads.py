@@ -86,7 +86,9 @@ class Graphs(Workload):
             refs.append(function.remote(salt, size, *(refs[index] for index in chosen)))
             values.append(mix(salt, size, *inputs))
         items = [get(item) for item in stream.remote(salt, 4)]
-        assert items == [mix(salt + index, _STORED if index % 2 else 4) for index in range(4)], "a wrong stream"
+        assert items == [mix(salt + index, _STORED if index % 2 else 4) for index in range(4)], (
+            "a wrong stream"
+        )
         assert get(refs) == values, "a wrong value in a graph"
 
 
@@ -117,7 +119,9 @@ class Effects(Workload):
 
     def close(self):
         preempted = collections.Counter(
-            event.entity_id for event in obsray.events.query(name="task.failed") if event.reason == "PREEMPTED"
+            event.entity_id
+            for event in obsray.events.query(name="task.failed")
+            if event.reason == "PREEMPTED"
         )
         runs = collections.Counter(map(int, self._marks.read_text().split()))
         for number, count in runs.items():

@@ -97,7 +97,9 @@ def _print_table(
 def _borrow_reasons_of_queues(history: "History", records: list[Record], at: int | None) -> None:
     """Why a queue waits is written once, for all its tasks."""
     queued = [r for r in records if r.last == "task.submitted" and isinstance(r.attributes.get("queue"), str)]
-    queues = {q.entity_id: q for q in history.lookup([r.attributes["queue"] for r in queued], at=at) if q.open}
+    queues = {
+        q.entity_id: q for q in history.lookup([r.attributes["queue"] for r in queued], at=at) if q.open
+    }
     for record in queued:
         if queue := queues.get(record.attributes["queue"]):
             record.reason, record.message = queue.reason, queue.message

@@ -48,6 +48,11 @@ class Committed:
     """What the coordinator needs in order to resume from here. JSON values."""
 
 
+def require_checkpoint_name(name: str) -> None:
+    if "/" in name or name.startswith(".") or name in ("", _MANIFEST, _RESULTS, "error.pkl", "error.txt"):
+        raise ValueError(f"{name!r} cannot name a checkpoint: use a plain folder name")
+
+
 def lookup(metrics: Mapping[str, Any], name: str) -> Any:
     """A metric, where `a/b` may also mean `metrics["a"]["b"]`. `None` if it is missing."""
     if name in metrics:
@@ -223,8 +228,7 @@ class RunStorage(files.Located):
         return f"checkpoint_{self._next:06d}"
 
     def _entry(self, name: str, index: int, metrics: dict[str, Any], state: dict[str, Any]) -> Committed:
-        if "/" in name or name.startswith(".") or not name:
-            raise ValueError(f"{name!r} cannot name a checkpoint: use a plain folder name")
+        require_checkpoint_name(name)
         return Committed(Checkpoint(self.file(name), self.filesystem), index, metrics, state)
 
     def _publish(self, kept: list[Committed], next_index: int) -> None:

@@ -1,8 +1,6 @@
 """The events, metrics and spans of one search."""
 
-import itertools
 import math
-import traceback
 from collections import Counter
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,8 +9,8 @@ from opentelemetry import trace
 
 import obsray.events
 from obsray.common import ids
-from obsray.train import files
 from obsray.train.storage import flatten, number
+from obsray.train.summaries import bounded, headline, traceback_of
 from obsray.tune.experiment import Experiment
 from obsray.tune.progress import AUTOMATIC
 from obsray.tune.schedulers.base import Decision
@@ -20,26 +18,12 @@ from obsray.tune.trial import Trial
 from obsray.util.metrics import flush, instrument
 from obsray.util.tracing import get_tracer
 
-_MAX_VALUES = 50
-_MAX_TEXT = 200
-_MAX_TRACEBACK = 16_000
 _LIVE = (Trial.PENDING, Trial.RUNNING, Trial.PAUSED)
 
 _tracer = get_tracer("obsray.tune")
 
 
-def bounded(value: Any) -> Any:
-    """A value as an event can hold it."""
-    value = files.plain(value)
-    if isinstance(value, dict):
-        return {key: bounded(item) for key, item in itertools.islice(value.items(), _MAX_VALUES)}
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, int) and abs(value) >= 1 << 63:
-        return str(value)[:_MAX_TEXT]
-    if isinstance(value, list) and len(str(value)) <= _MAX_TEXT:
-        return [bounded(item) for item in value]
-    return str(value)[:_MAX_TEXT] if isinstance(value, str | list) else value
+
 
 
 def reported_numbers(result: dict[str, Any]) -> dict[str, float]:
@@ -47,10 +31,7 @@ def reported_numbers(result: dict[str, Any]) -> dict[str, float]:
     return {name: value for name in own if (value := number(own, name)) is not None}
 
 
-def headline(error: BaseException) -> str:
-    """The exception in one line, without the remote traceback that its text may hold."""
-    cause = getattr(error, "cause", None) or error
-    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"[:500]
+
 
 
 class Recorder:
@@ -203,7 +184,3 @@ def _iteration(trial: Trial) -> int:
     return int(number(trial.last_result, "training_iteration") or 0)
 
 
-def traceback_of(error: BaseException) -> str:
-    return (getattr(error, "traceback_str", None) or "".join(traceback.format_exception(error)))[
-        -_MAX_TRACEBACK:
-    ]

@@ -1,0 +1,122 @@
+"""How a training run stands: who failed first, who is slow, and who has not come to a report."""
+
+from collections.abc import Iterable
+
+from obsray.explain import wording
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Finding, Section
+
+_RECENT = 10
+
+
+def _seconds(seconds: float) -> str:
+    return wording.duration(seconds * wording.SECOND)
+
+
+def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
+    """Names a straggler only if it was one in most of the recent reports."""
+    if not reports:
+        return "", []
+    last = reports[-1].attributes
+    steps = zip(actors, last["step_seconds"], last["own_seconds"], strict=False)
+    rows = [
+        [rank, wording.short(actor), _seconds(whole), _seconds(own), _seconds(max(whole - own, 0))]
+        for rank, (actor, whole, own) in enumerate(steps)
+    ]
+    sections = [Section("Time between reports", ["rank", "actor", "step", "working", "waiting"], rows)]
+    slow = last["straggler"]
+    if slow is None or 2 * sum(each.attributes["straggler"] == slow for each in reports) <= len(reports):
+        return "", sections
+    others = [seconds for rank, seconds in enumerate(last["own_seconds"]) if rank != slow]
+    text = (
+        f"Rank {slow} is the straggler: it works for {_seconds(last['own_seconds'][slow])} in each step, "
+        f"and no other rank for more than {_seconds(max(others))}."
+    )
+    return text, sections
+
+
+def _progress(reports: list[Event], checkpoints: list[Event]) -> str:
+    if not reports:
+        return "It has made no report."
+    last = reports[-1].attributes
+    values = [f"{name} {value:.4g}" for name, value in last["metrics"].items() if value is not None]
+    saved = (
+        f"Its latest checkpoint is {checkpoints[-1].attributes['checkpoint']}."
+        if checkpoints
+        else "It has written no checkpoint."
+    )
+    latest = f", the last with {wording.listing(values)}" if values else ""
+    return f"It has made {wording.count(last['reports'], 'report')}{latest}. {saved}"
+
+
+def _failed(name: str, ending: Event, progress: str, sections: list[Section]) -> Finding:
+    if text := ending.attributes.get("traceback"):
+        sections = [Section("Traceback", text=text), *sections]
+    died = ending.reason == "ACTOR_DIED"
+    return Finding(
+        wording.paragraph(f"{name} failed.", wording.sentence(ending.message), progress),
+        advice="" if died else "Fix the error, and run again with the same name to resume.",
+        cause=ending.attributes.get("actor") if died else None,
+        sections=sections,
+    )
+
+
+def train_run(record: Record, evidence: Evidence) -> Finding:
+    def events(name: str, limit: int = 1) -> list[Event]:
+        return evidence.events(record.entity_id, name=f"train_run.{name}", limit=limit)
+
+    name, reports = wording.titled(record), events("reported", _RECENT)
+    progress = _progress(reports, events("checkpointed"))
+    slow, sections = _pace(reports, record.attributes.get("actors") or [])
+    restarts = sorted(events("restarting", _RECENT) + events("moved", _RECENT), key=lambda each: each.time)
+    if restarts:
+        rows = [[wording.clock(each.time), each.reason, each.message] for each in restarts[-_RECENT:]]
+        sections.append(Section("Restarts", ["time", "reason", "what"], rows))
+        times = wording.count(record.attributes["restarts"], "time")
+        progress += f" It has restarted {times}; the last cause: {wording.sentence(restarts[-1].message)}"
+    latest = evidence.events(record.entity_id, limit=1)[-1]
+    if record.inferred or record.state == "STOPPED":
+        summary = wording.paragraph(f"{name} was cut short: {wording.sentence(record.message)}", progress)
+        advice = "Run it again with the same name to resume."
+        return Finding(summary, advice=advice, sections=sections, trouble=record.state == "FAILED")
+    if record.state == "FAILED":
+        return _failed(name, latest, progress, sections)
+    if record.state == "PENDING":
+        return _pending(record, evidence, progress if restarts else "", sections)
+    if latest.name == "train_run.waiting":
+        stacks = [Section(f"Where rank {r} is", text=text) for r, text in latest.attributes["stacks"].items()]
+        waited = wording.duration(evidence.now - latest.time)
+        return Finding(
+            wording.paragraph(f"{name} has waited for over {waited}: {latest.message}.", progress),
+            reason="DEPENDENCY",
+            advice="Every rank must make the same calls to report and to collectives. Look at where it is.",
+            sections=[*stacks, *sections],
+        )
+    running = record.state == "RUNNING"
+    return Finding(
+        wording.paragraph(f"{name} {'is training' if running else 'has finished'}.", slow, progress),
+        reason="",
+        advice="Compare that rank's share of the data, and the load on its node." if slow else "",
+        sections=sections,
+        trouble=running and bool(slow),
+    )
+
+
+def _pending(record: Record, evidence: Evidence, progress: str, sections: list[Section]) -> Finding:
+    group = evidence.record(record.attributes["placement_group"], "placement_group")
+    workers = wording.count(record.attributes["workers"], "worker")
+    if group is not None and group.state != "CREATED":
+        each = wording.resources(record.attributes["resources"])
+        summary = f"{wording.titled(record)} waits for room for {workers} with {each} each."
+        return Finding(wording.paragraph(summary, progress), "PLACEMENT_GROUP", cause=group, sections=sections)
+    actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)
+    starting = next((actor for actor in actors if actor.label == "TrainWorker"), None)
+    summary = wording.paragraph(f"{wording.titled(record)} is starting and joining its {workers}.", progress)
+    return Finding(summary, "WORKER_STARTING", cause=starting, sections=sections, trouble=False)
+
+
+def attention(evidence: Evidence) -> Iterable[Record]:
+    return evidence.records("train_run", states=["PENDING", "RUNNING", "FAILED"])
+
+
+EXPLAINERS = {"train_run": train_run}

@@ -1,0 +1,181 @@
+"""One call of `fit`: attempts, each with a new group of workers, until one finishes or too many fail."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import obsray
+from obsray.train.callbacks import TrainRunContext
+from obsray.train.checkpoint import Checkpoint
+from obsray.train.errors import ControllerError, WorkerGroupError
+from obsray.train.group import WorkerGroup, WorkersFailed
+from obsray.train.meetings import Meetings
+from obsray.train.messages import Arrival, Release, ReportedCheckpoint
+from obsray.train.recording import Recorder, describe
+from obsray.train.result import Result
+from obsray.train.storage import RunStorage
+
+_FLUSH_SECONDS = 1.0
+_MOST_BACKOFF_SECONDS = 10.0
+
+
+class _Moved(Exception):
+    """The group is on a draining node, and has just committed a checkpoint."""
+
+    def __init__(self, nodes: list[str]) -> None:
+        self.nodes = nodes
+
+
+class Controller:
+    def __init__(
+        self,
+        run: TrainRunContext,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        first_checkpoint: Checkpoint | None,
+        metadata: dict[str, Any],
+    ) -> None:
+        self._run, self._name = run, name
+        self._function, self._args = function, args
+        self._first_checkpoint, self._metadata = first_checkpoint, metadata
+        self._storage = RunStorage(*run.run_config.locate(name), run.run_config.checkpoint_config).open()
+        self._metrics = self._storage.latest.metrics if self._storage.latest else None
+        self._recorder = Recorder(run, name, self._storage.path)
+        self._unwritten: list[dict[str, Any]] = []
+        self._flushed = 0.0
+        self._failures = 0
+        self._failures_in_a_row = 0
+
+    def fit(self) -> Result:
+        try:
+            with self._recorder.within():
+                self._storage.set_error(None)
+                value = self._attempt_until_done()
+        except (KeyboardInterrupt, SystemExit):
+            self._recorder.stopped()
+            raise
+        except Exception as cause:
+            error = cause if isinstance(cause, WorkerGroupError) else ControllerError(cause)
+            self._recorder.failed(cause)
+            with contextlib.suppress(OSError):  # Storage may be what failed.
+                self._storage.set_error(error)
+            raise error from (cause.__cause__ if error is cause else cause)
+        self._recorder.finished()
+        return Result.from_storage(self._storage, self._metrics, None, value)
+
+    def _attempt_until_done(self) -> Any:
+        while True:
+            group = WorkerGroup(self._run.scaling_config)
+            try:
+                self._recorder.pending(group, self._storage.latest)
+                with contextlib.closing(group):
+                    try:
+                        return self._attempt(group)
+                    except WorkersFailed:
+                        draining = group.draining_nodes()
+                        raise
+                    finally:
+                        self._flush()
+            except _Moved as moved:
+                self._recorder.moved(moved.nodes, in_time=True)
+            except WorkersFailed as failed:
+                self._after_failure(group, failed, draining)
+            finally:
+                with contextlib.suppress(OSError):
+                    self._storage.open()  # Removes what the workers left half-written.
+
+    def _after_failure(self, group: WorkerGroup, failed: WorkersFailed, draining: list[str]) -> None:
+        first = failed.failures[0]
+        on_draining_node = bool(draining) and group.locations[first.rank].node_id in draining
+        if first.died and (on_draining_node or getattr(first.error, "preempted", False)):
+            self._recorder.moved(draining, in_time=False)
+            return
+        self._failures += 1
+        self._failures_in_a_row += 1
+        again = self._run.run_config.failure_config.allows_retry(self._failures)
+        self._recorder.workers_failed(group, failed.failures, self._failures, again)
+        errors = {failure.rank: failure.error for failure in failed.failures}
+        for callback in self._run.run_config.callbacks or ():
+            callback.after_exception(self._run, errors)
+        if not again:
+            message = f"{describe(failed.failures)}\nMore: obsray why {self._run.run_id}"
+            raise WorkerGroupError(message, errors) from first.error
+        if self._failures_in_a_row > 1:
+            time.sleep(min(0.1 * 2 ** min(self._failures_in_a_row, 10), _MOST_BACKOFF_SECONDS))
+
+    def _attempt(self, group: WorkerGroup) -> Any:
+        config = self._run.backend_config
+        backend = config.backend_cls()
+        environment = self._run.run_config.worker_runtime_env
+        group.start(self._name, self._storage, self._first_checkpoint, environment, self._metadata)
+        backend.on_start(group, config)
+        with self._shards(group) as shards:
+            backend.on_training_start(group, config)
+            self._recorder.running(group)
+            group.running = [
+                actor.run.remote(self._function, self._args, shard, config.train_func_context)
+                for actor, shard in zip(group.actors, shards, strict=True)
+            ]
+            meetings, release = Meetings(group, self._late, self._tick), None
+            while arrivals := meetings.next(release):
+                is_report = arrivals[0].call == "report"
+                release = self._reported(group, arrivals) if is_report else Release(arrivals[0].value)
+        backend.on_shutdown(group, config)
+        return obsray.get(group.running[0])
+
+    @contextlib.contextmanager
+    def _shards(self, group: WorkerGroup) -> Iterator[list[dict[str, Any]]]:
+        datasets = {name: each() if callable(each) else each for name, each in self._run.datasets.items()}
+        nodes = [location.node_id for location in group.locations]
+        shards = self._run.dataset_config.configure(datasets, len(group), group.actors, nodes)
+        try:
+            yield shards
+        finally:
+            for iterator in shards[0].values():
+                if close := getattr(iterator, "close", None):
+                    close()
+
+    def _reported(self, group: WorkerGroup, arrivals: list[Arrival]) -> Release:
+        self._metrics = arrivals[0].value
+        self._unwritten.append(arrivals[0].value)
+        self._recorder.reported(arrivals)
+        checkpoint = self._commit(arrivals)
+        self._tick()
+        for callback in self._run.run_config.callbacks or ():
+            callback.after_report(self._run, [arrival.value for arrival in arrivals], checkpoint)
+        if checkpoint is None:
+            return Release()
+        if draining := group.draining_nodes():
+            raise _Moved(draining)
+        kept = self._storage.checkpoints
+        return Release(kept=[ReportedCheckpoint(entry.checkpoint, entry.metrics) for entry in kept])
+
+    def _commit(self, arrivals: list[Arrival]) -> Checkpoint | None:
+        uploads = [arrival for arrival in arrivals if arrival.staged]
+        if not uploads:
+            return None
+        self._flush()
+        began = time.monotonic()
+        name = next((arrival.checkpoint_name for arrival in arrivals if arrival.checkpoint_name), None)
+        entry = self._storage.commit(uploads[0].staged or "", arrivals[0].value, name=name)
+        self._failures_in_a_row = 0
+        seconds = max(arrival.upload_seconds for arrival in uploads) + time.monotonic() - began
+        self._recorder.checkpointed(entry, seconds)
+        return entry.checkpoint
+
+    def _late(self, waiting: dict[int, str], missing: dict[int, str]) -> None:
+        self._flush()
+        self._recorder.late(waiting, missing)
+
+    def _tick(self) -> None:
+        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        """A loop that reports at every step costs one write and one event a second."""
+        if self._unwritten:
+            results, self._unwritten, self._flushed = self._unwritten, [], time.monotonic()
+            self._recorder.summarise()
+            self._storage.append_results(results)

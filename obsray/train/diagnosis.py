@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from obsray.exceptions import RayActorError
+from obsray.exceptions import RayActorError, RayTaskError
 
 _SLOWER = 1.5
 _NOTICEABLE_SECONDS = 0.01
@@ -18,8 +18,8 @@ class Failure(NamedTuple):
 
     @property
     def died(self) -> bool:
-        """An exception of the training function's own has a `cause`, even if it is about another actor."""
-        return isinstance(self.error, RayActorError) and not hasattr(self.error, "function_name")
+        """Not if the function raised, even when what it raised is the death of some other actor."""
+        return isinstance(self.error, RayActorError) and not isinstance(self.error, RayTaskError)
 
 
 def in_order(failures: Iterable[Failure]) -> list[Failure]:

@@ -35,6 +35,8 @@ def describe(failures: list[Failure]) -> str:
 
 class Recorder:
     def __init__(self, run: TrainRunContext, name: str, path: str) -> None:
+        if tuning.trial and name.startswith("."):  # A trial's scratch folder.
+            name = tuning.trial.trial_name
         self._run, self._name, self._path = run, name, path
         # The trials of a search share their series, so that a long search adds no more of them.
         self._labels = {"run": tuning.trial.experiment_name if tuning.trial else name}

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from obsray.train.storage import number
 from obsray.tune.experiment import Experiment
 from obsray.tune.persistence import Saver
-from obsray.tune.recording import Recorder, headline
+from obsray.train.summaries import headline
+from obsray.tune.recording import Recorder
 from obsray.tune.schedulers.base import Controller, Decision
 from obsray.tune.session import Report
 from obsray.tune.trial import Trial

@@ -96,7 +96,7 @@ METRICS = (
         ("run", "rank", "part"),
     ),
     MetricSpec(
-        "obsray_train_checkpoint_seconds", "histogram", "s", "Time to upload and commit a checkpoint.", ("run",)
+        "obsray_train_checkpoint_seconds", "histogram", "s", "Time to upload and commit a checkpoint.", ("run",), buckets=(0.01, 0.05, 0.25, 1, 5, 30, 120, 600),
     ),
     MetricSpec("obsray_train_workers", "gauge", "", "Workers that are training.", ("run",), merge="sum"),
     MetricSpec(

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from obsray.train.callbacks import UserCallback
 from obsray.train.checkpoint import Checkpoint
 from obsray.tune.session import report
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
 
 
-class TuneReportCallback:
+class TuneReportCallback(UserCallback):
     """Put in the trainer's `RunConfig(callbacks=...)`: rank 0's metrics become the trial's results.
 
     The checkpoint stays in the trainer's folder, and its path is reported as `checkpoint_path`.
@@ -18,6 +19,3 @@ class TuneReportCallback:
         self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
         report(metrics[0] | ({CHECKPOINT_PATH_KEY: checkpoint.path} if checkpoint else {}))
-
-    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        """The trainer's own `FailureConfig` decides what follows."""

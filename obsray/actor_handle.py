@@ -49,7 +49,10 @@ def queue_of(session: "Session", info: ActorInfo, watch: bool = True) -> ActorQu
 
 
 class _Target:
-    """What a handle and its methods share. They hold this and not one another, so dropping them frees the actor at once."""
+    """What a handle and its methods share. 
+
+    They hold this and not one another, so dropping them frees the actor at once.
+    """
 
     def __init__(self, session: "Session", info: ActorInfo, anchor: ObjectRef[Any] | None) -> None:
         self.session = session
@@ -108,11 +111,21 @@ class ActorMethod:
             )
         full_name = f"{info.class_name}.{self._name}"
         fields = opts.call_fields(options, self._method.yields)
+        if "tensor_transport" in options:
+            fields["packer"] = self._packer(options["tensor_transport"], fields["returns"])
         callee = Callee(
             options.get("name") or full_name, self._name, group=group, function_name=full_name, **fields
         )
         self._recipe = Recipe(callee, options.get("max_task_retries", 0))
         return self._recipe
+
+    def _packer(self, transport: str, returns: int) -> bytes | None:
+        from obsray.experimental.rdt.packing import packer_for
+
+        target = self._target
+        if returns != 1:
+            raise ValueError(f"{self._name} has a tensor transport, so it must return one value and not yield")
+        return packer_for(transport, ActorHandle(target.session, target.info, target.anchor))
 
 
 class ActorHandle(Generic[T]):

@@ -33,14 +33,20 @@ def _check_timeout(timeout: float | None) -> None:
 
 
 @overload
-def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
+def get(object_refs: ObjectRef[T], *, timeout: float | None = None, _use_object_store: bool = False) -> T: ...
 @overload
-def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
-def get(object_refs: Any, *, timeout: float | None = None) -> Any:
+def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None, _use_object_store: bool = False) -> list[T]: ...
+def get(object_refs: Any, *, timeout: float | None = None, _use_object_store: bool = False) -> Any:
     """The value of a reference, or the values of a list of them. Raises what their tasks raised.
 
-    Large numpy arrays and Arrow tables are read-only views of shared memory.
+    Large numpy arrays and Arrow tables are read-only views of shared memory. With `_use_object_store`,
+    tensors that have a transport of their own come through the object store instead.
     """
+    if _use_object_store:
+        from obsray.experimental.rdt.receiving import through_object_store
+
+        with through_object_store():
+            return get(object_refs, timeout=timeout)
     if timeout is not None:
         timeout = None if timeout == -1 else timeout
         _check_timeout(timeout)
@@ -59,7 +65,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     return _session_of(object_refs).objects.get(object_refs, timeout) if object_refs else []
 
 
-def put(value: T, *, _owner: object = None) -> ObjectRef[T]:
+def put(value: T, *, _owner: object = None, _tensor_transport: str | None = None) -> ObjectRef[T]:
     """Store a value once, to pass to many tasks. It is freed when no reference to it is left."""
     if type(value) is ObjectRef:
         raise TypeError(
@@ -70,7 +76,12 @@ def put(value: T, *, _owner: object = None) -> ObjectRef[T]:
     session = sessions.active or ensure_session()
     if session.ended is not None:
         session.check_alive()
-    return session.objects.put(value)
+    if _tensor_transport is None:
+        return session.objects.put(value)
+    from obsray.experimental.rdt.packing import pack_for_put
+
+    ref = session.objects.new_ref()
+    return session.objects.put_packed(pack_for_put(_tensor_transport, value, ref._id), ref)
 
 
 def wait(

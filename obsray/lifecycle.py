@@ -247,6 +247,7 @@ def _join(node: NodeInfo, wishes: _JobWishes) -> "Session":
         launch.warn(
             f"cluster {ids.short(facts.head.cluster_id)}; dashboard at {facts.head.dashboard_url}/?token={token}"
         )
+    sessions.run_hooks(session)
     return session
 
 

@@ -125,7 +125,7 @@ ACTOR = {
 }  # fmt: skip
 METHOD = {
     **_OF_CALLS, "name": _kind(str), "concurrency_group": _kind(str), "max_task_retries": _count(-1),
-    "enable_task_events": _kind(bool), "_labels": _anything,
+    "enable_task_events": _kind(bool), "tensor_transport": _kind(str), "_labels": _anything,
 }  # fmt: skip
 
 

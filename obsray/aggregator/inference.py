@@ -42,6 +42,8 @@ class OpenEntities:
         self._grace = explanation_grace
         self._ended: defaultdict[str, OrderedDict[str, Event]] = defaultdict(OrderedDict)
         self._unexplained: dict[str, float] = {}
+        self._held: dict[str, Event] = {}
+        """Objects that are tensors in their writer's memory, and so end with it."""
 
     def keys(self) -> list[tuple[str, str]]:
         return [(entity, entity_id) for entity, events in self.open.items() for entity_id in events]
@@ -57,6 +59,8 @@ class OpenEntities:
             if merge.leaves_open(latest):
                 self.open[event.entity][event.entity_id] = latest
                 self.states[latest.entity, latest.state or ""] += 1
+                if latest.entity == "object" and "transport" in latest.attributes:
+                    self._held[event.entity_id] = latest
             else:
                 self._remember(event.entity_id, latest, now)
                 self.shut_down |= _is_head(old) and latest.reason == "SHUTDOWN"
@@ -72,6 +76,7 @@ class OpenEntities:
     def discard(self, entity: str, entity_id: str) -> Event | None:
         if old := self.open[entity].pop(entity_id, None):
             self.states[old.entity, old.state or ""] -= 1
+            self._held.pop(entity_id, None)
         return old
 
     def node_is_gone(self, node_id: str | None, now: float, grace: float = SHIPPING_GRACE) -> bool:
@@ -127,6 +132,10 @@ class OpenEntities:
             for worker_id, event in (self.open["worker"].items() if self.dead_nodes else ())
             if event.node_id and self.node_is_gone(event.node_id, now)
         }
+        for object_id, event in self._held.items():
+            writer = Writer(event.writer, event.source, event.node_id or "", 0, event.job_id)
+            if cause := self.fate_of(writer, is_sealed(event.writer), now):
+                found["object", object_id] = cause
         for entity in self.open.keys() - _OUTLIVE_THEIR_WRITER:
             for entity_id, event in self.open[entity].items():
                 # A library may go on from a new process, but not once its job has ended.

@@ -32,7 +32,8 @@ def _facts(name: str, entity: str, attributes: dict[str, Any]) -> str:
         shown = ", ".join(short(str(target)) for target in targets[:3])
         return f"waits for {shown}{', ...' * (len(targets) > 3)}"
     if "size" in attributes and entity == "object":
-        return f"{attributes['size']} bytes"
+        held = f" of tensors, held for {attributes['transport']}" if "transport" in attributes else ""
+        return f"{attributes['size']} bytes{held}"
     if "pid" in attributes:
         return f"pid {attributes['pid']}"
     return _resources(attributes.get("resources"))

@@ -62,9 +62,16 @@ def unpack(
     """`fetched` has the values of `references_among(inputs)`."""
     args, kwargs = serialization.loads(data) if data else ((), {})
     remaining = iter(fetched or ())
+    pulled: dict[str, Any] = {}
     for each in inputs or ():
-        inline = each.value.data if each.value is not None else None
-        value = next(remaining) if inline is None else serialization.loads(inline)
+        if each.value is None or (inline := each.value.data) is None:
+            value = next(remaining)
+        elif not each.value.direct:
+            value = serialization.loads(inline)
+        elif each.object_id in pulled:
+            value = pulled[each.object_id]
+        else:
+            value = pulled[each.object_id] = serialization.loads(inline)
         if each.position is None:
             args, kwargs = value
         elif isinstance(each.position, int):

@@ -111,7 +111,10 @@ class AsyncLane:
             running.inputs = arguments.references_among(session, call.inputs)
             fetched = [await ref for ref in running.inputs]
             running.inputs = None
-        args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
+        if call.inputs is not None and any(each.value and each.value.direct for each in call.inputs):
+            args, kwargs = await asyncio.to_thread(arguments.unpack, call.data, call.inputs, fetched)
+        else:
+            args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
         result = find()(*args, **kwargs)
         del args, kwargs, fetched
         if inspect.iscoroutine(result):

@@ -81,6 +81,8 @@ async def value_of(ref: Ref) -> Any:
         ref._session.check_alive(ref)
         if (value := ref._value) is None:
             await ready(ref)
+        elif value.direct:
+            return await asyncio.to_thread(ref._session.objects.get_one, ref, None)
         elif value.data is not None:
             return content_of(value)
         else:

@@ -46,8 +46,8 @@ class Objects:
         ref._value = Value(data)
         return ref
 
-    def put_packed(self, packed: Packed) -> Ref:
-        ref, store = self.new_ref(), self._session.store
+    def put_packed(self, packed: Packed, ref: Ref | None = None) -> Ref:
+        ref, store = ref or self.new_ref(), self._session.store
         value = ref._value = store.value_of(packed, ref._id, ref._owner)
         ref._inner = packed.refs
         if value.node is not None:
@@ -68,9 +68,9 @@ class Objects:
         views: dict[Ref, memoryview] = {}
         while True:
             left = None if deadline is None else deadline - time.monotonic()
-            if pending := [ref for ref in refs if ref._value is None]:
-                if not any(ref._value is not None and ref._value.failure is not None for ref in refs):
-                    self.wait(pending, len(pending), left, until_error=True)
+            pending = [ref for ref in refs if ref._value is None]
+            if pending and not any(ref._value is not None and ref._value.failure is not None for ref in refs):
+                self.wait(pending, len(pending), left, until_error=True)
             values = [ref._value for ref in refs]
             for value in values:
                 if value is not None and value.failure is not None:

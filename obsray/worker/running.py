@@ -85,6 +85,9 @@ def pack_result(
         if len(data) <= INLINE_LIMIT and inline:
             return Value(data)
         packed = Packed(data, [], [])
+    elif (packer := running.callee.packer) is not None:
+        packed = serialization.loads(packer)(result, ids.object_id(running.task_id, index))
+        inner += packed.refs
     else:
         packed = serialization.pack(result)
         inner += packed.refs

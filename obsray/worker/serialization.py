@@ -29,12 +29,13 @@ custom: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
 class Packed:
     """A value that has been pickled and not yet laid out in one piece."""
 
-    __slots__ = ("pieces", "refs", "size")
+    __slots__ = ("direct", "pieces", "refs", "size")
 
     def __init__(
         self, pickled: bytes, buffers: list[pickle.PickleBuffer], refs: list[ObjectRef[Any]]
     ) -> None:
         self.refs = refs
+        self.direct = False
         self.pieces: list[tuple[int, bytes | memoryview]] = [(0, pickled)]
         self.size = len(pickled)
         if buffers:
@@ -57,7 +58,7 @@ class Packed:
         return b"".join(parts)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if custom and kind in custom:
@@ -100,13 +101,13 @@ def _load_arrow(extensions: object, data: memoryview, whole: bool) -> Any:
     return reader.read_all() if whole else reader.read_next_batch()
 
 
-def pack(value: object) -> Packed:
+def pack(value: object, pickler: Callable[..., Pickler] = Pickler) -> Packed:
     buffers: list[pickle.PickleBuffer] = []
     found: list[ObjectRef[Any]] = []
     outer, pickling.found = pickling.found, found
     try:
         file = io.BytesIO()
-        _Pickler(file, 5, buffers.append).dump(value)
+        pickler(file, 5, buffers.append).dump(value)
     finally:
         pickling.found = outer
     return Packed(file.getvalue(), buffers, found)
@@ -117,7 +118,7 @@ def dumps(value: object) -> bytes:
     file = io.BytesIO()
     outer, pickling.found = pickling.found, None
     try:
-        _Pickler(file, 5).dump(value)
+        Pickler(file, 5).dump(value)
     finally:
         pickling.found = outer
     return file.getvalue()

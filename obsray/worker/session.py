@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from obsray import exceptions
 from obsray.common import ids
@@ -48,6 +48,27 @@ forked_from: str | None = None
 """In a forked child: the address of the cluster that its parent is part of."""
 
 
+_hooks: "list[Callable[[Session], object]]" = []
+
+
+class TensorHolder(Protocol):
+    def asked(self, request: calls.TensorRequest, answer: Callable[[Message], None]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def in_every_session(hook: "Callable[[Session], object]") -> None:
+    """Call `hook` with this process's session, if it has one, and with each that it starts later."""
+    _hooks.append(hook)
+    if active is not None:
+        hook(active)
+
+
+def run_hooks(session: "Session") -> None:
+    for hook in _hooks:
+        hook(session)
+
+
 def current() -> "Session | None":
     return active
 
@@ -68,6 +89,7 @@ class Session:
         self.job_id, self.head, self.folder = job.job_id, node.head, ClusterFolder(Path(node.history))
         self.runtime_env = job.runtime_env
         self.executor: Executor | None = None
+        self.tensors: TensorHolder | None = None
         self.callback_pool: ThreadPoolExecutor | None = None
         self.dead_nodes: dict[str, Failure] = {}
         self.actors: dict[str, ActorQueue] = {}
@@ -184,6 +206,8 @@ class Session:
             self.loop.close()
         if self.callback_pool is not None:
             self.callback_pool.shutdown(wait=False)
+        if self.tensors is not None:
+            self.tensors.close()
         recorder.close_journal()
         if active is self:
             active = None
@@ -218,6 +242,8 @@ class Session:
             answer(Done())
         elif isinstance(request, calls.Fetch):
             self.references.serve(request, answer)
+        elif isinstance(request, calls.TensorRequest) and self.tensors is not None:
+            self.tensors.asked(request, answer)
         elif self.executor is not None:
             self.executor.asked(request, answer)
 

@@ -37,9 +37,9 @@ class StoreClient:
         """Inline if it is small; otherwise this blocks until the value is in the store."""
         refs = [(ref._id, ref._owner) for ref in packed.refs] or None
         if inline and packed.size <= INLINE_LIMIT:
-            return Value(packed.joined(), refs)
+            return Value(packed.joined(), refs, direct=packed.direct)
         self._write(packed, objects.CreateObject(object_id, packed.size, owner, attempt))
-        return Value(None, refs, packed.size, self._session.node.node_id)
+        return Value(None, refs, packed.size, self._session.node.node_id, direct=packed.direct)
 
     def keep_while_referenced(self, ref: ObjectRef[Any], node_id: str) -> None:
         if ref._finalizer is None:

@@ -20,6 +20,7 @@ from tests.support.waiting import wait_until
 
 require_module("torch")
 import torch  # noqa: E402
+from fsspec.implementations.local import LocalFileSystem  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("runtime")
 EPOCHS = 5
@@ -46,6 +47,17 @@ def die_once(marker):
     if not os.path.exists(marker):
         Path(marker).touch()
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class DiesWhileWriting(LocalFileSystem):
+    """In the middle of an attempt's third checkpoint."""
+
+    def _open(self, path, mode="rb", **options):
+        marker = self.storage_options["marker"]
+        if "w" in mode and path.endswith("-3/state.pt") and not marker.exists():
+            Path(path).write_bytes(b"half a file")
+            die_once(marker)
+        return super()._open(path, mode, **options)
 
 
 def loop(config):
@@ -102,20 +114,11 @@ def test_two_workers_reach_the_weights_of_one_process(unbroken):
 
 
 def test_a_run_killed_in_an_epoch_and_in_a_checkpoint_write_ends_the_same(unbroken, tmp_path):
-    from fsspec.implementations.local import LocalFileSystem
-
-    class DiesWhileWriting(LocalFileSystem):
-        def _open(self, path, mode="rb", **options):
-            if "w" in mode and path.endswith("-3/state.pt") and not (tmp_path / "in write").exists():
-                Path(path).write_bytes(b"half a file")
-                die_once(tmp_path / "in write")
-            return super()._open(path, mode, **options)
-
     result = fit(
         loop,
         tmp_path,
         {"marker": str(tmp_path / "in epoch")},
-        storage_filesystem=pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(DiesWhileWriting())),
+        storage_filesystem=pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(DiesWhileWriting(marker=tmp_path / "in write"))),
         failure_config=train.FailureConfig(max_failures=2),
     )
     torch.testing.assert_close(weights_of(result), unbroken, rtol=0, atol=0)

@@ -16,6 +16,11 @@ def stored_object(record: Record, evidence: Evidence) -> Finding:
         fate and fate.name == "object.lost" and not fate.attributes.get("will_rebuild")
     ):
         return _lost(title, endings.last_named(events, "object.lost") or events[-1], events, evidence)
+    if record.state == "CREATED" and (transport := record.attributes.get("transport")):
+        holder = wording.short(record.attributes.get("actor") or record.worker_id or "")
+        kind = "actor" if record.attributes.get("actor") else "process"
+        summary = f"{title} has tensors that {kind} {holder} holds for {transport}, while a reference is left."
+        return Finding(summary, trouble=False)
     where = f"node {wording.short(record.node_id or '')}"
     summary = {
         "SPILLED": f"{title} was written to disk on {where}, to make room.",

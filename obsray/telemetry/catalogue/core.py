@@ -134,8 +134,10 @@ EVENTS = (
     EventSpec("placement_group.rescheduling", "RESCHEDULING", "warning", "Bundles lost their node.", _VERSION),
     EventSpec("placement_group.removed", "REMOVED", "info", "The group has gone.", _VERSION, final=True),
 
-    EventSpec("object.created", "CREATED", "debug", "A value went into a node's store.", {
+    EventSpec("object.created", "CREATED", "debug", "A value went into a store, or its maker holds its tensors.", {
         "size": "Its bytes.", "owner": "The worker or driver that owns it.", "task": "The task that made it.",
+        "transport": "For held tensors: how they move.", "tensors": "How many there are.",
+        "actor": "The actor that holds them.",
     }),
     EventSpec("object.spilled", "SPILLED", "info", "It was written to disk to make room.", {
         **_VERSION, "size": "Its bytes.",

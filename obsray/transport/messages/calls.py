@@ -16,6 +16,8 @@ class Value(Part, gc=False):
     node: str | None = None
     failure: Failure | None = None
     """Set if `data` is an exception to raise."""
+    direct: bool = False
+    """Loading it pulls tensors from another process, and so blocks."""
 
 
 class Input(Part, gc=False):
@@ -54,6 +56,8 @@ class Callee(Part, frozen=True):
     placement_group: str | None = None
     capture_children: bool = False
     function_name: str = ""
+    packer: bytes | None = None
+    """With a tensor transport: a pickled function of the result and its id, that packs it."""
 
 
 class Introduce(Message):
@@ -160,6 +164,20 @@ class Fetched(Message):
     value: Value
     link: tuple[str, str] | None = None
     """The trace and span of the task that made it."""
+
+
+class TensorRequest(Message):
+    """Asked of the process that holds a value's tensors, and answered with `TensorAnswer`."""
+
+    key: str
+    action: str
+    """`send` them by their transport, `copy` them to the object store, or drop a copy that was `copied`."""
+    payload: bytes = b""
+
+
+class TensorAnswer(Message):
+    error: str = ""
+    copy: str = ""
 
 
 encode_callee = msgspec.msgpack.Encoder().encode

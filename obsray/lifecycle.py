@@ -222,7 +222,7 @@ def _import_the_runtime() -> None:
 def _join(node: NodeInfo, wishes: _JobWishes) -> "Session":
     from obsray.transport.messages.base import JobConfig
     from obsray.worker import driver
-    from obsray.worker.session import Session
+    from obsray.worker.session import Session, run_hooks
 
     token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
     facts = driver.node_facts(node.raylet_address, token)
@@ -247,7 +247,7 @@ def _join(node: NodeInfo, wishes: _JobWishes) -> "Session":
         launch.warn(
             f"cluster {ids.short(facts.head.cluster_id)}; dashboard at {facts.head.dashboard_url}/?token={token}"
         )
-    sessions.run_hooks(session)
+    run_hooks(session)
     return session
 
 

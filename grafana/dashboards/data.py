@@ -39,7 +39,7 @@ DASHBOARD = Dashboard(
                 ),
                 Stat(
                     "Failed",
-                    'sum(obsray_data_executions_total{state="FAILED"}) or vector(0)',
+                    'sum(obsray_data_executions_total{state="FAILED"})',
                     unit="short",
                     doc="Executions since the cluster started.",
                 ),

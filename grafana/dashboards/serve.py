@@ -26,7 +26,7 @@ DASHBOARD = Dashboard(
                 Stat("HTTP requests", rate(f"{HTTP}_count{{{APP}}}"), unit="reqps", doc="At the proxies."),
                 Stat(
                     "Server errors",
-                    rate(f'{HTTP}_count{{{APP}, http_response_status_code=~"5.."}}') + " or vector(0)",
+                    rate(f'{HTTP}_count{{{APP}, http_response_status_code=~"5.."}}'),
                     unit="reqps",
                     doc="Responses with a status of 500 or more.",
                 ),

@@ -14,6 +14,7 @@ from opentelemetry import baggage, context, trace
 import obsray
 from obsray.telemetry.tracing import MAX_CHILDREN
 from obsray.util.placement_group import placement_group, remove_placement_group
+from tests.support.clusters import drain
 from tests.support.otlp import Receiver
 from tests.support.programs import cli_json, run_script
 from tests.support.waiting import wait_until
@@ -265,7 +266,7 @@ def test_lines_of_every_kind_are_stored_once_and_found_after_their_node_has_gone
     result = doomed.remote()
     with pytest.raises(ValueError, match="no such shard"):
         obsray.get(result)
-    stack.cluster.remove_node(node, allow_graceful=True)
+    drain(node)
     wait_until(lambda: stack.receiver.spans("drain node"))
     task_id = result.task_id().hex()
 

@@ -167,7 +167,8 @@ class Reporter:
                 self._changed(operator)
         self._dataset(state.lower(), **details, **self._totals())
         self._measure()
-        _executions.add(1, {"state": state})
+        for each in ("FINISHED", "FAILED", "STOPPED"):
+            _executions.add(int(each == state), {"state": each})
         _duration.observe(stats.seconds)
         self._span.end()
         if self._progress:

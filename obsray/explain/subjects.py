@@ -81,11 +81,13 @@ def _labelled(label: str, evidence: Evidence) -> list[Record]:
 
 
 def _with_whole_id(entity_id: str, evidence: Evidence) -> Record | None:
-    """A result is explained by its task, unless the task did its part and the value was lost."""
+    """A result is explained by its task, unless the task did its part and the value is lost or held."""
     if len(entity_id) < ids.TASK_ID_LENGTH:
         return None
     stored = evidence.record(entity_id)
     if stored is not None and any(step.state == "LOST" for step in stored.transitions):
+        return stored
+    if stored is not None and stored.state == "CREATED" and stored.attributes.get("transport"):
         return stored
     return evidence.record(ids.maker_of(entity_id)) or stored
 

@@ -56,7 +56,8 @@ def test_work_stays_at_home_until_it_is_full_and_then_spills(nodes, tmp_path):
 
 def test_spread(nodes):
     spread = where.options(scheduling_strategy="SPREAD", num_cpus=0.1)
-    assert len({obsray.get(spread.remote()) for _ in range(3)}) == 3
+    # The head's raylet hears that the other nodes are free a little later than the GCS does.
+    wait_until(lambda: len({obsray.get(spread.remote()) for _ in range(3)}) == 3)
 
 
 def test_affinity(nodes):

@@ -50,9 +50,9 @@ class Raylet:
     def __init__(self):
         self.time = 0.0
         self.starting, self.killed = [], []
-        self.core = RayletCore(view_of("here", CPU=1), [], self, self, random.Random(0))
         self.acquire = self.starting.append
         self.release = self.send_to_gcs = self.schedule_soon = lambda *_: None
+        self.core = RayletCore(view_of("here", CPU=1), [], self, self, random.Random(0))
 
     def now(self):
         return self.time

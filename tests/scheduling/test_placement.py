@@ -22,7 +22,7 @@ CPU = to_units({"CPU": 1})
 
 def node(name, free=None, **fields):
     total = to_units({key: fields.pop(key) for key in ("CPU", "GPU") if key in fields})
-    return NodeView(name, total, total | to_units({} if free is None else {"CPU": free}), **fields)
+    return NodeView(name, total, total | ({} if free is None else {"CPU": free * resources.UNIT}), **fields)
 
 
 def manager_of(*views):

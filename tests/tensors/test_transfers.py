@@ -31,14 +31,13 @@ def actors(three):
 
 
 def varied():
-    torch.manual_seed(0)
     twice = torch.arange(6.0)
     return {
-        "large": torch.randn(600, 600).t(),
+        "large": torch.arange(360_000.0).view(600, 600).t(),
         "kinds": [torch.ones(3, dtype=kind) for kind in (torch.bfloat16, torch.bool, torch.complex64)],
         "odd": (torch.tensor(7), torch.empty(0, 4), torch.arange(10)[::3], torch.ones(1).expand(3)),
         "twice": [twice, twice],
-        "layer": torch.nn.Linear(2, 2).state_dict(keep_vars=True),
+        "layer": torch.nn.LayerNorm(2).state_dict(keep_vars=True),
         "graph": torch.ones(2, requires_grad=True) * 2,
         "sparse": torch.eye(3).to_sparse(),
     }

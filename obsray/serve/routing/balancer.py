@@ -16,6 +16,8 @@ class Target:
     local: bool
     limit: int
     models: set[str]
+    """Those that it reported, and those that this caller has sent it since."""
+    reported: frozenset[str] = frozenset()
     sent: int = 0
     """This caller's unfinished requests."""
     others: int = 0
@@ -48,7 +50,9 @@ class Balancer:
             if endpoint.id not in avoid:
                 local = self._home is not None and endpoint.node_id == self._home
                 target = known.get(endpoint.id) or Target(endpoint.id, endpoint.actor, local, 0, set())
-                target.limit, target.models = endpoint.max_ongoing, set(endpoint.models)
+                target.limit = endpoint.max_ongoing
+                if (models := frozenset(endpoint.models)) != target.reported:
+                    target.reported, target.models = models, set(models)
                 self.targets.append(target)
         self._local = [target for target in self.targets if target.local]
 

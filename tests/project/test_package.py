@@ -1,0 +1,76 @@
+"""The wheel, the generated code and the types that users see."""
+
+import os
+import site
+import subprocess
+import sys
+import venv
+
+import obsray
+from tests.support.programs import ROOT, require_module, write_script
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_wheel_works_away_from_the_checkout(tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    venv.create(tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"))
+    # This environment's libraries, without its `.pth` files, one of which leads to the checkout.
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "libraries.pth").write_text(site.getsitepackages()[0])
+    program = """
+        import urllib.request, obsray
+        assert "site-packages" in obsray.__file__
+        url = obsray.init(num_cpus=1).dashboard_url
+        assert obsray.get(obsray.remote(lambda: 6 * 7).remote()) == 42
+        request = urllib.request.Request(f"http://{url}", headers={"Authorization": "Bearer secret"})
+        assert b"<html" in urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
+    """
+    sink = tmp_path / "events.jsonl"
+    env = os.environ | {"PYTHONPATH": "", "OBSRAY_TOKEN": "secret", "OBSRAY_EXPORTERS": sink.as_uri()}
+    run(python, write_script(program, tmp_path), cwd=tmp_path, env=env)
+    assert "task.finished" in run(python.with_name("obsray"), "events", cwd=tmp_path, env=env)
+    assert "task.finished" in sink.read_text()
+    assert (packages / "obsray/py.typed").exists()
+
+
+def test_the_code_generated_from_the_protos_is_current(tmp_path):
+    run(sys.executable, ROOT / "protos/generate.py", tmp_path)
+    made = {path.name: path.read_text() for path in (tmp_path / "obsray/protos").iterdir()}
+    assert made == {path.name: path.read_text() for path in (ROOT / "obsray/protos").glob("*_pb2*")}
+
+
+def test_import_loads_nothing_heavy():
+    loaded = run(sys.executable, "-c", f"import sys, {obsray.__name__}; print(*sys.modules)").split()
+    assert not {"grpc", "pyarrow", "numpy", "duckdb", "opentelemetry.sdk", "ray"} & set(loaded)
+
+
+def test_a_type_checker_sees_through_remote(tmp_path):
+    require_module("mypy")
+    program = """
+        import obsray
+
+        @obsray.remote
+        def length(text: str) -> int:
+            return len(text)
+
+        @obsray.remote(num_cpus=2)
+        def half(number: int) -> float:
+            return number / 2
+
+        reveal_type(obsray.get(half.remote(length.remote("abc"))))
+        reveal_type(obsray.get([length.options(name="x").remote("abc")]))
+        reveal_type(obsray.get(obsray.put(b"")))
+        length.remote(3)
+    """
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = silent\n")
+    command = [sys.executable, "-m", "mypy", write_script(program, tmp_path)]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace("builtins.", "")
+    assert all(f'Revealed type is "{kind}"' in said for kind in ("float", "list[int]", "bytes")), said
+    assert said.count(": error:") == 1 and ":15: error" in said

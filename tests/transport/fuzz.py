@@ -1,0 +1,96 @@
+"""Fuzz a reader of bytes with atheris: `python -m tests.transport.fuzz frames|journal -max_total_time=60`.
+
+An input that fails is written to `awkward/`, where a test replays it.
+"""
+
+import contextlib
+import struct
+import sys
+import tempfile
+from pathlib import Path
+from zlib import crc32
+
+AWKWARD = Path(__file__).parent / "awkward"
+
+
+def frames(data):
+    """Bytes give messages or `FrameError`, and the same messages however they are cut up."""
+    from obsray.transport.frames import FrameError, FrameReader, frame
+
+    outcomes = []
+    for step in (len(data) or 1, 3):
+        reader, found = FrameReader(1 << 16), []
+        try:
+            for start in range(0, len(data), step):
+                found += reader.feed(data[start : start + step])
+        except FrameError:
+            found = None
+        outcomes.append(found and [frame(message) for message in found])
+    assert outcomes[0] == outcomes[1]
+
+
+def journal(data):
+    """As a segment's body, and as payloads with right checksums: what is read can be stored."""
+    from obsray.aggregator.journals import JournalReader
+    from obsray.telemetry.journal import FRAME, HEADER, Journal
+    from obsray.telemetry.records import Writer
+
+    payloads = [payload for payload in data.split(b"\xc1\xc1") if payload]
+    checked = b"".join(FRAME.pack(len(payload), crc32(payload)) + payload for payload in payloads)
+    for offset, body in ((0, data), (HEADER.size, data), (HEADER.size, checked)):
+        with tempfile.TemporaryDirectory() as folder:
+            Journal(Path(folder), Writer("w1", "driver", "n1", 1)).abandon()
+            with open(next(Path(folder).glob("*.seg")), "r+b") as segment:
+                segment.seek(offset)
+                segment.write(body)
+            with contextlib.closing(JournalReader(Path(folder))) as reader:
+                chunks, mark = [], reader.mark()
+                while not reader.reached(mark):
+                    chunks += reader.poll(thorough=True)
+        assert chunks[-1].sealed
+        if body is checked:
+            assert sum(len(chunk.records) for chunk in chunks) == len(payloads)
+        _store(chunks)
+
+
+def _store(chunks):
+    from tests.transport.storing import store
+
+    store(chunks)
+
+
+def seeds(target):
+    from obsray.telemetry.journal import FRAME, framed
+    from obsray.transport.frames import frame
+    from obsray.transport.messages import cluster, control
+    from obsray.transport.messages.base import NodeView, Refused
+    from tests.transport.storing import RECORDS
+
+    if target == "frames":
+        messages = [Refused("no"), control.DrainNode("n", "é", 1.5), cluster.Report(NodeView("n", {}, {}), [])]
+        return [*map(frame, messages), b"".join(map(frame, messages)), struct.pack("<I", 0)]
+    records = [framed(record) for record in RECORDS]
+    return [b"".join(records), b"\xc1\xc1".join(each[FRAME.size :] for each in records)] + [
+        each[FRAME.size :] for each in records
+    ]
+
+
+def main(target, *options):
+    import atheris
+
+    with (
+        atheris.instrument_imports(include=["obsray"]),
+        tempfile.TemporaryDirectory() as corpus,
+    ):
+        for number, seed in enumerate(seeds(target)):
+            Path(corpus, str(number)).write_bytes(seed)
+            TARGETS[target](seed)
+        fixed = [f"-artifact_prefix={AWKWARD / target}-", "-max_len=2000", "-timeout=10"]
+        atheris.Setup([sys.argv[0], *fixed, *options, corpus], TARGETS[target])
+        atheris.Fuzz()
+
+
+TARGETS = {"frames": frames, "journal": journal}
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

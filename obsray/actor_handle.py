@@ -49,7 +49,7 @@ def queue_of(session: "Session", info: ActorInfo, watch: bool = True) -> ActorQu
 
 
 class _Target:
-    """What a handle and its methods share. 
+    """What a handle and its methods share.
 
     They hold this and not one another, so dropping them frees the actor at once.
     """
@@ -124,7 +124,9 @@ class ActorMethod:
 
         target = self._target
         if returns != 1:
-            raise ValueError(f"{self._name} has a tensor transport, so it must return one value and not yield")
+            raise ValueError(
+                f"{self._name} has a tensor transport, so it must return one value and not yield"
+            )
         return packer_for(transport, ActorHandle(target.session, target.info, target.anchor))
 
 

@@ -52,7 +52,13 @@ def assign_ranks(name: str, node_ids: Sequence[str], metadata: dict[str, Any]) -
         seen[node_id] += 1
         contexts.append(
             TrainContext(
-                name, first[node_id] + local, len(node_ids), local, sizes[node_id], node_ranks[node_id], metadata
+                name,
+                first[node_id] + local,
+                len(node_ids),
+                local,
+                sizes[node_id],
+                node_ranks[node_id],
+                metadata,
             )
         )
     return contexts

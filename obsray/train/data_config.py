@@ -19,7 +19,9 @@ class DataConfig:
         enable_shard_locality: bool = True,
     ) -> None:
         if datasets_to_split != "all" and not isinstance(datasets_to_split, list):
-            raise TypeError(f"`datasets_to_split` must be 'all' or a list of names; got {datasets_to_split!r}")
+            raise TypeError(
+                f"`datasets_to_split` must be 'all' or a list of names; got {datasets_to_split!r}"
+            )
         self._to_split = datasets_to_split
         self._options = execution_options
 

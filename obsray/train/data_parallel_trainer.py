@@ -127,7 +127,9 @@ def _takes_config(function: Callable[..., Any]) -> bool:
         except TypeError:
             continue
         return bool(args)
-    raise ValueError(f"`train_loop_per_worker` must take no argument, or one, its config; it takes {signature}")
+    raise ValueError(
+        f"`train_loop_per_worker` must take no argument, or one, its config; it takes {signature}"
+    )
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,9 @@ class WorkerGroup:
         self.placement = placement_group(
             [scaling.bundle or {"bundle": 0.001}] * scaling.num_workers,
             scaling.placement_strategy,
-            bundle_label_selector=[selector] * scaling.num_workers if isinstance(selector, dict) else selector,
+            bundle_label_selector=[selector] * scaling.num_workers
+            if isinstance(selector, dict)
+            else selector,
         )
 
     def __len__(self) -> int:

@@ -82,7 +82,7 @@ class Meetings:
         found = {rank: _whereabouts(ref) for rank, ref in looks.items()}
         missing = {rank: where.stack for rank, where in found.items() if not where.in_collective}
         if missing:
-            waiting |= {rank: "a collective" for rank in found.keys() - missing.keys()}
+            waiting |= dict.fromkeys(found.keys() - missing.keys(), "a collective")
         else:
             missing = {rank: where.stack for rank, where in found.items()}
         if waiting:
@@ -97,7 +97,9 @@ class Meetings:
                 self._ended[other] = answer.time
         errors = {other: _error_of(ref) for other, ref in enumerate(running)} | {rank: error}
         failures = (
-            Failure(other, each, self._ended.get(other, time.time())) for other, each in errors.items() if each
+            Failure(other, each, self._ended.get(other, time.time()))
+            for other, each in errors.items()
+            if each
         )
         return WorkersFailed(in_order(failures))
 

@@ -8,9 +8,9 @@ import time
 from typing import Any, NamedTuple
 
 from obsray.train.storage import number
+from obsray.train.summaries import headline
 from obsray.tune.experiment import Experiment
 from obsray.tune.persistence import Saver
-from obsray.train.summaries import headline
 from obsray.tune.recording import Recorder
 from obsray.tune.schedulers.base import Controller, Decision
 from obsray.tune.session import Report

@@ -23,15 +23,9 @@ _LIVE = (Trial.PENDING, Trial.RUNNING, Trial.PAUSED)
 _tracer = get_tracer("obsray.tune")
 
 
-
-
-
 def reported_numbers(result: dict[str, Any]) -> dict[str, float]:
     own = flatten({key: value for key, value in result.items() if key not in AUTOMATIC})
     return {name: value for name in own if (value := number(own, name)) is not None}
-
-
-
 
 
 class Recorder:
@@ -182,5 +176,3 @@ class Recorder:
 
 def _iteration(trial: Trial) -> int:
     return int(number(trial.last_result, "training_iteration") or 0)
-
-

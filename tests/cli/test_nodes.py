@@ -18,7 +18,9 @@ def test_a_cluster_from_start_to_stop(tmp_path):
     address = f"127.0.0.1:{free_port()}"
     started = run_cli("start", "--head", "--port", address.split(":")[1], "--num-cpus", 0)
     assert f"obsray start --address {address}" in started.stdout
-    run_cli("start", "--address", address, "--num-cpus", 1, "--resources", '{"disk": 2}', "--labels", '{"z": "a"}')
+    run_cli(
+        "start", "--address", address, "--num-cpus", 1, "--resources", '{"disk": 2}', "--labels", '{"z": "a"}'
+    )
     program = """
         import obsray
         obsray.init("auto")
@@ -30,7 +32,13 @@ def test_a_cluster_from_start_to_stop(tmp_path):
     (status,) = cli_json("status")
     assert status["address"] == address and len(status["nodes"]) == 2 and status["demand"] == []
     roles = {(process["role"], process["node_id"] == node_id) for process in status["processes"]}
-    assert roles >= {("gcs", False), ("aggregator", False), ("raylet", False), ("raylet", True), ("relay", True)}
+    assert roles >= {
+        ("gcs", False),
+        ("aggregator", False),
+        ("raylet", False),
+        ("raylet", True),
+        ("relay", True),
+    }
     assert node_id[:8] in run_cli("status").stdout
 
     (head_id,) = {process["node_id"] for process in status["processes"]} - {node_id}

@@ -35,7 +35,9 @@ def test_a_port_that_was_asked_for_and_is_taken_is_an_error():
         obsray.init(num_cpus=1, dashboard_port=port)
 
 
-def test_the_head_finds_another_port_and_the_files_are_served_elsewhere_afterwards(tmp_path, capfd, monkeypatch):
+def test_the_head_finds_another_port_and_the_files_are_served_elsewhere_afterwards(
+    tmp_path, capfd, monkeypatch
+):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)  # The token is kept out of log files.
     with taken(standalone.DEFAULT_PORT):
         obsray.init(num_cpus=1)

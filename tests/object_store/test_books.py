@@ -136,7 +136,9 @@ def test_a_stalled_attempt_neither_holds_up_nor_replaces_the_next(first):
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from(["put", "put", "open", "close", "free", "disk"]), st.integers(0, 5), st.integers(1, 700)
+            st.sampled_from(["put", "put", "open", "close", "free", "disk"]),
+            st.integers(0, 5),
+            st.integers(1, 700),
         ),
         max_size=60,
     )

@@ -71,6 +71,8 @@ def test_a_type_checker_sees_through_remote(tmp_path):
     """
     (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = silent\n")
     command = [sys.executable, "-m", "mypy", write_script(program, tmp_path)]
-    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace("builtins.", "")
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace(
+        "builtins.", ""
+    )
     assert all(f'Revealed type is "{kind}"' in said for kind in ("float", "list[int]", "bytes")), said
     assert said.count(": error:") == 1 and ":15: error" in said

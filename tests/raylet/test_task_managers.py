@@ -16,7 +16,9 @@ from obsray.transport.slate import Slate
 
 class Heard(Request):
     def __init__(self, requester, amounts, depth=0, **demand):
-        super().__init__(requester, Demand(to_units(amounts), **demand), "f", JobConfig("job", "", "here"), {})
+        super().__init__(
+            requester, Demand(to_units(amounts), **demand), "f", JobConfig("job", "", "here"), {}
+        )
         self.depth = depth
         self.heard = []
 
@@ -106,7 +108,9 @@ def test_work_tied_to_a_node_that_is_gone_fails(raylet):
 
 def test_deeper_tasks_go_first_and_requesters_take_turns(raylet):
     running = raylet.submit("z", {"CPU": 1})
-    waiting = [raylet.submit(who, {"CPU": 1}, depth) for who, depth in (("a", 0), ("a", 0), ("b", 0), ("c", 1))]
+    waiting = [
+        raylet.submit(who, {"CPU": 1}, depth) for who, depth in (("a", 0), ("a", 0), ("b", 0), ("c", 1))
+    ]
     order = []
     for _ in waiting:
         raylet.core.local.give_back(running.lease)

@@ -71,7 +71,9 @@ def test_a_debit_lasts_until_the_next_report_or_expires():
     assert manager.live["a"] == newer
 
 
-@given(clusters(), st.integers(1, 4), st.integers(0, 1), st.sampled_from(["DEFAULT", "SPREAD"]), st.booleans())
+@given(
+    clusters(), st.integers(1, 4), st.integers(0, 1), st.sampled_from(["DEFAULT", "SPREAD"]), st.booleans()
+)
 def test_work_goes_where_it_fits_or_every_node_is_accounted_for(views, cpus, gpus, strategy, zoned):
     wanted = to_units({"CPU": cpus, "GPU": gpus})
     outcome = scheduler_of(*views).place(Demand(wanted, strategy, selectors=[{"zone": "a"}] * zoned), "n0")
@@ -115,7 +117,9 @@ def test_spread_takes_the_nodes_in_turn():
     ],
 )  # fmt: skip
 def test_affinity(target, options, expected):
-    scheduler = scheduler_of(node("free", CPU=1), node("full", 0, CPU=1), node("leaving", CPU=1, state="DRAINING"))
+    scheduler = scheduler_of(
+        node("free", CPU=1), node("full", 0, CPU=1), node("leaving", CPU=1, state="DRAINING")
+    )
     assert type(scheduler.place(Demand(CPU, "NODE", target, **options), None)) is expected
 
 

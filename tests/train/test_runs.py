@@ -26,7 +26,9 @@ pytestmark = pytest.mark.usefixtures("runtime")
 def trainer(tmp_path):
     def make(loop, workers=2, options=None, **run):
         run = RunConfig(**{"name": tmp_path.name, "storage_path": tmp_path} | run)
-        return DataParallelTrainer(loop, scaling_config=ScalingConfig(workers), run_config=run, **options or {})
+        return DataParallelTrainer(
+            loop, scaling_config=ScalingConfig(workers), run_config=run, **options or {}
+        )
 
     yield make
     wait_until(lambda: obsray.available_resources().get("CPU") == 4, what="the workers' CPUs to be free")
@@ -114,7 +116,9 @@ def test_an_exception_names_its_rank_and_running_again_resumes(trainer, tmp_path
                 raise ZeroDivisionError("bad batch")
             save(step)
 
-    with pytest.raises(train.TrainingFailedError, match="Rank 1 failed: ZeroDivisionError: bad batch") as caught:
+    with pytest.raises(
+        train.TrainingFailedError, match="Rank 1 failed: ZeroDivisionError: bad batch"
+    ) as caught:
         trainer(loop, options={"train_loop_config": {"fail": True}}).fit()
     assert isinstance(caught.value.worker_failures[1], ZeroDivisionError)
     assert isinstance(train.Result.from_path(tmp_path / tmp_path.name).error, train.WorkerGroupError)
@@ -220,7 +224,9 @@ def test_a_callback_that_raises_ends_the_run(trainer, tmp_path):
 def test_datasets_are_split_or_shared_in_every_epoch(trainer, tmp_path):
     def loop():
         for epoch in range(2):
-            rows = {n: [row["id"] for row in train.get_dataset_shard(n).iter_rows()] for n in ("train", "test")}
+            rows = {
+                n: [row["id"] for row in train.get_dataset_shard(n).iter_rows()] for n in ("train", "test")
+            }
             (tmp_path / f"{epoch}-{rank()}").write_text(json.dumps(rows))
 
     datasets = {"train": obsray.data.range(100), "test": lambda: obsray.data.range(7)}

@@ -85,7 +85,9 @@ def loop(config):
 def fit(function, folder, config=None, gpus=False, **run):
     run = train.RunConfig(**{"name": folder.name, "storage_path": folder} | run)
     scaling = train.ScalingConfig(2, use_gpu=gpus)
-    return train.torch.TorchTrainer(function, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
+    return train.torch.TorchTrainer(
+        function, train_loop_config=config, scaling_config=scaling, run_config=run
+    ).fit()
 
 
 def weights_of(result):
@@ -118,7 +120,9 @@ def test_a_run_killed_in_an_epoch_and_in_a_checkpoint_write_ends_the_same(unbrok
         loop,
         tmp_path,
         {"marker": str(tmp_path / "in epoch")},
-        storage_filesystem=pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(DiesWhileWriting(marker=tmp_path / "in write"))),
+        storage_filesystem=pyarrow.fs.PyFileSystem(
+            pyarrow.fs.FSSpecHandler(DiesWhileWriting(marker=tmp_path / "in write"))
+        ),
         failure_config=train.FailureConfig(max_failures=2),
     )
     torch.testing.assert_close(weights_of(result), unbroken, rtol=0, atol=0)

@@ -67,7 +67,11 @@ def seeds(target):
     from tests.transport.storing import RECORDS
 
     if target == "frames":
-        messages = [Refused("no"), control.DrainNode("n", "é", 1.5), cluster.Report(NodeView("n", {}, {}), [])]
+        messages = [
+            Refused("no"),
+            control.DrainNode("n", "é", 1.5),
+            cluster.Report(NodeView("n", {}, {}), []),
+        ]
         return [*map(frame, messages), b"".join(map(frame, messages)), struct.pack("<I", 0)]
     records = [framed(record) for record in RECORDS]
     return [b"".join(records), b"\xc1\xc1".join(each[FRAME.size :] for each in records)] + [

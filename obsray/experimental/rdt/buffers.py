@@ -18,7 +18,12 @@ def is_dense_tensor(value: Any) -> bool:
 
 def is_plain_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    return numpy is not None and type(value) is numpy.ndarray and not value.dtype.hasobject and value.itemsize > 0
+    return (
+        numpy is not None
+        and type(value) is numpy.ndarray
+        and not value.dtype.hasobject
+        and value.itemsize > 0
+    )
 
 
 def device_of(value: Any) -> str | None:

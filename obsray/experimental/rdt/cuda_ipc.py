@@ -50,12 +50,16 @@ class CudaIpc(TensorTransportManager):
         """Copies on the GPU, so that the result does not depend on the source staying alive."""
         shared = tensor_transport_metadata
         visible = {_uuid(index): index for index in range(torch.cuda.device_count())}
-        if shared.node_id != sessions.require().node.node_id or any(g not in visible for g, _ in shared.handles):
+        if shared.node_id != sessions.require().node.node_id or any(
+            g not in visible for g, _ in shared.handles
+        ):
             raise ValueError(
                 "cuda_ipc needs both actors on one GPU: give each a fraction of it, or use nccl between GPUs."
             )
         rebuild: Any = rebuild_cuda_tensor
-        mapped = [rebuild(*args[:_DEVICE], visible[gpu], *args[_DEVICE + 1 :]) for gpu, args in shared.handles]
+        mapped = [
+            rebuild(*args[:_DEVICE], visible[gpu], *args[_DEVICE + 1 :]) for gpu, args in shared.handles
+        ]
         values = buffers.copy_into(target_buffers, mapped) if target_buffers else [t.clone() for t in mapped]
         torch.cuda.synchronize()
         return values

@@ -76,7 +76,9 @@ class Holder:
                 answer(TensorAnswer())
                 return
             held.uses += 1
-        serve = threading.Thread(None, self._serve, "obsray-tensor-send", (held, request, answer), daemon=True)
+        serve = threading.Thread(
+            None, self._serve, "obsray-tensor-send", (held, request, answer), daemon=True
+        )
         serve.start()
 
     def close(self) -> None:
@@ -108,7 +110,9 @@ class Holder:
 
     def _copy(self, held: Held) -> TensorAnswer:
         as_bytes = held.transport.data_type is None
-        values = [(buffers.spec_of(t), buffers.flat_array(t)) for t in held.tensors] if as_bytes else held.tensors
+        values = (
+            [(buffers.spec_of(t), buffers.flat_array(t)) for t in held.tensors] if as_bytes else held.tensors
+        )
         ref = self._session.objects.put(values)
         with self._session.lock:
             self._session.references.export(ref, [])
@@ -124,7 +128,9 @@ class Holder:
             if not held.uses:
                 self._unused.append(key)
                 if self._freeing is None:
-                    self._freeing = threading.Thread(None, self._free_unused, "obsray-tensor-free", daemon=True)
+                    self._freeing = threading.Thread(
+                        None, self._free_unused, "obsray-tensor-free", daemon=True
+                    )
                     self._freeing.start()
 
     def _free_unused(self) -> None:
@@ -171,4 +177,6 @@ def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
             return not any(each is tensor for held in own.held.values() for each in held.tensors)
 
         if not own.changed.wait_for(is_free, timeout):
-            raise TimeoutError(f"The tensor is still held after {timeout:g} s: a reference to its value is left")
+            raise TimeoutError(
+                f"The tensor is still held after {timeout:g} s: a reference to its value is left"
+            )

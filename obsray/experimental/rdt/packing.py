@@ -24,7 +24,9 @@ def packer_for(name: str, actor: ActorHandle[Any]) -> bytes | None:
                 f"{actor} is in no {name} group: call obsray.experimental.collective.create_collective_group first"
             )
     elif name != "CUDA_IPC" and not registry.find(name).manager.actor_has_tensor_transport(actor):
-        raise ValueError(f"{actor} cannot use the tensor transport {name}, says its actor_has_tensor_transport")
+        raise ValueError(
+            f"{actor} cannot use the tensor transport {name}, says its actor_has_tensor_transport"
+        )
     return serialization.dumps(partial(pack, name, sessions.require().job_id))
 
 
@@ -51,7 +53,14 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
     held, anchor = holder().hold(object_id, transport, tensors)
     actor = receiving.own_actor(as_handle=bool(transport.job_id))
     ticket = receiving.Ticket(
-        object_id, anchor._id, session.address, actor, transport.name, transport.job_id, held.size, len(tensors)
+        object_id,
+        anchor._id,
+        session.address,
+        actor,
+        transport.name,
+        transport.job_id,
+        held.size,
+        len(tensors),
     )
     packed = serialization.pack(_Fetch(ticket, serialization.dumps(held.metadata), rest.joined()))
     packed.refs += rest.refs

@@ -45,7 +45,9 @@ class _Rendezvous(dist.Store):
         self._prefix = f"{channel}/".encode()
 
     def set(self, key: str, value: Any) -> None:
-        self._table.put(self._prefix + key.encode(), value.encode() if isinstance(value, str) else value, True)
+        self._table.put(
+            self._prefix + key.encode(), value.encode() if isinstance(value, str) else value, True
+        )
 
     def get(self, key: str) -> bytes:
         deadline, pause = time.monotonic() + TENSOR_TIMEOUT.get(), 0.001
@@ -93,7 +95,9 @@ class _Paired(TensorTransportManager):
     def can_abort_transport() -> bool:
         return True
 
-    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> TensorTransportMetadata:
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[Any]
+    ) -> TensorTransportMetadata:
         if rdt_object[0].is_cuda:
             torch.cuda.synchronize()  # They are sent from another thread, and so on another stream.
         return TensorTransportMetadata([buffers.spec_of(each) for each in rdt_object], self._device().type)

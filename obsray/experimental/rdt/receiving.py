@@ -137,7 +137,9 @@ def _recorded(ticket: Ticket) -> Iterator[None]:
         spans.record_span("transfer tensors", began, parent=parent, attributes=attributes, error=failure)
 
 
-def _ask(session: sessions.Session, ticket: Ticket, action: str, payload: bytes, then: Callable[..., Any]) -> None:
+def _ask(
+    session: sessions.Session, ticket: Ticket, action: str, payload: bytes, then: Callable[..., Any]
+) -> None:
     with session.lock:
         session.peer(ticket.source).ask(TensorRequest(ticket.key, action, payload), then)
 
@@ -185,7 +187,9 @@ def _pull(session: sessions.Session, ticket: Ticket, pickled_metadata: bytes) ->
             return _transfer(session, ticket, manager, pickle.loads(pickled_metadata))
     # These read this machine's memory, which cannot stall, so they need no thread to time them.
     manager, metadata = registry.find(ticket.transport).manager, pickle.loads(pickled_metadata)
-    tensors: list[Any] = manager.recv_multiple_tensors(ticket.object_id, metadata, None, _checked(ticket, metadata))
+    tensors: list[Any] = manager.recv_multiple_tensors(
+        ticket.object_id, metadata, None, _checked(ticket, metadata)
+    )
     return tensors
 
 

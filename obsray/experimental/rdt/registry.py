@@ -54,9 +54,13 @@ def register_tensor_transport(
     if name in _BUILT_IN or name in _registered or name == OFF:
         raise ValueError(f"A tensor transport named {name} is already registered")
     if not (isinstance(kind, type) and issubclass(kind, TensorTransportManager)):
-        raise ValueError(f"`transport_manager_class` must be a subclass of TensorTransportManager; got {kind!r}")
+        raise ValueError(
+            f"`transport_manager_class` must be a subclass of TensorTransportManager; got {kind!r}"
+        )
     if not isinstance(data_type, type) or data_type.__module__ == "builtins":
-        raise ValueError(f"`data_type` must be a class, and not one of Python's built-in ones; got {data_type!r}")
+        raise ValueError(
+            f"`data_type` must be a class, and not one of Python's built-in ones; got {data_type!r}"
+        )
     _registered[name] = (list(devices), kind, data_type)
     sessions.in_every_session(lambda session: _publish(session, name))
 
@@ -81,7 +85,9 @@ def find(name: str, job_id: str | None = None) -> Transport:
 def _make(session: sessions.Session, name: str, job_id: str) -> Transport:
     if name in _BUILT_IN:
         module, kind, device = _BUILT_IN[name]
-        return Transport(name, "", [device], getattr(importlib.import_module(f"{__package__}.{module}"), kind)())
+        return Transport(
+            name, "", [device], getattr(importlib.import_module(f"{__package__}.{module}"), kind)()
+        )
     if (data := _table(session).get(f"{job_id}/{name}".encode())) is None:
         known = ", ".join(each.lower() for each in (*_BUILT_IN, *_registered))
         raise ValueError(

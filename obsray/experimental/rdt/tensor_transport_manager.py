@@ -37,7 +37,9 @@ class TensorTransportManager(ABC):
         return True
 
     @abstractmethod
-    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> TensorTransportMetadata:
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[Any]
+    ) -> TensorTransportMetadata:
         """On the source, as the value is made."""
 
     def get_communicator_metadata(

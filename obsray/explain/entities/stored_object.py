@@ -19,7 +19,9 @@ def stored_object(record: Record, evidence: Evidence) -> Finding:
     if record.state == "CREATED" and (transport := record.attributes.get("transport")):
         holder = wording.short(record.attributes.get("actor") or record.worker_id or "")
         kind = "actor" if record.attributes.get("actor") else "process"
-        summary = f"{title} has tensors that {kind} {holder} holds for {transport}, while a reference is left."
+        summary = (
+            f"{title} has tensors that {kind} {holder} holds for {transport}, while a reference is left."
+        )
         return Finding(summary, trouble=False)
     where = f"node {wording.short(record.node_id or '')}"
     summary = {

@@ -108,7 +108,9 @@ def _pending(record: Record, evidence: Evidence, progress: str, sections: list[S
     if group is not None and group.state != "CREATED":
         each = wording.resources(record.attributes["resources"])
         summary = f"{wording.titled(record)} waits for room for {workers} ({each} each)."
-        return Finding(wording.paragraph(summary, progress), "PLACEMENT_GROUP", cause=group, sections=sections)
+        return Finding(
+            wording.paragraph(summary, progress), "PLACEMENT_GROUP", cause=group, sections=sections
+        )
     actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)
     starting = next((actor for actor in actors if actor.label == "TrainWorker"), None)
     summary = wording.paragraph(f"{wording.titled(record)} is starting and joining its {workers}.", progress)

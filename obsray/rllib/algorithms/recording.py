@@ -11,8 +11,8 @@ from typing import Any
 
 import obsray.events
 from obsray.common import ids
-from obsray.tune import context
 from obsray.train.summaries import bounded, headline, traceback_of
+from obsray.tune import context
 from obsray.util.metrics import instrument
 from obsray.util.tracing import get_tracer
 

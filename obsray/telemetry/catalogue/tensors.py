@@ -17,6 +17,10 @@ METRICS = (
         "obsray_tensor_transferred_bytes_total", "counter", "By", "Bytes that they moved.", ("transport",)
     ),
     MetricSpec(
-        "obsray_tensor_held_bytes", "gauge", "By", "Tensors that their makers hold for readers.", ("transport",)
+        "obsray_tensor_held_bytes",
+        "gauge",
+        "By",
+        "Tensors that their makers hold for readers.",
+        ("transport",),
     ),
 )

@@ -58,7 +58,9 @@ EVENTS = (
         "Some ranks wait in `report` or a collective that others have not reached.",
         {"missing": "Those others.", "actor": "The first one's actor.", "stacks": "Where each of them is."},
     ),
-    EventSpec("train_run.restarting", None, "warning", "A worker failed, and the run starts again.", _FAILURE),
+    EventSpec(
+        "train_run.restarting", None, "warning", "A worker failed, and the run starts again.", _FAILURE
+    ),
     EventSpec(
         "train_run.moved",
         None,
@@ -96,10 +98,19 @@ METRICS = (
         ("run", "rank", "part"),
     ),
     MetricSpec(
-        "obsray_train_checkpoint_seconds", "histogram", "s", "Time to upload and commit a checkpoint.", ("run",), buckets=(0.01, 0.05, 0.25, 1, 5, 30, 120, 600),
+        "obsray_train_checkpoint_seconds",
+        "histogram",
+        "s",
+        "Time to upload and commit a checkpoint.",
+        ("run",),
+        buckets=(0.01, 0.05, 0.25, 1, 5, 30, 120, 600),
     ),
     MetricSpec("obsray_train_workers", "gauge", "", "Workers that are training.", ("run",), merge="sum"),
     MetricSpec(
-        "obsray_train_restarts_total", "counter", "", "Restarts, after a `failure` or a `drain`.", ("run", "cause")
+        "obsray_train_restarts_total",
+        "counter",
+        "",
+        "Restarts, after a `failure` or a `drain`.",
+        ("run", "cause"),
     ),
 )

@@ -57,7 +57,9 @@ class _TorchBackend(Backend):
         joined = []
         for rank, place in enumerate(places):
             # NCCL copies directly between the GPUs of a node only if each process can see them all.
-            gpus = sorted({gpu for other in places if other.node_id == place.node_id for gpu in other.gpu_ids})
+            gpus = sorted(
+                {gpu for other in places if other.node_id == place.node_id for gpu in other.gpu_ids}
+            )
             arguments = (backend, host, port, place.address, gpus, backend_config.timeout_s)
             joined.append(worker_group.execute_single_async(rank, _join, *arguments))
         worker_group.gather(joined)

@@ -46,7 +46,9 @@ def _divide(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[A
     shuffle = isinstance(loader.sampler, RandomSampler)
     seed = model.seed_for_loaders or 0
     sampler: DistributedSampler[Any] = DistributedSampler(loader.dataset, world_size, rank, shuffle, seed)
-    return DataLoader(loader.dataset, sampler=sampler, **{name: getattr(loader, name) for name in _CARRIED_OVER})
+    return DataLoader(
+        loader.dataset, sampler=sampler, **{name: getattr(loader, name) for name in _CARRIED_OVER}
+    )
 
 
 class _OnDevice:

@@ -188,7 +188,7 @@ class ActorClass(Generic[P, T]):
             recorded=options.get("enable_task_events", True),
             task_id=task_id,
             trace=tracing.outgoing(task_id, caller),
-            parent=caller and caller.task_id,
+            parent=caller.task_id if caller else None,
         )
 
 

@@ -77,7 +77,8 @@ class RayTaskError(RayError):
 def _blank(kind: Any, cause: BaseException) -> BaseException:
     """An instance made without running any `__init__` or `__new__` of the user's."""
     if isinstance(cause, BaseExceptionGroup):
-        return BaseExceptionGroup.__new__(kind, cause.message, cause.exceptions)
+        group: BaseException = BaseExceptionGroup.__new__(kind, cause.message, cause.exceptions)
+        return group
     base = next(each for each in type(cause).__mro__ if each.__module__ == "builtins")
     made: BaseException = base.__new__(kind)  # type: ignore[call-overload]
     return made

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 # Options of Ray's that only tune its own internals.
 _IGNORED = frozenset({
     "_enable_object_reconstruction", "_metrics_export_port", "_node_name", "_plasma_directory", "_redis_max_memory",
-    "_redis_password", "_redis_username", "_skip_env_hook", "_system_config", "_temp_dir", "_driver_object_store_memory",
+    "_redis_password", "_redis_username", "_skip_env_hook", "_system_config", "_temp_dir",
+    "_driver_object_store_memory",
     "configure_logging", "logging_config", "logging_format", "logging_level",
 })  # fmt: skip
 

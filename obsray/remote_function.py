@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
 from obsray import options as opts
 from obsray.lifecycle import ensure_session
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+OrRef: TypeAlias = A | ObjectRef[A]
 
 LARGEST_CODE = 100 << 20
 _DEFAULT_RETRIES = 3
@@ -84,7 +89,22 @@ class RemoteFunction(Generic[P, R]):
         other._options = {**kept, **opts.checked(options, opts.TASK, "a task")}
         return other
 
-    def remote(self, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R]:
+    # A reference may stand for an argument. Types cannot say so in general, so it is spelt out for up to four.
+    @overload
+    def remote(self, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R]: ...
+    @overload
+    def remote(self: "RemoteFunction[[A], R]", a: OrRef[A], /) -> ObjectRef[R]: ...
+    @overload
+    def remote(self: "RemoteFunction[[A, B], R]", a: OrRef[A], b: OrRef[B], /) -> ObjectRef[R]: ...
+    @overload
+    def remote(
+        self: "RemoteFunction[[A, B, C], R]", a: OrRef[A], b: OrRef[B], c: OrRef[C], /
+    ) -> ObjectRef[R]: ...
+    @overload
+    def remote(
+        self: "RemoteFunction[[A, B, C, D], R]", a: OrRef[A], b: OrRef[B], c: OrRef[C], d: OrRef[D], /
+    ) -> ObjectRef[R]: ...
+    def remote(self, *args: Any, **kwargs: Any) -> ObjectRef[R]:
         session = sessions.active or ensure_session()
         captured = opts.captured_group(session) if session.executor else None
         prepared = self._prepared

@@ -47,7 +47,7 @@ class RuntimeContext:
     def get_node_labels(self) -> dict[str, str]:
         from obsray.cluster_info import nodes
 
-        return next(node["Labels"] for node in nodes() if node["NodeID"] == self.get_node_id())
+        return dict(next(node["Labels"] for node in nodes() if node["NodeID"] == self.get_node_id()))
 
     def get_task_id(self) -> str | None:
         return task.task_id if (task := _running()) else None

@@ -22,7 +22,6 @@ def count_primes(shard: int) -> int:
     return sum(all(number % factor for factor in range(2, int(number**0.5) + 1)) for number in numbers)
 
 
-@obsray.remote(max_restarts=1, max_task_retries=1, resources={"node:__internal_head__": 0.01}, num_cpus=0)
 class Tally:
     def total(self, *counts: int) -> int:
         if not obsray.get_runtime_context().was_current_actor_reconstructed:
@@ -41,7 +40,9 @@ def run() -> tuple[str, str]:
             "Counting primes in four shards. One kills its worker, and the actor that adds them up exits once."
         )
         counts = [count_primes.remote(shard) for shard in range(4)]
-        tally = Tally.remote()
+        on_the_head = {"node:__internal_head__": 0.01}
+        lasting = obsray.remote(max_restarts=1, max_task_retries=1, resources=on_the_head, num_cpus=0)
+        tally = lasting(Tally).remote()
         primes = obsray.get(tally.total.remote(*counts))
         obsray.events.emit("demo.counted", primes=primes)
         print(f"There are {primes} primes below {4 * _SHARD}. Draining the second node.", flush=True)

@@ -134,10 +134,8 @@ class RecordQuery:
         return dict(counts)
 
     def _matching(self, newest_first: bool) -> Iterator[Record]:
-        if self._entity == "task":
-            records = self._merged(self._candidates(newest_first))
-        else:
-            records = self._others(newest_first)
+        tasks = self._entity == "task"
+        records = self._merged(self._candidates(newest_first)) if tasks else self._others(newest_first)
         return (record for record in records if all(c.holds(record) for c in self._conditions))
 
     def _others(self, newest_first: bool) -> Iterator[Record]:

@@ -51,7 +51,8 @@ class NodeTable:
         changed = self.views.update(replace(view, state="ALIVE"))
         if joining:
             attributes = {
-                "resources": resources.to_floats(view.total), "labels": view.labels, "host": view.host, "head": view.head,
+                "resources": resources.to_floats(view.total), "labels": view.labels,
+                "host": view.host, "head": view.head,
             }  # fmt: skip
             message = resources.describe({k: v for k, v in view.total.items() if k in ("CPU", "GPU")})
             self._record("node.alive", view, message=message, attributes=attributes)

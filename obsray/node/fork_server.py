@@ -31,11 +31,11 @@ def serve(raylet: socket.socket) -> None:
     children: dict[int, str] = {}
     with contextlib.suppress(ConnectionError):
         while True:
-            ready, _, _ = select.select([raylet, woken], [], [])
+            ready, _, _ = select.select([raylet.fileno(), woken], [], [])
             if woken in ready:
                 os.read(woken, 4096)
                 _reap(raylet, children)
-            if raylet in ready:
+            if raylet.fileno() in ready:
                 data, fds, _, _ = socket.recv_fds(raylet, 1 << 16, 3)
                 if not data:
                     break

@@ -125,7 +125,8 @@ class _Batcher:
         limits = self._limits
         while self._waiting and len(self._running) < limits.max_concurrent_batches:
             left = self._waiting[0].arrived + limits.batch_wait_timeout_s - time.monotonic()
-            batch, full = [], False
+            batch: list[Any] = []
+            full = False
             if left <= 0 or limits.batch_size_fn or len(self._waiting) >= limits.max_batch_size:
                 try:
                     batch, full = self._gather()

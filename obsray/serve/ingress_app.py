@@ -32,7 +32,8 @@ def ingress(app: Any = None) -> Callable[[C], C]:
             _bind_routes(app, cls)
         namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
         namespace[_BUILDER] = lambda self: app() if builds else app
-        return type(cls)(cls.__name__, (cls,), namespace)  # type: ignore[no-any-return]
+        metaclass: Any = type(cls)
+        return metaclass(cls.__name__, (cls,), namespace)  # type: ignore[no-any-return]
 
     return decorate
 

@@ -26,6 +26,7 @@ import os
 import struct
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from zlib import crc32
 
@@ -105,7 +106,7 @@ class Journal:
         self._lock = threading.RLock()
         self._lock_fd: int | None = None
         self._map: mmap.mmap | None = None
-        self._write = _no_room
+        self._write: Callable[[bytes], int] = _no_room
         self._index = 0
         self._size = _FIRST_SEGMENT
         self._first = 1

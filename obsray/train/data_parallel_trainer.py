@@ -121,7 +121,8 @@ def _takes_config(function: Callable[..., Any]) -> bool:
     if not callable(function):
         raise TypeError(f"`train_loop_per_worker` must be a function; got {function!r}")
     signature = inspect.signature(function)
-    for args in (({},), ()):
+    calls: list[tuple[object, ...]] = [({},), ()]
+    for args in calls:
         try:
             signature.bind(*args)
         except TypeError:

@@ -36,7 +36,7 @@ class PlacementGroupSchedulingStrategy:
 
 
 class NodeAffinitySchedulingStrategy:
-    """Run on one node, and wait for it if it is busy. If it has gone or is too small: fail, or if `soft` go elsewhere."""
+    """Run on one node, waiting while it is busy. If it has gone or is too small: fail, or if `soft` go elsewhere."""
 
     def __init__(
         self,

@@ -12,7 +12,8 @@ from obsray.worker.task import Inputs
 if TYPE_CHECKING:
     from obsray.worker.session import Session
 
-Args, Kwargs = tuple[Any, ...] | list[Any], dict[str, Any]
+Args = tuple[Any, ...] | list[Any]
+Kwargs = dict[str, Any]
 
 
 def pack(
@@ -25,7 +26,8 @@ def pack(
     inputs: Inputs | None = None
     if ObjectRef in kinds:
         kinds.remove(ObjectRef)
-        inputs = [(at, ref) for at, ref in (*enumerate(args), *kwargs.items()) if type(ref) is ObjectRef]
+        places: tuple[tuple[Any, Any], ...] = (*enumerate(args), *kwargs.items())
+        inputs = [(at, ref) for at, ref in places if type(ref) is ObjectRef]
         for _, ref in inputs:
             if ref._session is not session:
                 ref._session.check_alive(ref)
@@ -60,7 +62,8 @@ def unpack(
     data: bytes, inputs: list[Input] | None = None, fetched: list[Any] | None = None
 ) -> tuple[Args, Kwargs]:
     """`fetched` has the values of `references_among(inputs)`."""
-    args, kwargs = serialization.loads(data) if data else ((), {})
+    loaded: Any = serialization.loads(data) if data else ((), {})
+    args, kwargs = loaded
     remaining = iter(fetched or ())
     pulled: dict[str, Any] = {}
     for each in inputs or ():

@@ -81,7 +81,7 @@ class Lineage:
         death = self._session.dead_nodes.get(lost_from or "")
         cause = death or Failure("NODE_DIED", "no node has a copy of it")
         wanted = [ref]
-        restarted = []
+        restarted: list[Task] = []
         while wanted:
             if (task := self._claim(wanted.pop(), cause, recorded=not restarted)) is not None:
                 assert task.ancestry is not None

@@ -48,11 +48,12 @@ class _Stream(io.TextIOWrapper):
         if not lines:
             return
         session, task, now = self._session, context.current(), time.time_ns()
-        actor = session.executor and session.executor.actor
+        actor = session.executor.actor if session.executor else None
         span = active.span()
         about = (
-            self._stream, "info", session.job_id, session.worker_id, task and task.task_id, task and task.attempt,
-            actor and actor.actor_id, span and span.trace_id, span and span.span_id,
+            self._stream, "info", session.job_id, session.worker_id,
+            task.task_id if task else None, task.attempt if task else None, actor.actor_id if actor else None,
+            span.trace_id if span else None, span.span_id if span else None,
         )  # fmt: skip
         records = [
             LogRecord(

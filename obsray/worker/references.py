@@ -197,7 +197,9 @@ class References:
         death = self._session.dead_nodes.get(node_of(ref._owner))
         message = f"its owner, the process that created it ({ids.short(name_of(ref._owner))}), has gone"
         failure = Failure(
-            "OWNER_DIED", f"{message}: {death.message}" if death else message, death and death.caused_by
+            "OWNER_DIED",
+            f"{message}: {death.message}" if death else message,
+            death.caused_by if death else None,
         )
         if self._session.ended is None:
             attributes = {"task": ids.maker_of(ref._id), "will_rebuild": False, "owner": name_of(ref._owner)}

@@ -34,7 +34,7 @@ class TaskEvents:
             attributes["parent"] = task.parent
         if task.inputs and (makers := makers_of(task.inputs)):
             attributes["arguments"] = makers
-        trace_id = task.trace and task.trace.trace_id
+        trace_id = task.trace.trace_id if task.trace else None
         self._append(
             EventRecord(
                 task.submitted, "task.submitted", task.task_id, recipe.label, task.attempt,
@@ -104,7 +104,8 @@ class TaskEvents:
             attributes.update(extra)
         link, attempt = task.link, task.attempt
         return EventRecord(
-            time.time_ns(), name, task_id, task.recipe.label, attempt, None, link and link.node_id, link and link.worker_id,
+            time.time_ns(), name, task_id, task.recipe.label, attempt, None,
+            link.node_id if link else None, link.worker_id if link else None,
             trace_id, ids.span_id(task_id, attempt) if attempt else task_id[16:], attributes,
         )  # fmt: skip
 

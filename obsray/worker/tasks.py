@@ -136,7 +136,7 @@ class Tasks:
         task.link, task.ready, task.leased, task.sent = None, 0, None, 0
         if failure.reason == "OUT_OF_MEMORY" and task.queue.actor_id is None:
             delay = min(0.5 * 2 ** min(task.attempt, 8), _LONGEST_OOM_BACKOFF)
-            self._session.loop.later(delay, lambda: task.done or self.begin(task))
+            self._session.loop.later(delay, lambda: None if task.done else self.begin(task))
         else:
             self.begin(task)
         return True
@@ -245,7 +245,7 @@ class Tasks:
             self._discard(task.task_id, index, value)
         self._adopted(link, reply.handoff)
         raised = reply.raised
-        failure = raised and raised.value.failure
+        failure = raised.value.failure if raised else None
         if task.done:
             return
         if raised is None or failure is None or failure.reason == "CANCELLED" or task.cancelled:

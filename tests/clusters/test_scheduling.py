@@ -175,7 +175,8 @@ def test_another_driver_is_its_own_job_and_leaves_only_what_is_detached(nodes, t
             def ask(self):
                 return obsray.get([self.helper.__ray_ready__.remote(), obsray.remote(lambda: 2).remote()])
 
-        kept, passing = Keeper.options(name="kept", lifetime="detached").remote(), Keeper.options(name="passing").remote()
+        kept = Keeper.options(name="kept", lifetime="detached").remote()
+        passing = Keeper.options(name="passing").remote()
         obsray.get([kept.ask.remote(), passing.ask.remote()])
         placement_group([{"CPU": 1}], name="kept", lifetime="detached").wait()
         placement_group([{"CPU": 1}], name="passing").wait()

@@ -327,7 +327,8 @@ class TaskRequest(Request):
                 self._node.core.local.give_back(lease)
                 self._on_done(self._node.node_id)
 
-        assert worker.slate.begin(ticket := lease.number << 32 | 1)
+        ticket = lease.number << 32 | 1
+        assert worker.slate.begin(ticket)
         self._node.later(self._seconds, finish)
 
     def _again(self, delay, node, sent_here=False):

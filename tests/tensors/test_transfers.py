@@ -167,7 +167,7 @@ def test_misuse_is_a_value_error(actors):
             misuse()
         assert not isinstance(caught.value, RayTaskError) or isinstance(caught.value.cause, ValueError)
     assert obsray.get(reader.use.remote(total, ref)) == 1
-    del ref, caught
+    ref = caught = None
 
 
 def test_groups_are_found_and_destroyed(actors):

@@ -54,17 +54,28 @@ def journal(data):
 
 
 def _store(chunks):
-    from tests.transport.storing import store
+    from obsray.aggregator.intake import Intake
+    from obsray.aggregator.ledger import Ledger
+    from obsray.aggregator.log_budget import LogBudget
+    from obsray.aggregator.model import events_of
+    from obsray.telemetry.records import Writer
 
-    store(chunks)
+    ledger = Ledger()
+    intake = Intake(ledger, Writer("own", "aggregator", "n1", 2), LogBudget(1 << 20), lambda: 1)
+    for chunk in chunks:
+        intake.take(chunk)
+    batch = intake.drain(lambda _: 1)
+    stored = len(batch.events) + len(batch.logs) + len(batch.spans) + ledger.metric_updates
+    assert stored + ledger.lost == ledger.numbered
+    assert all(event.to_dict() for event in events_of(batch.events))
 
 
 def seeds(target):
+    from obsray.telemetry import records as kinds
     from obsray.telemetry.journal import FRAME, framed
     from obsray.transport.frames import frame
     from obsray.transport.messages import cluster, control
     from obsray.transport.messages.base import NodeView, Refused
-    from tests.transport.storing import RECORDS
 
     if target == "frames":
         messages = [
@@ -73,7 +84,16 @@ def seeds(target):
             cluster.Report(NodeView("n", {}, {}), []),
         ]
         return [*map(frame, messages), b"".join(map(frame, messages)), struct.pack("<I", 0)]
-    records = [framed(record) for record in RECORDS]
+    examples = (
+        kinds.EventRecord(
+            1 << 60, "task.finished", "ab" * 16, "f", 0, trace_id="ab" * 16, attributes={"started": 5}
+        ),
+        kinds.EventRecord(1 << 60, "user.x", None, attributes={"a": [1.5, {"b": None}]}, severity="error"),
+        kinds.LogRecord(1 << 60, "é", "stdout", attributes={"a": 1}),
+        kinds.SpanRecord(1 << 60, 1, "s", "ab" * 16, "cd" * 8, events=[(1, "e", {})], links=[("ab", "cd")]),
+        kinds.MetricRecord(1 << 60, [kinds.MetricPoint("m", (("a", "b"),), 1.0, {0: 1})]),
+    )
+    records = [framed(record) for record in examples]
     return [b"".join(records), b"\xc1\xc1".join(each[FRAME.size :] for each in records)] + [
         each[FRAME.size :] for each in records
     ]

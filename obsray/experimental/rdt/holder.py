@@ -62,7 +62,9 @@ class Holder:
             "tensors": len(tensors),
             "actor": task and task.actor_id,
         }
-        recorder.record("object.created", object_id, label=task and task.label, attributes=attributes)
+        recorder.record(
+            "object.created", object_id, label=task.label if task else None, attributes=attributes
+        )
         return held, anchor
 
     def asked(self, request: TensorRequest, answer: Callable[[Message], None]) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from obsray.common import ids
 from obsray.experimental import collective
@@ -36,7 +37,7 @@ class _Route(CommunicatorMetadata):
     channel: str
 
 
-class _Rendezvous(dist.Store):
+class _Rendezvous(Store):
     """The two ends find each other through the GCS, so no further port is opened for that."""
 
     def __init__(self, channel: str) -> None:
@@ -79,7 +80,7 @@ class _Paired(TensorTransportManager):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _connect(self, store: dist.Store, rank: int, timeout: timedelta) -> Any: ...
+    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any: ...
 
     def _device(self) -> torch.device:
         return torch.device("cpu")
@@ -176,7 +177,7 @@ class Gloo(_Paired):
     def tensor_transport_backend(self) -> str:
         return "GLOO"
 
-    def _connect(self, store: dist.Store, rank: int, timeout: timedelta) -> Any:
+    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=sessions.require().node.host)]
@@ -191,7 +192,7 @@ class Nccl(_Paired):
     def _device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
 
-    def _connect(self, store: dist.Store, rank: int, timeout: timedelta) -> Any:
+    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
         if not dist.is_nccl_available():
             raise ValueError("The nccl transport needs a build of PyTorch with CUDA")
         nccl: Any = dist.ProcessGroupNCCL

@@ -133,7 +133,7 @@ def _recorded(ticket: Ticket) -> Iterator[None]:
             "obsray.bytes": ticket.size,
             "obsray.tensors": ticket.tensors,
         }
-        parent = task and context.TraceParent(task.trace_id, task.span_id, task.sampled)
+        parent = context.TraceParent(task.trace_id, task.span_id, task.sampled) if task else None
         spans.record_span("transfer tensors", began, parent=parent, attributes=attributes, error=failure)
 
 

@@ -27,7 +27,9 @@ def submission(record: Record, evidence: Evidence) -> Finding:
         waited = wording.duration(evidence.now - record.started)
         holder = evidence.record(record.attributes["actor"]) if "actor" in record.attributes else None
         cause = holder or endings.build_of(latest, "RUNNING", evidence)
-        return Finding(f"{title} has been pending for {waited}. {said}", cause and cause.reason, cause=cause)
+        return Finding(
+            f"{title} has been pending for {waited}. {said}", cause.reason if cause else None, cause=cause
+        )
     named = {"submission_id": record.attributes["submission_id"]}
     drivers = [
         job

@@ -189,6 +189,7 @@ def consult(
     answer = policy(dict(contexts) if whole_application else next(iter(contexts.values())))
     if not isinstance(answer, tuple | list) or len(answer) != 2:
         raise TypeError(f"a policy must return (decision, state), not {answer!r}")
+    counts: Any
     counts, states = answer if whole_application else (dict.fromkeys(contexts, part) for part in answer)
     for key, count in counts.items():
         if key not in contexts:

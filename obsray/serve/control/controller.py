@@ -56,7 +56,8 @@ def read_nodes() -> dict[str, Node]:
 def _load_policy(policy: Policy) -> Callable[[Any], Any]:
     sys.path.extend(path for path in policy.sys_path if path not in sys.path)
     function, kwargs = pickle.loads(policy.pickled)
-    return function(**kwargs) if inspect.isclass(function) else functools.partial(function, **kwargs)  # type: ignore[no-any-return]
+    ready: Any = function(**kwargs) if inspect.isclass(function) else functools.partial(function, **kwargs)
+    return ready  # type: ignore[no-any-return]
 
 
 class ServeController:

@@ -79,7 +79,9 @@ class Scaler:
             for key, (desired, policy_state) in self._ask(group, contexts).items():
                 autoscaler = self._autoscalers[key]
                 autoscaler.policy_state = policy_state
-                if decision := autoscaler.decide(contexts[key], desired, group.policy and group.policy.name):
+                if decision := autoscaler.decide(
+                    contexts[key], desired, group.policy.name if group.policy else None
+                ):
                     group.members[key].scale(
                         decision.replicas, "AUTOSCALED", decision.message, decision.figures
                     )

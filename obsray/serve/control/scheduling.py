@@ -44,7 +44,7 @@ def covers(have: Resources, need: Resources) -> bool:
 def _matches(value: str | None, rule: str) -> bool:
     wanted = rule.removeprefix("!")
     values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
-    return (value in map(str.strip, values)) != rule.startswith("!")
+    return (value in [each.strip() for each in values]) != rule.startswith("!")
 
 
 def _size(resources: Resources) -> tuple[float, ...]:

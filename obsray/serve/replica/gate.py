@@ -42,7 +42,7 @@ class Gate:
         loop = asyncio.get_running_loop()
         turn: asyncio.Future[bool] = loop.create_future()
         self._line.append(turn)
-        timer = loop.call_later(patience, lambda: turn.done() or turn.set_result(False))
+        timer = loop.call_later(patience, lambda: None if turn.done() else turn.set_result(False))
         try:
             return await turn
         except asyncio.CancelledError:

@@ -64,7 +64,8 @@ EVENTS = (
 
     EventSpec("worker.alive", "ALIVE", "debug", "A worker process is ready.", {"pid": "Its process."}),
     EventSpec("worker.dead", "DEAD", "debug", "A worker process ended. An error, if nobody asked it to.", {
-        "pid": "Its process.", "exit_code": "Its exit code, if it exited.", "signal": "The name of the signal that ended it.",
+        "pid": "Its process.", "exit_code": "Its exit code, if it exited.",
+        "signal": "The name of the signal that ended it.",
         "stderr": "Its last lines on standard error.", "memory": "Its resident bytes when last seen.",
         "task": "The task that it was running.", "actor": "The actor that it was.",
         "memory_used": "With OUT_OF_MEMORY, the node's use in bytes.", "memory_limit": "And its limit.",

@@ -89,7 +89,7 @@ def _join(backend: str, host: str, port: int, own_address: str, gpus: list[str],
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     timeout = timedelta(seconds=timeout_s)
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         host,
         port,
         context.world_size,

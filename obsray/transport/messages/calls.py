@@ -39,7 +39,7 @@ STREAMING = -1
 DYNAMIC = -2
 
 
-class Callee(Part, frozen=True):
+class Callee(msgspec.Struct, array_like=True, frozen=True):
     """What calls of one function or method with the same options share. It is encoded once."""
 
     label: str

@@ -13,12 +13,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
 HERE = Path(__file__).parent
 _MARK = "FIGURE "
+LAUNCHED = "BENCHMARK_LAUNCHED"
+"""The variable that tells a program when its interpreter was launched."""
 
 
 def peer_python() -> Path | None:
@@ -51,6 +54,7 @@ def run(program: Path, engine_name: str, *args: object, timeout: float = 1800) -
         sys.exit("Ray is not installed: run `make peers`, or set OBSRAY_TEST_PEER_PYTHON")
     with quiet_environment() as env:
         command = [str(python), str(program), engine_name, *map(str, args)]
+        env[LAUNCHED] = str(time.time())
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
     if done.returncode:
         sys.exit(f"{program.name} failed on {engine_name}:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
@@ -72,6 +76,11 @@ def alternate(
     }
 
 
+def is_program() -> bool:
+    """Whether this process was started by `run`."""
+    return sys.argv[1:2] in (["obsray"], ["ray"])
+
+
 def engine() -> ModuleType:
     """In a program: the package named by its first argument."""
     return importlib.import_module(sys.argv[1])
@@ -85,6 +94,10 @@ def machine_cpu_seconds() -> float:
     """CPU time used so far by the whole machine, which counts every daemon and every worker that has exited."""
     user, nice, system, _idle, _iowait, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from obsray import options as opts
 from obsray.lifecycle import ensure_session
@@ -25,6 +25,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 D = TypeVar("D")
+F_co = TypeVar("F_co", covariant=True)
 OrRef: TypeAlias = A | ObjectRef[A]
 
 LARGEST_CODE = 100 << 20
@@ -64,6 +65,11 @@ class _Code:
         return {**self.__dict__, "_pickled": None}
 
 
+class _Wraps(Protocol[F_co]):
+    @property
+    def _function(self) -> F_co: ...
+
+
 class RemoteFunction(Generic[P, R]):
     """Made by `obsray.remote`. `.remote(...)` submits a task and returns a reference to its result."""
 
@@ -93,16 +99,16 @@ class RemoteFunction(Generic[P, R]):
     @overload
     def remote(self, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R]: ...
     @overload
-    def remote(self: "RemoteFunction[[A], R]", a: OrRef[A], /) -> ObjectRef[R]: ...
+    def remote(self: _Wraps[Callable[[A], R]], a: OrRef[A], /) -> ObjectRef[R]: ...
     @overload
-    def remote(self: "RemoteFunction[[A, B], R]", a: OrRef[A], b: OrRef[B], /) -> ObjectRef[R]: ...
+    def remote(self: _Wraps[Callable[[A, B], R]], a: OrRef[A], b: OrRef[B], /) -> ObjectRef[R]: ...
     @overload
     def remote(
-        self: "RemoteFunction[[A, B, C], R]", a: OrRef[A], b: OrRef[B], c: OrRef[C], /
+        self: _Wraps[Callable[[A, B, C], R]], a: OrRef[A], b: OrRef[B], c: OrRef[C], /
     ) -> ObjectRef[R]: ...
     @overload
     def remote(
-        self: "RemoteFunction[[A, B, C, D], R]", a: OrRef[A], b: OrRef[B], c: OrRef[C], d: OrRef[D], /
+        self: _Wraps[Callable[[A, B, C, D], R]], a: OrRef[A], b: OrRef[B], c: OrRef[C], d: OrRef[D], /
     ) -> ObjectRef[R]: ...
     def remote(self, *args: Any, **kwargs: Any) -> ObjectRef[R]:
         session = sessions.active or ensure_session()

@@ -37,9 +37,9 @@ def test_damaged_bytes_break_no_reader(target, seed, offset, damage):
     fuzz.TARGETS[target](data[:offset] + damage + data[offset + len(damage) :])
 
 
-@pytest.mark.parametrize("path", sorted(fuzz.AWKWARD.glob("*")), ids=lambda path: path.name)
-def test_what_the_fuzzer_found_stays_harmless(path):
-    fuzz.TARGETS[path.name.partition("-")[0]](path.read_bytes())
+def test_awkward_inputs_stay_harmless():
+    for path in fuzz.AWKWARD.iterdir():
+        fuzz.TARGETS[path.name.partition("-")[0]](path.read_bytes())
 
 
 def converse(client, server):

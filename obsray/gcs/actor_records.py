@@ -42,6 +42,8 @@ class Life(Part):
     init_error: bytes | None = None
     since: int = 0
     last_kill: str = ""
+    lost_starts: int = 0
+    """Nodes that died while starting it. They spend no restart, though the constructor may have run."""
 
 
 class Actor:

@@ -139,6 +139,7 @@ class ActorManager:
                 self._lose(actor, failure)
             else:
                 actor.life.node_id = None
+                actor.life.lost_starts += 1
                 self._place(actor)
         for owner in sorted(owners):
             self.owner_died(owner, failure)
@@ -238,7 +239,9 @@ class ActorManager:
             self._warn(warning[0], f"actor {actor.label} {wait.message}. {advice}")
 
     def _start(self, actor: Actor, node_id: str) -> None:
-        self._effects.send(node_id, cluster.StartActor(actor.spec, actor.life.ticket, actor.life.incarnation))
+        life = actor.life
+        attempt = life.incarnation + life.lost_starts
+        self._effects.send(node_id, cluster.StartActor(actor.spec, life.ticket, life.incarnation, attempt))
 
     def _stop(self, actor: Actor, failure: Failure, graceful: bool = False) -> None:
         life = actor.life

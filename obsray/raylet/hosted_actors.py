@@ -25,7 +25,7 @@ class ActorRequest(Request):
         self.ticket = start.ticket
         self.ending: ActorEnding | None = None
         self._id = (spec.actor_id, start.ticket)
-        self._become = BecomeActor(spec, start.incarnation)
+        self._become = BecomeActor(spec, start.incarnation, start.attempt)
         self._tell_gcs = tell_gcs
         self._on_end = on_end
 

@@ -46,6 +46,7 @@ class ActorHost:
         self.spec = message.spec
         self.actor_id = self.spec.actor_id
         self.incarnation = message.incarnation
+        self._attempt = message.attempt
         self.instance: Any = None
         self._last_event: str | None = None
         self._executor = executor
@@ -117,7 +118,7 @@ class ActorHost:
         spec, executor, session = self.spec, self._executor, self._executor.session
         given = spec.arguments or Arguments(b"")
         callee = Callee(f"{spec.class_name}.__init__", "__init__", recorded=spec.recorded)
-        call = Call(spec.task_id, self.incarnation, b"", given.data, given.inputs, spec.trace, 0, 0)
+        call = Call(spec.task_id, self._attempt, b"", given.data, given.inputs, spec.trace, 0, 0)
         running = running_for(call, callee, session.raylet, self.actor_id)
         submitted = self._record(running, "task.submitted", {})
         executor.begin(running)

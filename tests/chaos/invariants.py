@@ -54,7 +54,8 @@ def of_the_history(collector, disk_was_full):
         yield f"the audit does not balance: {books}"
     if books["lost"] and not any(event.name == "telemetry.gap" for event in events):
         yield f"{books['lost']} records are lost, and no gap says so"
-    if not audit.is_clean({**books, "lost": 0} if disk_was_full else books):
+    excused = books["lost"] if disk_was_full else 0
+    if not audit.is_clean({**books, "lost": books["lost"] - excused, "written": books["written"] - excused}):
         yield f"the audit is not clean: {books}"
     received = {item.attributes["log.record.uid"] for item in collector.events()}
     folded = ("task.submitted", "task.running")

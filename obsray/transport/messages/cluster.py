@@ -86,6 +86,8 @@ class StartActor(Message):
     spec: ActorSpec
     ticket: int
     incarnation: int
+    attempt: int
+    """Of its constructor."""
 
 
 class StopActor(Message):

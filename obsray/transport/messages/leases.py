@@ -170,6 +170,7 @@ class Blocked(Message):
 class BecomeActor(Message):
     spec: ActorSpec
     incarnation: int
+    attempt: int
 
 
 class ActorReady(Message):

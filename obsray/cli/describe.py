@@ -56,7 +56,7 @@ def _cause(reason: str | None, message: str | None) -> str:
 def _detail(subject: Event | Record, name: str) -> str:
     cause = _cause(subject.reason, subject.message)
     facts = "" if cause and subject.entity != "user" else _facts(name, subject.entity, subject.attributes)
-    marks = [f"attempt {subject.attempt}"] if subject.attempt else []
+    marks = [f"retry {subject.attempt}"] if subject.attempt else []
     marks += ["will retry"] if subject.attributes.get("will_retry") is True else []
     marks += ["inferred"] if subject.inferred else []
     return " ".join(filter(None, [cause, facts, f"({', '.join(marks)})" if marks else ""]))

@@ -88,7 +88,9 @@ def main(folder):
             run("nsenter --net=/run/netns/cut nft", CUT.format(hook, f"{way} eth0 drop"))
 
     def kill():
-        for process in sorted(info_of(folder / "killed").processes, key=lambda each: each.role != "supervisor"):
+        for process in sorted(
+            info_of(folder / "killed").processes, key=lambda each: each.role != "supervisor"
+        ):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
 

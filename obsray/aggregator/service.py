@@ -25,7 +25,8 @@ from obsray.aggregator.store.snapshot import Snapshot
 from obsray.common.daemon import DaemonConfig
 from obsray.telemetry.records import Record, Writer
 
-_SHORT_PAUSE, _LONG_PAUSE = 0.1, 0.25
+_SHORT_PAUSE, _LONG_PAUSE, _IDLE_PAUSE = 0.1, 0.25, 0.5
+_IDLE_AFTER = 10.0
 _TRICKLE = 100
 """A commit costs milliseconds whatever its size, so only a trickle of events gets the short pause."""
 _TICK = 1.0
@@ -81,7 +82,7 @@ class Service:
         self._thread = threading.current_thread()
         self._stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
-        self._ticked_at = 0.0
+        self._ticked_at, self._active_at = 0.0, time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._selector.register(self._wake, selectors.EVENT_READ, lambda: os.eventfd_read(self._wake))
@@ -238,11 +239,11 @@ class Service:
             return _RETRY
         if any(reader.behind for reader in self._readers.values()):
             return 0
-        return (
-            _SHORT_PAUSE
-            if 0 < self.snapshot().last("events") - before.last("events") < _TRICKLE
-            else _LONG_PAUSE
-        )
+        if added := self.snapshot().last("events") - before.last("events"):
+            self._active_at = now
+            return _SHORT_PAUSE if added < _TRICKLE else _LONG_PAUSE
+        waited_on = self._held or self._waiters
+        return _IDLE_PAUSE if now - self._active_at > _IDLE_AFTER and not waited_on else _LONG_PAUSE
 
     def _ingest(self, now: float, ticks: bool) -> None:
         pipeline = self._pipeline

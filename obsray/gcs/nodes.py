@@ -45,7 +45,8 @@ class NodeTable:
             return False
         joining = node_id not in self.views.live
         now = self._heard[node_id] = self._effects.now()
-        if not report.idle or node_id not in self._busy_at:
+        last = self._reports.get(node_id)
+        if last is None or not (last.idle and report.idle):
             self._busy_at[node_id] = now
         self._reports[node_id] = report
         changed = self.views.update(replace(view, state="ALIVE"))

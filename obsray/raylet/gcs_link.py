@@ -1,6 +1,7 @@
 """The raylet's session with the GCS, opened again whenever it ends."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,11 @@ from obsray.transport.stream import Outgoing
 _RETRY_SECONDS = 0.1
 
 
+def _wait_without_polling() -> None:
+    """gRPC wakes a waiting thread ten times a second, so that signals get through. Ours handles none."""
+    vars(sys.modules.get("grpc._common", grpc))["MAXIMUM_WAIT_TIMEOUT"] = 10.0
+
+
 class GcsLink:
     def __init__(
         self, loop: Loop, on_open: Callable[[], None], on_message: Callable[[Message], None]
@@ -27,6 +33,7 @@ class GcsLink:
         self._outgoing: Outgoing | None = None
 
     def start(self, address: str, token: str) -> None:
+        _wait_without_polling()
         threading.Thread(target=self._run, args=(address, token), name="gcs-link", daemon=True).start()
 
     def send(self, message: Message) -> None:

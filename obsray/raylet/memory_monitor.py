@@ -42,6 +42,10 @@ class MemoryMonitor:
         self._threshold = settings.MEMORY_THRESHOLD.get()
         self._unsampled: list[WorkerProcess] = []
 
+    def check_if_working(self) -> None:
+        if any(worker.lease for worker in self._pool.workers.values()):
+            self.check()
+
     def check(self) -> None:
         self._sample_some()
         self.used, limit = self._memory.used(), self._memory.limit

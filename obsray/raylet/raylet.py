@@ -35,6 +35,7 @@ _HEARTBEAT_SECONDS = 1.0
 _REPORT_SECONDS = 0.05
 _RETRY_SECONDS = 0.1
 _MEMORY_SECONDS = 0.25
+"""Between looks at memory while a worker is leased. Otherwise each heartbeat looks."""
 _PING_AFTER_SECONDS = 5.0
 
 
@@ -85,6 +86,7 @@ class Raylet:
         self.core = RayletCore(view, config.gpu_ids, self.pool, self, random.Random())
         self._peers = Peers(self.node_id, endpoint, self.core.nodes)
         self.objects = StoreService(loop, arena, config.store_size, self._peers)
+        self._reported = b""
         self._monitor = MemoryMonitor(self.memory, self.pool)
         self._gauges = Gauges(self.core, self.pool, self.objects.store)
 
@@ -95,7 +97,7 @@ class Raylet:
     def run(self) -> None:
         self._link.start(self._config.head.address, self.token)
         self._loop.every(_HEARTBEAT_SECONDS, self._heartbeat)
-        self._loop.every(_MEMORY_SECONDS, self._monitor.check)
+        self._loop.every(_MEMORY_SECONDS, self._monitor.check_if_working)
         self._loop.run()
         self._launcher.close()
 
@@ -108,7 +110,7 @@ class Raylet:
     def schedule_soon(self) -> None:
         self._once(0, self._schedule)
 
-    def report(self, opening: bool = False) -> None:
+    def report(self, opening: bool = False, only_news: bool = False) -> None:
         self.core.refresh_view()
         remaining = self.remaining(idle_too=False)
         starting = any(not worker.address for worker in self.pool.workers.values())
@@ -125,7 +127,9 @@ class Raylet:
             report.holdings = self.core.holdings(
                 sorted({worker.job.job_id for worker in self.pool.workers.values()})
             )
-        self._link.send(report)
+        before, self._reported = self._reported, messages.encode(report)
+        if not (only_news and self._reported == before):
+            self._link.send(report)
 
     def show(self, job: JobConfig, output: leases.Output) -> None:
         if not job.log_to_driver:
@@ -244,7 +248,9 @@ class Raylet:
         self._once(_RETRY_SECONDS, self._depart_soon)
 
     def _heartbeat(self) -> None:
-        self.report()
+        # The head is never declared dead, so without news it need not wake the GCS.
+        self.report(only_news=self.core.view.head)
+        self._monitor.check()
         self.pool.trim()
         self.objects.trim()
         self._gauges.update(self._monitor.used, self.memory.limit)

@@ -1,6 +1,5 @@
 """`get`, `put`, `wait`, `cancel`, `kill` and `get_actor`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
@@ -12,6 +11,7 @@ from obsray.transport.messages.base import Failure
 from obsray.transport.messages.calls import Cancel
 from obsray.transport.messages.control import KillActor
 from obsray.worker import session as sessions
+from obsray.worker import waitables
 from obsray.worker.generators import ObjectRefGenerator
 from obsray.worker.refs import ObjectRef
 
@@ -98,42 +98,21 @@ def wait(
     A generator is ready when its next item is, or it has ended. Values are copied to this node by `get`,
     so `fetch_local` changes nothing.
     """
-    if not isinstance(ray_waitables, list):
-        raise TypeError(
-            f"wait takes a list of ObjectRefs or generators, not a {type(ray_waitables).__name__}"
-        )
-    kinds = set(map(type, ray_waitables))
-    if strangers := kinds - {ObjectRef, ObjectRefGenerator}:
-        raise TypeError(
-            f"wait takes ObjectRefs or generators, and the list holds a {strangers.pop().__name__}"
-        )
+    refs = waitables.references_of(ray_waitables)
     _check_timeout(timeout)
-    if not ray_waitables:
+    if not refs:
         return [], []
-    if len(set(ray_waitables)) != len(ray_waitables):
-        raise ValueError("wait takes a list of unique references, and this one has a repeat")
-    if not 0 < num_returns <= len(ray_waitables):
+    if not 0 < num_returns <= len(refs):
         raise ValueError(
-            f"num_returns must be from 1 to the length of the list ({len(ray_waitables)}), not {num_returns}"
+            f"num_returns must be from 1 to the length of the list ({len(refs)}), not {num_returns}"
         )
-    refs: list[Any] = ray_waitables
-    if ObjectRefGenerator in kinds:
-        refs = [
-            each._stream.news() if isinstance(each, ObjectRefGenerator) else each for each in ray_waitables
-        ]
     refs[0]._session.check_alive(refs[0])
-    ready = _first_ready(refs, num_returns)
+    ready = waitables.first_ready(refs, num_returns)
     if len(ready) < num_returns:
         _session_of(refs).objects.wait(refs, num_returns, timeout)
-        ready = _first_ready(refs, num_returns)
-    rest: list[Waitable] = []
-    for before, after in itertools.pairwise([-1, *ready, len(refs)]):
-        rest += ray_waitables[before + 1 : after]
+        ready = waitables.first_ready(refs, num_returns)
+    rest = waitables.without(ray_waitables, ready, only_references=id(refs) == id(ray_waitables))
     return [ray_waitables[index] for index in ready], rest
-
-
-def _first_ready(refs: list[ObjectRef[Any]], count: int) -> list[int]:
-    return list(itertools.islice((index for index, ref in enumerate(refs) if ref._value is not None), count))
 
 
 def cancel(

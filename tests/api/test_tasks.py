@@ -271,6 +271,21 @@ def test_wait(tmp_path):
     assert obsray.wait([slow, quick]) == ([slow], [quick])
 
 
+def test_what_wait_leaves_of_a_long_list_is_checked_again_once_changed():
+    refs = [obsray.put(number) for number in range(300)]
+    ready, rest = obsray.wait(refs, num_returns=3)
+    assert (ready, rest) == (refs[:3], refs[3:])
+    assert obsray.wait(rest) == ([refs[3]], refs[4:])
+    assert type(obsray.get(echo.remote(rest))) is list
+    rest.append(rest[0])
+    with pytest.raises(ValueError, match="has a repeat"):
+        obsray.wait(rest)
+    _, rest = obsray.wait(refs)
+    rest[-1] = "text"
+    with pytest.raises(TypeError, match="holds a str"):
+        obsray.wait(rest)
+
+
 def test_get_raises_without_waiting_for_the_others(tmp_path):
     gate = Gate(tmp_path)
     with pytest.raises(ZeroDivisionError):

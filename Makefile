@@ -21,6 +21,7 @@ generated: $(VENV)/.test
 	$(VENV)/bin/python protos/generate.py
 	$(VENV)/bin/python -m grafana.build
 	$(VENV)/bin/python docs/generate_reference.py
+	$(VENV)/bin/python docs/chart.py
 
 # Ray and Dask, in an environment of their own, for the benchmarks and the bridge's tests.
 peers: $(PEERS)/.ready

@@ -1,6 +1,7 @@
 """The `python` blocks of each page run as one script. A fragment that cannot run alone is marked `py`."""
 
 import re
+import runpy
 
 import pytest
 
@@ -28,3 +29,8 @@ def test_links_lead_somewhere(page):
     text = re.sub(r"^```.*?^```$|`[^`\n]*`", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
     targets = [target for target in re.findall(r"\]\(([^)#]+)[^)]*\)", text) if "://" not in target]
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_speed_chart_shows_the_current_figures():
+    chart = runpy.run_path(str(ROOT / "docs/chart.py"))
+    assert chart["TARGET"].read_text() == chart["render"](), "run: python docs/chart.py"

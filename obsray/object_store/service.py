@@ -45,6 +45,9 @@ class StoreService:
                 self.store.when_sealed(request.object_id, lambda: self._transfers.serve(request, answer))
             case objects.TakeOver():
                 self._fetch(request.object_id, request.source, lambda: self._keep(request.object_id, answer))
+            case objects.DropCopies():
+                self.tell(client, request)
+                answer(Done())
             case _:
                 answer(Refused(f"the raylet does not take {type(request).__name__}"))
 
@@ -139,7 +142,14 @@ class StoreService:
                 onward[node_id].append(object_id)
         for node_id, object_ids in onward.items():
             if (link := self._peers.link(node_id)) is not None:
-                link.send(objects.DropCopies(object_ids))
+                drop = objects.DropCopies(object_ids)
+                link.ask(drop, functools.partial(self._tell_all_unless_answered, drop, node_id))
+
+    def _tell_all_unless_answered(self, drop: objects.DropCopies, asked: str, answer: Message | None) -> None:
+        """A node that died before its death was known has passed nothing on."""
+        for node_id in self._peers.others() if answer is None else ():
+            if node_id != asked and (link := self._peers.link(node_id)) is not None:
+                link.send(drop)
 
     def _record(self, name: str, copy: Copy, fields: dict[str, Any]) -> None:
         attributes: dict[str, Any] = {"size": copy.size}

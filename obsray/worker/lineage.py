@@ -1,7 +1,8 @@
 """Making a lost object again, by running its task again.
 
 A stored result holds the task that made it. A finished task does not hold its arguments, which would keep
-every value of a pipeline in the store; it holds what is needed to make them again.
+every value of a pipeline in the store; it holds what is needed to make them again. Arguments that
+were passed by value have no task to make them, so it holds those, unless they are very large.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 Ref = ObjectRef[Any]
 _TASK_BYTES = 1000
+_LARGEST_BY_VALUE = 16 << 20
 
 
 class _Ancestor(NamedTuple):
@@ -33,6 +35,7 @@ class Ancestry(NamedTuple):
     inputs: list[tuple[int | str | None, _Ancestor]]
     held: list[_Ancestor]
     charge: Finalizer
+    by_value: list[Ref]
 
 
 def _ancestor(ref: Ref) -> _Ancestor:
@@ -52,15 +55,22 @@ class Lineage:
         """The task has finished, and may have stored results."""
         if task.retries_left != 0 and task.ancestry is None:
             inputs = [(position, _ancestor(ref)) for position, ref in task.inputs or ()]
+            by_value = {
+                ref: ref._value.size
+                for position, ref in task.inputs or ()
+                if position is None and ref._value is not None and ref._value.size <= _LARGEST_BY_VALUE
+            }
             size = (
                 _TASK_BYTES
+                + sum(by_value.values())
                 + len(task.data)
                 + sum(len(each.inline.data or b"") for _, each in inputs if each.inline)
             )
             if size <= self._room:
                 self._room -= size
                 held = [_ancestor(ref) for ref in task.held or ()]
-                task.ancestry = Ancestry(inputs, held, Finalizer(self._session, self._refund, size))
+                charge = Finalizer(self._session, self._refund, size)
+                task.ancestry = Ancestry(inputs, held, charge, list(by_value))
         lost = task.lost or ()
         task.returns, task.lost, task.inputs, task.held, task.anchor, task.stream = (
             [],
@@ -83,7 +93,7 @@ class Lineage:
         wanted = [ref]
         restarted: list[Task] = []
         while wanted:
-            if (task := self._claim(wanted.pop(), cause, recorded=not restarted)) is not None:
+            if (task := self._claim(wanted.pop(), cause, freed=bool(restarted))) is not None:
                 assert task.ancestry is not None
                 task.inputs = [(at, self._revive(each, wanted)) for at, each in task.ancestry.inputs] or None
                 task.held = [self._revive(each, wanted) for each in task.ancestry.held]
@@ -94,13 +104,15 @@ class Lineage:
     def rebuilt(self, ref: Ref) -> None:
         recorder.record("object.reconstructed", ref._id, attributes={"task": ids.maker_of(ref._id)})
 
-    def _claim(self, ref: Ref, cause: Failure, recorded: bool) -> Task | None:
+    def _claim(self, ref: Ref, cause: Failure, freed: bool) -> Task | None:
         """Put `ref` on its task's list. Returns the task if that must now be started again."""
         task = ref._maker
         obstacle = _obstacle(task)
         message = cause.message if obstacle is None else f"{cause.message}, and {obstacle}"
+        if freed and obstacle is not None:
+            message = f"it was freed before a result made from it was lost ({cause.message}), and {obstacle}"
         event_id = cause.caused_by
-        if recorded or obstacle is not None:
+        if not freed or obstacle is not None:
             event_id = recorder.record(
                 "object.lost", ref._id, reason=cause.reason, message=message, caused_by=cause.caused_by,
                 attributes={"task": ids.maker_of(ref._id), "will_rebuild": obstacle is None},
@@ -138,7 +150,7 @@ class Lineage:
 
 def _obstacle(task: Task | None) -> str | None:
     if task is None:
-        return "it came from `put`, so there is no task to run again"
+        return "it came from `put` or was a very large argument, so there is no task to run again"
     if not task.done:
         return None
     if task.cancelled:

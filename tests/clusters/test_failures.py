@@ -11,6 +11,8 @@ from obsray import exceptions
 from obsray.cluster_utils import Cluster
 from obsray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from obsray.node import launch
+from obsray.transport.gcs_client import GcsClient
+from obsray.transport.messages.control import ClusterState, GetClusterState
 from obsray.util import placement_group, placement_group_table, remove_placement_group
 from tests.support.clusters import drain, here, life_of, on
 from tests.support.programs import cli_json, run_cli
@@ -73,9 +75,11 @@ def test_lost_objects_are_rebuilt_or_say_why_not(shared, node, tmp_path):
     chain = grow.remote(grow.remote(grow.remote()))
     borrowed, items = grow.remote(), list(stream.remote())
     unrepeatable, from_put = grow.options(max_retries=0).remote(), grow.remote(obsray.put(np.ones(100_000)))
-    obsray.wait([chain, borrowed, unrepeatable, from_put], num_returns=4)
+    by_value = grow.remote(np.ones(100_000))
+    obsray.wait([chain, borrowed, unrepeatable, from_put, by_value], num_returns=5)
     shared.remove_node(node, allow_graceful=False)
     assert obsray.get(chain)[0] == 3
+    assert obsray.get(by_value)[0] == 2
     assert [int(each[0]) for each in obsray.get(items[1:])] == [1, 2]
     assert obsray.get(obsray.remote(lambda refs: obsray.get(refs[0])[0]).remote([borrowed])) == 1
     with pytest.raises(exceptions.ObjectReconstructionFailedError, match="may not be retried"):
@@ -84,6 +88,27 @@ def test_lost_objects_are_rebuilt_or_say_why_not(shared, node, tmp_path):
         obsray.get(from_put)
     story = [event.name for event in events("object.*") if event.entity_id == chain.hex()]
     assert {"object.lost", "object.reconstructed"} <= set(story)
+
+
+def test_a_copy_is_freed_though_its_maker_died_with_the_news(shared, node):
+    reader, head = shared.add_node(num_cpus=1), shared.head_node
+    made = obsray.remote(scheduling_strategy=on(node))(lambda: np.ones(100_000)).remote()
+    assert obsray.get(obsray.remote(scheduling_strategy=on(reader))(lambda x: len(x)).remote(made)) == 100_000
+    os.kill(node.pid_of("raylet"), signal.SIGSTOP)
+    marker = obsray.put(np.ones(100_000))
+    marker_id = marker.hex()
+    del made, marker
+    wait_until(lambda: any(event.entity_id == marker_id for event in events("object.freed")))
+    shared.remove_node(node, allow_graceful=False)
+    assert life_of(node)[-1].name == "node.dead"
+
+    def reader_holds_nothing():
+        statuses = gcs.call(GetClusterState(), ClusterState).nodes
+        return next(each for each in statuses if each.view.node_id == reader.node_id).idle_seconds > 2
+
+    with GcsClient(head.address, head.folder.token(), 60) as gcs:
+        wait_until(reader_holds_nothing)
+    shared.remove_node(reader)
 
 
 def test_a_group_is_placed_again_after_losing_a_node(shared, node):

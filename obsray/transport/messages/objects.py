@@ -48,7 +48,7 @@ class FreeObjects(Message):
 
 
 class DropCopies(Message):
-    """Between raylets: these objects were freed."""
+    """Between raylets: these objects were freed. If asked, answered with `Done` once passed on."""
 
     object_ids: list[str]
 

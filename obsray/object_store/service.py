@@ -8,6 +8,7 @@ from typing import Any
 
 from obsray.common import ids
 from obsray.object_store.arena import Arena
+from obsray.object_store.orphans import SWEEP_SECONDS, Orphans
 from obsray.object_store.store import Copy, ObjectStore
 from obsray.object_store.transfer import Peers, Transfers
 from obsray.telemetry import metrics, recorder
@@ -27,6 +28,8 @@ _HANDOVERS_AT_ONCE = 8
 class StoreService:
     def __init__(self, loop: Loop, arena: Arena, capacity: int, peers: Peers) -> None:
         self.store = ObjectStore(capacity, arena, self._record)
+        self.orphans = Orphans(self.store, peers)
+        loop.every(SWEEP_SECONDS, self.orphans.sweep)
         self._arena = arena
         self._peers = peers
         self._transfers = Transfers(loop, self.store, arena.fd, peers)
@@ -45,6 +48,8 @@ class StoreService:
                 self.store.when_sealed(request.object_id, lambda: self._transfers.serve(request, answer))
             case objects.TakeOver():
                 self._fetch(request.object_id, request.source, lambda: self._keep(request.object_id, answer))
+            case objects.Owners():
+                answer(self.orphans.gone_among(request.worker_ids))
             case objects.DropCopies():
                 self.tell(client, request)
                 answer(Done())

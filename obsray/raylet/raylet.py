@@ -142,6 +142,7 @@ class Raylet:
             driver.show(output)
 
     def process_gone(self, worker_id: str, failure: Failure) -> None:
+        self.objects.orphans.process_gone(worker_id)
         self.objects.store.owner_gone(
             worker_id=worker_id, reason="JOB_ENDED" if failure.reason == "JOB_ENDED" else "OWNER_DIED"
         )

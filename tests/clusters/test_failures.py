@@ -111,6 +111,26 @@ def test_a_copy_is_freed_though_its_maker_died_with_the_news(shared, node):
     shared.remove_node(reader)
 
 
+def test_a_dead_owners_objects_are_freed_without_word_from_the_gcs(shared, node):
+    make = obsray.remote(scheduling_strategy=on(shared.head_node))(lambda: np.ones(100_000))
+
+    def own_one():
+        ref = make.remote()
+        obsray.wait([ref])
+        return os.getpid(), [ref]
+
+    owner = Resident.options(scheduling_strategy=on(node)).remote()
+    pid, (ref,) = obsray.get(owner.call.remote(own_one))
+    gcs = shared.head_node.pid_of("gcs")
+    os.kill(gcs, signal.SIGSTOP)
+    try:
+        os.kill(pid, signal.SIGKILL)
+        (freed,) = wait_until(lambda: [e for e in events("object.freed") if e.entity_id == ref.hex()])
+    finally:
+        os.kill(gcs, signal.SIGCONT)
+    assert freed.reason == "OWNER_DIED"
+
+
 def test_a_group_is_placed_again_after_losing_a_node(shared, node):
     group = placement_group([{"CPU": 1}, {"far": 1}])
     assert group.wait(60)

@@ -53,6 +53,12 @@ class DropCopies(Message):
     object_ids: list[str]
 
 
+class Owners(Message):
+    """Between raylets: which of these processes of yours have ended? Answered with those."""
+
+    worker_ids: list[str]
+
+
 class ReadChunk(Message):
     """Between raylets. Answered with `Chunk`, or `Refused` if this node has no copy."""
 

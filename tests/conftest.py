@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import uuid
 
@@ -49,6 +50,8 @@ def _clean_environment():
         for name in list(os.environ):
             if name.startswith(("OBSRAY_", "OTEL_")) and not name.startswith("OBSRAY_TEST_"):
                 patch.delenv(name)
+        # A shell's background job ignores SIGINT, and so would every program that a test interrupts.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
 

@@ -68,8 +68,16 @@ def run_script(source, folder, *args, env=None, check=True, timeout=120, **optio
     return _run(command, env, check, timeout, **options)
 
 
+class Program(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        """A test that fails does not wait for it."""
+        if kind is not None:
+            self.kill()
+        return super().__exit__(kind, *rest)
+
+
 def start_script(source, folder, *args, env=None, **options):
     """A running script, whose standard output is a pipe of text."""
     command = [sys.executable, "-u", str(write_script(source, folder)), *map(str, args)]
     environment = {**os.environ, **(env or {})}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
+    return Program(command, env=environment, stdout=subprocess.PIPE, text=True, **options)

@@ -1,5 +1,6 @@
 """Metrics of a real cluster, while its workers, nodes and aggregator die."""
 
+import collections
 import contextlib
 import os
 import signal
@@ -60,8 +61,12 @@ def test_single_use_workers_add_up_in_one_series(stack):
     assert len(set(pids)) == 200
     assert [sample.value for sample in after.series("visits_total")] == [200]
     assert after.total("obsray_task_attempts_total", label="visit", state="FINISHED") == 200
-    # A few series can appear for the first time, such as a state of workers; none for each worker.
-    assert after.total("obsray_metric_series") < before.total("obsray_metric_series") + 20
+    # Any metric can gain a few series, such as a state seen for the first time; none gains one for each worker.
+    had, has = (
+        collections.Counter(sample.name for sample in scrape.samples if "le" not in sample.labels)
+        for scrape in (before, after)
+    )
+    assert {name: count for name, count in (has - had).items() if count >= 20} == {}
 
 
 def test_what_a_call_recorded_survives_a_kill_right_after_it(stack):

@@ -28,7 +28,7 @@ def test_full_batches_leave_at_once_and_each_instance_has_its_own():
 
 
 def test_a_short_batch_leaves_after_the_wait_and_limits_can_be_changed():
-    @serve.batch(max_batch_size=4)
+    @serve.batch(max_batch_size=4, batch_wait_timeout_s=1)
     async def sizes(items):
         return [len(items)] * len(items)
 

@@ -11,8 +11,8 @@ require_module("torch")
 
 class Base:
     def make(self, function, *args):
-        self.last = function(*args)
-        return self.last
+        value = self.last = function(*args)
+        return value
 
     def use(self, function, *args, **kwargs):
         return function(*args, **kwargs)

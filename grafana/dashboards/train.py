@@ -8,7 +8,9 @@ CHOSEN = 'run=~"$run"'
 def _per_step(part: str) -> dict[str, str]:
     seconds = f'rate(obsray_train_step_seconds_total{{{CHOSEN}, part=~"{part}"}}[$__rate_interval])'
     reports = f"sum by (run) (rate(obsray_train_reports_total{{{CHOSEN}}}[$__rate_interval]))"
-    return {"{{run}} rank {{rank}}": f"sum by (run, rank) ({seconds}) / on (run) group_left () ({reports} > 0)"}
+    return {
+        "{{run}} rank {{rank}}": f"sum by (run, rank) ({seconds}) / on (run) group_left () ({reports} > 0)"
+    }
 
 
 _NOW = Row("Now", [

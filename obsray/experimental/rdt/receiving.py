@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import pickle
+import sys
 import threading
 import time
 import weakref
@@ -100,6 +101,18 @@ def load(ticket: Ticket, metadata: bytes, rest: bytes) -> Any:
         return serialization.loads(rest)
     finally:
         _loading.reset(token)
+        _forget_sparse(tensors)
+
+
+def _forget_sparse(tensors: list[Any]) -> None:
+    """PyTorch lists every sparse tensor that it unpickles, until the next `torch.load`. That would hold our memory."""
+    if listed := getattr(sys.modules.get("torch._utils"), "_sparse_tensors_to_validate", None):
+        ours = {each.untyped_storage().data_ptr() for each in tensors if hasattr(each, "untyped_storage")}
+        listed[:] = [each for each in listed if _values_of(each).untyped_storage().data_ptr() not in ours]
+
+
+def _values_of(sparse: Any) -> Any:
+    return sparse._values() if sparse.is_sparse else sparse.values()
 
 
 def _delivered(ticket: Ticket, tensors: list[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from obsray.common import settings
 
 _ROOT = Path("/sys/fs/cgroup")
+_M_ARENA_MAX = -8
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
@@ -87,6 +88,17 @@ def resident_bytes(pid: int) -> int:
     """Less what it shares, such as the object store."""
     pages = _text(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE") if pages else 0
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap of its own, and what one has freed is then of no use to the others."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def give_back_freed_memory() -> None:
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_ticks() -> tuple[int, int]:

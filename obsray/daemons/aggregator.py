@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from obsray.aggregator import imports
 from obsray.aggregator.store.lock import StoreLock
-from obsray.common import daemon, ids
+from obsray.common import daemon, ids, system
 from obsray.common.daemon import DaemonConfig
 from obsray.telemetry import recorder
 from obsray.telemetry.records import Writer
@@ -34,11 +34,13 @@ _COMPONENTS = {
 _HEAD_START = 0.25
 """Seconds that the cluster's first tasks get the cores to themselves. Their events wait in journals."""
 _PRUNE_EVERY = 3600.0
+_TRIM_EVERY = 10.0
 _ORPHAN_GRACE = 1.0
 """When the supervisor is killed, the node's other processes get this long to write their last records."""
 
 
 def _prepare_process() -> None:
+    system.share_one_heap()
     imports.load_arrow_alone()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
@@ -108,6 +110,12 @@ def _keep_pruning(config: DaemonConfig, first_pass: threading.Event) -> None:
         time.sleep(_PRUNE_EVERY)
 
 
+def _keep_trimming() -> None:
+    while True:
+        time.sleep(_TRIM_EVERY)
+        system.give_back_freed_memory()
+
+
 def run(config: DaemonConfig) -> list[str]:
     """Returns notes for the user."""
     parent = os.getppid()
@@ -135,6 +143,7 @@ def run(config: DaemonConfig) -> list[str]:
         _offer_http(service, config.http_fd)
     pruned = threading.Event()
     _in_background("prune", lambda: _keep_pruning(config, pruned))
+    _in_background("trim", _keep_trimming)
     daemon.on_stop(service.stop)
     service.run(abandoned=lambda: os.getppid() != parent)
     if os.getppid() != parent:

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from obsray import serve
-from tests.support.programs import ROOT, cli_json, require_module, run_cli
+from tests.support.programs import ROOT, Program, cli_json, require_module, run_cli
 
 APP = """
 import os
@@ -58,7 +58,7 @@ def get(url):
 
 def test_run_serves_an_import_path_until_interrupted(project):
     command = [sys.executable, "-m", "obsray", "serve", "run", "greeter:make", "name=Bo", "--port", "0"]
-    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, text=True) as process:
+    with Program(command, cwd=project, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert get(process.stdout.readline().split()[-1]).text.startswith("hello Bo")
         finally:

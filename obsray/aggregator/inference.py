@@ -67,7 +67,7 @@ class OpenEntities:
 
     def _remember(self, entity_id: str, ending: Event, now: float) -> None:
         ended = self._ended[ending.entity]
-        ended[entity_id] = ending
+        ended[entity_id] = merge.outline(ending)
         if ending.entity == "node":
             self.dead_nodes.setdefault(entity_id, now)
         elif len(ended) > _REMEMBERED_ENDINGS:

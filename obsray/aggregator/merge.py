@@ -5,6 +5,7 @@ break ties between events that are equal in every other way.
 """
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -75,6 +76,17 @@ def in_life_order(events: Iterable[Event]) -> list[Event]:
 
     ordered = sorted(unique, key=place)
     return [event for event in ordered[:-1] if event.name not in final] + ordered[-1:]
+
+
+def outline(event: Event) -> Event:
+    """Enough to order it among its entity's other events and to cite it, in far less memory."""
+    version = _version(event)
+    return Event(
+        event.cursor, event.id, event.time, sys.intern(event.name), sys.intern(event.severity),
+        sys.intern(event.source), event.inferred, sys.intern(event.entity), event.entity_id,
+        state=event.state and sys.intern(event.state), reason=event.reason and sys.intern(event.reason),
+        message=event.message, attributes={} if version is None else {"version": version},
+    )  # fmt: skip
 
 
 def _is_warning(event: Event) -> bool:

@@ -17,6 +17,7 @@ from obsray.transport import rpc
 _CALL_SECONDS = 30.0
 _RETRY = 0.25
 _THOROUGH_EVERY = 1.0
+_SIGN_OFF_SECONDS = 1.0
 _LAST_SECONDS = 10.0
 """After being told to stop, how long the relay goes on without a receipt."""
 
@@ -68,10 +69,18 @@ class Relay:
             if not self._deliver(shipment, lambda: time.monotonic() > self._deadline or is_read_directly()):
                 return is_read_directly()
             if shipment.last:
+                self._sign_off(shipment)
                 return True
             self._thorough_at = 0
             shipment = self._pack()
             shipment.last, shipment.more = self._reader.reached(mark), True
+
+    def _sign_off(self, last: events_pb2.Shipment) -> None:
+        """Say that the shipped files are gone, so that the aggregator can stop guarding against repeats."""
+        del last.chunks[:]
+        last.present[:] = self._reader.writers()
+        with contextlib.suppress(grpc.RpcError):
+            self._ship(last, _SIGN_OFF_SECONDS, self._metadata)
 
     def _pack(self) -> events_pb2.Shipment:
         if self._target is None and self._known_round != self._shipped_round:

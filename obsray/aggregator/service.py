@@ -303,7 +303,14 @@ class Service:
 
     def _adopt_dead_nodes(self) -> None:
         """A node that ran on this machine leaves its journals here, even if its relay was killed with it."""
-        for node_id in self._pipeline.entities.dead_nodes.keys() - self._readers.keys():
+        dead = self._pipeline.entities.dead_nodes
+        left = (
+            {node_id for node_id in liveness.journal_nodes(self.folder) if node_id in dead} if dead else set()
+        )
+        for node_id in self._readers.keys() - left - {self.config.node_id}:
+            if node_id in dead and not self._readers[node_id].writers():
+                del self._readers[node_id]
+        for node_id in left - self._readers.keys():
             reader = self._readers[node_id] = JournalReader(self.folder.journals(node_id))
             for waiter in self._waiters:
                 waiter.marks.append((reader, reader.mark()))
@@ -313,8 +320,8 @@ class Service:
             return shipment.receipt.set_exception(self._failure)
         for chunk in shipment.chunks:
             self._pipeline.intake.take(chunk)
-        if shipment.node_id not in self._readers:
-            self._pipeline.ledger.forget(shipment.node_id, shipment.present)
+        read_here = reader.writers() if (reader := self._readers.get(shipment.node_id)) else ()
+        self._pipeline.ledger.forget(shipment.node_id, shipment.present.union(read_here))
 
         def committed(error: OSError | None) -> None:
             if error is not None:

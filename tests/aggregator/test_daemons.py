@@ -101,6 +101,27 @@ def test_a_node_that_was_declared_dead_still_has_its_events_taken(paper, tmp_pat
     assert paper.history().lookup(worker.node_id)[0].state == "DEAD"
 
 
+@pytest.mark.parametrize("declared_dead_first", [False, True])
+def test_a_node_that_has_shipped_everything_and_left_takes_no_room_in_the_manifest(
+    paper, tmp_path, declared_dead_first
+):
+    worker, folder = far_node(paper, tmp_path)
+    task = worker.task(worker)
+    paper.start_daemon()
+    relay = paper.start_daemon("relay", worker.node_id, folder)
+    assert worker.id in paper.history().snapshot.manifest.ledger.accounts
+    if declared_dead_first:
+        paper.gcs.event("node.dead", worker.node_id, node_id=worker.node_id, reason="DRAINED")
+        assert paper.history().lookup(worker.node_id)[0].state == "DEAD"
+    worker.die()
+    relay.terminate()
+    assert relay.wait(60) == 0
+    later = paper.task()
+    history = paper.history()
+    assert worker.id not in history.snapshot.manifest.ledger.accounts
+    assert finished(history) == [task, later]
+
+
 def test_journals_that_could_not_be_shipped_are_kept_and_can_be_added_by_hand(paper, tmp_path, monkeypatch):
     monkeypatch.setattr("obsray.aggregator.relay._LAST_SECONDS", 0.3)
     worker, folder = far_node(paper, tmp_path)

@@ -4,6 +4,7 @@ import shutil
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from obsray.aggregator import pruning, recovery
@@ -94,6 +95,32 @@ def test_a_reader_follows_an_open_segment_through_repacking_and_into_parquet(hom
     assert sum(not segment.is_open for segment in snapshot.segments("events")) >= 1
     assert len(files.names("open")) <= 1
     paper.crash()
+
+
+def test_an_open_segment_does_not_pile_up_on_the_writers_heap(home, monkeypatch):
+    monkeypatch.setattr(writer, "_MOST_BATCHES", 16)
+    paper, before = Paper(home), pa.total_allocated_bytes()
+    ingest, held = Ingest(paper), []
+    for _ in range(100):
+        for _ in range(100):
+            paper.task()
+        history = ingest.step()
+        held.append(pa.total_allocated_bytes() - before)
+    (segment,) = history.snapshot.segments("events")
+    assert segment.is_open and max(held) < segment.bytes / 3
+    assert history.count("task") == {("FINISHED",): 10_000}
+    paper.crash()
+
+
+def test_sinks_at_different_places_in_one_finished_segment_each_get_their_own_rows(home):
+    paper = Paper(home)
+    for _ in range(100):
+        paper.task()
+    snapshot = paper.shut_down().history().snapshot
+    last = snapshot.last("events")
+    for cursor in (200, 210, 5, 250, last - 3, 0, last):
+        expected = list(range(cursor + 1, min(cursor + 10, last) + 1))
+        assert snapshot.read_after("events", cursor, 10)["cursor"].to_pylist() == expected
 
 
 def test_size_limit_removes_the_oldest_but_keeps_what_is_still_open(home, monkeypatch):

@@ -16,7 +16,7 @@ class Readable(Protocol):
         """Raises `FileNotFoundError`. May return less than was asked for, if the file is shorter."""
 
     def view(self, name: str) -> Bytes:
-        """All of a file that never changes, without reading it where that can be avoided."""
+        """All that a file holds now, which must never change, without reading it where that can be avoided."""
 
 
 class Folder:
@@ -82,7 +82,7 @@ class Overlay(Folder):
         return super().read(name, start, end)
 
     def view(self, name: str) -> Bytes:
-        return memoryview(self._changed[name]) if name in self._changed else super().view(name)
+        return self.read(name) if name in self._changed else super().view(name)
 
     def write(self, name: str, data: Bytes) -> None:
         self._changed[name] = bytearray(data)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from obsray.aggregator.model import HistoryError
 from obsray.aggregator.store import manifest as manifests
-from obsray.aggregator.store import schema
+from obsray.aggregator.store import schema, streams
 from obsray.aggregator.store.files import Readable
 from obsray.aggregator.store.manifest import Manifest, Segment
 from obsray.aggregator.store.selection import Selection, Test, mask
@@ -27,7 +27,7 @@ class Snapshot:
         self, files: Readable, manifest: Manifest, open_rows: OpenRows, previous: "Snapshot | None" = None
     ) -> None:
         self.files, self.manifest, self.open_rows = files, manifest, open_rows
-        # For each table, the Parquet file that an exporter is part of the way through.
+        # For each table, the rest of the Parquet file that an exporter is part of the way through.
         self._in_order: dict[str, tuple[str, pa.Table]] = previous._in_order if previous else {}
 
     @classmethod
@@ -75,14 +75,14 @@ class Snapshot:
         if segment.is_open:
             return _newest(self.open_rows[segment.file], segment.last - cursor).slice(0, limit)
         file, rows = self._in_order.get(table, (None, None))
-        if file != segment.file or rows is None:
-            rows = in_cursor_order(self.read(table, segment))
-        rows_before = cursor + 1 - segment.first
-        if rows_before + limit < segment.rows:
+        left = segment.last - cursor
+        if file != segment.file or rows is None or len(rows) < left:
+            rows = in_cursor_order(self.read(table, segment, Selection(after=cursor)))
+        if left > limit:
             self._in_order[table] = (segment.file, rows)
         else:
             self._in_order.pop(table, None)
-        return rows.slice(rows_before, limit)
+        return rows.slice(max(len(rows) - left, 0), limit)
 
     def scan(
         self,
@@ -190,8 +190,7 @@ def _read_open(
         return known
     data = files.read(segment.file, start, segment.bytes)
     try:
-        messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(data))
-        fresh = [pa.ipc.read_record_batch(m, schema.SCHEMAS[table]) for m in messages if m.type != "schema"]
+        fresh = streams.decode(table, data)
         for batch in fresh:
             batch.validate(full=True)
         if len(data) != segment.bytes - start:

@@ -1,5 +1,6 @@
 """The store's one writer. A commit that fails changes nothing, and can be tried again."""
 
+import itertools
 import time
 from collections import Counter
 
@@ -9,14 +10,14 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from obsray.aggregator.store import manifest as manifests
-from obsray.aggregator.store import parquet, schema
+from obsray.aggregator.store import parquet, schema, streams
 from obsray.aggregator.store.files import Folder
 from obsray.aggregator.store.manifest import TABLES, Manifest, Segment, Table
 from obsray.aggregator.store.snapshot import Snapshot
 
 SEGMENT_BYTES = 32 << 20
 _MOST_BATCHES = 256
-"""Readers pay for each batch of an open segment, so one with this many is written again as one."""
+"""Readers pay for each batch of an open segment, so one with this many is written again as a few."""
 
 Batches = tuple[pa.RecordBatch, ...]
 
@@ -91,16 +92,19 @@ class Store:
         elif current and len(old) < _MOST_BATCHES:
             segment, batches = self._append(current, new), (*old, *new)
         else:
-            batches = tuple(pa.Table.from_batches([*old, *new]).combine_chunks().to_batches())
-            segment = self._begin(name, batches, current.stored if current else time.time_ns())
+            segment, batches = self._begin(name, (*old, *new), current.stored if current else time.time_ns())
         return Table((*closed, segment), segment.last, table.expired), batches
 
-    def _begin(self, table: str, batches: Batches, stored: int) -> Segment:
-        file = f"open/{table}-{self.next.generation + 1}.arrows"
-        data = b"".join([schema.SCHEMAS[table].serialize(), *(batch.serialize() for batch in batches)])
-        self.files.write_at(file, 0, data)
-        rows = pa.Table.from_batches(batches)
-        return replace(_describe(rows, dict(count_names(rows))), file=file, bytes=len(data), stored=stored)
+    def _begin(self, table: str, batches: Batches, stored: int) -> tuple[Segment, Batches]:
+        """The batches that come back are mapped from the file: the page cache holds its bytes anyway."""
+        file, size = f"open/{table}-{self.next.generation + 1}.arrows", 0
+        for part in itertools.chain([schema.SCHEMAS[table]], streams.packed(batches)):
+            data = part.serialize()
+            self.files.write_at(file, size, memoryview(data))
+            size += len(data)
+        mapped = tuple(streams.decode(table, self.files.view(file)))
+        rows = pa.Table.from_batches(mapped)
+        return replace(_describe(rows, dict(count_names(rows))), file=file, bytes=size, stored=stored), mapped
 
     def _append(self, segment: Segment, batches: Batches) -> Segment:
         data = b"".join([batch.serialize() for batch in batches])

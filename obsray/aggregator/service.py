@@ -18,6 +18,7 @@ import msgspec
 from obsray.aggregator import doorbell, inference, liveness, recovery
 from obsray.aggregator.component import Batch, Component, Stats
 from obsray.aggregator.journals import Chunk, JournalReader, Mark
+from obsray.aggregator.local_journals import LocalJournals
 from obsray.aggregator.pipeline import Pipeline
 from obsray.aggregator.relays import Relays
 from obsray.aggregator.store.files import Folder
@@ -72,7 +73,7 @@ class Service:
         self._pipeline = Pipeline(Folder(self.folder.history), config.head.cluster_id)
         self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
         self._pipeline.before_commit = self._show_components
-        self._readers = {config.node_id: JournalReader(self.folder.journals(config.node_id))}
+        self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.ledger)
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiters: list[_Waiter] = []
@@ -172,8 +173,8 @@ class Service:
         """The last commit, once this process's own journal is closed. Returns a note if it failed."""
 
         def last_commit() -> None:
-            recovery.drain(self._pipeline, list(self._readers.values()))
-            self._forget_own_dead()
+            recovery.drain(self._pipeline, list(self._readers))
+            self._readers.forget_own_dead()
             self._pipeline.commit(finish=True)
             self._pipeline.apply_limits()
             if self._pipeline.intake.changed:
@@ -191,7 +192,7 @@ class Service:
         """For a component that is closing, when no more cycles run."""
 
         def store() -> None:
-            recovery.drain(self._pipeline, list(self._readers.values()))
+            recovery.drain(self._pipeline, list(self._readers))
             self._pipeline.commit()
 
         while not self._inbox.empty():
@@ -213,7 +214,7 @@ class Service:
             key.data()
 
     def _add_waiter(self, answer: Callable[[bool], None]) -> None:
-        marks = [(reader, reader.mark()) for reader in self._readers.values()]
+        marks = [(reader, reader.mark()) for reader in self._readers]
         self._waiters.append(_Waiter(answer, self._relays.next_round(), marks))
 
     def _cycle(self) -> float:
@@ -237,7 +238,7 @@ class Service:
         self._release_receipts(now)
         if not stored:
             return _RETRY
-        if any(reader.behind for reader in self._readers.values()):
+        if any(reader.behind for reader in self._readers):
             return 0
         if added := self.snapshot().last("events") - before.last("events"):
             self._active_at = now
@@ -248,18 +249,20 @@ class Service:
     def _ingest(self, now: float, ticks: bool) -> None:
         pipeline = self._pipeline
         pipeline.commit()  # After a failure, read nothing more until that has been stored.
-        self._adopt_dead_nodes()
-        for reader in self._readers.values():
+        for reader in self._readers.follow_the_dead(pipeline.entities.dead_nodes):
+            for waiter in self._waiters:
+                waiter.marks.append((reader, reader.mark()))
+        for reader in self._readers:
             for chunk in reader.poll(thorough=ticks or bool(self._waiters)):
                 pipeline.intake.take(chunk)
         pipeline.commit()
-        for reader in self._readers.values():
+        for reader in self._readers:
             reader.release()
         if ticks or (self._waiters and self._unsettled):
             self._unsettled = False
             pipeline.settle(now)
         if ticks:
-            self._forget_own_dead()
+            self._readers.forget_own_dead()
             pipeline.maintain(now)
         pipeline.commit()
 
@@ -298,30 +301,12 @@ class Service:
             _log(f"obsray: internal error in the {name} component:\n{traceback.format_exc()}")
             return None
 
-    def _forget_own_dead(self) -> None:
-        self._pipeline.ledger.forget(self.config.node_id, self._readers[self.config.node_id].writers())
-
-    def _adopt_dead_nodes(self) -> None:
-        """A node that ran on this machine leaves its journals here, even if its relay was killed with it."""
-        dead = self._pipeline.entities.dead_nodes
-        left = (
-            {node_id for node_id in liveness.journal_nodes(self.folder) if node_id in dead} if dead else set()
-        )
-        for node_id in self._readers.keys() - left - {self.config.node_id}:
-            if node_id in dead and not self._readers[node_id].writers():
-                del self._readers[node_id]
-        for node_id in left - self._readers.keys():
-            reader = self._readers[node_id] = JournalReader(self.folder.journals(node_id))
-            for waiter in self._waiters:
-                waiter.marks.append((reader, reader.mark()))
-
     def _unpack(self, shipment: Shipment) -> None:
         if self._failure is not None:
             return shipment.receipt.set_exception(self._failure)
         for chunk in shipment.chunks:
             self._pipeline.intake.take(chunk)
-        read_here = reader.writers() if (reader := self._readers.get(shipment.node_id)) else ()
-        self._pipeline.ledger.forget(shipment.node_id, shipment.present.union(read_here))
+        self._readers.shipped(shipment.node_id, shipment.present, shipment.last)
 
         def committed(error: OSError | None) -> None:
             if error is not None:
@@ -362,8 +347,7 @@ class Service:
 
     def _await_last_shipments(self) -> None:
         """Nodes on this machine are read directly, so only those elsewhere are waited for."""
-        for node_id in liveness.journal_nodes(self.folder):
-            self._readers.setdefault(node_id, JournalReader(self.folder.journals(node_id)))
+        self._readers.adopt_all()
         wanted, deadline = self._relays.next_round(), time.monotonic() + _LAST_SHIPMENTS
         while True:
             self._cycle()
@@ -375,8 +359,8 @@ class Service:
 
     def _close_the_books(self) -> None:
         pipeline = self._pipeline
-        recovery.drain(pipeline, list(self._readers.values()))
-        live = [writer for reader in self._readers.values() for writer in reader.live_writers()]
+        recovery.drain(pipeline, list(self._readers))
+        live = [writer for reader in self._readers for writer in reader.live_writers()]
         if pipeline.entities.shut_down or self.config.ingest_only:
             pipeline.end_cluster(inference.SHUTDOWN, {writer.id for writer in live})
         elif not any(writer.source == "gcs" for writer in live):

@@ -35,6 +35,8 @@ _HEAD_START = 0.25
 """Seconds that the cluster's first tasks get the cores to themselves. Their events wait in journals."""
 _PRUNE_EVERY = 3600.0
 _TRIM_EVERY = 10.0
+_WORTH_COLLECTING = 1000
+"""New containers. The few cycles that libraries make would take many minutes to reach the usual threshold."""
 _ORPHAN_GRACE = 1.0
 """When the supervisor is killed, the node's other processes get this long to write their last records."""
 
@@ -113,6 +115,8 @@ def _keep_pruning(config: DaemonConfig, first_pass: threading.Event) -> None:
 def _keep_trimming() -> None:
     while True:
         time.sleep(_TRIM_EVERY)
+        if gc.get_count()[0] > _WORTH_COLLECTING:
+            gc.collect()
         system.give_back_freed_memory()
 
 

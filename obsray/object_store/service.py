@@ -141,6 +141,7 @@ class StoreService:
         onward = collections.defaultdict(list)
         for object_id, maker in freed:
             nodes = set(self.store.free(object_id))
+            self._transfers.freed(object_id)
             if maker != here:
                 nodes.update([maker] if maker in others else others)
             for node_id in nodes:

@@ -32,22 +32,27 @@ class Peers(Protocol):
 class Transfers:
     def __init__(self, loop: Loop, store: ObjectStore, arena_fd: int, peers: Peers) -> None:
         self.loop, self.store, self.arena_fd, self.peers = loop, store, arena_fd, peers
-        self._waiting: dict[str, list[Callable[[], None]]] = {}
+        self._pulls: dict[str, _Pull] = {}
 
     def pull(self, object_id: str, first_choice: str, then: Callable[[], None]) -> None:
         """Fetch a copy from whichever node has one. `then` is called whether or not one had."""
-        if object_id in self._waiting:
-            self._waiting[object_id].append(then)
+        if object_id in self._pulls:
+            self._pulls[object_id].waiters.append(then)
             return
-        self._waiting[object_id] = [then]
 
         def ended() -> None:
-            for waiter in self._waiting.pop(object_id):
+            for waiter in self._pulls.pop(object_id).waiters:
                 waiter()
 
-        _Pull(
-            self, object_id, sorted(self.peers.others(), key=lambda node: node != first_choice), ended
-        ).begin()
+        sources = sorted(self.peers.others(), key=lambda node: node != first_choice)
+        pull = self._pulls[object_id] = _Pull(self, object_id, sources, ended)
+        pull.waiters.append(then)
+        pull.begin()
+
+    def freed(self, object_id: str) -> None:
+        """The word comes by another connection than a first chunk does, and may have overtaken one."""
+        if (pull := self._pulls.get(object_id)) is not None:
+            pull.overtaken = True
 
     def serve(self, request: ReadChunk, answer: Callable[[Message], None]) -> None:
         copy = self.store.copies.get(request.object_id)
@@ -74,6 +79,8 @@ class _Pull:
     def __init__(
         self, transfers: Transfers, object_id: str, sources: list[str], ended: Callable[[], None]
     ) -> None:
+        self.waiters: list[Callable[[], None]] = []
+        self.overtaken = False
         self._transfers = transfers
         self._object_id = object_id
         self._sources = sources
@@ -84,6 +91,7 @@ class _Pull:
         self._next = self._missing = self._attempt = 0
 
     def begin(self) -> None:
+        self.overtaken = False
         if self._sources and time.time_ns() - self._began < _PATIENCE_SECONDS * 1e9:
             self._ask(0)
         else:
@@ -101,6 +109,8 @@ class _Pull:
     def _receive(self, offset: int, answer: Chunk | Refused | None) -> bool:
         if not isinstance(answer, Chunk):
             self._start_over(answer)
+        elif self._extent is None and self.overtaken:
+            self.begin()  # Not given up: the object may have been rebuilt since.
         elif self._extent is None:
             copy = Copy(self._object_id, answer.size, answer.owner, answer.attempt, self._sources[0], None)
             self._transfers.store.create(self, copy, lambda extent: self._write_first(extent, answer))

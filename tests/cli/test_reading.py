@@ -195,3 +195,9 @@ def test_a_queued_task_is_listed_with_its_queues_reason(obsray, home):
     waiting = iso(paper.now())
     paper.shut_down()
     assert "RESOURCES_BUSY: needs CPU: 1" in obsray("list", "tasks", "--at", waiting)
+
+
+def test_a_command_of_its_own_prints_times_although_it_keeps_pandas_out(paper):
+    done = run_cli("sql", "select * from events", "--format", "json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[0])["time"].endswith("Z")

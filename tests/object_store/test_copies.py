@@ -49,6 +49,7 @@ def network(tmp_path, monkeypatch):
     with contextlib.closing(Loop()) as loop, contextlib.ExitStack() as stack:
         for node in NODES:
             file = stack.enter_context(open(tmp_path / node, "w+b"))
+            file.truncate(CAPACITY)
             arena = SimpleNamespace(fd=file.fileno())
             network.services[node] = StoreService(loop, arena, CAPACITY, network.peers(node))
         yield network

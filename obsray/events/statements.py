@@ -1,6 +1,7 @@
 """SQL over history. DuckDB is given Arrow data, one SELECT, and no file, folder, extension or network."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import pyarrow as pa
 from obsray.aggregator import merge
 from obsray.aggregator.model import HistoryError, QueryError, Record
 from obsray.aggregator.store import schema
+from obsray.aggregator.store.files import Folder, Readable
 from obsray.aggregator.store.manifest import TABLES
 from obsray.aggregator.store.snapshot import Snapshot
 from obsray.events.filters import plural
@@ -99,15 +101,26 @@ def _as_row(record: Record) -> dict[str, Any]:
     return {**msgspec.structs.asdict(record), **times, "transitions": steps, "attributes": attributes}
 
 
+def _file(files: Readable, name: str) -> pa.Buffer:
+    data = files.view(name)
+    if isinstance(files, Folder) and isinstance(data, memoryview):
+        with pa.memory_map(os.fsencode(files.path / name)) as mapped:
+            return mapped.read_buffer()
+    copy = pa.allocate_buffer(len(data))
+    pa.FixedSizeBufferWriter(copy).write(data)
+    return copy
+
+
 def _dataset(snapshot: Snapshot, table: str) -> Any:
+    """Made of memory that Arrow owns. Its threads read on after a query has stopped early, and one that lets go of
+    Python's memory while Python is exiting aborts the process."""
     import pyarrow.dataset as ds
 
     columns, parquet = schema.dated(schema.SCHEMAS[table]), ds.ParquetFileFormat()
     segments = snapshot.segments(table)
-    files = [
-        parquet.make_fragment(pa.py_buffer(snapshot.files.view(s.file))) for s in segments if not s.is_open
-    ]
-    newest = [pa.Table.from_batches(snapshot.open_rows[s.file]).cast(columns) for s in segments if s.is_open]
+    files = [parquet.make_fragment(_file(snapshot.files, s.file)) for s in segments if not s.is_open]
+    batches = (batch for s in segments if s.is_open for batch in snapshot.open_rows[s.file])
+    newest = [batch.copy_to(pa.default_cpu_memory_manager()).cast(columns) for batch in batches]
     parts = [
         ds.FileSystemDataset(files, columns, parquet),
         ds.InMemoryDataset(newest or columns.empty_table(), schema=columns),

@@ -55,7 +55,8 @@ def resources(quantities: Mapping[str, float] | None) -> str:
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    regular = f"{noun[:-1]}ies" if noun.endswith("y") and noun[-2:-1] not in "aeiou" else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural or regular}"
 
 
 def listing(items: Iterable[str], most: int = 5) -> str:

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import time
+import weakref
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from obsray.aggregator.store.files import Folder
 from obsray.aggregator.store.snapshot import Snapshot
 from obsray.common import layout
 from obsray.common.layout import ClusterFolder
+from obsray.events import statements
 from obsray.events.history import History
 from obsray.telemetry.records import SpanRecord
 from tests.aggregator.histories import Paper
@@ -300,3 +302,26 @@ def test_a_store_that_cannot_be_read_says_why(home, file, content, complaint):
     (folder.history / file).write_bytes(content)
     with pytest.raises(HistoryError, match=complaint):
         list(History.open(layout.clusters(home)[0]).events())
+
+
+def test_sql_scans_no_memory_of_pythons_since_arrows_threads_may_outlive_it(home, monkeypatch):
+    monkeypatch.setenv("OBSRAY_HISTORY_SIZE", "1MiB")
+    paper, lent = Paper(home), []
+    ingest = Ingest(paper)
+    for count in (300, 300, 1):
+        for _ in range(count):
+            paper.task()
+        stored = ingest.step().cursor
+    ingest.reader.close()
+
+    def lend(data, real=pa.py_buffer):
+        lent.append(weakref.ref(view := memoryview(data)))
+        return real(view)
+
+    monkeypatch.setattr(pa, "py_buffer", lend)
+    snapshot = Snapshot.load(Folder(paper.folder.history))
+    assert {segment.is_open for segment in snapshot.segments("events")} == {False, True}
+    dataset = statements._dataset(snapshot, "events")
+    del snapshot
+    assert lent and not any(view() is not None for view in lent)
+    assert dataset.count_rows() == stored

@@ -164,6 +164,7 @@ def test_a_cut_record_fails_the_audit_and_marks_the_history_incomplete(obsray, h
         (["list", "tasks", "--filter", "state"], 2, "KEY=VALUE"),
         (["list", "tasks", "--filter", "stat=FAILED"], 2, "Did you mean state"),
         (["list", "tasks", "--filter", "state=DONE"], 2, "FINISHED"),
+        (["sql", "select 'infinity'::timestamp"], 2, "Cast it to varchar"),
         (["sql", "delete from events"], 2, "SELECT"),
         (["sql", "select * from evnts"], 2, "The tables are"),
     ],

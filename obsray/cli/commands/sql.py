@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from obsray.aggregator.model import QueryError
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import as_text, print_rows, print_table
 
@@ -55,7 +56,10 @@ def _values(column: "pa.Array") -> list[Any]:
     kind = column.type
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
         column = column.cast(pa.timestamp("us", kind.tz), safe=False)
-    values: list[Any] = column.to_pylist()
+    try:
+        values: list[Any] = column.to_pylist()
+    except (OverflowError, ValueError) as error:
+        raise QueryError(f"a value of type {kind} cannot be printed ({error}). Cast it to varchar.") from None
     if pa.types.is_decimal(kind):
         return [None if value is None else float(value) if kind.scale else int(value) for value in values]
     if pa.types.is_interval(kind):

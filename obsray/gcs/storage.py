@@ -4,6 +4,8 @@ Format 1 (`PRAGMA user_version`): `records` holds MessagePack arrays by table an
 data; `outbox` holds events from their commit until they are in the journal.
 """
 
+import contextlib
+import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +22,8 @@ T = TypeVar("T")
 KvRequest = control.KvPut | control.KvGet | control.KvDelete | control.KvKeys
 
 FORMAT = 1
+_LOG_BYTES = 8 << 20
+"""Twice what SQLite lets its log reach, so a full disk leaves room for some hundreds of commits."""
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE records (kind TEXT, key TEXT, value BLOB, PRIMARY KEY (kind, key));
@@ -48,6 +52,8 @@ class Storage:
             self._db.executescript(_SCHEMA)
         elif found != FORMAT:
             raise RuntimeError(f"{path} has format {found}, and this obsray reads format {FORMAT}")
+        with contextlib.suppress(OSError), open(f"{path}-wal", "r+b") as log:
+            os.posix_fallocate(log.fileno(), 0, _LOG_BYTES)  # SQLite takes zeros for the log's end.
         self._replay_outbox()
 
     def load(self, table: str, kind: type[T]) -> Iterator[T]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,9 @@ from obsray.gcs.storage import Storage
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer
 from obsray.transport.messages import control
+from tests.chaos.launch import unshare
 from tests.simulation.world import World
+from tests.support.programs import ROOT, write_script
 
 
 def opened(folder, writer_id, script=""):
@@ -51,3 +55,32 @@ def test_format_1_opens_whole_and_its_last_event_is_journalled_once(tmp_path):
 def test_a_later_format_is_refused_by_number(tmp_path):
     with pytest.raises(RuntimeError, match="format 99"):
         opened(tmp_path, "first", "PRAGMA user_version = 99")
+
+
+def test_what_is_committed_on_a_full_disk_outlives_the_process(tmp_path):
+    if not unshare():
+        pytest.skip("no small file system can be mounted here")
+    script = """
+        import contextlib, os, pathlib, sys
+        from tests.gcs.test_storage import opened
+
+        folder = pathlib.Path(sys.argv[1])
+        if not os.fork():
+            with opened(folder, "first") as storage, open(folder / "filler", "wb", buffering=0) as filler:
+                with contextlib.suppress(OSError):
+                    while filler.write(bytes(4096)):
+                        pass
+                for number in range(100):
+                    storage.save("numbers", str(number), number)
+                    storage.commit()
+                os._exit(0)
+        os.wait()
+        (folder / "filler").unlink()
+        with opened(folder, "second") as storage:
+            print(sum(storage.load("numbers", int)))
+    """
+    (disk := tmp_path / "disk").mkdir()
+    mount = 'mount -t tmpfs -o size=16m small "$0" && PYTHONPATH=. exec "$@" "$0"'
+    command = [*unshare(), "sh", "-c", mount, disk, sys.executable, write_script(script, tmp_path)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert done.stdout.strip() == str(sum(range(100))), done.stderr

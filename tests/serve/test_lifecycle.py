@@ -1,15 +1,19 @@
 import asyncio
 import os
+import resource
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 import obsray
 from obsray import serve
+from obsray.common import layout
 from obsray.serve.exceptions import DeploymentUnavailableError
 from tests.serve.helpers import Load, dashboard, deployment_status, light, opened, wait_for_replicas
 from tests.support.leaks import is_gone
+from tests.support.programs import run_cli
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("clean")
@@ -110,6 +114,23 @@ def test_no_request_fails_while_the_controller_is_killed_even_in_an_update(url, 
         assert versions(load.more()) == {"two"}
     wait_until(lambda: all(map(is_gone, before)))
     assert list(serve.proxy_urls().values()) == [url]
+
+
+def test_a_controller_that_restarts_while_nothing_can_be_stored_waits_for_room(module_home):
+    handle = serve.run(versioned("one"))
+    before = handle.remote(None).result()
+    (node,) = module_home.glob(".private/*/nodes/*/node.json")
+    processes = layout.read_json(node, layout.NodeInfo).processes
+    (gcs,) = [psutil.Process(each.pid) for each in processes if each.role == "gcs"]
+    limits = gcs.rlimit(resource.RLIMIT_FSIZE)
+    gcs.rlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        os.kill(actor_pid("SERVE_CONTROLLER_ACTOR"), signal.SIGKILL)
+        wait_until(lambda: "cannot store its state, and will try again" in run_cli("logs").stdout)
+        assert handle.remote(None).result() == before
+    finally:
+        gcs.rlimit(resource.RLIMIT_FSIZE, limits)
+    assert serve.run(versioned("two")).remote(None).result().startswith("two")
 
 
 def test_a_dead_replica_and_a_sick_one_are_replaced(tmp_path):

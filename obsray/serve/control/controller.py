@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import itertools
 import logging
 import os
 import pickle
@@ -60,13 +61,24 @@ def _load_policy(policy: Policy) -> Callable[[Any], Any]:
     return ready  # type: ignore[no-any-return]
 
 
+def _once_there_is_room(storing: Callable[[], None]) -> None:
+    """An actor whose constructor raises is never restarted, and a full disk must not end Serve for good."""
+    for attempt in itertools.count():
+        try:
+            return storing()
+        except OSError as error:
+            if attempt % 60 == 0:
+                log.warning("Serve's controller cannot store its state, and will try again: %s", error)
+            time.sleep(1)
+
+
 class ServeController:
     def __init__(self, settings: Settings) -> None:
         from obsray.events import record
 
         self._store = Store()
         self._settings = next(iter(self._store.load(Settings)), settings)
-        self._store.save(self._settings)
+        _once_there_is_room(lambda: self._store.save(self._settings))
         self._fleet = Fleet(record, lambda: os.urandom(8).hex(), Scaler(_load_policy), self._settings.pack)
         self._tables = Tables()
         self._proxies = Proxies(self._settings, record, self._announce)
@@ -76,12 +88,12 @@ class ServeController:
         self._closing = False
         self._wake, self._news = asyncio.Event(), asyncio.Event()
         self._fleet.restore(self._store.load(Application), self._store.load(Deployment))
-        self._step()
+        _once_there_is_room(self._step)
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
     async def _run(self) -> None:
         self._server, door = await admin.open_door(self._answer)
-        self._store.put(wire.ADMIN_KEY, msgspec.json.encode(door))
+        _once_there_is_room(lambda: self._store.put(wire.ADMIN_KEY, msgspec.json.encode(door)))
         while True:
             due, now = self._fleet.next_due(), time.time()
             timer = asyncio.get_running_loop().call_later(

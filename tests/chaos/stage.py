@@ -93,8 +93,11 @@ class Stage:
         return self.rng.choice(self.nodes[self.spared :])
 
     def _raylet_of(self, node):
-        raylets = [each for _, each in self.daemons("raylet") if each.ppid() == node.info.supervisor_pid]
-        return next(iter(raylets), None)
+        for _, raylet in self.daemons("raylet"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if raylet.ppid() == node.info.supervisor_pid:
+                    return raylet
+        return None
 
     def kill_workers(self):
         return ", ".join(filter(None, (self._kill(self.workers()) for _ in range(3))))

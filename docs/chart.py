@@ -37,7 +37,7 @@ def render():
     for index, (name, ratio) in enumerate(rows):
         y, length = TOP + ROW * index, round(DECADE * math.log10(float(ratio[:-1])))
         parts += [
-            f'<text x="{LEFT - 8}" y="{y + 12}" text-anchor="end">{escape(name)}</text>',
+            f'<text x="{LEFT + min(length, 0) - 8}" y="{y + 12}" text-anchor="end">{escape(name)}</text>',
             f'<path d="M{LEFT} {y + 8}h{length}" stroke="#2f6fb5" stroke-width="14"/>',
             f'<text x="{LEFT + max(length, 0) + 6}" y="{y + 12}">{ratio}</text>',
         ]

@@ -83,6 +83,12 @@ WORKER_IDLE = Setting("WORKER_IDLE", "2s", duration, "Idle time after which work
 WORKER_START_TIMEOUT = Setting(
     "WORKER_START_TIMEOUT", "60s", duration, "How long a worker may take to start."
 )
+EXIT_DEADLINE = Setting(
+    "EXIT_DEADLINE",
+    "30s",
+    duration,
+    "How long a worker or actor that ends normally may take over its threads and `atexit` functions.",
+)
 MEMORY_THRESHOLD = Setting(
     "MEMORY_THRESHOLD", "0.95", float, "Share of memory at which a worker is killed; 1 turns this off."
 )

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from obsray.common import settings
 
 _ROOT = Path("/sys/fs/cgroup")
 _M_ARENA_MAX = -8
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
@@ -143,9 +145,28 @@ def describe_exit(code: int) -> tuple[str, dict[str, object]]:
     return f"exited with code {code}", {"exit_code": code}
 
 
-def memory_file(content: bytes) -> int:
+def raise_descriptor_limit() -> None:
+    """Let this process open as many files and sockets as its hard limit allows."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # The kernel refuses if its own ceiling was lowered after the hard limit was set.
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def memory_file(name: str) -> int:
+    """A descriptor of an empty file in memory. It is closed on exec, and `name` only shows in /proc.
+
+    Python's own `os.memfd_create` is missing from builds made against an old C library, as conda-forge's are.
+    """
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return fd
+
+
+def file_holding(content: bytes) -> int:
     """A descriptor from which a child can read `content`, however long it is."""
-    fd = os.memfd_create("obsray-config")
+    fd = memory_file("obsray-config")
     with open(fd, "wb", closefd=False) as file:
         file.write(content)
     os.lseek(fd, 0, os.SEEK_SET)

@@ -134,7 +134,7 @@ def run_afresh(plan: Plan, role: str) -> None:
         str(plan.folder.history), plan.node_id, plan.head, plan.token, http_fd,
         options.include_dashboard, options.ingest_only, options.autoscaling_config,
     )  # fmt: skip
-    os.dup2(system.memory_file(msgspec.json.encode(config)), 0)
+    os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
     if http_fd is not None:
         os.set_inheritable(http_fd, True)
     signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})

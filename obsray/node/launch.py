@@ -18,7 +18,11 @@ __all__ = ["NodeOptions", "NodeStartError", "find_token", "start_node", "stop_no
 
 _START_SECONDS = 120.0
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from obsray.node.supervisor import main; main()"
+_BOOT = (
+    "import os, sys; os.setsid(); sys.path.append(sys.argv[1]); "
+    "from obsray.node.supervisor import main; main()"
+)
+"""It makes its own session, since `posix_spawn` cannot in conda-forge's Pythons."""
 
 
 def warn(text: str) -> None:
@@ -47,7 +51,7 @@ def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None
     """Returns once the node takes work. Its supervisor is a child of this process, in a session of its own."""
     if options.address is not None and options.token is None:
         options = msgspec.structs.replace(options, token=find_token(options.address))
-    request = system.memory_file(msgspec.json.encode(options))
+    request = system.file_holding(msgspec.json.encode(options))
     ours, theirs = os.pipe()
     actions = [
         (os.POSIX_SPAWN_DUP2, request, 0),
@@ -57,9 +61,7 @@ def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None
     try:
         # -P keeps a script's folder, which may hold a `random.py`, off the daemons' path.
         command = [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, "obsray-node"]
-        pid = os.posix_spawn(
-            sys.executable, command, os.environ, file_actions=actions, setsid=True, setsigmask=()
-        )
+        pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setsigmask=())
     finally:
         os.close(request)
         os.close(theirs)

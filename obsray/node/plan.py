@@ -91,7 +91,8 @@ class Plan:
         """Held by the supervisor for one daemon, and closed in the others."""
         self._measure()
         for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
-                        settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD):  # fmt: skip
+                        settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD,
+                        settings.EXIT_DEADLINE):  # fmt: skip
             setting.get()
         if tls.files() is None and not is_loopback(options.host):
             self.warnings.append(

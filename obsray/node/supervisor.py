@@ -6,7 +6,6 @@ SIGTERM drains the node, or shuts the cluster down if this is its head. SIGINT s
 import contextlib
 import gc
 import os
-import resource
 import select
 import shutil
 import signal
@@ -248,8 +247,7 @@ def main() -> None:
     system.name_process("obsray-node")
     # A shell's descriptors, held open by a daemon, would keep its pipelines from ending.
     os.closerange(3, 256)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 17), most))
+    system.raise_descriptor_limit()  # Every daemon and worker inherits it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     supervisor = None
     try:

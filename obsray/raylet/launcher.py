@@ -86,7 +86,7 @@ class Launcher:
             if config.gpu_ids:
                 env_vars["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpu_ids)
             config.env_vars = env_vars
-            fds = [system.memory_file(msgspec.msgpack.encode(config))]
+            fds = [system.file_holding(msgspec.msgpack.encode(config))]
             try:
                 fds += [worker.output.open_pipe("stdout"), worker.output.open_pipe("stderr")]
                 socket.send_fds(self._socket, [messages.encode(spawn)], fds)

@@ -12,6 +12,8 @@ import mmap
 import os
 import threading
 
+from obsray.common import system
+
 SLOTS = 1 << 15
 _SLOT_BYTES = 128
 _LEASE, _STARTED, _FINISHED, _ATTEMPT = range(4)
@@ -20,7 +22,7 @@ _TASK = slice(32, 64)
 
 def create_board() -> int:
     """A descriptor of the memory for all of a node's slates. Untouched pages cost nothing."""
-    fd = os.memfd_create("obsray-slates")
+    fd = system.memory_file("obsray-slates")
     os.ftruncate(fd, SLOTS * _SLOT_BYTES)
     return fd
 

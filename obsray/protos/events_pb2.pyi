@@ -1,8 +1,7 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -38,7 +37,7 @@ class Chunk(_message.Message):
     damage: bytes
     sealed: bool
     uncertain: bool
-    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., first: _Optional[int] = ..., records: _Optional[_Iterable[bytes]] = ..., loss: _Optional[str] = ..., damage: _Optional[bytes] = ..., sealed: _Optional[bool] = ..., uncertain: _Optional[bool] = ...) -> None: ...
+    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., first: _Optional[int] = ..., records: _Optional[_Iterable[bytes]] = ..., loss: _Optional[str] = ..., damage: _Optional[bytes] = ..., sealed: bool = ..., uncertain: bool = ...) -> None: ...
 
 class Shipment(_message.Message):
     __slots__ = ("node_id", "chunks", "present", "known_round", "shipped_round", "more", "last")
@@ -56,7 +55,7 @@ class Shipment(_message.Message):
     shipped_round: int
     more: bool
     last: bool
-    def __init__(self, node_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., present: _Optional[_Iterable[str]] = ..., known_round: _Optional[int] = ..., shipped_round: _Optional[int] = ..., more: _Optional[bool] = ..., last: _Optional[bool] = ...) -> None: ...
+    def __init__(self, node_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., present: _Optional[_Iterable[str]] = ..., known_round: _Optional[int] = ..., shipped_round: _Optional[int] = ..., more: bool = ..., last: bool = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("round",)
@@ -88,7 +87,7 @@ class CaughtUp(_message.Message):
     __slots__ = ("stored",)
     STORED_FIELD_NUMBER: _ClassVar[int]
     stored: bool
-    def __init__(self, stored: _Optional[bool] = ...) -> None: ...
+    def __init__(self, stored: bool = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("time", "name", "entity_id", "label", "attempt", "job_id", "node_id", "worker_id", "trace_id", "span_id", "attributes", "reason", "message", "caused_by", "severity")

@@ -5,7 +5,7 @@ import warnings
 
 from obsray.protos import events_pb2 as obsray_dot_protos_dot_events__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in obsray/protos/events_pb2_grpc.py depends on'
+        + f' but the generated code in obsray/protos/events_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class AggregatorStub:
+class AggregatorStub(object):
     """The aggregator's service. Every call carries the cluster's token as `obsray-token-bin` metadata.
     """
 
@@ -52,7 +52,7 @@ class AggregatorStub:
                 _registered_method=True)
 
 
-class AggregatorServicer:
+class AggregatorServicer(object):
     """The aggregator's service. Every call carries the cluster's token as `obsray-token-bin` metadata.
     """
 
@@ -104,7 +104,7 @@ def add_AggregatorServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Aggregator:
+class Aggregator(object):
     """The aggregator's service. Every call carries the cluster's token as `obsray-token-bin` metadata.
     """
 

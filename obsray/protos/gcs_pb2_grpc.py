@@ -5,7 +5,7 @@ import warnings
 
 from obsray.protos import gcs_pb2 as obsray_dot_protos_dot_gcs__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in obsray/protos/gcs_pb2_grpc.py depends on'
+        + f' but the generated code in obsray/protos/gcs_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class GcsStub:
+class GcsStub(object):
     """The GCS's service. Every call carries the cluster's token as `obsray-token-bin` metadata.
     """
 
@@ -47,7 +47,7 @@ class GcsStub:
                 _registered_method=True)
 
 
-class GcsServicer:
+class GcsServicer(object):
     """The GCS's service. Every call carries the cluster's token as `obsray-token-bin` metadata.
     """
 
@@ -86,7 +86,7 @@ def add_GcsServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Gcs:
+class Gcs(object):
     """The GCS's service. Every call carries the cluster's token as `obsray-token-bin` metadata.
     """
 

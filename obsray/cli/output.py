@@ -6,7 +6,6 @@ import io
 import itertools
 import json
 import os
-import re
 import shutil
 import sys
 import unicodedata
@@ -15,26 +14,13 @@ from typing import Any
 
 import msgspec
 
+from obsray.common.terminal import UNSAFE, safe
+
 _STYLES = {"debug": "2", "warning": "33", "error": "31", "ok": "32", "bold": "1"}
-# Controls, and the marks that reorder or break a line.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 _WIDEST_CELL = 60
 _NARROWEST_LAST = 30
 _encode = msgspec.json.Encoder(enc_hook=str).encode
-
-
-def safe(text: str, lines: bool = False) -> str:
-    """With what a terminal would obey written out. With `lines`, line breaks and tabs are kept."""
-
-    def escaped(match: re.Match[str]) -> str:
-        found = match[0]
-        if lines and found in "\n\t":
-            return found
-        return _ESCAPES.get(found) or found.encode("unicode_escape").decode()
-
-    return _UNSAFE.sub(escaped, text)
 
 
 def _in_colour() -> bool:
@@ -68,7 +54,7 @@ def as_json(value: Any) -> str:
         return text
     if (sys.stdout.encoding or "").lower() != "utf-8":
         return json.dumps(json.loads(text))
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def as_text(value: Any) -> str:

@@ -3,8 +3,9 @@ from typing import Any
 import typer
 
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
-from obsray.cli.output import paint, print_object, print_table, safe, write
+from obsray.cli.output import paint, print_object, print_table, write
 from obsray.common.ids import short
+from obsray.common.terminal import safe
 
 _SINK_COUNTS = ("stored", "delivered", "folded", "waiting", "rejected", "expired")
 

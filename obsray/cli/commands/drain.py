@@ -6,8 +6,8 @@ import typer
 
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import AddressOption, ClusterOption, connect
-from obsray.cli.output import safe
 from obsray.common import settings
+from obsray.common.terminal import safe
 
 
 def command(

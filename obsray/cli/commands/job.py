@@ -13,7 +13,8 @@ import typer
 
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
-from obsray.cli.output import note, print_object, print_rows, safe
+from obsray.cli.output import note, print_object, print_rows
+from obsray.common.terminal import safe
 
 if TYPE_CHECKING:
     from obsray.job_submission import JobDetails, JobSubmissionClient

@@ -6,8 +6,9 @@ import typer
 
 from obsray.aggregator.model import Log
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
-from obsray.cli.output import note, paint, print_rows, safe, write
+from obsray.cli.output import note, paint, print_rows, write
 from obsray.common.ids import short
+from obsray.common.terminal import safe
 from obsray.events.times import clock
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from obsray.cli.errors import Failure
-from obsray.cli.output import note, safe
+from obsray.cli.output import note
+from obsray.common.terminal import safe
 
 
 def command(

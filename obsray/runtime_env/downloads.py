@@ -5,6 +5,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from obsray.common import uris
 from obsray.telemetry.catalogue.runtime_env import PACKAGE_LIMIT
 
 _SILENCE = 60.0
@@ -30,11 +31,12 @@ def _open(uri: str) -> Any:
     if parts.scheme == "file":
         return open(local_path(uri), "rb")
     if parts.scheme in ("s3", "gs"):
-        import pyarrow.fs
-
-        filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
+        filesystem, path = uris.filesystem_of(uri)
         return filesystem.open_input_file(path)
-    request = urllib.request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
+    path = urllib.parse.quote(parts.path, safe="/%~!$&'()*+,;=:@")
+    request = urllib.request.Request(
+        parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path).geturl()
+    )
     if parts.username:
         import base64
 

@@ -1,6 +1,5 @@
 """Ray Serve's YAML config: reading it, and deploying what it describes."""
 
-import inspect
 import os
 import sys
 import traceback
@@ -14,6 +13,7 @@ import yaml
 from msgspec import Struct
 
 import obsray
+from obsray.common import signatures
 from obsray.serve import client, config
 from obsray.serve.build import Plan, build, import_attribute
 from obsray.serve.config import AutoscalingPolicy, HTTPOptions, LoggingConfig, ProxyLocation
@@ -156,7 +156,7 @@ def _application(entry: ApplicationConfig) -> Application:
                 f"{entry.import_path} is already built, so it takes no args. Name a function instead."
             )
         return typing.cast(Application, found)
-    parameters = list(inspect.signature(found, eval_str=True).parameters.values())
+    parameters = list(signatures.resolved_signature(found).parameters.values())
     if len(parameters) != 1:
         raise TypeError(f"{entry.import_path} must take one parameter, the application's args.")
     args, model = entry.args or {}, getattr(parameters[0].annotation, "model_validate", None)

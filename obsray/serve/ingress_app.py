@@ -1,10 +1,10 @@
 """`@serve.ingress`: a FastAPI application, or any ASGI one, in front of a deployment."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from obsray.common import signatures
 from obsray.serve import context
 
 C = TypeVar("C", bound=type)
@@ -19,7 +19,7 @@ def ingress(app: Any = None) -> Callable[[C], C]:
     """
     if inspect.isclass(app):
         raise TypeError("Write @serve.ingress(app), with the FastAPI application as its argument.")
-    builds = inspect.isfunction(app) and not inspect.signature(app).parameters
+    builds = inspect.isfunction(app) and not signatures.signature(app).parameters
 
     def decorate(cls: C) -> C:
         if not inspect.isclass(cls):
@@ -63,10 +63,8 @@ def _bind_routes(app: Any, cls: type) -> None:
         endpoint = route.endpoint
         if not inspect.isfunction(endpoint):
             continue
-        signature = inspect.signature(endpoint)
         # Names that only annotations use do not travel with a pickled function.
-        with contextlib.suppress(NameError):
-            signature = inspect.signature(endpoint, eval_str=True)
+        signature = signatures.resolved_signature(endpoint)
         parameters = list(signature.parameters.values())
         is_method = (
             endpoint.__qualname__.rpartition(".")[0] in owners
@@ -84,7 +82,7 @@ def _bind_routes(app: Any, cls: type) -> None:
 
 
 def _reread(route: Any, app: Any) -> None:
-    names = inspect.signature(type(route).__init__).parameters
+    names = signatures.signature(type(route).__init__).parameters
     options = {name: getattr(route, name) for name in names if name != "self" and hasattr(route, name)}
     if "dependency_overrides_provider" in names:
         options.setdefault("dependency_overrides_provider", app)

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from obsray.common import signatures
 from obsray.serve import context, telemetry
 from obsray.serve.replica.observer import log
 from obsray.serve.replica.reporting import announce_models
@@ -69,7 +70,7 @@ def multiplexed(func: Callable[..., Any] | None = None, max_num_models_per_repli
     def decorate(load: Callable[..., Any]) -> Any:
         if not inspect.iscoroutinefunction(load):
             raise TypeError("@serve.multiplexed works on an `async def` function or method.")
-        signature = inspect.signature(load)
+        signature = signatures.signature(load)
         if len(signature.parameters) not in (1, 2):
             raise TypeError("A @serve.multiplexed function takes one argument, the model id.")
 

@@ -24,7 +24,10 @@ class Checkpoint(files.Located):
     def to_directory(self, path: "str | os.PathLike[str] | None" = None) -> str:
         """Copy the files to a local folder, by default a new temporary one that the caller removes."""
         self._require()
-        target = files.Located(tempfile.mkdtemp(prefix="checkpoint_") if path is None else path).path
+        place = files.Located(tempfile.mkdtemp(prefix="checkpoint_") if path is None else path)
+        if place.remote is not None:
+            raise ValueError(f"`to_directory` takes a local folder; got {path!r}")
+        target = place.path
         if not (self.remote is None and os.path.realpath(target) == os.path.realpath(self.path)):
             files.copy_folder(self.remote, self.path, None, target)
         return target

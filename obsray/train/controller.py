@@ -2,10 +2,13 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import obsray
+from obsray.common.terminal import safe
+from obsray.train import settings
 from obsray.train.callbacks import TrainRunContext
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.errors import ControllerError, WorkerGroupError
@@ -17,6 +20,8 @@ from obsray.train.result import Result
 from obsray.train.storage import RunStorage
 
 _FLUSH_SECONDS = 1.0
+_FLUSH_SHARE = 0.05
+"""Of the controller's time. An object store cannot append, so there a flush takes longer as a run goes on."""
 _MOST_BACKOFF_SECONDS = 10.0
 
 
@@ -42,25 +47,47 @@ class Controller:
         self._first_checkpoint, self._metadata = first_checkpoint, metadata
         self._storage = RunStorage(*run.run_config.locate(name), run.run_config.checkpoint_config).open()
         self._metrics = self._storage.latest.metrics if self._storage.latest else None
+        self._settings = settings.of(run, function, first_checkpoint)
+        self._changes = self._compare_with_earlier_run()
+        self._has_reported = self._has_committed = False
         self._recorder = Recorder(run, name, self._storage.path)
         self._unwritten: list[dict[str, Any]] = []
-        self._flushed = 0.0
+        self._flush_due = 0.0
         self._failures = 0
         self._failures_in_a_row = 0
 
+    def _compare_with_earlier_run(self) -> list[settings.Change]:
+        if self._storage.latest is None:
+            self._storage.set_results_aside()
+            return []
+        before, finished = settings.read(self._storage) or (self._settings, False)
+        changes = settings.changes(before, self._settings)
+        if finished and not all(change.carries_on for change in changes):
+            raise settings.refusal(self._storage, changes, "which has finished")
+        if changes:
+            text = f"Resuming {self._storage.uri} with other settings: {'; '.join(map(str, changes))}"
+            warnings.warn(safe(text), stacklevel=4)
+        return changes
+
     def fit(self) -> Result:
+        is_refused = False
         try:
             with self._recorder.within():
                 self._storage.set_error(None)
                 value = self._attempt_until_done()
+            if is_refused := bool(self._changes) and not self._has_reported:
+                raise settings.refusal(self._storage, self._changes, "and this one reported nothing new")
+            if self._has_reported:
+                settings.write(self._storage, self._settings, finished=True)
         except (KeyboardInterrupt, SystemExit):
             self._recorder.stopped()
             raise
         except Exception as cause:
             error = cause if isinstance(cause, WorkerGroupError) else ControllerError(cause)
             self._recorder.failed(cause)
-            with contextlib.suppress(OSError):  # Storage may be what failed.
-                self._storage.set_error(error)
+            if not is_refused:  # The folder is still the earlier run's.
+                with contextlib.suppress(OSError):  # Storage may be what failed.
+                    self._storage.set_error(error)
             raise error from (cause.__cause__ if error is cause else cause)
         self._recorder.finished()
         return Result.from_storage(self._storage, self._metrics, None, value)
@@ -138,7 +165,7 @@ class Controller:
                     close()
 
     def _reported(self, group: WorkerGroup, arrivals: list[Arrival]) -> Release:
-        self._metrics = arrivals[0].value
+        self._metrics, self._has_reported = arrivals[0].value, True
         self._unwritten.append(arrivals[0].value)
         self._recorder.reported(arrivals)
         checkpoint = self._commit(arrivals)
@@ -160,6 +187,9 @@ class Controller:
         began = time.monotonic()
         name = next((arrival.checkpoint_name for arrival in arrivals if arrival.checkpoint_name), None)
         entry = self._storage.commit(uploads[0].staged or "", arrivals[0].value, name=name)
+        if not self._has_committed:
+            self._has_committed = True
+            settings.write(self._storage, self._settings, finished=False)
         self._failures_in_a_row = 0
         seconds = max(arrival.upload_seconds for arrival in uploads) + time.monotonic() - began
         self._recorder.checkpointed(entry, seconds)
@@ -170,12 +200,13 @@ class Controller:
         self._recorder.late(waiting, missing)
 
     def _tick(self) -> None:
-        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+        if time.monotonic() >= self._flush_due:
             self._flush()
 
     def _flush(self) -> None:
         """A loop that reports at every step costs one write and one event a second."""
         if self._unwritten:
-            results, self._unwritten, self._flushed = self._unwritten, [], time.monotonic()
+            results, self._unwritten, began = self._unwritten, [], time.monotonic()
             self._recorder.summarise()
             self._storage.append_results(results)
+            self._flush_due = began + max(_FLUSH_SECONDS, (time.monotonic() - began) / _FLUSH_SHARE)

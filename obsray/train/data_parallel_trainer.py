@@ -2,13 +2,12 @@
 
 import copy
 import dataclasses
-import inspect
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import obsray
-from obsray.common import ids
+from obsray.common import ids, signatures
 from obsray.train.backend import BackendConfig
 from obsray.train.callbacks import TrainRunContext, UserCallback
 from obsray.train.checkpoint import Checkpoint
@@ -120,7 +119,7 @@ class _ToTrial(UserCallback):
 def _takes_config(function: Callable[..., Any]) -> bool:
     if not callable(function):
         raise TypeError(f"`train_loop_per_worker` must be a function; got {function!r}")
-    signature = inspect.signature(function)
+    signature = signatures.signature(function)
     calls: list[tuple[object, ...]] = [({},), ()]
     for args in calls:
         try:

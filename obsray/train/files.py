@@ -4,14 +4,30 @@ import contextlib
 import json
 import os
 import posixpath
+import re
 import shutil
+import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from obsray.common import uris
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 _COPY_CHUNK = 4 << 20
+_OBJECT_STORES = {"s3": "s3", "gcs": "gs", "abfs": None}
+"""pyarrow's name of each, and its scheme if a path holds all else that its URL needs."""
+_FOLDED_URL = re.compile(r"(s3a?|gs|gcs|abfss?|hdfs):/(?!/)")
+
+
+def _local(path: "str | os.PathLike[str]") -> str:
+    text = os.fspath(path)
+    if _FOLDED_URL.match(text):
+        raise ValueError(f"{text!r} is a URL that has lost a slash, as pathlib does to it: pass it as a str")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def locate(
@@ -20,13 +36,14 @@ def locate(
     """The file system of a local path or URI, and the path within it."""
     text = os.fspath(path)
     if filesystem is not None:
+        text = text.partition("://")[2] or text
         return filesystem, text.rstrip("/") or text
     from pyarrow import fs
 
     if "://" not in text:
-        return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+        return fs.LocalFileSystem(), _local(text)
     try:
-        found, inner = fs.FileSystem.from_uri(text)
+        found, inner = uris.filesystem_of(text)
     except ValueError as error:
         raise ValueError(
             f"pyarrow has no file system for {text!r}: pass one as `storage_filesystem` ({error})"
@@ -38,6 +55,12 @@ def is_local(filesystem: "FileSystem | None") -> bool:
     return filesystem is None or bool(filesystem.type_name == "local")
 
 
+def _is_object_store(filesystem: "FileSystem") -> bool:
+    while filesystem.type_name == "subtree":
+        filesystem = filesystem.base_fs
+    return filesystem.type_name in _OBJECT_STORES
+
+
 class Located:
     """A path on a file system.
 
@@ -47,7 +70,7 @@ class Located:
 
     def __init__(self, path: "str | os.PathLike[str]", filesystem: "FileSystem | None" = None) -> None:
         if filesystem is None and "://" not in os.fspath(path):
-            self.path = os.path.abspath(os.path.expanduser(path))
+            self.path = _local(path)
         else:
             filesystem, self.path = locate(path, filesystem)
         self.remote: FileSystem | None = None if is_local(filesystem) else filesystem
@@ -55,6 +78,14 @@ class Located:
     @property
     def filesystem(self) -> "FileSystem":
         return _actual(self.remote)
+
+    @property
+    def uri(self) -> str:
+        """What a user would type for it."""
+        scheme = self.remote and _OBJECT_STORES.get(self.remote.type_name)
+        if not scheme:
+            return self.path
+        return f"{scheme}://{quote(self.path) if re.search('[%?]', self.path) else self.path}"
 
 
 def _actual(filesystem: "FileSystem | None") -> "FileSystem":
@@ -69,6 +100,10 @@ def is_folder(filesystem: "FileSystem | None", path: str) -> bool:
     from pyarrow.fs import FileType
 
     return bool(filesystem.get_file_info(path).type == FileType.Directory)
+
+
+def is_file(filesystem: "FileSystem", path: str) -> bool:
+    return bool(filesystem.get_file_info(path).is_file)
 
 
 def names(filesystem: "FileSystem", folder: str) -> list[str]:
@@ -87,13 +122,29 @@ def read(filesystem: "FileSystem", path: str) -> bytes | None:
         return None
 
 
+def _put(filesystem: "FileSystem", path: str, data: bytes) -> None:
+    with filesystem.open_output_stream(path, compression=None) as stream:
+        stream.write(data)
+
+
 def write(filesystem: "FileSystem", path: str, data: bytes) -> None:
     """Replace a file in one step: a reader sees the old bytes or the new."""
+    if _is_object_store(filesystem):
+        # An object appears when its stream is closed. On another thread, Ctrl-C cannot close it early.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_put, filesystem, path, data).result()
+        return
     folder, name = posixpath.split(path)
     draft = posixpath.join(folder, f".{name}.{os.getpid()}")
-    with filesystem.open_output_stream(draft, compression=None) as stream:
-        stream.write(data)
+    _put(filesystem, draft, data)
     filesystem.move(draft, path)
+
+
+def set_aside(filesystem: "FileSystem", path: str) -> None:
+    """Give a file, if it is there, a name with the date."""
+    if (data := read(filesystem, path)) is not None:
+        write(filesystem, f"{path}.before-{time.strftime('%Y-%m-%d_%H-%M-%S')}", data)
+        filesystem.delete_file(path)
 
 
 def append(filesystem: "FileSystem", path: str, data: bytes) -> None:
@@ -105,8 +156,9 @@ def append(filesystem: "FileSystem", path: str, data: bytes) -> None:
 
 
 def remove_folder(filesystem: "FileSystem", path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        filesystem.delete_dir(path)
+    if is_folder(filesystem, path):
+        with contextlib.suppress(FileNotFoundError):
+            filesystem.delete_dir(path)
 
 
 def _contents(filesystem: "FileSystem", folder: str) -> tuple[list[str], list[str]]:
@@ -149,19 +201,6 @@ def copy_folder(
             target_fs.open_output_stream(posixpath.join(target, name), compression=None) as writer,
         ):
             shutil.copyfileobj(reader, writer, _COPY_CHUNK)
-
-
-def move_folder(filesystem: "FileSystem", source: str, target: str) -> None:
-    """One rename on a local disk. Object stores have no folders to rename, so there each file moves."""
-    if is_local(filesystem):
-        filesystem.move(source, target)
-        return
-    folders, files = _contents(filesystem, source)
-    for folder in (target, *(posixpath.join(target, name) for name in folders)):
-        filesystem.create_dir(folder)
-    for name in files:
-        filesystem.move(posixpath.join(source, name), posixpath.join(target, name))
-    remove_folder(filesystem, source)
 
 
 def plain(value: Any) -> Any:

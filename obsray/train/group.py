@@ -6,6 +6,7 @@ from typing import Any
 
 import obsray
 from obsray import ObjectRef
+from obsray.common import ids
 from obsray.exceptions import RayError
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import ScalingConfig
@@ -74,7 +75,7 @@ class WorkerGroup:
         self.actors = [self.actors[index] for index in order]
         self.locations = [locations[index] for index in order]
         self.contexts = [contexts[index] for index in order]
-        attempt_id = self.placement.id.hex()
+        attempt_id = ids.random_id(4)
         self.gather([
             actor.join.remote(context, storage, attempt_id, checkpoint)
             for actor, context in zip(self.actors, self.contexts, strict=True)

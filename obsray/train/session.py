@@ -76,7 +76,7 @@ class Session:
         def deliver() -> None:
             if checkpoint is not None and token is not None:
                 began = time.perf_counter()
-                self._storage.stage(checkpoint, token)
+                self._storage.stage(checkpoint, token, name)
                 arrival.upload_seconds = time.perf_counter() - began
                 if delete and files.is_local(checkpoint.remote):
                     shutil.rmtree(checkpoint.path, ignore_errors=True)

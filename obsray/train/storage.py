@@ -3,12 +3,17 @@
     checkpoints.json      the manifest: `format`, `next`, and each one's `name`, `index`, `metrics`, `state`
     checkpoint_000003/    a checkpoint. It counts only once the manifest lists it
     .staging-<token>/     a checkpoint that is still being written
+    settings.json         see `train.settings`
     result.json           reported metrics, one JSON object a line
     error.pkl, error.txt  why the run failed
 
 Any number of workers may `stage`. One process, the run's coordinator, does everything else. Files move into
 place before the manifest names them, and are removed only after it has ceased to, so a kill at any moment
 leaves whole checkpoints.
+
+Only a local disk can rename a folder. An object store would copy each file, which S3 refuses above 5 GB. So
+elsewhere workers upload straight to `checkpoint_<token>/`, or to the name that the user chose, and
+`.staging-<token>/` holds only an empty `<folder>.uploading`, by which an unfinished upload is swept away.
 """
 
 import contextlib
@@ -32,6 +37,8 @@ FORMAT = 1
 _MANIFEST = "checkpoints.json"
 _RESULTS = "result.json"
 _STAGING = ".staging-"
+_UPLOADING = ".uploading"
+_OWN_FILES = (_MANIFEST, _RESULTS, "settings.json", "error.pkl", "error.txt")
 
 
 class StorageError(RuntimeError):
@@ -49,7 +56,7 @@ class Committed:
 
 
 def require_checkpoint_name(name: str) -> None:
-    if "/" in name or name.startswith(".") or name in ("", _MANIFEST, _RESULTS, "error.pkl", "error.txt"):
+    if "/" in name or name.startswith(".") or name in ("", *_OWN_FILES):
         raise ValueError(f"{name!r} cannot name a checkpoint: use a plain folder name")
 
 
@@ -138,15 +145,43 @@ class RunStorage(files.Located):
         self.load()
         for name in files.names(self.filesystem, self.path):
             if name.startswith(_STAGING):
-                files.remove_folder(self.filesystem, self.file(name))
+                self.discard(name.removeprefix(_STAGING))
         return self
 
-    def stage(self, checkpoint: Checkpoint, token: str) -> None:
-        """Upload files for a later `commit(token)`. The files of all who use one token are merged."""
-        files.copy_folder(checkpoint.remote, checkpoint.path, self.remote, self.file(_STAGING + token))
+    def stage(self, checkpoint: Checkpoint, token: str, name: str | None = None) -> None:
+        """Upload files for a later `commit(token, name=name)`. The files of all who use a token are merged."""
+        target = self.file(_STAGING + token)
+        if self.remote is not None:
+            # In this order, since another rank writes the mark before the folder.
+            if name is None or (
+                files.is_folder(self.remote, self.file(name)) and name not in self._uploads(token)
+            ):
+                name = f"checkpoint_{token}"
+            self._mark(token, name)
+            target = self.file(name)
+        files.copy_folder(checkpoint.remote, checkpoint.path, self.remote, target)
 
     def discard(self, token: str) -> None:
+        """Remove what was staged with a token and has not been committed."""
+        for name in self._uploads(token):
+            if not self._lists(name):
+                files.remove_folder(self.filesystem, self.file(name))
         files.remove_folder(self.filesystem, self.file(_STAGING + token))
+
+    def _mark(self, token: str, name: str) -> None:
+        self.filesystem.create_dir(self.file(_STAGING + token))
+        self.filesystem.open_output_stream(self.file(f"{_STAGING}{token}/{name}{_UPLOADING}")).close()
+
+    def _uploads(self, token: str) -> list[str]:
+        """The folders that workers upload to with this token."""
+        if self.remote is None:
+            return []
+        marks = files.names(self.remote, self.file(_STAGING + token))
+        found = [mark.removesuffix(_UPLOADING) for mark in marks if mark.endswith(_UPLOADING)]
+        return [name for name in found if name and not name.startswith(".")]
+
+    def _lists(self, name: str) -> bool:
+        return any(entry.checkpoint.path == self.file(name) for entry in self.checkpoints)
 
     def commit(
         self,
@@ -163,15 +198,26 @@ class RunStorage(files.Located):
                 f"A worker wrote a checkpoint under {self.path}, but it cannot be seen from here. "
                 "On several machines, `storage_path` must be shared: a network folder or an object store."
             )
-        name = name or self._free_name()
+        uploads = self._uploads(token)
+        name = name or (uploads[0] if uploads else self._free_name())
         entry = self._entry(name, self._next, files.plain(metrics), files.plain(state or {}))
-        if any(old.checkpoint == entry.checkpoint for old in self.checkpoints):
+        if self._lists(name):
             raise ValueError(f"There is already a checkpoint named {name!r} in {self.path}")
-        # A kill between the move and the manifest leaves a folder of this name that nothing lists.
-        files.remove_folder(self.filesystem, entry.checkpoint.path)
-        files.move_folder(self.filesystem, staged, entry.checkpoint.path)
+        if name not in uploads:
+            # A kill between the move and the manifest leaves a folder of this name that nothing lists.
+            files.remove_folder(self.filesystem, entry.checkpoint.path)
+        if self.remote is None:
+            self.filesystem.move(staged, entry.checkpoint.path)
+        for other in uploads:
+            if other != name:  # The name was taken, or not every rank gave it.
+                self._mark(token, name)
+                files.copy_folder(self.remote, self.file(other), self.remote, entry.checkpoint.path)
         self._publish(to_keep([*self.checkpoints, entry], self.config), self._next + 1)
+        self.discard(token)
         return entry
+
+    def set_results_aside(self) -> None:
+        files.set_aside(self.filesystem, self.file(_RESULTS))
 
     def clear(self) -> None:
         """Forget every checkpoint and result, to start again from nothing."""
@@ -250,5 +296,5 @@ class RunStorage(files.Located):
             files.remove_folder(self.filesystem, entry.checkpoint.path)
 
     def _remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        if files.is_file(self.filesystem, self.file(name)):
             self.filesystem.delete_file(self.file(name))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import obsray
+from obsray.common.terminal import safe
 from obsray.exceptions import RayActorError, RayError, RayTaskError
 from obsray.train.storage import RunStorage, flatten
 from obsray.tune.context import TuneContext
@@ -146,9 +147,9 @@ class Controller:
         if self.interrupted:
             return _INTERRUPTED
         if experiment.failures.fail_fast and (failed := self._ledger.first_failure):
-            return Outcome(
-                Trial.TERMINATED, "FAIL_FAST", Decision(STOP, f"{failed} failed, and fail_fast is set")
-            )
+            # The other trials are not over: a restore carries on with them.
+            text = f"{failed} failed, and fail_fast is set"
+            return Outcome(Trial.PENDING, "FAIL_FAST", Decision(PAUSE, text))
         if experiment.budget and experiment.budget.stop_all():
             return Outcome(
                 Trial.TERMINATED, "TIME_BUDGET", Decision(STOP, "the search's time budget ran out")
@@ -213,7 +214,7 @@ class Controller:
             self._warned = True
             has = {name: self._slots.total.get(name, 0) for name in demand}
             warnings.warn(
-                f"{trial} needs {demand}, and the whole cluster has {has}. It waits until a node is added; "
+                f"{safe(str(trial))} needs {demand}, and the whole cluster has {has}. It waits until a node is added; "
                 f"ask for less with tune.with_resources, or see `obsray why {trial.entity_id}`",
                 stacklevel=1,
             )

@@ -2,7 +2,6 @@
 callbacks.
 """
 
-import os
 import posixpath
 import time
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from obsray.tune.experiment import Experiment
 from obsray.tune.persistence import Saver
 from obsray.tune.recording import Recorder
 from obsray.tune.schedulers.base import Controller, Decision
-from obsray.tune.session import Report
+from obsray.tune.session import Report, new_token
 from obsray.tune.trial import Trial
 
 
@@ -128,11 +127,11 @@ class Ledger:
         """The checkpoint is copied, since the donor may drop it before this trial runs again."""
         source = donor.storage.latest
         assert source is not None
-        trial.storage.stage(source.checkpoint, token := os.urandom(8).hex())
+        iteration = int(number(source.state, "training_iteration") or 0)
+        trial.storage.stage(source.checkpoint, token := new_token(iteration))
         trial.storage.commit(token, source.metrics, state=source.state)
         trial.config, trial.note = config, decision.message
         self.saver.trial(trial, new_config=True)
-        iteration = int(number(source.state, "training_iteration") or 0)
         self.recorder.decided(
             "trial.exploited", trial, None, decision, donor=donor.entity_id, donor_iteration=iteration
         )

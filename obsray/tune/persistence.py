@@ -78,9 +78,7 @@ def claim(experiment: Experiment) -> Iterator[None]:
 
 def set_aside_earlier(experiment: Experiment) -> None:
     """A new search under an old name leaves the old one's trials and state in the folder."""
-    path = posixpath.join(experiment.path, EXPERIMENT)
-    with contextlib.suppress(FileNotFoundError):
-        experiment.filesystem.move(path, f"{path}.before-{time.strftime('%Y-%m-%d_%H-%M-%S')}")
+    files.set_aside(experiment.filesystem, posixpath.join(experiment.path, EXPERIMENT))
 
 
 class Saver:

@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from obsray.train.files import Located
 from obsray.train.storage import flatten, lookup, number
 from obsray.tune.experiment import Experiment
 from obsray.tune.recording import reported_numbers
@@ -159,7 +160,10 @@ class CLIReporter(ProgressReporter):
         console.print(self.render(experiment, time.monotonic() - began))
         example = next((t for t in experiment.trials if t.status == Trial.ERROR), None) or experiment.best()
         hint = f" For more: obsray why {example.entity_id}" if example else ""
-        console.print(_text(f"Results are in {experiment.path}.{hint}"), soft_wrap=True)
+        console.print(
+            _text(f"Results are in {Located(experiment.path, experiment.filesystem).uri}.{hint}"),
+            soft_wrap=True,
+        )
 
 
 JupyterNotebookReporter = CLIReporter

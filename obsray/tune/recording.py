@@ -9,6 +9,7 @@ from opentelemetry import trace
 
 import obsray.events
 from obsray.common import ids
+from obsray.train.files import Located
 from obsray.train.storage import flatten, number
 from obsray.train.summaries import bounded, headline, traceback_of
 from obsray.tune.experiment import Experiment
@@ -57,7 +58,7 @@ class Recorder:
             None,
             None,
             {
-                "path": experiment.path,
+                "path": Located(experiment.path, experiment.filesystem).uri,
                 "metric": experiment.metric,
                 "mode": experiment.mode,
                 "planned": experiment.total,

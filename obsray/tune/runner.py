@@ -9,7 +9,7 @@ from typing import Any
 
 from obsray.tune import context
 from obsray.tune.context import TuneContext
-from obsray.tune.session import FunctionSession, Report
+from obsray.tune.session import FunctionSession, Report, new_token
 from obsray.tune.trainable import Trainable, can_save
 
 
@@ -60,7 +60,7 @@ class TrialRunner:
         assert self._instance is not None
         with tempfile.TemporaryDirectory(prefix="checkpoint_") as folder:
             saved = self._instance.save(folder)
-            self._trial.storage.stage(saved.checkpoint, token := os.urandom(8).hex())
+            self._trial.storage.stage(saved.checkpoint, token := new_token(self._instance.iteration))
         return Report(saved.metrics, token, {"training_iteration": self._instance.iteration})
 
     def end(self, save: bool, reuse: bool) -> tuple[Report | None, bool]:

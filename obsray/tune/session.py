@@ -24,6 +24,11 @@ SCRATCH = ".staging-scratch-"
 _UNWIND_SECONDS = 30
 
 
+def new_token(iteration: int) -> str:
+    """To stage a checkpoint with. In an object store it names the folder, so it sorts by iteration."""
+    return f"{iteration:06d}-{os.urandom(4).hex()}"
+
+
 class Report(NamedTuple):
     result: dict[str, Any] | None
     """`None` once the function has returned."""
@@ -98,7 +103,7 @@ class FunctionSession:
             if not self._stopped:
                 seconds, token = time.perf_counter() - self._resumed, None
                 if checkpoint is not None:
-                    self._trial.storage.stage(checkpoint, token := os.urandom(8).hex())
+                    self._trial.storage.stage(checkpoint, token := new_token(self._progress.iteration + 1))
                 self._reports.put(
                     Report(self._progress.advance(metrics, seconds), token, self._progress.state())
                 )

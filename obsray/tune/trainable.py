@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from obsray.train import files
 from obsray.train.checkpoint import Checkpoint
 from obsray.tune import context
 from obsray.tune.progress import Progress
@@ -76,7 +77,13 @@ class Trainable:
         return self._last_result
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Saved:
-        folder = Path(checkpoint_dir or tempfile.mkdtemp(prefix="checkpoint_"))
+        target = Checkpoint(checkpoint_dir or tempfile.mkdtemp(prefix="checkpoint_"))
+        if target.remote is not None:
+            with tempfile.TemporaryDirectory(prefix="checkpoint_") as scratch:
+                Trainable.save(self, scratch)
+                files.copy_folder(None, scratch, target.remote, target.path)
+            return Saved(target, self._last_result)
+        folder = Path(target.path)
         folder.mkdir(parents=True, exist_ok=True)
         if isinstance(returned := self.save_checkpoint(str(folder)), dict):
             import cloudpickle

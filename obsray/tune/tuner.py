@@ -164,10 +164,8 @@ class Tuner:
                 raise
             ledger.close(controller.ending, None)
         if controller.interrupted:
-            print(
-                f"Interrupted. Carry on with Tuner.restore({experiment.path!r}, trainable=...)",
-                file=sys.stderr,
-            )
+            uri = files.Located(experiment.path, experiment.filesystem).uri
+            print(f"Interrupted. Carry on with Tuner.restore({uri!r}, trainable=...)", file=sys.stderr)
         return ResultGrid(experiment)
 
     def get_results(self) -> ResultGrid:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from obsray.common import signatures
 from obsray.train import tuning
 from obsray.tune import registry
 from obsray.tune.resources import PlacementGroupFactory, as_request
@@ -60,7 +61,7 @@ def _check(trainable: Any, parameters: tuple[Any, ...] | None) -> None:
         raise TypeError(f"{_name_of(trainable)} is async: wrap it in a function that calls asyncio.run")
     if parameters is not None and not isinstance(trainable, type):
         try:
-            inspect.signature(trainable).bind(*parameters)
+            signatures.signature(trainable).bind(*parameters)
         except TypeError as error:
             raise ValueError(
                 f"{_name_of(trainable)} must take one argument, its config ({error}). "

@@ -126,7 +126,8 @@ def test_an_exception_names_its_rank_and_running_again_resumes(trainer, tmp_path
     assert "Rank 1 failed" in answer
     assert 'raise ZeroDivisionError("bad batch")' in answer
 
-    result = trainer(loop).fit()
+    with pytest.warns(UserWarning, match="train_loop_config/fail was True"):
+        result = trainer(loop).fit()
     assert list(result.metrics_dataframe["step"]) == [0, 1, 2, 3]
     assert train.Result.from_path(result.path).error is None
     assert not [name for name in os.listdir(result.path) if name.startswith(".")]
@@ -264,3 +265,39 @@ def test_why_names_the_straggler(trainer, tmp_path):
 
     trainer(loop).fit()
     assert "Rank 1 is the straggler" in obsray.why(run_events(tmp_path)[0].entity_id).summary
+
+
+def by_epochs(config):
+    for step in range(next_step(), config["epochs"]):
+        save(step)
+
+
+def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(trainer, tmp_path):
+    def fit(loop=by_epochs, **changes):
+        config = {"epochs": 2, "optimizer": {"lr": 0.1}, "key": "a secret"} | changes
+        return trainer(loop, 1, {"train_loop_config": config}).fit()
+
+    first = fit()
+    assert "a secret" not in Path(first.path, "settings.json").read_text()
+    with pytest.raises(ValueError, match=r"optimizer/lr was 0.1, and is now 0.5.*another `name`"):
+        fit(optimizer={"lr": 0.5}, epochs=3)
+    with pytest.raises(ValueError, match="key differs"):
+        fit(key="another")
+    with pytest.raises(ValueError, match="epochs was 2, and is now 1"):
+        fit(epochs=1)
+    with (
+        pytest.warns(UserWarning, match="Resuming"),
+        pytest.raises(train.TrainingFailedError, match=r"function differs.*reported nothing new"),
+    ):
+        fit(lambda config: by_epochs(config))
+    assert train.Result.from_path(first.path).error is None
+    assert fit().checkpoint == first.checkpoint
+    with pytest.warns(UserWarning, match="epochs was 2, and is now 3"):
+        assert list(fit(epochs=3).metrics_dataframe["step"]) == [0, 1, 2]
+
+
+def test_a_run_that_starts_from_the_beginning_has_only_its_own_results(trainer):
+    for lr in (1, 2):
+        result = trainer(lambda config: train.report(config), 1, {"train_loop_config": {"lr": lr}}).fit()
+    assert list(result.metrics_dataframe["lr"]) == [2]
+    assert [path.read_text() for path in Path(result.path).glob("result.json.before-*")] == ['{"lr": 1}\n']

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pyarrow import fs
 
-from obsray.train import files
+from obsray.train import files, settings
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from obsray.train.result import Result
@@ -52,14 +52,14 @@ def test_files_of_several_ranks_become_one_checkpoint(place, made):
 def test_the_best_and_the_latest_are_kept(place, made):
     storage = RunStorage(*place, CheckpointConfig(2, "val/loss", "min")).open()
     for index, loss in enumerate([3, 1, float("nan"), 2, 9]):
-        storage.stage(made(str(index)), "t")
-        storage.commit("t", {"val": {"loss": loss}})
+        storage.stage(made(str(index)), f"t{index}")
+        storage.commit(f"t{index}", {"val": {"loss": loss}})
     assert [content(entry.checkpoint) for entry in storage.checkpoints] == ["1", "3", "4"]
     assert len([name for name in files.names(*place) if name.startswith("checkpoint_")]) == 3
     assert content(Result.from_path(place[1], place[0]).get_best_checkpoint("val/loss", "min")) == "1"
 
 
-@pytest.mark.parametrize("dies_in", ["move_folder", "write"])
+@pytest.mark.parametrize("dies_in", ["remove_folder", "write"])
 def test_an_interrupted_commit_leaves_the_previous_checkpoint(place, made, monkeypatch, dies_in):
     storage = RunStorage(*place, CheckpointConfig(num_to_keep=1)).open()
     storage.stage(made("old"), "a")
@@ -71,7 +71,7 @@ def test_an_interrupted_commit_leaves_the_previous_checkpoint(place, made, monke
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(files, dies_in, die)
-        storage.commit("b", {})
+        storage.commit("b", {}, name="named")
     again = RunStorage(*place).open()
     assert content(again.latest.checkpoint) == "old"
     again.stage(made("new"), "b")
@@ -135,3 +135,31 @@ def test_the_first_format_is_read_and_a_later_one_refused(tmp_path):
 def test_a_bad_setting_is_named(make, named):
     with pytest.raises(ValueError, match=named):
         make()
+
+
+def test_a_name_that_is_taken_or_given_by_one_rank_loses_and_mixes_no_file(place, made):
+    storage = RunStorage(*place).open()
+    place[0].create_dir(f"{place[1]}/best/deep")
+    files.write(place[0], f"{place[1]}/best/deep/stale", b"")
+    for token, name in (("a", "best"), ("b", "last")):
+        storage.stage(made("0", "rank0"), token, name)
+        storage.stage(made("1", "rank1"), token)
+        assert storage.commit(token, {}, name=name).checkpoint.path == f"{place[1]}/{name}"
+        assert files.names(place[0], f"{place[1]}/{name}/deep") == ["rank0", "rank1"]
+    storage.stage(made("other", "rank0"), "c", "best")
+    with pytest.raises(ValueError, match="already a checkpoint named 'best'"):
+        storage.commit("c", {}, name="best")
+    assert content(RunStorage(*place).open().checkpoints[0].checkpoint, "rank0") == "0"
+    assert files.names(*place) == ["best", "checkpoints.json", "last"]
+
+
+def test_a_url_that_went_through_pathlib_is_not_taken_for_a_local_folder():
+    with pytest.raises(ValueError, match="lost a slash"):
+        RunConfig(storage_path=Path("s3://bucket/runs")).locate("run")
+
+
+def test_the_first_format_of_settings_is_read():
+    assert settings.read(RunStorage(*files.locate(FIXTURE.with_name("settings-format-1")))) == (
+        {"train_loop_config/lr": 0.1, "num_workers": 2},
+        True,
+    )

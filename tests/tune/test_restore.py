@@ -14,7 +14,7 @@ from obsray.tune.schedulers import HyperBandScheduler
 from obsray.tune.search import BasicVariantGenerator
 from tests.support.programs import require_module, start_script
 from tests.support.waiting import wait_until
-from tests.tune.trainables import Adder, lines, note
+from tests.tune.trainables import Adder, lines, note, read, report_with_checkpoint
 
 FIXTURE = Path(__file__).parent / "fixtures" / "experiment-format-1"
 
@@ -159,3 +159,24 @@ def test_the_first_format_is_restored_and_what_does_not_fit_is_refused(tmp_path)
     (folder / "experiment.state").write_bytes(b'{"format": 2}\n')
     with pytest.raises(StorageError, match="format 2"):
         tune.Tuner.restore(folder, Adder)
+
+
+@pytest.mark.parametrize("restart_errored", [False, True])
+def test_trials_that_fail_fast_interrupted_are_finished_by_a_restore(tmp_path, restart_errored):
+    def objective(config):
+        if config["faulty"] and not (tmp_path / "fixed").exists():
+            wait_until(lambda: lines(tmp_path / "steps"))
+            raise ZeroDivisionError
+        step = int(read(tune.get_checkpoint(), 0))
+        while not (tmp_path / "fixed").exists():
+            report_with_checkpoint({"last": False}, step := step + 1)
+            note(tmp_path / "steps", step)
+        tune.report({"last": True, "resumed": step > 0})
+
+    run = tune.RunConfig("search", tmp_path, failure_config=tune.FailureConfig(fail_fast=True), verbose=0)
+    first = tune.Tuner(objective, param_space={"faulty": tune.grid_search([0, 1])}, run_config=run).fit()
+    assert (first.num_errors, first.num_terminated, first[0].metrics["done"]) == (1, 0, False)
+    (tmp_path / "fixed").touch()
+    grid = tune.Tuner.restore(tmp_path / "search", objective, restart_errored=restart_errored).fit()
+    assert (grid[0].metrics["last"], grid[0].metrics["resumed"]) == (True, True)
+    assert grid.num_terminated == 1 + restart_errored

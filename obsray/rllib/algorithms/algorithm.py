@@ -292,7 +292,7 @@ class Algorithm(Trainable):
         saved = {"class": type(self), "config": self.config.to_dict(), "state": self.get_state()}
         checkpoints.write(place, "algorithm", saved)
         self._recorder.event("algorithm.checkpointed", None, None, path=place.path, **self._recorder.progress)
-        return place.path
+        return checkpoints.as_given(path, place)
 
     def restore_from_path(self, path: checkpoints.Place, *, filesystem: Any = None) -> None:
         """Weights, optimizer and counters come from the checkpoint. The configuration stays this one's."""

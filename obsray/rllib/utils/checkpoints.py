@@ -31,6 +31,11 @@ def locate(path: Place | None, filesystem: Any = None) -> Checkpoint:
     return Checkpoint(tempfile.mkdtemp(prefix="rllib_") if path is None else path, filesystem)
 
 
+def as_given(path: Place | None, place: Checkpoint) -> str:
+    """What `save_to_path` returns. A URL stays whole, so that `from_checkpoint` can be given it."""
+    return path if isinstance(path, str) and place.remote is not None else place.path
+
+
 def inside(place: Checkpoint, folder: str) -> Checkpoint:
     return Checkpoint(posixpath.join(place.path, folder), place.filesystem)
 

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from obsray.common import signatures
 from obsray.serve.context import ReplicaContext
 
 MAX_THREADS = 256
@@ -69,7 +70,7 @@ class Servable:
                 )
             lazy = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
             blocking = not any(test(function) for test in lazy)
-            takes_arguments = bool(inspect.signature(function).parameters)
+            takes_arguments = bool(signatures.signature(function).parameters)
             method = self._methods[name] = Method(name, function, blocking, takes_arguments)
         return method
 
@@ -104,7 +105,7 @@ class Servable:
     async def reconfigure(self, user_config: Any, context: ReplicaContext) -> None:
         if not self.has("reconfigure"):
             raise TypeError("user_config was given, but the deployment has no reconfigure method.")
-        wants_rank = "rank" in inspect.signature(self.instance.reconfigure).parameters
+        wants_rank = "rank" in signatures.signature(self.instance.reconfigure).parameters
         await _settled(
             self.instance.reconfigure(user_config, **({"rank": context.rank} if wants_rank else {}))
         )

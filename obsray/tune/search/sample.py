@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from obsray.common import signatures
+
 GRID = "grid_search"
 
 
@@ -136,13 +138,12 @@ class Function(Domain):
     """A value worked out by the user's function, which may read the rest of the configuration."""
 
     def __init__(self, func: Callable[..., Any]) -> None:
-        import inspect
 
         if not callable(func):
             raise TypeError(f"`sample_from` needs a function; got {func!r}")
         self.func = func
         try:
-            inspect.signature(func).bind(None)
+            signatures.signature(func).bind(None)
             self._takes_config = True
         except (TypeError, ValueError):
             self._takes_config = False

@@ -108,7 +108,7 @@ class RLModule(torch.nn.Module):
         checkpoints.write(
             place, "module", {"spec": RLModuleSpec.from_module(self), "weights": self.get_state()}
         )
-        return place.path
+        return checkpoints.as_given(path, place)
 
     def restore_from_path(self, path: checkpoints.Place, *, filesystem: Any = None) -> None:
         self.set_state(checkpoints.read(checkpoints.locate(path, filesystem), "module")["weights"])

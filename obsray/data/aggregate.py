@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import batches, columns, types
+from obsray.data.blocks import batches, building, columns, types
 from obsray.data.exceptions import SchemaError
 
 __all__ = ["AbsMax", "AggregateFn", "AggregateFnV2", "Count", "Max", "Mean", "Min", "Std", "Sum"]
@@ -212,7 +212,7 @@ class _InPython(Aggregation):
         return [columns.objects([self._of_states(columns.to_values(group)) for group in groups])]
 
     def finish(self, state: list[Column]) -> Column:
-        return columns.from_values([self._result(value) for value in columns.to_values(state[0])])
+        return building.from_values(self.name, [self._result(value) for value in columns.to_values(state[0])])
 
 
 class AggregateFn(_InPython):

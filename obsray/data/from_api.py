@@ -9,7 +9,7 @@ import pyarrow as pa
 
 import obsray
 from obsray.data import arguments, compute
-from obsray.data.blocks import batches, columns, tables
+from obsray.data.blocks import batches, snapshots, tables
 from obsray.data.context import DataContext
 from obsray.data.dataset import Dataset, MaterializedDataset
 from obsray.data.execution.executor import cluster_totals, sizing_for
@@ -71,16 +71,16 @@ def from_items(
     items: Iterable[Any], *, override_num_blocks: int | None = None, parallelism: int = -1
 ) -> MaterializedDataset:
     """A row for each item. One that is not a dict goes in the column `item`."""
-    rows = [item if isinstance(item, Mapping) else {"item": item} for item in items]
+    rows = [snapshots.of_row(item if isinstance(item, Mapping) else {"item": item}) for item in items]
     count = arguments.block_count(override_num_blocks, parallelism) or max(16, 4 * _sizing().parallelism)
     return _stored("FromItems", [batches.from_rows(rows)], count)
 
 
 def from_pandas(dfs: Any, override_num_blocks: int | None = None) -> MaterializedDataset:
-    """A block for each DataFrame. Indexes are dropped."""
+    """A block for each DataFrame. Its index becomes a column, unless it only numbers the rows."""
     import pandas as pd
 
-    blocks = [batches.from_pandas(frame) for frame in _listed("from_pandas", dfs, pd.DataFrame)]
+    blocks = [batches.from_batch(frame) for frame in _listed("from_pandas", dfs, pd.DataFrame)]
     return _stored("FromPandas", blocks, arguments.block_count(override_num_blocks))
 
 
@@ -94,6 +94,5 @@ def from_numpy(ndarrays: Any) -> MaterializedDataset:
     """A block for each array, whose first axis is the rows, in the column `data`."""
     arrays = _listed("from_numpy", ndarrays, np.ndarray)
     # A copy: small blocks stay in this process, where a later change to the array would reach them.
-    return _stored(
-        "FromNumpy", [pa.table({"data": columns.from_numpy(np.array(a, ndmin=1))}) for a in arrays], None
-    )
+    blocks = [batches.from_batch({"data": np.atleast_1d(array).copy()}) for array in arrays]
+    return _stored("FromNumpy", blocks, None)

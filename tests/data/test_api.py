@@ -31,7 +31,7 @@ def test_sources_in_memory():
     assert (
         data.from_pandas(frame).take_all() == data.from_arrow(pa.Table.from_pylist(rows)).take_all() == rows
     )
-    assert data.from_items([1, "x", {2}]).take_all() == [{"item": 1}, {"item": "x"}, {"item": {2}}]
+    assert data.from_items([{1}, None]).take_all() == [{"item": {1}}, {"item": None}]
     assert data.from_numpy([np.ones((2, 3))] * 2).take_batch(9)["data"].shape == (4, 3)
     assert data.range_tensor(5, shape=(2, 2)).take(4)[3]["data"].tolist() == [[3, 3], [3, 3]]
     assert data.from_pandas(frame, override_num_blocks=2).num_blocks() == 2

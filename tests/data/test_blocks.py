@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from obsray.data import expressions
-from obsray.data.blocks import batches, columns, tables
+from obsray.data.blocks import batches, building, columns, tables
 from obsray.data.exceptions import SchemaError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.dealer import Dealer
@@ -28,8 +28,8 @@ TABLE = pa.table(
         "day": [datetime.date(2024, 1, 2), None],
         "zoned": pa.array([0, None], pa.timestamp("us", "Europe/Paris")),
         "tensor": columns.from_numpy(np.arange(8, dtype=np.uint8).reshape(2, 2, 2)),
-        "ragged": columns.from_values([np.ones((1, 2)), None]),
-        "object": columns.from_values([{1}, None]),
+        "ragged": building.from_values("ragged", [np.ones((1, 2)), None]),
+        "object": building.from_values("object", [{1}, None]),
     }
 )
 
@@ -46,7 +46,7 @@ def test_values_survive_a_function_that_returns_its_input(form):
     if form == "rows":
         back = batches.from_rows(list(batches.to_rows(TABLE)))
     else:
-        back = batches.from_batch(batches.to_batch(TABLE, form), TABLE)
+        back = batches.from_batch(batches.to_batch(TABLE, form), batches.Origins(TABLE))
     assert plain(back) == plain(TABLE)
 
 

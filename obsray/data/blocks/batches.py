@@ -1,18 +1,28 @@
-"""Blocks as users see them: rows, or batches in numpy, pandas or pyarrow form."""
+"""Blocks as users see them: rows, or batches in numpy, pandas or pyarrow form.
 
+On the way back, a column gets the type that it had, if that holds its values exactly.
+"""
+
+import contextlib
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from obsray.data.blocks import columns, types
+from obsray.data.blocks import building, columns, frames, snapshots, types
+from obsray.data.exceptions import SchemaError
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Row = dict[str, Any]
+Column = Any
+T = TypeVar("T")
 
 _FORMATS = {"default": "numpy", "numpy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow", None: "pyarrow"}
 _ROWS_AT_ONCE = 4096
@@ -24,19 +34,32 @@ def check_format(batch_format: str | None) -> str:
     return _FORMATS[batch_format]
 
 
+def _converted(table: pa.Table, convert: Callable[[pa.ChunkedArray], T]) -> dict[str, T]:
+    found = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        try:
+            found[name] = convert(column)
+        except columns.CONVERSION_ERRORS as error:
+            raise SchemaError(
+                f"the column {name!r} cannot leave Arrow unchanged: {error}. Use batch_format='pyarrow'."
+            ) from error
+    return found
+
+
 def to_rows(table: pa.Table) -> Iterator[Row]:
-    names = table.column_names
     for start in range(0, len(table), _ROWS_AT_ONCE):
-        values = [columns.to_values(column) for column in table.slice(start, _ROWS_AT_ONCE).columns]
-        for row in zip(*values, strict=True):
-            yield dict(zip(names, row, strict=False))
+        values = _converted(table.slice(start, _ROWS_AT_ONCE), columns.to_values)
+        for row in zip(*values.values(), strict=True):
+            yield dict(zip(values, row, strict=False))
 
 
-def from_rows(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
-    names = dict.fromkeys(name for row in rows for name in row)
+def from_rows(rows: Sequence[Mapping[str, Any]], source: pa.Table | None = None) -> pa.Table:
+    """`source` is the block from whose rows they were made."""
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
     if rows and not names:
         raise ValueError("a row needs at least one column")
-    return _table({name: columns.from_values([row.get(name) for row in rows]) for name in names})
+    origins = Origins(source)
+    return _table({name: to_column(name, [row.get(name) for row in rows], origins) for name in names})
 
 
 def _table(arrays: Mapping[Any, Any]) -> pa.Table:
@@ -44,7 +67,13 @@ def _table(arrays: Mapping[Any, Any]) -> pa.Table:
         lengths = {name: len(array) for name, array in arrays.items()}
         raise ValueError(f"the columns differ in length: {lengths}")
     schema = pa.schema([(str(name), array.type) for name, array in arrays.items()])
-    return pa.Table.from_arrays(list(arrays.values()), schema=schema)
+    return _distinctly_named(pa.Table.from_arrays(list(arrays.values()), schema=schema))
+
+
+def _distinctly_named(table: pa.Table) -> pa.Table:
+    if len(set(table.column_names)) < table.num_columns:
+        raise SchemaError(f"two columns have one name: {table.column_names}")
+    return table
 
 
 def to_batch(table: pa.Table, batch_format: str, *, writable: bool = False) -> Any:
@@ -52,99 +81,137 @@ def to_batch(table: pa.Table, batch_format: str, *, writable: bool = False) -> A
         return table
     if batch_format == "pandas":
         return to_pandas(table)
-    arrays = zip(table.column_names, map(columns.to_numpy, table.columns), strict=True)
-    return {name: _writable(array) if writable else array for name, array in arrays}
+    arrays = _converted(table, columns.to_numpy)
+    return {name: _writable(array) for name, array in arrays.items()} if writable else arrays
 
 
-def _writable(array: Any) -> Any:
-    if array.dtype == object and len(array) and isinstance(array[0], np.ndarray):
-        return np.fromiter((None if item is None else item.copy() for item in array), object, len(array))
-    return array if array.flags.writeable else array.copy()
+def _writable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _writable(item) for key, item in value.items()} if type(value) is dict else value
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == object and value.ndim == 1:
+        first = next((item for item in value if item is not None), None)
+        if isinstance(first, np.ndarray | dict):
+            return np.fromiter(map(_writable, value), object, len(value))
+    return value if value.flags.writeable else value.copy()
 
 
 def to_pandas(table: pa.Table) -> "pd.DataFrame":
     import pandas as pd
 
-    def series(column: pa.ChunkedArray) -> Any:
-        kind = column.type
-        if types.is_tensor(kind) or isinstance(kind, types.ObjectType):
-            return pd.Series(np.fromiter(columns.to_values(column), object, len(column)), dtype=object)
-        if column.null_count and pa.types.is_integer(kind):
-            # As floats, which is Arrow's default, large integers would change.
-            dtype = pd.api.types.pandas_dtype(str(kind).replace("uint", "UInt").replace("int", "Int"))
-            return column.to_pandas(types_mapper=lambda _: dtype)
-        return column.to_pandas()
-
-    return pd.DataFrame(dict(zip(table.column_names, map(series, table.columns), strict=True)))
+    return pd.DataFrame(_converted(table, frames.to_series))
 
 
-def from_pandas(frame: "pd.DataFrame") -> pa.Table:
-    """The index is dropped."""
-    if not frame.columns.is_unique:
-        raise ValueError(f"the DataFrame has two columns of one name: {list(frame.columns)}")
-    return _table({name: _from_series(series) for name, series in frame.items()})
+class Origins:
+    """Finds the column of a block that a column of a function's result came from. For one thread."""
+
+    def __init__(self, source: pa.Table | None = None, batch: Any = None) -> None:
+        self._by_name = {} if source is None else dict(zip(source.column_names, source.columns, strict=True))
+        given = batch.items() if isinstance(batch, dict) or _is_pandas(batch, "DataFrame") else ()
+        # The objects are held, so that no other gets their ids.
+        self._held = {name: _hallmark(values) for name, values in given}
+        self._by_id = {id(mark): self._by_name[name] for name, mark in self._held.items()}
+
+    def of(self, name: str, values: Any) -> pa.ChunkedArray | None:
+        """The column that was given as these very values, or else the one of that name."""
+        return self._by_id.get(id(_hallmark(values)), self._by_name.get(name))
 
 
-def _from_series(series: "pd.Series[Any]") -> pa.Array:
-    if series.dtype == object or series.dtype.kind == "c":
-        missing = series.isna().to_numpy()
-        return columns.from_values([None if gone else v for v, gone in zip(series, missing, strict=True)])
-    array = pa.array(series, from_pandas=True)
-    # pandas stores text as large_string; every other source gives string.
-    if array.type == pa.large_string() and array.nbytes < 1 << 30:
-        return array.cast(pa.string())
-    return array
+def _hallmark(values: Any) -> Any:
+    """An object that a column still has when it is given another name."""
+    if getattr(values, "dtype", None) == np.dtype(object) and np.ndim(values) == 1:
+        first = next((value for value in values if value is not None), None)
+        if isinstance(first, np.ndarray | dict | list):
+            return first
+    return values
 
 
-def from_batch(batch: Any, source: pa.Table | None = None) -> pa.Table:
-    """A function's result as a table. `source` is the block that it was given."""
-    if isinstance(batch, pa.Table):
-        return batch
-    if isinstance(batch, pa.RecordBatch):
-        return pa.Table.from_batches([batch])
+def from_batch(batch: Any, origins: Origins | None = None) -> pa.Table:
+    """A function's result as a table. With `origins`, arrays that the function could change are copied."""
+    if isinstance(batch, pa.Table | pa.RecordBatch):
+        return _distinctly_named(batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch]))
     if _is_pandas(batch, "DataFrame"):
-        return from_pandas(batch)
+        batch = frames.all_series(batch)
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"it returned {type(batch).__name__}, where a batch is a dict of arrays, a pandas DataFrame or "
             "a pyarrow Table. To return one array, name it: {'result': array}"
         )
-    before = dict(zip(source.column_names, source.columns, strict=True)) if source is not None else {}
-    return _table({name: to_column(name, values, before.get(name)) for name, values in batch.items()})
+    return _table({name: to_column(name, values, origins) for name, values in batch.items()})
 
 
 def _is_pandas(value: Any, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get("pandas"), kind, ()))
 
 
-def to_column(name: str, values: Any, before: pa.ChunkedArray | None = None) -> pa.Array | pa.ChunkedArray:
+def to_column(name: str, values: Any, origins: Origins | None = None) -> Column:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
+    before = origins.of(name, values) if origins else None
+    encoded = before is not None and pa.types.is_dictionary(before.type)
+    like = pa.null() if before is None else before.type.value_type if encoded else before.type
+    if _is_pandas(values, "Index") or (hasattr(values, "isna") and not hasattr(values, "index")):
+        values = sys.modules["pandas"].Series(values)
     if _is_pandas(values, "Series"):
-        return _from_series(values)
-    if isinstance(values, list | tuple | range):
-        return columns.from_values(values)
-    if not hasattr(values, "__array__") or np.ndim(values) == 0:
+        column = frames.from_series(str(name), values, like)
+    elif isinstance(values, list | tuple | range):
+        column = building.from_values(str(name), values, like)
+    elif not hasattr(values, "__array__") or np.ndim(values) == 0:
         raise TypeError(f"the column {name!r} must be an array or a list, not {type(values).__name__}")
-    array = np.asanyarray(values)
-    restored = _restore(array, before) if before is not None and array.ndim == 1 else None
-    return columns.from_numpy(array) if restored is None else restored
+    else:
+        array = np.asanyarray(values)
+        if origins and array.dtype != object and not snapshots.is_frozen(array):
+            array = _copy(array)
+        column = _from_numpy(str(name), array, before, like)
+    return _encoded_as(column, columns.single(before)) if encoded else column
 
 
-def _restore(array: Any, before: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
-    """Undo what a column loses in numpy, which has no nulls, time zones or lists."""
-    kind = before.type
-    if before.null_count and types.is_number(kind) and array.dtype.kind == "f":
-        if np.array_equal(array, columns.to_numpy(before), equal_nan=True):
-            return before
-        return pa.array(array, from_pandas=True)
-    if pa.types.is_timestamp(kind) and kind.tz and array.dtype == np.dtype(f"datetime64[{kind.unit}]"):
-        return pa.array(array).cast(kind)
-    if array.dtype == object and (pa.types.is_nested(kind) or before.null_count == len(before)):
-        try:
-            if pa.types.is_map(kind) or all(value is None for value in array):
-                return pa.array(array, kind)
-            return pa.array(array, from_pandas=True) if pa.types.is_nested(kind) else None
-        except columns.CONVERSION_ERRORS:
-            return None
-    return None
+def _copy(array: NDArray[Any]) -> NDArray[Any]:
+    if type(array) is not np.ndarray or array.dtype.kind not in "iuf":
+        return array.copy()
+    # Arrow's pool uses its pages again, where numpy would ask the kernel for new ones.
+    copy = np.frombuffer(pa.allocate_buffer(array.nbytes), array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _from_numpy(name: str, array: NDArray[Any], before: pa.ChunkedArray | None, like: pa.DataType) -> Column:
+    """Undoes what a column loses in numpy, which has no nulls and no time zones."""
+    if before is None or array.ndim > 1 or type(array) is not np.ndarray:
+        return building.from_array(name, array, like)
+    if array.dtype in (np.float16, np.float32, np.float64) and types.is_number(like) and _has_nulls(before):
+        floats = columns.from_floats(array)
+        if pa.types.is_integer(like) and array.dtype == np.float64:
+            # The cast refuses fractions, and whatever is out of the type's range.
+            with contextlib.suppress(pa.ArrowInvalid):
+                return floats.cast(like) if columns.magnitude(floats) <= columns.EXACT_IN_FLOAT else floats
+        return floats
+    column = building.from_array(name, array, like)
+    zoned = pa.types.is_timestamp(like) and like.tz
+    if array.dtype.kind == "M" and zoned and pa.types.is_timestamp(column.type):
+        return column.cast(pa.timestamp(column.type.unit, like.tz))
+    if like == pa.date64() and array.dtype == np.dtype("M8[ms]"):
+        days = array.astype("M8[D]")
+        return pa.array(days).cast(like) if np.array_equal(days, array, equal_nan=True) else column
+    return column
+
+
+def _has_nulls(column: pa.ChunkedArray) -> bool:
+    if pa.types.is_dictionary(column.type) and any(chunk.dictionary.null_count for chunk in column.chunks):
+        return True
+    return bool(column.null_count)
+
+
+def _encoded_as(column: Column, before: pa.Array) -> Column:
+    """With the dictionary that it had, and so the order of its categories, if that has all its values."""
+    with contextlib.suppress(pa.ArrowException):
+        if pa.types.is_dictionary(column.type):
+            same = column.type.value_type == before.type.value_type
+            return column.cast(before.type) if same and column.type.ordered == before.type.ordered else column
+        if column.type == before.type.value_type:
+            indices = pc.index_in(columns.single(column), before.dictionary, skip_nulls=True)
+            if indices.null_count == column.null_count:
+                indices = indices.cast(before.type.index_type)
+                return pa.DictionaryArray.from_arrays(indices, before.dictionary, ordered=before.type.ordered)
+    return column

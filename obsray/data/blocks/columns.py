@@ -1,5 +1,6 @@
-"""One column, between Arrow on one side and numpy or Python values on the other."""
+"""One column from Arrow to numpy or Python values, and from plain numpy arrays. No value changes."""
 
+import itertools
 import math
 import pickle
 from collections.abc import Sequence
@@ -8,11 +9,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from obsray.data.blocks import times, types
 from obsray.data.blocks.types import ObjectType, RaggedTensorType, is_tensor
 
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+EXACT_IN_FLOAT = 2**53
+
+_KEPT_NAN = {2: 0x7E2D, 4: 0x7FC0_5A2D, 8: 0x7FF8_0000_005A_2D00}
+"""By size in bytes, the bits of a NaN that was NaN in Arrow too. Any other NaN may stand for a null."""
 
 
 def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -25,8 +32,7 @@ def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def from_numpy(array: NDArray[Any]) -> pa.Array:
-    if array.dtype == object or array.dtype.kind in "cV":
-        return from_values(list(array))
+    """For a dtype that Arrow has. `building.from_array` takes any."""
     if array.ndim == 1:
         return _flat(array)
     size = math.prod(array.shape[1:])
@@ -42,33 +48,31 @@ def _flat(array: NDArray[Any]) -> pa.Array:
         # `pa.array` would do, but imports pandas, which costs a new worker a third of a second.
         buffer = pa.py_buffer(np.ascontiguousarray(array))
         return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, buffer])
+    if array.dtype.kind in "SUT":
+        # Given the array itself, Arrow ends each value at its first zero byte.
+        return pa.array(array.tolist(), pa.binary() if array.dtype.kind == "S" else pa.string())
+    if array.dtype.kind in "Mm":
+        array = times.in_arrow_unit(array)
     return pa.array(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
 
 
-def from_values(values: Sequence[Any]) -> pa.Array:
-    """Infer the type. Arrays become tensors, and whatever Arrow cannot hold is pickled."""
-    first = next((value for value in values if value is not None), None)
-    try:
-        if _is_array(first):
-            return _tensors([None if value is None else np.asarray(value) for value in values])
-        if not isinstance(first, set | frozenset):
-            return pa.array(values)
-    except CONVERSION_ERRORS:
-        pass
-    return objects(values)
+def from_floats(array: NDArray[Any]) -> pa.Array:
+    """NaN becomes null, unless `to_floats` gave it for a NaN."""
+    nan = np.isnan(array)
+    if not nan.any():
+        return _flat(array)
+    kept = array.view(f"u{array.itemsize}") == _KEPT_NAN[array.itemsize]
+    return pa.array(np.where(nan, array.dtype.type("nan"), array), mask=nan & ~kept)
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
-
-
-def _tensors(arrays: list[Any]) -> pa.Array:
-    if any(array is not None and array.dtype.kind in "OcV" for array in arrays):
-        return pa.array(arrays)
-    shapes = {None if array is None else array.shape for array in arrays}
-    if shapes <= {(), None}:
-        return pa.array([None if array is None else array[()] for array in arrays])
-    return from_numpy(np.stack(arrays)) if len(shapes) == 1 else ragged(arrays)
+def to_floats(array: pa.Array) -> NDArray[Any]:
+    """Nulls become NaN. The column's own NaNs get other bits, which slicing and copying keep."""
+    floats: NDArray[Any] = array.to_numpy(zero_copy_only=False, writable=True)
+    nan = np.isnan(floats)
+    if np.count_nonzero(nan) > array.null_count:
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        floats.view(f"u{floats.itemsize}")[nan & valid] = _KEPT_NAN[floats.itemsize]
+    return floats
 
 
 def ragged(arrays: Sequence[Any], value_type: pa.DataType | None = None) -> pa.Array:
@@ -94,41 +98,117 @@ def objects(values: Sequence[Any]) -> pa.Array:
     return pa.ExtensionArray.from_storage(ObjectType(), pa.array(pickled, pa.large_binary()))
 
 
+def decoded(array: pa.Array) -> pa.Array:
+    """The values of a column that is encoded by a dictionary or by runs."""
+    if pa.types.is_run_end_encoded(array.type):
+        return decoded(pc.run_end_decode(array))
+    return decoded(array.dictionary_decode()) if pa.types.is_dictionary(array.type) else array
+
+
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     """Numbers and tensors without nulls are read-only views of the block; the rest are copies."""
-    array = single(column)
+    array = decoded(single(column))
     kind = array.type
-    if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count:
-        return to_numpy(array.storage.flatten()).reshape(len(array), *kind.shape)
-    if is_tensor(kind) or isinstance(kind, ObjectType):
-        return np.fromiter(to_values(array), object, len(array))
-    if pa.types.is_dictionary(kind):
-        return to_numpy(array.dictionary_decode())
     if len(array) and not array.null_count and (dtype := _DTYPES.get(kind.id)):
         view = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
         view.flags.writeable = False
         return view
+    if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count:
+        stacked = to_numpy(array.storage.flatten()).reshape(len(array), *kind.shape)
+        return stacked.transpose(0, *(axis + 1 for axis in kind.permutation)) if kind.permutation else stacked
+    if pa.types.is_floating(kind) and array.null_count:
+        return to_floats(array)
+    if not _numpy_holds(array):
+        return cells(array)
     converted: NDArray[Any] = array.to_numpy(zero_copy_only=False)
     return converted
 
 
+def _numpy_holds(array: pa.Array) -> bool:
+    """Whether Arrow's own conversion keeps every value."""
+    kind = array.type
+    if pa.types.is_integer(kind):
+        return not array.null_count or magnitude(array) <= EXACT_IN_FLOAT
+    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+        times.refuse_not_a_time(array)
+        return True
+    plain = types.is_text(kind) or types.is_bytes(kind) or pa.types.is_date(kind)
+    return bool(plain or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def magnitude(column: pa.Array | pa.ChunkedArray) -> Any:
+    """The greatest absolute value, or 0."""
+    ends = [end or 0 for end in pc.min_max(column).as_py().values()]
+    return max(map(abs, ends))
+
+
 _DTYPES = {
     pa.from_numpy_dtype(dtype).id: dtype
-    for dtype in map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"))
+    for dtype in map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
 }
 
 
-def to_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
-    kind = column.type
-    if isinstance(kind, ObjectType):
-        return [None if data is None else pickle.loads(data) for data in single(column).storage.to_pylist()]
-    if is_tensor(kind):
-        array = single(column)
-        present = iter(_present_tensors(array.drop_null() if array.null_count else array))
-        return [next(present) if valid else None for valid in array.is_valid().to_pylist()]
-    values: list[Any] = (to_numpy(column).tolist() if kind.id in _DTYPES and not column.null_count
-                         else column.to_pylist())  # fmt: skip
+def cells(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """An array of Python values, in which lists are arrays too."""
+    return np.fromiter(to_values(column, lists_as_arrays=True), object, len(column))
+
+
+def to_values(column: pa.Array | pa.ChunkedArray, *, lists_as_arrays: bool = False) -> list[Any]:
+    if isinstance(column, pa.ChunkedArray):
+        parts = (to_values(chunk, lists_as_arrays=lists_as_arrays) for chunk in column.chunks)
+        return list(itertools.chain.from_iterable(parts))
+    array = decoded(column)
+    kind = array.type
+    values: list[Any]
+    if kind.id in _DTYPES and not array.null_count:
+        values = to_numpy(array).tolist()
+    elif isinstance(kind, ObjectType):
+        values = [None if data is None else pickle.loads(data) for data in array.storage.to_pylist()]
+    elif is_tensor(kind):
+        values = _around_nulls(array, _present_tensors(array.drop_null() if array.null_count else array))
+    elif pa.types.is_struct(kind):
+        names = [field.name for field in kind]
+        if len(set(names)) < len(names):
+            raise ValueError(f"a dict cannot hold the fields {names}")
+        fields = [to_values(field, lists_as_arrays=lists_as_arrays) for field in array.flatten()]
+        rows = zip(array.is_valid().to_pylist(), *fields, strict=True)
+        values = [dict(zip(names, row[1:], strict=True)) if row[0] else None for row in rows]
+    elif pa.types.is_map(kind) or types.is_list(kind):
+        values = _lists(array, lists_as_arrays)
+    elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        values = times.to_values(array)
+    else:
+        values = array.to_pylist()
     return values
+
+
+def items_of(array: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
+    """The items of all lists or maps, and where each row's begin and the last one's end."""
+    if pa.types.is_map(array.type):
+        edges = to_numpy(array.offsets) if len(array) else np.zeros(1, np.int32)
+        return array.values[edges[0] : edges[-1]], edges - edges[0]
+    lengths = to_numpy(pc.list_value_length(array).fill_null(0))
+    return array.flatten(), np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _lists(array: pa.Array, as_arrays: bool) -> list[Any]:
+    items, edges = items_of(array)
+    flat: Any
+    if pa.types.is_map(array.type):
+        flat = list(zip(*(to_values(side) for side in items.flatten()), strict=True))
+    elif not as_arrays:
+        flat = to_values(items)
+    else:
+        items = decoded(items)
+        plain = types.is_number(items.type) or pa.types.is_boolean(items.type)
+        flat = to_numpy(items) if plain and not items.null_count else cells(items)
+    bounds = zip(itertools.pairwise(edges.tolist()), array.is_valid().to_pylist(), strict=True)
+    return [flat[start:stop] if valid else None for (start, stop), valid in bounds]
+
+
+def _around_nulls(array: pa.Array, present: list[Any]) -> list[Any]:
+    values = iter(present)
+    return [next(values) if valid else None for valid in array.is_valid().to_pylist()]
 
 
 def _present_tensors(array: pa.Array) -> list[NDArray[Any]]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from obsray.data.blocks import columns
-from obsray.data.blocks.types import ObjectType, RaggedTensorType, describe, is_tensor
+from obsray.data.blocks import columns, types
+from obsray.data.blocks.casting import cast as cast
+from obsray.data.blocks.casting import common_type as common_type
 from obsray.data.exceptions import SchemaError
 
 MAX_FILES = 5
@@ -39,32 +40,6 @@ def require(schema: pa.Schema, names: Iterable[str]) -> None:
             raise SchemaError(f"there is no column {name!r}; the columns are {schema.names}")
 
 
-def common_type(name: str, one: pa.DataType, other: pa.DataType) -> pa.DataType:
-    if one == other or pa.types.is_null(other):
-        return one
-    if pa.types.is_null(one):
-        return other
-    if isinstance(one, ObjectType) or isinstance(other, ObjectType):
-        return ObjectType()
-    if is_tensor(one) and is_tensor(other):
-        value_type = common_type(name, one.value_type, other.value_type)
-        shape = getattr(one, "shape", None)
-        same = shape is not None and shape == getattr(other, "shape", None)
-        return pa.fixed_shape_tensor(value_type, shape) if same else RaggedTensorType(value_type)
-    if pa.types.is_dictionary(one) or pa.types.is_dictionary(other):
-        return common_type(name, *(k.value_type if pa.types.is_dictionary(k) else k for k in (one, other)))
-    for date, moment in ((one, other), (other, one)):
-        if pa.types.is_date(date) and pa.types.is_timestamp(moment) and moment.tz is None:
-            return moment
-    try:
-        schemas = [pa.schema([(name, one)]), pa.schema([(name, other)])]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        raise SchemaError(
-            f"the column {name!r} is {describe(one)} in one block and {describe(other)} in another"
-        ) from None
-
-
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """Every column of any of them, each with a type that holds all its values."""
     kinds: dict[str, pa.DataType] = {}
@@ -88,25 +63,6 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
         for field in schema
     ]  # fmt: skip
     return pa.Table.from_arrays(arrays, schema=schema)
-
-
-def cast(name: str, column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
-    if column.type == kind:
-        return column
-    if pa.types.is_null(column.type):
-        return pa.nulls(len(column), kind)
-    if isinstance(kind, ObjectType):
-        return columns.objects(columns.to_values(column))
-    if isinstance(kind, RaggedTensorType):
-        return columns.ragged(columns.to_values(column), kind.value_type)
-    try:
-        if is_tensor(kind):
-            return pa.ExtensionArray.from_storage(
-                kind, columns.single(column).storage.cast(kind.storage_type)
-            )
-        return column.cast(kind)
-    except pa.ArrowException as error:
-        raise SchemaError(f"the column {name!r} cannot go from {column.type} to {kind}: {error}") from None
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
@@ -155,7 +111,7 @@ def cut_to_size(table: pa.Table, limit: int) -> list[pa.Table]:
     cuts = even_cuts(len(table), min(len(table), -(-size // limit)))
     slices = [table.slice(start, stop - start) for start, stop in itertools.pairwise(cuts)]
     # Rows may differ in size. But a dictionary counts in full for each slice, and would never fit.
-    if any(pa.types.is_dictionary(kind) for kind in table.schema.types):
+    if any(pa.types.is_dictionary(part) for kind in table.schema.types for part in types.within(kind)):
         return slices
     return [part for piece in slices for part in cut_to_size(piece, limit)]
 

@@ -1,5 +1,6 @@
 """Column types beyond Arrow's plain ones. Tensors of one shape use Arrow's `fixed_shape_tensor`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -48,6 +49,35 @@ def is_tensor(kind: pa.DataType) -> bool:
 
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    return isinstance(kind, lists) and not pa.types.is_map(kind)
+
+
+def within(kind: pa.DataType) -> Iterator[pa.DataType]:
+    """The type, and every type that it is made of."""
+    yield kind
+    if pa.types.is_dictionary(kind):
+        yield from within(kind.value_type)
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from within(kind.storage_type)
+    else:
+        for index in range(kind.num_fields):
+            yield from within(kind.field(index).type)
+
+
+def holds_pickles(kind: pa.DataType) -> bool:
+    return any(isinstance(part, ObjectType) for part in within(kind))
 
 
 def describe(kind: Any) -> str:

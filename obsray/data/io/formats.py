@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from obsray.data.blocks import building
 from obsray.data.blocks import columns as converting
 from obsray.data.exceptions import ReadError
 from obsray.data.io import decoding
@@ -52,7 +53,7 @@ class Numpy(Format):
         if not data.startswith(b"\x93NUMPY"):
             raise ReadError("it is not an array in .npy format.")
         array = np.load(io.BytesIO(data), allow_pickle=self.allow_pickle)
-        yield pa.table({"data": converting.from_numpy(np.atleast_1d(array))})
+        yield pa.table({"data": building.from_array("data", np.atleast_1d(array))})
 
 
 @dataclass

@@ -8,12 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from obsray.data.blocks import batches, tables
+from obsray.data.blocks import batches, snapshots, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.exchange import keys
 from obsray.data.plan.stages import Stage
 
 _ROWS_AT_ONCE = 1024
+
+Keep = Callable[[Any], Any]
 
 
 class Udf:
@@ -42,21 +44,32 @@ class Udf:
             args, kwargs = self._constructor
             self._fn = self._fn(*args, **kwargs)
 
-    def each(self, values: Iterable[Any]) -> list[Any]:
-        """The function's result for each value. An async function gets them all at once."""
-        results = [self._fn(value, *self._args, **self._kwargs) for value in values]
-        if results and (inspect.isawaitable(results[0]) or inspect.isasyncgen(results[0])):
+    def each(self, values: Iterable[Any], keep: Keep = lambda result: result) -> list[Any]:
+        """The function's result for each value. An async function gets them all at once.
+
+        A function may change and give again what it gave before. So `keep` makes what is kept of each
+        result, or of each item that it yields, before the function goes on.
+        """
+        calls = (self._fn(value, *self._args, **self._kwargs) for value in values)
+        first = list(itertools.islice(calls, 1))
+        if first and (inspect.isawaitable(first[0]) or inspect.isasyncgen(first[0])):
             self._loop = self._loop or asyncio.new_event_loop()
-            return self._loop.run_until_complete(_finish_all(results))
-        return results
+            return self._loop.run_until_complete(_finish_all([*first, *calls], keep))
+        return [_kept(result, keep) for result in itertools.chain(first, calls)]
 
     def __call__(self, value: Any) -> Any:
         return self.each([value])[0]
 
 
-async def _finish_all(results: list[Any]) -> list[Any]:
+def _kept(result: Any, keep: Keep) -> Any:
+    return map(keep, result) if hasattr(result, "__next__") else keep(result)
+
+
+async def _finish_all(results: list[Any], keep: Keep) -> list[Any]:
     async def finish(result: Any) -> Any:
-        return iter([item async for item in result]) if inspect.isasyncgen(result) else await result
+        if inspect.isasyncgen(result):
+            return iter([keep(item) async for item in result])
+        return _kept(await result, keep)
 
     return await asyncio.gather(*map(finish, results))
 
@@ -87,6 +100,14 @@ class UdfStage(Stage):
         raise NotImplementedError
 
 
+def _rows_as_they_are(result: Any) -> Any:
+    if isinstance(result, dict | Mapping):
+        return snapshots.of_row(result)
+    if isinstance(result, Iterable) and not isinstance(result, str | bytes):
+        return [snapshots.of_row(row) if isinstance(row, Mapping) else row for row in result]
+    return result
+
+
 class MapRows(UdfStage):
     kind = "Map"
     keeps_rows = row_by_row = True
@@ -96,17 +117,17 @@ class MapRows(UdfStage):
         results, size = self._results(table), 16
         while rows := list(itertools.islice(results, size)):
             for row in rows:
-                if not isinstance(row, Mapping):
+                if not isinstance(row, dict):
                     raise TypeError(
                         f"it gave {type(row).__name__}, where a row is a dict such as {{'item': x}}"
                     )
-            made = batches.from_rows(rows)
+            made = batches.from_rows(rows, table)
             size = max(1, min(4 * _ROWS_AT_ONCE, (4 << 20) * len(made) // max(1, made.nbytes)))
             yield made
 
     def _results(self, table: pa.Table) -> Iterator[Row]:
         for rows in _in_lists(batches.to_rows(table), 32):
-            yield from self.udf.each(rows)
+            yield from self.udf.each(rows, _rows_as_they_are)
 
 
 class FlatMap(MapRows):
@@ -141,9 +162,10 @@ class MapBatches(UdfStage):
         self.batch_size = batch_size
 
     def transform(self, table: pa.Table) -> Iterator[pa.Table]:
-        result = self.udf(batches.to_batch(table, self.batch_format, writable=self.writable))
-        for batch in result if isinstance(result, Iterator) else [result]:
-            yield batches.from_batch(batch, table)
+        batch = batches.to_batch(table, self.batch_format, writable=self.writable)
+        origins = batches.Origins(table, batch)
+        (result,) = self.udf.each([batch], lambda made: batches.from_batch(made, origins))
+        yield from result if isinstance(result, Iterator) else [result]
 
 
 class MapGroups(MapBatches):
@@ -171,7 +193,9 @@ class AddColumn(UdfStage):
         self.batch_format = batch_format
 
     def transform(self, table: pa.Table) -> Iterator[pa.Table]:
-        values = self.udf(batches.to_batch(table, self.batch_format))
+        batch = batches.to_batch(table, self.batch_format)
+        origins = batches.Origins(table, batch)
+        values = self.udf(batch)
         if self.batch_format == "pandas":
             import pandas as pd
 
@@ -180,7 +204,7 @@ class AddColumn(UdfStage):
                 values = values.sort_index()
             elif pd.api.types.is_scalar(values):
                 values = [values] * len(table)
-        column = batches.to_column(self.column, values)
+        column = batches.to_column(self.column, values, origins)
         if len(column) != len(table):
             raise ValueError(f"it returned {len(column)} values for {len(table)} rows")
         yield tables.with_column(table, self.column, column)

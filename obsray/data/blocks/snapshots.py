@@ -1,0 +1,74 @@
+"""Copies of rows, so that what a function does to a row after it gave it changes nothing."""
+
+import datetime as dt
+import decimal
+import pickle
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_PLAIN = frozenset(
+    {type(None), bool, int, float, str, bytes, decimal.Decimal, dt.date, dt.datetime, dt.time, dt.timedelta}
+)
+_IMMUTABLE = (int, float, str, bytes, decimal.Decimal, dt.date, dt.time, dt.timedelta, uuid.UUID, np.generic)
+
+
+class Pickled:
+    """A value that Arrow has no type for, as it was when it was given. Unpickling gives the value."""
+
+    def __init__(self, value: Any) -> None:
+        self.kind = type(value)
+        self.data: bytes = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self.data,)
+
+    def __repr__(self) -> str:
+        return f"a {self.kind.__name__}"
+
+
+def of_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    if _PLAIN.issuperset(map(type, row.values())):
+        return dict(row)
+    return {name: _of(value) for name, value in row.items()}
+
+
+def _of(value: Any) -> Any:
+    if type(value) in _PLAIN or isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, list):
+        return list(value) if _PLAIN.issuperset(map(type, value)) else list(map(_of, value))
+    if isinstance(value, tuple):
+        return value if _PLAIN.issuperset(map(type, value)) else tuple(map(_of, value))
+    if isinstance(value, dict):
+        return of_row(value) if all(isinstance(key, str) for key in value) else Pickled(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if value is getattr(sys.modules.get("pandas"), "NA", None):
+        return None
+    if hasattr(value, "as_py") and type(value).__module__.startswith("pyarrow"):
+        return value
+    if is_array(type(value)):
+        array = np.asanyarray(value)
+        if array.dtype == object and array.ndim == 1:
+            return np.fromiter(map(_of, array), object, len(array))
+        return array if is_frozen(array) else array.copy()
+    return Pickled(value)
+
+
+def is_array(kind: type) -> bool:
+    """Also a torch tensor or an image. A DataFrame is more than its array."""
+    return hasattr(kind, "__array__") and not issubclass(kind, np.generic) and not hasattr(kind, "columns")
+
+
+def is_frozen(array: Any) -> bool:
+    """Whether it is read-only, and no view of an array that is not."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    return True

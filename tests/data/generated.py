@@ -49,7 +49,9 @@ def _counts(kind):
     if pa.types.is_time(kind):
         return _between(0, 86_400 * 1000 ** UNITS.index(kind.unit) - 1)
     if pa.types.is_date(kind):
-        return _between(-(2**31), 2**31 - 1).map(lambda days: days * (86_400_000 if kind == pa.date64() else 1))
+        return _between(-(2**31), 2**31 - 1).map(
+            lambda days: days * (86_400_000 if kind == pa.date64() else 1)
+        )
     return _between(-(2**63) + 1, 2**63 - 1)
 
 

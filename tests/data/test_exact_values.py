@@ -74,7 +74,9 @@ def test_rows_made_one_by_one_join_up_again(table):
 @pytest.mark.parametrize("form", ["numpy", "pandas"])
 def test_a_renamed_list_is_still_a_list(form):
     table = pa.table({"a": [[1, 2], [3, 4]]})
-    renamed = through(form, lambda b: b.rename(columns={"a": "b"}) if form == "pandas" else {"b": b["a"]}, table)
+    renamed = through(
+        form, lambda b: b.rename(columns={"a": "b"}) if form == "pandas" else {"b": b["a"]}, table
+    )
     assert renamed == table.rename_columns(["b"])
 
 

@@ -1,7 +1,8 @@
+import datetime
 import json
-import pickle
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.fs as pafs
@@ -123,10 +124,38 @@ def test_a_file_is_not_unpickled_unless_it_is_trusted(tmp_path):
         assert rows_of(read(tmp_path, allow_pickle=True)) == [expected]
 
 
-def test_pickles_nested_in_a_file_are_left_as_bytes(tmp_path):
+def test_pickles_nested_in_a_file_need_trust_too(tmp_path):
     nested = pa.StructArray.from_arrays([columns.objects([{1}])], ["inner"])
     pq.write_table(pa.table({"a": nested}), tmp_path / "a.parquet")
-    assert pickle.loads(rows_of(data.read_parquet(tmp_path))[0]["a"]["inner"]) == {1}
+    with pytest.raises(ReadError, match="allow_pickle"):
+        rows_of(data.read_parquet(tmp_path))
+    assert rows_of(data.read_parquet(tmp_path, allow_pickle=True)) == [{"a": {"inner": {1}}}]
+
+
+@pytest.mark.parametrize(
+    ("index", "shown"),
+    [
+        (pd.Index(["x", "y", "z"]), {"index": ["x", "y", "z"]}),
+        (pd.Index([7, 3, 9], name="id"), {"id": [7, 3, 9]}),
+        (pd.RangeIndex(10, 40, 10, name="id"), {"id": [10, 20, 30]}),
+        (pd.Index([7, 3, 9], name="v"), {"v_": [7, 3, 9]}),
+        (pd.Index([7, 3, 9]), {}),
+    ],
+)
+def test_the_index_that_pandas_stored_is_a_column(tmp_path, index, shown):
+    pd.DataFrame({"v": [1, 2, 3]}, index=index).to_parquet(tmp_path / "a.parquet", row_group_size=2)
+    assert table_of(data.read_parquet(tmp_path)).to_pydict() == {"v": [1, 2, 3], **shown}
+
+
+def test_sparks_times_do_not_wrap_around(tmp_path):
+    path, never = tmp_path / "a.parquet", datetime.datetime(9999, 12, 31)
+    pq.write_table(pa.table({"t": [never]}), path, use_deprecated_int96_timestamps=True, store_schema=False)
+    with pytest.raises(ReadError, match=r"'t'.*schema="):
+        rows_of(data.read_parquet(path))
+    assert rows_of(data.read_parquet(path, schema=pa.schema({"t": pa.timestamp("us")}))) == [{"t": never}]
+    fine = pa.table({"t": pa.array([1], pa.timestamp("ns"))})
+    pq.write_table(fine, path, use_deprecated_int96_timestamps=True)
+    assert table_of(data.read_parquet(path)) == fine
 
 
 def test_arrays_bytes_and_images(tmp_path):

@@ -120,9 +120,9 @@ def _column(values: Values, like: pa.DataType) -> pa.Array:
     if "array" in families and any(_is_boxed(value) for value in values):
         return _column([np.asarray(value)[()] if _is_boxed(value) else value for value in values], like)
     if family is None:
-        if "object" in families and all(not value for value in values if isinstance(value, list | dict)):
-            if families <= {"object", "list", "dict"}:
-                return columns.objects(values)
+        hollow = not any(value for value in values if isinstance(value, list | tuple | dict))
+        if hollow and "object" in families and families <= {"object", "list", "dict"}:
+            return columns.objects(values)
         examples = {_family(type(value)): value for value in reversed(values) if value is not None}
         raise _NoOneTypeError(f"there are {' and '.join(map(reprlib.repr, list(examples.values())[:2]))}")
     try:
@@ -330,9 +330,9 @@ def _in_one_dtype(arrays: list[Any]) -> list[Any]:
         raise ValueError(f"there are arrays of {sorted(map(str, dtypes))}")
     common = np.result_type(*dtypes)
     for array in filled:
-        if array.dtype.kind in "iu" and common.kind == "f" and array.itemsize == 8:
-            if max(int(array.max(initial=0)), -int(array.min(initial=0))) > columns.EXACT_IN_FLOAT:
-                raise ValueError(f"some are arrays of {common}, which would round those of {array.dtype}")
+        whole = array.dtype.kind in "iu" and common.kind == "f"
+        if whole and max(int(array.max(initial=0)), -int(array.min(initial=0))) > columns.EXACT_IN_FLOAT:
+            raise ValueError(f"some are arrays of {common}, which would round those of {array.dtype}")
     return [None if array is None else array.astype(common) for array in arrays]
 
 

@@ -174,7 +174,9 @@ def moments(values: Sequence[Any], classes: set[type], like: pa.DataType) -> pa.
 
 
 def durations(values: Sequence[Any], classes: set[type], like: pa.DataType) -> pa.Array:
-    return _build(values, classes == {dt.timedelta}, pa.duration, like if pa.types.is_duration(like) else None)
+    return _build(
+        values, classes == {dt.timedelta}, pa.duration, like if pa.types.is_duration(like) else None
+    )
 
 
 def times_of_day(values: Sequence[Any], classes: set[type], like: pa.DataType) -> pa.Array:

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from obsray.data.blocks import tables
-from obsray.data.blocks.types import ObjectType
+from obsray.data.blocks import frames, tables, types
 from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.execution.pieces import Work
 from obsray.data.io import files
@@ -18,6 +18,8 @@ from obsray.data.io.inferred import Agreement
 from obsray.data.io.paths import File
 from obsray.data.io.source import ReadRequest
 from obsray.data.plan.stages import Needed
+
+_INDEX = "__index_level_"
 
 
 @dataclass
@@ -37,13 +39,75 @@ class Parquet(files.Format):
             yield tables.empty(schema)
             return
         with part.file.filesystem.open_input_file(part.file.path) as stream:
-            file = pq.ParquetFile(stream)
-            present = [name for name in names if name in file.schema_arrow.names] or file.schema_arrow.names[
-                :1
-            ]
-            rows = max(1, min(chunk_bytes, 32 << 20) * part.rows // max(1, part.nbytes))
-            for batch in file.iter_batches(rows, part.row_groups, present, use_threads=False):
-                yield tables.conform(pa.Table.from_batches([batch]), schema).replace_schema_metadata()
+            for table in _File(stream).tables(part, schema, chunk_bytes):
+                yield tables.conform(table, schema).replace_schema_metadata()
+
+
+class _File:
+    """One open file, with the index that pandas stored in it shown as columns."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream = stream
+        self._file = pq.ParquetFile(stream)
+        self.metadata = self._file.metadata
+        stored = self._file.schema_arrow
+        if len(set(stored.names)) < len(stored):
+            raise ReadError(f"two of its columns have one name: {stored.names}.")
+        self._stored_names = {name: name for name in stored.names if not name.startswith(_INDEX)}
+        self._ranges: dict[str, range] = {}
+        self._add_index(stored)
+        shown = [(name, stored.field(own).type) for name, own in self._stored_names.items()]
+        self.schema = pa.schema([*shown, *((name, pa.int64()) for name in self._ranges)])
+
+    def _add_index(self, stored: pa.Schema) -> None:
+        about = stored.pandas_metadata or {}
+        labels = {column.get("field_name"): column["name"] for column in about.get("columns", ())}
+        for level, own in enumerate(name for name in stored.names if name.startswith(_INDEX)):
+            label = None if labels.get(own) == own else labels.get(own)
+            if label is not None or not pa.types.is_integer(stored.field(own).type):
+                self._stored_names[frames.index_name(label, level, self._stored_names)] = own
+        for index in about.get("index_columns", ()):
+            if isinstance(index, dict) and index["name"] is not None:
+                numbers = range(index["start"], index["stop"], index["step"])
+                # pandas copies this note into files that hold only some of the rows.
+                if len(numbers) == self.metadata.num_rows and str(index["name"]) not in self._stored_names:
+                    self._ranges[str(index["name"])] = numbers
+
+    def tables(self, part: files.Part, wanted: pa.Schema, chunk_bytes: int) -> Iterator[pa.Table]:
+        names = [name for name in wanted.names if name in self._stored_names] or list(self._stored_names)[:1]
+        stored = [self._stored_names[name] for name in names]
+        groups = part.row_groups or [0]
+        rows = max(1, min(chunk_bytes, 32 << 20) * (part.rows or 0) // max(1, part.nbytes))
+        first = sum(self.metadata.row_group(i).num_rows for i in range(groups[0])) if self._ranges else 0
+        for batch in self._exact(groups, wanted).iter_batches(rows, groups, stored, use_threads=False):
+            table = pa.Table.from_batches([batch]).select(stored).rename_columns(names)
+            for name, numbers in self._ranges.items():
+                some = numbers[first : first + len(table)]
+                table = table.append_column(name, pa.array(np.arange(some.start, some.stop, some.step)))
+            first += len(table)
+            yield table
+
+    def _exact(self, groups: Sequence[int], wanted: pa.Schema) -> pq.ParquetFile:
+        """Arrow reads the INT96 times of Spark and Hive as nanoseconds, which wrap around after 2262."""
+        roots = {leaf.path.split(".")[0] for leaf in self._file.schema if leaf.physical_type == "INT96"}
+        names = [name for name in wanted.names if name in roots]
+        if not names:
+            return self._file
+        coarse = pq.ParquetFile(self._stream, metadata=self.metadata, coerce_int96_timestamp_unit="us")
+        fine = [name for name in names if any(map(_is_in_nanoseconds, types.within(wanted.field(name).type)))]
+        for name in fine:
+            try:
+                tables.conform(coarse.read_row_groups(groups, [name]), pa.schema([wanted.field(name)]))
+            except SchemaError:
+                raise ReadError(
+                    f"the column {name!r} has times outside the years 1677 to 2262. Set schema= with "
+                    "pa.timestamp('us') for its times."
+                ) from None
+        return self._file if fine else coarse
+
+
+def _is_in_nanoseconds(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) and kind.unit == "ns")
 
 
 def _width(kind: pa.DataType) -> int:
@@ -55,9 +119,8 @@ def _width(kind: pa.DataType) -> int:
 
 def _footer(file: File) -> Iterator[tuple[pa.Schema, list[files.Part]]]:
     with file.filesystem.open_input_file(file.path) as stream:
-        opened = pq.ParquetFile(stream)
-    schema, metadata = opened.schema_arrow, opened.metadata
-    schema = pa.schema([(f.name, f.type) for f in schema if not f.name.startswith("__index_level_")])
+        opened = _File(stream)
+    schema, metadata = opened.schema, opened.metadata
     width = sum(map(_width, schema.types))
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     parts = [
@@ -96,7 +159,7 @@ class ParquetSource(files.FileSource):
         for file, (schema, _) in zip(self._files, footers, strict=True):
             if self._format.given_schema is None:
                 agreement(file.path, schema)
-            if ObjectType() in schema.types and not self._format.allow_pickle:
+            if any(map(types.holds_pickles, schema.types)) and not self._format.allow_pickle:
                 raise ReadError(
                     f"{file.path}: it holds pickled Python objects. Set allow_pickle=True if you trust it."
                 )

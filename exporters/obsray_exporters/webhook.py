@@ -20,9 +20,10 @@ class WebhookExporter(Exporter):
         chosen = options.parse(parts.fragment, signals="events", timeout="10", max_bytes="1000000", ca="")
         self.signals = options.signals(chosen["signals"])
         self._max_bytes = options.number("max_bytes", chosen["max_bytes"])
-        timeout, tls = options.number("timeout", chosen["timeout"]) or None, Tls(chosen["ca"] or None)
+        self._timeout = options.number("timeout", chosen["timeout"]) or None
+        tls = Tls(chosen["ca"] or None)
         self._posters = {
-            signal: Poster(parts, {"content-type": "application/json", "obsray-signal": signal}, timeout, tls)
+            signal: Poster(parts, {"content-type": "application/json", "obsray-signal": signal}, tls)
             for signal in self.signals
         }
 
@@ -31,7 +32,7 @@ class WebhookExporter(Exporter):
         if len(body) > self._max_bytes and len(batch) > 1:
             raise TooLarge(f"over {self._max_bytes} bytes")
         poster = self._posters[batch.signal]
-        reply = poster.post(body)
+        reply = poster.post(body, self._timeout)
         if not 200 <= reply.status < 300:
             raise poster.failure(reply, _RETRIED, reply.body.decode(errors="replace"))
 

@@ -94,7 +94,8 @@ DASHBOARD = Dashboard(
                 ),
                 Traces(
                     "Slow starts, placements and transfers",
-                    '{ resource.service.name =~ "obsray-(gcs|raylet)" && duration > 500ms }',
+                    '{ name =~ "start worker|create actor|place group|transfer object|drain node" '
+                    "&& duration > 500ms }",
                 ),
             ],
         ),

@@ -8,4 +8,4 @@ rule_files:
 storage:
   tsdb:
     # For what the Collector held while Prometheus was down.
-    out_of_order_time_window: 1h
+    out_of_order_time_window: 15d

@@ -10,6 +10,12 @@ distributor:
         http:
           endpoint: 0.0.0.0:4318
 
+live_store:
+  wal:
+    # A search misses spans that began longer than this before they arrived. The default is two minutes;
+    # this is the 14 days for which Tempo keeps them.
+    ingestion_time_range_slack: 336h
+
 storage:
   trace:
     backend: local

@@ -12,6 +12,8 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
+import msgspec
+
 from obsray.telemetry import active, catalogue, recorder
 from obsray.telemetry.records import MetricDefinition, MetricPoint, MetricRecord, Writer
 
@@ -58,7 +60,7 @@ def label_key(labels: Mapping[str, object] | None) -> Labels:
     try:
         return _label_keys[given]
     except (KeyError, TypeError):
-        pairs = [(str(name)[:MAX_LABEL_LENGTH], _text(value)) for name, value in labels.items()]
+        pairs = [(_text(str(name)), _text(value)) for name, value in labels.items()]
     key = tuple(sorted(pairs)[:MAX_LABELS])
     if all(type(it) in (int, bool) or (type(it) is str and len(it) < 100) for it in labels.values()):
         if len(_label_keys) >= _REMEMBERED_LABEL_SETS:
@@ -70,7 +72,12 @@ def label_key(labels: Mapping[str, object] | None) -> Labels:
 def _text(value: object) -> str:
     if type(value) is bool:
         return "true" if value else "false"
-    return "" if value is None else str(value)[:MAX_LABEL_LENGTH]
+    return "" if value is None else _utf8(str(value)[:MAX_LABEL_LENGTH])[:MAX_LABEL_LENGTH]
+
+
+def _utf8(text: str) -> str:
+    """A file name that is not UTF-8 holds lone surrogates, which the journal cannot encode."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class Instrument:
@@ -178,7 +185,8 @@ def instrument(name: str, *, buffered: bool | None = None) -> Instrument:
 
 
 def user_instrument(name: str, definition: MetricDefinition) -> Instrument:
-    return Instrument(name, definition, declared=False, buffered=False)
+    definition = msgspec.structs.replace(definition, unit=_utf8(definition.unit), doc=_utf8(definition.doc))
+    return Instrument(_utf8(name), definition, declared=False, buffered=False)
 
 
 def _rebuild(name: str, definition: MetricDefinition | None, buffered: bool) -> Instrument:

@@ -208,7 +208,7 @@ def test_resource_variables():
     assert (
         resource.attributes("c", "gcs", "n", given | {"OTEL_SERVICE_NAME": "mine"})["service.name"] == "mine"
     )
-    assert "team" not in resource.attributes("c", "gcs", "n", {"OTEL_RESOURCE_ATTRIBUTES": "team=a,broken"})
+    assert resource.attributes("c", "gcs", "n", {"OTEL_RESOURCE_ATTRIBUTES": "team=a,broken"})["team"] == "a"
 
 
 def test_an_instance_is_a_node():

@@ -60,7 +60,7 @@ def test_records_arrive_with_headers_and_gzip(protocol):
 
 
 def test_which_http_answers_are_retried():
-    statuses = [0, 301, 302, 307, 400, 401, 403, 404, 408, 413, 429, 500, 501, 502, 503, 504]
+    statuses = [0, 301, 302, 307, 400, 401, 403, 404, 408, 429, 500, 501, 502, 503, 504]
     with Receiver() as receiver:
         retried = [
             s for s in statuses if isinstance(outcome(receiver, Reply(s, {"Location": "/"})), Unavailable)

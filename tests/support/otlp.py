@@ -122,8 +122,10 @@ class Receiver:
     Set `respond` to a function from a `Request` to a `Reply`, or to `None` for an ordinary acceptance.
     """
 
-    def __init__(self, protocol="http/protobuf", *, tls=None, port=0):
+    def __init__(self, protocol="http/protobuf", *, tls=None, port=0, max_message=4 << 20):
         self.protocol, self.tls, self.port = protocol, tls, port
+        self.max_message = max_message
+        """gRPC's limit on a request, in bytes."""
         self.respond = None
         self.attempts = 0
         self.requests = []
@@ -236,7 +238,8 @@ class Receiver:
             return grpc.method_handlers_generic_handler(_SERVICES[signal], methods)
 
         pool = ThreadPoolExecutor(8)
-        server = grpc.server(pool, [service(signal) for signal in _SERVICES])
+        options = [("grpc.max_receive_message_length", self.max_message)]
+        server = grpc.server(pool, [service(signal) for signal in _SERVICES], options=options)
         address = f"127.0.0.1:{self.port}"
         if self.tls:
             pair = (self.tls.key.read_bytes(), self.tls.certificate.read_bytes())

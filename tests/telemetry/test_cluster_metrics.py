@@ -180,3 +180,18 @@ def test_a_million_observations_take_no_memory_while_the_collector_stalls(stack)
     wait_until(
         lambda: [it.count for it in pushed_points(stack.receiver, "sizes", "histogram")] == [1_000_000]
     )
+
+
+def test_text_that_is_not_utf8_costs_no_count(stack):
+    @obsray.remote
+    def count(name):
+        Counter("opened", name, tag_keys=("file",)).inc(2, {"file": name})
+        metrics.get_meter("mine").create_histogram(f"read.{name}").record(1, {name: "x"})
+
+    obsray.get(count.remote(os.fsdecode(b"r\xe9sum\xe9")))
+    samples = Scrape().samples
+    assert [(it.labels, it.value) for it in samples if it.name == "opened_total"] == [
+        ({"file": "r\\udce9sum\\udce9"}, 2)
+    ]
+    assert [it.value for it in samples if it.name == "read_r_udce9sum_udce9_count"] == [1]
+    wait_until(lambda: pushed_points(stack.receiver, "opened", "sum"))

@@ -4,10 +4,11 @@ The SDK's exporters are not used: they cannot tell a failure that is to be retri
 and count a partial success as a whole one.
 """
 
+import time
 from collections.abc import Mapping
 from typing import Protocol
 
-from obsray.events.exporter import Batch, Exporter, Signal, TooLarge
+from obsray.events.exporter import Batch, Exporter, Signal, TooLarge, Unavailable
 from obsray_exporters.otlp.settings import Destination, destinations
 
 MAX_REQUEST = (4 << 20) - 1024
@@ -17,7 +18,7 @@ _SENT_AS: dict[Signal, str] = {"events": "logs", "logs": "logs", "spans": "trace
 
 
 class _Sender(Protocol):
-    def send(self, request: bytes) -> None: ...
+    def send(self, request: bytes, timeout: float | None) -> None: ...
 
     def close(self) -> None: ...
 
@@ -36,6 +37,7 @@ class OtlpExporter(Exporter):
     def __init__(self, by_kind: Mapping[str, Destination]) -> None:
         self._destinations = {signal: by_kind[kind] for signal, kind in _SENT_AS.items() if kind in by_kind}
         self._senders: dict[Signal, _Sender] = {}
+        self._timeouts = {signal: each.timeout for signal, each in self._destinations.items()}
         self.signals = tuple(self._destinations)
 
     def export(self, batch: Batch) -> None:
@@ -44,7 +46,13 @@ class OtlpExporter(Exporter):
             raise TooLarge("over 4 MiB as OTLP")
         if batch.signal not in self._senders:
             self._senders[batch.signal] = _sender(self._destinations[batch.signal])
-        self._senders[batch.signal].send(request)
+        began, timeout = time.monotonic(), self._timeouts[batch.signal]
+        try:
+            self._senders[batch.signal].send(request, timeout)
+        except Unavailable:
+            if timeout and time.monotonic() - began >= timeout * 0.9:
+                self._timeouts[batch.signal] = self._destinations[batch.signal].timeout_after(timeout)
+            raise
 
     def close(self) -> None:
         for sender in list(self._senders.values()):

@@ -9,14 +9,19 @@ from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from obsray.events.exporter import Refused, Unavailable
+from obsray.events.exporter import Refused, TooLarge, Unavailable
 from obsray_exporters.otlp import messages
 from obsray_exporters.otlp.settings import Destination
-from obsray_exporters.posting import USER_AGENT, basic_auth, host_of, is_loopback
+from obsray_exporters.posting import USER_AGENT, basic_auth, host_of, is_loopback, says_too_large
 
 _RETRIED = frozenset(
     {"CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"}
 )
+_COMPRESSIONS = {
+    "none": grpc.Compression.NoCompression,
+    "gzip": grpc.Compression.Gzip,
+    "deflate": grpc.Compression.Deflate,
+}
 
 
 class GrpcSender:
@@ -32,13 +37,15 @@ class GrpcSender:
             for name, value in {**basic_auth(destination.url), **destination.headers}.items()
         )
 
-    def send(self, request: bytes) -> None:
+    def send(self, request: bytes, timeout: float | None) -> None:
         kind = self._destination.kind
         try:
-            reply = self._export(request, timeout=self._destination.timeout, metadata=self._metadata)
+            reply = self._export(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
             code, delay = error.code().name, _retry_delay(error)
             message = f"{self._host}: {code}: {error.details()}"
+            if says_too_large(message):
+                raise TooLarge(message) from None
             if code in _RETRIED or (code == "RESOURCE_EXHAUSTED" and delay is not None):
                 raise Unavailable(message, delay) from None
             raise Refused(message) from None
@@ -52,7 +59,7 @@ class GrpcSender:
 def _channel(destination: Destination) -> grpc.Channel:
     url, tls = destination.url, destination.tls
     target = host_of(url) if url.port else f"{host_of(url)}:{443 if url.scheme == 'https' else 80}"
-    compression = grpc.Compression.Gzip if destination.gzip else grpc.Compression.NoCompression
+    compression = _COMPRESSIONS[destination.compression]
     options = [
         ("grpc.primary_user_agent", USER_AGENT),
         ("grpc.enable_http_proxy", int(not is_loopback(url.hostname))),
@@ -63,7 +70,9 @@ def _channel(destination: Destination) -> grpc.Channel:
     if url.scheme == "http":
         return grpc.insecure_channel(f"dns:///{target}", options, compression)
     files = (Path(path).read_bytes() if path else None for path in (tls.authority, tls.key, tls.certificate))
-    return grpc.secure_channel(f"dns:///{target}", grpc.ssl_channel_credentials(*files), options, compression)
+    provider = destination.credentials
+    credentials = provider.load()() if provider else grpc.ssl_channel_credentials(*files)
+    return grpc.secure_channel(f"dns:///{target}", credentials, options, compression)
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:

@@ -3,6 +3,9 @@
 import base64
 import gzip
 import json
+import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from google.protobuf import json_format
@@ -16,21 +19,27 @@ from obsray_exporters.posting import Poster, Reply
 
 _RETRIED = frozenset({429, 502, 503, 504})
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "none": bytes,
+    "gzip": partial(gzip.compress, compresslevel=1, mtime=0),
+    "deflate": partial(zlib.compress, level=1),
+}
 
 
 class HttpSender:
     def __init__(self, destination: Destination) -> None:
         self._kind = destination.kind
         self._json = destination.protocol == "http/json"
-        self._gzip = destination.gzip
+        self._compress = _COMPRESSORS[destination.compression]
         headers = {**destination.headers, "content-type": _JSON if self._json else _PROTOBUF}
-        if self._gzip:
-            headers["content-encoding"] = "gzip"
-        self._poster = Poster(destination.url, headers, destination.timeout, destination.tls)
+        if destination.compression != "none":
+            headers["content-encoding"] = destination.compression
+        session = destination.credentials and destination.credentials.load()()
+        self._poster = Poster(destination.url, headers, destination.tls, session)
 
-    def send(self, request: bytes) -> None:
+    def send(self, request: bytes, timeout: float | None) -> None:
         body = _as_json(messages.REQUESTS[self._kind].FromString(request)) if self._json else request
-        reply = self._poster.post(gzip.compress(body, 1, mtime=0) if self._gzip else body)
+        reply = self._poster.post(self._compress(body), timeout)
         if not 200 <= reply.status < 300:
             status = _read(reply, Status())
             detail = reply.body.decode(errors="replace") if status is None else status.message

@@ -1,20 +1,28 @@
 """Where each signal goes, from the `OTEL_EXPORTER_OTLP_*` variables or from a URL."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
-from urllib.parse import SplitResult, unquote, urlsplit
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import SplitResult, quote, urlsplit
 
 from obsray_exporters import options
 from obsray_exporters.posting import Tls, parse_url
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 T = TypeVar("T")
 
 KINDS = ("logs", "traces", "metrics")
 _PREFIX = "OTEL_EXPORTER_OTLP_"
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
+_FEWEST_MILLISECONDS, _MOST_SECONDS = 100, 1000
+_CREDENTIAL_PROVIDERS = "opentelemetry_otlp_credential_provider"
+_EXPORTERS = {"otlp": "http/protobuf", "otlp_proto_http": "http/protobuf", "otlp_proto_grpc": "grpc"}
+"""The SDK's names for its exporters, and the protocol of each unless one is set."""
 _SCHEMES = {
     "otlp+http": ("http/protobuf", "http"),
     "otlp+https": ("http/protobuf", "https"),
@@ -29,22 +37,30 @@ class Destination:
     protocol: str
     url: SplitResult
     headers: Mapping[str, str]
-    gzip: bool
-    timeout: float | None
+    compression: str
+    given_timeout: float
+    """As it was written. The specification means milliseconds by it, and Python's SDK seconds."""
     tls: Tls
+    credentials: "EntryPoint | None"
+    """The SDK's hook: gives a `requests.Session`, or a `grpc.ChannelCredentials`."""
+
+    @property
+    def timeout(self) -> float | None:
+        """Seconds for a request, to begin with."""
+        given = self.given_timeout
+        return given / 1000 if given >= _FEWEST_MILLISECONDS else given or None
+
+    def timeout_after(self, too_short: float) -> float:
+        """A number that could mean either is milliseconds for as long as that proves enough."""
+        return too_short if self.given_timeout >= _MOST_SECONDS else min(too_short * 4, self.given_timeout)
 
 
 def destinations(url: str, env: Mapping[str, str]) -> dict[str, Destination]:
     """The bare URL `otlp` stands for the variables."""
     if url != "otlp":
         return _from_url(url)
-    found = (_Variables(env, kind).destination() for kind in KINDS if _is_on(env, kind))
+    found = (_Variables(env, kind).destination() for kind in KINDS)
     return {destination.kind: destination for destination in found if destination is not None}
-
-
-def _is_on(env: Mapping[str, str], kind: str) -> bool:
-    chosen = env.get(f"OTEL_{kind.upper()}_EXPORTER", "").strip().lower() or "otlp"
-    return "otlp" in (name.strip() for name in chosen.split(","))
 
 
 def _from_url(url: str) -> dict[str, Destination]:
@@ -79,9 +95,13 @@ class _Variables:
             raise ValueError(f"{variable}: {error}") from None
 
     def destination(self) -> Destination | None:
-        if not self._get("ENDPOINT", str):
+        chosen = self._env.get(f"OTEL_{self._kind.upper()}_EXPORTER", "").strip().lower() or "otlp"
+        usual = next(
+            (_EXPORTERS[name] for name in map(str.strip, chosen.split(",")) if name in _EXPORTERS), None
+        )
+        if usual is None or not self._get("ENDPOINT", str):
             return None
-        protocol = self._get("PROTOCOL", _one_of("http/protobuf", "grpc", "http/json"), "http/protobuf")
+        protocol = self._get("PROTOCOL", _one_of("http/protobuf", "grpc", "http/json"), usual)
         tls = Tls(*(self._get(name, _file) for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")))
         if (tls.certificate is None) != (tls.key is None):
             raise ValueError(f"set both {_PREFIX}CLIENT_CERTIFICATE and {_PREFIX}CLIENT_KEY, or neither")
@@ -90,11 +110,22 @@ class _Variables:
             protocol=protocol,
             url=self._get("ENDPOINT", self._grpc_url if protocol == "grpc" else self._http_url),
             headers=self._get("HEADERS", _headers),
-            gzip=self._get("COMPRESSION", _one_of("gzip", "none"), "none") == "gzip",
-            timeout=self._get("TIMEOUT", lambda text: options.number("milliseconds", text), "10000") / 1000
-            or None,
+            compression=self._get("COMPRESSION", _one_of("gzip", "deflate", "none"), "none"),
+            given_timeout=self._get("TIMEOUT", _timeout, "10000"),
             tls=tls,
+            credentials=self._credentials("GRPC" if protocol == "grpc" else "HTTP"),
         )
+
+    def _credentials(self, transport: str) -> "EntryPoint | None":
+        from importlib.metadata import entry_points
+
+        for signal in (f"{self._kind.upper()}_", ""):
+            variable = f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_{signal}CREDENTIAL_PROVIDER"
+            if name := self._env.get(variable, "").strip():
+                for found in entry_points(group=_CREDENTIAL_PROVIDERS, name=name):
+                    return found
+                raise ValueError(f"{variable}: no installed package provides {name!r}")
+        return None
 
     def _http_url(self, text: str) -> SplitResult:
         url = parse_url(text)
@@ -117,6 +148,13 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _timeout(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1e12:
+            return float(text)
+    raise ValueError(f"expected a number of milliseconds, not {text!r}")
+
+
 def _file(path: str) -> str | None:
     if path and not os.path.isfile(path):
         raise ValueError(f"{path} is not a file")
@@ -125,10 +163,17 @@ def _file(path: str) -> str | None:
 
 def _headers(text: str) -> dict[str, str]:
     """An error gives the pair's position and never its text, which is usually a secret."""
-    headers = {}
+    headers: dict[str, str] = {}
     for position, pair in enumerate(filter(str.strip, text.split(",")), 1):
-        name, equals, value = (unquote(part.strip()) for part in pair.partition("="))
-        if not equals or not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
+        from opentelemetry.util.re import parse_env_headers
+
+        # The SDK logs a pair that it cannot read, secret and all, so it is shown none.
+        readable = "=" in pair and not pair.lstrip().startswith("=")
+        parsed = parse_env_headers(quote(pair.strip(), "%=", errors="replace")) if readable else {}
+        if not parsed or not all(
+            _HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()
+            for name, value in parsed.items()
+        ):
             raise ValueError(f"pair {position} is not name=value in printable ASCII")
-        headers[name.lower()] = value
+        headers.update(parsed)
     return headers

@@ -60,6 +60,10 @@ def routes(detail: str) -> list[Route]:
     ]
 
 
+class Unencodable(TooLarge):
+    """Halving finds the row at fault, which would otherwise hold up all those behind it."""
+
+
 class RowBatch:
     def __init__(self, route: Route, rows: pa.Table, resources: Resources) -> None:
         self.signal = route.signal
@@ -76,8 +80,7 @@ class RowBatch:
             try:
                 self._otlp = self._route.encode(self.rows, self._resources)
             except Exception as error:
-                # Halving finds the row at fault, which would otherwise hold up all those behind it.
-                raise TooLarge(f"it cannot be encoded: {describe(error)}") from error
+                raise Unencodable(f"it cannot be encoded: {describe(error)}") from error
         return self._otlp
 
     def records(self) -> list[dict[str, Any]]:

@@ -60,4 +60,7 @@ class Refused(Exception):
 
 
 class TooLarge(Exception):
-    """Nothing was sent. The batch is offered again in halves; a single record counts as refused."""
+    """The sink kept nothing. The batch is offered again in halves, and later ones are made smaller.
+
+    A single record counts as refused.
+    """

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from obsray.aggregator.export import pacing
-from obsray.aggregator.export.batches import Route, RowBatch
+from obsray.aggregator.export.batches import Route, RowBatch, Unencodable
 from obsray.aggregator.export.interface import Batch, Exporter, Refused, Signal, TooLarge, Unavailable
 from obsray.aggregator.export.ledger import Ledger
 from obsray.aggregator.export.resource import Resources
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from obsray.aggregator.store.snapshot import Snapshot
 
 _READ_ROWS = 24_000
-_BATCH_BYTES = 2 << 20
 _LINGER = 0.2
 """Between two batches that are not full, so that a steady trickle does not cost a request a record."""
 _HURRIED_DELAY = 0.25
@@ -47,6 +46,7 @@ class Lane(ABC):
         self.failures = 0
         self._outlet = outlet
         self._ledger = outlet.ledger
+        self._limit = pacing.BatchLimit()
         self._woken, self._hurried, self._stopped = threading.Event(), threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"export-{name}", daemon=True)
 
@@ -86,14 +86,19 @@ class Lane(ABC):
                     self._stopped.wait(min(delay, _HURRIED_DELAY))
             self._outlet.changed.set()
 
-    def _send(self, batch: Batch, divisible: bool, report: bool = True) -> int | None:
+    def _send(self, batch: Batch, size: int, divisible: bool, report: bool = True) -> int | None:
         """How many records the sink refused, or `None` if the batch is to be halved."""
+        if divisible and size > self._limit.bytes:
+            return None
         refusal: Refused | None = None
         try:
             with self._outlet.turns[self.signal]:
                 self._outlet.exporter.export(batch)
         except TooLarge as error:
             if divisible:
+                if not isinstance(error, Unencodable):
+                    self._limit.refused(size)
+                self.progress = time.monotonic()
                 return None
             refusal = Refused(f"one record is too much: {error}")
         except Refused as error:
@@ -101,6 +106,7 @@ class Lane(ABC):
         self.failures, self.progress = 0, time.monotonic()
         self._ledger.answered(self.name)
         if refusal is None:
+            self._limit.accepted()
             return 0
         count = len(batch) if refusal.count is None else max(0, min(refusal.count, len(batch)))
         self._ledger.refused(self.signal, count, str(refusal), report)
@@ -129,11 +135,9 @@ class RowLane(Lane):
             return
         rows, batch = self._pending[-1]
         rejected: int | None = 0
-        if len(batch) > 1 and batch.rows.nbytes > _BATCH_BYTES:
-            rejected = None
-        elif batch:
+        if batch:
             # Reporting the refusal of a report would never end.
-            rejected = self._send(batch, divisible=len(batch) > 1, report=not batch.is_about_sinks())
+            rejected = self._send(batch, batch.rows.nbytes, len(batch) > 1, report=not batch.is_about_sinks())
         if rejected is None:
             half = len(rows) // 2
             self._pending[-1:] = [self._prepared(rows.slice(half)), self._prepared(rows.slice(0, half))]

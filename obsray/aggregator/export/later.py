@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsray.aggregator.export import accounts, books, leftovers, sinks
+from obsray.aggregator.export import accounts, books, leftovers, resource, sinks
 from obsray.aggregator.export.books import Book
 from obsray.aggregator.export.delivery import Delivery
 from obsray.aggregator.export.sinks import Sink
@@ -15,8 +15,6 @@ from obsray.common.layout import ClusterFolder, make_private
 
 if TYPE_CHECKING:
     from obsray.aggregator.store.snapshot import Snapshot
-
-_SHAPING = ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES")
 
 
 class Busy(Exception):
@@ -29,7 +27,7 @@ def known_sinks(folder: ClusterFolder) -> dict[str, Sink]:
     for sink in sinks.configured():
         saved = known.get(sink.name, sink)
         # What shapes the records is kept, so that a repeat is identical. Keys are not, for a new address.
-        shape = {name: saved.env[name] for name in _SHAPING if name in saved.env}
+        shape = {name: saved.env[name] for name in resource.VARIABLES if name in saved.env}
         known[sink.name] = Sink(sink.url, saved.detail, sink.env | shape)
     return known
 

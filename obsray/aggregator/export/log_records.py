@@ -4,8 +4,9 @@ from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from obsray.aggregator.export import bulk, columns, wire
+from obsray.aggregator.export import bulk, columns, fitting, wire
 from obsray.aggregator.export.resource import Resources
 from obsray.telemetry.recorder import clip
 
@@ -29,6 +30,8 @@ def encode_events(table: pa.Table, resources: Resources) -> bytes:
         _exception(each, variants[index]["message"]) if "traceback" in each or "error_type" in each else b""
         for each, index in zip(attributes, which, strict=True)
     ]
+    if _may_not_fit(table["attributes"]):
+        attributes = list(map(fitting.fitted, attributes))
     places = [(variant["source"], variant["node_id"]) for variant in variants]
     records = bulk.join(
         *_identity(table),
@@ -45,10 +48,7 @@ def encode_events(table: pa.Table, resources: Resources) -> bytes:
 
 def encode_lines(table: pa.Table, resources: Resources) -> bytes:
     variants, which = columns.variants(table, _LINE)
-    own = [
-        wire.pairs(_ATTRIBUTES, {key: each[key] for key in each if key not in _OURS}) if each else b""
-        for each in columns.json(table, "attributes")
-    ]
+    own = [wire.pairs(_ATTRIBUTES, _own(each)) if each else b"" for each in columns.json(table, "attributes")]
     places = [(variant["source"], variant["node_id"]) for variant in variants]
     records = bulk.join(
         *_identity(table),
@@ -57,6 +57,18 @@ def encode_lines(table: pa.Table, resources: Resources) -> bytes:
         own,
     )
     return bulk.request(map(places.__getitem__, which), records, lambda *at: (resources(*at), "obsray.logs"))
+
+
+def _may_not_fit(texts: pa.ChunkedArray) -> bool:
+    """A quick look at the JSON, which spares ordinary batches a walk through each record."""
+    most = pc.max(pc.count_substring(texts, ":")).as_py() or 0
+    foreign = pc.any(pc.match_substring_regex(texts, r"[^\x00-\x7f]|\\u")).as_py()
+    return bool(most > fitting.MAX_VALUES or foreign)
+
+
+def _own(attributes: dict[str, Any]) -> dict[str, Any]:
+    allowed = {key: value for key, value in attributes.items() if key not in _OURS}
+    return fitting.with_usable_keys(fitting.fitted(allowed))
 
 
 def _identity(table: pa.Table) -> list[bulk.Column]:

@@ -1,5 +1,6 @@
 """The cluster's metrics as a batch: cumulative as they come, or as deltas from an earlier push."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ class MetricBatch:
 
     @classmethod
     def of(cls, totals: bytes, since: bytes | None = None) -> "MetricBatch":
-        metrics = list(_placed(totals))
+        metrics = [placed for placed in _placed(totals) if _data(placed[2]).data_points]
         if since is not None:
             earlier = {key: point for placed in _placed(since) for key, point in _series(placed)}
             for placed in metrics:
@@ -31,12 +32,17 @@ class MetricBatch:
     def __len__(self) -> int:
         return sum(len(_data(metric).data_points) for _, _, metric in self._metrics)
 
-    def is_divisible(self) -> bool:
-        return len(self._metrics) > 1
+    def size(self) -> int:
+        return sum(metric.ByteSize() for _, _, metric in self._metrics)
 
     def halves(self) -> list["MetricBatch"]:
-        half = len(self._metrics) // 2
-        return [MetricBatch(self._metrics[:half]), MetricBatch(self._metrics[half:])]
+        if half := len(self._metrics) // 2:
+            return [MetricBatch(self._metrics[:half]), MetricBatch(self._metrics[half:])]
+        resource, scope, metric = self._metrics[0]
+        first, second = copy.deepcopy(metric), copy.deepcopy(metric)
+        half = len(self) // 2
+        del _data(first).data_points[half:], _data(second).data_points[:half]
+        return [MetricBatch([(resource, scope, part)]) for part in (first, second)]
 
     def otlp(self) -> bytes:
         request = ExportMetricsServiceRequest()

@@ -20,9 +20,10 @@ _SHORTEST_INTERVAL = 0.05
 
 def interval_of(env: Mapping[str, str]) -> float:
     """As the specification asks, a value that is not a positive number is ignored."""
-    text = env.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
-    valid = text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 11
-    return max(int(text) / 1000, _SHORTEST_INTERVAL) if valid else _DEFAULT_INTERVAL
+    with contextlib.suppress(ValueError):
+        if 0 < (milliseconds := float(env.get("OTEL_METRIC_EXPORT_INTERVAL", ""))) < 1e10:
+            return max(milliseconds / 1000, _SHORTEST_INTERVAL)
+    return _DEFAULT_INTERVAL
 
 
 class MetricsLane(Lane):
@@ -68,7 +69,7 @@ class MetricsLane(Lane):
             self._take()
         while self._pending:
             batch = self._pending[-1]
-            rejected = self._send(batch, divisible=batch.is_divisible())
+            rejected = self._send(batch, batch.size(), divisible=len(batch) > 1)
             self._pending[-1:] = reversed(batch.halves()) if rejected is None else []
             if rejected is not None:
                 self._ledger.advance(

@@ -12,6 +12,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import msgspec
 
+from obsray.aggregator import imports
 from obsray.common.settings import SettingError
 from obsray.telemetry.catalogue.export import EXPORT_DETAIL, EXPORTERS
 
@@ -60,6 +61,8 @@ class Sink(msgspec.Struct, frozen=True):
         if kind not in plugins.names:
             known = ", ".join(sorted(plugins.names))
             raise SettingError(f"no exporter takes {self.name}: a sink's URL starts with one of {known}")
+        if imports.needs_plugins([self.url], self.env):
+            imports.allow_everything()
         others = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
         try:
             exporter: Exporter = plugins[kind].load()(self.url, others | self.env)

@@ -2,6 +2,8 @@
 
 import re
 
+from obsray.aggregator import ascii_names
+
 _UNITS = {
     "d": "days", "h": "hours", "min": "minutes", "s": "seconds", "ms": "milliseconds", "us": "microseconds",
     "ns": "nanoseconds", "By": "bytes", "KiBy": "kibibytes", "MiBy": "mebibytes", "GiBy": "gibibytes",
@@ -11,7 +13,6 @@ _UNITS = {
 }  # fmt: skip
 _PER = {"s": "second", "m": "minute", "h": "hour", "d": "day", "w": "week", "mo": "month", "y": "year"}
 _WORD = re.compile(r"[A-Za-z0-9:]+")
-_NOT_IN_LABEL = re.compile(r"[^A-Za-z0-9_]")
 
 RESERVED_LABELS = ("job", "instance", "le")
 """Prometheus sets these itself, and two series that differed only there would collide."""
@@ -22,8 +23,12 @@ def _unit_word(text: str, known: dict[str, str]) -> str:
     return "" if "{" in text or "}" in text else "_".join(_WORD.findall(known.get(text, text)))
 
 
+def pushed_name(name: str) -> str:
+    return ascii_names.usable(ascii_names.spelled(name))
+
+
 def metric_name(name: str, kind: str, unit: str) -> str:
-    words = _WORD.findall(name) or ["unnamed"]
+    words = _WORD.findall(pushed_name(name))
     main, _, per = unit.partition("/")
     main, per = _unit_word(main, _UNITS), _unit_word(per, _PER)
     words += [suffix for suffix in (main, per and f"per_{per}") if suffix and suffix not in words]
@@ -34,7 +39,7 @@ def metric_name(name: str, kind: str, unit: str) -> str:
 
 
 def label_name(name: str) -> str:
-    cleaned = _NOT_IN_LABEL.sub("_", name)
+    cleaned = ascii_names.as_stored(ascii_names.spelled(name))
     if cleaned in RESERVED_LABELS:
         return f"exported_{cleaned}"
     if cleaned[:1].isalpha():

@@ -149,7 +149,7 @@ class Registry:
         elif family is None and given is not None:
             if self._user_metrics >= MAX_USER_METRICS:
                 return self._drop("*", "limit", f"there are {MAX_USER_METRICS} metrics already", now)
-            family = self._open(Description(name, point.name, given, declared=False))
+            family = self._open(Description(name, names.pushed_name(point.name), given, declared=False))
         if family is not None and len(self._by_source) < _REMEMBERED:
             self._by_source[source] = family
         return family

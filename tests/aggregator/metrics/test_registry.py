@@ -221,3 +221,18 @@ def test_any_text_becomes_a_label_name_that_needs_no_further_change(text):
     name = label_name(text)
     assert name.isidentifier() and name.isascii() and not name.startswith("_")
     assert label_name(name) == name
+
+
+def test_names_in_other_scripts_stay_apart_and_agree_between_a_scrape_and_a_push():
+    merge = Merge()
+    merge.write("a", "请求", COUNTER, 1, {"名前": "x", "住所": "y"})
+    merge.write("a", "错误", COUNTER, 2)
+    merge.write("a", "größe", gauge("last"), 3)
+    prometheus_3 = "application/openmetrics-text;version=1.0.0;escaping=allow-utf-8;q=0.5,text/plain;q=0.2"
+    families = text_string_to_metric_families(merge.text(prometheus_3))
+    assert {it.name: (it.labels, it.value) for family in families for it in family.samples} == {
+        "u8bf7_u6c42_total": ({"u540d_u524d": "x", "u4f4f_u6240": "y"}, 1),
+        "u9519_u8bef_total": ({}, 2),
+        "gr_u00f6_u00df_e": ({}, 3),
+    }
+    assert merge.pushed().keys() == {"u8bf7_u6c42", "u9519_u8bef", "gr_u00f6_u00df_e"}

@@ -8,28 +8,31 @@ from types import ModuleType
 from obsray.telemetry import sampling
 from obsray.telemetry.import_hooks import when_imported
 
-_OPENTELEMETRY = {
+_EARLY = {
     "opentelemetry.context": "otel_context",
     "opentelemetry.trace": "otel_tracers",
     "opentelemetry.metrics": "otel_meters",
+    "structlog": "structlog_lines",
 }
-_LOGGERS = {"logging": "stdlib_logging", "structlog": "structlog_lines"}
 
 _watched: set[str] = set()
 
 
 def install(source: str) -> None:
     """Call once a process's journal has opened. Calling again only reads the sampler afresh."""
-    sampling.sampler = sampling.from_environment()
     watch_opentelemetry()
+    sampling.sampler = sampling.from_environment()
     # Libraries in a daemon log the URLs of sinks, with their credentials.
     if source in ("driver", "worker"):
-        _watch(_LOGGERS)
+        from obsray.telemetry.bridges import structlog_lines
+
+        structlog_lines.recording = True
+        _watch({"logging": "stdlib_logging"})
 
 
 def watch_opentelemetry() -> None:
-    """May come before any cluster, so that a span which is open around `init` is a real one."""
-    _watch(_OPENTELEMETRY)
+    """May come before any cluster, so that a span or a logger that is made before `init` is recorded too."""
+    _watch(_EARLY)
 
 
 def _watch(bridges: dict[str, str]) -> None:

@@ -35,7 +35,7 @@ def record_span(
 ) -> None:
     """Write a span that ends now. Without a parent, it is a trace of its own."""
     trace_id = parent.trace_id if parent is not None else new_trace_id()
-    if sampling.sampler.keeps(trace_id, None if parent is None else parent.sampled):
+    if sampling.sampler.keeps(trace_id, None if parent is None else parent.sampled, name):
         recorder.append(
             SpanRecord(
                 time.time_ns(),

@@ -13,9 +13,9 @@ _children: dict[str, int] = {}
 _older_children: dict[str, int] = {}
 
 
-def outgoing(task_id: str, caller: TaskContext | None) -> TraceParent | None:
+def outgoing(task_id: str, caller: TaskContext | None, label: str = "") -> TraceParent | None:
     """The context for a task submitted now. `None` stands for a sampled trace whose id is the task's."""
-    if (otel_context := active.attached.get(None)) is not None:
+    if (otel_context := active.attached()) is not None:
         parent = active.describe(otel_context)
     elif caller is not None:
         parent = TraceParent(caller.trace_id, caller.span_id, caller.sampled, caller.baggage)
@@ -23,11 +23,11 @@ def outgoing(task_id: str, caller: TaskContext | None) -> TraceParent | None:
         parent = None
     sampler = sampling.sampler
     if parent is None:
-        return None if sampler.keeps(task_id) else TraceParent(task_id, None, False)
+        return None if sampler.keeps(task_id, None, label) else TraceParent(task_id, None, False)
     if not parent.span_id:
-        return TraceParent(task_id, None, sampler.keeps(task_id), parent.baggage)
+        return TraceParent(task_id, None, sampler.keeps(task_id, None, label), parent.baggage)
     if not sampler.follows_parent:
-        parent.sampled = sampler.keeps(parent.trace_id)
+        parent.sampled = sampler.keeps(parent.trace_id, parent.sampled, label)
     if caller is not None and caller.span_id == parent.span_id:
         children = caller.children = caller.children + 1
     else:
@@ -49,8 +49,8 @@ def _count_child(span_id: str) -> int:
 def enter(task: TaskContext) -> object:
     """Called on the task's own thread or coroutine before its code runs. The result goes to `leave`."""
     # With nothing attached, OpenTelemetry is shown the task's span. An earlier task may have left something.
-    if active.attached.get(None) is not None:
-        active.attached.set(None)
+    if active.attached() is not None:
+        active.detach_all()
     return None
 
 

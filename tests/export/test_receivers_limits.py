@@ -21,7 +21,7 @@ from tests.export.rows import Store, ending, event
 from tests.export.test_otlp_sender import P, certificate, send
 from tests.export.test_sinks import batch
 from tests.support.otlp import Receiver, Reply, Tls
-from tests.support.programs import require_module, run_cli, run_script
+from tests.support.programs import require_module, run_cli, run_script, write_plugin
 
 LIMIT = 40_000
 
@@ -163,13 +163,6 @@ def test_the_sdks_names_for_exporters_and_compression():
     assert b"task.finished" in zlib.decompress(receiver.requests[0].body)
 
 
-def install(folder, source, entry_points):
-    (folder / "plugin.py").write_text(source)
-    (info := folder / "plugin-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(entry_points)
-
-
 def test_the_sdks_credential_providers(tmp_path, monkeypatch):
     require_module("requests")
     source = """if True:
@@ -184,7 +177,7 @@ def test_the_sdks_credential_providers(tmp_path, monkeypatch):
     """
     server = certificate(tmp_path, "server")
     points = "[opentelemetry_otlp_credential_provider]\nweb = plugin:session\nrpc = plugin:channel"
-    install(tmp_path, source.replace("AUTHORITY", repr(server[0].read_bytes())), points)
+    write_plugin(tmp_path, "plugin", source.replace("AUTHORITY", repr(server[0].read_bytes())), points)
     monkeypatch.syspath_prepend(tmp_path)
     env = {
         "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "web",
@@ -223,7 +216,7 @@ def test_a_plug_in_sink_can_use_numpy(tmp_path):
                 with open(self.path, "a") as file:
                     print(numpy.sum(pyarrow.array([1, 2]).to_numpy()), file=file)
     """
-    install(tmp_path, source, "[obsray.exporters]\nsum = plugin:Sink")
+    write_plugin(tmp_path, "plugin", source, "[obsray.exporters]\nsum = plugin:Sink")
     env = {"PYTHONPATH": str(tmp_path)}
     live, later = tmp_path / "live", tmp_path / "later"
     run_script(

@@ -63,6 +63,14 @@ def write_script(source, folder):
     return path
 
 
+def write_plugin(folder, name, source, entry_points):
+    """A package of one module, which counts as installed wherever `folder` is on the path."""
+    (folder / f"{name}.py").write_text(source)
+    (info := folder / f"{name}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(entry_points)
+
+
 def run_script(source, folder, *args, env=None, check=True, timeout=120, **options):
     command = [sys.executable, str(write_script(source, folder)), *map(str, args)]
     return _run(command, env, check, timeout, **options)

@@ -1,8 +1,10 @@
 """OpenTelemetry's API, `logging` and structlog reach the journal. Each test needs a fresh interpreter."""
 
+import ast
+import re
 import textwrap
 
-from tests.support.programs import run_script
+from tests.support.programs import ROOT, run_script
 
 PRELUDE = """
 import os, pathlib, sys
@@ -233,3 +235,66 @@ def test_log_lines_are_recorded_once_as_the_programs_own_settings_leave_them(tmp
         'shown {"password": "***", "event": "signed in"}',
     ]
     assert "failed" in done.stdout
+
+
+def test_what_was_made_before_obsray_was_imported_records_pickles_and_gives_way(tmp_path):
+    before = """
+from opentelemetry import metrics as api, trace
+tracer, meter = trace.get_tracer("early"), api.get_meter("early")
+counter = meter.create_counter("rows")
+meter.create_observable_gauge("first", [lambda options: [api.Observation(1)]])
+"""
+    after = """
+        import pickle
+        from opentelemetry.sdk.metrics import MeterProvider, export
+
+        connect()
+        later = api.get_meter("later").create_histogram("size", explicit_bucket_boundaries_advisory=[5])
+        meter.create_observable_gauge("second", [lambda options: [api.Observation(2)]])
+        copies = pickle.loads(pickle.dumps((tracer, meter, counter, later)))
+        copies[0].start_span("step").end()
+        copies[1].create_counter("rows").add(1), copies[2].add(2), copies[3].record(4)
+        recorder.close_journal()
+        assert [total(name) for name in ("rows", "size", "first", "second")] == [3, 4, 1, 2]
+        assert [it.name for it in records if hasattr(it, "name")] == ["step"]
+
+        api.set_meter_provider(MeterProvider([reader := export.InMemoryMetricReader()]))
+        counter.add(1), later.record(1)
+        scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        theirs = {it.name: it.data.data_points for scope in scopes for it in scope.metrics}
+        assert {name: len(points) for name, points in theirs.items()} == dict(rows=1, size=1, first=1, second=1)
+        assert list(theirs["size"][0].explicit_bounds) == [5] and not metrics.pollers
+    """
+    assert run_script(before + PRELUDE + textwrap.dedent(after), tmp_path, tmp_path).stderr == ""
+
+
+def test_structlogs_own_settings_and_test_helpers_work_as_without_obsray(tmp_path):
+    done = check(
+        """
+        import structlog
+        early = structlog.get_logger().bind(step=1)
+        connect()
+        assert not structlog.is_configured()
+        early.info("bound before init")
+        structlog.wrap_logger(structlog.PrintLogger(), [structlog.processors.KeyValueRenderer()]).info("own")
+        with structlog.testing.capture_logs() as captured:
+            early.info("captured")
+        assert [it["event"] for it in captured] == ["captured"]
+        assert structlog.wrap_logger(structlog.ReturnLogger(), [lambda *_: "text"]).info("x") == "text"
+        assert [it.body for it in records] == ["bound before init", "own"]
+        """,
+        tmp_path,
+    )
+    assert len(done.stdout.splitlines()) == 2
+
+
+def test_no_private_name_of_another_library_is_used():
+    folder = ROOT / "obsray" / "telemetry"
+    used = {
+        (path.name, ast.unparse(node))
+        for path in (*folder.glob("bridges/*.py"), *folder.glob("otel/*.py"))
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and re.fullmatch(r"_[A-Za-z]\w*", node.attr)
+        if ast.unparse(node.value) != "self"
+    }
+    assert used == set()

@@ -4,6 +4,7 @@ from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 from obsray.common.ids import TaskIds
 from obsray.telemetry import sampling, tracing
 from obsray.telemetry.context import TaskContext
+from tests.support.programs import write_plugin
 
 LOW, HIGH = "f" * 16 + "0" * 16, "0" * 16 + "f" * 16
 
@@ -59,3 +60,23 @@ def test_a_tasks_later_children_start_traces_that_link_back():
     late = tracing.outgoing(task_id := ids.next(), caller)
     assert (late.trace_id, late.span_id, late.link) == (task_id, None, ("2" * 32, "3" * 16))
     assert late.baggage == {"tenant": "a"}
+
+
+def test_another_packages_sampler_is_asked(tmp_path, monkeypatch):
+    source = """if True:
+        from opentelemetry.sdk.trace import sampling
+        class ByName(sampling.StaticSampler):
+            def should_sample(self, parent_context, trace_id, name, *args, **kwargs):
+                chosen = sampling.ALWAYS_OFF if name == self.skipped else sampling.ALWAYS_ON
+                return chosen.should_sample(parent_context, trace_id, name)
+        def create(argument):
+            root = ByName(sampling.Decision.DROP)
+            root.skipped = argument
+            return sampling.ParentBased(root)
+    """
+    write_plugin(tmp_path, "by_name", source, "[opentelemetry_traces_sampler]\nby_name = by_name:create")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sampling, "sampler", sampler("by_name", "ping"))
+    assert tracing.outgoing(HIGH, None, "work") is None
+    assert not tracing.outgoing(HIGH, None, "ping").sampled
+    assert tracing.outgoing(HIGH, TaskContext(LOW, 0, "work", None, LOW, "3" * 16), "ping").sampled

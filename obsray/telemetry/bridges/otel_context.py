@@ -4,6 +4,7 @@ Nothing is done for each task, so this holds on threads that a task starts, and 
 imports OpenTelemetry.
 """
 
+import contextvars
 import functools
 from types import ModuleType
 from typing import Any
@@ -20,19 +21,23 @@ def _contexts() -> ModuleType:
 
 
 def connect(otel_context: ModuleType) -> None:
-    runtime = otel_context._RUNTIME_CONTEXT
-    attached = runtime._current_context
-    empty = otel_context.Context()
+    get_attached = otel_context.get_current
+    # This very object stands for "nothing attached". An empty context that a program attaches is another.
+    nothing = contextvars.Context().run(get_attached)
 
+    @functools.wraps(get_attached)
     def get_current() -> Any:
-        if (found := attached.get(None)) is not None:
+        if (found := get_attached()) is not nothing or (task := context.current()) is None:
             return found
-        task = context.current()
-        return empty if task is None else _contexts().of_task(task)
+        return _contexts().of_task(task)
+
+    def attached() -> Any:
+        return None if (found := get_attached()) is nothing else found
 
     def describe(found: Any) -> TraceParent | None:
         described: TraceParent | None = _contexts().describe(found)
         return described
 
-    runtime.get_current = get_current
+    otel_context.get_current = get_current  # type: ignore[attr-defined]
     active.attached, active.describe = attached, describe
+    active.detach_all = functools.partial(otel_context.attach, nothing)

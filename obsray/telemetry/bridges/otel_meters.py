@@ -1,54 +1,34 @@
-"""Makes instruments record into the journal for as long as the program has set no provider of its own."""
+"""Makes instruments record into the journal for as long as the program has set no provider of its own.
 
-import functools
-from collections.abc import Callable
+The API's stand-in provider is told of ours as it would be of a real one, which leaves `set_meter_provider`
+unused.
+"""
+
+import copyreg
+import os
 from types import ModuleType
 from typing import Any
 
 from obsray.telemetry import sampling
 
-_RECORDING_METHODS = {
-    "_ProxyCounter": "add",
-    "_ProxyUpDownCounter": "add",
-    "_ProxyHistogram": "record",
-    "_ProxyGauge": "set",
-}
-
 
 def connect(otel_metrics: ModuleType) -> None:
-    if sampling.sdk_disabled():
+    if sampling.sdk_disabled() or "OTEL_PYTHON_METER_PROVIDER" in os.environ:
         return
-    from obsray.telemetry.otel import instruments
-
-    api = otel_metrics._internal
-    for name, method in _RECORDING_METHODS.items():
-        proxy = getattr(api.instrument, name)
-        setattr(proxy, method, _falling_back(getattr(proxy, method), instruments.record))
+    stand_in = otel_metrics.get_meter_provider()
+    if (forward_to := getattr(stand_in, "on_set_meter_provider", None)) is None:
+        return  # The program has set its own already.
+    from obsray.telemetry.otel.meter import MeterProvider, reduce_meter
 
     # A meter holds a lock, which would keep a function that uses a global one from being a task.
-    api._ProxyMeter.__reduce__ = lambda meter: (api.get_meter, (meter.name, meter.version))
+    copyreg.pickle(type(stand_in.get_meter("obsray")), reduce_meter)
+    ours = MeterProvider()
+    forward_to(ours)
+    # The API itself will move the instruments that it has just made again.
+    ours.observables.clear()
 
-    observable = api.instrument._ProxyAsynchronousInstrument
-    create = observable.__init__
+    def give_way(provider: Any) -> None:
+        forward_to(provider)
+        ours.give_way(provider)
 
-    @functools.wraps(create)
-    def create_and_poll(proxy: Any, *args: Any, **kwargs: Any) -> None:
-        create(proxy, *args, **kwargs)
-        instruments.poll(proxy)
-
-    observable.__init__ = create_and_poll
-    for meter in api._PROXY_METER_PROVIDER._meters:
-        for made in meter._instruments:
-            if isinstance(made, observable):
-                instruments.poll(made)
-
-
-def _falling_back(of_provider: Callable[..., None], ours: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(of_provider)
-    def method(proxy: Any, amount: float, attributes: Any = None, context: Any = None) -> None:
-        if proxy._real_instrument is None:
-            ours(proxy, amount, attributes)
-        else:
-            of_provider(proxy, amount, attributes, context)
-
-    return method
+    stand_in.on_set_meter_provider = give_way

@@ -1,41 +1,79 @@
-"""Records structlog's lines with their fields, as the program's processors leave them for its renderer."""
+"""Records structlog's lines with their fields, as the program's processors leave them for its renderer.
 
+Each bound logger is given the program's processors with the last one wrapped. The program's own list, and
+what `structlog.get_config` shows, stay as they are.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 from obsray.telemetry import logs, recorder
 
+Processor = Callable[[Any, str, Any], Any]
+
 # The record has these already.
 _REPEATED = ("level", "timestamp")
 
+recording = False
+"""Loggers are prepared from the start, since one may be bound before `init`. Only some processes record."""
+
 
 def connect(structlog: ModuleType) -> None:
-    base = structlog.BoundLoggerBase
-    proxy_to_logger = base._proxy_to_logger
+    create = structlog.BoundLoggerBase.__init__
 
-    def record_and_proxy(bound: Any, method_name: str, event: Any = None, **event_kw: Any) -> Any:
-        if logs.echoing.get() or recorder.journal() is None or _is_filtered(bound._logger, method_name):
-            return proxy_to_logger(bound, method_name, event, **event_kw)
-        seen: list[dict[str, Any]] = []
+    @functools.wraps(create)
+    def create_recorded(bound: Any, logger: Any, processors: Iterable[Processor], context: Any) -> None:
+        if type(processors) is not _Recorded and not isinstance(logger, structlog.ReturnLogger | None):
+            processors = _Recorded(processors)
+        create(bound, logger, processors, context)
 
-        def watch(logger: object, method: str, fields: Any) -> Any:
-            seen.append(dict(fields) if isinstance(fields, dict) else {"event": fields})
-            return fields
+    structlog.BoundLoggerBase.__init__ = create_recorded
 
-        processors = list(bound._processors)
-        watched = base(bound._logger, [*processors[:-1], watch, *processors[-1:]], bound._context)
-        try:
-            args, kwargs = watched._process_event(method_name, event, event_kw)
-        except structlog.DropEvent:
-            return None
-        _write(method_name, seen[0])
-        token = logs.echoing.set(True)
-        try:
-            return getattr(bound._logger, method_name)(*args, **kwargs)
-        finally:
-            logs.echoing.reset(token)
 
-    base._proxy_to_logger = record_and_proxy
+class _Recorded:
+    """A logger's processors. They are read afresh for each line, since programs change the list in place."""
+
+    def __init__(self, processors: Iterable[Processor]) -> None:
+        self._processors = processors
+
+    def __iter__(self) -> Iterator[Processor]:
+        if not recording or logs.echoing.get() or recorder.journal() is None:
+            return iter(self._processors)
+        *others, render = tuple(self._processors) or (_unchanged,)
+        return iter((*others, functools.partial(_record_and_show, render)))
+
+    def __repr__(self) -> str:
+        return repr(self._processors)
+
+
+def _unchanged(logger: Any, method: str, fields: Any) -> Any:
+    return fields
+
+
+def _record_and_show(render: Processor, logger: Any, method: str, fields: Any) -> Any:
+    """Hands the line to the logger itself, so that what that prints is known to be stored already."""
+    if _is_filtered(logger, method):
+        return render(logger, method, fields)
+    seen = dict(fields) if isinstance(fields, dict) else {"event": fields}
+    match rendered := render(logger, method, fields):
+        case str() | bytes() | bytearray():
+            args, kwargs = (rendered,), {}
+        case dict():
+            args, kwargs = (), rendered  # type: ignore[assignment]
+        case (args, kwargs):
+            pass
+        case _:
+            return rendered  # structlog says what is wrong with it.
+    _write(method, seen)
+    token = logs.echoing.set(True)
+    try:
+        getattr(logger, method)(*args, **kwargs)
+    finally:
+        logs.echoing.reset(token)
+    raise sys.modules["structlog"].DropEvent
 
 
 def _is_filtered(logger: Any, method: str) -> bool:

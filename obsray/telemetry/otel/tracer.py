@@ -128,12 +128,12 @@ class Tracer(trace.Tracer):
     ) -> KnownSpan:
         parent = span_in(otel_context.get_current() if context is None else context)
         trace_id = spans.new_trace_id() if parent is None else parent.trace_id
-        if not sampling.sampler.keeps(trace_id, None if parent is None else parent.sampled):
+        if not sampling.sampler.keeps(trace_id, None if parent is None else parent.sampled, name):
             return KnownSpan(trace_id, spans.new_span_id(), False)
         started = time.time_ns() if start_time is None else int(start_time)
         record = SpanRecord(
             0, started, str(name)[:_MAX_NAME], trace_id, spans.new_span_id(),
-            None if parent is None else parent.span_id, kind._value_ + 1, 0, None, self._scope,
+            None if parent is None else parent.span_id, kind.value + 1, 0, None, self._scope,
         )  # fmt: skip
         span = Span(record)
         if attributes and len(attributes) <= MAX_ATTRIBUTES:
@@ -200,7 +200,7 @@ class ProxiedSpan:
 
     def __enter__(self) -> Any:
         proxy, args, kwargs = self._call
-        self._entered = proxy._tracer.start_as_current_span(*args, **kwargs)
+        self._entered = proxy.obsray_current_span(*args, **kwargs)
         return self._entered.__enter__()
 
     def __exit__(self, *error: object) -> Any:

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS := benchmarks/.peers
+PROTOC := $(VENV)/protoc
 
 .PHONY: demo test lint generated peers
 
@@ -17,8 +18,8 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/lint-imports
 
 # Generated files are committed, and the tests check that they are current.
-generated: $(VENV)/.test
-	$(VENV)/bin/python protos/generate.py
+generated: $(VENV)/.test $(PROTOC)/.ready
+	$(PROTOC)/bin/python protos/generate.py
 	$(VENV)/bin/python -m grafana.build
 	$(VENV)/bin/python docs/generate_reference.py
 	$(VENV)/bin/python docs/chart.py
@@ -39,6 +40,12 @@ $(VENV)/.test: pyproject.toml | $(VENV)/bin/python
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -q -e '.[test,lint]'
+	touch $@
+
+# Generated code needs a protobuf and a grpcio as new as its generator, so this one sets their floors.
+$(PROTOC)/.ready: | $(VENV)/bin/python
+	$(PYTHON) -m venv $(PROTOC)
+	$(PROTOC)/bin/python -m pip install -q grpcio-tools==1.71.0
 	touch $@
 
 $(PEERS)/.ready:

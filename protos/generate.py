@@ -1,4 +1,7 @@
-"""Generate `obsray/protos/` from the `.proto` files here. Usage: generate.py [OUTPUT_ROOT]"""
+"""Generate `obsray/protos/` from the `.proto` files here. Usage: generate.py [OUTPUT_ROOT]
+
+`make generated` runs it with the old grpcio-tools whose output works on every protobuf that obsray allows.
+"""
 
 import sys
 from pathlib import Path

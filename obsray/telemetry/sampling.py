@@ -70,7 +70,9 @@ def _plugin(name: str, argument: str | None) -> Sampler | PluginSampler:
             return PluginSampler(found[name].load()(argument))
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
-    warnings.warn(f"OTEL_TRACES_SAMPLER: cannot use {name!r}, so every trace is kept: {problem}", stacklevel=3)
+    warnings.warn(
+        f"OTEL_TRACES_SAMPLER: cannot use {name!r}, so every trace is kept: {problem}", stacklevel=3
+    )
     return Sampler()
 
 

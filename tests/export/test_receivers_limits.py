@@ -125,9 +125,14 @@ def dripping(opening):
 
 @pytest.mark.parametrize(
     "opening",
-    [b"", b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n", b"HTTP/1.0 200 OK\r\n\r\n"],
+    [
+        b"",
+        b"HTTP/1.1 200 OK\r\nX-Slow: ",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n",
+        b"HTTP/1.0 200 OK\r\n\r\n",
+    ],
     ids=["status", "header", "body", "body without a length"],
-)  # fmt: skip
+)
 def test_an_answer_that_comes_a_byte_at_a_time_times_out(opening):
     with dripping(opening) as url, pytest.raises(Unavailable, match=r"no whole answer in 0\.3 s"):
         send({P + "ENDPOINT": url, P + "TIMEOUT": "300"})

@@ -1,10 +1,15 @@
 """The wheel, the generated code and the types that users see."""
 
 import os
+import re
 import site
 import subprocess
 import sys
+import tomllib
 import venv
+
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import obsray
 from tests.support.programs import ROOT, require_module, write_script
@@ -41,9 +46,23 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
 
 
 def test_the_code_generated_from_the_protos_is_current(tmp_path):
+    """The generator here may be a newer one, so what the code describes is compared, and not its text."""
     run(sys.executable, ROOT / "protos/generate.py", tmp_path)
-    made = {path.name: path.read_text() for path in (tmp_path / "obsray/protos").iterdir()}
-    assert made == {path.name: path.read_text() for path in (ROOT / "obsray/protos").glob("*_pb2*")}
+
+    def described(root):
+        pattern = r"AddSerializedFile\(.*|class \w+|def \w+"
+        files = (root / "obsray/protos").glob("*_pb2*")
+        return {path.name: re.findall(pattern, path.read_text()) for path in files}
+
+    assert described(tmp_path) == described(ROOT)
+
+
+def test_the_generated_code_runs_on_the_oldest_protobuf_and_grpcio_that_are_allowed():
+    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    floors = {need.name: Version(min(it.version for it in need.specifier)) for need in needs}
+    code = "".join(path.read_text() for path in (ROOT / "obsray/protos").glob("*.py"))
+    for name, mark in (("protobuf", "Protobuf Python Version: "), ("grpcio", "GRPC_GENERATED_VERSION = '")):
+        assert max(map(Version, re.findall(rf"{mark}([\d.]+)", code))) <= floors[name]
 
 
 def test_import_loads_nothing_heavy():

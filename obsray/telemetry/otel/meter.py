@@ -23,7 +23,9 @@ class MeterProvider(api.MeterProvider):
         self.successor: api.MeterProvider | None = None
         self.observables: list[_Observable] = []
 
-    def get_meter(self, name: str, version: Any = None, schema_url: Any = None, *_: Any, **__: Any) -> "Meter":
+    def get_meter(
+        self, name: str, version: Any = None, schema_url: Any = None, *_: Any, **__: Any
+    ) -> "Meter":
         return Meter(self, name, version, schema_url)
 
     def give_way(self, successor: api.MeterProvider) -> None:
@@ -92,7 +94,9 @@ class _Instrument:
         self._create = operator.methodcaller(self.method, name, unit=unit, description=doc, **options)
         self._successor: Any = None
         buckets = tuple(sorted({float(it) for it in bounds if math.isfinite(it)}))[: metrics.MAX_BUCKETS]
-        definition = MetricDefinition(self.kind, str(unit or "")[:63], str(doc or "")[:1000], self.merge, buckets)
+        definition = MetricDefinition(
+            self.kind, str(unit or "")[:63], str(doc or "")[:1000], self.merge, buckets
+        )
         self._ours = metrics.user_instrument(str(name)[:255], definition)
 
     def successor(self) -> Any:

@@ -23,6 +23,7 @@ from obsray.aggregator.pipeline import Pipeline
 from obsray.aggregator.relays import Relays
 from obsray.aggregator.store.files import Folder
 from obsray.aggregator.store.snapshot import Snapshot
+from obsray.common import terminal
 from obsray.common.daemon import DaemonConfig
 from obsray.telemetry.records import Record, Writer
 
@@ -39,7 +40,7 @@ _LAST_SHIPMENTS = 3.0
 
 def _log(text: str) -> None:
     with contextlib.suppress(OSError):  # Standard error is a file on the disk that may be full.
-        print(text, file=sys.stderr)
+        print(terminal.safe(text, lines=True), file=sys.stderr)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
+from obsray.common import terminal
 from obsray.telemetry import active, context, recorder
 from obsray.telemetry.catalogue.runtime_metrics import LOG_LEVEL
 from obsray.telemetry.records import LogRecord
@@ -103,5 +104,6 @@ def _to_journal(logger: object, method: str, fields: MutableMapping[str, Any]) -
     if level >= 30 and (journal is None or journal.writer.source not in ("driver", "worker")):
         stack = fields.pop("exception.stacktrace", "")
         details = " ".join(f"{key}={value!r}" for key, value in fields.items())
-        print(f"{severity_of(level)}: {body} {details}\n{stack}".rstrip(), file=sys.stderr)
+        text = f"{severity_of(level)}: {body} {details}\n{stack}".rstrip()
+        print(terminal.safe(text, lines=True), file=sys.stderr)
     raise structlog.DropEvent

@@ -30,6 +30,12 @@ _PROVIDERS = {
     "kubernetes": ("type", "port", "dashboard_port", "namespace", "image", "context"),
 }
 _NODE_CONFIG = {"ssh": ("ips",), "kubernetes": ("apiVersion", "kind", "metadata", "spec")}
+_POD_TEXT_MAPPINGS = ("labels", "annotations", "nodeSelector", "matchLabels")
+_POD_TEXTS = ("value", "values", "name", "command", "args")
+_POD_COUNTS = (
+    "containerPort", "hostPort", "terminationGracePeriodSeconds", "activeDeadlineSeconds", "tolerationSeconds",
+    "runAsUser", "runAsGroup", "fsGroup",
+)  # fmt: skip
 _AUTH = ("ssh_user", "ssh_private_key", "ssh_port", "ssh_proxy_command", "ssh_options")
 
 _CLUSTER_NAME = re.compile(r"[A-Za-z0-9][\w-]{0,39}", re.ASCII)
@@ -225,7 +231,7 @@ def _node_type(name: str, value: Value, top: Value, provider: ProviderConfig, *,
         idle_timeout=value["idle_timeout_s"].number(top["idle_timeout_minutes"].number(5) * 60),
         priority=value["priority"].count(),
         setup_commands=[*own.texts(), *top["setup_commands"].texts(), *last.texts()],
-        pod=value["node_config"].plain() or {} if provider.type == "kubernetes" else {},
+        pod=_pod_template(value["node_config"]) or {} if provider.type == "kubernetes" else {},
     )  # fmt: skip
     return kind if head else _with_limits(kind, value, top, provider)
 
@@ -242,6 +248,22 @@ def _with_limits(kind: NodeType, value: Value, top: Value, provider: ProviderCon
     if least > most:
         raise value["min_workers"].error(f"is {least}, but the type can have at most {most} workers")
     return msgspec.structs.replace(kind, min_workers=least, max_workers=most, ips=ips)
+
+
+def _pod_template(value: Value, key: str = "") -> Any:
+    """The API refuses `value: 8000` and `containerPort: "8000"`, though both are plain to a reader."""
+    plain = value.plain()
+    if isinstance(plain, dict):
+        entries = value.mapping().items()
+        if key in _POD_TEXT_MAPPINGS:
+            return {name: item.text() for name, item in entries}
+        return {name: _pod_template(item, name) for name, item in entries}
+    if isinstance(plain, list):
+        return [_pod_template(item, key) for item in value.items()]
+    if value and key in _POD_TEXTS:
+        return value.text()
+    is_port_number = key == "port" and value.text().isdecimal()
+    return value.count() if isinstance(plain, str) and (key in _POD_COUNTS or is_port_number) else plain
 
 
 def _container_resources(pod: Value, provider: ProviderConfig) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from obsray.runtime_env import files
+from obsray.runtime_env import files, yaml_files
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 40
@@ -120,22 +120,14 @@ def parse(text: str, path: str) -> Value:
         return _Converter(loader).convert(node, top, 0)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ClusterFileError(f"{path}, line {line}: {error.problem}.{_hint(text, line)}") from None
+        raise ClusterFileError(
+            f"{path}, line {line}: {error.problem}.{yaml_files.hint(text, line)}"
+        ) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ClusterFileError(f"{path}, line {line}: {error.reason}") from None
     except RecursionError:
         raise top.error("is nested too deeply") from None
-
-
-def _hint(text: str, line: int) -> str:
-    """Names what the eye cannot see, at that line or the one before."""
-    lines = text.split("\n")
-    for number in range(max(1, line - 1), min(line, len(lines)) + 1):
-        for character, name in (("\t", "tab"), ("\xa0", "no-break space")):
-            if character in lines[number - 1]:
-                return f" Line {number} has a {name}; YAML needs plain spaces."
-    return ""
 
 
 class _Converter:

@@ -19,7 +19,7 @@ from obsray.common.settings import SettingError
 from obsray.common.version import __version__
 
 _SUMMARY = "Run distributed Python programs, and see what they did and why."
-_READERS = frozenset({"audit", "dashboard", "events", "export", "list", "logs", "sql", "timeline", "why"})
+_READERS = frozenset({"audit", "dashboard", "events", "list", "logs", "sql", "timeline", "why"})
 
 
 def _modules() -> dict[str, str]:

@@ -29,6 +29,15 @@ def _in_colour() -> bool:
     return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
 
 
+def is_watched() -> bool:
+    """Whether output goes to a person, and so may hold a secret. Some CI services log a terminal's output."""
+    return sys.stdout.isatty() and not os.environ.get("CI")
+
+
+def dashboard_link(url: str, token: str) -> str:
+    return f"{url}/?token={token}" if is_watched() else url
+
+
 def paint(text: str, colour: str | None) -> str:
     return f"\x1b[{_STYLES[colour]}m{text}\x1b[0m" if colour in _STYLES and _in_colour() else text
 

@@ -14,6 +14,7 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from obsray.common.lingering import Lingering
 from obsray.dashboard import routes
 from obsray.dashboard.guard import Guard
 from obsray.dashboard.site import Site
@@ -54,4 +55,4 @@ def build(site: Site, hosts: list[str]) -> ASGIApp:
     table.append(Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")))
     table.append(Route("/{path:path}", page))
     own_auth = [prefix for module in apis for prefix in getattr(module, "OWN_AUTH", ())]
-    return Guard(Starlette(routes=table), site.token, hosts, own_auth)
+    return Lingering(Guard(Starlette(routes=table), site.token, hosts, own_auth))

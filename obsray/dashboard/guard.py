@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import socket
+import time
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from obsray.dashboard import tickets
 from obsray.telemetry.catalogue.dashboard import DASHBOARD_HOSTS
 
 _HEADERS = {
@@ -49,7 +51,7 @@ class Guard:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         request = HTTPConnection(scope)
-        linked = _same(request.query_params.get("token"), self._token)
+        linked = self._admits(request.query_params.get("token", ""), request)
 
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -82,7 +84,7 @@ class Guard:
             linked
             or request.scope["path"].startswith(self._own_auth)
             or any(
-                self._is_bearer(request.headers.get(name, ""))
+                self._is_bearer(request.headers.get(name, ""), request)
                 for name in ("authorization", "x-ray-authorization")
             )
             or (reads and _same(request.cookies.get(self._cookie), self._pass))
@@ -90,9 +92,13 @@ class Guard:
             return None
         return PlainTextResponse(_NO_TOKEN, 401, {"www-authenticate": "Bearer"})
 
-    def _is_bearer(self, header: str) -> bool:
+    def _is_bearer(self, header: str, request: HTTPConnection) -> bool:
         scheme, _, token = header.partition(" ")
-        return scheme.lower() == "bearer" and _same(token.strip(), self._token)
+        return scheme.lower() == "bearer" and self._admits(token.strip(), request)
+
+    def _admits(self, given: str, request: HTTPConnection) -> bool:
+        reads = request.scope.get("method") in ("GET", "HEAD")
+        return _same(given, self._token) or (reads and tickets.is_valid(given, self._token, time.time()))
 
     def _is_ours(self, host: str) -> bool:
         """Another site can point a name of its own at this machine, but not an address."""

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from obsray.job_submission.endpoint import Endpoint, RequestRefused
+from obsray.job_submission.endpoint import Endpoint, RequestRefused, default_headers
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, Output
 from obsray.runtime_env import packaging, spec
 
@@ -14,8 +14,9 @@ from obsray.runtime_env import packaging, spec
 class JobSubmissionClient:
     """A refused request raises `RuntimeError`, and an unreachable cluster `ConnectionError`.
 
-    `address` is the dashboard's URL, or the `host:port` that nodes join. Without one: the cluster that this
-    process is connected to, else `OBSRAY_ADDRESS`, else the newest on this machine.
+    `address` is the dashboard's URL, or the `host:port` that nodes join. Without one:
+    `RAY_API_SERVER_ADDRESS`, else the cluster that this process is connected to, else `OBSRAY_ADDRESS`, else
+    a URL in `RAY_ADDRESS`, else the newest on this machine. `headers` are by default `RAY_JOB_HEADERS`.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class JobSubmissionClient:
             raise TypeError(f"address must be a string, not {type(address).__name__}")
         if create_cluster_if_needed:
             raise ValueError("create_cluster_if_needed is not supported: start the cluster with `obsray up`")
-        extra = dict(headers or {})
+        extra = default_headers() if headers is None else dict(headers)
         if cookies:
             extra["Cookie"] = "; ".join(f"{name}={value}" for name, value in cookies.items())
         self._metadata = dict(metadata or {})

@@ -12,6 +12,8 @@ import urllib.request
 from collections.abc import Mapping
 from typing import BinaryIO
 
+import msgspec
+
 from obsray.common import layout, settings
 from obsray.common.layout import HeadInfo
 
@@ -32,7 +34,9 @@ class Endpoint:
         self.url, token = _locate(address)
         self._headers = {name.title(): value for name, value in headers.items()}
         if token:
-            self._headers.setdefault("Authorization", f"Bearer {token}")
+            # A proxy in front of the cluster may need the usual header for itself.
+            name = "X-Ray-Authorization" if "Authorization" in self._headers else "Authorization"
+            self._headers.setdefault(name, f"Bearer {token}")
         self._opener = _opener(self.url, verify)
 
     def request(
@@ -75,6 +79,15 @@ class Endpoint:
         return request
 
 
+def default_headers() -> dict[str, str]:
+    try:
+        return msgspec.json.decode(os.environ.get("RAY_JOB_HEADERS") or "{}", type=dict[str, str])
+    except msgspec.DecodeError as error:
+        raise ValueError(
+            f'RAY_JOB_HEADERS must be a JSON object of strings, such as {{"Name": "value"}}: {error}'
+        ) from None
+
+
 def _opener(url: str, verify: bool | str = True) -> urllib.request.OpenerDirector:
     handlers: list[urllib.request.BaseHandler] = []
     if urllib.parse.urlsplit(url).hostname in _LOOPBACK:
@@ -98,12 +111,16 @@ def _url_of(head: HeadInfo) -> str:
 def _locate(address: str | None) -> tuple[str, str | None]:
     """The API's URL and the token. One that is found on this machine goes only to its own cluster."""
     given = settings.TOKEN.get() or None
+    address = address or os.environ.get("RAY_API_SERVER_ADDRESS", "").strip() or None
     if address is None and "obsray.worker.session" in sys.modules:
         from obsray.worker import session
 
         if connected := session.current():
             return _url_of(connected.head), connected.token
-    address = (address or settings.ADDRESS.get() or "auto").rstrip("/")
+    rays = os.environ.get("RAY_ADDRESS", "")
+    # As `host:port`, that variable names a Ray cluster that `obsray run --engine ray` joins.
+    fallback = rays if rays.startswith(("http://", "https://")) else "auto"
+    address = (address or settings.ADDRESS.get() or fallback).rstrip("/")
     for node in reversed(layout.running_nodes()):
         url = _url_of(node.head)
         if address.replace("localhost", "127.0.0.1") in (
@@ -117,6 +134,7 @@ def _locate(address: str | None) -> tuple[str, str | None]:
         raise ConnectionError(
             "No cluster runs on this machine. Start one with `obsray start --head`, or give its address."
         )
+    given = given or os.environ.get("RAY_AUTH_TOKEN") or None
     if "://" not in address:
         return _behind(address, given), given
     if not address.startswith(("http://", "https://")):

@@ -25,7 +25,7 @@ from obsray.telemetry.catalogue.runtime_env import CACHE_LIMIT
 
 __all__ = ["Builder", "Launch", "SetupFailed"]
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)", re.ASCII)
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -195,7 +195,10 @@ class Builder:
 
 
 def _expanded(value: str) -> str:
-    return _VARIABLE.sub(lambda match: os.environ.get(match[1], ""), value)
+    """`$NAME` stays if the node has no such variable, since it may be part of a password."""
+    return _VARIABLE.sub(
+        lambda match: os.environ.get(match[1] or match[2], "" if match[1] else match[0]), value
+    )
 
 
 def _before(folders: list[str], variables: Mapping[str, str], name: str) -> str:

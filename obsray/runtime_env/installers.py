@@ -35,7 +35,12 @@ class Installer:
         if version := config.get("pip_version"):
             self._run([*pip, "install", f"pip{version}"])
         self._run(
-            [*pip, "install", *config.get("pip_install_options", ()), *_listed(prefix, config["packages"])]
+            [
+                *pip,
+                "install",
+                *config.get("pip_install_options", ()),
+                *self._listed(prefix, config["packages"], config),
+            ]
         )
         if config.get("pip_check"):
             self._run([*pip, "check"])
@@ -51,7 +56,16 @@ class Installer:
             uv = str(prefix / "bin" / "uv")
         target = ["--python", python_of(prefix)]
         options = config.get("uv_pip_install_options", ())
-        self._run([uv, "pip", "install", *target, *options, *_listed(prefix, config["packages"])])
+        self._run(
+            [
+                uv,
+                "pip",
+                "install",
+                *target,
+                *options,
+                *self._listed(prefix, config["packages"], config),
+            ]
+        )
         if config.get("uv_check"):
             self._run([uv, "pip", "check", *target])
 
@@ -80,7 +94,10 @@ class Installer:
         self._run([python_of(prefix), "-c", layers.IS_VIRTUAL])
         layers.inherit(prefix)
         if from_pip:
-            self._run([*self._pip(prefix), "install", *_listed(prefix, from_pip)])
+            sections = [item for item in dependencies if isinstance(item, dict)]
+            constraints = [line for section in sections for line in section.get("constraints", ())]
+            listed = self._listed(prefix, from_pip, sections[0] | {"constraints": constraints})
+            self._run([*self._pip(prefix), "install", *listed])
 
     def existing_conda(self, name: str) -> Path:
         """An environment that the node already has. It is not changed, so it must have obsray itself."""
@@ -101,6 +118,22 @@ class Installer:
         )
         self._run([python_of(prefix), "-c", check])
         return prefix
+
+    def _listed(self, prefix: Path, requirements: Sequence[str], config: Mapping[str, Any]) -> list[str]:
+        """Through files, where options such as `--index-url` and `${VARIABLES}` are understood."""
+        if self._cwd is None and os.path.isdir(folder := config.get("folder", "")):
+            self._cwd = Path(folder)
+            self._variables["RAY_RUNTIME_ENV_CREATE_WORKING_DIR"] = folder
+        arguments = []
+        for option, name, lines in (
+            ("-r", "requirements.txt", requirements),
+            ("-c", "constraints.txt", config.get("constraints")),
+        ):
+            if lines:
+                # With the mark, pip reads UTF-8 whatever the node's locale.
+                (prefix / name).write_text("".join(f"{line}\n" for line in lines), "utf-8-sig")
+                arguments += [option, str(prefix / name)]
+        return arguments
 
     def _pip(self, prefix: Path) -> list[str]:
         if importlib.util.find_spec("pip") is None:
@@ -131,10 +164,3 @@ def inputs(config: Any, env_vars: Mapping[str, str], working_dir: Path | None) -
         r'WORKING_DIR|["\s=]\.\.?[/"\[]|"[\w-]+/|\.(txt|whl|gz|zip)"|"(-f|--find-links)', text
     )
     return [config, variables, str(working_dir) if names_files else None]
-
-
-def _listed(prefix: Path, requirements: Sequence[str]) -> list[str]:
-    """Through a file, where options such as `--index-url` and `${VARIABLES}` are understood."""
-    path = prefix / "requirements.txt"
-    path.write_text("".join(f"{line}\n" for line in requirements))
-    return ["-r", str(path)]

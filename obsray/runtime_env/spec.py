@@ -3,8 +3,10 @@
 The normal form is plain JSON. Checking it again changes nothing.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -35,6 +37,9 @@ def validate(env: Mapping[str, Any] | None) -> Env:
         return {}
     _expect("runtime_env", env, Mapping, "a dict")
     checked = {}
+    working_dir = (
+        os.fspath(folder) if isinstance(folder := env.get("working_dir"), str | os.PathLike) else None
+    )
     for field, value in env.items():
         if value is None or field in _IGNORED:
             continue
@@ -42,7 +47,8 @@ def validate(env: Mapping[str, Any] | None) -> Env:
             raise ValueError(f"runtime_env field {field!r} is not supported by obsray")
         if field not in _FIELDS:
             raise ValueError(f"runtime_env has no field {field!r}. Its fields are {', '.join(_FIELDS)}.")
-        if normal := _FIELDS[field](f"runtime_env[{field!r}]", value):
+        context = (working_dir or None,) if field in INSTALLERS else ()
+        if normal := _FIELDS[field](f"runtime_env[{field!r}]", value, *context):
             checked[field] = normal
     if len(chosen := [field for field in (*INSTALLERS, "py_executable") if field in checked]) > 1:
         raise ValueError(f"runtime_env takes one of {' and '.join(chosen)}: each chooses the interpreter")
@@ -144,58 +150,78 @@ def _module_path(where: str, module: ModuleType) -> str:
     return paths[0]
 
 
-def _requirements(where: str, value: Any) -> list[str]:
-    if isinstance(value, str | os.PathLike):
-        from obsray.runtime_env import files
-
-        return files.requirements(where, _text(where, value))
-    return list(dict.fromkeys(_texts(where, value)))
+def _list_or_file(where: str, value: Any) -> list[str] | str:
+    return _text(where, value) if isinstance(value, str | os.PathLike) else _texts(where, value)
 
 
-def _installer(tool: str, options_key: str) -> Callable[[str, Any], Env]:
+def _requirements(
+    where: str, given: list[str] | str, working_dir: str | None, folder: Path | None = None
+) -> Env:
+    from obsray.runtime_env.requirements import Requirements
+
+    found = Requirements(where, working_dir)
+    if isinstance(given, str):
+        found.add_file(given)
+    else:
+        found.add_lines(given, folder)
+    return found.normal_form()
+
+
+def _installer(tool: str, options_key: str) -> Callable[[str, Any, str | None], Env]:
     readers = {
-        "packages": _requirements,
+        "packages": _list_or_file,
+        "constraints": _texts,
+        "folder": _text,
         f"{tool}_check": _flag,
         f"{tool}_version": _text,
         options_key: _texts,
     }
 
-    def read(where: str, value: Any) -> Env:
+    def read(where: str, value: Any, working_dir: str | None) -> Env:
         _expect(where, value, Mapping | list | tuple | str | os.PathLike, "a list, a file's path or a dict")
-        if not isinstance(value, Mapping):
-            packages = _requirements(where, value)
-            return {"packages": packages} if packages else {}
-        options = _options(where, value, readers)
+        if isinstance(value, Mapping):
+            options = _options(where, value, readers)
+        else:
+            options = {"packages": _list_or_file(where, value)}
         if "packages" not in options:
             raise ValueError(f"{where} needs the key 'packages'")
-        return options if options["packages"] else {}
+        found = _requirements(where, options["packages"], working_dir)
+        if constraints := [*options.get("constraints", ()), *found.get("constraints", ())]:
+            found["constraints"] = constraints
+        return options | found if found["packages"] else {}
 
     return read
 
 
-def _conda_dependencies(where: str, value: Any) -> list[Any]:
-    _expect(where, value, list | tuple, "a list")
-    return [
-        _options(where, item, {"pip": _texts}) if isinstance(item, Mapping) else _text(where, item)
-        for item in value
-    ]
-
-
-def _conda(where: str, value: Any) -> str | Env:
+def _conda(where: str, value: Any, working_dir: str | None) -> str | Env:
     _expect(where, value, Mapping | str | os.PathLike, "a dict, an environment's name or a YAML file's path")
+    folder = None
     if not isinstance(value, Mapping):
         name = _text(where, value)
         if not name.endswith((".yml", ".yaml")):
             return name
-        from obsray.runtime_env import files
+        from obsray.runtime_env import yaml_files
 
-        value = files.yaml_document(where, name)
-    readers = {"name": _text, "prefix": _text, "channels": _texts, "dependencies": _conda_dependencies}
+        value, folder = yaml_files.read(where, name, ("name", "channels/*")), Path(name).expanduser().parent
+
+    def from_pip(where: str, item: Any) -> Env:
+        given = _options(where, item, {"pip": _texts, "constraints": _texts, "folder": _text})
+        found = _requirements(where, given.get("pip", []), working_dir, folder)
+        return given | {"pip": found.pop("packages")} | found
+
+    def dependencies(where: str, items: Any) -> list[Any]:
+        _expect(where, items, list | tuple, "a list")
+        return [from_pip(where, item) if isinstance(item, Mapping) else _text(where, item) for item in items]
+
+    readers = {"name": _text, "prefix": _text, "channels": _texts, "dependencies": dependencies}
     wanted = _options(where, value, readers)
     return {key: wanted[key] for key in ("channels", "dependencies") if key in wanted}
 
 
 def _timeout(where: str, value: Any) -> int:
+    if isinstance(value, str | float):
+        with contextlib.suppress(ValueError):
+            value = int(float(value)) if float(value).is_integer() else value
     _expect(where, value, int, "a whole number of seconds")
     if value <= 0 and value != -1:
         raise ValueError(f"{where} must be positive, or -1 for no limit")
@@ -213,12 +239,12 @@ def _setup_hook(where: str, value: Any) -> str:
         return _text(where, value)
     import base64
 
-    import cloudpickle
+    from obsray.common import pickling
 
-    return PICKLED_HOOK + base64.b64encode(cloudpickle.dumps(value)).decode()
+    return PICKLED_HOOK + base64.b64encode(pickling.dumps(value)).decode()
 
 
-_FIELDS: dict[str, Callable[[str, Any], Any]] = {
+_FIELDS: dict[str, Callable[..., Any]] = {
     "env_vars": _env_vars,
     "working_dir": _location,
     "py_modules": _py_modules,

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
+from obsray.common import pickling
 from obsray.serve import config
 from obsray.serve.config import AutoscalingPolicy
 from obsray.serve.deployments import Application, Deployment
@@ -70,7 +71,7 @@ def import_attribute(path: str) -> Any:
     return found
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):  # type: ignore[misc]
     """Turns the applications that it meets, however deep in an argument, into handles."""
 
     def __init__(self, file: io.BytesIO, builder: "_Builder") -> None:
@@ -153,7 +154,7 @@ class _Builder:
                 json.dumps(user_config), reporting, *(getattr(options, field) for field in _IN_PLACE)
             ),
             options=options,
-            user_config=None if user_config is None else cloudpickle.dumps(user_config),
+            user_config=None if user_config is None else pickling.dumps(user_config),
             policy=_policy(scaling.policy if scaling else None, self._sys_path),
             sys_path=self._sys_path,
         )
@@ -200,7 +201,7 @@ def _policy(policy: AutoscalingPolicy | None, sys_path: list[str]) -> Policy | N
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise TypeError(f"An autoscaling policy must be a plain function or a class; got {function!r}.")
     with _by_value(function):
-        pickled = cloudpickle.dumps((function, policy.policy_kwargs))
+        pickled = pickling.dumps((function, policy.policy_kwargs))
     return Policy(getattr(function, "__name__", type(function).__name__), pickled, sys_path)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import obsray
+from obsray.common.terminal import safe
 from obsray.serve import telemetry, wire
 from obsray.serve.config import HTTPOptions
 from obsray.serve.exceptions import RayServeException
@@ -97,7 +98,7 @@ def wait_until_running(name: str) -> None:
         if state is ApplicationStatus.DEPLOY_FAILED:
             raise RuntimeError(f"Deploying application {name} failed: {message}")
         if found != known and time.monotonic() - began >= TELL_AFTER_S and " replicas " in message:
-            print(f"Application {name!r} is not up yet. {message.splitlines()[0]}", file=sys.stderr)
+            print(safe(f"Application {name!r} is not up yet. {message.splitlines()[0]}"), file=sys.stderr)
         known = found
     raise RuntimeError(f"Application {name!r} was deleted before it was running.")
 

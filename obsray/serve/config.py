@@ -42,14 +42,14 @@ def check_names(given: Collection[Any], known: Collection[str], what: str) -> No
 
 
 def parse(kind: type[S], value: object, what: str) -> S:
-    """`kind` from a mapping or an instance, with every field checked."""
+    """`kind` from a mapping or an instance, with every field checked. `"8000"` and `8e3` are numbers."""
     if isinstance(value, kind):
         value = msgspec.structs.asdict(value)
     if not isinstance(value, Mapping):
         raise TypeError(f"{what} must be a mapping of options, not {type(value).__name__}.")
     check_names(value, kind.__struct_fields__, what)
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"{what}: {str(error).replace('`$.', '`')}") from None
 

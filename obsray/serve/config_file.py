@@ -1,5 +1,6 @@
 """Ray Serve's YAML config: reading it, and deploying what it describes."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -9,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 from msgspec import Struct
 
 import obsray
 from obsray.common import signatures
+from obsray.runtime_env import yaml_files
 from obsray.serve import client, config
 from obsray.serve.build import Plan, build, import_attribute
 from obsray.serve.config import AutoscalingPolicy, HTTPOptions, LoggingConfig, ProxyLocation
@@ -22,8 +23,16 @@ from obsray.serve.deployments import Application, Deployment
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.spec import Build, digest
 
-MAX_FILE_BYTES = 10 << 20
-MAX_VALUES = 1_000_000
+_DEPLOYMENT = "applications/*/deployments/*"
+_TEXTS = (
+    "applications/*/name", f"{_DEPLOYMENT}/name", f"{_DEPLOYMENT}/version", "http_options/ssl_keyfile_password",
+    f"{_DEPLOYMENT}/ray_actor_options/label_selector/*", f"{_DEPLOYMENT}/ray_actor_options/accelerator_type",
+    *(
+        f"{owner}/runtime_env/{place}"
+        for owner in ("applications/*", f"{_DEPLOYMENT}/ray_actor_options")
+        for place in yaml_files.RUNTIME_ENV_TEXTS
+    ),
+)  # fmt: skip
 
 
 class ApplicationConfig(Struct, kw_only=True):
@@ -53,10 +62,26 @@ class ApplicationConfig(Struct, kw_only=True):
             found[name] = {
                 key: value for key, value in entry.items() if key != "name" and not _is_stock(key, value)
             }
+            if isinstance(options := found[name].get("ray_actor_options"), dict):
+                found[name]["ray_actor_options"] = _with_amounts(options)
             scaling = found[name].get("autoscaling_config")
             if isinstance(scaling, dict) and _is_stock("policy", scaling.get("policy")):
                 found[name]["autoscaling_config"] = {**scaling, "policy": None}
         return found
+
+
+def _with_amounts(options: dict[str, Any]) -> dict[str, Any]:
+    """Templates quote what they fill in: `num_cpus: "2"`. Other text is left for the check to name."""
+
+    def amount(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: amount(item) for name, item in value.items()}
+        with contextlib.suppress(ValueError):
+            return float(value) if isinstance(value, str) else value
+        return value
+
+    amounts = ("num_cpus", "num_gpus", "memory", "resources")
+    return {name: amount(value) if name in amounts else value for name, value in options.items()}
 
 
 def _is_stock(key: str, value: Any) -> bool:
@@ -69,48 +94,15 @@ class ServeConfig(Struct, kw_only=True):
     http: HTTPOptions | None = None
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if len(set(keys)) < len(keys):
-            twice = next(key for index, key in enumerate(keys) if key in keys[:index])
-            raise yaml.MarkedYAMLError(
-                problem=f"the key {twice!r} appears twice", problem_mark=node.start_mark
-            )
-        return super().construct_mapping(node, deep)
-
-
 def read(path: Path) -> ServeConfig:
     """Raises `ValueError`, with the file's name and the cause."""
+    document = yaml_files.read("Serve config", path, _TEXTS)
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is over {MAX_FILE_BYTES >> 20} MiB")
-        # As bytes, so that YAML sees a byte-order mark.
-        document = yaml.load(path.read_bytes(), _Loader)
-        _check_size(document)
         return parse(document)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def _check_size(document: Any) -> None:
-    """A few lines of aliases can stand for billions of values."""
-    pending = [document]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        value = pending.pop()
-        pending.extend(
-            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        )
-    raise ValueError(f"it has over {MAX_VALUES} values")
 
 
 def parse(document: Any) -> ServeConfig:
@@ -128,7 +120,7 @@ def parse(document: Any) -> ServeConfig:
     grpc = document.get("grpc_options") or {}
     if not isinstance(grpc, Mapping) or grpc.get("grpc_servicer_functions"):
         raise ValueError("grpc_options is not supported by obsray's Serve")
-    if document.get("target_capacity") not in (None, 100):
+    if document.get("target_capacity") not in (None, 100, "100"):
         raise ValueError("target_capacity is not supported by obsray's Serve")
     http = None
     if document.get("http_options") or "proxy_location" in document:

@@ -244,12 +244,12 @@ class RunStorage(files.Located):
             self._remove("error.pkl")
             self._remove("error.txt")
             return
-        import cloudpickle
+        from obsray.common import pickling
 
         text = "".join(traceback.format_exception(error))
         files.write(self.filesystem, self.file("error.txt"), text.encode(errors="replace"))
         try:
-            data = cloudpickle.dumps(error)
+            data = pickling.dumps(error)
         except Exception:
             data = pickle.dumps(RuntimeError(text))
         files.write(self.filesystem, self.file("error.pkl"), data)

@@ -19,8 +19,8 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
-
+from obsray.common import pickling
+from obsray.common.terminal import safe
 from obsray.train import files
 from obsray.train.storage import RunStorage, StorageError
 from obsray.tune.experiment import Experiment
@@ -41,7 +41,7 @@ Seen = dict[str, tuple[int, bool]]
 
 
 def _write(filesystem: "FileSystem", path: str, value: dict[str, Any]) -> None:
-    files.write(filesystem, path, json.dumps({"format": FORMAT}).encode() + b"\n" + cloudpickle.dumps(value))
+    files.write(filesystem, path, json.dumps({"format": FORMAT}).encode() + b"\n" + pickling.dumps(value))
 
 
 def _read(filesystem: "FileSystem", path: str) -> dict[str, Any] | None:
@@ -132,12 +132,13 @@ class Saver:
     def _pickled(self, name: str, part: Any) -> bytes | str:
         """The pickle, or why there is none."""
         try:
-            return bytes(cloudpickle.dumps(part))
+            return bytes(pickling.dumps(part))
         except Exception as error:
             if name not in self._warned and name not in _DISPENSABLE:
                 self._warned.add(name)
                 warnings.warn(
-                    f"This search cannot be restored: its {name} cannot be pickled ({error})", stacklevel=2
+                    safe(f"This search cannot be restored: its {name} cannot be pickled ({error})"),
+                    stacklevel=2,
                 )
             return str(error)
 
@@ -157,7 +158,7 @@ def load(filesystem: "FileSystem", path: str) -> tuple[Experiment, Seen]:
         except Exception as error:
             if name not in _DISPENSABLE:
                 raise StorageError(f"The {name} of {path} cannot be restored: {error!r}") from error
-            warnings.warn(f"The search goes on without its {name}: {error}", stacklevel=3)
+            warnings.warn(safe(f"The search goes on without its {name}: {error}"), stacklevel=3)
             setattr(experiment, name, _DISPENSABLE[name])
     found = (_load_trial(experiment, posixpath.join(path, name)) for name in files.names(filesystem, path))
     for trial in sorted(filter(None, found), key=lambda trial: trial.index):

@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from obsray.common.terminal import safe
 from obsray.train.files import Located
 from obsray.train.storage import flatten, lookup, number
 from obsray.tune.experiment import Experiment
@@ -29,7 +30,7 @@ Columns = Sequence[str] | Mapping[str, str] | None
 def _text(value: Any, style: str = "") -> Text:
     """Users' values stay text: no markup, and no control characters."""
     shown = "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in shown[:300]), style)
+    return Text(safe(shown[:300]), style)
 
 
 def _titled(columns: Columns) -> dict[str, str]:

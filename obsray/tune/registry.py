@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 import obsray
+from obsray.common import pickling
 from obsray.experimental import internal_kv
 
 _NAMESPACE = b"tune.environments"
@@ -41,7 +42,7 @@ def publish() -> None:
     """Environments that were registered before `init` go out when a Tuner starts."""
     if _environments and obsray.is_initialized():
         for name, creator in _environments.items():
-            internal_kv._internal_kv_put(_key(name), cloudpickle.dumps(creator), namespace=_NAMESPACE)
+            internal_kv._internal_kv_put(_key(name), pickling.dumps(creator), namespace=_NAMESPACE)
 
 
 def find_env(name: str) -> Callable[[Any], Any] | None:

@@ -86,9 +86,9 @@ class Trainable:
         folder = Path(target.path)
         folder.mkdir(parents=True, exist_ok=True)
         if isinstance(returned := self.save_checkpoint(str(folder)), dict):
-            import cloudpickle
+            from obsray.common import pickling
 
-            (folder / _DICTIONARY).write_bytes(cloudpickle.dumps(returned))
+            (folder / _DICTIONARY).write_bytes(pickling.dumps(returned))
         (folder / _PROGRESS).write_text(json.dumps(self._progress.state()))
         return Saved(Checkpoint.from_directory(folder), self._last_result)
 

@@ -6,7 +6,9 @@ import yaml
 
 import obsray
 from obsray.autoscaler import config
+from obsray.autoscaler.machines import ProviderError
 from obsray.autoscaler.providers.kubernetes import manifests
+from obsray.autoscaler.providers.kubernetes.api import Api
 from obsray.autoscaler.providers.kubernetes.provider import machine_of
 from obsray.autoscaler.sdk import request_resources
 from obsray.common import layout
@@ -200,3 +202,76 @@ def test_a_pod_that_is_killed_for_memory_is_reported_removed_and_replaced(api, k
     loss = loss_of(history, node_id)
     assert loss.reason == "OUT_OF_MEMORY" and "OOM-killed at its memory limit of 2Gi" in loss.message
     wait_until(lambda: pod not in api.pods() and worker()[1] != node_id)
+
+
+TEMPLATE = """
+cluster_name: typed
+provider: {type: kubernetes, image: obsray, port: "6380"}
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      metadata: {labels: {version: 1.10}}
+      spec:
+        terminationGracePeriodSeconds: "90"
+        nodeSelector: {spot: false}
+        volumes: [{name: history, persistentVolumeClaim: {claimName: history}}]
+        containers:
+          - env: [{name: THREADS, value: 4}]
+            ports: [{containerPort: "8000"}]
+            volumeMounts: [{name: history, mountPath: /home/obsray/history}]
+  gpu:
+    resources: {CPU: 2, GPU: 1, memory: 1e9}
+    node_config:
+      spec:
+        securityContext: {fsGroup: null}
+        containers: [{resources: {limits: {memory: 2e9}}}]
+"""
+
+
+def test_the_api_accepts_a_head_that_asks_for_room_and_can_write_to_its_volume(api):
+    cluster = config.parse(TEMPLATE)
+    head = manifests.head_pod(cluster)
+    head["spec"]["serviceAccountName"] = "default"
+    head = api.call("POST", f"{PODS}?dryRun=All", head)
+    assert head["status"]["qosClass"] == "Burstable"
+    assert head["spec"]["containers"][0]["resources"] == {"requests": {"cpu": "500m", "memory": "2147483648"}}
+    assert head["spec"]["securityContext"] == {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
+    assert (head["metadata"]["labels"]["version"], head["spec"]["nodeSelector"]) == (
+        "1.10",
+        {"spot": "false"},
+    )
+    worker = manifests.worker_pod(cluster, cluster.workers["gpu"], "m1", "10.0.0.1:6380", None)
+    spec = api.call("POST", f"{PODS}?dryRun=All", worker)["spec"]
+    assert "fsGroup" not in spec["securityContext"]
+    assert spec["containers"][0]["resources"]["requests"] == {
+        "cpu": "2",
+        "memory": "2e9",
+        "nvidia.com/gpu": "1",
+    }
+
+
+def test_a_conflict_is_tried_again_and_is_not_taken_for_an_object_that_exists(api, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", api.kubeconfig("admin"))
+    client, body = (
+        Api(NAMESPACE),
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "raced"}},
+    )
+    assert client.create(body) and client.create(body) is None
+    stale = {**body, "metadata": {"name": "raced", "resourceVersion": "1", "labels": {"a": "b"}}}
+    real, conflicts = client._client.request, []
+
+    def racing(method, path, **options):
+        """The server's own answer to a lost race, which is what a contended quota gives a new pod."""
+        if conflicts and conflicts.pop():
+            return real("put", f"{CORE}/serviceaccounts/raced", **{**options, "body": stale})
+        return real(method, path, **options)
+
+    monkeypatch.setattr(client._client, "request", racing)
+    monkeypatch.setattr("obsray.autoscaler.providers.kubernetes.api._PAUSES", (0, 0))
+    conflicts[:] = [True] * 3
+    with pytest.raises(ProviderError, match="the object has been modified"):
+        client.create({**body, "metadata": {"name": "second"}})
+    conflicts[:] = [True] * 2
+    assert client.create({**body, "metadata": {"name": "second"}})["metadata"]["uid"]

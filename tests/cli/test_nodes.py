@@ -1,9 +1,13 @@
 """`start`, `status`, `drain`, `stop` and `demo`."""
 
 import socket
+import sys
 
+import httpx
 import pytest
 
+from obsray.cli.main import run
+from obsray.common import layout
 from tests.support.programs import cli_json, free_port, run_cli, run_script
 from tests.support.waiting import wait_until
 
@@ -71,3 +75,18 @@ def test_the_demo_shows_a_retry_a_restart_and_a_drain():
     shown = run_cli("demo").stdout
     assert all(name in shown for name in ("task.failed", "actor.restarting", "node.draining", "obsray why"))
     assert run_cli("audit").returncode == 0
+
+
+def test_the_token_is_printed_only_to_a_person(capsys, monkeypatch):
+    piped = [run_cli("start", "--head", "--port", 0, "--num-cpus", 0)]
+    piped += [run_cli("status", "--format", format) for format in ("table", "json", "csv")]
+    piped.append(run_cli("dashboard"))
+    token = layout.clusters()[-1].token()
+    assert not [done.args for done in piped if token in done.stdout + done.stderr]
+    assert httpx.get(piped[-1].stdout.strip(), trust_env=False, timeout=60).status_code == 200
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    for ci in ("", "true"):
+        monkeypatch.setenv("CI", ci)
+        for command in ("status", "dashboard"):
+            assert run([command]) == 0
+            assert (token in capsys.readouterr().out) == (not ci)

@@ -1,8 +1,11 @@
+import time
+
 import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
+from obsray.dashboard import tickets
 from obsray.dashboard.guard import Guard
 
 BEARER = {"Authorization": "Bearer secret"}
@@ -68,3 +71,13 @@ def test_a_websocket_needs_the_token_too():
 def test_more_host_names_can_be_allowed(monkeypatch):
     monkeypatch.setenv("OBSRAY_DASHBOARD_HOSTS", "one.example, Two.example")
     assert visitor().get("/", headers={**BEARER, "Host": "two.example"}).status_code == 200
+
+
+def test_a_ticket_only_reads_and_expires():
+    def status(ticket, method="GET"):
+        return visitor().request(method, "/", params={"token": ticket}).status_code
+
+    ticket = tickets.issue("secret", time.time())
+    assert (status(ticket), status(ticket, "POST")) == (200, 401)
+    assert status(tickets.issue("secret", time.time() - tickets.LIFETIME_SECONDS - 1)) == 401
+    assert status(tickets.issue("another", time.time())) == status(f"9{ticket}") == 401

@@ -19,7 +19,7 @@ from obsray.jobs.submission import Submission
 from obsray.node import launch
 from tests.runtime_env.packages import offline, wheel
 from tests.support.leaks import is_gone
-from tests.support.programs import cli_json, missing, run_cli, write_script
+from tests.support.programs import cli_json, free_port, missing, run_cli, write_script
 from tests.support.waiting import wait_until
 
 
@@ -257,3 +257,46 @@ def test_rays_own_client_and_command_work(head, tmp_path):
 def test_a_job_saved_in_format_1_is_read():
     state = Submission(Path(__file__).with_name("submission-format-1")).current()
     assert (state.submission_id, state.status, state.request.entrypoint) == ("old", "SUCCEEDED", "echo hello")
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "token", "status"),
+    [
+        ("PUT", "/api/packages/gcs/big.zip", None, 413),
+        ("POST", "/api/jobs/", None, 413),
+        ("POST", "/api/jobs/", "wrong", 401),
+        ("POST", "/api/nowhere", None, 404),
+    ],
+)
+def test_a_body_larger_than_the_sockets_buffers_gets_its_refusal(head, method, path, token, status):
+    assert request(head, method, path, bytes(32 << 20), token)[0] == status
+
+
+def test_rays_variables_choose_the_cluster_and_the_headers(head, tmp_path, monkeypatch):
+    url, token = head.head.dashboard_url, launch.folder_of(head).token()
+    monkeypatch.setenv("OBSRAY_HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", url)
+    monkeypatch.setenv("OBSRAY_ADDRESS", f"127.0.0.1:{free_port()}")
+    monkeypatch.setenv("RAY_JOB_HEADERS", json.dumps({"Authorization": f"Bearer {token}"}))
+    assert JobSubmissionClient().get_address() == url
+    run_cli("job", "list")
+    assert "refused the token" in run_cli("job", "list", "--headers", "{}", check=False).stderr
+
+    monkeypatch.setenv("RAY_JOB_HEADERS", '{"Authorization": "Basic for-a-proxy"}')
+    monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", f"http://127.0.0.1:{free_port()}")
+    assert JobSubmissionClient(url).get_address() == url
+    monkeypatch.delenv("RAY_API_SERVER_ADDRESS")
+    monkeypatch.delenv("OBSRAY_ADDRESS")
+    monkeypatch.setenv("RAY_ADDRESS", url)
+    assert JobSubmissionClient().get_address() == url
+
+    monkeypatch.setenv("RAY_JOB_HEADERS", "Authorization: secret")
+    with pytest.raises(ValueError, match="RAY_JOB_HEADERS must be a JSON object") as caught:
+        JobSubmissionClient()
+    assert "secret" not in str(caught.value)
+
+
+def test_a_jobs_escape_codes_are_written_out_in_a_pipe_too(head):
+    done = run_cli("job", "submit", "--submission-id", "codes", "--", r"printf 'a\033[2J\r\nb\n'")
+    assert done.stdout == run_cli("job", "logs", "codes").stdout == "a\\x1b[2J\nb\n"

@@ -162,3 +162,37 @@ def test_closing_ends_a_build_in_progress(builder, fake_uv):
         builder.close()
         assert "was stopped" in str(building.exception(60))
     assert is_gone(pid)
+
+
+@pytest.mark.parametrize(("tool", "is_shipped"), [("pip", True), ("pip", False), ("uv", True), ("uv", False)])
+def test_constraints_and_relative_paths_mean_what_they_do_to_pip(
+    tmp_path, kv, builder, monkeypatch, tool, is_shipped
+):
+    project = tmp_path / "my project"
+    for version in ("1.0", "2.0"):
+        wheel(project / "deps/my wheels", "greeter", version)
+    local = wheel(project / "dist", "local", "1.0", ["greeter"])
+    (project / "deps/pins é.txt").write_text("greeter<2\nnever-installed==1\n")
+    (project / "deps/all.txt").write_text(
+        f'--no-index\n-f "my wheels"\n# not continued \\\n--constraint="pins é.txt"\n./dist/{local.name}\n'
+    )
+    monkeypatch.chdir(project)
+    variables = {
+        "UV_CACHE_DIR": str(tmp_path / "cache"),
+        "PATH": f"$PATH:{os.path.dirname(require_program('uv'))}",
+    }
+    env = spec.validate(
+        {tool: "deps/all.txt", "env_vars": variables, "working_dir": "." if is_shipped else None}
+    )
+    env = packaging.upload(env, kv)
+    monkeypatch.chdir(tmp_path)
+    if is_shipped:
+        shutil.rmtree(project)
+    assert spec.validate(env) == env
+    assert printed(builder.acquire(env, "job"), "greeter.__version__") == "1.0"
+
+
+def test_variables_are_expanded_with_or_without_braces(builder, monkeypatch):
+    monkeypatch.setenv("KNOWN", "/bin")
+    given = {"A": "/opt:$KNOWN", "B": "${KNOWN}x${UNKNOWN}", "C": "pa$$word$UNKNOWN $5$"}
+    assert builder.acquire({"env_vars": given}, "job").env_vars == given | {"A": "/opt:/bin", "B": "/binx"}

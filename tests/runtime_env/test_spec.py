@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from obsray.cli import environments
 from obsray.runtime_env import RuntimeEnv, RuntimeEnvConfig, spec
 
 
@@ -85,3 +86,42 @@ def test_a_child_adds_to_its_parents_variables_and_replaces_its_other_fields():
 def test_the_digest_follows_content_and_not_order():
     one, other = ({"env_vars": dict(pairs)} for pairs in (["A1", "B2"], ["B2", "A1"]))
     assert spec.digest(one) == spec.digest(other) != spec.digest({"env_vars": {"A": "1"}})
+
+
+@pytest.mark.parametrize(
+    "line", ["-c pins.txt", "-cpins.txt", "--constraint 'pins.txt'", "--cons=p${REST}.txt"]
+)
+def test_every_spelling_of_a_constraints_file_is_read(tmp_path, monkeypatch, line):
+    monkeypatch.setenv("REST", "ins")
+    (tmp_path / "pins.txt").write_text("a<2\n-r also.txt\n")
+    (tmp_path / "also.txt").write_text("lo\\\nng\n")
+    (tmp_path / "r.txt").write_text(f"{line}\na\n")
+    wanted = {"packages": ["long", "a"], "constraints": ["a<2"]}
+    assert spec.validate({"pip": tmp_path / "r.txt"})["pip"] == wanted
+    assert spec.validate({"uv": [line, "a"], "working_dir": tmp_path})["uv"] == wanted
+
+
+def test_a_listed_file_of_a_remote_working_dir_is_left_to_the_node(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "r.txt").write_text("not-this-one")
+    env = spec.validate({"pip": ["-r r.txt"], "working_dir": "https://host/code.zip"})
+    assert env["pip"] == {"packages": ["-r '${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/r.txt'"]}
+    assert spec.validate(env) == env
+
+
+def test_a_conda_file_names_requirements_beside_it(tmp_path):
+    (tmp_path / "r.txt").write_text("a\n-c c.txt")
+    (tmp_path / "c.txt").write_text("a<2")
+    (tmp_path / "e.yml").write_text("name: 2024\ndependencies:\n  - pip: [-r r.txt]\n")
+    env = spec.validate({"conda": tmp_path / "e.yml"})
+    assert env == spec.validate(env) == {"conda": {"dependencies": [{"pip": ["a"], "constraints": ["a<2"]}]}}
+
+
+def test_a_yaml_file_keeps_variables_as_they_are_written(tmp_path):
+    (tmp_path / "env.yaml").write_text(
+        "env_vars: {<<: {PORT: 8000}, V: 1.10, ON: no, N: &n 1e3, ZIP: 01234}\nconfig: {setup_timeout_seconds: *n}"
+    )
+    assert environments.runtime_env(tmp_path / "env.yaml", None, None) == {
+        "env_vars": {"PORT": "8000", "V": "1.10", "ON": "no", "N": "1e3", "ZIP": "01234"},
+        "config": {"setup_timeout_seconds": 1000},
+    }

@@ -33,14 +33,14 @@ def make(args):
 """
 
 CONFIG = """
-http_options: {port: 0}
+http_options: {port: "0"}
 applications:
 - name: main
   import_path: greeter:make
   args: {name: Ada}
   runtime_env: {env_vars: {PLACE: here}}
   deployments:
-  - {name: Greeter, user_config: {mark: "%s"}}
+  - {name: Greeter, num_replicas: "1", ray_actor_options: {num_cpus: "0", memory: 1e6}, user_config: {mark: "%s"}}
 """
 SECOND = "- {name: second, route_prefix: /second, import_path: greeter.app}"
 

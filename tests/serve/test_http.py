@@ -169,6 +169,15 @@ def test_bodies_arrive_whole_up_to_the_limit(client, url):
             assert connection.recv(1000).startswith(b"HTTP/1.1 413")
 
 
+@pytest.mark.parametrize(("path", "status"), [("/shop/v2/body", 413), ("/-/healthz", 200)])
+def test_a_client_that_sends_all_before_it_reads_gets_the_answer(client, url, path, status):
+    with contextlib.closing(
+        http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    ) as connection:
+        connection.request("POST", path, bytes(32 << 20), {"Connection": "close"})
+        assert connection.getresponse().status == status
+
+
 @pytest.mark.parametrize("kind", ["stream", "generator"])
 def test_a_streamed_part_arrives_before_the_next_is_made(client, tmp_path, kind):
     with client.stream("GET", f"/shop/v2/{kind}", params={"gate": tmp_path / "go"}) as response:

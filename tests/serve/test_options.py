@@ -5,7 +5,7 @@ import pytest
 from obsray import serve
 from obsray.serve import config_file
 from obsray.serve.build import Plan, build
-from obsray.serve.config import AutoscalingConfig
+from obsray.serve.config import AutoscalingConfig, deployment_options
 from obsray.serve.exceptions import RayServeException
 from tests.serve.world import Model, model
 
@@ -116,3 +116,29 @@ def test_a_bad_config_is_refused_in_one_line(tmp_path, text, cause):
     with pytest.raises(ValueError, match=f"serve.yaml.*{cause}") as caught:
         config_file.read(path)
     assert "\n" not in str(caught.value)
+
+
+def test_numbers_may_be_quoted_or_have_an_exponent_and_text_may_look_like_one(tmp_path):
+    (tmp_path / "serve.yaml").write_text("""
+        http_options: {port: "8000", request_timeout_s: 1e2, max_request_body_bytes: 1e6}
+        applications:
+        - name: 2024
+          import_path: a:b
+          args: {version: 3}
+          runtime_env: {env_vars: {WORKERS: 4, DEBUG: true}}
+          deployments:
+          - name: D
+            version: 1.10
+            num_replicas: "2"
+            user_config: {lr: 1e-3, commit: 123e456, code: "1e3"}
+            ray_actor_options: {memory: 1e9, num_cpus: "0.5", resources: {disk: "1"}}
+    """)
+    config = config_file.read(tmp_path / "serve.yaml")
+    (app,), http = config.applications, config.http
+    assert (http.port, http.request_timeout_s, http.max_request_body_bytes) == (8000, 100, 10**6)
+    assert (app.name, app.args) == ("2024", {"version": 3})
+    assert app.runtime_env == {"env_vars": {"WORKERS": "4", "DEBUG": "true"}}
+    options = deployment_options(app.overrides()["D"], "D")
+    assert (options.version, options.num_replicas) == ("1.10", 2)
+    assert options.user_config == {"lr": 0.001, "commit": "123e456", "code": "1e3"}
+    assert options.resources() == {"CPU": 0.5, "memory": 1e9, "disk": 1}

@@ -1,5 +1,6 @@
 import contextlib
 import secrets
+import time
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -7,7 +8,8 @@ import typer
 
 from obsray.cli.errors import Failure
 from obsray.cli.options import ClusterOption, select_folder
-from obsray.cli.output import note
+from obsray.cli.output import is_watched, note
+from obsray.dashboard import tickets
 
 
 def command(
@@ -21,7 +23,10 @@ def command(
     folder = select_folder(cluster)
     head = folder.head()
     if port is None and head and head.dashboard_url and folder.running_nodes():
-        print(f"http://{urlsplit(head.dashboard_url).netloc}/?token={folder.token()}")
+        token = folder.token() or ""
+        if not is_watched():
+            token = tickets.issue(token, time.time())
+        print(f"http://{urlsplit(head.dashboard_url).netloc}/?token={token}")
         return
     from obsray.dashboard import standalone
     from obsray.dashboard.site import Site

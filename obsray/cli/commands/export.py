@@ -2,7 +2,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.aggregator import imports
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import ClusterOption, Format, FormatOption, select_folder
 from obsray.cli.output import note, print_object
@@ -24,7 +23,6 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Deliver what an ended cluster still owes its sinks, or replay its history to a new one."""
-    imports.load_arrow_alone()
     from obsray.aggregator.export import accounts, later, sinks
     from obsray.events.history import History
 

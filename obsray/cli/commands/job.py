@@ -1,16 +1,17 @@
 """`obsray job`: submit a command to a cluster, and follow, stop or delete it."""
 
 import contextlib
-import json
 import shlex
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from obsray.cli import environments
+from obsray.cli.environments import json_object
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import note, print_object, print_rows
@@ -23,22 +24,13 @@ app = typer.Typer(help="Submit jobs to a cluster, and manage them.", no_args_is_
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="Its submission id, or its driver's job id.")]
 Address = Annotated[
-    str | None, typer.Option(help="The dashboard's URL. Default: the cluster on this machine.")
+    str | None,
+    typer.Option(help="The dashboard's URL. Default: RAY_API_SERVER_ADDRESS, else the cluster here."),
 ]
-Headers = Annotated[str | None, typer.Option(help="More HTTP headers, as JSON.")]
+Headers = Annotated[str | None, typer.Option(help="More HTTP headers, as JSON. Default: RAY_JOB_HEADERS.")]
 Verify = Annotated[str, typer.Option(help="For https: true, false, or a file or folder of authorities.")]
 
 _STOP_WAIT = 120
-
-
-def _object(option: str, text: str | None) -> dict[str, Any]:
-    try:
-        value = json.loads(text or "{}")
-    except ValueError as error:
-        raise Misuse(f"{option} is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise Misuse(f'{option} must be a JSON object, such as \'{{"name": "value"}}\'.')
-    return value
 
 
 @contextlib.contextmanager
@@ -48,7 +40,8 @@ def _client(address: str | None, headers: str | None, verify: str) -> Iterator["
 
     checking = {"true": True, "1": True, "false": False, "0": False}.get(verify.lower(), verify)
     try:
-        yield JobSubmissionClient(address, headers=_object("--headers", headers), verify=checking)
+        extra = None if headers is None else json_object("--headers", headers)
+        yield JobSubmissionClient(address, headers=extra, verify=checking)
     except RequestRefused as refusal:
         remedy = ". `obsray job list` shows those that do." if refusal.text.endswith("does not exist") else ""
         raise Failure(refusal.text + remedy or str(refusal)) from None
@@ -56,22 +49,8 @@ def _client(address: str | None, headers: str | None, verify: str) -> Iterator["
         raise Misuse(str(error)) from None
 
 
-def _runtime_env(file: Path | None, text: str | None, working_dir: str | None) -> dict[str, Any]:
-    from obsray.runtime_env import files, spec
-
-    if file and text:
-        raise Misuse("Give --runtime-env or --runtime-env-json, not both.")
-    try:
-        env = files.yaml_document("--runtime-env", file) if file else _object("--runtime-env-json", text)
-        if working_dir and isinstance(env, dict | None):
-            env = {**(env or {}), "working_dir": working_dir}
-        return spec.validate(env)
-    except (ValueError, TypeError) as error:
-        raise Misuse(str(error)) from None
-
-
 def _show(text: str) -> None:
-    sys.stdout.write(safe(text, lines=True) if sys.stdout.isatty() else text)
+    sys.stdout.write(safe(text.replace("\r\n", "\n"), lines=True))
     sys.stdout.flush()
 
 
@@ -114,19 +93,19 @@ def submit(
     verify: Verify = "true",
 ) -> None:
     """Run a command on the cluster, print its output, and exit with 0 if it succeeded, else 1."""
-    env = _runtime_env(runtime_env, runtime_env_json, working_dir)
+    env = environments.runtime_env(runtime_env, runtime_env_json, working_dir)
     with _client(address, headers, verify) as client:
         job = client.submit_job(
             # One word is a whole shell command; several are a program and its arguments.
             entrypoint=entrypoint[0] if len(entrypoint) == 1 else shlex.join(entrypoint),
             submission_id=submission_id,
             runtime_env=env,
-            metadata=_object("--metadata-json", metadata_json),
+            metadata=json_object("--metadata-json", metadata_json),
             entrypoint_num_cpus=entrypoint_num_cpus,
             entrypoint_num_gpus=entrypoint_num_gpus,
             entrypoint_memory=entrypoint_memory,
-            entrypoint_resources=_object("--entrypoint-resources", entrypoint_resources),
-            entrypoint_label_selector=_object("--entrypoint-label-selector", entrypoint_label_selector),
+            entrypoint_resources=json_object("--entrypoint-resources", entrypoint_resources),
+            entrypoint_label_selector=json_object("--entrypoint-label-selector", entrypoint_label_selector),
         )
         if no_wait:
             print(safe(job))

@@ -1,7 +1,6 @@
 """`obsray serve`: run, deploy, inspect and shut down Serve applications."""
 
 import contextlib
-import json
 import signal
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from obsray.cli import environments
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import note, print_object, print_rows
@@ -39,20 +39,6 @@ Host = Annotated[
 Port = Annotated[int | None, typer.Option("--port", "--http-port", min=0, max=65535, help="Default: 8000.")]
 
 
-def _runtime_env(file: Path | None, text: str | None, working_dir: str | None) -> dict[str, Any]:
-    import yaml
-
-    if file and text:
-        raise Misuse("Give --runtime-env or --runtime-env-json, not both.")
-    try:
-        env = (yaml.safe_load(file.read_bytes()) if file else json.loads(text or "{}")) or {}
-    except (ValueError, yaml.YAMLError) as error:
-        raise Misuse(f"The runtime environment cannot be read: {' '.join(str(error).split())}") from None
-    if not isinstance(env, dict):
-        raise Misuse('A runtime environment is a mapping, such as {"env_vars": {...}}.')
-    return env | ({"working_dir": working_dir} if working_dir else {})
-
-
 def _config(
     target: str, arguments: list[str] | None, env: dict[str, Any], http: dict[str, Any], **fields: str | None
 ) -> tuple["ServeConfig", bool]:
@@ -72,14 +58,14 @@ def _config(
         raise Misuse("With a config file, put args, name and route_prefix in the file.")
     if any("=" not in argument for argument in arguments or ()):
         raise Misuse("An application's arguments are written KEY=VALUE.")
+    if is_file and not Path(target).exists():
+        raise Misuse(f"There is no file {target}.")
     try:
         if is_file:
             config = config_file.read(Path(target))
         else:
             args = dict(argument.split("=", 1) for argument in arguments or ())
             config = config_file.parse({"applications": [{"import_path": target, "args": args, **given}]})
-    except FileNotFoundError:
-        raise Misuse(f"There is no file {target}.") from None
     except ValueError as error:
         raise Misuse(str(error)) from None
     for entry in config.applications:
@@ -140,7 +126,7 @@ def run(
     from obsray import serve
     from obsray.serve import config_file
 
-    env = _runtime_env(runtime_env, runtime_env_json, working_dir)
+    env = environments.runtime_env(runtime_env, runtime_env_json, working_dir)
     config, is_file = _config(
         target, arguments, env, {"host": host, "port": port}, name=name, route_prefix=route_prefix
     )
@@ -179,7 +165,7 @@ def deploy(
     """Make a running cluster's applications match a config. Those that it no longer lists are deleted."""
     from obsray.serve import config_file
 
-    env = _runtime_env(runtime_env, runtime_env_json, working_dir)
+    env = environments.runtime_env(runtime_env, runtime_env_json, working_dir)
     config, _ = _config(
         target, arguments, env, {"host": host, "port": port}, name=name, route_prefix=route_prefix
     )

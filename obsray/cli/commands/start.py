@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from obsray.cli.errors import Failure, Misuse
+from obsray.cli.output import dashboard_link
 from obsray.common import settings
 
 if TYPE_CHECKING:
@@ -121,9 +122,12 @@ def _directions(node: "NodeInfo", host: str) -> str:
     if node.node_id != head.node_id:
         return f"Node {node.node_id} has joined the cluster at {head.address}."
     token = folder.token() or ""
-    # Whoever chose the token has it, and this output may be a pod's or a service's log.
-    link = "" if settings.TOKEN.get() else f"/?token={token}"
-    dashboard = [f"  Dashboard:    {head.dashboard_url}{link}"] if head.dashboard_url else []
+    dashboard = []
+    if head.dashboard_url:
+        # Whoever chose the token has it, and a pod's or a service's log may be a terminal.
+        link = head.dashboard_url if settings.TOKEN.get() else dashboard_link(head.dashboard_url, token)
+        hint = "   (`obsray dashboard` prints a link that opens it)" if link == head.dashboard_url else ""
+        dashboard = [f"  Dashboard:    {link}{hint}"]
     if not node.raylet_address:
         from obsray.bridge import ray_variables
 

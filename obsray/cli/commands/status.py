@@ -6,7 +6,7 @@ import msgspec
 
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect
-from obsray.cli.output import print_object, print_table
+from obsray.cli.output import dashboard_link, print_object, print_table
 from obsray.common import ids, layout, resources
 from obsray.common.layout import HeadInfo
 from obsray.events.times import iso
@@ -64,7 +64,7 @@ def _describe(head: HeadInfo, token: str) -> dict[str, Any]:
     return {
         "cluster_id": head.cluster_id,
         "address": head.address,
-        "dashboard_url": head.dashboard_url and f"{head.dashboard_url}/?token={token}",
+        "dashboard_url": head.dashboard_url and dashboard_link(head.dashboard_url, token),
         "metrics_url": head.metrics_url,
         "nodes": [_node(each.view) for each in state.nodes] if state else [],
         "demand": _demand(state) if state else [],

@@ -11,8 +11,7 @@ import posixpath
 import tempfile
 from typing import Any
 
-import cloudpickle
-
+from obsray.common import pickling
 from obsray.train import files
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.storage import StorageError
@@ -42,7 +41,7 @@ def inside(place: Checkpoint, folder: str) -> Checkpoint:
 
 def write(place: Checkpoint, kind: str, state: dict[str, Any]) -> None:
     place.filesystem.create_dir(place.path)
-    files.write(place.filesystem, posixpath.join(place.path, _STATE), cloudpickle.dumps(state))
+    files.write(place.filesystem, posixpath.join(place.path, _STATE), pickling.dumps(state))
     files.write(
         place.filesystem,
         posixpath.join(place.path, _HEADER),

@@ -6,6 +6,7 @@ import socket
 import threading
 from typing import Any
 
+from obsray.common.lingering import Lingering
 from obsray.serve import telemetry
 from obsray.serve.config import HTTPOptions
 from obsray.serve.proxy.app import ProxyApp
@@ -40,7 +41,7 @@ class ServeProxy:
 
         options, host = self._options, self._options.host or ""
         config = uvicorn.Config(
-            self._app,
+            Lingering(self._app),
             interface="asgi3",
             lifespan="off",
             access_log=False,

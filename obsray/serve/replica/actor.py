@@ -15,9 +15,8 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-import cloudpickle
-
 import obsray
+from obsray.common import pickling
 from obsray.experimental import internal_kv
 from obsray.serve import context, ingress_app, wire
 from obsray.serve.config import LoggingConfig
@@ -162,7 +161,7 @@ class ServeReplica:
                 async for item in items:
                     # Pickled now: the generator may change the object before it is sent.
                     plain = type(item) in _IMMUTABLE or isinstance(item, obsray.ObjectRef)
-                    item = item if plain else cloudpickle.dumps(item)
+                    item = item if plain else pickling.dumps(item)
                     await exchange.put((not plain, item), len(item) if isinstance(item, str | bytes) else 0)
 
         return await self._open(header, produce)

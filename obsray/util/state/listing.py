@@ -1,6 +1,7 @@
 """Ray's filters, applied to the history."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -25,6 +26,7 @@ _TASK_STATES = {"RUNNING": ["RUNNING"], "FINISHED": ["FINISHED"], "FAILED": ["FA
 
 
 def evidence_at(address: str | None) -> Evidence:
+    address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or None
     try:
         return Evidence(open_history() if address in (None, "auto") else _history_at(address or ""))
     except (HistoryError, ConnectionError) as error:

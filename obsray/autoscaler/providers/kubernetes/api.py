@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import time
 from typing import Any
 
 from obsray.autoscaler.machines import ProviderError
@@ -9,6 +11,9 @@ from obsray.autoscaler.machines import ProviderError
 Object = dict[str, Any]
 
 _TIMEOUT = 20
+_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+_PASSING = ("Conflict", "TooManyRequests", "ServerTimeout")
+"""Refusals after which nothing was done. A `Conflict` is a 409 too: pods that race for a quota get it."""
 
 
 class Api:
@@ -36,14 +41,14 @@ class Api:
         self._client = dynamic.DynamicClient(client.ApiClient(settings), discoverer=lambda *_: None)
 
     def get(self, kind: str, name: str) -> Object | None:
-        return self._request("get", kind, name, tolerated=404)
+        return self._request("get", kind, name, tolerated="NotFound")
 
     def find(self, kind: str, selector: str) -> list[Object]:
         return list((self._request("get", kind, label_selector=selector) or {})["items"])
 
     def create(self, body: Object) -> Object | None:
         """`None` if it exists already."""
-        return self._request("post", body["kind"], body=body, tolerated=409)
+        return self._request("post", body["kind"], body=body, tolerated="AlreadyExists")
 
     def apply(self, body: Object) -> None:
         if self.create(body) is None:
@@ -51,32 +56,40 @@ class Api:
             self._request("patch", body["kind"], body["metadata"]["name"], body=body, content_type=merge)
 
     def delete(self, kind: str, name: str) -> bool:
-        return self._request("delete", kind, name, tolerated=404) is not None
+        return self._request("delete", kind, name, tolerated="NotFound") is not None
 
     def _request(
-        self, method: str, kind: str, name: str = "", tolerated: int = 0, **options: Any
+        self, method: str, kind: str, name: str = "", tolerated: str = "", **options: Any
     ) -> Object | None:
         import urllib3
         from kubernetes.client.exceptions import ApiException
 
         group = "/apis/rbac.authorization.k8s.io/v1" if kind.startswith("Role") else "/api/v1"
         path = f"{group}/namespaces/{self._namespace}/{kind.lower()}s/{name}".rstrip("/")
-        try:
-            response = self._client.request(
-                method, path, serialize=False, _request_timeout=_TIMEOUT, **options
-            )
-            return dict(json.loads(response.data))
-        except ApiException as error:
-            if error.status and error.status == tolerated:
-                return None
-            raise ProviderError(f"Kubernetes refused to {method} {kind}: {_message(error)}") from None
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            cause = getattr(error, "reason", None) or error
-            raise ProviderError(f"cannot reach Kubernetes at {self._host}: {cause}") from None
+        pauses = iter(_PAUSES)
+        while True:
+            try:
+                response = self._client.request(
+                    method, path, serialize=False, _request_timeout=_TIMEOUT, **options
+                )
+                return dict(json.loads(response.data))
+            except ApiException as error:
+                reason, message = _refusal(error)
+                if tolerated and reason == tolerated:
+                    return None
+                if reason not in _PASSING or (pause := next(pauses, None)) is None:
+                    raise ProviderError(f"Kubernetes refused to {method} {kind}: {message}") from None
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                cause = getattr(error, "reason", None) or error
+                raise ProviderError(f"cannot reach Kubernetes at {self._host}: {cause}") from None
+            time.sleep(pause * random.uniform(0.5, 1.5))
 
 
-def _message(error: Any) -> str:
+def _refusal(error: Any) -> tuple[str, str]:
+    """The `reason` and `message` of the API's Status. A proxy's answer has only its code."""
     try:
-        return str(json.loads(error.body)["message"])
-    except (TypeError, ValueError, KeyError):
-        return f"{error.status} {error.reason}"
+        status = json.loads(error.body)
+        return str(status.get("reason", "")), str(status["message"])
+    except (TypeError, ValueError, KeyError, AttributeError):
+        reasons = {404: "NotFound", 409: "Conflict", 429: "TooManyRequests"}
+        return reasons.get(error.status, ""), f"{error.status} {error.reason}"

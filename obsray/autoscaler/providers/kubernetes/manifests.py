@@ -16,6 +16,9 @@ PORT, DASHBOARD_PORT = 6379, 8265
 
 _CONFIG_FOLDER = "/etc/obsray"
 _GRACE = 60
+_IMAGE_USER = 1000
+_OWN_NEEDS = {"head": (0.5, 2 << 30), "worker": (0.1, 512 << 20)}
+"""The least CPUs, and the bytes, that a node asks for. A pod that uses more than it asked for is evicted first."""
 
 
 def head_name(config: ClusterConfig) -> str:
@@ -125,7 +128,8 @@ def _pod(
     container = spec["containers"][0]
     container.setdefault("name", "obsray")
     container.setdefault("image", config.provider.image)
-    container.setdefault("resources", _resources(kind))
+    container["resources"] = _resources(kind, labels[ROLE_LABEL], container.get("resources") or {})
+    spec["securityContext"] = _security(spec.get("securityContext") or {})
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     container["command"] = ["obsray"]
     container["args"] = [
@@ -146,15 +150,28 @@ def _pod(
     return pod
 
 
-def _resources(kind: NodeType) -> Object:
-    requests, limits = {}, {}
-    if cpus := kind.resources.get("CPU"):
-        requests["cpu"] = f"{math.ceil(cpus * 1000)}m"
-    if memory := kind.resources.get("memory"):
-        requests["memory"] = str(int(memory + kind.resources.get("object_store_memory", 0)))
-    if gpus := kind.resources.get("GPU"):
+def _resources(kind: NodeType, role: str, given: Object) -> Object:
+    """Fills in each amount that the template leaves out. Kubernetes takes a limit as the request too."""
+    requests, limits = dict(given.get("requests") or {}), dict(given.get("limits") or {})
+    named = requests.keys() | limits.keys()
+    least_cpus, own_memory = _OWN_NEEDS[role]
+    if "cpu" not in named:
+        requests["cpu"] = f"{math.ceil(max(kind.resources.get('CPU', 0), least_cpus) * 1000)}m"
+    if "memory" not in named:
+        offered = kind.resources.get("memory", 0) + kind.resources.get("object_store_memory", 0)
+        requests["memory"] = str(int(max(offered, own_memory)))
+    if (gpus := kind.resources.get("GPU")) and not any(name.endswith("/gpu") for name in named):
         limits["nvidia.com/gpu"] = str(math.ceil(gpus))
-    return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
+    return given | {
+        name: section for name, section in (("requests", requests), ("limits", limits)) if section
+    }
+
+
+def _security(given: Object) -> Object:
+    """A new volume belongs to root, and the node does not run as root. `fsGroup: null` turns this off."""
+    # The policy keeps the kubelet from opening every private file of the history to the group at each start.
+    defaults = {"fsGroup": given.get("runAsGroup", _IMAGE_USER), "fsGroupChangePolicy": "OnRootMismatch"}
+    return {name: value for name, value in (defaults | given).items() if value is not None}
 
 
 def _field(variable: str, path: str) -> Object:

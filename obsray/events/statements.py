@@ -76,7 +76,7 @@ _TASKS = """
         list_transform(
             list_filter(life, lambda s, i: i = 1 or (s.state, s.reason) is distinct from
                 (life[i - 1].state, life[i - 1].reason)),
-            lambda s: struct_pack(state := s.state, time := s.time, reason := s.reason)
+            lambda s: struct_pack(state := s.state, "time" := s.time, reason := s.reason)
         ) as transitions,
         coalesce(list_reduce(objects, lambda a, b: json_merge_patch(a, b))::varchar, '{{}}') as attributes
     from ordered

@@ -22,6 +22,10 @@ def lacking(supply: Mapping[str, int], wanted: Mapping[str, int]) -> str | None:
     return None
 
 
+def less(supply: Mapping[str, int], taken: Mapping[str, int]) -> Mapping[str, int]:
+    return add(dict(supply), taken, -1) if taken else supply
+
+
 def add(into: Amounts, amounts: Mapping[str, int], times: int = 1) -> Amounts:
     for name, units in amounts.items():
         into[name] = into.get(name, 0) + units * times

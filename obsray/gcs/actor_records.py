@@ -61,6 +61,7 @@ class ActorRecords:
         self.living: dict[str, Actor] = {}
         self.named: dict[tuple[str, str], Actor] = {}
         self.owned: dict[str, dict[str, Actor]] = collections.defaultdict(dict)
+        self.in_group: dict[str, dict[str, Actor]] = {}
         self.watches = Watches(effects, _WATCH_SECONDS)
         self._effects = effects
         self._dead: dict[str, Life] = {}
@@ -138,12 +139,18 @@ class ActorRecords:
         if spec.name is not None:
             self.named[spec.namespace, spec.name] = actor
         self.owned[name_of(spec.owner)][spec.actor_id] = actor
+        if (group := spec.demand.group) is not None:
+            self.in_group.setdefault(group, {})[spec.actor_id] = actor
 
     def _bury(self, actor: Actor) -> None:
         spec, owner = actor.spec, name_of(actor.spec.owner)
         del self.living[spec.actor_id], self.owned[owner][spec.actor_id]
         if not self.owned[owner]:
             del self.owned[owner]
+        if (group := spec.demand.group) is not None:
+            del self.in_group[group][spec.actor_id]
+            if not self.in_group[group]:
+                del self.in_group[group]
         if spec.name is not None:
             del self.named[spec.namespace, spec.name]
         self._effects.forget("actor_specs", spec.actor_id)

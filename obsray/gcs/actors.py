@@ -3,18 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
-
 from obsray.common import ids, resources
 from obsray.gcs.actor_records import Actor, ActorRecords
 from obsray.gcs.effects import Effects
-from obsray.scheduling.outcomes import Busy, Impossible, Infeasible, Placed, explain
-from obsray.scheduling.resource_manager import ClusterResourceManager
-from obsray.scheduling.scheduler import ClusterResourceScheduler
+from obsray.scheduling.outcomes import Impossible, Infeasible, Placed, explain
+from obsray.scheduling.resource_manager import Changes, ClusterResourceManager
+from obsray.scheduling.scheduler import ClusterResourceScheduler, likeliest
 from obsray.telemetry.recorder import clip
 from obsray.transport.endpoint import name_of, node_of
 from obsray.transport.messages import cluster
-from obsray.transport.messages.base import Done, Failure, Message, Refused, Wait
+from obsray.transport.messages.base import Done, Failure, Message, NodeView, Refused, Wait
 from obsray.transport.messages.control import ActorSpec, Backlog, KillActor, ProvideArguments
 
 _ASKED_FOR = ("KILLED", "OUT_OF_SCOPE", "JOB_ENDED", "SHUTDOWN")
@@ -35,7 +33,7 @@ class ActorManager:
         self._scheduler = scheduler
         self._warn = warn
         self._on_death = on_death
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: dict[str, set[str]] = {}
         self._unplaced = {
             actor_id: actor
             for actor_id, actor in self.records.living.items()
@@ -55,7 +53,7 @@ class ActorManager:
             "class": spec.class_name, "name": spec.name, "namespace": spec.namespace, "detached": spec.detached,
             "owner": name_of(spec.owner), "resources": resources.to_floats(spec.demand.resources),
             "max_restarts": spec.max_restarts, "max_concurrency": spec.max_concurrency, "parent": spec.parent,
-            "arguments": spec.makers or None, "placement_group": _group_of(spec),
+            "arguments": spec.makers or None, "placement_group": spec.demand.group,
         }  # fmt: skip
         self.records.move(
             actor, "PENDING", {key: value for key, value in attributes.items() if value is not None}
@@ -106,16 +104,28 @@ class ActorManager:
         else:
             actor.life.node_id = None
             self.records.save(actor)
-            self._unplaced[news.actor_id] = actor
+            self._place(actor)
 
-    def place_waiting(self) -> None:
-        hopeless: dict[bytes, Wait] = {}
-        for actor in list(self._unplaced.values()):
-            shape = msgspec.msgpack.encode(actor.spec.demand)
-            if shape in hopeless:
-                self._wait(actor, hopeless[shape])
-            elif actor.life.state != "DEAD" and (wait := self._place(actor)) is not None:
-                hopeless[shape] = wait
+    def place_waiting(self, changes: Changes) -> None:
+        """Only actors that no node could run wait here. The others wait at a raylet."""
+        actors = list(self._unplaced.values()) if changes.nodes else []
+        for group in sorted(changes.groups_moved):
+            actors += self.records.in_group.get(group, {}).values()
+        for actor in actors:
+            if actor.spec.actor_id in self._unplaced:
+                self._place(actor)
+
+    def job_ended(self, job_id: str, failure: Failure) -> None:
+        self.end_all(
+            lambda spec: spec.job.job_id == job_id and spec.job.keeper is None,
+            failure,
+            graceful=failure.reason == "JOB_ENDED",
+        )
+        self._warned.pop(job_id, None)
+
+    def group_removed(self, group_id: str, failure: Failure) -> None:
+        for actor in list(self.records.in_group.get(group_id, {}).values()):
+            self.end(actor, failure)
 
     def reconcile(self, node_id: str, held: dict[str, int]) -> None:
         """A node's session has opened: say again whatever it may have missed."""
@@ -152,9 +162,11 @@ class ActorManager:
             if not actor.spec.detached or actor.spec.arguments is None:
                 self.end(actor, failure)
 
-    def end_all(self, chosen: Callable[[ActorSpec], bool], failure: Failure) -> None:
+    def end_all(
+        self, chosen: Callable[[ActorSpec], bool], failure: Failure, *, graceful: bool = False
+    ) -> None:
         for actor in [actor for actor in self.records.living.values() if chosen(actor.spec)]:
-            self.end(actor, failure)
+            self.end(actor, failure, graceful=graceful)
 
     def end(
         self,
@@ -198,20 +210,22 @@ class ActorManager:
         self.records.save(actor)
         self._place(actor)
 
-    def _place(self, actor: Actor) -> Wait | None:
+    def _place(self, actor: Actor) -> None:
         """Send it to a node, if only to wait there: that node can recall leases for it. Otherwise say why not."""
         spec, life = actor.spec, actor.life
         home = node_of(spec.owner) if spec.demand.resources else None
         outcome = self._scheduler.place(spec.demand, home)
         if isinstance(outcome, Impossible):
             self.end(actor, Failure("UNSCHEDULABLE", outcome.why))
-            return None
+            return
         if isinstance(outcome, Infeasible):
             self._unplaced[spec.actor_id] = actor
-            wait = explain(outcome, {**spec.demand.capacity, **spec.demand.resources}, _group_of(spec))
+            wait = explain(outcome, {**spec.demand.capacity, **spec.demand.resources}, spec.demand.group)
             self._wait(actor, wait)
-            return wait
-        node_id = outcome.node_id if isinstance(outcome, Placed) else _likeliest(outcome)
+            return
+        node_id = (
+            outcome.node_id if isinstance(outcome, Placed) else _soonest(likeliest(spec.demand, outcome))
+        )
         if spec.demand.strategy != "GROUP":
             self._nodes.debit(node_id, spec.demand.resources, self._effects.now())
         self._unplaced.pop(spec.actor_id, None)
@@ -219,7 +233,6 @@ class ActorManager:
         life.node_id = node_id
         self.records.save(actor)
         self._start(actor, node_id)
-        return None
 
     def _wait(self, actor: Actor, wait: Wait) -> None:
         if wait == actor.life.wait:
@@ -230,13 +243,13 @@ class ActorManager:
             actor, "actor.waiting", wait.attributes,
             reason=wait.reason, message=wait.message, severity="warning" if hopeless else None,
         )  # fmt: skip
-        warning = (actor.spec.job.job_id, resources.describe(actor.spec.demand.resources))
-        if hopeless and warning not in self._warned:
-            self._warned.add(warning)
+        job_id, needs = actor.spec.job.job_id, resources.describe(actor.spec.demand.resources)
+        if hopeless and needs not in self._warned.setdefault(job_id, set()):
+            self._warned[job_id].add(needs)
             advice = (
                 f"It starts when a node that fits joins. See `obsray why {ids.short(actor.spec.actor_id)}`."
             )
-            self._warn(warning[0], f"actor {actor.label} {wait.message}. {advice}")
+            self._warn(job_id, f"actor {actor.label} {wait.message}. {advice}")
 
     def _start(self, actor: Actor, node_id: str) -> None:
         life = actor.life
@@ -256,16 +269,10 @@ class ActorManager:
         self._effects.span("create actor", actor.life.since, actor.spec.trace, attributes, error)
 
 
-def _group_of(spec: ActorSpec) -> str | None:
-    return spec.demand.target if spec.demand.strategy == "GROUP" else None
-
-
 def _cause(failure: Failure) -> dict[str, Any]:
     return {"reason": failure.reason, "message": failure.message, "caused_by": failure.caused_by}
 
 
-def _likeliest(outcome: Busy) -> str:
-    """The busy node that should have room soonest: tasks end, and actors seldom do."""
-    return max(
-        outcome.capable, key=lambda node: sum(holder.entity == "worker" for holder in node.holders)
-    ).node_id
+def _soonest(nodes: list[NodeView]) -> str:
+    """The busy node that should have room soonest: the one with the most tasks."""
+    return max(nodes, key=lambda node: sum(holder.entity == "worker" for holder in node.holders)).node_id

@@ -25,11 +25,11 @@ class Gcs:
         self._effects = effects
         self._head = head
         self.nodes = NodeTable(effects, node_timeout, drain_seconds, self._node_died)
-        self.jobs = JobTable(effects, self.nodes, self._job_ended)
+        self.jobs = JobTable(effects, self.nodes, node_timeout, self._job_ended)
         views = self.nodes.views
         scheduler = ClusterResourceScheduler(views, rng)
         self.actors = ActorManager(effects, views, scheduler, self.jobs.warn, self._actor_died)
-        self.groups = GroupManager(effects, views, self.jobs.warn, self._group_removed)
+        self.groups = GroupManager(effects, views, self.jobs.warn, self.actors.group_removed)
         self._stack_watches = Watches(effects, _STACK_SECONDS)
         self._stacks: dict[int, str] = {}
         self._stack_numbers = itertools.count()
@@ -48,7 +48,7 @@ class Gcs:
 
     def request(self, node_id: str, request: Message, reply: Reply) -> None:
         """`node_id` is the raylet that it came through; empty for a command."""
-        if node_id in self.nodes.views.dead:
+        if node_id and node_id not in self.nodes.views.live:
             reply(Refused("this node has been declared dead"))
             return
         match request:
@@ -74,6 +74,9 @@ class Gcs:
         ):
             watches.expire()
         self._place_waiting()
+        self.groups.tick()
+        self.nodes.forget_old()
+        self.jobs.forget_old()
 
     def shut_down(self, failure: Failure) -> None:
         """The head is going, and the cluster with it. The head's death is the last event."""
@@ -128,14 +131,14 @@ class Gcs:
                 | cluster.ActorDeclined()
             ):
                 self.actors.hear(node_id, request)
-                if isinstance(request, cluster.ActorDeclined):
-                    self.actors.place_waiting()
             case control.CreateGroup():
                 return self.groups.create(request.spec)
             case control.RemoveGroup():
                 self.groups.remove(request.group_id, Failure("KILLED", "remove_placement_group was called"))
             case cluster.BundlesPrepared() | cluster.BundlesCommitted():
                 self.groups.hear(node_id, request)
+            case cluster.CannotKeepRoom():
+                self.groups.cannot_keep_room(node_id, request.group_id)
             case control.StartJob():
                 self.jobs.start(request)
             case control.WarnDriver():
@@ -172,8 +175,11 @@ class Gcs:
         return answer
 
     def _place_waiting(self) -> None:
+        changes = self.nodes.views.take_changes()
+        if changes.nodes:
+            self.groups.nodes_changed()
         self.groups.place_waiting()
-        self.actors.place_waiting()
+        self.actors.place_waiting(changes)
 
     def _process_gone(self, gone: cluster.ProcessGone) -> None:
         self.jobs.process_gone(gone.worker_id, gone.failure)
@@ -190,19 +196,14 @@ class Gcs:
         self._place_waiting()
 
     def _job_ended(self, job_id: str, failure: Failure) -> None:
-        self.actors.end_all(lambda spec: spec.job.job_id == job_id and spec.job.keeper is None, failure)
+        self.actors.job_ended(job_id, failure)
         self.groups.remove_all(
             lambda spec: spec.job_id == job_id and not (spec.detached or spec.keeper), failure
         )
 
     def _actor_died(self, actor_id: str, cause: Failure) -> None:
         failure = Failure("OWNER_DIED", "the detached actor that created it died", cause.caused_by)
-        self.groups.remove_all(lambda spec: spec.keeper == actor_id and not spec.detached, failure)
-
-    def _group_removed(self, group_id: str, failure: Failure) -> None:
-        self.actors.end_all(
-            lambda spec: spec.demand.strategy == "GROUP" and spec.demand.target == group_id, failure
-        )
+        self.groups.keeper_died(actor_id, failure)
 
     def _find_stack(self, worker_id: str, reply: Reply) -> None:
         number = next(self._stack_numbers)

@@ -5,24 +5,28 @@ stored before any commit is sent, so a restarted GCS sends it again. After a nod
 bundles are placed anew.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal
 
 from obsray.common import ids, resources
 from obsray.gcs.effects import Effects, Reply
+from obsray.gcs.group_queue import Entry, GroupQueue, Kind
+from obsray.gcs.room import RoomKeeper
 from obsray.gcs.watches import Watches
 from obsray.scheduling.bundles import Stuck, place_bundles
-from obsray.scheduling.outcomes import explain
+from obsray.scheduling.outcomes import Infeasible, explain
 from obsray.scheduling.resource_manager import ClusterResourceManager
 from obsray.telemetry.recorder import event
 from obsray.transport.messages import cluster
-from obsray.transport.messages.base import Done, Failure, Message, Part, Refused, Wait
+from obsray.transport.messages.base import Done, Failure, Message, NodeView, Part, Refused, Wait
 from obsray.transport.messages.control import GroupSpec, GroupStatus, PendingGroup
 
 State = Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
 
 _REMOVED_KEPT = 1000
 _RETRY_SECONDS = 0.1
+_PREPARE_SECONDS = 1.0
+"""How long equal groups wait for the answer about the one before them."""
 _WATCH_SECONDS = 60.0
 
 
@@ -55,9 +59,19 @@ class GroupManager:
         self._warn = warn
         self._on_removed = on_removed
         stored = sorted(effects.load("groups", Group), key=lambda group: group.since)
-        self._live = {group.spec.group_id: group for group in stored if group.state != "REMOVED"}
+        self._live: dict[str, Group] = {}
+        self._named: set[tuple[str, str]] = set()
+        self._kept_by: dict[str, dict[str, None]] = {}
         self._removed = {group.spec.group_id: group for group in stored if group.state == "REMOVED"}
-        self._retry_at: dict[str, float] = {}
+        self._queue = GroupQueue()
+        self._room = RoomKeeper(effects, nodes, self._queue, self._waited)
+        self._held: dict[Hashable, tuple[float, Entry]] = {}
+        """Kinds of which no group is tried before that time, so that none overtakes that entry."""
+        for group in stored:
+            if group.state != "REMOVED":
+                self._index(group)
+            if group.state in ("PENDING", "RESCHEDULING"):
+                self._admit(group)
 
     def is_removed(self, group_id: str | None) -> bool:
         return group_id not in self._live
@@ -65,18 +79,22 @@ class GroupManager:
     def create(self, spec: GroupSpec) -> Message:
         if spec.group_id in self._live or spec.group_id in self._removed:
             return Done()
-        if spec.name and any(
-            (g.spec.name, g.spec.namespace) == (spec.name, spec.namespace) for g in self._live.values()
-        ):
+        if spec.name and (spec.namespace, spec.name) in self._named:
             return Refused(f"a placement group named {spec.name!r} already exists")
         count = len(spec.bundles)
-        group = self._live[spec.group_id] = Group(spec, [None] * count, [0] * count, self._effects.wall_ns())
+        self._index(group := Group(spec, [None] * count, [0] * count, self._effects.wall_ns()))
         bundles = [resources.to_floats(bundle) for bundle in spec.bundles]
         self._move(
             group, "PENDING", {"bundles": bundles, "strategy": spec.strategy, "detached": spec.detached}
         )
-        self._place(group)
+        self._admit(group)
+        self._file(group)
+        self.place_waiting()
         return Done()
+
+    def keeper_died(self, actor_id: str, failure: Failure) -> None:
+        for group_id in self._kept_by.pop(actor_id, ()):
+            self.remove(group_id, failure)
 
     def remove_all(self, chosen: Callable[[GroupSpec], bool], failure: Failure) -> None:
         for group_id in [group_id for group_id, group in self._live.items() if chosen(group.spec)]:
@@ -86,7 +104,11 @@ class GroupManager:
         if (group := self._live.pop(group_id, None)) is None:
             return
         self._removed[group_id] = group
-        self._retry_at.pop(group_id, None)
+        self._named.discard((group.spec.namespace, group.spec.name))
+        self._kept_by.get(group.spec.keeper or "", {}).pop(group_id, None)
+        self._stop_holding(group)
+        self._queue.forget(group_id)
+        self._room.forget(group_id)
         event_id = self._move(
             group, "REMOVED", {}, reason=failure.reason, message=failure.message, caused_by=failure.caused_by
         )
@@ -113,12 +135,37 @@ class GroupManager:
             self._settle(group)
         elif not group.unanswered:
             self._begin_phase(group, committing=True)
+            self._stop_holding(group)
+            self.place_waiting()
+
+    def cannot_keep_room(self, node_id: str, group_id: str) -> None:
+        self._room.refused(group_id, node_id)
+
+    def nodes_changed(self) -> None:
+        """What could never be placed may now be, and the other way about."""
+        self._room.release()
+        for group_id in self._queue.entries:
+            if not (group := self._live[group_id]).trying:
+                self._file(group)
 
     def place_waiting(self) -> None:
-        waiting = [group for group in self._live.values() if group.state != "CREATED" and not group.trying]
-        for group in sorted(waiting, key=lambda group: group.state != "RESCHEDULING"):
-            if self._retry_at.get(group.spec.group_id, 0.0) <= self._effects.now():
-                self._place(group)
+        """Try the first group of each kind for which there is room."""
+        now, queue = self._effects.now(), self._queue
+        self._held = {key: hold for key, hold in self._held.items() if hold[0] > now}
+        if (favoured := self._room.entry) is not None and favoured.key not in self._held:
+            self._try(favoured)
+        kinds, nodes = [kind for key, kind in queue.kinds.items() if key not in self._held], self._views()
+        firsts = [entry for kind in kinds if (entry := kind.first_with_room(nodes)) is not None]
+        for entry in sorted(firsts, key=lambda entry: entry.place):
+            self._try(entry)
+        for key, kind in queue.kinds.items():
+            if key not in self._held and kind.untold:
+                self._explain(kind, list(kind.untold))
+
+    def tick(self) -> None:
+        self._room.renew()
+        for kind in self._queue.kinds.values():
+            self._explain(kind, kind.front())
 
     def reconcile(self, node_id: str, held: list[tuple[str, int]]) -> None:
         for group_id, ticket in held:
@@ -138,6 +185,7 @@ class GroupManager:
             if node_id in group.nodes:
                 group.nodes = [None if each == node_id else each for each in group.nodes]
                 group.since = self._effects.wall_ns()
+                self._room.forget(group.spec.group_id)
                 self._move(
                     group,
                     "RESCHEDULING",
@@ -146,6 +194,7 @@ class GroupManager:
                     message=failure.message,
                     caused_by=failure.caused_by,
                 )
+                self._admit(group)
 
     def watch(self, group_id: str, after: int, reply: Reply) -> None:
         group = self._live.get(group_id) or self._removed.get(group_id)
@@ -171,22 +220,61 @@ class GroupManager:
                     spec.group_id, spec.strategy, [spec.bundles[i] for i in missing], selectors
                 )
 
-    def _place(self, group: Group) -> None:
-        plan = place_bundles(group.spec, group.nodes, list(self._nodes.live.values()))
-        if isinstance(plan, Stuck):
-            self._wait(group, plan)
+    def _index(self, group: Group) -> None:
+        spec = group.spec
+        self._live[spec.group_id] = group
+        if spec.name:
+            self._named.add((spec.namespace, spec.name))
+        if spec.keeper and not spec.detached:
+            self._kept_by.setdefault(spec.keeper, {})[spec.group_id] = None
+
+    def _views(self) -> list[NodeView]:
+        return list(self._nodes.live.values())
+
+    def _waited(self, entry: Entry) -> float:
+        return (self._effects.wall_ns() - self._live[entry.spec.group_id].since) / 1e9
+
+    def _admit(self, group: Group) -> None:
+        self._queue.admit(group.spec, group.nodes, urgent=group.state == "RESCHEDULING")
+
+    def _file(self, group: Group) -> None:
+        plan = place_bundles(group.spec, group.nodes, self._views())
+        hopeless = plan if isinstance(plan, Stuck) and isinstance(plan.outcome, Infeasible) else None
+        self._queue.file(self._queue.entries[group.spec.group_id], feasible=hopeless is None)
+        if hopeless is not None:
+            self._wait(group, hopeless)
+
+    def _try(self, entry: Entry) -> None:
+        group, now = self._live[entry.spec.group_id], self._effects.now()
+        if isinstance(plan := place_bundles(group.spec, group.nodes, self._views()), Stuck):
             return
         for index, node_id in plan.items():
-            self._nodes.debit(node_id, group.spec.bundles[index], self._effects.now())
+            self._nodes.debit(node_id, group.spec.bundles[index], now)
+        self._queue.take_out(entry)
+        self._held[entry.key] = (now + _PREPARE_SECONDS, entry)
         group.ticket += 1
         group.trying = plan
         self._begin_phase(group, committing=False)
+        self._room.forget(group.spec.group_id)
 
-    def _wait(self, group: Group, stuck: Stuck) -> None:
-        wait = explain(stuck.outcome, stuck.wanted)
+    def _stop_holding(self, group: Group) -> None:
+        entry = self._queue.entries.get(group.spec.group_id)
+        if entry is not None and self._held.get(entry.key, (0, None))[1] is entry:
+            del self._held[entry.key]
+
+    def _explain(self, kind: Kind, entries: list[Entry]) -> None:
+        front, nodes = kind.front(), self._views()
+        for entry in entries:
+            group = self._live[entry.spec.group_id]
+            if isinstance(stuck := place_bundles(group.spec, group.nodes, nodes), Stuck):
+                kind.untold.pop(entry, None)
+                self._wait(group, stuck, detailed=entry in front)
+
+    def _wait(self, group: Group, stuck: Stuck, *, detailed: bool = True) -> None:
+        wait = explain(stuck.outcome, stuck.wanted, detailed=detailed)
         wait.message = f"bundle {stuck.bundle} {wait.message}"
         before, group.wait = group.wait, wait
-        if before is not None and before.message == wait.message:
+        if before == wait:
             return
         hopeless = wait.reason == "INFEASIBLE"
         self._announce(
@@ -220,15 +308,21 @@ class GroupManager:
         for node_id in sorted(set(group.trying.values())):
             self._effects.send(node_id, cluster.ReleaseBundles(group.spec.group_id, group.ticket))
         group.trying, group.unanswered, group.committing = {}, [], False
-        self._retry_at[group.spec.group_id] = self._effects.now() + _RETRY_SECONDS
+        entry = self._queue.entries[group.spec.group_id]
+        self._held[entry.key] = (self._effects.now() + _RETRY_SECONDS, entry)
         self._save(group)
+        self._file(group)
 
     def _settle(self, group: Group) -> None:
         for index, node_id in group.trying.items():
             group.nodes[index], group.tickets[index] = node_id, group.ticket
         group.trying, group.committing = {}, False
         self._save(group)
-        if None not in group.nodes:
+        if None in group.nodes:
+            self._admit(group)
+            self._file(group)
+        else:
+            self._queue.forget(group.spec.group_id)
             self._move(group, "CREATED", {"bundle_nodes": list(group.nodes)})
             attributes = {"obsray.placement_group_id": group.spec.group_id}
             self._effects.span("place group", group.since, group.spec.trace, attributes, None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from obsray.gcs.effects import Effects, Reply
 from obsray.gcs.nodes import NodeTable
+from obsray.gcs.retention import Retention
 from obsray.gcs.watches import Watches
 from obsray.telemetry.recorder import clip, event
 from obsray.transport import messages
@@ -27,7 +28,9 @@ class Job(Part):
 
 
 class JobTable:
-    def __init__(self, effects: Effects, nodes: NodeTable, on_end: Callable[[str, Failure], None]) -> None:
+    def __init__(
+        self, effects: Effects, nodes: NodeTable, node_timeout: float, on_end: Callable[[str, Failure], None]
+    ) -> None:
         self._effects = effects
         self._nodes = nodes
         self._on_end = on_end
@@ -35,6 +38,15 @@ class JobTable:
         self._by_driver = {job.driver_id: job for job in self._jobs.values() if not job.ended}
         self._uncleared: dict[str, set[str]] = {}
         self.watches = Watches(effects, _CLEAR_SECONDS)
+        self._retention = Retention(effects.now, node_timeout)
+        for job in self._jobs.values():
+            if job.ended:
+                self._retention.ended(job.job_id)
+
+    def forget_old(self) -> None:
+        for job_id in self._retention.due():
+            del self._jobs[job_id]
+            self._effects.forget("jobs", job_id)
 
     def has_ended(self, job_id: str) -> bool:
         return job_id in self._jobs and self._jobs[job_id].ended
@@ -60,6 +72,7 @@ class JobTable:
         job = self._jobs.get(request.job_id)
         if job is not None and not job.ended:
             job.ended = True
+            self._retention.ended(job.job_id)
             if job.stopping:
                 request = FinishJob(job.job_id, "STOPPED", Failure("KILLED", "its submitted job was stopped"))
             del self._by_driver[job.driver_id]

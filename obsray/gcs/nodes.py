@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from obsray.common import ids, resources
 from obsray.gcs.effects import Effects
+from obsray.gcs.retention import Retention
 from obsray.scheduling.outcomes import describe_holder
 from obsray.scheduling.resource_manager import ClusterResourceManager
 from obsray.telemetry.recorder import event
@@ -15,6 +16,7 @@ from obsray.transport.messages.cluster import Report, Views, Welcome
 from obsray.transport.messages.control import Backlog, DrainNode, NodeStatus
 
 _STALL_SECONDS = 2.0
+_FORGOTTEN = Failure("NODE_DIED", "the node was declared dead while it was out of touch")
 _ORDERLY = ("DRAINED", "SHUTDOWN")
 
 
@@ -36,6 +38,14 @@ class NodeTable:
         for view in effects.load("nodes", NodeView):
             self.views.update(view)
         self._heard = dict.fromkeys(self.views.live, self._ticked)
+        self._retention = Retention(effects.now, timeout)
+        for node_id in self.views.dead:
+            self._retention.ended(node_id)
+
+    def forget_old(self) -> None:
+        for node_id in self._retention.due():
+            del self.views.dead[node_id]
+            self._effects.forget("nodes", node_id)
 
     def report(self, report: Report) -> bool:
         """Take a heartbeat. True if the node's resources may have changed."""
@@ -44,10 +54,15 @@ class NodeTable:
             self._effects.send(node_id, Views([self.views.dead[node_id]]))
             return False
         joining = node_id not in self.views.live
+        if joining and view.joined and not view.head:
+            self._effects.send(node_id, Views([replace(view, state="DEAD", death=_FORGOTTEN)]))
+            return False
         now = self._heard[node_id] = self._effects.now()
         last = self._reports.get(node_id)
         if last is None or not (last.idle and report.idle):
             self._busy_at[node_id] = now
+        if report.backlog is None and last is not None:
+            report.backlog = last.backlog
         self._reports[node_id] = report
         changed = self.views.update(replace(view, state="ALIVE"))
         if joining:
@@ -126,6 +141,8 @@ class NodeTable:
         self._effects.send(node_id, Views([view]))
         for table in (self._reports, self._heard, self._busy_at):
             table.pop(node_id, None)
+        self._changed.discard(node_id)
+        self._retention.ended(node_id)
         if (began := self._drain_began.pop(node_id, None)) is not None:
             error = None if failure.reason == "DRAINED" else failure.message
             self._effects.span("drain node", began, None, {"obsray.node_id": node_id}, error)
@@ -165,7 +182,7 @@ class NodeTable:
         return sorted(statuses, key=lambda status: not status.view.head)
 
     def backlog(self) -> list[Backlog]:
-        return [entry for report in self._reports.values() for entry in report.backlog]
+        return [entry for report in self._reports.values() for entry in report.backlog or ()]
 
     def _publish(self, view: NodeView) -> None:
         self._effects.save("nodes", view.node_id, view)

@@ -1,5 +1,6 @@
 """Requests that are answered when something changes, or after a while in any case."""
 
+import collections
 from collections.abc import Callable
 
 from obsray.gcs.effects import Effects
@@ -11,7 +12,8 @@ class Watches:
     def __init__(self, effects: Effects, seconds: float) -> None:
         self._effects = effects
         self._seconds = seconds
-        self._waiting: dict[str, list[tuple[float, Callable[[], None]]]] = {}
+        self._waiting = collections.OrderedDict[str, list[tuple[float, Callable[[], None]]]]()
+        """The one that expires first is first."""
 
     def add(self, key: str, answer: Callable[[], None]) -> None:
         self._waiting.setdefault(key, []).append((self._effects.now() + self._seconds, answer))
@@ -22,5 +24,5 @@ class Watches:
 
     def expire(self) -> None:
         now = self._effects.now()
-        for key in [key for key, waiting in self._waiting.items() if waiting[0][0] <= now]:
-            self.fire(key)
+        while self._waiting and next(iter(self._waiting.values()))[0][0] <= now:
+            self.fire(next(iter(self._waiting)))

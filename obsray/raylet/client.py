@@ -84,7 +84,7 @@ class Client:
         if isinstance(request, leases.ForGcs):
             inner = messages.decode(request.body)
             if isinstance(inner, control.GetClusterState):
-                raylet.report()
+                raylet.report(whole=True)
             watching = isinstance(inner, control.WatchActor | control.WatchGroup)
             raylet.core.outbox.ask(request.body, answer, self if watching else None)
         elif isinstance(request, leases.GetNodeFacts):
@@ -181,9 +181,12 @@ class Client:
         self._left = True
         raylet.residents.discard(self)
         raylet.core.outbox.forget(self)
-        raylet.core.terminate_all(
-            failure, lambda request: isinstance(request, TaskRequest) and request.client is self
-        )
+        for request in [request for request in self.requests.values() if request.lease is None]:
+            raylet.core.withdraw(request)
+            request.failed(failure)
+        for lease in list(raylet.local.leases.values()):
+            if isinstance(lease.request, TaskRequest) and lease.request.client is self:
+                raylet.local.terminate(lease, failure)
         if raylet.drivers.get(hello.job.job_id) is self:
             del raylet.drivers[hello.job.job_id]
             raylet.process_gone(name_of(hello.address), failure)

@@ -6,12 +6,15 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from obsray.common import resources
+from obsray.raylet.claims import WISH_SECONDS, Wish
 from obsray.raylet.cluster_task_manager import ClusterTaskManager
 from obsray.raylet.hosted_actors import HostedActors
 from obsray.raylet.leases import Request, Workers
-from obsray.raylet.local_resources import LocalResources
+from obsray.raylet.local_resources import Claim, LocalResources
 from obsray.raylet.local_task_manager import LocalTaskManager
 from obsray.raylet.outbox import Outbox
+from obsray.scheduling.outcomes import CLAIM
 from obsray.scheduling.resource_manager import ClusterResourceManager
 from obsray.scheduling.scheduler import ClusterResourceScheduler
 from obsray.transport.messages import cluster
@@ -19,6 +22,7 @@ from obsray.transport.messages.base import Answer, Failure, Holder, Message, Nod
 
 _HOLDERS_SHOWN = 40
 _RELEASES_KEPT = 20_000
+_DEAD_KEPT = 1000
 
 
 class Surroundings(Protocol):
@@ -46,7 +50,10 @@ class RayletCore:
         self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
         scheduler = ClusterResourceScheduler(self.nodes, rng)
         self.queue = ClusterTaskManager(
-            view.node_id, self.nodes, scheduler, self.local, world.now, self.refresh_view
+            view.node_id, self.nodes, scheduler, self.local, world.now, self.refresh_view, self._changed
+        )
+        self.queue.claims.on_hopeless_wish = lambda group_id: self.outbox.ask(
+            cluster.CannotKeepRoom(group_id)
         )
         self.actors = HostedActors(self.queue, self.local, self.outbox.ask)
         self._world = world
@@ -60,6 +67,8 @@ class RayletCore:
                 self.outbox.answered(message)
                 return True
             case cluster.Welcome() | cluster.Views():
+                if isinstance(message, cluster.Welcome):
+                    self.view = replace(self.view, joined=True)
                 for view in message.views:
                     self._see(view)
             case cluster.StartActor():
@@ -68,6 +77,8 @@ class RayletCore:
                 self.actors.stop(message)
             case cluster.PrepareBundles():
                 self._prepare(message)
+            case cluster.KeepRoom():
+                self._wish(message)
             case cluster.CommitBundles():
                 self.resources.commit(message.group_id, message.ticket)
                 self._answer_about_bundles(cluster.BundlesCommitted(message.group_id, message.ticket))
@@ -96,7 +107,7 @@ class RayletCore:
         starting = self.local.review()
         self.queue.schedule()
         self.refresh_view()
-        return starting or bool(self.queue)
+        return starting or bool(self.queue) or self.queue.claims.wish is not None
 
     def terminate_all(self, failure: Failure, chosen: Callable[[Request], bool] = lambda _: True) -> None:
         for request in filter(chosen, self.queue.requests()):
@@ -114,16 +125,30 @@ class RayletCore:
         if not self._stale:
             return
         self._stale = False
+        node, reservations = self.resources.node, self.resources.reservations
         holders = [lease.holder() for lease in self.local.leases.values() if lease.allocation.amounts]
         holders += [
             Holder("placement_group", each.group_id, f"bundle {each.index}", each.share.amounts)
-            for each in self.resources.reservations
+            for each in reservations
         ]
+        lasting: dict[str, int] = {}
+        for holder in holders:
+            if holder.entity != "worker" and holder.group is None:
+                resources.add(lasting, holder.resources)
+        claims = [
+            Holder(CLAIM, pool.claim.entity_id, pool.claim.label, pool.claim.amounts, group)
+            for group, pool in [(None, node), *((each.group_id, each.pool) for each in reservations)]
+            if pool.claim is not None
+        ]
+        holders = [holder for holder in holders if holder.resources and holder.entity_id]
         self.view = replace(
             self.view,
-            available=dict(self.resources.node.available),
+            available=dict(node.available),
             bundles=self.resources.bundles(),
-            holders=[holder for holder in holders if holder.resources and holder.entity_id][:_HOLDERS_SHOWN],
+            holders=claims[:_HOLDERS_SHOWN] + holders[:_HOLDERS_SHOWN],
+            claimed=node.claimed,
+            claimant=node.claim.entity_id if node.claim else "",
+            lasting=lasting,
             version=self.view.version + 1,
         )
         self.nodes.update(self.view)
@@ -135,6 +160,8 @@ class RayletCore:
     def _see(self, view: NodeView) -> None:
         if view.node_id != self.view.node_id:
             if self.nodes.update(view) and view.state == "DEAD":
+                if len(self.nodes.dead) > _DEAD_KEPT:
+                    del self.nodes.dead[next(iter(self.nodes.dead))]
                 self._world.node_died(view)
         elif view.state == "DEAD":
             self._world.node_died(view)
@@ -150,10 +177,22 @@ class RayletCore:
 
     def _prepare(self, message: cluster.PrepareBundles) -> None:
         fresh = self.view.state == "ALIVE" and message.ticket > self._released.get(message.group_id, 0)
-        granted = fresh and self.resources.prepare(message.group_id, message.ticket, message.bundles)
-        if not granted:
+        granted = fresh and self.resources.prepare(
+            message.group_id, message.ticket, message.bundles, self._world.now()
+        )
+        if granted:
+            self._wish(cluster.KeepRoom(message.group_id, "", {}))
+        else:
             self._note_released(message.group_id, message.ticket)
         self._answer_about_bundles(cluster.BundlesPrepared(message.group_id, message.ticket, granted))
+
+    def _wish(self, message: cluster.KeepRoom) -> None:
+        claims, now = self.queue.claims, self._world.now()
+        if message.amounts:
+            claim = Claim(message.group_id, message.label, message.amounts)
+            claims.wish = Wish(claim, now - message.waited, now + WISH_SECONDS)
+        elif claims.wish is not None and claims.wish.claim.entity_id == message.group_id:
+            claims.drop_wish()
 
     def _answer_about_bundles(self, answer: Message) -> None:
         """The GCS sees the new view first, so that it never calls a group created whose bundles nobody can find."""
@@ -164,7 +203,10 @@ class RayletCore:
 
     def _release(self, message: cluster.ReleaseBundles) -> None:
         self._note_released(message.group_id, float("inf") if message.removed else message.ticket)
-        pools = self.resources.unreserve(message.group_id, None if message.removed else message.ticket)
+        released = self.resources.unreserve(message.group_id, None if message.removed else message.ticket)
+        pools, now = {each.pool for each in released}, self._world.now()
+        for each in released:
+            self.local.lifetimes.ended("bundle", now - each.since, now)
         failure = Failure("KILLED", "its placement group was removed")
         if not message.removed:
             failure = Failure("PREEMPTED", "its bundle is being placed again")
@@ -172,6 +214,8 @@ class RayletCore:
             if lease.allocation.pool in pools:
                 self.local.terminate(lease, failure)
         self._changed()
+        if released:  # The next group may be waiting in the GCS for just this.
+            self._world.report()
 
     def _note_released(self, group_id: str, ticket: float) -> None:
         self._released[group_id] = max(ticket, self._released.get(group_id, 0))

@@ -7,6 +7,7 @@ from obsray.object_store.store import ObjectStore
 from obsray.raylet.core import RayletCore
 from obsray.raylet.worker_pool import WorkerPool
 from obsray.telemetry import metrics
+from obsray.transport.messages.control import Backlog
 
 _MIB = 1 << 20
 
@@ -19,7 +20,7 @@ class Gauges:
         for verb in ("spilled", "restored", "transferred"):
             metrics.instrument(f"obsray_object_{verb}_bytes_total").add(0, {"node_id": core.view.node_id})
 
-    def update(self, memory_used: int, memory_limit: int) -> None:
+    def update(self, backlog: list[Backlog], memory_used: int, memory_limit: int) -> None:
         view, store = self._core.view, self._store
         for name, total in view.total.items():
             if not name.startswith("node:"):
@@ -27,7 +28,7 @@ class Gauges:
                 self._set("obsray_resources", total / resources.UNIT, resource=name, state="total")
                 self._set("obsray_resources", used / resources.UNIT, resource=name, state="used")
         demand = collections.Counter[str]()
-        for entry in self._core.queue.backlog():
+        for entry in backlog:
             demand[entry.reason] += entry.count
         for reason in ("RESOURCES_BUSY", "INFEASIBLE", "PLACEMENT_GROUP"):
             self._set("obsray_demand", demand[reason], reason=reason)

@@ -85,15 +85,29 @@ class Lease:
         self.allocation = allocation
         self.since = now
         self.worker: Worker | None = None
-        self.wanted = False
+        self.wanted_at: float | None = None
+        """When its owner was told that others wait."""
+        self.blocked = False
+        self.claimed = False
+        """It started ahead of deeper tasks, because it had waited longest."""
         self.recalled = False
         self.delay: Wait | None = None
         """Why it has no worker yet."""
         self.allocated_ns: int | None = None
 
+    @property
+    def kind(self) -> str:
+        return "task" if self.request.actor_id is None else "actor"
+
+    def age(self, now: float) -> float:
+        """For how long, at least, its actor has lived or its present task has run."""
+        if self.worker is None or self.kind == "actor" or self.worker.slate.started(self.number) <= 1:
+            return now - self.since
+        return 0.0 if self.wanted_at is None else now - self.wanted_at
+
     def holder(self) -> Holder:
         request, amounts = self.request, self.allocation.amounts
-        group = request.demand.target if request.demand.strategy == "GROUP" else None
+        group = request.demand.group
         if request.actor_id is not None:
             return Holder("actor", request.actor_id, request.label, amounts, group)
         if self.allocation.lent:

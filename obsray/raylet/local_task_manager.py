@@ -1,10 +1,13 @@
 """Leases on this node: taking resources, getting a worker, and taking both back."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from obsray.raylet.leases import Lease, Request, Worker, Workers
-from obsray.raylet.local_resources import LocalResources
+from obsray.raylet.lifetimes import Lifetimes
+from obsray.raylet.local_resources import LocalResources, Pool
 from obsray.transport.messages.base import Failure
 
 TIME_SLICE = 0.25
@@ -13,20 +16,31 @@ PATIENCE = 0.2
 """Shorter waits are not reported."""
 
 
+class Rival(NamedTuple):
+    """Something that waits for resources."""
+
+    requester: Hashable
+    amounts: dict[str, int]
+
+
 class LocalTaskManager:
     def __init__(
         self, local: LocalResources, workers: Workers, now: Callable[[], float], on_change: Callable[[], None]
     ) -> None:
         self.resources = local
         self.leases: dict[int, Lease] = {}
+        self.lifetimes = Lifetimes()
         self._workers = workers
         self._now = now
         self._on_change = on_change
         self._numbers = itertools.count(1)
 
-    def dispatch(self, request: Request) -> bool:
+    def dispatch(self, request: Request, claimed: Pool | None = None) -> bool:
         """False if the resources are not to be had after all, as when free GPU fractions are on two devices."""
-        allocation = self.resources.allocate(request.demand)
+        if claimed is None:
+            allocation = self.resources.allocate(request.demand)
+        else:
+            allocation = claimed.allocate(request.demand.resources, claimant=True)
         if allocation is None:
             return False
         lease = request.lease = Lease(next(self._numbers), request, allocation, self._now())
@@ -57,6 +71,7 @@ class LocalTaskManager:
 
     def set_blocked(self, lease: Lease, blocked: bool) -> None:
         """The task may be waiting for one that is queued behind it, so those are taken back."""
+        lease.blocked = blocked
         lease.allocation.lend_cpu(blocked)
         self._on_change()
         if blocked:
@@ -81,16 +96,16 @@ class LocalTaskManager:
         if lease.number in self.leases:
             self._workers.kill(lease, failure, grace)
 
-    def share_with(self, waiting: Sequence[Request]) -> None:
-        """Ask for leases back from owners whose resources these requests need, and in time insist."""
-        now = self._now()
+    def share_with(self, rivals_in: Callable[[str | None], list[Rival]]) -> None:
+        """Ask for leases back from owners whose resources others wait for, and in time insist."""
+        now, rivals_in = self._now(), functools.cache(rivals_in)
         for lease in list(self.leases.values()):
             if lease.worker is None or lease.request.actor_id is not None:
                 continue
-            if not any(_competes(request, lease) for request in waiting):
+            if not any(_competes(rival, lease.request) for rival in rivals_in(lease.request.demand.group)):
                 continue
-            if not lease.wanted:
-                lease.wanted = True
+            if lease.wanted_at is None:
+                lease.wanted_at = now
                 lease.request.wanted(lease)
             # A lease that has run nothing yet gets longer: its owner may still be connecting.
             if now - lease.since > TIME_SLICE * (1 if lease.worker.slate.started(lease.number) else 20):
@@ -111,16 +126,13 @@ class LocalTaskManager:
     def _end(self, lease: Lease) -> bool:
         if self.leases.pop(lease.number, None) is None:
             return False
+        if lease.allocation.amounts:
+            self.lifetimes.ended(lease.kind, lease.age(self._now()), self._now())
         self.resources.release(lease.allocation)
         self._on_change()
         return True
 
 
-def _competes(request: Request, lease: Lease) -> bool:
-    theirs, ours = lease.request.demand, request.demand
-    same_pool = theirs.target == ours.target if "GROUP" in (theirs.strategy, ours.strategy) else True
-    return (
-        same_pool
-        and request.requester != lease.request.requester
-        and not ours.resources.keys().isdisjoint(theirs.resources)
-    )
+def _competes(rival: Rival, holder: Request) -> bool:
+    shared = not rival.amounts.keys().isdisjoint(holder.demand.resources)
+    return shared and rival.requester != holder.requester

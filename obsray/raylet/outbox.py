@@ -17,6 +17,7 @@ class Outbox:
         self._send = send
         self._numbers = itertools.count(1)
         self._unanswered: dict[int, tuple[Relayed, OnAnswer | None, Hashable]] = {}
+        self._watches: dict[Hashable, set[int]] = {}
 
     def ask(
         self, request: Message | msgspec.Raw, on_answer: OnAnswer | None = None, watcher: Hashable = None
@@ -25,10 +26,14 @@ class Outbox:
         body = messages.raw(request) if isinstance(request, Message) else request
         relayed = Relayed(next(self._numbers), body)
         self._unanswered[relayed.number] = (relayed, on_answer, watcher)
+        if watcher is not None:
+            self._watches.setdefault(watcher, set()).add(relayed.number)
         self._send(relayed)
 
     def answered(self, answer: Answer) -> None:
-        _, on_answer, _ = self._unanswered.pop(answer.number, (None, None, None))
+        _, on_answer, watcher = self._unanswered.pop(answer.number, (None, None, None))
+        if watcher is not None:
+            self._watches[watcher].discard(answer.number)
         if on_answer is not None:
             on_answer(messages.decode(answer.body))
 
@@ -37,6 +42,5 @@ class Outbox:
             self._send(relayed)
 
     def forget(self, watcher: Hashable) -> None:
-        self._unanswered = {
-            number: entry for number, entry in self._unanswered.items() if entry[2] is not watcher
-        }
+        for number in self._watches.pop(watcher, ()):
+            del self._unanswered[number]

@@ -37,6 +37,9 @@ _RETRY_SECONDS = 0.1
 _MEMORY_SECONDS = 0.25
 """Between looks at memory while a worker is leased. Otherwise each heartbeat looks."""
 _PING_AFTER_SECONDS = 5.0
+_SHORT_QUEUE = 32
+_SECONDS_A_LINE = 0.002
+"""A longer queue is listed less often, so that listing it takes a fixed share of the time."""
 
 
 class RayletConfig(NamedTuple):
@@ -67,6 +70,8 @@ class Raylet:
         self._on_ready: Callable[[str], None] | None = on_ready
         self._due: set[Callable[[], None]] = set()
         self._reported: object = None
+        self._backlog: list[control.Backlog] = []
+        self._backlog_at = 0.0
         self._pings = 0
         endpoint = Endpoint(loop, config.token, self.node_id, self.node_id)
         endpoint.listen(config.view.host, lambda connection, _: Client(self, connection))
@@ -110,15 +115,19 @@ class Raylet:
     def schedule_soon(self) -> None:
         self._once(0, self._schedule)
 
-    def report(self, opening: bool = False, only_news: bool = False) -> None:
+    def report(self, opening: bool = False, only_news: bool = False, whole: bool = False) -> None:
         self.core.refresh_view()
+        backlog, queue = None, self.core.queue
+        if opening or whole or self.now() - self._backlog_at >= (len(queue) - _SHORT_QUEUE) * _SECONDS_A_LINE:
+            backlog = self._backlog = list(queue.backlog())
+            self._backlog_at = self.now()
         remaining = self.remaining(idle_too=False)
         starting = any(not worker.address for worker in self.pool.workers.values())
         idle = not (remaining or starting or self.core.resources.reservations or self.objects.kept_here())
         node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
         report = cluster.Report(
             self.core.view,
-            list(self.core.queue.backlog()),
+            backlog,
             idle,
             node.processes if node else [],
             remaining[:20],
@@ -254,7 +263,7 @@ class Raylet:
         self._monitor.check()
         self.pool.trim()
         self.objects.trim()
-        self._gauges.update(self._monitor.used, self.memory.limit)
+        self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)
         silence = time.monotonic() - self._link.heard_at
         if silence > settings.GCS_TIMEOUT.get() + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
             self.departure.stop(
@@ -281,7 +290,7 @@ class Raylet:
             case cluster.Welcome() if self._on_ready is not None:
                 self._on_ready(self.facts.raylet_address)
                 self._on_ready = None
-                self._gauges.update(self.memory.used(), self.memory.limit)
+                self._gauges.update(self._backlog, self.memory.used(), self.memory.limit)
             case cluster.OwnerGone():
                 self.objects.store.owner_gone(worker_id=message.worker_id)
             case cluster.EndJob():

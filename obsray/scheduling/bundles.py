@@ -20,14 +20,10 @@ def place_bundles(
     spec: GroupSpec, placed: Sequence[str | None], nodes: Sequence[NodeView]
 ) -> dict[int, str] | Stuck:
     """A node for each bundle that has none in `placed`."""
-    now = _fit(spec, placed, nodes, {node.node_id: node.available for node in nodes})
+    now = fit(spec, placed, nodes, free_for(spec.group_id, nodes))
     if isinstance(now, dict):
         return now
-    room = {node.node_id: dict(node.total) for node in nodes}
-    for bundle, node_id in zip(spec.bundles, placed, strict=True):
-        if node_id in room:
-            resources.add(room[node_id], bundle, -1)
-    ever = _fit(spec, placed, nodes, room)
+    ever = fit(spec, placed, nodes, unplaced_room(spec, placed, nodes))
     if isinstance(ever, dict):
         busy = [node for node in nodes if now.outcome.objections[node.node_id].endswith(" busy")]
         return now._replace(outcome=Busy(busy, now.outcome.objections))
@@ -40,17 +36,37 @@ def place_bundles(
     return ever._replace(outcome=Infeasible(objections))
 
 
+def unplaced_room(
+    spec: GroupSpec, placed: Sequence[str | None], nodes: Sequence[NodeView]
+) -> dict[str, dict[str, int]]:
+    """What each node would have free if it held only this group's placed bundles."""
+    room = {node.node_id: dict(node.total) for node in nodes}
+    for bundle, node_id in zip(spec.bundles, placed, strict=True):
+        if node_id in room:
+            resources.add(room[node_id], bundle, -1)
+    return room
+
+
+def free_for(group_id: str | None, nodes: Sequence[NodeView]) -> dict[str, Mapping[str, int]]:
+    """What each node has free, less what it keeps for others."""
+    return {
+        node.node_id: resources.less(node.available, {} if node.claimant == group_id else node.claimed)
+        for node in nodes
+    }
+
+
 def _size(bundle: Mapping[str, int]) -> tuple[int, ...]:
     custom = sum(units for name, units in bundle.items() if name not in ("GPU", "CPU", "memory"))
     return bundle.get("GPU", 0), custom, bundle.get("memory", 0), bundle.get("CPU", 0)
 
 
-def _fit(
+def fit(
     spec: GroupSpec,
     placed: Sequence[str | None],
     nodes: Sequence[NodeView],
     supply: Mapping[str, Mapping[str, int]],
 ) -> dict[int, str] | Stuck:
+    """As `place_bundles`, given what each node has to offer."""
     missing = [index for index, node_id in enumerate(placed) if node_id is None]
     selectors = spec.selectors or [{}] * len(spec.bundles)
     missing.sort(key=lambda index: (bool(selectors[index]), _size(spec.bundles[index])), reverse=True)

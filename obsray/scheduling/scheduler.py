@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 
 from obsray.common import ids
-from obsray.common.resources import lacking
+from obsray.common.resources import lacking, less
 from obsray.scheduling import labels
 from obsray.scheduling.outcomes import Busy, Impossible, Infeasible, Placed
 from obsray.scheduling.resource_manager import ClusterResourceManager
@@ -28,6 +28,14 @@ def objection(node: NodeView, wanted: Mapping[str, int], selector: Mapping[str, 
     return None
 
 
+def likeliest(demand: Demand, busy: Busy) -> list[NodeView]:
+    """The busy nodes that would have room if their tasks ended, as actors seldom do. Failing that, all."""
+    if demand.strategy == "GROUP":
+        return busy.capable
+    hopeful = [n for n in busy.capable if lacking(less(n.total, n.lasting), demand.resources) is None]
+    return hopeful or busy.capable
+
+
 def _score(node: NodeView) -> float:
     used = max(
         (
@@ -48,14 +56,26 @@ class ClusterResourceScheduler:
 
     def place(self, demand: Demand, home: str | None, *, stay: bool = False) -> Outcome:
         """`home` wins ties. With `stay` it wins whenever it has room: somebody has chosen it already."""
+        found = self._search(demand)
+        return Placed(self._choose(demand, found, home, stay).node_id) if isinstance(found, list) else found
+
+    def obstacle(self, demand: Demand) -> Busy | Infeasible | Impossible | None:
+        """Why `place` would find no node just now."""
+        found = self._search(demand)
+        return None if isinstance(found, list) else found
+
+    def has_room(self, demand: Demand) -> bool:
+        return self.obstacle(demand) is None
+
+    def _search(self, demand: Demand) -> list[NodeView] | Busy | Infeasible | Impossible:
         if demand.strategy == "NODE" and (pinned := self._on_target(demand)) is not None:
-            return pinned
+            return [self._nodes.live[pinned.node_id]] if isinstance(pinned, Placed) else pinned
         first_busy: Busy | None = None
         ruled_out: dict[str, str] = {}
         for selector in demand.selectors or [{}]:
             free, capable, objections = self._sort_nodes(demand, selector)
             if free:
-                return Placed(self._choose(demand, free, home, stay).node_id)
+                return free
             if capable and first_busy is None:
                 first_busy = Busy(capable, objections)
             ruled_out = ruled_out or objections
@@ -73,7 +93,7 @@ class ClusterResourceScheduler:
             if node.state == "DRAINING":
                 return Infeasible({node.node_id: why})
             return Impossible(f"it is tied to {name}, which cannot run it ({why})")
-        if (short := lacking(node.available, demand.resources)) is None:
+        if (short := lacking(less(node.available, node.claimed), demand.resources)) is None:
             return Placed(node.node_id)
         if demand.if_busy == "fail":
             return Impossible(f"it is tied to {name}, whose {short} is in use")
@@ -88,14 +108,12 @@ class ClusterResourceScheduler:
         needed = {} if in_group else {**demand.capacity, **demand.resources}
         for node in self._nodes.live.values():
             why = objection(node, needed, selector)
-            supplies = [node.available]
+            supplies = [less(node.available, node.claimed)]
             if why is None and in_group:
                 supplies = [
-                    bundle.available
-                    for bundle in node.bundles
-                    if bundle.group == demand.target
-                    and demand.bundle in (-1, bundle.index)
-                    and lacking(bundle.total, demand.resources) is None
+                    less(bundle.available, bundle.claimed)
+                    for bundle in self._nodes.bundles(node.node_id, demand.target or "")
+                    if demand.bundle in (-1, bundle.index) and lacking(bundle.total, demand.resources) is None
                 ]
                 why = None if supplies else "no such bundle"
             if why is None:

@@ -79,6 +79,10 @@ class Demand(Part):
     if_busy: Literal["wait", "spill", "fail"] = "wait"
     """What to do when the target node has no room just now."""
 
+    @property
+    def group(self) -> str | None:
+        return self.target if self.strategy == "GROUP" else None
+
 
 class Holder(Part):
     entity: str
@@ -94,6 +98,7 @@ class Bundle(Part):
     index: int
     total: dict[str, int]
     available: dict[str, int]
+    claimed: dict[str, int] = {}
 
 
 class NodeView(Part):
@@ -116,3 +121,11 @@ class NodeView(Part):
     death: Failure | None = None
     drain_seconds: float = 0.0
     """The time that a drain was given. The node counts it on its own clock."""
+    claimed: dict[str, int] = {}
+    """What is kept, as it comes free, for the work that has waited longest."""
+    claimant: str = ""
+    """That work, if it is an actor or a placement group."""
+    lasting: dict[str, int] = {}
+    """What actors and placement groups hold."""
+    joined: bool = False
+    """The GCS has welcomed this node. If it has no record of it, the node died and was forgotten."""

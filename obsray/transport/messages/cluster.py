@@ -23,7 +23,8 @@ class Report(Message):
     """The heartbeat. The first one registers the node."""
 
     view: NodeView
-    backlog: list[Backlog] = []
+    backlog: list[Backlog] | None = None
+    """`None` leaves the last one standing. A long one is sent seldom."""
     idle: bool = False
     processes: list[Process] = []
     remaining: list[Holder] = []
@@ -157,6 +158,22 @@ class ReleaseBundles(Message):
     group_id: str
     ticket: int
     removed: bool = False
+
+
+class KeepRoom(Message):
+    """Keep this much for a group that has waited long, as it comes free. It lapses unless it is repeated."""
+
+    group_id: str
+    label: str
+    amounts: dict[str, int]
+    """Empty to keep nothing any more."""
+    waited: float = 0.0
+
+
+class CannotKeepRoom(Message):
+    """So much of the node is not likely to come free."""
+
+    group_id: str
 
 
 class FindStack(Message):

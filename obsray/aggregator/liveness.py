@@ -1,7 +1,9 @@
 """Telling a running cluster from an ended one, and waiting for its aggregator. Loads no Arrow."""
 
+import contextlib
 import os
 import time
+from pathlib import Path
 
 from obsray.aggregator import doorbell
 from obsray.aggregator.journals import JournalReader
@@ -17,7 +19,7 @@ def is_running(folder: ClusterFolder) -> bool:
     head = folder.head()
     if head is None:
         return False
-    if any(node.node_id == head.node_id for node in folder.running_nodes()):
+    if any(node.node_id == head.node_id for node in folder.live_nodes()):
         return True
     # A head that is starting has a GCS before it has announced itself.
     reader = JournalReader(folder.journals(head.node_id))
@@ -30,15 +32,15 @@ def is_being_written(folder: ClusterFolder) -> bool:
 
 
 def journal_nodes(folder: ClusterFolder) -> list[str]:
-    """Nodes that have journal files in this folder."""
-    try:
-        return sorted(
-            path.name
-            for path in (folder.history / "journals").iterdir()
-            if path.is_dir() and os.listdir(path)
-        )
-    except OSError:
-        return []
+    """Nodes that have journal files which this machine can read."""
+    known = {*_names_in(folder.history / "journals"), *_names_in(folder.private / "nodes")}
+    return sorted(node_id for node_id in known if _names_in(folder.journals(node_id)))
+
+
+def _names_in(path: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.listdir(path)
+    return []
 
 
 def catch_up(folder: ClusterFolder, timeout: float = CATCH_UP_SECONDS) -> bool | None:

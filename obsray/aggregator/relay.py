@@ -11,6 +11,7 @@ import grpc
 import msgspec
 
 from obsray.aggregator.journals import Chunk, JournalReader, Mark
+from obsray.common import terminal
 from obsray.protos import events_pb2, events_pb2_grpc
 from obsray.transport import rpc
 
@@ -113,7 +114,7 @@ class Relay:
                 if not complained:
                     with contextlib.suppress(OSError):
                         print(
-                            f"the aggregator at {self._address}: {error.details()}; trying again",
+                            f"the aggregator at {self._address}: {terminal.safe(str(error.details()))}; trying again",
                             file=sys.stderr,
                         )
                 complained = True

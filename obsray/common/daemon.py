@@ -6,8 +6,10 @@ sent to the aggregator and the relay only once every other process of the node h
 blocked when the daemon starts, so an early one waits until `on_stop` is called.
 """
 
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -38,6 +40,18 @@ class DaemonConfig(msgspec.Struct):
 
 def read_config() -> DaemonConfig:
     return msgspec.json.decode(sys.stdin.buffer.read(), type=DaemonConfig)
+
+
+def end_when_a_thread_fails() -> None:
+    """Whoever waits for that thread would otherwise wait for ever. The supervisor records the ending."""
+
+    def end(failure: threading.ExceptHookArgs) -> None:
+        try:
+            threading.__excepthook__(failure)
+        finally:
+            os._exit(1)
+
+    threading.excepthook = end
 
 
 def on_stop(handler: Callable[[], None]) -> None:

@@ -8,6 +8,9 @@
         token
         head.json                   `HeadInfo`
         nodes/<node id>/            `node.json` (`NodeInfo`, while it runs), daemons' stderr, spilled objects
+          alive                     locked by the node's supervisor while it runs
+          local                     if the home is on a network: a link to a folder on the node's own disk,
+                                    which then has its `journals` and its spilled objects
 
 A machine that runs only other nodes has the same folders, without `cluster.json`.
 """
@@ -18,7 +21,7 @@ from typing import TypeVar
 
 import msgspec
 
-from obsray.common import settings
+from obsray.common import hosts, ids, settings
 
 T = TypeVar("T")
 
@@ -58,9 +61,13 @@ class NodeInfo(msgspec.Struct):
     processes: list[Process]
     detached: bool
     """Started by `obsray start`, rather than by a driver that it ends with."""
+    host: hosts.Host | None = None
+    """Where its process ids are valid. Missing from the files of earlier releases."""
+    spill_folder: str = ""
 
     def is_running(self) -> bool:
-        return birth_of(self.supervisor_pid) == self.supervisor_birth
+        """Whether it runs here, where it can be signalled and joined."""
+        return self.host in (None, hosts.here()) and birth_of(self.supervisor_pid) == self.supervisor_birth
 
 
 def birth_of(pid: int) -> int | None:
@@ -82,7 +89,7 @@ def home() -> Path:
 
 def write_json(path: Path, value: object) -> None:
     """Replace a file in one step, readable by its user alone."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{ids.random_id()}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(msgspec.json.encode(value))
     draft.replace(path)
@@ -121,14 +128,40 @@ class ClusterFolder:
             return None
 
     def journals(self, node_id: str) -> Path:
-        return self.history / "journals" / node_id
+        local = self.local(node_id)
+        return local / "journals" if os.path.isdir(local) else self.history / "journals" / node_id
+
+    def local(self, node_id: str) -> Path:
+        return self.node(node_id) / "local"
 
     def node(self, node_id: str) -> Path:
         return self.private / "nodes" / node_id
 
     def running_nodes(self) -> list[NodeInfo]:
+        """Those that run here."""
+        return [node for node in self._nodes() if node.is_running()]
+
+    def live_nodes(self) -> list[NodeInfo]:
+        """Also those in other containers, or on other machines that have this home."""
+        return [node for node in self._nodes() if self._is_alive(node)]
+
+    def has_died_here(self, node: NodeInfo) -> bool:
+        """Whether it is certain that the node has ended. Not every network file system shares its locks."""
+        if node.host is None or self._is_alive(node):
+            return False
+        on_this_disk = os.path.isdir(self.local(node.node_id)) and not hosts.is_shared(
+            self.local(node.node_id)
+        )
+        return node.host.boot == hosts.here().boot or on_this_disk or not hosts.is_shared(self.private)
+
+    def _nodes(self) -> list[NodeInfo]:
         found = (read_json(path, NodeInfo) for path in self.private.glob("nodes/*/node.json"))
-        return [node for node in found if node is not None and node.is_running()]
+        return [node for node in found if node is not None]
+
+    def _is_alive(self, node: NodeInfo) -> bool:
+        if node.host in (None, hosts.here()):
+            return node.is_running()
+        return hosts.is_held(self.node(node.node_id) / "alive")
 
 
 def clusters(root: Path | None = None) -> list[ClusterFolder]:
@@ -139,7 +172,7 @@ def clusters(root: Path | None = None) -> list[ClusterFolder]:
 
 
 def running_nodes(root: Path | None = None) -> list[NodeInfo]:
-    """Every node that was started from this home and still runs, oldest first."""
+    """Every node that was started from this home and still runs here, oldest first."""
     root = root or home()
     folders = (ClusterFolder(root / path.name) for path in root.glob(".private/*"))
     nodes = [node for folder in folders for node in folder.running_nodes()]

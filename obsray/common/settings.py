@@ -58,6 +58,9 @@ class Setting(Generic[T]):
         self.doc = doc
         self._parse = parse
 
+    def is_set(self) -> bool:
+        return bool(os.environ.get(self.variable))
+
     def get(self) -> T:
         try:
             return self._parse(os.environ.get(self.variable) or self.default)
@@ -96,7 +99,13 @@ CGROUP_ROOT = Setting(
     "CGROUP_ROOT", "", str, "The cgroup folder to read limits from. Default: the node's own."
 )
 SHM_DIR = Setting("SHM_DIR", "/dev/shm", str, "The memory file system that holds the object store.")
-SPILL_DIR = Setting("SPILL_DIR", "", str, "Where objects spill to. Default: under `OBSRAY_HOME`.")
+LOCAL_DIR = Setting(
+    "LOCAL_DIR",
+    "",
+    str,
+    "Where a node keeps journals and spilled objects. Default: `OBSRAY_HOME`, or `/var/tmp` if that is on a network.",
+)
+SPILL_DIR = Setting("SPILL_DIR", "", str, "The folder that objects spill to. Default: `OBSRAY_LOCAL_DIR`.")
 LINEAGE_LIMIT = Setting(
     "LINEAGE_LIMIT", "1GiB", size, "Memory that an owner spends on rebuilding lost objects."
 )

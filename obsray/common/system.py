@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import signal
+from collections.abc import Iterable
 from pathlib import Path
 
 from obsray.common import settings
@@ -15,15 +16,16 @@ _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
-def _text(path: Path | str) -> str:
+def text_of(path: Path | str) -> str:
+    """Empty if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read().decode()
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 
 
-def _field(text: str, name: str) -> int:
+def number_after(text: str, name: str) -> int:
     """The number after `name`, in a file of lines that each begin with a name."""
     at = f"\n{text}".find(f"\n{name}")
     return 0 if at < 0 else int(text[at + len(name) :].split(None, 1)[0])
@@ -34,7 +36,7 @@ def _cgroups(controller: str) -> list[Path]:
     if chosen := settings.CGROUP_ROOT.get():
         return [Path(chosen)]
     found: list[Path] = []
-    for line in _text("/proc/self/cgroup").splitlines():
+    for line in text_of("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             top = _ROOT / controllers
@@ -46,7 +48,7 @@ def _cgroups(controller: str) -> list[Path]:
 def cpu_count() -> int:
     count = len(os.sched_getaffinity(0))
     for folder in _cgroups("cpu"):
-        text = _text(folder / "cpu.max") or _text(folder / "cpu.cfs_quota_us") + _text(
+        text = text_of(folder / "cpu.max") or text_of(folder / "cpu.cfs_quota_us") + text_of(
             folder / "cpu.cfs_period_us"
         )
         words = text.split()
@@ -63,32 +65,58 @@ def gpu_ids() -> list[str]:
 
 class Memory:
     def __init__(self) -> None:
-        self.limit = _field(_text("/proc/meminfo"), "MemTotal:") << 10
+        self.limit = number_after(text_of("/proc/meminfo"), "MemTotal:") << 10
         self._cgroup: Path | None = None
         for folder in _cgroups("memory"):
-            text = (_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).strip()
+            text = (text_of(folder / "memory.max") or text_of(folder / "memory.limit_in_bytes")).strip()
             if text.isdigit() and int(text) < self.limit:
                 self.limit, self._cgroup = int(text), folder
 
     def used(self) -> int:
         """Not counting page cache, which the kernel gives up rather than kill anything."""
         if (folder := self._cgroup) is None:
-            return self.limit - (_field(_text("/proc/meminfo"), "MemAvailable:") << 10)
-        current = (_text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes")).strip()
-        stat = _text(folder / "memory.stat")
+            text = text_of("/proc/meminfo")
+            return self.limit - (number_after(text, "MemAvailable:") << 10) if text else 0
+        current = (text_of(folder / "memory.current") or text_of(folder / "memory.usage_in_bytes")).strip()
+        stat = text_of(folder / "memory.stat")
         prefix = "total_" if "total_inactive_file" in stat else ""
-        cache = _field(stat, f"{prefix}inactive_file ") + _field(stat, f"{prefix}active_file ")
+        cache = number_after(stat, f"{prefix}inactive_file ") + number_after(stat, f"{prefix}active_file ")
         return max(0, int(current or 0) - cache)
+
+    def shared(self) -> int:
+        """Of what is used, the files in memory, such as the object store."""
+        if self._cgroup is None:
+            return number_after(text_of("/proc/meminfo"), "Shmem:") << 10
+        stat = text_of(self._cgroup / "memory.stat")
+        return number_after(stat, "total_shmem ") or number_after(stat, "shmem ")
+
+    def pids(self) -> list[int]:
+        """The processes that the limit applies to, as far as they can be seen."""
+        if self._cgroup is None:
+            return all_pids()
+        folders = (folder for folder, _, _ in os.walk(self._cgroup))
+        return [int(pid) for folder in folders for pid in text_of(f"{folder}/cgroup.procs").split()]
+
+    def used_by_others(self, ours: int, by_other_processes: int) -> int:
+        """A cgroup lists all of its processes. A machine may have more, in containers that cannot be seen."""
+        return self.used() - ours if self._cgroup is None else by_other_processes + self.shared()
 
     def kernel_kills(self) -> int:
         """How many processes the kernel has killed for lack of memory."""
-        events = self._cgroup and _text(self._cgroup / "memory.events")
-        return _field(events or _text("/proc/vmstat"), "oom_kill ")
+        events = self._cgroup and text_of(self._cgroup / "memory.events")
+        return number_after(events or text_of("/proc/vmstat"), "oom_kill ")
+
+
+def all_pids() -> list[int]:
+    try:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    except OSError:
+        return []
 
 
 def resident_bytes(pid: int) -> int:
     """Less what it shares, such as the object store."""
-    pages = _text(f"/proc/{pid}/statm").split()
+    pages = text_of(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE") if pages else 0
 
 
@@ -105,7 +133,7 @@ def give_back_freed_memory() -> None:
 
 def cpu_ticks() -> tuple[int, int]:
     """The machine's busy and total time so far."""
-    ticks = [int(word) for word in _text("/proc/stat").split(None, 9)[1:9]]
+    ticks = [int(word) for word in text_of("/proc/stat").split(None, 9)[1:9]]
     return sum(ticks) - sum(ticks[3:5]), sum(ticks)
 
 
@@ -134,6 +162,12 @@ def kill_group(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
+def kill_all(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
@@ -151,6 +185,17 @@ def raise_descriptor_limit() -> None:
     # The kernel refuses if its own ceiling was lowered after the hard limit was set.
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def check_descriptors(count: int) -> None:
+    """Raises `OSError` unless this process could open so many more."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.callback(os.close, os.dup(2))
+
+
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def memory_file(name: str) -> int:

@@ -5,7 +5,6 @@ import gc
 import importlib
 import importlib.util
 import os
-import resource
 import signal
 import socket
 import sys
@@ -44,9 +43,7 @@ _ORPHAN_GRACE = 1.0
 def _prepare_process() -> None:
     system.share_one_heap()
     imports.load_arrow_alone()
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    system.raise_descriptor_limit()
 
 
 def _load_components(service: "Service") -> None:
@@ -63,7 +60,16 @@ def _load_components(service: "Service") -> None:
 
 
 def _in_background(name: str, work: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=work, name=name, daemon=True)
+    """If the work fails, the process ends and is restarted: callers would otherwise wait for ever."""
+
+    def run() -> None:
+        try:
+            work()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     return thread
 
@@ -107,6 +113,10 @@ def _keep_pruning(config: DaemonConfig, first_pass: threading.Event) -> None:
     while True:
         try:
             pruning.prune(config.folder)
+        except OSError as error:
+            recorder.record(
+                "node.warning", config.node_id, message=f"old histories cannot be deleted: {error}"
+            )
         finally:
             first_pass.set()
         time.sleep(_PRUNE_EVERY)

@@ -2,18 +2,16 @@
 
 import contextlib
 import os
-import resource
 
 from obsray.aggregator import liveness
 from obsray.aggregator.relay import Relay
-from obsray.common import daemon
+from obsray.common import daemon, system
 
 
 def main() -> None:
     config, parent = daemon.read_config(), os.getppid()
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    system.raise_descriptor_limit()
+    daemon.end_when_a_thread_fails()
     folder, address = config.folder, config.head.aggregator_address
     journals = folder.journals(config.node_id)
     relay = Relay(journals, config.node_id, address, config.token)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from obsray.aggregator.model import HistoryError, QueryError
-from obsray.common import layout
+from obsray.common import hosts, layout
 from obsray.common.layout import ClusterFolder, HeadInfo
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ def _folder_at(path: Path) -> ClusterFolder:
 
 def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder | RemoteStore":
     """The folder if this is the head's machine; otherwise its aggregator."""
-    if folder.info() is not None:
+    node = layout.read_json(folder.node(head.node_id) / "node.json", layout.NodeInfo)
+    elsewhere = node is not None and node.host is not None and node.host.boot != hosts.here().boot
+    if folder.info() is not None and not elsewhere:
         return folder
     from obsray.events.remote import connect
 

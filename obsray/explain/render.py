@@ -1,10 +1,10 @@
 """An answer as lines of text. Whatever came from a user is made harmless to a terminal."""
 
-import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from obsray.common import terminal
 from obsray.explain import wording
 from obsray.explain.model import Affected, Explanation, Link, Problem, Report, Section
 
@@ -12,7 +12,6 @@ Paint = Callable[[str, str], str]
 """Text and its role (a severity, `ok` or `bold`) to coloured text."""
 
 MOST_ROWS = 20
-_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _ID_COLUMNS = ("id", "task", "node", "actor")
 
 
@@ -30,7 +29,7 @@ def text(answer: Explanation | Report, paint: Paint, width: int = 100) -> str:
 
 
 def harmless(words: str) -> str:
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), words)
+    return terminal.safe(words.expandtabs(4))
 
 
 def tone(link: Link) -> str:

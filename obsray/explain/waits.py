@@ -6,6 +6,7 @@ from typing import Any
 
 from obsray.explain import deadlock, endings, entities, wording
 from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.holders import from_history
 from obsray.explain.model import Finding, Link, Section
 
 _READY = ("FINISHED", "CREATED")
@@ -135,15 +136,23 @@ def _infeasible(opening: str, details: Mapping[str, Any]) -> Finding:
 
 def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Finding:
     asked = details.get("resources") or {}
+    recorded = from_history(details, evidence) if details.get("in_line") else details.get("holders")
+    kept_for = [each["label"] for each in details.get("kept_for") or ()]
     holders = sorted(
-        (_at_work(holder, evidence) for holder in details.get("holders") or ()),
+        (_at_work(holder, evidence) for holder in recorded or ()),
         key=lambda holder: -sum(holder["resources"].get(name, 0) for name in asked),
     )
     where = " in its placement group" if details.get("placement_group") else ""
     summary = wording.paragraph(
         f"{opening} {wording.resources(asked)}{where}.",
         _ruled_out(details.get("ruled_out") or {}),
-        _held_by(holders, asked) if holders else "The record does not say who holds them.",
+        _held_by(holders, asked)
+        if holders
+        else ""
+        if kept_for
+        else "The record does not say who holds them.",
+        f"What is free is kept for {wording.listing(kept_for)}, which has waited longer." if kept_for else "",
+        "Earlier work waits for the same resources." if details.get("in_line") else "",
     )
     kinds = {holder["entity"] for holder in holders}
     if "actor" in kinds:
@@ -216,7 +225,7 @@ def _objection(text: str, nodes: int) -> str:
         return f"{have} {text.removeprefix('has ')}"
     if text.endswith(" busy"):
         return f"{have} too little {text.removesuffix(' busy')} free"
-    return f"{be} draining" if text == "draining" else f"{be} ruled out ({text})"
+    return f"{be} {text}" if text in ("draining", "busy") else f"{be} ruled out ({text})"
 
 
 def _options(resources: Sequence[str]) -> str:

@@ -62,6 +62,10 @@ class ActorRecords:
         self.named: dict[tuple[str, str], Actor] = {}
         self.owned: dict[str, dict[str, Actor]] = collections.defaultdict(dict)
         self.in_group: dict[str, dict[str, Actor]] = {}
+        self.kept_arguments = collections.Counter[str]()
+        """For each object that is kept in the key-value store, how many living actors need it."""
+        self.unneeded_arguments: list[str] = []
+        """For the server to delete."""
         self.watches = Watches(effects, _WATCH_SECONDS)
         self._effects = effects
         self._dead: dict[str, Life] = {}
@@ -136,6 +140,7 @@ class ActorRecords:
     def _index(self, actor: Actor) -> None:
         spec = actor.spec
         self.living[spec.actor_id] = actor
+        self.kept_arguments.update(spec.kept_arguments)
         if spec.name is not None:
             self.named[spec.namespace, spec.name] = actor
         self.owned[name_of(spec.owner)][spec.actor_id] = actor
@@ -153,6 +158,11 @@ class ActorRecords:
                 del self.in_group[group]
         if spec.name is not None:
             del self.named[spec.namespace, spec.name]
+        for object_id in spec.kept_arguments:
+            self.kept_arguments[object_id] -= 1
+            if not self.kept_arguments[object_id]:
+                del self.kept_arguments[object_id]
+                self.unneeded_arguments.append(object_id)
         self._effects.forget("actor_specs", spec.actor_id)
         self._dead[spec.actor_id] = actor.life
         if len(self._dead) > _DEAD_KEPT:

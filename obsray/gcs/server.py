@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import grpc
+import msgspec
 
 from obsray.common import ids, settings
 from obsray.common.layout import ClusterFolder, HeadInfo
 from obsray.gcs.core import Gcs
 from obsray.gcs.effects import Reply
+from obsray.gcs.requests import fault_in
 from obsray.gcs.storage import KvRequest, Storage
 from obsray.protos import gcs_pb2, gcs_pb2_grpc
 from obsray.telemetry import metrics, recorder, spans
@@ -24,13 +26,17 @@ from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer
 from obsray.transport import messages, rpc
 from obsray.transport.loop import Loop
-from obsray.transport.messages import cluster
+from obsray.transport.messages import cluster, control
 from obsray.transport.messages.base import Answer, Failure, Message, Refused
 from obsray.transport.stream import Outgoing
 
 _TICK_SECONDS = 0.5
 _GOSSIP_SECONDS = 0.03
 _MAX_SESSIONS = 4096
+
+
+def _object_of(key: bytes) -> str:
+    return key.partition(b"/")[0].decode(errors="replace")
 
 
 class _Session(Outgoing):
@@ -52,6 +58,9 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._gcs = Gcs(
             self, head, random.Random(), settings.NODE_TIMEOUT.get(), settings.DRAIN_DEADLINE.get()
         )
+        stored = self._storage.key_values(control.KvKeys(control.ARGUMENTS_NAMESPACE))
+        assert isinstance(stored, control.Keys)
+        self._gcs.actors.records.unneeded_arguments += {_object_of(key) for key in stored.keys}
 
     def serve(self, address: str, token: str, on_ready: Callable[[], None]) -> None:
         """Until the loop is stopped."""
@@ -102,11 +111,16 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         def reply(answer: Message) -> None:
             self._unsent.append((answers.put, messages.encode(answer)))
 
-        self._loop.soon(self._request, "", messages.decode(batch.messages[0]), reply)
+        self._loop.soon(self._request, "", batch.messages[0], reply)
         return gcs_pb2.Batch(messages=[answers.get(timeout=min(context.time_remaining() or 120, 120))])
 
     def _receive(self, session: _Session, batch: gcs_pb2.Batch) -> None:
-        for message in map(messages.decode, batch.messages):
+        for data in batch.messages:
+            try:
+                message = messages.decode(data)
+            except msgspec.DecodeError:
+                self._hang_up(session)
+                break
             if isinstance(message, cluster.Report):
                 if not session.node_id:
                     session.node_id = message.view.node_id
@@ -115,9 +129,7 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
                     self._sessions[session.node_id] = session
                 self._gcs.report(message)
             elif isinstance(message, cluster.Relayed):
-                self._request(
-                    session.node_id, messages.decode(message.body), self._replier(session, message.number)
-                )
+                self._request(session.node_id, message.body, self._replier(session, message.number))
         self._flush_soon()
 
     def _replier(self, session: _Session, number: int) -> Reply:
@@ -125,19 +137,47 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
             (session.put, messages.encode(Answer(number, messages.raw(answer))))
         )
 
-    def _request(self, node_id: str, request: Message, reply: Reply) -> None:
+    def _request(self, node_id: str, body: bytes | msgspec.Raw, reply: Reply) -> None:
         began = time.perf_counter()
+        try:
+            request = messages.decode(body)
+        except msgspec.DecodeError as error:
+            reply(Refused(f"the GCS cannot read the request: {error}"))
+            self._flush_soon()
+            return
         if isinstance(request, KvRequest):
-            try:
-                reply(self._storage.key_values(request))
-            except sqlite3.Error as error:
-                reply(Refused(f"the GCS cannot write its tables: {error}"))
+            reply(self._key_values(request))
+        elif (why := fault_in(request)) is not None:
+            reply(Refused(why))
         else:
             self._gcs.request(node_id, request, reply)
         self._latency.observe(
             time.perf_counter() - began, {"service": "gcs", "method": type(request).__name__}
         )
         self._flush_soon()
+
+    def _key_values(self, request: KvRequest) -> Message:
+        if (
+            isinstance(request, control.KvPut)
+            and request.namespace == control.ARGUMENTS_NAMESPACE
+            and _object_of(request.key) not in self._gcs.actors.records.kept_arguments
+        ):
+            return Refused("no living actor has this argument")
+        try:
+            return self._storage.key_values(request)
+        except (sqlite3.Error, OverflowError) as error:
+            return Refused(f"the GCS cannot write its tables: {error}")
+
+    def _delete_unneeded_arguments(self) -> None:
+        """After their actors' deaths are committed. A GCS that dies in between finds them as it starts."""
+        records = self._gcs.actors.records
+        while records.unneeded_arguments:
+            if (object_id := records.unneeded_arguments[-1]) not in records.kept_arguments:
+                prefix = f"{object_id}/".encode()
+                self._storage.key_values(
+                    control.KvDelete(control.ARGUMENTS_NAMESPACE, prefix, by_prefix=True)
+                )
+            records.unneeded_arguments.pop()
 
     def _hang_up(self, session: _Session) -> None:
         session.close()
@@ -162,6 +202,7 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._flushing = False
         try:
             self._storage.commit()
+            self._delete_unneeded_arguments()
             self._disk_failing = False
         except sqlite3.OperationalError as error:
             # Work goes on without a disk. Only a crash of the GCS before there is room again would lose state.

@@ -4,13 +4,14 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
 
-from obsray.common import ids, settings, system
+from obsray.common import daemon, ids, settings, system
 from obsray.common.daemon import DaemonConfig
 from obsray.node.plan import Plan
 from obsray.telemetry import recorder, setup
@@ -36,6 +37,7 @@ def fork(
         for sock in (*plan.reserved, *plan.private_sockets, plan.http):
             if sock is not None and sock.fileno() not in keep:
                 sock.close()
+        daemon.end_when_a_thread_fails()
         body()
         recorder.close_journal()
         code = 0
@@ -76,6 +78,7 @@ def run_fork_server(sock: socket.socket) -> None:
     from obsray.node import fork_server
 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    threading.excepthook = threading.__excepthook__  # Workers run users' threads.
     fork_server.serve(sock)
 
 
@@ -93,7 +96,7 @@ def run_gcs(plan: Plan, on_ready: OnReady) -> None:
 def store_folder(plan: Plan) -> tuple[Path, str | None]:
     from obsray.object_store.arena import folder_for
 
-    return folder_for(plan.store_size, Path(settings.SHM_DIR.get()), plan.folder.node(plan.node_id))
+    return folder_for(plan.store_size, Path(settings.SHM_DIR.get()), plan.local_folder)
 
 
 def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from obsray.common import daemon, layout, settings, system
+from obsray.common import daemon, layout, settings, system, terminal
 from obsray.common.layout import ClusterFolder, NodeInfo
 from obsray.node.options import NodeOptions, NodeStartError, Started
 
@@ -26,7 +26,7 @@ _BOOT = (
 
 
 def warn(text: str) -> None:
-    print(f"obsray: {text}", file=sys.stderr, flush=True)
+    print(f"obsray: {terminal.safe(text, lines=True)}", file=sys.stderr, flush=True)
 
 
 def same_address(one: str, other: str) -> bool:
@@ -115,7 +115,7 @@ def wait_for_node(node: NodeInfo, timeout: float | None = None) -> bool:
 def stop_node(node: NodeInfo, folder: ClusterFolder | None = None) -> None:
     """Stop it now, without a drain, and pass on its last words. The supervisor bounds each step itself."""
     signal_node(node, signal.SIGINT)
-    if not wait_for_node(node, _START_SECONDS):
+    if not wait_for_node(node, _START_SECONDS + settings.EXIT_DEADLINE.get()):
         signal_node(node, signal.SIGKILL)
         wait_for_node(node)
     note = (folder or folder_of(node)).node(node.node_id) / daemon.EXIT_NOTE

@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import os
-import shutil
 import socket
 import time
 from collections.abc import Callable
@@ -12,8 +11,9 @@ from typing import TypeVar
 
 import msgspec
 
-from obsray.common import ids, layout, resources, settings, system, versions
+from obsray.common import hosts, ids, layout, resources, settings, system, versions
 from obsray.common.layout import ClusterFolder, ClusterInfo, HeadInfo
+from obsray.node import accelerators, local_disk
 from obsray.node.options import NodeOptions, NodeStartError, sinks_digest
 from obsray.scheduling import labels
 from obsray.transport import tls
@@ -24,6 +24,7 @@ from obsray.transport.messages.control import GetHead, Head
 T = TypeVar("T")
 
 _DASHBOARD_PORT = 8265
+_ACCELERATOR = "accelerator_type:"
 _STORE_SHARE = 0.3
 _LARGEST_STORE = 200 * 10**9
 _SMALLEST_STORE = 1 << 20
@@ -104,11 +105,9 @@ class Plan:
         else:
             self.token, self.head = self._join_cluster(options.address)
         self.folder = ClusterFolder(layout.home() / self.head.cluster_id)
-        spill_root = options.spill_folder or settings.SPILL_DIR.get()
-        self.spill_folder = self.folder.node(self.node_id) / "spill"
-        if spill_root:
-            self.spill_folder = Path(spill_root).absolute() / f"obsray-spill-{self.node_id}"
-        self._make_folders()
+        chosen = local_disk.chosen_spill_folder(options.spill_folder, self.node_id)
+        self.local_folder = self._make_folders()
+        self.spill_folder = chosen or self.local_folder / "spill"
 
     @property
     def is_head(self) -> bool:
@@ -119,6 +118,8 @@ class Plan:
             {**self.amounts, f"node:{self.host}": 1, "node:__internal_head__": self.is_head}
         )
         all_labels = {**self.options.labels, labels.NODE_ID: self.node_id}
+        if self._accelerator:
+            all_labels[labels.ACCELERATOR_TYPE] = self._accelerator
         return NodeView(
             self.node_id,
             total,
@@ -142,6 +143,13 @@ class Plan:
         elif gpus > len(visible):
             raise NodeStartError(f"num_gpus is {gpus:g}, but CUDA_VISIBLE_DEVICES names only {len(visible)}")
         self.gpu_ids = visible[: int(gpus)]
+        self._accelerator = options.labels.get(labels.ACCELERATOR_TYPE) or next(
+            (name.removeprefix(_ACCELERATOR) for name in options.resources if name.startswith(_ACCELERATOR)),
+            "",
+        )
+        if self.gpu_ids and not self._accelerator:
+            # In a child, so that no daemon or worker is forked from a process that has loaded the driver.
+            self._accelerator = _in_child(lambda: accelerators.detect(self.gpu_ids) or "", str)
         limit = system.Memory().limit
         self.store_size = options.object_store_memory or min(int(limit * _STORE_SHARE), _LARGEST_STORE)
         if self.store_size < _SMALLEST_STORE:
@@ -153,6 +161,7 @@ class Plan:
             "GPU": gpus,
             "memory": max(0, limit - self.store_size) if options.memory is None else options.memory,
             "object_store_memory": self.store_size,
+            **({_ACCELERATOR + self._accelerator: 1} if self._accelerator and gpus else {}),
             **options.resources,
         }
         for name, amount in self.amounts.items():
@@ -188,12 +197,14 @@ class Plan:
             _in_child(lambda: _ask_head(address, token), HeadInfo), address=address
         )
 
-    def _make_folders(self) -> None:
+    def _make_folders(self) -> Path:
         folder = self.folder
         try:
-            _sweep_spilled(folder.private.parent)
-            for path in (folder.journals(self.node_id), folder.node(self.node_id)):
+            local_disk.sweep(layout.home())
+            local = local_disk.prepare(folder, self.node_id)
+            for path in (folder.history, folder.journals(self.node_id)):
                 layout.make_private(path)
+            hosts.hold_for_life(folder.node(self.node_id) / "alive")
             if folder.token() != self.token:
                 with open(os.open(folder.private / "token", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
                     file.write(self.token)
@@ -207,14 +218,7 @@ class Plan:
             raise NodeStartError(
                 f"cannot write to {layout.home()}: {error.strerror}. Set OBSRAY_HOME"
             ) from None
-
-
-def _sweep_spilled(private: Path) -> None:
-    """Objects that a killed node left on disk."""
-    for spill in private.glob("*/nodes/*/spill"):
-        node = layout.read_json(spill.parent / "node.json", layout.NodeInfo)
-        if node is None or not node.is_running():
-            shutil.rmtree(spill, ignore_errors=True)
+        return local
 
 
 def _check_sinks() -> bool:

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.common import layout, system
+from obsray.common import hosts, layout, settings, system
 from obsray.common.layout import NodeInfo, Process
-from obsray.node import daemons
+from obsray.node import daemons, local_disk
 from obsray.node.options import NodeOptions, NodeStartError, Started
 from obsray.node.plan import Plan
 from obsray.telemetry import recorder
@@ -88,6 +88,7 @@ class Supervisor:
         self._end("aggregator")
         self._kill_descendants()
         shutil.rmtree(self._plan.spill_folder, ignore_errors=True)
+        local_disk.bring_journals_home(self._plan.folder, self._plan.node_id)
         (self._plan.folder.node(self._plan.node_id) / "node.json").unlink(missing_ok=True)
 
     def _start_runtime(self) -> None:
@@ -161,6 +162,8 @@ class Supervisor:
             layout.birth_of(pid) or 0,
             processes,
             plan.options.detached,
+            hosts.here(),
+            str(plan.spill_folder),
         )
         with contextlib.suppress(OSError):
             layout.write_json(plan.folder.node(plan.node_id) / "node.json", node)
@@ -200,7 +203,8 @@ class Supervisor:
             )  # fmt: skip
 
     def _end(self, role: str, number: signal.Signals = signal.SIGTERM) -> None:
-        for each, seconds in ((number, _STOP_SECONDS[role]), (signal.SIGKILL, 10.0)):
+        patience = _STOP_SECONDS[role] + (settings.EXIT_DEADLINE.get() if role == "raylet" else 0)
+        for each, seconds in ((number, patience), (signal.SIGKILL, 10.0)):
             if role in self._pids:
                 os.kill(self._pids[role], each)
             deadline = time.monotonic() + seconds

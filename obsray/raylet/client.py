@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from obsray.common import versions
+from obsray.common import settings, versions
 from obsray.raylet.hosted_actors import ActorRequest
 from obsray.raylet.leases import Lease, Request, Worker
 from obsray.raylet.worker_process import WorkerProcess
@@ -101,8 +101,7 @@ class Client:
             case leases.Hello():
                 self._greet(message)
             case leases.RequestLease() if self.hello is not None:
-                request = self.requests[message.request] = TaskRequest(self, self.hello.job, message)
-                self._raylet.request_lease(request)
+                self._request(self.hello.job, message)
             case leases.WithdrawRequest():
                 if (withdrawn := self.requests.pop(message.request, None)) is not None:
                     core.withdraw(withdrawn)
@@ -117,6 +116,16 @@ class Client:
             case _:
                 if self._worker is None or not self._from_worker(self._worker, message):
                     self._raylet.objects.tell(self._connection, message)
+
+    def _request(self, job: JobConfig, message: leases.RequestLease) -> None:
+        try:
+            request = TaskRequest(self, job, message)
+        except (TypeError, ValueError) as error:
+            failure = Failure("RUNTIME_ENV", f"its runtime environment cannot be read: {error}")
+            self.send(leases.LeaseFailed(message.request, failure))
+            return
+        self.requests[message.request] = request
+        self._raylet.request_lease(request)
 
     def _about_lease(
         self, lease: Lease, message: leases.ReturnLease | leases.RecallLease | leases.KillLease
@@ -147,21 +156,24 @@ class Client:
             case leases.ActorReady() if isinstance(request, ActorRequest):
                 request.ready(worker)
             case leases.ActorEnding() if isinstance(request, ActorRequest):
-                request.ending = message
-                worker.ending = worker.ending or message.failure
+                self._raylet.pool.exits.expect(worker, message.failure, settings.EXIT_DEADLINE.get())
+                request.ends(message)
             case _:
                 return False
         return True
 
     def _greet(self, hello: leases.Hello) -> None:
         raylet = self._raylet
+        if self.hello is not None or hello.address.count("@") < 2:
+            self._connection.close("its greeting was malformed or repeated")
+            return
         self.hello, self._connection.peer = hello, hello.address
         if node_of(hello.address) != raylet.node_id:
             return
         raylet.residents.add(self)
         if hello.driver:
             raylet.drivers[hello.job.job_id] = self
-        elif (worker := raylet.pool.workers.get(name_of(hello.address))) is not None:
+        elif (worker := raylet.pool.workers.get(name_of(hello.address))) and not worker.address:
             self._worker, worker.stack_fd = worker, hello.stack_fd
             raylet.pool.joined(worker, self._connection, hello.pid)
 

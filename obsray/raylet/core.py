@@ -211,7 +211,7 @@ class RayletCore:
         if not message.removed:
             failure = Failure("PREEMPTED", "its bundle is being placed again")
         for lease in list(self.local.leases.values()):
-            if lease.allocation.pool in pools:
+            if lease.allocation.pool in pools and not lease.leaving:
                 self.local.terminate(lease, failure)
         self._changed()
         if released:  # The next group may be waiting in the GCS for just this.

@@ -31,7 +31,8 @@ class Node(Protocol):
 
 
 class Departure:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, exit_seconds: float = 0.0) -> None:
+        self._exit_seconds = exit_seconds
         self.phase: Literal["SERVING", "DRAINING", "STOPPING", "LEAVING", "GONE"] = "SERVING"
         self.failure = Failure("SHUTDOWN", "the node was stopped")
         self._node = node
@@ -47,7 +48,11 @@ class Departure:
         self._tell_gcs &= tell_gcs
         if self.phase in ("SERVING", "DRAINING"):
             self.phase, self.failure = "STOPPING", failure
-            self._until = self._node.now() + _STOPPING_SECONDS
+            self._until = self._node.now() + self._exit_seconds + _STOPPING_SECONDS
+
+    def has_time_for_exits(self) -> bool:
+        """While it is stopping: whether workers that are ending by themselves may still do so."""
+        return self._node.now() < self._until - _STOPPING_SECONDS
 
     def step(self) -> None:
         node = self._node

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from obsray.common import settings
 from obsray.raylet.cluster_task_manager import ClusterTaskManager
 from obsray.raylet.leases import Lease, Request, Worker
 from obsray.raylet.local_task_manager import LocalTaskManager
@@ -9,7 +10,6 @@ from obsray.transport.messages import cluster
 from obsray.transport.messages.base import Failure, Message, NodeView, Wait
 from obsray.transport.messages.leases import ActorEnding, BecomeActor, ExitActor
 
-_GRACE_SECONDS = 30.0
 _TICKETS_KEPT = 20_000
 
 
@@ -23,7 +23,7 @@ class ActorRequest(Request):
         self.retriable = spec.max_restarts != 0
         self.trace = spec.trace
         self.ticket = start.ticket
-        self.ending: ActorEnding | None = None
+        self._ended = False
         self._id = (spec.actor_id, start.ticket)
         self._become = BecomeActor(spec, start.incarnation, start.attempt)
         self._tell_gcs = tell_gcs
@@ -49,17 +49,20 @@ class ActorRequest(Request):
     def ready(self, worker: Worker) -> None:
         self._tell_gcs(cluster.ActorStarted(*self._id, worker.address, worker.pid))
 
+    def ends(self, ending: ActorEnding) -> None:
+        """Its callers are told now. Its process may take a while yet."""
+        if self.lease is not None:
+            self.lease.leaving = True
+        self._end(cluster.ActorStopped(*self._id, ending.failure, False, ending.init_error, ending.traceback))
+
     def lost(self, lease: Lease, started: int, failure: Failure) -> None:
-        if (ending := self.ending) is None:
-            self._end(cluster.ActorStopped(*self._id, failure))
-        else:
-            self._end(
-                cluster.ActorStopped(*self._id, ending.failure, False, ending.init_error, ending.traceback)
-            )
+        self._end(cluster.ActorStopped(*self._id, failure))
 
     def _end(self, news: cluster.ActorNews) -> None:
-        self._on_end()
-        self._tell_gcs(news)
+        if not self._ended:
+            self._ended = True
+            self._on_end()
+            self._tell_gcs(news)
 
 
 class HostedActors:
@@ -89,7 +92,7 @@ class HostedActors:
             self._queue.withdraw(request)
         elif message.graceful and lease.worker is not None:
             lease.worker.send(ExitActor())
-            self._local.terminate(lease, message.failure, _GRACE_SECONDS)
+            self._local.terminate(lease, message.failure, settings.EXIT_DEADLINE.get())
         else:
             self._local.terminate(lease, message.failure)
 

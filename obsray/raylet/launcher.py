@@ -1,10 +1,13 @@
 """Starting worker processes: building their runtime environments, and talking to the fork server."""
 
+import contextlib
+import errno
+import functools
 import os
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,30 +25,34 @@ if TYPE_CHECKING:
     from obsray.runtime_env.store import KeyValue
 
 _FORKS_AT_ONCE = 8
+_SPARE_DESCRIPTORS = 16
+"""No worker starts unless so many are left: for its pipes, and for the node to go on working."""
+
+OnBuilt = Callable[[Failure | None], None]
 
 
 class Launcher:
     def __init__(self, loop: Loop, fork_server: socket.socket, node_folder: Path, kv: "KeyValue") -> None:
         self.on_news: Callable[[Spawned | Exited | None], None] = lambda _: None
         """`None` means that the fork server has gone."""
+        self.starting: Sized = ()
+        """The workers that have yet to connect."""
         self._loop = loop
         self._socket = fork_server
         self._node_folder = node_folder
         self._kv = kv
         self._builder: Builder | None = None
         self._builder_lock = threading.Lock()
-        self._queued: deque[tuple[WorkerProcess, WorkerConfig, Launch | None]] = deque()
+        self._queued: deque[tuple[WorkerProcess, WorkerConfig, Launch | None, OnBuilt]] = deque()
         self._forking = 0
         loop.watch(fork_server.fileno(), self._read)
 
-    def launch(
-        self, worker: WorkerProcess, config: WorkerConfig, on_built: Callable[[Failure | None], None]
-    ) -> None:
-        """`on_built` gets the reason if the environment could not be built, and then no process starts."""
+    def launch(self, worker: WorkerProcess, config: WorkerConfig, on_built: OnBuilt) -> None:
+        """`on_built` gets `None` once the environment is there, and the reason if no process can start."""
 
         def built(launch: "Launch | None") -> None:
             on_built(None)
-            self._queued.append((worker, config, launch))
+            self._queued.append((worker, config, launch, on_built))
             self._spawn_queued()
 
         def build() -> None:
@@ -55,14 +62,20 @@ class Launcher:
                 cause = getattr(error, "event_id", None)
                 self._loop.soon(on_built, Failure("RUNTIME_ENV", str(error) or repr(error), cause))
 
-        if worker.env:
-            threading.Thread(target=build, name="runtime-env", daemon=True).start()
-        else:
+        if not worker.env:
             built(None)
+        elif not _in_a_thread(build):
+            self._loop.soon(
+                on_built, Failure("RUNTIME_ENV", "the node cannot start another thread to build it")
+            )
 
     def release(self, worker: WorkerProcess) -> None:
+        def release(builder: "Builder") -> None:
+            with contextlib.suppress(OSError):  # The environment stays in the cache.
+                builder.release(worker.env)
+
         if worker.env and self._builder is not None:
-            threading.Thread(target=self._builder.release, args=(worker.env,), daemon=True).start()
+            _in_a_thread(functools.partial(release, self._builder))
 
     def close(self) -> None:
         if self._builder is not None:
@@ -78,7 +91,7 @@ class Launcher:
 
     def _spawn_queued(self) -> None:
         while self._queued and self._forking < _FORKS_AT_ONCE:
-            worker, config, launch = self._queued.popleft()
+            worker, config, launch, on_built = self._queued.popleft()
             spawn = Spawn(worker.worker_id, launch.python if launch else None)
             env_vars = dict(launch.env_vars) if launch else {}
             if launch is not None:
@@ -86,11 +99,17 @@ class Launcher:
             if config.gpu_ids:
                 env_vars["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpu_ids)
             config.env_vars = env_vars
-            fds = [system.file_holding(msgspec.msgpack.encode(config))]
+            fds: list[int] = []
             try:
-                fds += [worker.output.open_pipe("stdout"), worker.output.open_pipe("stderr")]
+                system.check_descriptors(_SPARE_DESCRIPTORS + len(self.starting) - len(self._queued))
+                fds.append(system.file_holding(msgspec.msgpack.encode(config)))
+                for stream in ("stdout", "stderr"):
+                    fds.append(worker.output.open_pipe(stream))
                 socket.send_fds(self._socket, [messages.encode(spawn)], fds)
                 self._forking += 1
+            except OSError as error:
+                self.release(worker)
+                self._loop.soon(on_built, Failure("WORKER_DIED", _why_not(error)))
             finally:
                 for fd in fds:
                     os.close(fd)
@@ -110,3 +129,20 @@ class Launcher:
         if isinstance(news, Spawned):
             self._forking -= 1
             self._spawn_queued()
+
+
+def _in_a_thread(work: Callable[[], None]) -> bool:
+    try:
+        threading.Thread(target=work, name="runtime-env", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _why_not(error: OSError) -> str:
+    if error.errno != errno.EMFILE:
+        return f"the raylet could not start a process: {error}"
+    return (
+        f"too many open files: the raylet is at its hard limit of {system.descriptor_limit():,} descriptors, and "
+        "each worker takes three. Raise the limit (`ulimit -Hn`, `LimitNOFILE`), or use fewer actors on this node"
+    )

@@ -88,6 +88,8 @@ class Lease:
         self.wanted_at: float | None = None
         """When its owner was told that others wait."""
         self.blocked = False
+        self.leaving = False
+        """Its actor is ending in good order."""
         self.claimed = False
         """It started ahead of deeper tasks, because it had waited longest."""
         self.recalled = False

@@ -81,6 +81,10 @@ class Allocation:
             self.pool.available["CPU"] += self.amounts["CPU"] if lent else -self.amounts["CPU"]
             self.lent = lent
 
+    def give_up_cpu(self) -> None:
+        self.lend_cpu(False)
+        resources.add(self.pool.available, {"CPU": self.amounts.pop("CPU")})
+
     def release(self) -> None:
         self.lend_cpu(False)
         self.pool.take_back(self)

@@ -77,6 +77,12 @@ class LocalTaskManager:
         if blocked:
             self.recall(lease)
 
+    def free_cpu(self, lease: Lease) -> None:
+        """Its actor only waits for its threads. It still has its memory and GPUs until it has gone."""
+        if "CPU" in lease.allocation.amounts:
+            lease.allocation.give_up_cpu()
+            self._on_change()
+
     def recall(self, lease: Lease) -> None:
         if lease.worker is None or lease.request.actor_id is not None:
             return
@@ -94,6 +100,7 @@ class LocalTaskManager:
             return
         self.recall(lease)
         if lease.number in self.leases:
+            lease.leaving = grace > 0
             self._workers.kill(lease, failure, grace)
 
     def share_with(self, rivals_in: Callable[[str | None], list[Rival]]) -> None:

@@ -1,5 +1,6 @@
 """The raylet as a process: its parts, the timers that drive them, and its reports to the GCS."""
 
+import contextlib
 import queue
 import random
 import socket
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from obsray.common import layout, resources, settings, system, versions
@@ -37,9 +39,15 @@ _RETRY_SECONDS = 0.1
 _MEMORY_SECONDS = 0.25
 """Between looks at memory while a worker is leased. Otherwise each heartbeat looks."""
 _PING_AFTER_SECONDS = 5.0
+_EXIT_SECONDS_AT_STOP = 5.0
 _SHORT_QUEUE = 32
 _SECONDS_A_LINE = 0.002
 """A longer queue is listed less often, so that listing it takes a fixed share of the time."""
+
+
+def _exit_seconds() -> float:
+    """How long a node that stops waits for workers that are ending. Whoever stops it waits too."""
+    return settings.EXIT_DEADLINE.get() + 1 if settings.EXIT_DEADLINE.is_set() else _EXIT_SECONDS_AT_STOP
 
 
 class RayletConfig(NamedTuple):
@@ -64,7 +72,7 @@ class Raylet:
         self.memory = system.Memory()
         self.residents: set[Client] = set()
         self.drivers: dict[str, Client] = {}
-        self.departure = Departure(self)
+        self.departure = Departure(self, _exit_seconds())
         self._loop = loop
         self._config = config
         self._on_ready: Callable[[str], None] | None = on_ready
@@ -72,6 +80,7 @@ class Raylet:
         self._reported: object = None
         self._backlog: list[control.Backlog] = []
         self._backlog_at = 0.0
+        self._processes: list[layout.Process] = []
         self._pings = 0
         endpoint = Endpoint(loop, config.token, self.node_id, self.node_id)
         endpoint.listen(config.view.host, lambda connection, _: Client(self, connection))
@@ -92,7 +101,7 @@ class Raylet:
         self._peers = Peers(self.node_id, endpoint, self.core.nodes)
         self.objects = StoreService(loop, arena, config.store_size, self._peers)
         self._reported = b""
-        self._monitor = MemoryMonitor(self.memory, self.pool)
+        self._monitor = MemoryMonitor(self.node_id, self.memory, self.pool, Path(arena.path))
         self._gauges = Gauges(self.core, self.pool, self.objects.store)
 
     @property
@@ -124,12 +133,14 @@ class Raylet:
         remaining = self.remaining(idle_too=False)
         starting = any(not worker.address for worker in self.pool.workers.values())
         idle = not (remaining or starting or self.core.resources.reservations or self.objects.kept_here())
-        node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
+        with contextlib.suppress(OSError):
+            node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
+            self._processes = node.processes if node else []
         report = cluster.Report(
             self.core.view,
             backlog,
             idle,
-            node.processes if node else [],
+            self._processes,
             remaining[:20],
         )
         if opening:
@@ -214,7 +225,8 @@ class Raylet:
         return not self.objects.kept_here()
 
     def stop_workers(self, failure: Failure) -> bool:
-        self.pool.kill_all(failure)
+        patient = failure.reason in ("SHUTDOWN", "DRAINED") and self.departure.has_time_for_exits()
+        self.pool.kill_all(failure, lambda worker: not (patient and self.pool.exits.is_due(worker)))
         self.core.terminate_all(
             failure, lambda request: request.lease is None or request.lease.worker is None
         )
@@ -296,9 +308,9 @@ class Raylet:
             case cluster.EndJob():
                 self._end_job(message)
             case cluster.ToDriver() if message.job_id in self.drivers:
-                output = messages.decode(message.body)
-                assert isinstance(output, leases.Output)
-                self.drivers[message.job_id].show(output)
+                with contextlib.suppress(msgspec.DecodeError):
+                    if isinstance(output := messages.decode(message.body), leases.Output):
+                        self.drivers[message.job_id].show(output)
             case cluster.FindStack():
                 self._find_stack(message)
 
@@ -311,8 +323,16 @@ class Raylet:
                 if worker.connection is not None:
                     worker.connection.read_pending()
                 worker.output.drain()
-        self.pool.kill_all(message.failure, lambda worker: belongs(worker.job))
-        self.core.outbox.ask(cluster.JobCleared(message.job_id))
+        workers = [worker for worker in self.pool.workers.values() if belongs(worker.job)]
+        if message.failure.reason == "JOB_ENDED":
+            self.pool.dismiss(workers, message.failure)
+        else:
+            self.pool.kill_all(message.failure, lambda worker: belongs(worker.job))
+        # What they print as they end is still the driver's to show.
+        self.pool.exits.when_gone(
+            {worker for worker in workers if not worker.killed},
+            lambda: self.core.outbox.ask(cluster.JobCleared(message.job_id)),
+        )
 
     def _find_stack(self, message: cluster.FindStack) -> None:
         if (worker := self.pool.workers.get(message.worker_id)) is not None and worker.address:

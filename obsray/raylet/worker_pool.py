@@ -9,6 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from obsray.common import resources, settings, system
+from obsray.raylet.exits import Exits
 from obsray.raylet.launcher import Launcher
 from obsray.raylet.leases import Lease
 from obsray.raylet.local_task_manager import LocalTaskManager
@@ -18,9 +19,10 @@ from obsray.telemetry import metrics, spans
 from obsray.transport import slate
 from obsray.transport.connection import Connection
 from obsray.transport.loop import Loop
-from obsray.transport.messages.base import Failure, JobConfig, Wait
+from obsray.transport.messages.base import Failure, JobConfig, Message, Wait
 from obsray.transport.messages.control import Flag
 from obsray.transport.messages.leases import (
+    ExitActor,
     Exited,
     IsDispensable,
     NodeFacts,
@@ -33,6 +35,8 @@ from obsray.transport.messages.leases import (
 _IDLE = Failure("IDLE", "it had nothing more to do")
 _STARTING = Wait("WORKER_STARTING", "its worker is starting")
 _START_TRIES = 3
+_ANSWER_SECONDS = 1.0
+"""An actor that has not begun to exit this long after its job ended is in the middle of a call."""
 
 
 class Raylet(Protocol):
@@ -50,6 +54,7 @@ class Raylet(Protocol):
 class WorkerPool:
     def __init__(self, loop: Loop, raylet: Raylet, launcher: Launcher, kept_idle: int) -> None:
         self.workers: dict[str, WorkerProcess] = {}
+        self.exits = Exits(loop, self._lingers)
         self._loop = loop
         self._raylet = raylet
         self._launcher = launcher
@@ -62,7 +67,7 @@ class WorkerPool:
         self._starting: dict[str, tuple[Lease, int, int]] = {}
         self._starting_for: collections.Counter[Hashable] = collections.Counter()
         self._kernel_kills = raylet.memory.kernel_kills()
-        launcher.on_news = self._hear
+        launcher.on_news, launcher.starting = self._hear, self._starting
 
     def acquire(self, lease: Lease) -> None:
         key = _key(lease)
@@ -86,8 +91,7 @@ class WorkerPool:
     def kill(self, lease: Lease, failure: Failure, grace: float = 0.0) -> None:
         worker = self.workers.get(lease.worker.worker_id) if lease.worker else None
         if worker is not None and grace and not worker.killed:
-            worker.ending = failure
-            worker.timer = self._loop.later(grace, lambda: worker.kill(failure))
+            self.exits.expect(worker, failure, grace)
         elif worker is not None:
             worker.kill(failure)
 
@@ -95,6 +99,21 @@ class WorkerPool:
         for worker in filter(chosen, list(self.workers.values())):
             self._leave_idle(worker)
             worker.kill(failure)
+
+    def dismiss(self, workers: list[WorkerProcess], why: Failure) -> None:
+        """Their job has ended. Those that run nothing end as Python does, and the others are killed."""
+        for worker in workers:
+            if not worker.address:
+                worker.kill(why)
+                continue
+            if worker.actor_id is None:
+                self.retire(worker, why)
+            if worker.actor_id is None and worker.slate.busy:
+                # Not at once: it may have sent its last result, and not yet have noted that.
+                self.exits.expect(worker, why, 0.0)
+            else:
+                self.exits.expect(worker, why, _ANSWER_SECONDS)
+                worker.send(ExitActor())
 
     def joined(self, worker: WorkerProcess, connection: Connection, pid: int) -> None:
         worker.connection, worker.address = connection, connection.peer
@@ -114,7 +133,7 @@ class WorkerPool:
     def retire(self, worker: WorkerProcess, why: Failure = _IDLE) -> None:
         """It gets no more tasks, and exits once nobody needs what it owns."""
         self._leave_idle(worker)
-        worker.retiring, worker.ending = True, worker.ending or why
+        self.exits.expect(worker, why)
         worker.send(Retire())
         if worker.lease is not None:
             self._raylet.local.recall(worker.lease)
@@ -136,12 +155,20 @@ class WorkerPool:
     def _retire_if_dispensable(self, worker: WorkerProcess) -> None:
         since = worker.idle_since = time.monotonic()
 
-        def answered(answer: Flag | None) -> None:
-            if answer is not None and answer.value and worker.lease is None and worker.idle_since == since:
+        def answered(answer: Message | None) -> None:
+            if (
+                answer == Flag(True)
+                and worker in self._idle.get(worker.key, ())
+                and worker.idle_since == since
+            ):
                 self.retire(worker)
 
         if worker.connection is not None:
             worker.connection.ask(IsDispensable(), answered)
+
+    def _lingers(self, worker: WorkerProcess) -> None:
+        if worker.lease is not None:
+            self._raylet.local.free_cpu(worker.lease)
 
     def _start(self, key: Hashable, lease: Lease, tries: int) -> None:
         slot = self._free_slots.pop() if self._free_slots else len(self.workers)
@@ -158,6 +185,8 @@ class WorkerPool:
 
         def built(problem: Failure | None) -> None:
             lease.delay = _STARTING
+            if worker.worker_id not in self.workers:
+                return
             if problem is None:
                 late = Failure("WORKER_DIED", "the worker did not start within OBSRAY_WORKER_START_TIMEOUT")
                 worker.timer = self._loop.later(
@@ -165,7 +194,9 @@ class WorkerPool:
                 )
             else:
                 self._forget(worker)
+                worker.output.close()
                 self._start_failed(worker, problem)
+                self.exits.gone(worker)
 
         config = WorkerConfig(
             worker.worker_id, self._raylet.facts, self._raylet.token, worker.job, self._board_path, slot,
@@ -177,7 +208,9 @@ class WorkerPool:
     def _end_start(self, worker: WorkerProcess) -> tuple[Lease, int, int]:
         if worker.timer is not None:
             worker.timer.cancel()
-        self._starting_for -= collections.Counter([worker.key])
+        self._starting_for[worker.key] -= 1
+        if not self._starting_for[worker.key]:
+            del self._starting_for[worker.key]
         return self._starting.pop(worker.worker_id)
 
     def _start_failed(self, worker: WorkerProcess, failure: Failure) -> None:
@@ -257,10 +290,11 @@ class WorkerPool:
         self._launcher.release(worker)
         if worker.worker_id in self._starting:
             self._start_failed(worker, failure)
-            return
-        if worker.lease is not None:
-            self._raylet.local.worker_died(worker.lease, failure)
-        self._raylet.process_gone(worker.worker_id, failure)
+        else:
+            if worker.lease is not None:
+                self._raylet.local.worker_died(worker.lease, failure)
+            self._raylet.process_gone(worker.worker_id, failure)
+        self.exits.gone(worker)
 
     def _kernel_killed_another(self) -> bool:
         before, self._kernel_kills = self._kernel_kills, self._raylet.memory.kernel_kills()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,10 @@ class WorkerProcess:
     def record_death(self, exited: Exited, killed_by_kernel: bool) -> Failure:
         """Returns the failure of whatever it was running."""
         how, attributes = system.describe_exit(exited.code)
-        expected = exited.code == 0 or (self.killed and exited.code == _SIGKILL)
+        deadline = self.slate.exit_deadline
+        overdue = deadline is not None and exited.code != 0 and time.monotonic() >= deadline
+        cut_off = overdue or (deadline is not None and self.killed and exited.code == _SIGKILL)
+        expected = cut_off or exited.code == 0 or (self.killed and exited.code == _SIGKILL)
         failure = self.ending if expected else None
         if exited.code == SETUP_FAILED and not self.address:
             failure = Failure(
@@ -108,6 +112,10 @@ class WorkerProcess:
         alarming = failure.reason in _ALARMING
         attributes |= {"pid": self.pid, "memory": self.memory or exited.peak_memory, **self.evidence}
         message = failure.message
+        if cut_off and failure.reason != "OUT_OF_MEMORY":
+            attributes["cut_off"] = True
+            when = "at OBSRAY_EXIT_DEADLINE" if overdue else "before its deadline"
+            message += f"; it was cut off {when}, while its threads or atexit functions still ran"
         if self.actor_id is not None:
             attributes["actor"] = self.actor_id
         elif self.slate.busy and (task := self.slate.last_task) is not None:
@@ -122,7 +130,7 @@ class WorkerProcess:
                 message += f"; last stderr: {own[-1]}"
         event_id = self.record(
             "worker.dead", reason=failure.reason, message=message, caused_by=failure.caused_by,
-            severity="error" if alarming else None, attributes=attributes,
+            severity="error" if alarming else "warning" if cut_off else None, attributes=attributes,
         )  # fmt: skip
         return Failure(failure.reason, message, event_id)
 

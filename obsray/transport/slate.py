@@ -11,6 +11,7 @@ least one of them sees what the other did:
 import mmap
 import os
 import threading
+import time
 
 from obsray.common import system
 
@@ -18,6 +19,7 @@ SLOTS = 1 << 15
 _SLOT_BYTES = 128
 _LEASE, _STARTED, _FINISHED, _ATTEMPT = range(4)
 _TASK = slice(32, 64)
+_EXIT_DEADLINE = 8
 
 
 def create_board() -> int:
@@ -60,6 +62,15 @@ class Slate:
     def note(self, task_id: str, attempt: int) -> None:
         self._bytes[_TASK] = task_id.encode()
         self._words[_ATTEMPT] = attempt
+
+    def begin_exit(self, seconds: float) -> None:
+        """Worker: it has begun to end, and gives its threads and `atexit` functions this long."""
+        self._words[_EXIT_DEADLINE] = int((time.monotonic() + min(seconds, 1e9)) * 1e6)
+
+    @property
+    def exit_deadline(self) -> float | None:
+        """By the monotonic clock, once the worker has begun to end."""
+        return self._words[_EXIT_DEADLINE] / 1e6 or None
 
     def clear(self) -> None:
         self._bytes[:] = bytes(_SLOT_BYTES)

@@ -12,6 +12,7 @@ _NATIVE_CRASH = (
     "Native code crashed: an extension module, or a library that it calls. The worker's last lines on "
     "standard error have the Python call that it was in."
 )
+_CUT_OFF_ADVICE = "Let its threads end, make them daemons, or raise OBSRAY_EXIT_DEADLINE."
 _SIGNALS = {
     **dict.fromkeys(("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"), _NATIVE_CRASH),
     "SIGKILL": "The record does not say who sent SIGKILL; obsray's memory monitor did not. The kernel's "
@@ -36,11 +37,17 @@ def worker(record: Record, evidence: Evidence) -> Finding:
     if death.reason == "OUT_OF_MEMORY":
         return _out_of_memory(title, details, memory, stderr)
     if death.reason not in (None, "WORKER_DIED"):
+        cut_off = bool(details.get("cut_off"))
         return Finding(
-            wording.paragraph(f"{title} ended{endings.because(death.reason)}", endings.inferred(record)),
-            advice=endings.ADVICE.get(death.reason or "", ""),
+            wording.paragraph(
+                f"{title} ended{endings.because(death.reason)}",
+                "It was cut off while its threads or atexit functions still ran." if cut_off else "",
+                endings.inferred(record),
+            ),
+            advice=_CUT_OFF_ADVICE if cut_off else endings.ADVICE.get(death.reason or "", ""),
             cause=endings.cause_of(death, evidence),
-            trouble=death.reason not in endings.INTENDED,
+            sections=stderr if cut_off else [],
+            trouble=cut_off or death.reason not in endings.INTENDED,
         )
     if signal := details.get("signal"):
         how = f"was killed by {signal}."

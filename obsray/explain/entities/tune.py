@@ -51,7 +51,7 @@ def _live(record: Record, evidence: Evidence, name: str) -> Finding:
         )
         return Finding(f"{name} is running. {progress}", reason="", trouble=False)
     if record.state == "PAUSED":
-        if record.reason == "INTERRUPTED":
+        if record.reason in ("INTERRUPTED", "FAIL_FAST"):
             return Finding(
                 f"{name} was interrupted.", advice=_restore_advice(record, evidence), trouble=False
             )
@@ -153,7 +153,7 @@ def experiment(record: Record, evidence: Evidence) -> Finding:
     failed = [each for each in trials if each.state == "FAILED" and not each.inferred]
     stuck = [each for each in trials if each.state == "PENDING"] if not counts["RUNNING"] else []
     cause = record.job_id if record.inferred else next((each.entity_id for each in (*stuck, *failed)), None)
-    cut_short = record.inferred or record.reason == "INTERRUPTED"
+    cut_short = record.inferred or record.reason in ("INTERRUPTED", "FAIL_FAST")
     advice = _RESTORE.format(path=attributes.get("path")) if cut_short else ""
     return Finding(summary, advice=advice, cause=cause, sections=sections, trouble=record.state == "FAILED")
 

@@ -9,6 +9,8 @@ _PLACEMENT = {
     "nodes": "Node id to its objection, for the first 20 nodes.",
     "holders": "When busy: `entity` (actor, worker or placement_group), `entity_id`, `label`, `resources` "
     "and `node_id` of up to 20 that hold what is asked for. A worker holds it for the task it runs.",
+    "kept_for": "As `holders`: the work that has waited longer, for which free resources are being kept.",
+    "in_line": "True if it is far back among work that needs much the same. It then has no `holders`.",
     "placement_group": "The group that it is to run in.",
 }
 _TASK = {
@@ -60,7 +62,11 @@ EVENTS = (
     EventSpec("node.daemon_restarted", None, "warning", "A daemon of the node died, and is started again.", {
         "role": "Which daemon.", "exit_code": "Its exit code.", "signal": "The signal that ended it.",
     }),
-    EventSpec("node.warning", None, "warning", "The node runs in a way that its user should know of."),
+    EventSpec("node.warning", None, "warning", "The node runs in a way that its user should know of.", {
+        "memory_used": "When it is short of memory and no worker is the cause, its use in bytes.",
+        "memory_limit": "And its limit.", "workers_memory": "And what all its workers use.",
+        "largest": "And `pid`, `label` and `memory` of the largest other processes.",
+    }),
 
     EventSpec("worker.alive", "ALIVE", "debug", "A worker process is ready.", {"pid": "Its process."}),
     EventSpec("worker.dead", "DEAD", "debug", "A worker process ended. An error, if nobody asked it to.", {
@@ -69,7 +75,9 @@ EVENTS = (
         "stderr": "Its last lines on standard error.", "memory": "Its resident bytes when last seen.",
         "task": "The task that it was running.", "actor": "The actor that it was.",
         "memory_used": "With OUT_OF_MEMORY, the node's use in bytes.", "memory_limit": "And its limit.",
-        "largest": "And `pid`, `label` and `memory` of its largest processes.",
+        "largest": "And `pid`, `label` and `memory` of its largest workers, each with its child processes.",
+        "workers_memory": "And what all its workers use.", "children": "And how many child processes this one had.",
+        "cut_off": "True if it was ending, and its threads or `atexit` functions had not finished in time.",
     }, final=True),
 
     EventSpec("actor.pending", "PENDING", "info", "An actor was asked for. The label is its name, else its class.", {

@@ -10,6 +10,8 @@ from obsray.telemetry.context import TraceParent
 from obsray.transport.messages.base import Demand, Failure, JobConfig, Message, NodeView, Part, Wait
 from obsray.transport.messages.calls import Arguments
 
+ARGUMENTS_NAMESPACE = "actor_arguments"
+
 
 class GetHead(Message):
     """Answered with `Head`. A node asks before it starts, and is `Refused` if its versions differ."""
@@ -167,6 +169,8 @@ class ActorSpec(Part):
     makers: list[str] = []
     arguments: Arguments | None = None
     """`None` until they are ready."""
+    kept_arguments: list[str] = []
+    """Objects whose bytes are in `ARGUMENTS_NAMESPACE`, under `<object id>/<chunk>`, for as long as it lives."""
 
 
 class RegisterActor(Message):

@@ -62,6 +62,8 @@ class ActorRecords:
         self.named: dict[tuple[str, str], Actor] = {}
         self.owned: dict[str, dict[str, Actor]] = collections.defaultdict(dict)
         self.in_group: dict[str, dict[str, Actor]] = {}
+        self.of_job = collections.Counter[str]()
+        """How many living actors each job has."""
         self.kept_arguments = collections.Counter[str]()
         """For each object that is kept in the key-value store, how many living actors need it."""
         self.unneeded_arguments: list[str] = []
@@ -140,6 +142,7 @@ class ActorRecords:
     def _index(self, actor: Actor) -> None:
         spec = actor.spec
         self.living[spec.actor_id] = actor
+        self.of_job[spec.job.job_id] += 1
         self.kept_arguments.update(spec.kept_arguments)
         if spec.name is not None:
             self.named[spec.namespace, spec.name] = actor
@@ -158,6 +161,9 @@ class ActorRecords:
                 del self.in_group[group]
         if spec.name is not None:
             del self.named[spec.namespace, spec.name]
+        self.of_job[spec.job.job_id] -= 1
+        if not self.of_job[spec.job.job_id]:
+            del self.of_job[spec.job.job_id]
         for object_id in spec.kept_arguments:
             self.kept_arguments[object_id] -= 1
             if not self.kept_arguments[object_id]:

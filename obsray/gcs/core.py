@@ -76,7 +76,7 @@ class Gcs:
         self._place_waiting()
         self.groups.tick()
         self.nodes.forget_old()
-        self.jobs.forget_old()
+        self.jobs.forget_old(self.actors.records.of_job.__contains__)
 
     def shut_down(self, failure: Failure) -> None:
         """The head is going, and the cluster with it. The head's death is the last event."""

@@ -38,15 +38,21 @@ class JobTable:
         self._by_driver = {job.driver_id: job for job in self._jobs.values() if not job.ended}
         self._uncleared: dict[str, set[str]] = {}
         self.watches = Watches(effects, _CLEAR_SECONDS)
+        self.forgotten: list[str] = []
+        """For the server, which deletes their keys."""
         self._retention = Retention(effects.now, node_timeout)
         for job in self._jobs.values():
             if job.ended:
                 self._retention.ended(job.job_id)
 
-    def forget_old(self) -> None:
+    def forget_old(self, has_actors: Callable[[str], bool]) -> None:
         for job_id in self._retention.due():
-            del self._jobs[job_id]
-            self._effects.forget("jobs", job_id)
+            if has_actors(job_id):
+                self._retention.ended(job_id)
+            else:
+                del self._jobs[job_id]
+                self._effects.forget("jobs", job_id)
+                self.forgotten.append(job_id)
 
     def has_ended(self, job_id: str) -> bool:
         return job_id in self._jobs and self._jobs[job_id].ended

@@ -12,7 +12,7 @@ class Retention:
 
     def __init__(self, now: Callable[[], float], node_timeout: float) -> None:
         self._now = now
-        self._shortest = 4 * node_timeout
+        self._shortest = max(4 * node_timeout, 1.0)
         self._ended: collections.OrderedDict[str, float] = collections.OrderedDict()
 
     def ended(self, key: str) -> None:

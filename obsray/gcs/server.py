@@ -173,11 +173,11 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         records = self._gcs.actors.records
         while records.unneeded_arguments:
             if (object_id := records.unneeded_arguments[-1]) not in records.kept_arguments:
-                prefix = f"{object_id}/".encode()
-                self._storage.key_values(
-                    control.KvDelete(control.ARGUMENTS_NAMESPACE, prefix, by_prefix=True)
-                )
+                self._delete_keys(control.ARGUMENTS_NAMESPACE, object_id)
             records.unneeded_arguments.pop()
+
+    def _delete_keys(self, namespace: str, owner_id: str) -> None:
+        self._storage.key_values(control.KvDelete(namespace, f"{owner_id}/".encode(), by_prefix=True))
 
     def _hang_up(self, session: _Session) -> None:
         session.close()
@@ -201,6 +201,9 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
     def _flush(self) -> None:
         self._flushing = False
         try:
+            while forgotten := self._gcs.jobs.forgotten:
+                self._delete_keys(control.JOB_NAMESPACE, forgotten[-1])
+                forgotten.pop()
             self._storage.commit()
             self._delete_unneeded_arguments()
             self._disk_failing = False

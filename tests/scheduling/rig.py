@@ -174,7 +174,9 @@ class Node:
 
     def acquire(self, lease):
         local = self.core.local
-        self.rig.later(0.001, lambda: lease.number in local.leases and local.worker_ready(lease, Worker(self, lease)))
+        self.rig.later(
+            0.001, lambda: lease.number in local.leases and local.worker_ready(lease, Worker(self, lease))
+        )
 
     def release(self, lease):
         pass

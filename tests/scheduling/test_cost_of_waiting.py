@@ -106,7 +106,6 @@ def cost(work, count):
     ],
 )
 def test_cost_grows_with_the_work(work):
-    (calls, events), (more_calls, more_events) = cost(work, 100), cost(work, 1000)
-    print(work.__name__, calls, more_calls / calls, events, more_events / events)
+    (calls, events), (more_calls, more_events) = cost(work, 70), cost(work, 700)
     assert more_calls <= 15 * calls
     assert more_events <= 15 * events

@@ -60,7 +60,10 @@ def test_a_task_that_polls_for_small_work_is_not_deadlocked_by_a_claim(kind):
     rig.run(2)
     small = rig.task({"CPU": 1}, then=lambda _: poller.finish())
     rig.run(0.5)
-    assert (small.began, [each["label"] != "" for each in small.told.attributes["kept_for"]]) == (None, [True])
+    assert (small.began, [each["label"] != "" for each in small.told.attributes["kept_for"]]) == (
+        None,
+        [True],
+    )
     assert rig.run(TASK_SECONDS, started)
 
 
@@ -181,7 +184,11 @@ def test_everything_that_fits_runs_and_nothing_is_given_twice_or_left_claimed(se
     rig.group("g", {"CPU": 1}, {"CPU": 0.5})
     tasks = []
     for _ in range(60):
-        amounts = {"CPU": rng.choice([0.1, 0.5]), "memory": rng.randint(0, 100), "GPU": rng.choice([0, 0.6, 2])}
+        amounts = {
+            "CPU": rng.choice([0.1, 0.5]),
+            "memory": rng.randint(0, 100),
+            "GPU": rng.choice([0, 0.6, 2]),
+        }
         node = rng.choice(list(rig.nodes))
         options = rng.choice([
             {}, {"strategy": "SPREAD"}, {"strategy": "NODE", "target": node},
@@ -189,7 +196,9 @@ def test_everything_that_fits_runs_and_nothing_is_given_twice_or_left_claimed(se
             {"strategy": "GROUP", "target": "g", "bundle": rng.choice([-1, 0, 1])},
         ])  # fmt: skip
         amounts = {"CPU": amounts["CPU"]} if "bundle" in options else amounts
-        tasks.append(rig.task(amounts, rng.expovariate(1), who=rng.randint(1, 5), depth=rng.randint(0, 2), **options))
+        tasks.append(
+            rig.task(amounts, rng.expovariate(1), who=rng.randint(1, 5), depth=rng.randint(0, 2), **options)
+        )
         rig.run(rng.expovariate(10))
         for each in rig.nodes.values():
             assert min(each.core.resources.node.available.values()) >= 0
@@ -197,7 +206,11 @@ def test_everything_that_fits_runs_and_nothing_is_given_twice_or_left_claimed(se
     rig.run(1)
     for node in rig.nodes.values():
         view = node.core.view
-        assert (add(dict(view.available), view.lasting), view.claimed, len(node.core.queue)) == (view.total, {}, 0)
+        assert (add(dict(view.available), view.lasting), view.claimed, len(node.core.queue)) == (
+            view.total,
+            {},
+            0,
+        )
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -215,5 +228,7 @@ def test_the_queue_finds_the_first_entry_that_fits(seed):
         def fits(needs, room=room):
             return needs[0] <= room[0] and needs[1] <= room[1]
 
-        assert queue.first(fits, after) == min((p for p in entries if p > after and fits(entries[p])), default=None)
+        assert queue.first(fits, after) == min(
+            (p for p in entries if p > after and fits(entries[p])), default=None
+        )
         assert list(queue) == sorted(entries)

@@ -11,6 +11,8 @@ from obsray.transport.messages.base import Demand, Failure, JobConfig, Message, 
 from obsray.transport.messages.calls import Arguments
 
 ARGUMENTS_NAMESPACE = "actor_arguments"
+JOB_NAMESPACE = "jobs_own"
+"""Its keys begin with `<job id>/`, and are deleted when the GCS forgets that job."""
 
 
 class GetHead(Message):

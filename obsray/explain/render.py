@@ -1,5 +1,6 @@
 """An answer as lines of text. Whatever came from a user is made harmless to a terminal."""
 
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,11 +1,26 @@
 """Settings of datasets. A dataset takes a copy when it is created."""
 
 import copy
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-# Ray's settings that would change a result or an error. Its others only tune its internals.
-_UNSUPPORTED = frozenset({"max_errored_blocks", "checkpoint_config"})
+from obsray.data.checkpoint import CheckpointConfig
+
+_PASSING_IO_ERRORS = tuple(
+    f"AWS Error {name}"
+    for name in (
+        "INTERNAL_FAILURE", "NETWORK_CONNECTION", "SLOW_DOWN", "SERVICE_UNAVAILABLE", "UNKNOWN (HTTP status 503)",
+    )
+)  # fmt: skip
+_COUNTS = ("max_bad_rows", "max_errored_blocks", "max_map_retries", "actor_init_max_retries")
+_ERROR_LISTS = {
+    "retried_map_errors": str,
+    "retried_io_errors": str,
+    "write_file_retry_on_errors": str,
+    "actor_task_retry_on_errors": type,
+}
 
 
 @dataclass
@@ -45,6 +60,27 @@ class DataContext:
     wait_for_min_actors_s: float = 600
     """How long an actor pool may have no actor before the dataset fails. Negative: for ever."""
     max_actor_restarts: int = 10
+    bad_rows_path: str | os.PathLike[str] | None = None
+    """A folder. If set, rows on which a function fails go there as Parquet, and the others go on."""
+    max_bad_rows: int | None = 1000
+    """With one more, the dataset fails. `None` or negative: no limit."""
+    max_errored_blocks: int = 0
+    """How many tasks may fail in a function or a file, which drops their remaining rows. Negative: any."""
+    retried_map_errors: bool | Sequence[str] = False
+    """Which errors of a function are retried: all, or those whose type or message has one of these texts."""
+    max_map_retries: int = 0
+    actor_task_retry_on_errors: bool | Sequence[type[BaseException]] = False
+    """`retry_exceptions` for the pools that do not set it."""
+    retried_io_errors: Sequence[str] = _PASSING_IO_ERRORS
+    """A read or write whose error has one of these texts is retried."""
+    write_file_retry_on_errors: Sequence[str] = ()
+    """More such texts, for writes only."""
+    actor_init_retry_on_errors: bool = False
+    """Whether an actor whose constructor raises is replaced."""
+    actor_init_max_retries: int = 3
+    """How often, for a whole pool. Negative: without end."""
+    checkpoint_config: CheckpointConfig | None = None
+    """If set, writes have `resume=True`."""
 
     _current: ClassVar["DataContext | None"] = None
 
@@ -66,8 +102,14 @@ class DataContext:
         return copy.deepcopy(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _UNSUPPORTED and value:
-            raise NotImplementedError(f"DataContext.{name} is not supported")
+        if name in _COUNTS and not isinstance(value, int) and (name, value) != ("max_bad_rows", None):
+            raise TypeError(f"DataContext.{name} must be a whole number, not {value!r}")
+        if (kind := _ERROR_LISTS.get(name)) and not isinstance(value, bool):
+            if isinstance(value, str | type) or not all(isinstance(item, kind) for item in value):
+                wanted = "texts" if kind is str else "exception classes"
+                raise TypeError(f"DataContext.{name} must be a list of {wanted}, not {value!r}")
+        if name == "checkpoint_config" and isinstance(value, dict):
+            value = CheckpointConfig(**value)
         if name == "target_max_block_size" and value is not None and value < 1:
             raise ValueError(f"target_max_block_size must be a positive number of bytes, not {value!r}")
         super().__setattr__(name, value)

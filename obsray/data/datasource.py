@@ -24,6 +24,7 @@ class SaveMode(enum.StrEnum):
 
     APPEND = "append"
     OVERWRITE = "overwrite"
+    OVERWRITE_PARTITIONS = "overwrite_partitions"
     IGNORE = "ignore"
     ERROR = "error"
     CREATE = "create"

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -12,10 +14,12 @@ import obsray
 from obsray.data.execution import bottleneck
 from obsray.data.execution.dealer import Dealer
 from obsray.data.execution.execution import Execution
-from obsray.data.execution.launchers import remote
+from obsray.data.execution.launchers import beside_me, remote
+from obsray.data.execution.lineage import Block
 from obsray.data.execution.pieces import Piece
 from obsray.data.iterator import DataIterator
 from obsray.data.schema import Schema
+from obsray.exceptions import ObjectStoreFullError, RayError
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset, MaterializedDataset
@@ -35,6 +39,9 @@ class _Epoch:
         self._dealer = Dealer(consumers, equal)
         self._changed = threading.Condition()
         self._asked = [time.monotonic()] * consumers
+        self._taken = [0] * consumers
+        self._unread: list[deque[Piece]] = [deque(maxlen=2) for _ in range(consumers)]
+        """What each consumer took last. It asks for one piece ahead, so it has read all the earlier ones."""
         self._dealing = False
         self._error: Exception | None = None
 
@@ -50,7 +57,23 @@ class _Epoch:
                     self._deal()
             self._asked[consumer] = time.monotonic()
             self._changed.notify_all()
-            return hand.pop() if hand else None
+            if not hand:
+                return None
+            self._unread[consumer].append(hand.pop())
+            self._taken[consumer] += 1
+            return self._unread[consumer][-1]
+
+    def restored(self, consumer: int, position: int, unreadable: Any) -> Piece:
+        """The piece that the consumer got in that position, with a value other than `unreadable`."""
+        with self._changed:
+            piece = self._unread[consumer][position - self._taken[consumer]]
+            self._changed.wait_for(lambda: not self._dealing)
+            if self._error is not None:
+                raise self._error
+            if piece.block.lost or piece.block.value == unreadable:
+                with self._using_execution():
+                    self.execution.restore(piece)
+            return piece
 
     def _someone_is_behind(self) -> bool:
         now, budget = time.monotonic(), self.execution.sizing.store_bytes / 4 / len(self._asked)
@@ -59,12 +82,13 @@ class _Epoch:
             for hand, asked in zip(self._dealer.hands, self._asked, strict=True)
         )
 
-    def _deal(self) -> None:
+    @contextlib.contextmanager
+    def _using_execution(self) -> Iterator[None]:
         """The lock is let go meanwhile, so that others can take what they have been dealt."""
         self._dealing = True
         self._changed.release()
         try:
-            piece = next(self._pieces, None)
+            yield
         except Exception as error:
             self._error = error
             raise
@@ -72,6 +96,10 @@ class _Epoch:
             self._changed.acquire()
             self._dealing = False
             self._changed.notify_all()
+
+    def _deal(self) -> None:
+        with self._using_execution():
+            piece = next(self._pieces, None)
         if piece is None:
             self._dealer.finish()
         else:
@@ -87,8 +115,15 @@ class _Epoch:
     def _tidy(self) -> None:
         for consumer in self.gone:
             self._dealer.hands[consumer].drain()
+            self._unread[consumer].clear()
         if len(self.gone) == len(self._asked) and not self._dealing:
             self.execution.close()
+
+
+def _without_lineage(piece: Piece) -> Piece:
+    """A lineage can be far larger than its piece. Only a block that has one keeps a checksum."""
+    block = piece.block
+    return replace(piece, block=Block(block.value, block.digest if block.lineage else None))
 
 
 class SplitCoordinator:
@@ -113,6 +148,17 @@ class SplitCoordinator:
             return number
 
     def next(self, consumer: int, number: int) -> Piece | None:
+        piece = self._next(consumer, number)
+        return piece and _without_lineage(piece)
+
+    def restored(self, consumer: int, number: int, position: int, unreadable: list[Any]) -> Piece:
+        return _without_lineage(self._epochs[number].restored(consumer, position, unreadable[0]))
+
+    def rest(self, consumer: int, number: int) -> "MaterializedDataset":
+        """All that the consumer has not taken yet."""
+        return self._dataset._holding(list(iter(lambda: self._next(consumer, number), None)), None)
+
+    def _next(self, consumer: int, number: int) -> Piece | None:
         if self._current[consumer] != number:
             raise RuntimeError("a later loop over this iterator has begun, and only one can run at a time")
         epoch = self._epochs.get(number)
@@ -131,9 +177,6 @@ class SplitCoordinator:
     def schema(self) -> Schema | None:
         return self._dataset.schema()
 
-    def empty(self) -> "MaterializedDataset":
-        return self._dataset._holding([], None)
-
     def close(self) -> None:
         for number in list(self._epochs):
             for consumer in range(len(self._current)):
@@ -145,24 +188,34 @@ class SplitIterator(DataIterator):
         self._coordinator = coordinator
         self._index = index
 
-    def _pieces(self, prefetch: bool) -> Generator[Piece]:
+    def _tables(self, prefetch: bool) -> Generator[pa.Table]:
         coordinator, index = self._coordinator, self._index
         number = obsray.get(coordinator.begin.remote(index))
         ask = coordinator.next.options(enable_task_events=False)
         try:
-            coming = ask.remote(index, number)
+            coming, position = ask.remote(index, number), 0
             while (piece := obsray.get(coming)) is not None:
                 coming = ask.remote(index, number) if prefetch else None
-                yield piece
-                coming = coming or ask.remote(index, number)
+                yield self._fetch(piece, number, position)
+                coming, position = coming or ask.remote(index, number), position + 1
         finally:
             if obsray.is_initialized():
                 coordinator.leave.remote(index, number)
 
+    def _fetch(self, piece: Piece, number: int, position: int) -> pa.Table:
+        while True:
+            try:
+                return piece.fetch()
+            except RayError as error:
+                if piece.block.digest is None or isinstance(error, ObjectStoreFullError):
+                    raise
+            restored = self._coordinator.restored.remote(self._index, number, position, [piece.block.value])
+            piece = obsray.get(restored)
+
     @contextlib.contextmanager
     def _epoch(self, prefetch: bool) -> Generator[tuple[Iterator[pa.Table], Callable[[], None]]]:
-        with contextlib.closing(self._pieces(prefetch)) as pieces:
-            yield (piece.fetch() for piece in pieces), lambda: None
+        with contextlib.closing(self._tables(prefetch)) as tables:
+            yield tables, lambda: None
 
     def schema(self) -> Schema | None:
         schema: Schema | None = obsray.get(self._coordinator.schema.remote())
@@ -172,9 +225,13 @@ class SplitIterator(DataIterator):
         return str(obsray.get(self._coordinator.stats.remote()))
 
     def materialize(self) -> "MaterializedDataset":
-        empty: MaterializedDataset = obsray.get(self._coordinator.empty.remote())
+        number = obsray.get(self._coordinator.begin.remote(self._index))
+        try:
+            rest: MaterializedDataset = obsray.get(self._coordinator.rest.remote(self._index, number))
+        finally:
+            self._coordinator.leave.remote(self._index, number)
         # The coordinator owns the blocks, so its handle is kept with them.
-        return empty._holding(list(self._pieces(True)), self._coordinator)
+        return rest._holding(rest._gather()[0], self._coordinator)
 
     def close(self) -> None:
         with contextlib.suppress(obsray.exceptions.RayError):
@@ -183,12 +240,8 @@ class SplitIterator(DataIterator):
 
 
 def create(dataset: "Dataset", consumers: int, equal: bool) -> list[DataIterator]:
-    from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
     if not obsray.is_initialized():
         obsray.init()
-    # Beside its creator, with which it ends anyway: the loss of another node then costs only blocks.
-    here = NodeAffinitySchedulingStrategy(obsray.get_runtime_context().get_node_id(), soft=True)
-    options = {"num_cpus": 0, "max_concurrency": 3 * consumers + 2, "scheduling_strategy": here}
+    options = {"num_cpus": 0, "max_concurrency": 4 * consumers + 2, "scheduling_strategy": beside_me()}
     coordinator = remote(SplitCoordinator).options(**options).remote(dataset, consumers, equal)
     return [SplitIterator(coordinator, index) for index in range(consumers)]

@@ -3,7 +3,7 @@
 from obsray.dashboard.blocks import Bar, Block, Chart, Duration, Ref, Series, State, Stats, Table, Time
 from obsray.dashboard.page import Page, View
 from obsray.explain import wording
-from obsray.explain.entities.data import is_waiting, operators_of
+from obsray.explain.entities.data import is_waiting, operators_of, setbacks
 from obsray.explain.evidence import Evidence, Record
 
 SHOWN = 50
@@ -33,7 +33,9 @@ def _operators(dataset: Record, evidence: Evidence, title: str) -> Table:
                 State("BOTTLENECK", "warning") if limits else "",
             ]
         )
-    note = wording.paragraph(dataset.attributes.get("finding") or "", dataset.attributes.get("advice") or "")
+    note = wording.paragraph(
+        setbacks(dataset), dataset.attributes.get("finding") or "", dataset.attributes.get("advice") or ""
+    )
     columns = ["Operator", "State", "Rows", "Size", "Tasks", "Task time", "Held back", ""]
     return Table(title, columns, rows, note=note)
 

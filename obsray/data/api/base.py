@@ -36,6 +36,4 @@ class Base:
         if isinstance(self._plan, nodes.Input):
             return list(self._plan.pieces), self._plan.kept
         with self._execute() as execution:
-            pieces = list(execution.pieces())
-            self._stats = execution.stats
-            return pieces, (self._plan, execution.kept)
+            return list(execution.pieces()), self._plan

@@ -1,9 +1,10 @@
 """Methods that write the dataset as a folder of files, all of which appear at the end or not at all.
 
-Beside their own options they take `filesystem`, `mode`, `min_rows_per_file`, `max_rows_per_file`,
+Beside their own options they take `filesystem`, `mode`, `resume`, `min_rows_per_file`, `max_rows_per_file`,
 `try_create_dir`, `arrow_open_stream_args`, `concurrency` and `ray_remote_args`.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from obsray.data import arguments, compute
 from obsray.data.api.base import Base
 from obsray.data.datasource import SaveMode
 from obsray.data.io import encoders, paths
-from obsray.data.io.sink import Sink, Write
-from obsray.data.plan import nodes
+from obsray.data.io.commits import Folder
+from obsray.data.io.sink import Sink
+from obsray.data.io.writer import Writer
 
 _UNSUPPORTED = ("filename_provider", "catalog", "min_bytes_per_file", "pandas_json_args_fn")
 
@@ -49,6 +51,7 @@ class WritingMethods(Base):
         partition_cols: Sequence[str] | None = None,
         filesystem: Any = None,
         mode: SaveMode | str = SaveMode.APPEND,
+        resume: bool | None = None,
         try_create_dir: bool = True,
         arrow_open_stream_args: Mapping[str, Any] | None = None,
         min_rows_per_file: int | None = None,
@@ -72,15 +75,10 @@ class WritingMethods(Base):
         if compression and encoder is encoders.ParquetEncoder:
             options, compression = {"compression": compression, **options}, None
         by = arguments.names("partition_cols", partition_cols) if partition_cols else []
-        sink = Sink(*paths.locate(path, filesystem), encoder, options, by, compression, least, most)
-        plan = nodes.Map(
-            (self._plan,), Write(sink), compute.resolve(None, None, concurrency, ray_remote_args)
-        )
-        if not sink.begin(SaveMode(mode), try_create_dir):
-            return
-        try:
-            with self._execute(plan) as execution:
-                written = [file for table in execution.tables() for file in table.to_pylist()]
-            sink.commit(written, SaveMode(mode))
-        finally:
-            sink.clean_up()
+        if SaveMode(mode) == SaveMode.OVERWRITE_PARTITIONS and not by:
+            raise ValueError("mode='overwrite_partitions' needs partition_cols, which write_parquet takes")
+        sink = Sink(Folder(*paths.locate(path, filesystem)), encoder, options, by, compression, least, most)
+        how = compute.resolve(None, None, concurrency, ray_remote_args)
+        started = functools.partial(setattr, self, "_stats")
+        writer = Writer(self._plan, self._context, self._name, sink, how, SaveMode(mode), started)
+        writer.run(self._context.checkpoint_config is not None if resume is None else resume, try_create_dir)

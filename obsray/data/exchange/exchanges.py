@@ -17,6 +17,7 @@ from obsray.data.exchange.combiner import Combiner
 from obsray.data.exchange.join import Join
 from obsray.data.exchange.partitioners import AtRandom, ByRange
 from obsray.data.exchange.rounds import Step
+from obsray.data.execution import provenance
 from obsray.data.execution.feeds import Rounds
 from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
 from obsray.data.plan.stages import Needed
@@ -26,6 +27,8 @@ class Exchange:
     name: str
     keeps_rows = True
     """Its rows and columns are its input's, rearranged."""
+    repeatable = True
+    """It runs no code of the user's, so the same input gives the same blocks."""
 
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         raise NotImplementedError
@@ -97,7 +100,7 @@ class Aggregate(Exchange):
     combiner: Combiner
     partitions: int | None = None
     name = "Aggregate"
-    keeps_rows = False
+    keeps_rows = repeatable = False
 
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         (pieces,) = inputs
@@ -134,7 +137,7 @@ class Shuffle(Exchange):
 
 
 def _joined_up(schema: pa.Schema, chunks: list[Chunk]) -> Iterator[Chunk]:
-    yield rounds.merged(chunks, schema)
+    yield Chunk(rounds.merged(chunks, schema).table, provenance.files_of(chunks))
 
 
 @dataclass
@@ -156,6 +159,16 @@ class Repartition(Exchange):
         return [
             Work(source, queue.take(stop - start), whole=True) for start, stop in itertools.pairwise(cuts)
         ]
+
+
+class Gather(Exchange):
+    """Passes its input's blocks on, once all are known."""
+
+    name = "Gather"
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        yield from ()
+        return [Work(iter, [piece], whole=True) for piece in inputs[0]]
 
 
 @dataclass

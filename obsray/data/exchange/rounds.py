@@ -29,8 +29,11 @@ def schema_of(pieces: Sequence[Piece]) -> pa.Schema:
 
 
 def merged(chunks: Sequence[Chunk], schema: pa.Schema) -> Chunk:
+    """All the rows, for a caller that rearranges them: which row came from which file is forgotten."""
     table, files, _ = tables.merge(chunks)
-    return Chunk(tables.conform(table, schema) if len(table) else tables.empty(schema), files)
+    return Chunk(
+        tables.conform(table, schema) if len(table) else tables.empty(schema), files[: tables.MAX_FILES]
+    )
 
 
 def partition_count(pieces: Sequence[Piece], sizing: Sizing, least: int) -> int:
@@ -61,7 +64,7 @@ def sample_keys(
 ) -> Step[pa.Table]:
     fraction = min(1.0, _SAMPLES_PER_PARTITION * partitions / max(1, sum(piece.rows for piece in pieces)))
     samples = yield [
-        Work(functools.partial(_sample, names, fraction, index), bundle)
+        Work(functools.partial(_sample, names, fraction, index), bundle, inline=True)
         for index, bundle in enumerate(_bundled(pieces, sizing))
     ]
     narrow = pa.schema([schema.field(name) for name in names])

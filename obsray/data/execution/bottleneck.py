@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from obsray.data.execution.stats import (
+    SETBACKS,
     ExecutionStats,
     OperatorStats,
     StageStats,
@@ -112,6 +113,11 @@ def describe(stats: ExecutionStats) -> str:
             f"  {s.name}: {time_text(s.seconds)} (CPU {time_text(s.cpu_seconds)}), "
             f"{counted(s.rows, 'row')} and {size_text(s.nbytes)} out"
             for s in op.stages
+        ]
+        lines += [
+            f"  {counted(count, SETBACKS[name][0])} {SETBACKS[name][1]}"
+            for name, count in op.setbacks().items()
+            if count
         ]
         if op.held_back_seconds >= 0.05:
             lines.append(f"  held back for {time_text(op.held_back_seconds)}, as its output was not taken")

@@ -1,5 +1,6 @@
 """One run of a plan, as its consumer sees it."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from types import TracebackType
@@ -11,100 +12,101 @@ import obsray
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.execution.executor import Executor, cluster_totals, sizing_for
-from obsray.data.execution.pieces import Piece
+from obsray.data.execution.losses import Losses
+from obsray.data.execution.pieces import Piece, Sizing
 from obsray.data.execution.stats import ExecutionStats
 from obsray.data.plan import nodes, planner
-from obsray.exceptions import ObjectLostError, RayActorError, RayTaskError, WorkerCrashedError
+from obsray.data.plan.lanes import Lanes
+from obsray.exceptions import ObjectStoreFullError, RayActorError, RayError, RayTaskError, WorkerCrashedError
 
-_RESTARTS = 2
+
+def sizing_of(plan: nodes.Node, context: DataContext) -> Sizing:
+    if not obsray.is_initialized():
+        obsray.init()
+    return sizing_for(context, cluster_totals(context), nodes.streaming_operators(plan))
+
+
+def new_seed() -> int:
+    return int.from_bytes(os.urandom(7))
 
 
 class Execution:
-    """The runtime rebuilds lost blocks. Where it cannot, since the actor that made one has been let go,
-    the plan runs again with the same seeds, and the rows that were already given are skipped.
-    """
+    """The plan is cut into tasks once, at the start. Whatever is lost later, those same tasks make it again."""
 
     def __init__(
-        self, plan: nodes.Node, context: DataContext, label: str | None, iterated: bool = False
+        self,
+        plan: nodes.Node,
+        context: DataContext,
+        label: str | None,
+        iterated: bool = False,
+        lanes: Lanes | None = None,
+        losses: Losses | None = None,
     ) -> None:
-        if not obsray.is_initialized():
-            obsray.init()
-        self._plan = plan
+        self.sizing = lanes.layout.sizing if lanes else sizing_of(plan, context)
         self._context = context
-        self._label = label
-        self._seed = int.from_bytes(os.urandom(8))
-        self._iterated = iterated
-        self._ordered = not iterated or context.preserve_order or nodes.needs_order(plan)
-        self._given = self._skip = 0
-        self._restarts = 0
-        self._executor = self._start()
-
-    def _start(self) -> Executor:
-        totals = cluster_totals(self._context)
-        self.sizing = sizing_for(self._context, totals, nodes.streaming_operators(self._plan))
-        last = planner.build(self._plan, self._context, self.sizing, self._ordered, self._seed)
-        stats = ExecutionStats(self._label or nodes.label(self._plan), iterated=self._iterated)
-        return Executor(last, stats, self._context, totals)
+        losses = losses or Losses(context)
+        ordered = not iterated or context.preserve_order or nodes.needs_order(plan)
+        seed = lanes.layout.seed if lanes else new_seed()
+        last = planner.build(plan, context, self.sizing, ordered, seed, losses, lanes)
+        self.stats = ExecutionStats(label or nodes.label(plan), iterated=iterated)
+        self._executor = Executor(last, self.stats, context, cluster_totals(context), losses)
 
     @property
-    def stats(self) -> ExecutionStats:
-        return self._executor.stats
-
-    @property
-    def kept(self) -> list[Any]:
-        """What must outlive the blocks, for lost ones to be rebuilt."""
-        return self._executor.kept
+    def abandoned(self) -> list[Any]:
+        """See `TaskOperator.abandoned`."""
+        return self._executor.abandoned
 
     def poll(self) -> None:
-        self._guarded(self._executor.poll)
+        with self._explained():
+            self._executor.poll()
 
     def pieces(self) -> Iterator[Piece]:
-        while (piece := self._next()) is not None:
-            self._given += piece.rows
+        while True:
+            with self._explained():
+                piece = self._executor.next()
+            if piece is None:
+                return
             yield piece
 
     def tables(self) -> Iterator[pa.Table]:
-        while (piece := self._next()) is not None:
-            if (table := self._guarded(piece.fetch)) is not None:
-                self._given += piece.rows
-                yield table
+        return map(self.fetch, self.pieces())
 
-    def _next(self) -> Piece | None:
+    def fetch(self, piece: Piece) -> pa.Table:
         while True:
-            executor = self._executor
-            piece: Piece | None = self._guarded(executor.next)
-            if executor is not self._executor:
-                continue
-            if piece is None or not self._skip:
-                return piece
-            skipped = min(self._skip, piece.rows)
-            self._skip -= skipped
-            if skipped < piece.rows:
-                return piece.cut(skipped, piece.rows)
+            try:
+                table = piece.fetch()
+            except RayError as error:
+                if piece.block.lineage is None or isinstance(error, ObjectStoreFullError):
+                    self.close(error)
+                    raise
+            else:
+                if piece.block.lineage is not None:
+                    piece.block.lineage.fruitless_rebuilds = 0
+                return table
+            self.restore(piece)
 
-    def _guarded(self, action: Any) -> Any:
-        """The action's result, or `None` if the plan had to start again."""
+    def restore(self, piece: Piece) -> None:
+        """Make its block again, which could not be read."""
+        if self._executor.closed:
+            with Execution(nodes.Input((), ()), self._context, self.stats.label) as again:
+                again.restore(piece)
+                list(again.pieces())
+            return
+        piece.block.value = None
+        with self._explained():
+            self._executor.restore(piece.block)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            return action()
+            yield
         except Exception as error:
-            self._executor.close("FAILED", error)
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            if self._lost_a_block(error, cause) and self._ordered and self._restarts < _RESTARTS:
-                self._restarts += 1
-                self._skip, self._executor = self._given, self._start()
-                return None
-            if cause is not error and isinstance(cause, ReadError | SchemaError):
-                raise cause from None
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ReadError | SchemaError):
+                raise error.cause from None
             failed = ", ".join(op.name for op in self.stats.operators if op.state == "FAILED")
             if failed and isinstance(error, RayActorError | WorkerCrashedError):
                 error.add_note(f"This ended the operator {failed}. See `obsray why {self.stats.id[:8]}`.")
             raise
-
-    def _lost_a_block(self, error: Exception, cause: BaseException | None) -> bool:
-        if not isinstance(cause, RayActorError):
-            return isinstance(cause, ObjectLostError)
-        # The death of a pool that still runs comes as it is, and fails that pool's operator.
-        return cause is not error or all(op.state != "FAILED" for op in self.stats.operators)
 
     def close(self, error: BaseException | None = None) -> None:
         self._executor.close("FAILED" if isinstance(error, Exception) else "STOPPED", error)

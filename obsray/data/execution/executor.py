@@ -4,14 +4,17 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import obsray
 from obsray.data.context import DataContext
-from obsray.data.execution.launchers import PoolLauncher
+from obsray.data.execution.feeds import OpenFeed
+from obsray.data.execution.launchers import Job, PoolLauncher
+from obsray.data.execution.lineage import Block
+from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import Allowance, Operator
 from obsray.data.execution.pieces import Piece, Sizing
+from obsray.data.execution.rebuilding import Rebuilder
 from obsray.data.execution.reporter import Reporter
 from obsray.data.execution.stats import ExecutionStats
 from obsray.data.execution.task_operator import TaskOperator
@@ -60,9 +63,18 @@ class Executor:
     """The last execution of this process had to borrow, as each epoch of a training run will."""
 
     def __init__(
-        self, last: Operator, stats: ExecutionStats, context: DataContext, totals: dict[str, float]
+        self,
+        last: Operator,
+        stats: ExecutionStats,
+        context: DataContext,
+        totals: dict[str, float],
+        losses: Losses,
     ) -> None:
         self._last = last
+        self._losses = losses
+        self._rebuilder = Rebuilder(self._operator_for)
+        self._spares: list[TaskOperator] = []
+        self._restoring: list[Block] = []
         self._operators = list(_upstream_first(last))
         self._runners = [op for op in self._operators if isinstance(op, TaskOperator)]
         self._context = context
@@ -75,13 +87,13 @@ class Executor:
         self._reporter = Reporter(stats, context.enable_progress_bars)
         self._accounted = self._refreshed = time.monotonic()
         self._stalled_for = 0.0
-        self._closed = False
+        self.closed = False
         if starved:
             self._reporter.borrowing()
 
     @property
-    def kept(self) -> list[Any]:
-        return [op.launcher.kept for op in self._runners]
+    def abandoned(self) -> list[Any]:
+        return [ref for op in self._runners for ref in op.abandoned]
 
     def next(self) -> Piece | None:
         """The next block, or `None` after the last."""
@@ -94,9 +106,35 @@ class Executor:
         self.close("FINISHED")
         return None
 
+    def restore(self, block: Block) -> None:
+        """Run until this lost block exists again."""
+        self._restoring = [block]
+        with self._running():
+            while block.lost:
+                self._step(_STEP)
+        self._restoring = []
+
+    def _operator_for(self, job: Job) -> TaskOperator:
+        """The operator that runs such tasks, or a spare one if it has ended or was another execution's."""
+        for operator in self._runners:
+            if operator.launcher.job is job and not operator.ended:
+                return operator
+        spare = TaskOperator(OpenFeed(), job, self._losses, ordered=False)
+        spare.stats.name = f"Rebuild({job.name})"
+        for operators in (self._spares, self._runners, self._operators):
+            operators.insert(0, spare)
+        self._reporter.added(spare.stats)
+        return spare
+
+    @property
+    def _has_answer(self) -> bool:
+        if self._restoring:
+            return not self._restoring[0].lost
+        return bool(self._last.outputs) or self._last.ended
+
     def poll(self) -> None:
         """Keep the operators busy while the consumer works through a block."""
-        if not self._closed and time.monotonic() - self._accounted > _STEP / 4:
+        if not self.closed and time.monotonic() - self._accounted > _STEP / 4:
             with self._running():
                 self._step(0)
 
@@ -118,7 +156,7 @@ class Executor:
         # Bounded, so that a flood of small blocks cannot keep the first from the consumer.
         for _ in range(64):
             owners = {ready: op for op in self._runners for ready in op.awaited(allowance)}
-            timeout = 0 if self._last.outputs or self._last.ended else timeout
+            timeout = 0 if self._has_answer else timeout
             if not owners:
                 time.sleep(timeout / 10)
                 break
@@ -135,7 +173,23 @@ class Executor:
             timeout = 0
         self._account(waited=True)
 
+    def _recover(self, allowance: Allowance) -> None:
+        lost = [block for block in self._restoring if block.lost]
+        self._rebuilder.want([*lost, *(block for op in self._runners for block in op.missing())])
+        allowance.recovering = self._rebuilder.busy
+        # Idle actors may hold just what a rebuild needs.
+        crowded = allowance.recovering and any(self._is_crowded_out(op, allowance) for op in self._runners)
+        for operator in self._runners if crowded else () if allowance.recovering else self._spares:
+            if not operator.has_work:
+                operator.launcher.rest()
+
+    def _is_crowded_out(self, operator: TaskOperator, allowance: Allowance) -> bool:
+        least = 0 if isinstance(operator.launcher, PoolLauncher) else 1
+        fit, _ = allowance.room(operator.launcher.compute.needs, allowance.pooled)
+        return operator.stats.wait is not None and fit < least
+
     def _advance(self, allowance: Allowance) -> None:
+        self._recover(allowance)
         for operator in self._operators:
             if not operator.ended:
                 with _blamed(operator):
@@ -164,7 +218,7 @@ class Executor:
         if self._stalled_for > self._patience:
             self._unstall(allowance)
         if self._pools_compete(allowance):
-            return replace(allowance, queue_bytes=float("inf"))
+            allowance.queue_bytes = float("inf")
         return allowance
 
     def _unstall(self, allowance: Allowance) -> None:
@@ -189,7 +243,7 @@ class Executor:
         for operator in self._runners:
             if operator.stats.state == "RUNNING":
                 operator.account(elapsed, elapsed if waited else 0.0, self._allowance)
-        if self._last.outputs or any(op.is_active(self._allowance) for op in self._runners):
+        if self._has_answer or any(op.is_active(self._allowance) for op in self._runners):
             # While borrowing, the next task that reserves a CPU will not start either.
             self._stalled_for = self._patience if self._allowance.starved else 0.0
         elif waited:
@@ -197,11 +251,14 @@ class Executor:
         self._reporter.update()
 
     def close(self, state: str, error: BaseException | None = None) -> None:
-        if not self._closed:
-            self._closed, Executor._starved_lately = True, self._allowance.starved
+        if not self.closed:
+            self.closed, Executor._starved_lately = True, self._allowance.starved
             try:
                 self._last.end("STOPPED")
                 self._last.outputs.drain()
+                for spare in self._spares:
+                    spare.end("FINISHED" if state == "FINISHED" else "STOPPED")
+                self._losses.flush()
             finally:
                 self._reporter.close(state, error)
 

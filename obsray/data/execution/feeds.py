@@ -20,6 +20,9 @@ class Feed:
     def __init__(self, works: Iterable[Work] = ()) -> None:
         self._works = deque(works)
 
+    def extend(self, works: Iterable[Work]) -> None:
+        self._works.extend(works)
+
     def poll(self, idle: bool) -> None:
         """Take what is needed from the inputs. `idle` is whether all work given out is done."""
 
@@ -48,31 +51,83 @@ class Feed:
         self._works.clear()
 
 
+class OpenFeed(Feed):
+    """No work, and no end: for an operator that only rebuilds blocks."""
+
+    @property
+    def exhausted(self) -> bool:
+        return False
+
+
 class BlockFeed(Feed):
-    """A task for each block. With a batch size, tasks get whole batches, so only the last is short."""
+    """A task for each block. With a batch size, tasks get whole batches, so only a lane's last is short."""
 
     def __init__(self, upstream: Operator, batch_size: int | None) -> None:
         super().__init__()
         self.inputs = [upstream]
         self._batch_size = batch_size
-        self._held = PieceQueue()
+        self._held: dict[int | None, PieceQueue] = {}
 
     def poll(self, idle: bool) -> None:
         upstream, size = self.inputs[0], self._batch_size
         while not self._works and upstream.outputs:
             piece = upstream.outputs.pop()
-            if size is None:
-                self._works.append(Work(inputs=[piece]))
+            if piece.closes:
+                self._flush(piece.lane)
+                self._works.append(Work(lane=piece.lane, closes=piece.closes))
+            elif size is None:
+                self._works.append(Work(inputs=[piece], lane=piece.lane))
             elif piece.rows:
-                self._held.extend([piece])
-                if rows := self._held.rows // size * size:
-                    self._works.append(Work(inputs=self._held.take(rows)))
-        if self._held and upstream.drained:
-            self._works.append(Work(inputs=self._held.drain()))
+                held = self._held.setdefault(piece.lane, PieceQueue())
+                held.extend([piece])
+                if rows := held.rows // size * size:
+                    self._works.append(Work(inputs=held.take(rows), lane=piece.lane))
+        if upstream.drained:
+            self._flush(None)
+
+    def _flush(self, lane: int | None) -> None:
+        if held := self._held.pop(lane, None):
+            self._works.append(Work(inputs=held.drain(), lane=lane))
 
     @property
     def exhausted(self) -> bool:
         return not self._works and not self._held and self.inputs[0].drained
+
+
+class WholeLanesFeed(Feed):
+    """A task for as many whole lanes as have `rows` rows together. The blocks must come lane by lane."""
+
+    def __init__(self, upstream: Operator, rows: int, root_of: Callable[[int], int]) -> None:
+        super().__init__()
+        self.inputs = [upstream]
+        self._rows = rows
+        self._root_of = root_of
+        self._held = PieceQueue()
+        self._lanes: list[int] = []
+
+    def poll(self, idle: bool) -> None:
+        upstream = self.inputs[0]
+        while not self._works and upstream.outputs:
+            # Lanes of two roots never share a file, since a later run may keep one root's and redo the other's.
+            if self._lanes and self._root_of(upstream.outputs.first.lane or 0) != self._root_of(
+                self._lanes[0]
+            ):
+                self._flush()
+            piece = upstream.outputs.pop()
+            self._held.extend([piece] if piece.rows else [])
+            self._lanes += piece.closes
+            if piece.closes and self._held.rows >= self._rows:
+                self._flush()
+        if self._lanes and upstream.drained:
+            self._flush()
+
+    def _flush(self) -> None:
+        lanes, self._lanes = tuple(self._lanes), []
+        self._works += [Work(inputs=self._held.drain(), lane=lanes[0]), Work(lane=lanes[0], closes=lanes)]
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._works and not self._lanes and self.inputs[0].drained
 
 
 class ExchangeFeed(Feed):

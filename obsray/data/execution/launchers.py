@@ -1,4 +1,7 @@
-"""Two ways to run an operator's work: as tasks, or on a pool of actors."""
+"""Two ways to run an operator's work: as tasks, or on a pool of actors.
+
+The runtime is told never to retry or rebuild either: it could not know whether a task gave the same rows again.
+"""
 
 import functools
 import time
@@ -9,11 +12,15 @@ from typing import Any
 import obsray
 from obsray.data.compute import ActorPoolStrategy, Compute
 from obsray.data.context import DataContext
-from obsray.data.exceptions import ExecutionError
+from obsray.data.exceptions import ExecutionError, UserCodeException
+from obsray.data.execution import failures
 from obsray.data.execution.operators import Allowance
 from obsray.data.execution.stats import Wait
 from obsray.data.execution.task import Assignment, MapWorker, Recipe, run_task
+from obsray.exceptions import RayActorError
+from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+_RETRY_OPTIONS = ("max_retries", "max_task_retries", "retry_exceptions", "max_restarts")
 _BORROWED_TASKS = 2
 _MESSAGES_AHEAD = 4
 """A task pauses when two blocks, each with its report, have not been taken."""
@@ -24,17 +31,35 @@ def remote(target: Any) -> Any:
     return obsray.remote(target)
 
 
+def beside_me() -> NodeAffinitySchedulingStrategy:
+    """For an actor that ends with its creator anyway: the loss of another node then does not touch it."""
+    return NodeAffinitySchedulingStrategy(obsray.get_runtime_context().get_node_id(), soft=True)
+
+
 def _needs_text(needs: dict[str, float]) -> str:
     return ", ".join(f"{name}: {amount:g}" for name, amount in needs.items()) or "no resources"
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that is needed to run an operator's tasks, also after it has ended or in another process."""
+
+    name: str
+    compute: Compute
+    recipe: Recipe
+    context: DataContext
+
+    def launcher(self) -> "Launcher":
+        return PoolLauncher(self) if self.compute.pool else Launcher(self)
 
 
 class Launcher:
     """Runs work as tasks."""
 
-    def __init__(self, name: str, compute: Compute, recipe: Recipe) -> None:
-        self.name = name
-        self.compute = compute
-        self.recipe = recipe
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.name, self.compute, self.recipe = job.name, job.compute, job.recipe
+        self._options = {k: v for k, v in job.compute.options.items() if k not in _RETRY_OPTIONS}
         self.slots, self.limited_by = 1, "CPU"
         self._shared: Any = None
 
@@ -43,11 +68,6 @@ class Launcher:
         if self._shared is None:
             stored = any(stage.calls_user for stage in self.recipe.stages)
             self._shared = obsray.put(self.recipe) if stored else self.recipe
-        return self._shared
-
-    @property
-    def kept(self) -> Any:
-        """What must stay alive for the runtime to run a task again."""
         return self._shared
 
     @property
@@ -71,7 +91,7 @@ class Launcher:
         return running < (cap or 2 * self.slots)
 
     def launch(self, assignment: Assignment, blocks: Sequence[Any], final: bool) -> Any:
-        options = {"name": self.name, **self.compute.options}
+        options = {"name": self.name, **self._options, "max_retries": 0}
         if final and not assignment.whole:
             options["_generator_backpressure_num_objects"] = _MESSAGES_AHEAD
         if self.borrowing:
@@ -82,6 +102,12 @@ class Launcher:
 
     def finished(self, stream: Any) -> None:
         """That task has ended."""
+
+    def failed(self, stream: Any, error: Exception) -> None:
+        """That task has ended with an error."""
+
+    def rest(self) -> None:
+        """Give back what it holds until it is next asked for room. No task of its own may be running."""
 
     def awaited(self) -> list[Any]:
         return []
@@ -101,11 +127,12 @@ class Launcher:
         """Give back what it holds."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Member:
     handle: Any
     starting: Any
     """A reference that is ready when the actor is; `None` from then on."""
+    restarts: int = 0
     tasks: int = 0
 
 
@@ -115,8 +142,9 @@ class PoolLauncher(Launcher):
     It uses whichever actors are ready, and so finishes even if the cluster has room for only one.
     """
 
-    def __init__(self, name: str, compute: Compute, recipe: Recipe, context: DataContext) -> None:
-        super().__init__(name, compute, recipe)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        compute, context = job.compute, job.context
         assert compute.pool is not None
         self.strategy: ActorPoolStrategy = compute.pool
         self.members: list[_Member] = []
@@ -124,6 +152,8 @@ class PoolLauncher(Launcher):
         self._context = context
         self._started = 0.0
         self._running_on: dict[Any, _Member] = {}
+        self._max_restarts = compute.options.get("max_restarts", context.max_actor_restarts)
+        self._constructor_failures = 0
         self._threads = compute.options.get("max_concurrency", 1)
 
     def can_borrow(self, allowance: Allowance) -> bool:
@@ -155,17 +185,23 @@ class PoolLauncher(Launcher):
     def _taken(self, allowance: Allowance) -> dict[str, float]:
         return allowance.promised if self.compute.needs else {"CPU": len(self.members)}
 
-    def _add(self) -> None:
-        options = {"num_cpus": 1, "max_restarts": self._context.max_actor_restarts, "max_task_retries": 3}
-        options |= {k: v for k, v in self.compute.options.items() if k != "retry_exceptions"}
+    def _add(self, restarts: int = 0) -> None:
+        options = {"num_cpus": 1, **self._options, "max_restarts": 0, "max_task_retries": 0}
         handle = remote(MapWorker).options(**options).remote(self.shared_recipe())
-        self.members.append(_Member(handle, handle.ready.remote()))
+        self.members.append(_Member(handle, handle.ready.remote(), restarts))
+
+    def _replace(self, member: _Member, error: Exception, spent: int) -> None:
+        if member in self.members:
+            if 0 <= self._max_restarts < member.restarts + spent:
+                raise error
+            self.members.remove(member)
+            obsray.kill(member.handle)
+            self._started = time.monotonic()
+            self._add(member.restarts + spent)
 
     def launch(self, assignment: Assignment, blocks: Sequence[Any], final: bool) -> Any:
         member = min((m for m in self.members if m.starting is None), key=lambda m: m.tasks)
         options = {"name": self.name, "_generator_backpressure_num_objects": _MESSAGES_AHEAD}
-        if "retry_exceptions" in self.compute.options:
-            options["retry_exceptions"] = self.compute.options["retry_exceptions"]
         stream = member.handle.run.options(**options).remote(assignment, *blocks)
         member.tasks += 1
         self._running_on[stream] = member
@@ -174,16 +210,40 @@ class PoolLauncher(Launcher):
     def finished(self, stream: Any) -> None:
         self._running_on.pop(stream).tasks -= 1
 
+    def failed(self, stream: Any, error: Exception) -> None:
+        member = self._running_on[stream]
+        self.finished(stream)
+        if failures.is_crash(error):
+            # Looking for the row that crashes it costs actors, and `max_bad_rows` bounds that.
+            self._replace(member, error, spent=self._context.bad_rows_path is None)
+
+    def rest(self) -> None:
+        self.close(finished=True)
+
     def awaited(self) -> list[Any]:
         return [member.starting for member in self.members if member.starting is not None]
 
     def receive(self, ready: Any) -> None:
-        obsray.get(ready)
-        next(member for member in self.members if member.starting == ready).starting = None
+        member = next((member for member in self.members if member.starting == ready), None)
+        if member is None:
+            return
+        try:
+            obsray.get(ready)
+            member.starting = None
+        except UserCodeException as error:
+            self._constructor_failures += 1
+            most = self._context.actor_init_max_retries if self._context.actor_init_retry_on_errors else 0
+            if 0 <= most < self._constructor_failures:
+                raise
+            self._replace(member, error, spent=0)
+        except RayActorError as error:
+            if not failures.is_crash(error):
+                raise
+            self._replace(member, error, spent=1)
 
     def wait(self, allowance: Allowance, task_id: str | None) -> Wait:
         needs = self.compute.needs
-        cause = task_id or self.members[0].handle._actor_id.hex()
+        cause = task_id or next((member.handle._actor_id.hex() for member in self.members), None)
         if allowance.room(needs, {})[0] < 1:
             message = f"Each actor of {self.name} needs {_needs_text(needs)}, which the cluster lacks."
             return Wait("INFEASIBLE", message, cause)

@@ -22,6 +22,8 @@ class Allowance:
     may_borrow: bool = True
     starved: bool = False
     """Others hold every CPU."""
+    recovering: bool = False
+    """Lost blocks are being rebuilt. No new work starts and no task is paused, so that resources come free."""
 
     def room(self, needs: dict[str, float], taken: dict[str, float]) -> tuple[float, str]:
         """How many more with these needs fit beside `taken`, and the resource that decides it."""
@@ -59,9 +61,13 @@ class Operator:
     def emit(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             self.outputs.extend([piece])
-            self.stats.blocks += 1
-            self.stats.rows += piece.rows
-            self.stats.nbytes += piece.nbytes
+            if not piece.closes:
+                self._count(piece)
+
+    def _count(self, piece: Piece) -> None:
+        self.stats.blocks += 1
+        self.stats.rows += piece.rows
+        self.stats.nbytes += piece.nbytes
 
     def end(self, state: str) -> None:
         """End this operator, and stop those before it."""

@@ -4,16 +4,18 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import pyarrow as pa
 
 import obsray
 from obsray.data.blocks import tables
 from obsray.data.blocks.tables import Chunk
+from obsray.data.execution.lineage import Block
 
 INLINE_BYTES = 32 << 10
 """Smaller blocks travel with their description, and are no objects of their own."""
+LANE_BITS = 40
+"""In a lane, a task's index has the lane in these low bits, and its number within the lane above them."""
 
 Source = Callable[[list[Chunk]], Iterable[Chunk]]
 
@@ -22,19 +24,28 @@ Source = Callable[[list[Chunk]], Iterable[Chunk]]
 class Piece:
     """Some consecutive rows of a block. Cutting one moves no data."""
 
-    block: Any
-    """An ObjectRef, or a small table."""
+    block: Block
     rows: int
     nbytes: int
     schema: pa.Schema
     files: tuple[str, ...] = ()
+    """Of the whole block."""
     part: int = 0
     offset: int = 0
+    lane: int | None = None
+    """In a write that can be resumed, the input that its rows came from."""
+    closes: tuple[int, ...] = ()
+    """If set, it has no rows, and says that these lanes have no more."""
 
     @staticmethod
     def of(table: pa.Table) -> "Piece":
         size = table.nbytes
-        return Piece(table if size <= INLINE_BYTES else obsray.put(table), len(table), size, table.schema)
+        block = Block(table if size <= INLINE_BYTES else obsray.put(table))
+        return Piece(block, len(table), size, table.schema)
+
+    @staticmethod
+    def closing(lanes: tuple[int, ...]) -> "Piece":
+        return replace(Piece.of(tables.nothing()), lane=lanes[0], closes=lanes)
 
     def cut(self, start: int, stop: int) -> "Piece":
         rows = stop - start
@@ -49,7 +60,8 @@ class Piece:
         return [self.cut(start, stop) for start, stop in itertools.pairwise(cuts)]
 
     def fetch(self) -> pa.Table:
-        table = self.block if isinstance(self.block, pa.Table) else obsray.get(self.block)
+        """Raises if the block is lost. `Execution.fetch` rebuilds it."""
+        table = self.block.fetch()
         return table if len(table) == self.rows else table.slice(self.offset, self.rows)
 
 
@@ -121,6 +133,14 @@ class Work:
     """The source's blocks must not be joined or cut on their way out."""
     divide: int = 1
     """Into how many pieces to cut each resulting block."""
+    inline: bool = False
+    """The executor itself reads the result, so it travels with its description and cannot be lost."""
+    lane: int | None = None
+    closes: tuple[int, ...] = ()
+    """If set, there is nothing to run: the operator passes on `Piece.closing` after the lane's blocks."""
+
+    def identity(self) -> list[tuple[int | None, int, int]]:
+        return [(piece.block.digest, piece.offset, piece.rows) for piece in self.inputs]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import sys
 import threading
 from typing import Any
 
+from obsray.common import terminal
 from obsray.data.execution import bottleneck
 from obsray.data.execution.stats import ExecutionStats, OperatorStats, counted, size_text, time_text
 
@@ -12,10 +13,6 @@ _LINES_AFTER, _LINES_EVERY = 5.0, 10.0
 
 _terminal = threading.Lock()
 """One execution at a time draws bars."""
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _status(operator: OperatorStats) -> str:
@@ -32,6 +29,7 @@ class Progress:
         self._draws = sys.stderr is not None and sys.stderr.isatty() and not stats.iterated
         self._due = _BARS_AFTER if self._draws else _LINES_AFTER
         self._bars: Any = None
+        self._bar_of: dict[str, Any] = {}
         self._shown = False
 
     def update(self) -> None:
@@ -64,19 +62,20 @@ class Progress:
             console=Console(stderr=True), auto_refresh=False, transient=True,
             redirect_stdout=False, redirect_stderr=False,
         )  # fmt: skip
-        for operator in self._stats.operators:
-            self._bars.add_task(_printable(operator.name), total=None, status="")
         self._bars.start()
         return True
 
     def _draw(self) -> None:
-        for bar, op in zip(self._bars.task_ids, self._stats.operators, strict=True):
+        for op in self._stats.operators:
+            if op.id not in self._bar_of:
+                self._bar_of[op.id] = self._bars.add_task(terminal.safe(op.name), total=None, status="")
+            bar = self._bar_of[op.id]
             done, total = (1, 1) if op.state == "FINISHED" else (op.finished_tasks, op.planned_tasks)
-            self._bars.update(bar, completed=done, total=total, status=_printable(_status(op)))
+            self._bars.update(bar, completed=done, total=total, status=terminal.safe(_status(op)))
         self._bars.refresh()
 
     def _say(self, text: str) -> None:
-        print(_printable(f"Dataset {self._stats.id[:8]} {text}"), file=sys.stderr, flush=True)
+        print(terminal.safe(f"Dataset {self._stats.id[:8]} {text}"), file=sys.stderr, flush=True)
 
     def close(self, state: str) -> None:
         if self._bars is not None:

@@ -2,15 +2,25 @@
 
 import contextlib
 import itertools
+import logging
 from typing import Any
 
 from opentelemetry import trace
 
 import obsray
 import obsray.events
+from obsray.common import terminal
 from obsray.data.execution import bottleneck
 from obsray.data.execution.progress import Progress
-from obsray.data.execution.stats import ExecutionStats, OperatorStats, Wait, counted, size_text, time_text
+from obsray.data.execution.stats import (
+    SETBACKS,
+    ExecutionStats,
+    OperatorStats,
+    Wait,
+    counted,
+    size_text,
+    time_text,
+)
 from obsray.exceptions import RayActorError, RayTaskError, WorkerCrashedError
 from obsray.util.metrics import instrument
 from obsray.util.tracing import get_tracer
@@ -18,6 +28,7 @@ from obsray.util.tracing import get_tracer
 _MAX_OPERATOR_LABELS = 100
 _FIRST_PROGRESS, _LONGEST_SILENCE = 1.0, 10.0
 
+_log = logging.getLogger("obsray.data")
 _tracer = get_tracer("obsray.data")
 _executions = instrument("obsray_data_executions_total")
 _duration = instrument("obsray_data_execution_duration_seconds")
@@ -27,6 +38,7 @@ _COUNTERS = {
     "nbytes": instrument("obsray_data_output_bytes_total"),
     "reported_seconds": instrument("obsray_data_task_seconds_total"),
     "held_back_seconds": instrument("obsray_data_held_back_seconds_total"),
+    **{name: instrument(f"obsray_data_{name}_total") for name in SETBACKS},
 }
 _GAUGES = {
     "running": instrument("obsray_data_running_tasks"),
@@ -97,6 +109,7 @@ class Reporter:
             "consumer_seconds": round(stats.consumer_seconds, 4), "bottleneck": found and found.name,
             "bottleneck_operator": found and found.operator_id, "finding": found and found.summary,
             "advice": found and found.advice,
+            **{name: sum(getattr(op, name) for op in stats.operators) for name in SETBACKS},
         }  # fmt: skip
 
     def borrowing(self) -> None:
@@ -105,8 +118,22 @@ class Reporter:
             message = "Every CPU is held and no task could start, so a few tasks run without reserving one."
             self._dataset("borrowing", message=message)
 
+    def added(self, operator: OperatorStats) -> None:
+        """An operator that was not planned, and only rebuilds blocks."""
+        self._stats.operators.insert(0, operator)
+        self._told[operator.id] = "PENDING", None
+        self._dataset("rebuilding", operators=[op.id for op in self._stats.operators])
+        self._operator("pending", operator, position=0)
+
+    def _tell_incidents(self) -> None:
+        for operator in self._stats.operators:
+            incidents, operator.untold = operator.untold, []
+            for one in incidents:
+                self._operator(one.event, operator, message=one.message, task=one.task, **operator.setbacks())
+
     def update(self) -> None:
         stats = self._stats
+        self._tell_incidents()
         for operator in stats.operators:
             if operator.state != "FAILED" and self._told[operator.id] != (operator.state, operator.wait):
                 self._changed(operator)
@@ -153,6 +180,7 @@ class Reporter:
 
     def close(self, state: str, error: BaseException | None) -> None:
         stats = self._stats
+        self._tell_incidents()
         details: dict[str, Any] = {"message": f"{_made(stats.operators[-1], stats.seconds)}"}
         if state == "FAILED" and error is not None:
             details = {"reason": _reason(error), "message": error_text(error)}
@@ -171,6 +199,11 @@ class Reporter:
             _executions.add(int(each == state), {"state": each})
         _duration.observe(stats.seconds)
         self._span.end()
+        for operator in stats.operators:
+            for name in ("bad_rows", "errored_blocks"):
+                if count := getattr(operator, name):
+                    noun, fate = SETBACKS[name]
+                    _log.warning("%s", terminal.safe(f"{operator.name}: {counted(count, noun)} {fate}."))
         if self._progress:
             self._progress.close(state)
 

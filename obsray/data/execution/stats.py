@@ -4,6 +4,14 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+SETBACKS = {
+    "retries": ("task", "retried"),
+    "rebuilds": ("task", "run again for lost blocks"),
+    "bad_rows": ("bad row", "set aside"),
+    "errored_blocks": ("block", "dropped after an error"),
+    "resumed_inputs": ("input", "already written by an earlier run"),
+}
+
 
 class ExecutionId(str):
     """`obsray.why` takes whatever has an `id` with a `hex()`."""
@@ -43,6 +51,15 @@ class Wait:
     """The task or actor that waits."""
 
 
+@dataclass(frozen=True)
+class Incident:
+    """Something that went wrong in an operator, and did not end it."""
+
+    event: str
+    message: str
+    task: str | None = None
+
+
 @dataclass
 class OperatorStats:
     name: str
@@ -75,6 +92,15 @@ class OperatorStats:
     """What sets `slots`: a resource, `concurrency`, `actors`, or `borrowing`."""
     wait: Wait | None = None
     failed_task: str | None = None
+    retries: int = 0
+    rebuilds: int = 0
+    """Tasks that ran again because their blocks were lost."""
+    bad_rows: int = 0
+    errored_blocks: int = 0
+    resumed_inputs: int = 0
+    """Inputs that it skips, since an earlier run wrote their rows."""
+    untold: list[Incident] = field(default_factory=list)
+    """Those that have no event yet."""
 
     @property
     def reported_seconds(self) -> float:
@@ -84,11 +110,15 @@ class OperatorStats:
     def busy_seconds(self) -> float:
         return self.reported_seconds + self.unreported_seconds
 
+    def setbacks(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in SETBACKS}
+
     def summary(self) -> dict[str, Any]:
         return {
             "rows": self.rows, "bytes": self.nbytes, "blocks": self.blocks, "tasks": self.tasks,
             "seconds": round(self.seconds, 4), "busy_seconds": round(self.busy_seconds, 4),
             "held_back_seconds": round(self.held_back_seconds, 4), "slots": self.slots,
+            **self.setbacks(),
             "stages": [
                 {"name": s.name, "rows": s.rows, "bytes": s.nbytes, "seconds": round(s.seconds, 4)}
                 for s in self.stages

@@ -14,7 +14,12 @@ import pyarrow as pa
 from obsray.data.blocks import tables
 from obsray.data.blocks.tables import Chunk
 from obsray.data.exceptions import ReadError, SchemaError, UserCodeException
+from obsray.data.execution import digests, provenance
+from obsray.data.execution.bisection import BadRow, Bisection, Crashes, TooManyBadRows
+from obsray.data.execution.failures import Tolerance
+from obsray.data.execution.lineage import Block
 from obsray.data.execution.pieces import INLINE_BYTES, Piece, Source
+from obsray.data.execution.provenance import Files
 from obsray.data.execution.stats import StageStats
 from obsray.data.plan.stages import Stage
 
@@ -26,18 +31,29 @@ class Recipe:
     source_name: str | None
     stages: Sequence[Stage]
     block_bytes: int
-    retried: tuple[type[BaseException], ...] = ()
-    """Exceptions that the runtime is to retry, and must therefore see as they are."""
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    repeatable: bool = False
+    """Its tasks only rearrange the rows of their input blocks."""
+
+    @property
+    def writes(self) -> bool:
+        return any(stage.writes for stage in self.stages)
 
 
 @dataclass
 class Assignment:
     index: int
     source: Source | None
-    windows: list[tuple[int, int, tuple[str, ...]]]
+    windows: list[tuple[int, int, Files]]
     """For each input block: the first row to use, how many, and the files that they came from."""
     whole: bool
     reads_files: bool
+    inline: bool = False
+    inputs_digest: int | None = None
+    """Set if the inputs alone decide the result, whose values then need no checksum."""
+    crashes: Crashes = field(default_factory=Crashes)
+    witness: Any = None
+    """If set, the task tells this `Witness` which rows it is about to give to a function."""
 
 
 @dataclass
@@ -45,9 +61,12 @@ class Report:
     pieces: list[Piece] = field(default_factory=list)
     stages: list[StageStats] = field(default_factory=list)
     """Since the task started."""
-    rows: int | None = None
-    """In the last report, all the rows that the task gave."""
+    last: bool = False
     file_schemas: list[tuple[str, pa.Schema]] = field(default_factory=list)
+    bad_rows: list[BadRow] = field(default_factory=list)
+    """Since the report before."""
+    gave_up: bool = False
+    """This task alone has more bad rows than the dataset may have."""
 
 
 class _Clock:
@@ -74,23 +93,28 @@ class _Run:
         self._stats: list[StageStats] = []
         self._file_schemas: list[tuple[str, pa.Schema]] = []
         self._failure: BaseException | None = None
+        self._bisection = Bisection(recipe.tolerance, assignment.crashes, assignment.witness)
 
     def messages(self, blocks: Sequence[pa.Table]) -> Iterator[Any]:
         yield Report()
         chunks = self._chunks(blocks)
-        rows = 0
-        batches = [(list(chunks), True)] if self._assignment.whole else self._shaped(chunks)
-        for batch, last in batches:
-            rows += sum(len(chunk.table) for chunk in batch)
-            made = [_compact(chunk.table) for chunk in batch]
-            pieces = [
-                Piece(table if size <= INLINE_BYTES else None, len(table), size, table.schema, files, part)
-                for table, size, (_, files, part) in zip(made, (t.nbytes for t in made), batch, strict=True)
-            ]
-            yield Report(
-                pieces, [replace(s) for s in self._stats], rows if last else None, self._file_schemas
-            )
-            yield from (table for table, piece in zip(made, pieces, strict=True) if piece.block is None)
+        try:
+            for batch, last in [(list(chunks), True)] if self._assignment.whole else self._shaped(chunks):
+                made = [chunk._replace(table=_compact(chunk.table)) for chunk in batch]
+                pieces = list(map(self._described, made))
+                stats = [replace(stage) for stage in self._stats]
+                yield Report(pieces, stats, last, self._file_schemas, self._bisection.take())
+                yield from (c.table for c, piece in zip(made, pieces, strict=True) if piece.block.lost)
+        except TooManyBadRows:
+            yield Report(stages=self._stats, bad_rows=self._bisection.take(), gave_up=True)
+
+    def _described(self, chunk: Chunk) -> Piece:
+        table, size, known = chunk.table, chunk.table.nbytes, self._assignment.inputs_digest
+        digest = (
+            digests.of_table(table) if known is None else digests.of_text((len(table), chunk.part), known)
+        )
+        block = Block(table if size <= INLINE_BYTES or self._assignment.inline else None, digest)
+        return Piece(block, len(table), size, table.schema, chunk.files, chunk.part)
 
     def _chunks(self, blocks: Sequence[pa.Table]) -> Iterator[Chunk]:
         recipe, assignment = self._recipe, self._assignment
@@ -103,9 +127,9 @@ class _Run:
             chunks = self._timed(
                 self._meter(recipe.source_name or ""), self._source(assignment.source, inputs)
             )
-        for stage in recipe.stages:
+        for position, stage in enumerate(recipe.stages):
             stats = self._meter(stage.name)
-            chunks = self._timed(stats, self._stage(stage, stats, chunks))
+            chunks = self._timed(stats, self._stage(position, stage, stats, chunks), stage.writes)
         return chunks
 
     def _meter(self, name: str) -> StageStats:
@@ -122,38 +146,55 @@ class _Run:
                 yield chunk
         except Exception as error:
             self._failure = error
+            self._recipe.tolerance.mark(error, error, None)
             raise
 
-    def _stage(self, stage: Stage, stats: StageStats, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        files: tuple[str, ...] = ()
+    def _stage(
+        self, position: int, stage: Stage, stats: StageStats, chunks: Iterator[Chunk]
+    ) -> Iterator[Chunk]:
+        tolerance, task = self._recipe.tolerance, self._assignment.index
+        current = Chunk(tables.nothing())
+        read: dict[str, None] = {}
 
-        def inputs() -> Iterator[pa.Table]:
-            nonlocal files
-            for chunk in tables.rebatch(chunks, stage.batch_size) if stage.batch_size else chunks:
-                files = chunk.files
-                stats.rows_in += len(chunk.table)
-                yield chunk.table
+        def inputs() -> Iterator[Chunk]:
+            nonlocal current
+            for current in _batches(stage, chunks):
+                stats.rows_in += len(current.table)
+                if stage.gathers:
+                    read.update(dict.fromkeys(current.files))
+                yield current
 
         try:
-            for table in stage.run(inputs(), self._assignment.index):
-                yield Chunk(table, files)
+            if stage.calls_user and tolerance.sets_rows_aside:
+                yield from self._bisection.run(position, stage, task, inputs())
+                return
+            for table in stage.run((chunk.table for chunk in inputs()), task):
+                if stage.gathers:
+                    yield Chunk(table, tuple(read)[: tables.MAX_FILES])
+                elif stage.keeps_rows and not stage.calls_user:
+                    yield Chunk(table, current.files)
+                else:
+                    yield provenance.derived(table, current)
         except Exception as error:
             if error is self._failure:
                 raise
-            self._failure = _explained(error, stage, files, self._recipe.retried)
+            files = tuple(read) if stage.gathers else _culprit(stage, task, current, error)
+            self._failure = _explained(error, stage, files, tolerance)
+            tolerance.mark(self._failure, error, stage)
             if self._failure is error:
                 raise
             raise self._failure from error
 
-    def _timed(self, stats: StageStats, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    def _timed(self, stats: StageStats, chunks: Iterator[Chunk], writes: bool = False) -> Iterator[Chunk]:
         while True:
             before = self._clock.switch(stats)
             chunk = next(chunks, None)
             self._clock.switch(before)
             if chunk is None:
                 return
-            stats.rows += len(chunk.table)
-            stats.nbytes += chunk.table.nbytes
+            rows, nbytes = written(chunk.table) if writes else (len(chunk.table), chunk.table.nbytes)
+            stats.rows += rows
+            stats.nbytes += nbytes
             yield chunk
 
     def _shaped(self, chunks: Iterable[Chunk]) -> Iterator[tuple[list[Chunk], bool]]:
@@ -162,13 +203,42 @@ class _Run:
         held: list[Chunk] = []
         size = 0
         for chunk in chunks:
+            start = 0
             for table in tables.cut_to_size(chunk.table, limit):
                 if size and size + table.nbytes > limit:
-                    yield [tables.merge(held)], False
+                    yield [provenance.merge(held)], False
                     held, size = [], 0
-                held.append(Chunk(table, chunk.files))
+                held.append(Chunk(table, provenance.window(chunk.files, start, len(table))))
                 size += table.nbytes if len(table) else 0
-        yield [tables.merge(held)], True
+                start += len(table)
+        yield [provenance.merge(held)], True
+
+
+def written(files: pa.Table) -> tuple[int, int]:
+    """The rows and bytes that went into the files which a write lists."""
+    return sum(files["rows"].to_pylist()), sum(files["bytes"].to_pylist())
+
+
+def _batches(stage: Stage, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    if stage.batch_size:
+        return provenance.rebatch(chunks, stage.batch_size)
+    if stage.row_by_row or not (stage.calls_user or stage.keeps_rows or stage.gathers):
+        # It treats each row by itself, so a file at a time gives the same rows, and shows where each came from.
+        return (part for chunk in chunks for part in provenance.by_file(chunk))
+    return chunks
+
+
+def _culprit(stage: Stage, task: int, batch: Chunk, error: Exception) -> Files:
+    """A batch from several files has failed: find the first whose rows fail in the same way by themselves."""
+    if isinstance(batch.files, provenance.Spans) and not stage.needs_whole_blocks:
+        for part in provenance.by_file(batch):
+            try:
+                for _ in stage.run(iter([part.table]), task):
+                    pass
+            except Exception as again:
+                if (type(again), str(again)) == (type(error), str(error)):
+                    return part.files
+    return batch.files
 
 
 def _compact(table: pa.Table) -> pa.Table:
@@ -176,13 +246,11 @@ def _compact(table: pa.Table) -> pa.Table:
     return table.combine_chunks() if any(column.num_chunks > 1 for column in table.columns) else table
 
 
-def _explained(
-    error: Exception, stage: Stage, files: Sequence[str], retried: tuple[type[BaseException], ...]
-) -> Exception:
-    where = f"{stage.name} failed"
-    if files:
-        where += f" on rows from {', '.join(files)}{' and others' if len(files) == tables.MAX_FILES else ''}"
-    if isinstance(error, retried):
+def _explained(error: Exception, stage: Stage, files: Files, tolerance: Tolerance) -> Exception:
+    if isinstance(error, TooManyBadRows):
+        return error
+    where = f"{stage.name} failed{provenance.describe(files)}"
+    if tolerance.lists(error):
         error.add_note(where)
         return error
     if isinstance(error, ReadError | SchemaError) and not stage.calls_user:
@@ -203,15 +271,15 @@ class MapWorker:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        for stage in recipe.stages:
+
+    def ready(self) -> None:
+        """Runs the constructors. Their errors thus differ from the actor's death."""
+        for stage in self._recipe.stages:
             try:
                 stage.load()
             except Exception as error:
                 message = f"{stage.name} failed in its constructor: {type(error).__name__}: {error}"
                 raise UserCodeException(message) from error
-
-    def ready(self) -> None:
-        """Returns once the constructor has."""
 
     def run(self, assignment: Assignment, *blocks: pa.Table) -> Iterator[Any]:
         yield from _Run(self._recipe, assignment).messages(blocks)

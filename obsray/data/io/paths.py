@@ -10,6 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from obsray.common import uris
+from obsray.data.io.commits import Folder
+
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
 
@@ -30,6 +33,8 @@ class File:
     size: int
     given: str
     """The path in the user's own words. Only folders in it count as partitions."""
+    changed: int | None = None
+    """When, in nanoseconds, if the file system says."""
 
     def open(self, compression: str | None = "detect") -> pa.NativeFile:
         if compression == "detect":
@@ -45,8 +50,8 @@ def locate(path: Path, filesystem: Any = None) -> tuple[pafs.FileSystem, str]:
         filesystem = pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
     scheme = re.match(r"([A-Za-z][\w+.-]*)://", text)
     if scheme and scheme[1] != "local" and filesystem is None:
-        found: tuple[pafs.FileSystem, str] = pafs.FileSystem.from_uri(text)
-        return found
+        found, path = uris.filesystem_of(text)
+        return found, path.rstrip("/") or path
     text = text[scheme.end() :] if scheme else text
     if filesystem is None or isinstance(filesystem, pafs.LocalFileSystem):
         # Absolute, since workers have other working directories.
@@ -77,18 +82,11 @@ def find(paths: Paths, filesystem: Any, extensions: Sequence[str] | None, ignore
         info = system.get_file_info(located)
         given = os.fspath(path).rstrip("/")
         if info.type == pafs.FileType.File:
-            files.append(File(system, located, info.size or 0, given))
+            files.append(File(system, located, info.size or 0, given, info.mtime_ns))
         elif info.type == pafs.FileType.Directory:
-            for entry in sorted(
-                system.get_file_info(pafs.FileSelector(located, recursive=True)), key=lambda e: e.path
-            ):
-                relative = entry.path.removeprefix(located).lstrip("/")
-                if (
-                    entry.is_file
-                    and not is_hidden(relative)
-                    and (not extensions or has_extension(relative, extensions))
-                ):
-                    files.append(File(system, entry.path, entry.size or 0, f"{given}/{relative}"))
+            for name, entry in sorted(Folder(system, located).contents().items()):
+                if not is_hidden(name) and (not extensions or has_extension(name, extensions)):
+                    files.append(File(system, entry.path, entry.size or 0, f"{given}/{name}", entry.mtime_ns))
         elif not ignore_missing:
             advice = " Patterns are not expanded: give a folder, or a list of files." if "*" in given else ""
             raise FileNotFoundError(f"{given} does not exist.{advice}")

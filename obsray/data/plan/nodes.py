@@ -43,7 +43,7 @@ class Input(Node):
     pieces: tuple[Piece, ...]
     title: str = "Input"
     kept: Any = None
-    """What the runtime needs to rebuild them."""
+    """What must live as long as they do, such as the actor that owns them."""
 
     @property
     def name(self) -> str:
@@ -86,7 +86,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def needs_order(plan: Node) -> bool:
-    """Whether its result, or recovering from a lost block, depends on the order of blocks."""
+    """Whether its result, or the batches that a pool gets, depend on the order of blocks."""
     return any(
         isinstance(node, Limit | AllToAll)
         or (isinstance(node, Map) and (node.stage.seeded or node.compute.pool))

@@ -2,19 +2,29 @@
 
 import functools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
 
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
-from obsray.data.execution.feeds import BlockFeed, ExchangeFeed, Feed
-from obsray.data.execution.launchers import Launcher, PoolLauncher
+from obsray.data.exchange.exchanges import Gather
+from obsray.data.execution.failures import Tolerance
+from obsray.data.execution.feeds import BlockFeed, ExchangeFeed, Feed, Rounds, WholeLanesFeed
+from obsray.data.execution.launchers import Job
+from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import InputOperator, LimitOperator, Operator, UnionOperator
-from obsray.data.execution.pieces import Sizing
+from obsray.data.execution.pieces import Piece, Sizing, Work
 from obsray.data.execution.task import Recipe
 from obsray.data.execution.task_operator import TaskOperator
+from obsray.data.io.files import FileSource
 from obsray.data.io.source import ReadRequest
 from obsray.data.plan import nodes, pushdown
+from obsray.data.plan.lanes import Lanes, root_of
 from obsray.data.plan.stages import Head, Stage
+
+_FEWEST_LANES, _MOST_LANES = 64, 1024
 
 
 @dataclass
@@ -53,6 +63,10 @@ class _Planner:
     sizing: Sizing
     ordered: bool
     seeds: random.Random
+    losses: Losses
+    lanes: Lanes | None = None
+    in_lanes: bool = False
+    """What it builds now lies between a root and a write that can be resumed."""
 
     def build(self, node: nodes.Node, width: int = 0) -> Operator:
         """`width` is how many blocks the user's functions further on could work on at once."""
@@ -67,18 +81,34 @@ class _Planner:
                 asked = (pool.max_size or pool.min_size) if pool else group.compute.max_tasks or 0
                 cpus = group.compute.needs.get("CPU") or 1
                 width = max(width, asked, int(self.sizing.cpus / cpus), 1)
+        if self.in_lanes and isinstance(node, nodes.Limit):
+            node = nodes.AllToAll((node,), Gather())
         if isinstance(node, nodes.Read):
             operator = self._read(node, groups, width)
         elif isinstance(node, nodes.AllToAll):
             operator = self._exchange(node, groups)
         elif isinstance(node, nodes.Input):
-            operator = InputOperator(node.name, node.pieces)
+            operator = self._input(node)
         elif isinstance(node, nodes.Limit):
             operator = LimitOperator(self.build(node.inputs[0], width), node.rows)
         else:
             operator = UnionOperator([self.build(upstream, width) for upstream in node.inputs], self.ordered)
         for group in groups:
-            operator = self._operator(None, BlockFeed(operator, group.batch_size), group)
+            feed: Feed = BlockFeed(operator, group.batch_size)
+            if self.in_lanes and group.stages[0].writes and group.batch_size:
+                feed = WholeLanesFeed(operator, group.batch_size, root_of)
+            operator = self._operator(None, feed, group)
+        return operator
+
+    def _input(self, node: nodes.Input) -> Operator:
+        pieces = self.lanes.recut(node.pieces) if self.lanes else list(node.pieces)
+        operator = InputOperator(node.name, pieces)
+        if self.lanes and self.in_lanes:
+            works = [Work(inputs=[piece]) for piece in pieces]
+            pieces[:] = [
+                Piece.closing(work.closes) if work.closes else replace(work.inputs[0], lane=work.lane)
+                for work in self.lanes.divide(self.lanes.new_root(), works, operator.stats, computed=False)
+            ]
         return operator
 
     def _groups(self, maps: list[nodes.Map]) -> list[_Group]:
@@ -104,6 +134,15 @@ class _Planner:
 
     def _read(self, node: nodes.Read, groups: list[_Group], width: int) -> Operator:
         blocks = node.blocks or 2 * max(width, self.sizing.parallelism)
+        batch_size = groups[0].batch_size if groups else None
+        if self.in_lanes and not node.blocks:
+            # A lane is what a killed job loses, so each file gets its own, unless batches would be short.
+            full = node.source.rows_at_least() // batch_size if batch_size else _MOST_LANES
+            if isinstance(node.source, FileSource):
+                blocks = max(blocks, min(len(node.source.parts()), max(_FEWEST_LANES, full), _MOST_LANES))
+            else:
+                blocks = max(blocks, min(_FEWEST_LANES, full))
+        blocks = self.lanes.blocks(blocks) if self.lanes else blocks
         request = ReadRequest(
             node.columns, node.limit, blocks, node.blocks is not None, self.sizing, self.seeds.getrandbits(63)
         )
@@ -115,37 +154,60 @@ class _Planner:
         if too_few:
             cuts = [(blocks * i) // len(works) for i in range(len(works) + 1)]
             works = [replace(work, divide=cuts[i + 1] - cuts[i]) for i, work in enumerate(works)]
-        batch_size = groups[0].batch_size if groups else None
-        short_batches = batch_size and node.source.rows_at_least() < 8 * batch_size * len(works)
+        short = batch_size and node.source.rows_at_least() < 8 * batch_size * len(works)
+        short_batches = short and not self.in_lanes
         apart = short_batches or (too_few and (width or node.blocks))
         group = _Group(node.compute) if apart else self._fused(node.compute, groups)
-        return self._operator(node.name, Feed(works), group, node)
+        feed = Feed(() if self.in_lanes else works)
+        operator = self._operator(node.name, feed, group, node.source.file_check())
+        if self.lanes and self.in_lanes:
+            feed.extend(self.lanes.divide(self.lanes.new_root(), works, operator.stats, computed=False))
+        return operator
 
     def _exchange(self, node: nodes.AllToAll, groups: list[_Group]) -> Operator:
-        start = functools.partial(node.exchange.rounds, sizing=self.sizing, seed=self.seeds.getrandbits(63))
-        feed = ExchangeFeed([self.build(upstream) for upstream in node.inputs], start)
+        seed, lanes = self.seeds.getrandbits(63), self.lanes if self.in_lanes else None
+        root = lanes.new_root() if lanes else 0
+        start = functools.partial(node.exchange.rounds, sizing=self.sizing, seed=seed)
+
+        def divided(lanes: Lanes, inputs: list[list[Piece]]) -> Rounds:
+            return lanes.divide(root, list((yield from start(inputs))), operator.stats, computed=True)
+
+        before = replace(self, in_lanes=False, ordered=True) if lanes else self
+        inputs = [before.build(upstream) for upstream in node.inputs]
+        feed = ExchangeFeed(inputs, functools.partial(divided, lanes) if lanes else start)
         apart = not groups or groups[0].batch_size or groups[0].compute.pool
-        return self._operator(node.name, feed, _Group(Compute()) if apart else self._fused(Compute(), groups))
+        group = _Group(Compute()) if apart else self._fused(Compute(), groups)
+        operator = self._operator(node.name, feed, group, repeatable=node.exchange.repeatable)
+        return operator
 
     def _operator(
-        self, source: str | None, feed: Feed, group: _Group, read: nodes.Read | None = None
+        self,
+        source: str | None,
+        feed: Feed,
+        group: _Group,
+        check_file: Callable[[str, pa.Schema], None] | None = None,
+        repeatable: bool = False,
     ) -> Operator:
         names = [stage.name for stage in group.stages if not isinstance(stage, Head)]
         name = "->".join([source, *names] if source else names) or "Head"
-        retried = group.compute.options.get("retry_exceptions")
-        recipe = Recipe(
-            source,
-            group.stages,
-            self.sizing.block_bytes,
-            tuple(retried) if isinstance(retried, list | tuple) else (),
-        )
-        launcher = (
-            PoolLauncher(name, group.compute, recipe, self.context) if group.compute.pool
-            else Launcher(name, group.compute, recipe)
-        )  # fmt: skip
-        return TaskOperator(feed, launcher, self.ordered, read.source.file_check() if read else None)
+        tolerance = Tolerance.of(group.compute, self.context)
+        recipe = Recipe(source, group.stages, self.sizing.block_bytes, tolerance, repeatable)
+        job = Job(name, group.compute, recipe, self.context)
+        return TaskOperator(feed, job, self.losses, self.ordered, check_file)
 
 
-def build(plan: nodes.Node, context: DataContext, sizing: Sizing, ordered: bool, seed: int) -> Operator:
+def build(
+    plan: nodes.Node,
+    context: DataContext,
+    sizing: Sizing,
+    ordered: bool,
+    seed: int,
+    losses: Losses,
+    lanes: Lanes | None = None,
+) -> Operator:
     """The last operator, whose `inputs` lead to the others."""
-    return _Planner(context, sizing, ordered, random.Random(seed)).build(pushdown.optimize(plan))
+    if lanes:
+        # Each lane goes at its own pace, unless files have a least size and so take rows from several.
+        ordered = isinstance(plan, nodes.Map) and plan.stage.batch_size is not None
+    planner = _Planner(context, sizing, ordered, random.Random(seed), losses, lanes, lanes is not None)
+    return planner.build(pushdown.optimize(plan))

@@ -28,6 +28,13 @@ class Stage:
     seeded = False
     stands_alone = False
     """It cannot share a task with the stages before it."""
+    writes = False
+    """It gives one small table that lists files, with the `rows` and `bytes` that went into each."""
+
+    @property
+    def gathers(self) -> bool:
+        """A table that it gives may hold rows of any table that it got, and not only of the last."""
+        return not self.has_schema and not self.calls_user
 
     def run(self, blocks: Iterator[pa.Table], task: int) -> Iterator[pa.Table]:
         for table in blocks:

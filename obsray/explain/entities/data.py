@@ -8,6 +8,13 @@ from obsray.explain.model import Finding, Section
 
 UNASKED_NS = 25 * 10**9
 """While its consumer waits for it, a dataset reports at least every 10 s."""
+_SETBACKS = {
+    "resumed_inputs": ("input", "It skipped {} that an earlier run had written."),
+    "retries": ("task", "It retried {}."),
+    "rebuilds": ("task", "It ran {} again to replace lost blocks."),
+    "bad_rows": ("bad row", "It set {} aside in DataContext.bad_rows_path."),
+    "errored_blocks": ("block", "It dropped {} after errors, as DataContext.max_errored_blocks allows."),
+}
 
 
 def operators_of(record: Record, evidence: Evidence) -> list[Record]:
@@ -27,6 +34,15 @@ def _seconds(seconds: float | None) -> str:
 def _made(record: Record) -> str:
     facts = record.attributes
     return f"{wording.count(facts.get('rows', 0), 'row')} ({wording.size(facts.get('bytes', 0))})"
+
+
+def setbacks(record: Record) -> str:
+    """What went wrong along the way without ending it, and what an earlier run had done."""
+    return " ".join(
+        text.format(wording.count(record.attributes[name], noun))
+        for name, (noun, text) in _SETBACKS.items()
+        if record.attributes.get(name)
+    )
 
 
 def _operators_section(operators: list[Record]) -> Section:
@@ -75,7 +91,7 @@ def dataset(record: Record, evidence: Evidence) -> Finding:
         summary = f"{name} has run for {age}, and given {_made(record)}."
     limit = f"Its bottleneck is {facts['bottleneck']}. {facts['finding']}" if facts.get("bottleneck") else ""
     return Finding(
-        wording.paragraph(summary, limit),
+        wording.paragraph(summary, setbacks(record), limit),
         advice=facts.get("advice") or "",
         cause=facts.get("bottleneck_operator"),
         sections=sections,
@@ -109,7 +125,9 @@ def operator(record: Record, evidence: Evidence) -> Finding:
             f" It was held back for {_seconds(facts['held_back_seconds'])}, as its output was not taken."
         )
     return Finding(
-        summary, sections=[Section("Stages", ["stage", "rows", "size", "time"], stages)], trouble=False
+        wording.paragraph(summary, setbacks(record)),
+        sections=[Section("Stages", ["stage", "rows", "size", "time"], stages)],
+        trouble=False,
     )
 
 

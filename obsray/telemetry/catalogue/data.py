@@ -3,9 +3,17 @@
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
 
 _VERSION = {"version": "Rises with each event of this execution."}
+_SETBACKS = {
+    "retries": "Tasks that were started again after a failure.",
+    "rebuilds": "Tasks that ran again because their blocks were lost.",
+    "bad_rows": "Rows that were set aside in `bad_rows_path`.",
+    "errored_blocks": "Tasks whose rows were dropped under `max_errored_blocks`.",
+    "resumed_inputs": "Inputs that were skipped, since an earlier run wrote their rows.",
+}
 _TOTALS = {
     **_VERSION,
-    "rows": "Rows that its last operator has given.",
+    **_SETBACKS,
+    "rows": "Rows that its last operator has given, or written.",
     "bytes": "Their size in memory.",
     "seconds": "Time since it started.",
     "consumer_seconds": "How much of that its consumer spent between blocks.",
@@ -15,9 +23,11 @@ _TOTALS = {
     "advice": "What to change.",
 }
 _OF = {**_VERSION, "dataset": "The execution that it belongs to."}
+_INCIDENT = {**_OF, **_SETBACKS, "task": "The task that it concerns."}
 _WORK = {
     **_OF,
-    "rows": "Rows that it has given.",
+    **_SETBACKS,
+    "rows": "Rows that it has given, or written.",
     "bytes": "Their size in memory.",
     "blocks": "In how many blocks.",
     "tasks": "Tasks that it has started.",
@@ -52,6 +62,13 @@ EVENTS = (
         "warning",
         "Every CPU is held, so some tasks run without reserving one.",
         _VERSION,
+    ),
+    EventSpec(
+        "dataset.rebuilding",
+        None,
+        "info",
+        "An operator was added, to make again the lost blocks of one that has ended.",
+        {**_VERSION, "operators": "The ids of all its operators."},
     ),
     EventSpec("dataset.finished", "FINISHED", "info", "It gave its last block.", _TOTALS, final=True),
     EventSpec(
@@ -90,6 +107,17 @@ EVENTS = (
         },
     ),
     EventSpec("operator.progress", None, "debug", "Written with `dataset.progress`.", _WORK),
+    EventSpec("operator.retried", None, "warning", "A task failed, and is started again.", _INCIDENT),
+    EventSpec("operator.rebuilding", None, "warning", "A task runs again: its blocks were lost.", _INCIDENT),
+    EventSpec("operator.bad_rows", None, "warning", "Rows failed, and were set aside.", _INCIDENT),
+    EventSpec(
+        "operator.errored_block",
+        None,
+        "warning",
+        "A task failed, and its remaining rows are dropped.",
+        _INCIDENT,
+    ),
+    EventSpec("operator.resumed", None, "info", "It skips inputs that an earlier run wrote.", _INCIDENT),
     EventSpec("operator.finished", "FINISHED", "info", "It gave its last block.", _WORK, final=True),
     EventSpec(
         "operator.failed",
@@ -140,6 +168,7 @@ METRICS = (
         "Time that operators were paused by back-pressure.",
         _BY,
     ),
+    *(MetricSpec(f"obsray_data_{name}_total", "counter", "", text, _BY) for name, text in _SETBACKS.items()),
     MetricSpec("obsray_data_running_tasks", "gauge", "", "Operators' tasks that are running.", _BY),
     MetricSpec(
         "obsray_data_queued_bytes", "gauge", "By", "Operators' output that has not been taken yet.", _BY

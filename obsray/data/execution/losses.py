@@ -1,0 +1,85 @@
+"""What an execution may leave out: bad rows, which it keeps in Parquet files, and errored blocks."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from obsray.data.context import DataContext
+from obsray.data.exceptions import ExecutionError
+from obsray.data.execution.bisection import BadRow
+from obsray.data.io import paths, storage
+
+_SCHEMA = pa.schema([(name, pa.large_string() if name == "row" else pa.string()) for name in BadRow._fields])
+_HELD_BYTES = 16 << 20
+
+
+class Losses:
+    """Counts them against the limits. Each lane's are kept apart, as a resumed write may redo the lane."""
+
+    def __init__(self, context: DataContext, name: str | None = None) -> None:
+        self._context = context
+        self._name = name or f"{time.time_ns() // 1000:014x}{os.urandom(3).hex()}"
+        self.bad_rows = self.errored_blocks = 0
+        self._of_lane: dict[int | None, list[int]] = defaultdict(lambda: [0, 0])
+        self._held: dict[int | None, list[BadRow]] = defaultdict(list)
+        self._held_bytes = 0
+        self._folder = None if context.bad_rows_path is None else paths.locate(context.bad_rows_path)
+
+    def may_drop_block(self, lane: int | None) -> bool:
+        if 0 <= self._context.max_errored_blocks <= self.errored_blocks:
+            return False
+        self.errored_blocks += 1
+        self._of_lane[lane][1] += 1
+        return True
+
+    def add(self, rows: Sequence[BadRow], lane: int | None) -> None:
+        self._held[lane] += rows
+        self._of_lane[lane][0] += len(rows)
+        self.bad_rows += len(rows)
+        self._held_bytes += sum(len(row.row) for row in rows)
+        if self._held_bytes > _HELD_BYTES:
+            self.flush()
+        most = self._context.max_bad_rows
+        if most is not None and 0 <= most < self.bad_rows:
+            last = rows[-1]
+            raise ExecutionError(
+                f"more than {most} rows failed (DataContext.max_bad_rows); they are in "
+                f"{self._context.bad_rows_path}. The last, in {last.operator}"
+                f"{f' from {last.path}' if last.path else ''}: {last.error}"
+            )
+
+    def close_lanes(self, lanes: Sequence[int]) -> tuple[int, int]:
+        """Write their bad rows. Returns how many they had, and how many errored blocks."""
+        for lane in lanes:
+            self._write(lane)
+        counts = [self._of_lane.pop(lane, [0, 0]) for lane in lanes]
+        return sum(count[0] for count in counts), sum(count[1] for count in counts)
+
+    def flush(self) -> None:
+        for lane in list(self._held):
+            self._write(lane)
+        self._held_bytes = 0
+
+    def _write(self, lane: int | None) -> None:
+        if rows := self._held.pop(lane, None):
+            import pyarrow.parquet as pq
+
+            assert self._folder is not None
+            filesystem, folder = self._folder
+            buffer = pa.BufferOutputStream()
+            pq.write_table(pa.Table.from_pylist([row._asdict() for row in rows], _SCHEMA), buffer)
+            name = f"{self._name}_{'x' if lane is None else lane}_{os.urandom(4).hex()}.parquet"
+            storage.make_folder(filesystem, folder)
+            storage.put(filesystem, f"{folder}/{name}", buffer.getvalue())
+
+    def forget_all_but(self, lanes: Sequence[int]) -> None:
+        """Delete what earlier runs of this write set aside for the inputs that are computed again."""
+        if self._folder is not None:
+            kept = set(map(str, lanes))
+            for entry in storage.entries(*self._folder):
+                write, _, rest = entry.base_name.partition("_")
+                if write == self._name and rest.partition("_")[0] not in kept:
+                    storage.delete(self._folder[0], entry.path)

@@ -1,0 +1,218 @@
+"""What a folder holds while writes to it begin, commit and die. Readers and writers both go by this.
+
+The name of each file of a write starts with the write's id. Beside the data there may be:
+
+- `_writing_<id>/owner`: the write is open, and none of its files counts. With rename they are in that folder;
+  without, they are already under their final names.
+- `_commit_<id>`: it has committed. Creating this file is the one step from all old to all new. It lists what is
+  left to do, which anyone may finish, several at once. It is deleted last.
+- `_files_<id>`: only these of its files count. Left where a task that was given up may still upload one.
+- `_finished_<id>`: what a write with `resume=True` wrote, so that running it again does nothing.
+"""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+import pyarrow.fs as pafs
+
+from obsray.data.exceptions import ReadError
+from obsray.data.io import storage
+
+_VERSION = 1
+_RECORD = re.compile(r"(?:^|/)\.?_(writing|commit|files|finished)_([0-9a-f]{20})(?=$|[/.])")
+_MOST_LISTINGS = 50
+
+
+class Record(msgspec.Struct, kw_only=True):
+    version: int = _VERSION
+
+
+class Commit(Record):
+    """Names are relative to the folder."""
+
+    files: dict[str, str]
+    """Each new file's final name, and where it was written."""
+    remove: list[str]
+    stray: bool = False
+    """Attempts that failed may have left files under final names."""
+    unsure: bool = False
+    """And may still add some."""
+
+
+class Files(Record):
+    names: list[str]
+
+
+R = TypeVar("R", bound=Record)
+
+
+def load(filesystem: pafs.FileSystem, path: str, kind: type[R]) -> R | None:
+    """`None` also for a record that was cut short, and so never took effect."""
+    data = storage.get(filesystem, path)
+    try:
+        version = msgspec.json.decode(data or b"", type=Record).version
+    except msgspec.DecodeError:
+        return None
+    if version > _VERSION:
+        raise ReadError(
+            f"{path} was written by a newer obsray (format {version}); upgrade to use this folder"
+        )
+    return msgspec.json.decode(data or b"", type=kind)
+
+
+def save(filesystem: pafs.FileSystem, path: str, record: Record) -> None:
+    storage.put(filesystem, path, msgspec.json.encode(record))
+
+
+def record_of(name: str) -> tuple[str, str] | None:
+    """The kind of record that a path is or lies in, and its write's id."""
+    found = _RECORD.search(name)
+    return (found[1], found[2]) if found else None
+
+
+def write_of(name: str) -> str:
+    return posixpath.basename(name).partition("_")[0]
+
+
+@dataclass(frozen=True)
+class Folder:
+    filesystem: pafs.FileSystem
+    path: str
+
+    def at(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(self.path).lstrip("/")
+
+    def writes(self, kind: str) -> list[str]:
+        """The ids of the writes that have that kind of record here, oldest first."""
+        names = (entry.base_name for entry in storage.entries(self.filesystem, self.path))
+        return sorted(
+            found[1] for name in names if name[0] == "_" and (found := record_of(name)) and found[0] == kind
+        )
+
+    def is_open(self, write: str) -> bool:
+        return storage.exists(self.filesystem, self.at(f"_writing_{write}/owner"))
+
+    def commit_of(self, write: str) -> Commit | None:
+        return load(self.filesystem, self.at(f"_commit_{write}"), Commit)
+
+    def finish(self, write: str, commit: Commit) -> None:
+        filesystem = self.filesystem
+        moves = {name: staged for name, staged in commit.files.items() if name != staged}
+        for parent in {posixpath.dirname(self.at(name)) for name in moves}:
+            storage.make_folder(filesystem, parent)
+        for name, staged in moves.items():
+            try:
+                filesystem.move(self.at(staged), self.at(name))
+            except OSError:
+                if not storage.exists(filesystem, self.at(name)) and self.commit_of(write) is not None:
+                    raise
+        self.delete(commit.remove)
+        self.close(write, list(commit.files), commit.stray, commit.unsure)
+        storage.delete(filesystem, self.at(f"_commit_{write}"))
+
+    def close(self, write: str, kept: list[str], stray: bool, unsure: bool) -> None:
+        """Delete all that the write made, but for the files that it keeps."""
+        if not storage.has_rename(self.filesystem):
+            if unsure:
+                save(self.filesystem, self.at(f"_files_{write}"), Files(kept))
+            if stray:
+                self.delete(self.files_of(write) - set(kept))
+        storage.delete_folder(self.filesystem, self.at(f"_writing_{write}"))
+
+    def files_of(self, write: str) -> set[str]:
+        """Wherever they are, and whether they count or not."""
+        top = self.at(f"_writing_{write}") if storage.has_rename(self.filesystem) else self.path
+        found = storage.entries(self.filesystem, top, recursive=True)
+        return {
+            self.relative(entry.path) for entry in found if entry.is_file and write_of(entry.path) == write
+        }
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete files, and the folders that this leaves empty."""
+        names = [name for name in names if _stays_inside(name)]
+        storage.each(self.filesystem, lambda name: storage.delete(self.filesystem, self.at(name)), names)
+        parents = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
+        for parent in sorted(parents, reverse=True):
+            if not storage.entries(self.filesystem, self.at(parent)):
+                with contextlib.suppress(OSError):
+                    self.filesystem.delete_dir(self.at(parent))
+
+    def contents(self) -> dict[str, pafs.FileInfo]:
+        """The files that count, at any depth, by their relative names. Commits are finished on the way."""
+        for _ in range(_MOST_LISTINGS):
+            # Raised where a folder vanishes while it is listed.
+            with contextlib.suppress(FileNotFoundError):
+                if (found := self._listed()) is not None:
+                    return {self.relative(path): info for path, info in found.items()}
+        raise ReadError(
+            f"{self.path} was changed by a write each of the {_MOST_LISTINGS} times that it was listed"
+        )
+
+    def _listed(self) -> dict[str, pafs.FileInfo] | None:
+        """`None` if it has to be listed again."""
+        listed = storage.entries(self.filesystem, self.path, recursive=True)
+        files = {entry.path: entry for entry in listed if entry.is_file}
+        records: dict[tuple[Folder, str], set[str]] = {}
+        for path in [*files, *self._above()]:
+            if found := _RECORD.search(path):
+                top = Folder(self.filesystem, path[: found.start()] or ("/" if path[0] == "/" else ""))
+                records.setdefault((top, found[2]), set()).add(found[1])
+        counted: dict[str, set[str]] = {}
+        for (top, write), kinds in records.items():
+            if kinds & {"writing", "commit"} and (commit := top.commit_of(write)):
+                if top._try_to_finish(write, commit):
+                    return None
+                counted[write] = top._as_if_finished(commit, self, files)
+            elif kinds & {"writing", "commit"} and top.is_open(write):
+                counted[write] = set()
+            elif any(top.at(name) in files and not storage.exists(top.filesystem, top.at(name))
+                     for name in (f"_writing_{write}/owner", f"_commit_{write}")):  # fmt: skip
+                return None
+            elif "files" in kinds and (only := load(self.filesystem, top.at(f"_files_{write}"), Files)):
+                counted[write] = set(map(top.at, only.names))
+        return {
+            path: info
+            for path, info in files.items()
+            if not (records and record_of(self.relative(path)))
+            and (not counted or path in counted.get(write_of(path), (path,)))
+        }
+
+    def _above(self) -> list[str]:
+        """A partition's records are in the folders above it."""
+        found, path = [], self.path
+        while "=" in posixpath.basename(path):
+            path = posixpath.dirname(path)
+            with contextlib.suppress(OSError):
+                found += [entry.path for entry in storage.entries(self.filesystem, path)]
+        return found
+
+    def _try_to_finish(self, write: str, commit: Commit) -> bool:
+        try:
+            self.finish(write, commit)
+        except OSError:
+            # Such as a reader that may not write.
+            return False
+        return True
+
+    def _as_if_finished(self, commit: Commit, asked: "Folder", files: dict[str, pafs.FileInfo]) -> set[str]:
+        """Apply the commit to a listing of `asked`. Returns the paths of the new files."""
+        for name in commit.remove:
+            files.pop(self.at(name), None)
+        for name, staged in commit.files.items():
+            if self.at(name).startswith(asked.at("")) and self.at(name) not in files:
+                files[self.at(name)] = self.filesystem.get_file_info(self.at(staged))
+                if not files[self.at(name)].is_file:
+                    raise ReadError(f"{self.at(name)} is missing, though a write committed it")
+        return set(map(self.at, commit.files))
+
+
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")

@@ -1,0 +1,82 @@
+"""How a write that can be resumed divides its plan. No I/O.
+
+A lane is one input task with everything that is made from it, up to its files. Lanes start at the plan's
+roots: the reads, existing blocks and exchanges that only maps and unions separate from the write.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from obsray.data.blocks import tables
+from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
+from obsray.data.execution.stats import Incident, OperatorStats, counted
+
+_INDEX_BITS = 28
+
+
+@dataclass
+class Layout:
+    """What decides how the plan is cut into tasks. A resumed run uses the first run's, whatever its cluster."""
+
+    sizing: Sizing
+    seed: int
+    blocks: dict[int, int] = field(default_factory=dict)
+    """For each read, in the order of planning, how many blocks were asked of it."""
+    rows: dict[int, list[int]] = field(default_factory=dict)
+    """For each set of existing blocks, the rows of each."""
+
+
+class Lanes:
+    """Numbers the lanes of one run, and leaves out those that earlier runs finished."""
+
+    def __init__(self, layout: Layout, finished: set[tuple[int, str]]) -> None:
+        """`finished` has each finished lane, with the stamp that its root had."""
+        self.layout = layout
+        self._finished = finished
+        self._stamps: dict[int, str] = {}
+        self._roots = self._reads = self._inputs = 0
+
+    def new_root(self) -> int:
+        self._roots += 1
+        return self._roots - 1
+
+    def blocks(self, proposed: int) -> int:
+        self._reads += 1
+        return self.layout.blocks.setdefault(self._reads, proposed)
+
+    def recut(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """The same rows in the blocks that the first run had, which may have depended on its cluster."""
+        self._inputs += 1
+        counts = self.layout.rows.setdefault(self._inputs, [piece.rows for piece in pieces])
+        if counts == [piece.rows for piece in pieces]:
+            return list(pieces)
+        queue = PieceQueue(pieces)
+        return [Piece.of(tables.concat([p.fetch() for p in queue.take(rows)])) for rows in counts if rows]
+
+    def stamp(self, lane: int) -> str:
+        return self._stamps[root_of(lane)]
+
+    def divide(self, root: int, works: Sequence[Work], stats: OperatorStats, computed: bool) -> list[Work]:
+        """The work that is left, each in its lane and followed by that lane's closing.
+
+        A `computed` root's blocks are made anew by each run. If they came out differently, rows may have moved
+        between lanes, and no earlier lane of that root counts.
+        """
+        identities = [work.identity() for work in works] if computed else len(works)
+        stamp = self._stamps[root] = hashlib.sha256(repr(identities).encode()).hexdigest()
+        left: list[Work] = []
+        for index, work in enumerate(works):
+            lane = (root << _INDEX_BITS) + index
+            if (lane, stamp) in self._finished:
+                stats.resumed_inputs += 1
+            else:
+                left += [replace(work, lane=lane), Work(lane=lane, closes=(lane,))]
+        if stats.resumed_inputs:
+            message = f"An earlier run wrote {stats.resumed_inputs:,} of {counted(len(works), 'input')}."
+            stats.untold.append(Incident("resumed", message))
+        return left
+
+
+def root_of(lane: int) -> int:
+    return lane >> _INDEX_BITS

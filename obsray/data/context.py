@@ -104,10 +104,10 @@ class DataContext:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _COUNTS and not isinstance(value, int) and (name, value) != ("max_bad_rows", None):
             raise TypeError(f"DataContext.{name} must be a whole number, not {value!r}")
-        if (kind := _ERROR_LISTS.get(name)) and not isinstance(value, bool):
-            if isinstance(value, str | type) or not all(isinstance(item, kind) for item in value):
-                wanted = "texts" if kind is str else "exception classes"
-                raise TypeError(f"DataContext.{name} must be a list of {wanted}, not {value!r}")
+        kind = None if isinstance(value, bool) else _ERROR_LISTS.get(name)
+        if kind and (isinstance(value, str | type) or not all(isinstance(item, kind) for item in value)):
+            wanted = "texts" if kind is str else "exception classes"
+            raise TypeError(f"DataContext.{name} must be a list of {wanted}, not {value!r}")
         if name == "checkpoint_config" and isinstance(value, dict):
             value = CheckpointConfig(**value)
         if name == "target_max_block_size" and value is not None and value < 1:

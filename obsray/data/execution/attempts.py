@@ -81,7 +81,7 @@ class Task:
                 self.bad_rows = self.attempt.bad_rows[:]
             return
         known = lineage.used(index)
-        if piece.block.digest == lineage.digests[index]:
+        if [piece.block.digest] == lineage.digests[index : index + 1]:
             if known is not None and known.stored:
                 known.value = value
         elif not self.rebuilds or (known is not None and known.lost):

@@ -26,6 +26,7 @@ class Losses:
         self._of_lane: dict[int | None, list[int]] = defaultdict(lambda: [0, 0])
         self._held: dict[int | None, list[BadRow]] = defaultdict(list)
         self._held_bytes = 0
+        self._earlier: dict[str, list[str]] = defaultdict(list)
         self._folder = None if context.bad_rows_path is None else paths.locate(context.bad_rows_path)
 
     def may_drop_block(self, lane: int | None) -> bool:
@@ -54,6 +55,7 @@ class Losses:
     def close_lanes(self, lanes: Sequence[int]) -> tuple[int, int]:
         """Write their bad rows. Returns how many they had, and how many errored blocks."""
         for lane in lanes:
+            self._delete_earlier(str(lane))
             self._write(lane)
         counts = [self._of_lane.pop(lane, [0, 0]) for lane in lanes]
         return sum(count[0] for count in counts), sum(count[1] for count in counts)
@@ -78,8 +80,14 @@ class Losses:
     def forget_all_but(self, lanes: Sequence[int]) -> None:
         """Delete what earlier runs of this write set aside for the inputs that are computed again."""
         if self._folder is not None:
-            kept = set(map(str, lanes))
             for entry in storage.entries(*self._folder):
                 write, _, rest = entry.base_name.partition("_")
-                if write == self._name and rest.partition("_")[0] not in kept:
-                    storage.delete(self._folder[0], entry.path)
+                if write == self._name:
+                    self._earlier[rest.partition("_")[0]].append(entry.path)
+        for lane in self._earlier.keys() - map(str, lanes):
+            self._delete_earlier(lane)
+
+    def _delete_earlier(self, lane: str) -> None:
+        for path in self._earlier.pop(lane, ()):
+            assert self._folder is not None
+            storage.delete(self._folder[0], path)

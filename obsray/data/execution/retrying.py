@@ -32,6 +32,7 @@ class Fate(enum.Enum):
 def decide(task: Task, attempt: Attempt, error: Exception, losses: Losses) -> Fate:
     started = attempt.reported_at is not None
     if not started and _lost_any(task.inputs, attempt.sent):
+        task.failures["inputs"] += 1
         return Fate.WAIT_FOR_INPUTS
     if not failures.is_crash(error):
         verdict = failures.verdict_on(error)

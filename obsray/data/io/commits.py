@@ -101,7 +101,11 @@ class Folder:
         return storage.exists(self.filesystem, self.at(f"_writing_{write}/owner"))
 
     def commit_of(self, write: str) -> Commit | None:
-        return load(self.filesystem, self.at(f"_commit_{write}"), Commit)
+        path = self.at(f"_commit_{write}")
+        commit = load(self.filesystem, path, Commit)
+        if commit and not all(map(_stays_inside, [*commit.files, *commit.files.values(), *commit.remove])):
+            raise ReadError(f"{path} names files outside its folder, so no write of obsray's made it. Delete it.")
+        return commit
 
     def finish(self, write: str, commit: Commit) -> None:
         filesystem = self.filesystem
@@ -137,7 +141,7 @@ class Folder:
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete files, and the folders that this leaves empty."""
-        names = [name for name in names if _stays_inside(name)]
+        names = list(names)
         storage.each(self.filesystem, lambda name: storage.delete(self.filesystem, self.at(name)), names)
         parents = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
         for parent in sorted(parents, reverse=True):
@@ -160,13 +164,14 @@ class Folder:
         """`None` if it has to be listed again."""
         listed = storage.entries(self.filesystem, self.path, recursive=True)
         files = {entry.path: entry for entry in listed if entry.is_file}
-        records: dict[tuple[Folder, str], set[str]] = {}
+        records: dict[tuple[str, str], set[str]] = {}
         for path in [*files, *self._above()]:
             if found := _RECORD.search(path):
-                top = Folder(self.filesystem, path[: found.start()] or ("/" if path[0] == "/" else ""))
-                records.setdefault((top, found[2]), set()).add(found[1])
+                where = path[: found.start()] or ("/" if path[0] == "/" else "")
+                records.setdefault((where, found[2]), set()).add(found[1])
         counted: dict[str, set[str]] = {}
-        for (top, write), kinds in records.items():
+        for (where, write), kinds in records.items():
+            top = Folder(self.filesystem, where)
             if kinds & {"writing", "commit"} and (commit := top.commit_of(write)):
                 if top._try_to_finish(write, commit):
                     return None

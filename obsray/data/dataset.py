@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from obsray.common import terminal
 from obsray.data.api.consuming import ConsumingMethods
 from obsray.data.api.exchanging import ExchangeMethods
 from obsray.data.api.mapping import BlockMethods
@@ -11,6 +12,7 @@ from obsray.data.api.splitting import SplittingMethods
 from obsray.data.api.writing import WritingMethods
 from obsray.data.blocks import tables, types
 from obsray.data.context import DataContext
+from obsray.data.exceptions import ReadError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.execution import Execution
 from obsray.data.execution.pieces import Piece
@@ -47,9 +49,14 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
     def schema(self, fetch_if_missing: bool = True) -> Schema | None:
         """If need be, the dataset runs until its first row. `None` if it has none, and no known columns."""
         if self._found_schema is None:
-            self._found_schema = nodes.known_schema(
-                self._plan, self._probe if fetch_if_missing else lambda _: None
-            )
+            try:
+                self._found_schema = nodes.known_schema(
+                    self._plan, self._probe if fetch_if_missing else lambda _: None
+                )
+            except ReadError:
+                if not self._context.max_errored_blocks:
+                    raise
+                self._found_schema = self._probe(self._plan) if fetch_if_missing else None
         return Schema(self._found_schema) if self._found_schema else None
 
     def _probe(self, node: nodes.Node) -> pa.Schema:
@@ -88,7 +95,7 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
 
     def explain(self) -> None:
         """Print the plan, with limits and columns pushed into the reads."""
-        print(_tree(pushdown.optimize(self._plan)))
+        print(terminal.safe(_tree(pushdown.optimize(self._plan)), lines=True))
 
     def __repr__(self) -> str:
         return _tree(self._plan)

@@ -63,7 +63,11 @@ def joined(dataset):
 
 
 def summed(dataset):
-    sums = dataset.map_batches(lambda b: {"g": b["id"] // 2, "v": b["v"]}).groupby("g", num_partitions=3).sum("v")
+    sums = (
+        dataset.map_batches(lambda b: {"g": b["id"] // 2, "v": b["v"]})
+        .groupby("g", num_partitions=3)
+        .sum("v")
+    )
     return sums.map_batches(lambda batch: padded(batch["g"], batch["g"] % KEYS, batch["sum(v)"]))
 
 
@@ -123,9 +127,19 @@ class Case:
         draw = random.Random(seed)
         steps = draw.choices(list(STEPS), k=draw.randint(1, 4))
         fault = draw.choices(["worker", "node", "node at the consumer", "driver"], [4, 3, 1.5, 1.5])[0]
-        ways = {"driver": ["resume", "resume", "overwrite"], "node at the consumer": ["iterate", "split", "materialize"]}
+        ways = {
+            "driver": ["resume", "resume", "overwrite"],
+            "node at the consumer": ["iterate", "split", "materialize"],
+        }
         way_out = draw.choice(ways.get(fault, ["iterate", "split", "materialize", "overwrite", "resume"]))
-        return Case(steps, draw.randint(0, len(steps)), draw.randint(0, 3), fault, way_out, draw.choice([120_000, 10**6]))
+        return Case(
+            steps,
+            draw.randint(0, len(steps)),
+            draw.randint(0, 3),
+            fault,
+            way_out,
+            draw.choice([120_000, 10**6]),
+        )
 
 
 @dataclass
@@ -170,7 +184,9 @@ def dataset_of(case, source, folder):
 
 
 def write(case, source, folder):
-    dataset_of(case, source, folder).write_parquet(folder / "out", mode="overwrite", resume=case.way_out == "resume")
+    dataset_of(case, source, folder).write_parquet(
+        folder / "out", mode="overwrite", resume=case.way_out == "resume"
+    )
 
 
 def rows_of(tables):
@@ -191,7 +207,9 @@ class Harness:
         self._source.mkdir()
         for number in range(FILES):
             ids = np.arange(ROWS_PER_FILE) + number * ROWS_PER_FILE
-            pq.write_table(padded(ids, ids * 31 % KEYS, ids * 7919 % 1009), self._source / f"{number}.parquet")
+            pq.write_table(
+                padded(ids, ids * 31 % KEYS, ids * 7919 % 1009), self._source / f"{number}.parquet"
+            )
         cluster.add_node(num_cpus=0)
         obsray.init(cluster.address, log_to_driver=False)
 
@@ -218,7 +236,9 @@ class Harness:
             found = self._consume(seed, case, folder)
         except Exception as error:
             cause = getattr(error, "cause", error)
-            if not ("permute" in case.steps and isinstance(cause, ExecutionError) and "other rows" in str(cause)):
+            if not (
+                "permute" in case.steps and isinstance(cause, ExecutionError) and "other rows" in str(cause)
+            ):
                 raise
             return f"{case.fault}: refused, as a function is not repeatable"
         finally:
@@ -226,7 +246,9 @@ class Harness:
             for node in [node for node in self._nodes if node.node_id not in alive]:
                 self._remove(node)
         expected = self._expected(case.steps)
-        assert found == expected, f"seed {seed}, {case}: {len(found)} rows differ from DuckDB's {len(expected)}"
+        assert found == expected, (
+            f"seed {seed}, {case}: {len(found)} rows differ from DuckDB's {len(expected)}"
+        )
         return f"{case.fault}: {'exact' if (folder / 'struck').exists() else 'exact, but the fault never struck'}"
 
     def _consume(self, seed, case, folder):
@@ -259,9 +281,18 @@ class Harness:
         old = padded([-1], [-1], [-1])
         pq.write_table(old, folder / "out" / "old.parquet")
         if case.fault == "driver":
-            command = [sys.executable, "-m", "tests.data.faults", "--driver", self._cluster.address, str(seed)]
+            command = [
+                sys.executable,
+                "-m",
+                "tests.data.faults",
+                "--driver",
+                self._cluster.address,
+                str(seed),
+            ]
             with subprocess.Popen([*command, str(self._source), str(folder)]) as driver:
-                (folder / "victims").write_text(json.dumps({node.node_id: [driver.pid] for node in self._nodes}))
+                (folder / "victims").write_text(
+                    json.dumps({node.node_id: [driver.pid] for node in self._nodes})
+                )
             assert driver.returncode in (0, -signal.SIGKILL)
             files = data.read_parquet(folder / "out").input_files()
             assert rows_of(map(pq.read_table, files)) in (rows_of([old]), self._expected(case.steps))

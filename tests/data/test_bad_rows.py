@@ -61,7 +61,8 @@ def test_failing_rows_are_set_aside_with_their_file_and_the_rest_go_on(rows, tmp
     assert [row["id"] for row in dataset.take_all()] == [i for i in range(300) if i % 100 != 77]
     found = set_aside(tmp_path / "bad")
     assert [(bad["path"], bad["row"], bad["error"]) for bad in found] == [
-        (f"{tmp_path}/in/{i // 10:03}.parquet", f'{{"id": {i}}}', "ValueError: no 77s") for i in (77, 177, 277)
+        (f"{tmp_path}/in/{i // 10:03}.parquet", f'{{"id": {i}}}', "ValueError: no 77s")
+        for i in (77, 177, 277)
     ]
     assert "(picky" in found[0]["operator"] and "3 bad rows set aside" in dataset.stats()
     assert "3 bad rows aside" in obsray.why(dataset).summary
@@ -142,6 +143,13 @@ def test_max_errored_blocks_drops_that_many_and_says_so(tmp_path):
         files.take_all()
     files.context.max_errored_blocks = 1
     assert files.take_all() == [{"id": 1}]
+    numbered_files(tmp_path / "in", 4)
+    for name in ("000", "002"):
+        (tmp_path / "in" / f"{name}.parquet").write_bytes(b"cut short")
+    files = data.read_parquet(tmp_path / "in")
+    files.context.max_errored_blocks = 2
+    assert len(files.take_all()) == 20 and "2 blocks dropped" in files.stats()
+    assert files.count() == 20 and files.schema().names == ["id"]
 
 
 def failing(folder, times, error=ConnectionError):

@@ -56,7 +56,9 @@ def test_a_write_that_stops_at_any_step_reads_as_old_or_new(tmp_path, mode, rena
 def test_overwriting_partitions_leaves_the_others(tmp_path):
     (tmp_path / "city=São Paulo").mkdir()
     pq.write_table(pa.table({"id": [0]}), tmp_path / "city=São Paulo" / "spark.parquet")
-    data.from_items([{"id": 1, "city": "Oslo"}, {"id": 2, "city": None}]).write_parquet(tmp_path, partition_cols=["city"])
+    data.from_items([{"id": 1, "city": "Oslo"}, {"id": 2, "city": None}]).write_parquet(
+        tmp_path, partition_cols=["city"]
+    )
     new = data.from_items([{"id": 3, "city": "São Paulo"}, {"id": 4, "city": None}])
     new.write_parquet(tmp_path, partition_cols=["city"], mode="overwrite_partitions")
     new.limit(0).write_parquet(tmp_path, partition_cols=["city"], mode="overwrite_partitions")
@@ -92,7 +94,9 @@ def test_a_commit_record_cannot_reach_outside_its_folder(tmp_path, name):
 
 
 def uneven(row):
-    return [{"id": 0, "note": None, "x": 1}, {"id": 1, "note": "a,\nb", "x": 0.5}, {"id": 2, "more": ""}][row["id"]]
+    return [{"id": 0, "note": None, "x": 1}, {"id": 1, "note": "a,\nb", "x": 0.5}, {"id": 2, "more": ""}][
+        row["id"]
+    ]
 
 
 def test_all_files_of_a_write_have_one_schema(tmp_path):
@@ -111,7 +115,9 @@ def test_all_files_of_a_write_have_one_schema(tmp_path):
 
 def test_a_write_without_one_schema_fails_and_leaves_nothing(tmp_path):
     with pytest.raises(SchemaError, match="'x'"):
-        data.range(2, override_num_blocks=2).map(lambda row: {"x": [1, "one"][row["id"]]}).write_json(tmp_path)
+        data.range(2, override_num_blocks=2).map(lambda row: {"x": [1, "one"][row["id"]]}).write_json(
+            tmp_path
+        )
     assert not os.listdir(tmp_path)
 
 
@@ -119,7 +125,9 @@ def test_a_writes_events_and_statistics_count_rows(tmp_path):
     dataset = data.range(1000)
     dataset.write_parquet(tmp_path, max_rows_per_file=300)
     assert "1,000 rows and 7.8 KiB out" in dataset.stats().split("WriteParquet: ")[-1]
-    ended = wait_until(lambda: [e for e in obsray.events.query(name="dataset.finished") if e.entity_id == dataset.id])
+    ended = wait_until(
+        lambda: [e for e in obsray.events.query(name="dataset.finished") if e.entity_id == dataset.id]
+    )
     assert ended[0].attributes["rows"] == 1000 and "1,000 rows" in obsray.why(dataset).summary
 
 
@@ -142,7 +150,9 @@ JOB = """
             time.sleep(60)
         return {"id": batch["id"], "n": batch["id"] + len(STOP_WORDS)}
 
-    obsray.data.read_parquet(f"{folder}/in").map_batches(embed, concurrency=2).write_parquet(f"{folder}/out", resume=True)
+    obsray.data.read_parquet(f"{folder}/in").map_batches(embed, concurrency=2).write_parquet(
+        f"{folder}/out", resume=True
+    )
 """
 
 
@@ -172,14 +182,18 @@ class Same:
 
 PLANS = {
     "pool": lambda read, step: read().map_batches(Same, concurrency=1, batch_size=4).map_batches(step, concurrency=1),
-    "union": lambda read, step: read().filter(expr="id < 30").union(read().filter(expr="id >= 30")).map_batches(step, concurrency=1),
+    "union": lambda read, step: (
+        read().filter(expr="id < 30").union(read().filter(expr="id >= 30")).map_batches(step, concurrency=1)
+    ),
     "sort": lambda read, step: read().sort("id", boundaries=list(range(10, 100, 10))).map_batches(step, concurrency=1),
     "limit": lambda read, step: read().limit(100).map_batches(step, concurrency=1),
     "memory": lambda read, step: data.from_items([{"id": i} for i in range(100)]).map_batches(step, concurrency=1),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(("plan", "options"), [*((plan, {}) for plan in PLANS), ("limit", {"min_rows_per_file": 25})])
+@pytest.mark.parametrize(
+    ("plan", "options"), [*((plan, {}) for plan in PLANS), ("limit", {"min_rows_per_file": 25})]
+)
 def test_every_kind_of_plan_resumes(tmp_path, plan, options):
     numbered_files(tmp_path / "in", 10)
     step = Stopping(tmp_path, at=90)
@@ -204,7 +218,12 @@ def test_lanes_behind_an_exchange_that_came_out_differently_are_written_again(tm
         return {"id": batch["id"], "key": np.random.default_rng().random(len(batch["id"]))}
 
     step = Stopping(tmp_path, at=0.7, column="key")
-    dataset = data.range(200).map_batches(keyed).sort("key", boundaries=[0.2, 0.4, 0.6]).map_batches(step, concurrency=1)
+    dataset = (
+        data.range(200)
+        .map_batches(keyed)
+        .sort("key", boundaries=[0.2, 0.4, 0.6])
+        .map_batches(step, concurrency=1)
+    )
     with pytest.raises(UserCodeException):
         dataset.write_parquet(tmp_path / "out", resume=True)
     step.carry_on()
@@ -218,7 +237,9 @@ def test_resuming_refuses_other_inputs_or_another_plan(tmp_path):
 
     def run(factor=2, extra=lambda dataset: dataset, **options):
         dataset = data.read_parquet(tmp_path / "in").map_batches(step, concurrency=1)
-        extra(dataset.map(lambda row: {"id": row["id"] * factor})).write_parquet(tmp_path / "out", resume=True, **options)
+        extra(dataset.map(lambda row: {"id": row["id"] * factor})).write_parquet(
+            tmp_path / "out", resume=True, **options
+        )
 
     with pytest.raises(UserCodeException):
         run()
@@ -259,5 +280,7 @@ def test_checkpoint_config_resumes_and_keeps_its_records_where_it_says(tmp_path)
     assert list(tmp_path.glob("records/*/lanes_*"))
     step.carry_on()
     dataset.write_csv(tmp_path / "out")
-    assert duckdb.sql(f"select count(*), count(distinct id) from '{tmp_path}/out/*'").fetchall() == [(100, 100)]
+    assert duckdb.sql(f"select count(*), count(distinct id) from '{tmp_path}/out/*.csv'").fetchall() == [
+        (100, 100)
+    ]
     assert len(step.computed()) <= 40 and not os.listdir(tmp_path / "records")

@@ -21,7 +21,9 @@ def ids(folder, filesystem=None):
 def numbered_files(folder, count):
     folder.mkdir()
     for number in range(count):
-        pq.write_table(pa.table({"id": range(10 * number, 10 * number + 10)}), folder / f"{number:03}.parquet")
+        pq.write_table(
+            pa.table({"id": range(10 * number, 10 * number + 10)}), folder / f"{number:03}.parquet"
+        )
 
 
 @dataclass

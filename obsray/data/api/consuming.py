@@ -65,7 +65,7 @@ class ConsumingMethods(Base):
 
     def count(self) -> int:
         """The number of rows: from metadata where that has it, and else by running the dataset."""
-        known = nodes.known_rows(self._plan)
+        known = None if self._context.max_errored_blocks else nodes.known_rows(self._plan)
         return known if known is not None else int(self.aggregate(Count())["count()"])
 
     def aggregate(self, *aggs: Aggregation) -> dict[str, Any]:

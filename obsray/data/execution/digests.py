@@ -30,7 +30,7 @@ def _of_array(array: pa.Array, digest: int) -> int:
     if test.is_union(kind) or test.is_run_end_encoded(kind):
         return of_text(array.to_pylist(), digest)
     if array.null_count:
-        digest = _of_array(array.is_valid(), digest)
+        digest = _of_array(array.is_valid(), of_text("nulls", digest))
     if test.is_struct(kind):
         for child in array.flatten():
             digest = _of_array(child, digest)

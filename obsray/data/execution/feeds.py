@@ -41,6 +41,10 @@ class Feed:
             return None
         return len(self._works) + sum(len(upstream.outputs) for upstream in self.inputs)
 
+    @property
+    def first(self) -> Work:
+        return self._works[0]
+
     def pop(self) -> Work:
         return self._works.popleft()
 

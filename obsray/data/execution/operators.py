@@ -47,6 +47,11 @@ class Operator:
     def drained(self) -> bool:
         return self.ended and not self.outputs
 
+    def is_ahead(self, allowance: Allowance) -> bool:
+        """Rows in lanes are safe only once written, so no operator runs far ahead of the next."""
+        waiting = len(self.outputs) > 1 and self.outputs.first.lane is not None
+        return waiting and allowance.queue_bytes != float("inf")
+
     def advance(self, allowance: Allowance) -> None:
         """Do all that needs no waiting."""
         raise NotImplementedError
@@ -95,7 +100,11 @@ class UnionOperator(Operator):
 
     def advance(self, allowance: Allowance) -> None:
         for upstream in self.inputs:
-            while upstream.outputs and self.outputs.nbytes < allowance.queue_bytes:
+            while (
+                upstream.outputs
+                and self.outputs.nbytes < allowance.queue_bytes
+                and not self.is_ahead(allowance)
+            ):
                 self.stats.state = "RUNNING"
                 self.emit([upstream.outputs.pop()])
             if self._ordered and not upstream.drained:

@@ -5,6 +5,7 @@ describes and does not carry itself.
 """
 
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -176,7 +177,7 @@ class _Run:
                 else:
                     yield provenance.derived(table, current)
         except Exception as error:
-            if error is self._failure:
+            if error is self._failure or isinstance(error, TooManyBadRows):
                 raise
             files = tuple(read) if stage.gathers else _culprit(stage, task, current, error)
             self._failure = _explained(error, stage, files, tolerance)
@@ -229,16 +230,17 @@ def _batches(stage: Stage, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
 
 
 def _culprit(stage: Stage, task: int, batch: Chunk, error: Exception) -> Files:
-    """A batch from several files has failed: find the first whose rows fail in the same way by themselves."""
+    """If the batch that failed is from several files, find those whose rows fail alike by themselves."""
+    alike: list[str] = []
     if isinstance(batch.files, provenance.Spans) and not stage.needs_whole_blocks:
         for part in provenance.by_file(batch):
             try:
-                for _ in stage.run(iter([part.table]), task):
-                    pass
+                deque(stage.run(iter([part.table]), task), maxlen=0)
             except Exception as again:
                 if (type(again), str(again)) == (type(error), str(error)):
                     return part.files
-    return batch.files
+                alike += part.files if type(again) is type(error) else ()
+    return tuple(dict.fromkeys(alike)) or batch.files
 
 
 def _compact(table: pa.Table) -> pa.Table:
@@ -247,8 +249,6 @@ def _compact(table: pa.Table) -> pa.Table:
 
 
 def _explained(error: Exception, stage: Stage, files: Files, tolerance: Tolerance) -> Exception:
-    if isinstance(error, TooManyBadRows):
-        return error
     where = f"{stage.name} failed{provenance.describe(files)}"
     if tolerance.lists(error):
         error.add_note(where)

@@ -63,6 +63,12 @@ class TaskOperator(Operator):
         over = self.outputs.nbytes + self._held_bytes >= allowance.queue_bytes
         return over and self._feed.final and not allowance.recovering
 
+    def _takes_more(self, allowance: Allowance) -> bool:
+        held_up = (
+            allowance.recovering or self._waiting or self._is_full(allowance) or self.is_ahead(allowance)
+        )
+        return self._feed.ready and not held_up
+
     def advance(self, allowance: Allowance) -> None:
         feed = self._feed
         for task in [task for task in self._waiting if task.can_start]:
@@ -72,9 +78,9 @@ class TaskOperator(Operator):
             self._waiting.remove(task)
             self._launch(task)
         feed.poll(idle=not self._queues)
-        while feed.ready and not (self._is_full(allowance) or allowance.recovering or self._waiting):
+        while self._takes_more(allowance):
             self.stats.state = "RUNNING"
-            if not self.launcher.has_room(len(self._running), allowance):
+            if not feed.first.closes and not self.launcher.has_room(len(self._running), allowance):
                 break
             self._start(feed.pop())
             feed.poll(idle=False)
@@ -329,8 +335,7 @@ class TaskOperator(Operator):
             0.0 if full else sum(min(now - at, self._worked + waited) for at in started)
         )
         self._worked = 0.0 if full else self._worked + waited
-        takes_more = self._feed.ready and not (full or allowance.recovering or self._waiting)
-        if started or not (self.has_work or takes_more):
+        if started or not (self.has_work or self._takes_more(allowance)):
             self._idle_for, stats.wait = 0.0, None
             return
         self._idle_for += waited

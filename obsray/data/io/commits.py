@@ -104,7 +104,9 @@ class Folder:
         path = self.at(f"_commit_{write}")
         commit = load(self.filesystem, path, Commit)
         if commit and not all(map(_stays_inside, [*commit.files, *commit.files.values(), *commit.remove])):
-            raise ReadError(f"{path} names files outside its folder, so no write of obsray's made it. Delete it.")
+            raise ReadError(
+                f"{path} names files outside its folder, so no write of obsray's made it. Delete it."
+            )
         return commit
 
     def finish(self, write: str, commit: Commit) -> None:

@@ -1,5 +1,6 @@
 """Reading a list of files in any format: tasks, partition columns, and errors that name the file."""
 
+import copy
 import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -121,6 +122,19 @@ class FileSource(Source):
 
     def files(self) -> list[str]:
         return [file.path for file in self._files]
+
+    @property
+    def listed(self) -> Sequence[File]:
+        return self._files
+
+    def with_files(self, files: list[File]) -> "FileSource":
+        """The same read of other files. What was found out about these is forgotten."""
+        other = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), functools.cached_property):
+                delattr(other, name)
+        other._files = files
+        return other
 
     def rows_at_least(self) -> int:
         per_row = self.reader.format.bytes_per_row

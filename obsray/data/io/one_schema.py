@@ -75,22 +75,42 @@ def _reloaded(target: Sink, file: Written) -> Iterator[pa.Table]:
         return
     with filesystem.open_input_stream(path, compression=target.compression) as stream:
         if target.encoder is encoders.CsvEncoder:
-            yield _csv(stream, schema, target)
+            yield _csv(stream.read_buffer(), schema, target)
         else:
             array = np.load(io.BytesIO(stream.read()), allow_pickle=True)
             yield pa.table([columns.from_numpy(array)], schema.names)
 
 
-def _csv(stream: pa.NativeFile, schema: pa.Schema, target: Sink) -> pa.Table:
+def _csv(text: pa.Buffer, schema: pa.Schema, target: Sink) -> pa.Table:
     import pyarrow.csv as pacsv
 
     written = target.options.get("write_options") or pacsv.WriteOptions(**target.options)
-    table = pacsv.read_csv(
-        stream,
-        pacsv.ReadOptions(column_names=schema.names, skip_rows_after_names=int(written.include_header)),
-        pacsv.ParseOptions(written.delimiter, newlines_in_values=True, ignore_empty_lines=False),
-        pacsv.ConvertOptions(
-            column_types=schema, null_values=[""], strings_can_be_null=True, quoted_strings_can_be_null=True
-        ),
-    )
+
+    def read(names: list[str], is_text: bool) -> pa.Table:
+        return pacsv.read_csv(
+            text,
+            pacsv.ReadOptions(
+                column_names=schema.names,
+                skip_rows_after_names=int(written.include_header),
+                block_size=min(len(text) + 1, 1 << 30),
+            ),
+            pacsv.ParseOptions(
+                delimiter=written.delimiter, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            pacsv.ConvertOptions(
+                column_types={
+                    f.name: f.type.value_type if pa.types.is_dictionary(f.type) else f.type for f in schema
+                },
+                include_columns=names,
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=not is_text,
+            ),
+        )
+
+    # A quoted empty cell is empty text in a column of text. In any other it marks a row of nulls.
+    table = read(schema.names, is_text=False)
+    texts = [f.name for f in table.schema if pa.types.is_string(f.type) or pa.types.is_large_string(f.type)]
+    for name, column in zip(texts, read(texts, is_text=True).columns if texts else (), strict=True):
+        table = tables.with_column(table, name, column)
     return table

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
+from obsray.data.exceptions import ReadError
 from obsray.data.exchange.exchanges import Gather
 from obsray.data.execution.failures import Tolerance
 from obsray.data.execution.feeds import BlockFeed, ExchangeFeed, Feed, Rounds, WholeLanesFeed
@@ -16,15 +17,16 @@ from obsray.data.execution.launchers import Job
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import InputOperator, LimitOperator, Operator, UnionOperator
 from obsray.data.execution.pieces import Piece, Sizing, Work
+from obsray.data.execution.stats import Incident
 from obsray.data.execution.task import Recipe
 from obsray.data.execution.task_operator import TaskOperator
 from obsray.data.io.files import FileSource
 from obsray.data.io.source import ReadRequest
-from obsray.data.plan import nodes, pushdown
+from obsray.data.plan import nodes, pushdown, unreadable
 from obsray.data.plan.lanes import Lanes, root_of
 from obsray.data.plan.stages import Head, Stage
 
-_FEWEST_LANES, _MOST_LANES = 64, 1024
+_FEW_TASKS, _MOST_TASKS = 64, 1024
 
 
 @dataclass
@@ -116,6 +118,15 @@ class _Planner:
         for node in maps:
             stage = node.stage.with_seed(self.seeds.getrandbits(63))
             compute = _shared(groups[-1].compute, node.compute, stage) if groups else None
+            if (
+                groups
+                and self.in_lanes
+                and stage.writes
+                and not stage.stands_alone
+                and node.compute == Compute()
+            ):
+                # A result that waits for a task to write it would be lost with the driver.
+                compute = groups[-1].compute
             if compute is None:
                 groups.append(_Group(node.compute, [stage]))
             else:
@@ -132,17 +143,28 @@ class _Planner:
                 return replace(groups.pop(0), compute=shared)
         return _Group(compute)
 
-    def _read(self, node: nodes.Read, groups: list[_Group], width: int) -> Operator:
-        blocks = node.blocks or 2 * max(width, self.sizing.parallelism)
-        batch_size = groups[0].batch_size if groups else None
-        if self.in_lanes and not node.blocks:
-            # A lane is what a killed job loses, so each file gets its own, unless batches would be short.
-            full = node.source.rows_at_least() // batch_size if batch_size else _MOST_LANES
-            if isinstance(node.source, FileSource):
-                blocks = max(blocks, min(len(node.source.parts()), max(_FEWEST_LANES, full), _MOST_LANES))
+    def _blocks(self, node: nodes.Read, width: int, batch_size: int | None) -> int:
+        blocks, source = node.blocks or 2 * max(width, self.sizing.parallelism), node.source
+        # A task is what a killed job redoes and what an error drops, so each file gets its own,
+        # unless that would make many short batches.
+        if (self.in_lanes or self.context.max_errored_blocks) and not node.blocks:
+            full = source.rows_at_least() // batch_size if batch_size else _MOST_TASKS
+            if isinstance(source, FileSource):
+                blocks = max(blocks, min(len(source.parts()), max(_FEW_TASKS, full), _MOST_TASKS))
             else:
-                blocks = max(blocks, min(_FEWEST_LANES, full))
-        blocks = self.lanes.blocks(blocks) if self.lanes else blocks
+                blocks = max(blocks, min(_FEW_TASKS, full))
+        return self.lanes.blocks(blocks) if self.lanes else blocks
+
+    def _read(self, node: nodes.Read, groups: list[_Group], width: int) -> Operator:
+        errors: list[ReadError] = []
+        if self.context.max_errored_blocks and isinstance(node.source, FileSource):
+            trial = ReadRequest(node.columns, node.limit, 1, False, self.sizing, 0)
+            source, errors = unreadable.without_them(
+                node.source, trial, lambda: self.losses.may_drop_block(None)
+            )
+            node = replace(node, source=source)
+        batch_size = groups[0].batch_size if groups else None
+        blocks = self._blocks(node, width, batch_size)
         request = ReadRequest(
             node.columns, node.limit, blocks, node.blocks is not None, self.sizing, self.seeds.getrandbits(63)
         )
@@ -160,6 +182,8 @@ class _Planner:
         group = _Group(node.compute) if apart else self._fused(node.compute, groups)
         feed = Feed(() if self.in_lanes else works)
         operator = self._operator(node.name, feed, group, node.source.file_check())
+        operator.stats.errored_blocks += len(errors)
+        operator.stats.untold += (Incident("errored_block", str(error)) for error in errors)
         if self.lanes and self.in_lanes:
             feed.extend(self.lanes.divide(self.lanes.new_root(), works, operator.stats, computed=False))
         return operator

@@ -17,6 +17,7 @@ RUNTIME_ENV_TEXTS = (
 """The places of a runtime environment that hold text."""
 
 _TAG = "tag:yaml.org,2002:"
+_FALSE_SPACE = re.compile(r"(^-?|:)\xa0")
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,8 +38,12 @@ def read(where: str, path: str | Path, texts: Collection[str] = ()) -> Any:
         loader = _Loader(text)
         if (top := loader.get_single_node()) is None:
             return None
-        for mapping in _mappings(top):
-            _refuse_repeated_keys(mapping)
+        for node in _nodes(top):
+            if isinstance(node, yaml.MappingNode):
+                _refuse_repeated_keys(node)
+            elif isinstance(node, yaml.ScalarNode) and node.style is None and _FALSE_SPACE.search(node.value):
+                problem = f"{node.value[:40]!r} would be read as one piece of text"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         for place in texts:
             _keep_as_written(loader, top, place.split("/"))
         return loader.construct_document(top)
@@ -64,15 +69,15 @@ def hint(text: str, line: int) -> str:
     return ""
 
 
-def _mappings(top: yaml.Node) -> Iterator[yaml.MappingNode]:
+def _nodes(top: yaml.Node) -> Iterator[yaml.Node]:
     """Counts as it goes, since a few lines of aliases can stand for billions of values."""
     pending, count = [top], 0
     while pending:
         node = pending.pop()
         if isinstance(node, yaml.CollectionNode) and (count := count + len(node.value)) > MAX_VALUES:
             raise ValueError(f"it has over {MAX_VALUES} values")
+        yield node
         if isinstance(node, yaml.MappingNode):
-            yield node
             pending.extend(part for pair in node.value for part in pair)
         elif isinstance(node, yaml.SequenceNode):
             pending.extend(node.value)

@@ -1,6 +1,7 @@
 """Files on any pyarrow file system. pyarrow is imported on first use, so that workers start quickly."""
 
 import contextlib
+import functools
 import json
 import os
 import posixpath
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 _COPY_CHUNK = 4 << 20
+_CHUNKS_IN_FLIGHT = 32
+"""pyarrow uploads in the background, and holds in memory whatever the disk gives it faster than that."""
 _OBJECT_STORES = {"s3": "s3", "gcs": "gs", "abfs": None}
 """pyarrow's name of each, and its scheme if a path holds all else that its URL needs."""
 _FOLDED_URL = re.compile(r"(s3a?|gs|gcs|abfss?|hdfs):/(?!/)")
@@ -200,7 +203,10 @@ def copy_folder(
             source_fs.open_input_stream(posixpath.join(source, name), compression=None) as reader,
             target_fs.open_output_stream(posixpath.join(target, name), compression=None) as writer,
         ):
-            shutil.copyfileobj(reader, writer, _COPY_CHUNK)
+            for count, chunk in enumerate(iter(functools.partial(reader.read, _COPY_CHUNK), b""), 1):
+                writer.write(chunk)
+                if count % _CHUNKS_IN_FLIGHT == 0:
+                    writer.flush()
 
 
 def plain(value: Any) -> Any:

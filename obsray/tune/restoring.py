@@ -10,6 +10,7 @@ from obsray.tune.persistence import Seen
 from obsray.tune.schedulers.base import Decision
 from obsray.tune.search import space as spaces
 from obsray.tune.search.basic_variant import BasicVariantGenerator
+from obsray.tune.search.sample import Categorical, Normal, Range
 from obsray.tune.trial import Trial
 
 
@@ -93,12 +94,29 @@ def reopen(experiment: Experiment, trial: Trial, *, from_scratch: bool) -> None:
     experiment.scheduler.on_trial_add(_Past(experiment), trial)
 
 
+def _outline(value: Any) -> Any:
+    """The numbers and texts in a part of a space. Other objects may be given anew."""
+    if isinstance(value, Range | Normal | Categorical):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _outline(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_outline(item) for item in value]
+    return value if isinstance(value, str | int | float) and value == value else None
+
+
 def replace_constants(experiment: Experiment, space: dict[str, Any]) -> None:
     """Object references and datasets die with their cluster, so a restore may be given the space again."""
     old, new = spaces.dimensions(experiment.space), spaces.dimensions(space)
     if set(flatten(space)) != set(flatten(experiment.space)) or set(old) != set(new):
         raise ValueError(
             "`param_space` must have the same keys as when the experiment began: a restore cannot change it"
+        )
+    before, now = flatten(experiment.space), flatten(space)
+    if changed := [name for name in now if _outline(before[name]) != _outline(now[name])]:
+        raise ValueError(
+            f"`param_space` has other values for {changed} than when the experiment began: a restore cannot "
+            "change them. Start a new search instead"
         )
     fixed = spaces.constants(space)
     for trial in experiment.trials:

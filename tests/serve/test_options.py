@@ -101,6 +101,7 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" f
     ("", "list of `applications`"),
     ("applications:\n- import_path: a:b\n\tname: x", "line 3"),
     ("applications:\n- name: x", "import_path"),
+    ("applications:\n- import_path: a:b\n  args: {size:\xa03}", "Line 3 has a no-break space"),
     ("applications:\n- {import_path: a:b, route_prefx: /}", "Did you mean 'route_prefix'"),
     ("applications:\n- {import_path: a:b, name: x, name: y}", "'name' appears twice"),
     ("applications:\n- {import_path: a:b, name: x}\n- {import_path: a:c, name: y}", "route_prefix '/'"),

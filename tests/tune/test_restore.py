@@ -180,3 +180,13 @@ def test_trials_that_fail_fast_interrupted_are_finished_by_a_restore(tmp_path, r
     grid = tune.Tuner.restore(tmp_path / "search", objective, restart_errored=restart_errored).fit()
     assert (grid[0].metrics["last"], grid[0].metrics["resumed"]) == (True, True)
     assert grid.num_terminated == 1 + restart_errored
+
+
+def test_a_restore_refuses_values_that_it_would_ignore(tmp_path):
+    space = {"rate": tune.grid_search([1]), "noise": tune.uniform(0, 1), "size": 2}
+    run = tune.RunConfig("search", tmp_path, stop={"training_iteration": 1}, verbose=0)
+    tune.Tuner(Adder, param_space=space, run_config=run).fit()
+    assert len(tune.Tuner.restore(tmp_path / "search", Adder, param_space=space).fit()) == 1
+    for name, value in (("rate", tune.grid_search([1, 2])), ("noise", tune.uniform(0, 2)), ("size", 3)):
+        with pytest.raises(ValueError, match=rf"other values for \['{name}"):
+            tune.Tuner.restore(tmp_path / "search", Adder, param_space=space | {name: value})

@@ -98,6 +98,10 @@ class DataContext:
     def preserve_order(self, value: bool) -> None:
         self.execution_options.preserve_order = value
 
+    @property
+    def may_drop_rows(self) -> bool:
+        return self.bad_rows_path is not None or self.max_errored_blocks != 0
+
     def copy(self) -> "DataContext":
         return copy.deepcopy(self)
 

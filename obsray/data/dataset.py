@@ -15,6 +15,7 @@ from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.execution import Execution
+from obsray.data.execution.losses import Losses
 from obsray.data.execution.pieces import Piece
 from obsray.data.execution.stats import ExecutionId
 from obsray.data.plan import nodes, pushdown
@@ -60,7 +61,9 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
         return Schema(self._found_schema) if self._found_schema else None
 
     def _probe(self, node: nodes.Node) -> pa.Schema:
-        with Execution(nodes.Limit((node,), 1), self._context, self._name) as execution:
+        # The run that the user asked for will meet the same bad rows, and keep them.
+        losses = Losses(self._context, keeps_rows=False)
+        with Execution(nodes.Limit((node,), 1), self._context, self._name, losses=losses) as execution:
             pieces = list(execution.pieces())
         return tables.common_schema(piece.schema for piece in [p for p in pieces if p.rows] or pieces)
 
@@ -95,7 +98,7 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
 
     def explain(self) -> None:
         """Print the plan, with limits and columns pushed into the reads."""
-        print(terminal.safe(_tree(pushdown.optimize(self._plan)), lines=True))
+        print(terminal.safe(_tree(pushdown.optimize(self._plan, self._context.may_drop_rows)), lines=True))
 
     def __repr__(self) -> str:
         return _tree(self._plan)

@@ -97,6 +97,13 @@ def test_a_row_that_crashes_the_worker_is_set_aside(rows, tmp_path, in_pool):
     assert "SIGSEGV" in found[1]["error"] and found[1]["path"].endswith("012.parquet")
 
 
+def test_a_limit_counts_the_rows_that_are_left(tmp_path):
+    dataset = data.range(300).filter(expr="id >= 77").map(picky_row)
+    dataset.context.bad_rows_path = tmp_path
+    assert dataset.columns() == ["id"] and not os.listdir(tmp_path)
+    assert dataset.take(2) == [{"id": 78}, {"id": 79}]
+
+
 def test_a_failing_group_is_set_aside_whole(tmp_path):
     dataset = data.range(100).map(lambda row: {"id": row["id"], "k": row["id"] // 10})
     dataset.context.bad_rows_path = tmp_path

@@ -64,6 +64,7 @@ def test_materialized_blocks_are_rebuilt_on_a_smaller_cluster_only_if_they_come_
         sampled.take_all()
     assert "gave other rows" in obsray.why(obsray.why(sampled).chain[1].entity_id).summary
     events = wait_until(lambda: list(obsray.events.query(name="operator.rebuilding")))
+    assert sum("Widen" in event.label for event in events) <= 4, "each read ran again only once"
     assert any(event.label.startswith("Rebuild(") and "Widen" in event.label for event in events)
 
 

@@ -119,6 +119,7 @@ def test_a_write_without_one_schema_fails_and_leaves_nothing(tmp_path):
             tmp_path
         )
     assert not os.listdir(tmp_path)
+    wait_until(lambda: any("'x'" in event.message for event in obsray.events.query(name="dataset.failed")))
 
 
 def test_a_writes_events_and_statistics_count_rows(tmp_path):
@@ -129,6 +130,7 @@ def test_a_writes_events_and_statistics_count_rows(tmp_path):
         lambda: [e for e in obsray.events.query(name="dataset.finished") if e.entity_id == dataset.id]
     )
     assert ended[0].attributes["rows"] == 1000 and "1,000 rows" in obsray.why(dataset).summary
+    assert f"8 files in {tmp_path}" in obsray.why(dataset).summary
 
 
 JOB = """

@@ -127,13 +127,16 @@ class Bisection:
         while True:
             self._tell(call)
             try:
-                return list(stage.run(iter([table]), task))
+                outcome: list[pa.Table] | Exception = list(stage.run(iter([table]), task))
             except Exception as error:
-                failed += 1
-                if not retry or 0 <= self._tolerance.retries_for(error, stage) < failed:
-                    return error
-            finally:
-                self._tell(None)
+                outcome, failed = error, failed + 1
+            self._tell(None)
+            if (
+                isinstance(outcome, list)
+                or not retry
+                or 0 <= self._tolerance.retries_for(outcome, stage) < failed
+            ):
+                return outcome
             time.sleep(failures.pause(failed))
 
     def _tell(self, call: Call | None) -> None:

@@ -61,6 +61,15 @@ class Execution:
             self._executor.poll()
 
     def pieces(self) -> Iterator[Piece]:
+        yield from self.uncommitted()
+        self._executor.close("FINISHED")
+
+    def committed(self, path: str, files: int, replaced: int) -> None:
+        self._executor.committed(path, files, replaced)
+        self._executor.close("FINISHED")
+
+    def uncommitted(self) -> Iterator[Piece]:
+        """For a write, which has finished only when it has `committed`."""
         while True:
             with self._explained():
                 piece = self._executor.next()

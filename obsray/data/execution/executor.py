@@ -8,6 +8,7 @@ from typing import Any
 
 import obsray
 from obsray.data.context import DataContext
+from obsray.data.execution import rebuilding
 from obsray.data.execution.feeds import OpenFeed
 from obsray.data.execution.launchers import Job, PoolLauncher
 from obsray.data.execution.lineage import Block
@@ -101,10 +102,13 @@ class Executor:
             self._step(0)
             while not self._last.outputs and not self._last.ended:
                 self._step(_STEP)
-        if self._last.outputs:
-            return self._last.outputs.pop()
-        self.close("FINISHED")
+            if self._last.outputs:
+                return self._last.outputs.pop()
+            self._losses.flush()
         return None
+
+    def committed(self, path: str, files: int, replaced: int) -> None:
+        self._reporter.committed(path, files, replaced)
 
     def restore(self, block: Block) -> None:
         """Run until this lost block exists again."""
@@ -175,7 +179,11 @@ class Executor:
 
     def _recover(self, allowance: Allowance) -> None:
         lost = [block for block in self._restoring if block.lost]
-        self._rebuilder.want([*lost, *(block for op in self._runners for block in op.missing())])
+        lost += (block for op in self._runners for block in op.missing())
+        if self._rebuilder.want(lost):
+            self._rebuilder.want(
+                rebuilding.lost_alike(lost, (block for op in self._operators for block in op.emitted))
+            )
         allowance.recovering = self._rebuilder.busy
         # Idle actors may hold just what a rebuild needs.
         crowded = allowance.recovering and any(self._is_crowded_out(op, allowance) for op in self._runners)

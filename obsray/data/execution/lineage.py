@@ -3,6 +3,7 @@
 A block knows how it was made, back to the reads, without keeping the blocks on the way alive.
 """
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 import obsray
-from obsray.exceptions import ObjectLostError
+from obsray.exceptions import GetTimeoutError, ObjectLostError, ObjectStoreFullError, RayError
 
 if TYPE_CHECKING:
     from obsray.data.execution.launchers import Job
     from obsray.data.execution.task import Assignment
+
+_PROBE_SECONDS = 60
 
 
 class Block:
@@ -44,6 +47,18 @@ class Block:
     def stored(self) -> bool:
         return not isinstance(self.value, pa.Table)
 
+    def probe(self) -> bool:
+        """Whether it is lost, found by reading it. Raises if it is, and cannot be rebuilt."""
+        try:
+            if self.stored and not self.lost:
+                with contextlib.suppress(ObjectStoreFullError, GetTimeoutError):
+                    obsray.get(self.value, timeout=_PROBE_SECONDS)
+        except RayError:
+            if self.lineage is None:
+                raise
+            self.value = None
+        return self.lost
+
     def fetch(self) -> pa.Table:
         value = self.value
         if value is None:
@@ -59,6 +74,8 @@ class Lineage:
         self.assignment = assignment
         self.final = final
         """False for a round of an exchange."""
+        self.node: str | None = None
+        """Where it last ran."""
         self.digests: list[int | None] = []
         self.in_use: dict[int, weakref.ref[Block]] = {}
         self.fruitless_rebuilds = 0

@@ -19,7 +19,7 @@ _HELD_BYTES = 16 << 20
 class Losses:
     """Counts them against the limits. Each lane's are kept apart, as a resumed write may redo the lane."""
 
-    def __init__(self, context: DataContext, name: str | None = None) -> None:
+    def __init__(self, context: DataContext, name: str | None = None, keeps_rows: bool = True) -> None:
         self._context = context
         self._name = name or f"{time.time_ns() // 1000:014x}{os.urandom(3).hex()}"
         self.bad_rows = self.errored_blocks = 0
@@ -27,7 +27,13 @@ class Losses:
         self._held: dict[int | None, list[BadRow]] = defaultdict(list)
         self._held_bytes = 0
         self._earlier: dict[str, list[str]] = defaultdict(list)
-        self._folder = None if context.bad_rows_path is None else paths.locate(context.bad_rows_path)
+        self._folder = (
+            paths.locate(context.bad_rows_path) if context.bad_rows_path is not None and keeps_rows else None
+        )
+        if self._folder and self._folder[0].get_file_info(self._folder[1]).is_file:
+            raise NotADirectoryError(
+                f"DataContext.bad_rows_path must be a folder, and {self._folder[1]} is a file"
+            )
 
     def may_drop_block(self, lane: int | None) -> bool:
         if 0 <= self._context.max_errored_blocks <= self.errored_blocks:
@@ -66,10 +72,9 @@ class Losses:
         self._held_bytes = 0
 
     def _write(self, lane: int | None) -> None:
-        if rows := self._held.pop(lane, None):
+        if (rows := self._held.pop(lane, None)) and self._folder is not None:
             import pyarrow.parquet as pq
 
-            assert self._folder is not None
             filesystem, folder = self._folder
             buffer = pa.BufferOutputStream()
             pq.write_table(pa.Table.from_pylist([row._asdict() for row in rows], _SCHEMA), buffer)

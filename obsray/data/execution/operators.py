@@ -1,9 +1,11 @@
 """Operators that run no tasks, and what all operators share."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from obsray.data.execution.lineage import Block
 from obsray.data.execution.pieces import Piece, PieceQueue
 from obsray.data.execution.stats import OperatorStats
 
@@ -38,6 +40,7 @@ class Operator:
         self.inputs = inputs
         self.outputs = PieceQueue()
         self.stats = OperatorStats(name)
+        self.emitted: weakref.WeakSet[Block] = weakref.WeakSet()
 
     @property
     def ended(self) -> bool:
@@ -66,6 +69,7 @@ class Operator:
     def emit(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             self.outputs.extend([piece])
+            self.emitted.add(piece.block)
             if not piece.closes:
                 self._count(piece)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import obsray
 from obsray.data.exceptions import ExecutionError
 from obsray.data.execution.attempts import Task
 from obsray.data.execution.launchers import Job
@@ -22,15 +23,18 @@ class Rebuilder:
     def busy(self) -> bool:
         return bool(self._active)
 
-    def want(self, blocks: Iterable[Block]) -> None:
-        """Call at each step, with all the lost blocks that something waits for."""
+    def want(self, blocks: Iterable[Block]) -> bool:
+        """Call at each step, with all the lost blocks that something waits for.
+
+        True if an exchange now has to divide its input again.
+        """
         self._active = {
             lineage: (operator, task)
             for lineage, (operator, task) in self._active.items()
             if not task.done and not operator.ended
         }
         # All the way back before any task runs, so that a task which several need runs only once.
-        wanted = list(blocks)
+        wanted, exchanges = list(blocks), False
         while wanted:
             lineage = wanted.pop().lineage
             assert lineage is not None
@@ -46,3 +50,15 @@ class Rebuilder:
             task = operator.rebuild(lineage)
             self._active[lineage] = operator, task
             wanted += (block for block in task.inputs if block.lost)
+            exchanges = exchanges or not lineage.final
+        return exchanges
+
+
+def lost_alike(lost: Iterable[Block], others: Iterable[Block]) -> list[Block]:
+    """Those from the same operators that are lost too. One by one, each would cost a whole exchange."""
+    jobs = {block.lineage.job for block in lost if block.lineage is not None}
+    alive = {node["NodeID"] for node in obsray.nodes() if node["Alive"]}
+    suspects = [
+        b for b in others if b.lineage is not None and b.lineage.job in jobs and b.lineage.node not in alive
+    ]
+    return [block for block in suspects if block.probe()]

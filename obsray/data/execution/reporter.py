@@ -118,6 +118,10 @@ class Reporter:
             message = "Every CPU is held and no task could start, so a few tasks run without reserving one."
             self._dataset("borrowing", message=message)
 
+    def committed(self, path: str, files: int, replaced: int) -> None:
+        message = f"It wrote {counted(files, 'file')} to {path}, and removed {replaced:,}."
+        self._dataset("committed", message=message, path=path, files=files, replaced_files=replaced)
+
     def added(self, operator: OperatorStats) -> None:
         """An operator that was not planned, and only rebuilds blocks."""
         self._stats.operators.insert(0, operator)

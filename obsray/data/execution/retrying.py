@@ -1,6 +1,5 @@
 """What becomes of a task whose attempt has failed."""
 
-import contextlib
 import enum
 import time
 from collections.abc import Sequence
@@ -14,12 +13,10 @@ from obsray.data.execution.launchers import beside_me, remote
 from obsray.data.execution.lineage import Block
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.reporter import error_text
-from obsray.exceptions import GetTimeoutError, ObjectStoreFullError, RayError
 
 _UNSTARTED_RETRIES = 30
 """A task that was only queued behind a crash uses none of its retries. But it may be what crashes."""
 _CRASHES_PER_BAD_ROW = 12
-_PROBE_SECONDS = 60
 
 
 class Fate(enum.Enum):
@@ -58,19 +55,8 @@ def _spend(task: Task, kind: str, most: int) -> bool:
 
 def _lost_any(blocks: Sequence[Block], sent: Sequence[Any]) -> bool:
     """Find out which inputs are lost, all at once, so that their rebuilds can share work."""
-    found = False
-    for block, value in zip(blocks, sent, strict=True):
-        if block.value is not value:
-            found = True
-        elif block.stored:
-            try:
-                with contextlib.suppress(ObjectStoreFullError, GetTimeoutError):
-                    obsray.get(value, timeout=_PROBE_SECONDS)
-            except RayError:
-                if block.lineage is None:
-                    raise
-                block.value, found = None, True
-    return found
+    lost = [block.value is not value or block.probe() for block, value in zip(blocks, sent, strict=True)]
+    return any(lost)
 
 
 def _narrowed_down(task: Task, error: Exception) -> bool:

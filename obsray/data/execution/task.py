@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+import obsray
 from obsray.data.blocks import tables
 from obsray.data.blocks.tables import Chunk
 from obsray.data.exceptions import ReadError, SchemaError, UserCodeException
@@ -66,6 +67,8 @@ class Report:
     file_schemas: list[tuple[str, pa.Schema]] = field(default_factory=list)
     bad_rows: list[BadRow] = field(default_factory=list)
     """Since the report before."""
+    node: str | None = None
+    """Set in the first."""
     gave_up: bool = False
     """This task alone has more bad rows than the dataset may have."""
 
@@ -97,7 +100,7 @@ class _Run:
         self._bisection = Bisection(recipe.tolerance, assignment.crashes, assignment.witness)
 
     def messages(self, blocks: Sequence[pa.Table]) -> Iterator[Any]:
-        yield Report()
+        yield Report(node=obsray.get_runtime_context().get_node_id())
         chunks = self._chunks(blocks)
         try:
             for batch, last in [(list(chunks), True)] if self._assignment.whole else self._shaped(chunks):

@@ -259,6 +259,7 @@ class TaskOperator(Operator):
             for file, schema in report.file_schemas[len(attempt.report.file_schemas) :]:
                 self._check_file(file, schema)
         attempt.read(report)
+        task.lineage.node = report.node or task.lineage.node
         if report.gave_up:
             if not task.rebuilds:
                 task.bad_rows = attempt.bad_rows

@@ -180,8 +180,7 @@ class Folder:
                 counted[write] = top._as_if_finished(commit, self, files)
             elif kinds & {"writing", "commit"} and top.is_open(write):
                 counted[write] = set()
-            elif any(top.at(name) in files and not storage.exists(top.filesystem, top.at(name))
-                     for name in (f"_writing_{write}/owner", f"_commit_{write}")):  # fmt: skip
+            elif top._has_ended_since(write, kinds, files):
                 return None
             elif "files" in kinds and (only := load(self.filesystem, top.at(f"_files_{write}"), Files)):
                 counted[write] = set(map(top.at, only.names))
@@ -191,6 +190,12 @@ class Folder:
             if not (records and record_of(self.relative(path)))
             and (not counted or path in counted.get(write_of(path), (path,)))
         }
+
+    def _has_ended_since(self, write: str, kinds: set[str], files: dict[str, pafs.FileInfo]) -> bool:
+        """Whether a record that was listed is gone."""
+        listed = [name for name in (f"_writing_{write}/owner", f"_commit_{write}") if self.at(name) in files]
+        listed += [f"_writing_{write}"] if "writing" in kinds else []
+        return not all(storage.exists(self.filesystem, self.at(name)) for name in listed)
 
     def _above(self) -> list[str]:
         """A partition's records are in the folders above it."""

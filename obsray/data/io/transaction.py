@@ -16,6 +16,7 @@ import pyarrow.fs as pafs
 import obsray
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
+from obsray.data.execution.execution import Execution
 from obsray.data.io import commits, storage
 from obsray.data.io.commits import Commit, Folder, Record
 from obsray.data.io.sink import Written
@@ -91,13 +92,16 @@ class Transaction:
     def __init__(self, folder: Folder, id: str, inherited: bool = False) -> None:
         self.folder = folder
         self.id = id
-        self.abandoned: list[Any] = []
-        """For each attempt whose files are not used, a reference that is ready when it has ended."""
+        self.executions: list[Execution] = []
         self.superseded = False
         """Some of its files were written again under other names."""
         self._inherited = inherited
         self._owner = Owner.me(False)
         self._owner_path = folder.at(f"_writing_{id}/owner")
+
+    @property
+    def abandoned(self) -> list[Any]:
+        return [attempt for execution in self.executions for attempt in execution.abandoned]
 
     def open(self, resumable: bool) -> None:
         self._owner = Owner.me(resumable)
@@ -118,6 +122,8 @@ class Transaction:
         commit = Commit({file.name: file.staged for file in files}, remove, stray, self._is_unsure())
         commits.save(self.folder.filesystem, self.folder.at(f"_commit_{self.id}"), commit)
         self.folder.finish(self.id, commit)
+        replaced = sum(commits.record_of(name) is None for name in remove)
+        self.executions[0].committed(self.folder.path, len(files), replaced)
 
     def _replaced(self, files: Sequence[Written], mode: SaveMode) -> list[str]:
         folder = self.folder

@@ -46,8 +46,8 @@ class Writer:
             try:
                 write.open(resumable=False)
                 with self._execution(write) as execution:
-                    files = [file for table in execution.tables() for file in sink.listed(table)]
-                write.commit(self._with_one_schema(write, files), self.mode)
+                    files = [file for piece in execution.uncommitted() for file in sink.listed(piece.fetch())]
+                    write.commit(self._with_one_schema(write, files), self.mode)
             except BaseException:
                 # What cannot be cleared now stays hidden, and the first error says more.
                 with contextlib.suppress(OSError):
@@ -62,18 +62,14 @@ class Writer:
             return False
         raise ValueError(f"{folder.path} exists already; set mode='append' or mode='overwrite'")
 
-    @contextlib.contextmanager
     def _execution(
         self, write: Transaction, lanes: Lanes | None = None, losses: Losses | None = None
-    ) -> Iterator[Execution]:
+    ) -> Execution:
         plan = nodes.Map((self.plan,), Write(replace(self.sink, id=write.id)), self.compute)
         execution = Execution(plan, self.context, self.label, lanes=lanes, losses=losses)
         self.started(execution.stats)
-        try:
-            with execution:
-                yield execution
-        finally:
-            write.abandoned += execution.abandoned
+        write.executions.append(execution)
+        return execution
 
     def _with_one_schema(self, write: Transaction, files: list[Written]) -> list[Written]:
         schema, odd = one_schema.odd_files(files, self.sink.encoder)
@@ -81,14 +77,10 @@ class Writer:
             return files
         write.superseded = True
         source = one_schema.Rewrite(replace(self.sink, id=write.id), odd, schema)
-        # No block may be dropped here, and an attempt that is given up may leave a file.
         context = replace(self.context, max_errored_blocks=0, bad_rows_path=None)
-        execution = Execution(nodes.Read((), source, self.compute), context, None)
-        try:
-            with execution:
-                again = [file for table in execution.tables() for file in sink.listed(table)]
-        finally:
-            write.abandoned += execution.abandoned
+        with Execution(nodes.Read((), source, self.compute), context, None) as execution:
+            write.executions.append(execution)
+            again = [file for table in execution.tables() for file in sink.listed(table)]
         replaced = {file.name for file in odd}
         return [*(file for file in files if file.name not in replaced), *again]
 
@@ -108,13 +100,7 @@ class Writer:
         progress = Progress(folder, write.id, checkpoint)
         try:
             write.open(resumable=True)
-            files = self._with_one_schema(write, self._run_lanes(write, plan, progress))
-            forgets = checkpoint is not None and checkpoint.delete_checkpoint_on_success
-            if not forgets:
-                resumption.mark_finished(folder, write.id, now, files)
-            write.commit(files, self.mode)
-            if forgets:
-                progress.delete()
+            self._run_lanes(write, plan, progress)
         except BaseException:
             with contextlib.suppress(OSError):
                 write.let_go()
@@ -147,23 +133,33 @@ class Writer:
             now, Layout(sizing_of(planned, self.context), new_seed())
         )
 
-    def _run_lanes(self, write: Transaction, plan: Plan, progress: Progress) -> list[Written]:
-        earlier = progress.done()
+    def _run_lanes(self, write: Transaction, plan: Plan, progress: Progress) -> None:
+        earlier, checkpoint = progress.done(), self.context.checkpoint_config
+        forgets = checkpoint is not None and checkpoint.delete_checkpoint_on_success
         lanes = Lanes(plan.layout, {(lane, done.stamp) for done in earlier for lane in done.lanes})
         losses = Losses(self.context, write.id)
         losses.forget_all_but([lane for done in earlier for lane in done.lanes])
         losses.bad_rows = sum(done.bad_rows for done in earlier)
         losses.errored_blocks = sum(done.errored_blocks for done in earlier)
-        pending: dict[int | None, list[Written]] = defaultdict(list)
-        files: list[Written] = []
         with self._execution(write, lanes, losses) as execution:
             progress.save_plan(plan)
-            for piece in execution.pieces():
-                if piece.closes:
-                    made, lost = pending.pop(piece.lane, []), losses.close_lanes(piece.closes)
-                    progress.save(Done(list(piece.closes), lanes.stamp(piece.closes[0]), made, *lost))
-                    files += made
-                else:
-                    pending[piece.lane] += sink.listed(piece.fetch())
-        kept = [done for done in earlier if lanes.stamp(done.lanes[0]) == done.stamp]
-        return [*(file for done in kept for file in done.files), *files]
+            now = list(_recorded(execution, lanes, losses, progress))
+            kept = [done for done in earlier if lanes.stamp(done.lanes[0]) == done.stamp]
+            files = self._with_one_schema(write, [file for done in (*kept, *now) for file in done.files])
+            if not forgets:
+                resumption.mark_finished(write.folder, write.id, plan.fingerprint, files)
+            write.commit(files, self.mode)
+        if forgets:
+            progress.delete()
+
+
+def _recorded(execution: Execution, lanes: Lanes, losses: Losses, progress: Progress) -> Iterator[Done]:
+    pending: dict[int | None, list[Written]] = defaultdict(list)
+    for piece in execution.uncommitted():
+        if piece.closes:
+            files, lost = pending.pop(piece.lane, []), losses.close_lanes(piece.closes)
+            done = Done(list(piece.closes), lanes.stamp(piece.closes[0]), files, *lost)
+            progress.save(done)
+            yield done
+        else:
+            pending[piece.lane] += sink.listed(piece.fetch())

@@ -4,13 +4,13 @@ A lane is one input task with everything that is made from it, up to its files. 
 roots: the reads, existing blocks and exchanges that only maps and unions separate from the write.
 """
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from obsray.data.blocks import tables
 from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
 from obsray.data.execution.stats import Incident, OperatorStats, counted
+from obsray.data.plan.hashing import Hasher
 
 _INDEX_BITS = 28
 
@@ -60,11 +60,14 @@ class Lanes:
     def divide(self, root: int, works: Sequence[Work], stats: OperatorStats, computed: bool) -> list[Work]:
         """The work that is left, each in its lane and followed by that lane's closing.
 
-        A `computed` root's blocks are made anew by each run. If they came out differently, rows may have moved
-        between lanes, and no earlier lane of that root counts.
+        The root's stamp covers what each lane starts from. An exchange's input is computed anew by each run, and
+        if it came out differently rows may have moved between lanes, so no earlier lane of that root counts.
         """
-        identities = [work.identity() for work in works] if computed else len(works)
-        stamp = self._stamps[root] = hashlib.sha256(repr(identities).encode()).hexdigest()
+        hasher = Hasher()
+        for work in works:
+            hasher.add(work.identity() if computed else work.source)
+        hasher.add([file.path for file in hasher.files])
+        stamp = self._stamps[root] = hasher.digest()
         left: list[Work] = []
         for index, work in enumerate(works):
             lane = (root << _INDEX_BITS) + index

@@ -234,4 +234,4 @@ def build(
         # Each lane goes at its own pace, unless files have a least size and so take rows from several.
         ordered = isinstance(plan, nodes.Map) and plan.stage.batch_size is not None
     planner = _Planner(context, sizing, ordered, random.Random(seed), losses, lanes, lanes is not None)
-    return planner.build(pushdown.optimize(plan))
+    return planner.build(pushdown.optimize(plan, context.may_drop_rows))

@@ -6,24 +6,25 @@ from obsray.data.plan.nodes import AllToAll, Limit, Map, Node, Read, Union
 from obsray.data.plan.stages import Head, Needed
 
 
-def optimize(plan: Node) -> Node:
-    return _prune(_push_limits(plan), None)
+def optimize(plan: Node, lossy: bool = False) -> Node:
+    """`lossy`: reads and functions may drop rows that fail, so a limit cannot count on their input."""
+    return _prune(_push_limits(plan, lossy), None)
 
 
-def _push_limits(node: Node) -> Node:
-    node = replace(node, inputs=tuple(map(_push_limits, node.inputs)))
-    return _limited(node.inputs[0], node.rows) if isinstance(node, Limit) else node
+def _push_limits(node: Node, lossy: bool) -> Node:
+    node = replace(node, inputs=tuple(_push_limits(upstream, lossy) for upstream in node.inputs))
+    return _limited(node.inputs[0], node.rows, lossy) if isinstance(node, Limit) else node
 
 
-def _limited(node: Node, rows: int) -> Node:
+def _limited(node: Node, rows: int, lossy: bool) -> Node:
     if isinstance(node, Limit):
-        return _limited(node.inputs[0], min(rows, node.rows))
-    if isinstance(node, Map) and node.stage.keeps_rows and rows:
-        return replace(node, inputs=(_limited(node.inputs[0], rows),))
+        return _limited(node.inputs[0], min(rows, node.rows), lossy)
+    if isinstance(node, Map) and node.stage.keeps_rows and rows and not (lossy and node.stage.calls_user):
+        return replace(node, inputs=(_limited(node.inputs[0], rows, lossy),))
     if isinstance(node, Union):
-        node = replace(node, inputs=tuple(_limited(upstream, rows) for upstream in node.inputs))
+        node = replace(node, inputs=tuple(_limited(upstream, rows, lossy) for upstream in node.inputs))
     elif isinstance(node, Read):
-        node = Map((replace(node, limit=rows),), Head(rows), node.compute)
+        node = Map((node if lossy else replace(node, limit=rows),), Head(rows), node.compute)
     elif isinstance(node, Map | AllToAll):
         node = Map((node,), Head(rows))
     return Limit((node,), rows)

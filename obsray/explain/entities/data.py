@@ -79,6 +79,8 @@ def dataset(record: Record, evidence: Evidence) -> Finding:
     if record.state != "RUNNING":
         verb = "gave" if record.state == "FINISHED" else "was stopped by its consumer after"
         summary = f"{name} {verb} {_made(record)} in {_seconds(facts.get('seconds'))}."
+        if "path" in facts:
+            summary += f" They are in {wording.count(facts['files'], 'file')} in {facts['path']}."
     elif (silence := evidence.now - evidence.events(record.entity_id, limit=1)[-1].time) > UNASKED_NS:
         return Finding(
             f"{name} is paused: its consumer has not asked for a block in {wording.duration(silence)}.",

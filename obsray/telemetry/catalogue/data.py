@@ -70,6 +70,18 @@ EVENTS = (
         "An operator was added, to make again the lost blocks of one that has ended.",
         {**_VERSION, "operators": "The ids of all its operators."},
     ),
+    EventSpec(
+        "dataset.committed",
+        None,
+        "info",
+        "Its write took effect.",
+        {
+            **_VERSION,
+            "path": "The folder.",
+            "files": "New files.",
+            "replaced_files": "Old ones that it removed.",
+        },
+    ),
     EventSpec("dataset.finished", "FINISHED", "info", "It gave its last block.", _TOTALS, final=True),
     EventSpec(
         "dataset.failed",

@@ -4,6 +4,8 @@ Each block is reduced to a few columns of state for each group, and only those t
 aggregations say how in terms of Arrow's kernels; `AggregateFn` and `AggregateFnV2` do it in Python.
 """
 
+import contextlib
+import decimal
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import batches, building, columns, types
+from obsray.data.blocks import batches, building, casting, columns, types
 from obsray.data.exceptions import SchemaError
 
 __all__ = ["AbsMax", "AggregateFn", "AggregateFnV2", "Count", "Max", "Mean", "Min", "Std", "Sum"]
@@ -22,6 +24,8 @@ Kernel = tuple[Column | None, str, Any]
 """A column, the Arrow aggregate function to apply to each group of it, and the function's options."""
 State = TypeVar("State")
 Result = TypeVar("Result")
+
+_HIGH = 2**32
 
 
 class Aggregation:
@@ -60,9 +64,7 @@ class Aggregation:
 
     def _values(self, table: pa.Table) -> Column:
         """The column, with NaN as null: numpy and pandas batches turn one into the other."""
-        column = table[self.on]
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
+        column = casting.computable(table[self.on])
         if pa.types.is_floating(column.type) and pc.any(nan := pc.is_nan(column)).as_py():
             return pc.if_else(nan, pa.scalar(None, column.type), column)
         return column
@@ -101,11 +103,64 @@ class Count(Aggregation):
 
 
 class Sum(Aggregation):
+    """Exact for whole numbers and decimals. A sum of whole numbers beyond 64 bits is a decimal.
+
+    Arrow's sums wrap around, so the state is two numbers, which stand for `low + high * 2**32`.
+    """
+
     def start(self, table: pa.Table) -> list[Kernel]:
-        return [(self._numbers(table), "sum", self._options())]
+        values = self._numbers(table)
+        if pa.types.is_integer(values.type):
+            if columns.magnitude(values) * len(values) >= 2**63:
+                return [(part, "sum", self._options()) for part in _carried(values)]
+            values = values.cast(pa.int64())
+        return [(self._with_room(values), "sum", self._options())]
+
+    def started(self, results: list[Column], table: pa.Table) -> list[Column]:
+        zeros = columns.from_numpy(np.zeros(len(results[0]), np.int64))
+        return Sum.combined(self, [*results, zeros][:2])
 
     def combine_states(self, state: list[Column]) -> list[Kernel]:
-        return [(state[0], "sum", self._options())]
+        return [(self._with_room(state[0]), "sum", self._options()), (state[1], "sum", None)]
+
+    def combined(self, results: list[Column]) -> list[Column]:
+        low, high = results
+        if not pa.types.is_integer(low.type) or columns.magnitude(low) < _HIGH:
+            return results
+        low, carry = _carried(low)
+        return [low, pc.add_checked(high, carry)]
+
+    def finish(self, state: list[Column]) -> Column:
+        low, high = state[:2]
+        if pa.types.is_decimal(low.type):
+            with contextlib.suppress(pa.ArrowInvalid):
+                low = low.cast(pa.decimal128(38, low.type.scale))
+        if not columns.magnitude(high):
+            return low
+        if not pa.types.is_integer(low.type):
+            with decimal.localcontext(prec=100):
+                pairs = zip(low.to_pylist(), high.to_pylist(), strict=True)
+                return pa.array([None if a is None else a + b * _HIGH for a, b in pairs])
+        whole = pa.decimal128(19, 0)
+        scaled = pc.multiply(high.cast(whole), pa.scalar(decimal.Decimal(_HIGH)))
+        total = pc.add(scaled, low.cast(whole)).cast(pa.decimal128(38, 0))
+        return total.cast(pa.int64()) if columns.magnitude(total) < 2**63 else total
+
+    def _with_room(self, values: Column) -> Column:
+        kind = values.type
+        if not pa.types.is_decimal(kind) or kind.precision + len(str(len(values))) <= 38:
+            return values
+        digits = (decimal.Decimal(columns.magnitude(values)) * len(values)).adjusted() + 1 + kind.scale
+        if digits > 76:
+            raise OverflowError(f"{self.name} would overflow a decimal of 76 digits")
+        return values.cast(pa.decimal256(76, kind.scale)) if digits > 38 else values
+
+
+def _carried(values: Column) -> tuple[Column, Column]:
+    """Whole numbers as `low` and `high`, each with the number's sign."""
+    unit = pa.scalar(_HIGH, pa.uint64() if values.type == pa.uint64() else pa.int64())
+    high = pc.divide(values, unit)
+    return pc.subtract(values, pc.multiply(high, unit)).cast(pa.int64()), high.cast(pa.int64())
 
 
 class Min(Aggregation):
@@ -132,19 +187,29 @@ class AbsMax(Max):
         super().__init__(on, ignore_nulls, alias_name or f"abs_max({on or ''})")
 
     def start(self, table: pa.Table) -> list[Kernel]:
-        return self.combine_states([pc.abs_checked(self._numbers(table))])
+        values = self._numbers(table)
+        if pa.types.is_signed_integer(values.type) and values.type != pa.int64():
+            values = values.cast(pa.int64())
+        return self.combine_states([pc.abs_checked(values)])
 
 
-class Mean(Aggregation):
+class Mean(Sum):
+    """A float, from the exact sum."""
+
     def start(self, table: pa.Table) -> list[Kernel]:
-        values = self._numbers(table).cast(pa.float64(), safe=False)
-        return [(values, "sum", self._options()), (values, "count", None)]
+        return [*super().start(table), (self._values(table), "count", None)]
+
+    def started(self, results: list[Column], table: pa.Table) -> list[Column]:
+        return [*super().started(results[:-1], table), results[-1]]
 
     def combine_states(self, state: list[Column]) -> list[Kernel]:
-        return [(state[0], "sum", self._options()), (state[1], "sum", None)]
+        return [*super().combine_states(state), (state[2], "sum", None)]
+
+    def combined(self, results: list[Column]) -> list[Column]:
+        return [*super().combined(results[:2]), results[2]]
 
     def finish(self, state: list[Column]) -> Column:
-        return pc.divide(state[0], state[1].cast(pa.float64()))
+        return pc.divide(super().finish(state).cast(pa.float64(), safe=False), state[2].cast(pa.float64()))
 
 
 class Std(Aggregation):

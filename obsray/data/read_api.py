@@ -81,7 +81,7 @@ def read_parquet(
 
 
 def read_csv(paths: Paths, **options: Any) -> Dataset:
-    """Read CSV files, finding each one's encoding, delimiter, header and types.
+    """Read CSV files, finding each one's delimiter, header and types.
 
     Where a file could be read in two ways, a `ReadError` names the option to set: those of
     `CsvOptions`, or pyarrow's `read_options`, `parse_options` and `convert_options`.

@@ -30,7 +30,6 @@ SAVED_AS = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "excel's unicode text": SEMICOLONS.replace(";", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -40,7 +39,8 @@ SAVED_AS = {
     "separator line": "sep=;\n" + SEMICOLONS,
     "decimal commas": SEMICOLONS.replace(".", ","),
     "points between thousands": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
-    "commas between thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "all in quotes": '"' + SEMICOLONS.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "title above decimal commas": "Members\n\n" + SEMICOLONS.replace(".", ","),
     "blank rows": "\n" + CLEAN.replace("Ann", "\n   \n,,,\nAnn") + ",,,\n\n",
     "title": "Members 2024\n" + CLEAN,
     "title and a gap": "Members, by age\n\n" + SEMICOLONS,
@@ -79,14 +79,31 @@ AMBIGUOUS = {
         "line 30002 has 'oops'.*'b'",
         {"column_types": {"b": "string"}},
     ),
-    "a word among numbers": ("a,b\n1,2\n3,x\n4,5\n", "line 3 has 'x'", {"null_values": ["x"]}),
     "a code late in a column": (
         "a,b\n" + MANY + "1,007\n",
         "line 30002 has '007'",
         {"column_types": {"b": str}},
     ),
-    "a row of units": ("a,b\nkg,m\n1,2\n3,4\n", "line 2 has 'kg'", {"skip_rows_after_names": 1}),
-    "thousands or decimals": ('a,b\nx,"1,234"\ny,"2,500"\n', "'1,234'", {"thousands": ","}),
+    "a row of units": (
+        "a,b\nkg,m\n1,2\n3,4\n",
+        "line 2 looks like a second header",
+        {"skip_rows_after_names": 1},
+    ),
+    "thousands or decimals": ('a,b\nx,"1,234.5"\ny,2\n', "'1,234.5'", {"thousands": ","}),
+    "units of some columns": ("a,b,c\n,-,kg\nx,1,2\ny,3,4\n", "line 2", {"skip_rows_after_names": 1}),
+    "names of groups": ("People,\nfirst,last\nA,B\n", "line 1 names only 1", {"skip_rows": 1}),
+    "spaces between thousands": ("a;b\n1\u00a0200;2,5\n7;3\n", "line 2", {"thousands": " "}),
+    "a title or a name": ("Members 2024\n" + SEMICOLONS, "line 1 may be a title", {"skip_rows": 1}),
+    "a country that looked missing": (
+        "a,b\n" + "1,NA\n" * 40_000 + "2,US\n",
+        "line 40002 has 'US'",
+        {"column_types": {"b": str}},
+    ),
+    "a late float that would round": (
+        f"a,b\n{MANY}1,0.5\n{MANY}1,{2**53 + 1}\n",
+        "line 60003",
+        {"column_types": {"b": str}},
+    ),
     "points in a semicolon file": (
         "a;b\n1,5;1.234\n2,5;17\n",
         "'1.234'",
@@ -96,7 +113,7 @@ AMBIGUOUS = {
     "no header": ("1,2.5\n3,4.5\n", "line 1 looks like data", {"column_names": ["a", "b"]}),
     "a title above text": (
         "People\nfirst,last,town\nA,B,C\nD,E,F\n",
-        "line 1 names 1 of the 3",
+        "line 2 has 3 fields where the header has 1",
         {"skip_rows": 1},
     ),
     "two separators": ("a,b;c\nx,y;z\n", "',' or by ';'", {"delimiter": ";"}),
@@ -135,14 +152,63 @@ def test_a_column_that_starts_empty_takes_its_type_later(tmp_path):
     assert table["b"].to_pylist() == [None] * 40_000 + [7]
 
 
-def test_digits_that_a_number_would_change_stay_text(tmp_path):
-    path = save(tmp_path, "zip,account,hex,n\n01234,123456789012345678901,0x1F,+5\n90210,5,0x20,-6\n")
-    assert rows_of(data.read_csv(path))[0] == {
-        "zip": "01234",
-        "account": "123456789012345678901",
-        "hex": "0x1F",
-        "n": 5,
-    }
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["01234", "90210"],
+        ["123456789012345678901", "5"],
+        ["0x1F", "0x20"],
+        ["+33123456789", "+15550100"],
+        ["10,200,300", "1,000"],
+        ["1,5", "2,5"],
+        [*map(str, range(40)), "MT"],
+        ["1", "#DIV/0!", "NA"],
+        ["9007199254740993", "0.5"],
+        ["0.123456789012345678", "1.5"],
+        ["1e999", "2"],
+        ["1e-999", "2"],
+        ["9999-12-31 23:59:59.999999999"],
+        ["01/02/2024", "13/02/2024"],
+    ],
+)
+def test_text_that_a_type_would_change_stays_text(tmp_path, cells):
+    path = save(tmp_path, "n,v\n" + "".join(f'1,"{cell}"\n' for cell in cells))
+    assert table_of(data.read_csv(path))["v"].to_pylist() == cells
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("note\nkind|at\nx|1\ny|2\n", {"note": ["kind|at", "x|1", "y|2"]}),
+        ("note\nkind;at\nx;1\ny;2\n", {"note": ["kind;at", "x;1", "y;2"]}),
+        ("a;b\n1,5;2,5\n3,5;4,5\n", {"a": [1.5, 3.5], "b": [2.5, 4.5]}),
+        ("a\tb\n1,5\t2\n", {"a": ["1,5"], "b": [2]}),
+        ('a\n1\n""\n\n3\n', {"a": [1, None, 3]}),
+        ('a,b\nx,1\n,\n"",\n"",""\n', {"a": ["x", None, ""], "b": [1, None, None]}),
+        ("a,b\n#1,'x'\n2,5\" nail\n", {"a": ["#1", "2"], "b": ["'x'", '5" nail']}),
+        ("town,2023,2024\nx,1,2\n", {"town": ["x"], "2023": [1], "2024": [2]}),
+        ("a,b\nNA,NA\n1,2\n3,4\n5,6\n", {"a": [None, 1, 3, 5], "b": [None, 2, 4, 6]}),
+        ("a,a\n18446744073709551615,1\n", {"a": [2**64 - 1], "a_1": [1]}),
+        ('"a","b"\n"1",1\n,2\n', {"a": ["1", None], "b": [1, 2]}),
+        ("a\n9999-12-31 00:00:00.5\n", {"a": [datetime.datetime(9999, 12, 31, 0, 0, 0, 500_000)]}),
+    ],
+)
+def test_files_that_could_be_misread(tmp_path, content, expected):
+    assert table_of(data.read_csv(save(tmp_path, content))).to_pydict() == expected
+
+
+def test_a_word_for_null_is_text_where_other_files_have_text(tmp_path):
+    save(tmp_path, "country,n\nNA,1\n", "1.csv")
+    save(tmp_path, "country,n\nUS,2\n", "2.csv")
+    assert table_of(data.read_csv(tmp_path))["country"].to_pylist() == ["NA", "US"]
+
+
+def test_a_day_that_does_not_exist_is_not_moved(tmp_path):
+    dataset = data.read_csv(
+        save(tmp_path, "a,b\n31/02/2024,1\n"), timestamp_parsers=["%d/%m/%Y"], column_types={"a": "date32"}
+    )
+    with pytest.raises(ReadError, match="line 2 has '31/02/2024'"):
+        table_of(dataset)
 
 
 def test_a_single_column_is_not_cut_at_the_odd_separator(tmp_path):
@@ -198,8 +264,8 @@ def test_what_is_not_text_is_named(tmp_path):
 
 
 def test_only_the_needed_columns_are_converted(tmp_path):
-    path = save(tmp_path, "a,b\n1,2\n3,x\n4,5\n")
-    assert table_of(data.read_csv(path), frozenset("a")).to_pydict() == {"a": [1, 3, 4]}
+    path = save(tmp_path, "a,b\n" + MANY + "7,x\n")
+    assert table_of(data.read_csv(path), frozenset("a")).to_pydict() == {"a": [*range(30_000), 7]}
 
 
 @settings(max_examples=40)

@@ -1,4 +1,5 @@
 import datetime
+import decimal
 import json
 
 import numpy as np
@@ -25,7 +26,7 @@ SAVED_AS = {
     "bom and crlf": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
     "blank lines": ("\n" + LINES.replace("\n", "\n  \n")).encode(),
     "utf-16": LINES.encode("utf-16"),
-    "windows-1252": LINES.encode("cp1252"),
+    "utf-16 without a mark": LINES.encode("utf-16-le"),
     "an array": json.dumps(ROWS).encode(),
     "an indented array": json.dumps(ROWS, indent=2).encode("utf-16"),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
@@ -63,6 +64,9 @@ def test_json_values_of_no_one_type_can_be_kept_as_text(tmp_path, content, cause
         ('{"a": 1}\n{"a": 2\n', "cut short"),
         ('[{"a": 1},]', "comma after the last"),
         ('{"a": 1, "a": 2}', "'a' twice"),
+        ('[{"o": {"v": 2.5}}, {"o": {"v": false}}]', "'o.v'"),
+        ('{"o": [1, true]}', "'o'"),
+        ('{"o": 1e999}', "1e999"),
         ("[1, 2]", "record 1 is 1"),
         ('{"a": 1}\nnull\n', "line 2 is null"),
         ("Export\n" + LINES, "line 1 is not JSON"),
@@ -80,11 +84,29 @@ def test_json_fields_may_widen_or_appear_late(tmp_path):
     assert (rows[1], rows[-1], len(rows)) == ({"a": 1.0, "b": None}, {"a": 0.5, "b": True}, 20_001)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_text_in_any_usual_encoding(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-be", "utf-32-le"])
+def test_text_in_any_form_of_unicode(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("café “x”\r\n\r\n two\rthree".encode(encoding))
     assert table_of(data.read_text(tmp_path))["text"].to_pylist() == ["café “x”", " two", "three"]
     assert len(table_of(data.read_text(tmp_path, drop_empty_lines=False))) == 4
+
+
+@pytest.mark.parametrize("read", [data.read_text, data.read_json, data.read_csv])
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman"])
+def test_another_encoding_must_be_named(tmp_path, read, encoding):
+    path = tmp_path / "a.json"
+    path.write_bytes(('{"a": "René"}\n' if read is data.read_json else "a\nRené\n").encode(encoding))
+    with pytest.raises(ReadError, match="encoding="):
+        rows_of(read(path))
+    assert "René" in rows_of(read(path, encoding=encoding))[-1].values()
+
+
+def test_json_numbers_keep_their_digits_as_decimals_or_text(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": 12345678901234567.89, "b": 1.10, "c": 0.5}')
+    kinds = {"a": pa.decimal128(20, 2), "b": "string"}
+    assert rows_of(data.read_json(tmp_path, column_types=kinds)) == [
+        {"a": decimal.Decimal("12345678901234567.89"), "b": "1.10", "c": 0.5}
+    ]
 
 
 def test_partitions_filters_and_paths(tmp_path):

@@ -31,11 +31,11 @@ class WritingMethods(Base):
         self._write(encoders.CsvEncoder, path, **options)
 
     def write_json(self, path: paths.Path, *, force_ascii: bool = False, **options: Any) -> None:
-        """One object a line, in UTF-8."""
+        """One object a line, in UTF-8. `force_ascii` escapes all other characters."""
         for name, only in (("orient", "records"), ("lines", True), ("date_format", "iso")):
             if options.pop(name, only) != only:
                 raise NotImplementedError(f"write_json() supports only {name}={only!r}")
-        self._write(encoders.JsonEncoder, path, **options)
+        self._write(encoders.AsciiJsonEncoder if force_ascii else encoders.JsonEncoder, path, **options)
 
     def write_numpy(self, path: paths.Path, *, column: str, **options: Any) -> None:
         """One column, as `.npy` files."""
@@ -65,7 +65,7 @@ class WritingMethods(Base):
         arguments.refuse(method, {name: options.pop(name, None) for name in _UNSUPPORTED})
         for name in ("arrow_parquet_args_fn", "arrow_csv_args_fn"):
             options |= (options.pop(name, None) or dict)()
-        if encoder in (encoders.JsonEncoder, encoders.NumpyEncoder):
+        if issubclass(encoder, encoders.JsonEncoder | encoders.NumpyEncoder):
             arguments.refuse(method, options)
         least = arguments.optional_whole("min_rows_per_file", min_rows_per_file or num_rows_per_file)
         most = arguments.optional_whole(

@@ -2,12 +2,17 @@
 
 import pyarrow as pa
 
-from obsray.data.blocks import columns, types
+from obsray.data.blocks import columns, times, types
 from obsray.data.blocks.types import ObjectType, RaggedTensorType, describe, is_tensor
 from obsray.data.exceptions import SchemaError
 
 _HOLLOW = (pa.struct([]), pa.list_(pa.null()))
 """The types of `{}` and `[]`, which say nothing of the values beside them."""
+_COMPUTABLE = {
+    pa.float16().id: pa.float32(),
+    pa.string_view().id: pa.large_string(),
+    pa.binary_view().id: pa.large_binary(),
+}
 
 
 def common_type(name: str, one: pa.DataType, other: pa.DataType) -> pa.DataType:
@@ -69,6 +74,16 @@ def _absorbing(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     return None
 
 
+def computable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The same values, in a type that Arrow can compare, group and add."""
+    kind = column.type
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return computable(pa.chunked_array(map(columns.decoded, column.chunks), kind.value_type))
+    if pa.types.is_decimal(kind) and kind.bit_width < 128:
+        return column.cast(pa.decimal128(kind.precision, kind.scale))
+    return column.cast(_COMPUTABLE[kind.id]) if kind.id in _COMPUTABLE else column
+
+
 def cast(name: str, column: pa.ChunkedArray | pa.Array, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
     if column.type == kind:
         return column
@@ -109,4 +124,6 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         pairs, edges = columns.items_of(array)
         keys, items = map(_cast, pairs.flatten(), (kind.key_type, kind.item_type))
         return pa.MapArray.from_arrays(pa.array(edges, pa.int32()), keys, items, kind, mask=array.is_null())
+    if (pa.types.is_time(kind) or pa.types.is_timestamp(kind)) and types.is_text(array.type):
+        return times.from_text(array, kind)
     return array.cast(kind)

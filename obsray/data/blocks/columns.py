@@ -1,17 +1,18 @@
 """One column from Arrow to numpy or Python values, and from plain numpy arrays. No value changes."""
 
+import decimal
 import itertools
 import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from obsray.common import pickling
 from obsray.data.blocks import times, types
 from obsray.data.blocks.types import ObjectType, RaggedTensorType, is_tensor
 
@@ -94,7 +95,7 @@ def ragged(arrays: Sequence[Any], value_type: pa.DataType | None = None) -> pa.A
 
 
 def objects(values: Sequence[Any]) -> pa.Array:
-    pickled = [None if value is None else cloudpickle.dumps(value) for value in values]
+    pickled = [None if value is None else pickling.dumps(value) for value in values]
     return pa.ExtensionArray.from_storage(ObjectType(), pa.array(pickled, pa.large_binary()))
 
 
@@ -139,7 +140,8 @@ def _numpy_holds(array: pa.Array) -> bool:
 def magnitude(column: pa.Array | pa.ChunkedArray) -> Any:
     """The greatest absolute value, or 0."""
     ends = [end or 0 for end in pc.min_max(column).as_py().values()]
-    return max(map(abs, ends))
+    # `abs` would round a decimal to the precision of the thread's context.
+    return max(end.copy_abs() if isinstance(end, decimal.Decimal) else abs(end) for end in ends)
 
 
 _DTYPES = {

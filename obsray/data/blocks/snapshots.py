@@ -8,8 +8,9 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-import cloudpickle
 import numpy as np
+
+from obsray.common import pickling
 
 _PLAIN = frozenset(
     {type(None), bool, int, float, str, bytes, decimal.Decimal, dt.date, dt.datetime, dt.time, dt.timedelta}
@@ -22,7 +23,7 @@ class Pickled:
 
     def __init__(self, value: Any) -> None:
         self.kind = type(value)
-        self.data: bytes = cloudpickle.dumps(value)
+        self.data: bytes = pickling.dumps(value)
 
     def __reduce__(self) -> Any:
         return pickle.loads, (self.data,)

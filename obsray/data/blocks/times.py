@@ -50,6 +50,22 @@ def refuse_not_a_time(array: pa.Array) -> None:
         raise ValueError(f"numpy and pandas would take the least {array.type} for a missing value")
 
 
+def are_in_iso_years(array: pa.Array) -> bool:
+    """Whether all dates or times are in the years 1 to 9999."""
+    kind = array.type
+    size = _NANOSECONDS["D" if kind == pa.date32() else "ms" if kind == pa.date64() else kind.unit]
+    ends = pc.min_max(array.view(pa.int32() if kind == pa.date32() else pa.int64())).as_py().values()
+    first, last = _nanoseconds(dt.datetime.min), _nanoseconds(dt.datetime.max)
+    return all(first <= (end or 0) * size <= last for end in ends)
+
+
+def from_text(text: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow reads no time of day, and takes `.500000` for too fine for milliseconds."""
+    if pa.types.is_time(kind):
+        text = pc.binary_join_element_wise("1970-01-01", text.cast(pa.string()), " ")
+    return text.cast(pa.timestamp("ns" if kind.unit == "ns" else "us", getattr(kind, "tz", None))).cast(kind)
+
+
 def to_values(array: pa.Array) -> list[Any]:
     kind = array.type
     if kind == pa.time64("ns"):

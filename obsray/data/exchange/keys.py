@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from obsray.data.blocks import columns, tables, types
+from obsray.data.blocks import casting, columns, tables, types
 from obsray.data.exceptions import SchemaError
 
 Order = Sequence[tuple[str, str]]
@@ -26,13 +26,12 @@ def of(table: pa.Table, names: Sequence[str]) -> pa.Table:
     for name, kind in zip(names, keys.schema.types, strict=True):
         if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
             raise SchemaError(f"the column {name!r} is {types.describe(kind)}, which cannot be a key")
-        if pa.types.is_dictionary(kind):
-            keys = tables.with_column(keys, name, keys[name].cast(kind.value_type))
-        elif pa.types.is_floating(kind):
+        column = casting.computable(keys[name])
+        if pa.types.is_floating(column.type):
             # Adding zero turns -0.0 into 0.0.
-            column = pc.add(keys[name], pa.scalar(0, kind))
-            column = pc.if_else(pc.is_nan(column), pa.scalar(float("nan"), kind), column)
-            keys = tables.with_column(keys, name, column)
+            column = pc.add(column, pa.scalar(0, column.type))
+            column = pc.if_else(pc.is_nan(column), pa.scalar(float("nan"), column.type), column)
+        keys = tables.with_column(keys, name, column)
     return keys
 
 

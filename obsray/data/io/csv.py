@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow.csv as pacsv
 from obsray.data.exceptions import ReadError
 from obsray.data.io import csv_layout, decoding, files
 from obsray.data.io.csv_options import CsvOptions
-from obsray.data.io.csv_values import BadValue, ColumnReader
+from obsray.data.io.csv_values import BadValueError, ColumnReader
 from obsray.data.plan.stages import Needed
 
 _SENTINEL = "\x1eend"
@@ -32,6 +33,12 @@ class Csv(files.Format):
     def __init__(self, options: CsvOptions) -> None:
         self.options = options
 
+    def beside(self, others: pa.Schema) -> "Csv":
+        text = frozenset(field.name for field in others if field.type == pa.string())
+        found = Csv(replace(self.options, text_elsewhere=text))
+        found.compression = self.compression
+        return found
+
     def read(self, part: files.Part, columns: Needed, chunk_bytes: int) -> Iterator[pa.Table]:
         with part.file.open(self.compression) as stream:
             chunks = decoding.line_chunks(stream, self.options.encoding, chunk_bytes)
@@ -48,10 +55,15 @@ class Csv(files.Format):
                 decoding.refuse_code_fence(head)
             skipped = _after_lines(head, self.options.skip_rows or 0)
             end = _after_lines(head, 1000, skipped)
-            layout = csv_layout.find(head[:end].decode(), self.options)
-            if layout is not None:
-                data = itertools.chain([head[_after_lines(head, layout.skipped_lines) :]], chunks)
-                yield from _File(layout, self.options, columns).tables(data)
+            layout = csv_layout.find(head[skipped:end].decode(), self.options)
+            if layout is None:
+                if any(chunk.strip(b" \t\r\n,;|\x1a") for chunk in itertools.chain([head[end:]], chunks)):
+                    raise ReadError("it starts with over 1,000 blank lines. Set skip_rows.")
+                return
+            header = head[_after_lines(head, layout.header.start) : _after_lines(head, layout.header.stop)]
+            skipped_lines = layout.header.stop + self.options.skip_rows_after_names
+            data = itertools.chain([head[_after_lines(head, skipped_lines) :]], chunks)
+            yield from _File(layout, header, self.options, columns).tables(data)
 
 
 def _after_lines(data: bytes, count: int, start: int = 0) -> int:
@@ -61,14 +73,45 @@ def _after_lines(data: bytes, count: int, start: int = 0) -> int:
 
 
 class _File:
-    def __init__(self, layout: csv_layout.Layout, options: CsvOptions, needed: Needed) -> None:
+    """One file while it is read: its columns' names and types so far, and the line that has been reached."""
+
+    def __init__(self, layout: csv_layout.Layout, header: bytes, options: CsvOptions, needed: Needed) -> None:
         self._layout = layout
         self._options = options
         self._needed = needed
         self._readers: dict[int, ColumnReader] | None = None
         self._unnamed: list[int] = []
-        self._line = layout.skipped_lines + 1
+        self._first_line = layout.header.stop + options.skip_rows_after_names + 1
+        self._line = self._first_line
         """The number of the current chunk's first line."""
+        self._names = self._read_names(header)
+
+    def _read_names(self, header: bytes) -> list[str]:
+        """Empty for a column without a name."""
+        layout = self._layout
+        if not self._options.has_header:
+            return list(self._options.column_names or (f"f{i}" for i in range(layout.width)))
+        data = self._unspaced(header).rstrip(b"\r\n") + b"\n"
+        try:
+            names = pacsv.read_csv(
+                pa.py_buffer(data), pacsv.ReadOptions(use_threads=False, block_size=len(data) + 1), self._dialect()
+            ).column_names  # fmt: skip
+        except pa.ArrowInvalid:
+            raise _open_quote(layout.header.start + 1) from None
+        names = names if layout.quotes_text else [name.strip() for name in names]
+        return _distinct(names) + [""] * (layout.width - len(names))
+
+    def _dialect(self, **others: Any) -> pacsv.ParseOptions:
+        options = self._options
+        return pacsv.ParseOptions(
+            delimiter=self._layout.delimiter, quote_char=options.quote_char, double_quote=options.double_quote,
+            escape_char=options.escape_char, newlines_in_values=True, **others,
+        )  # fmt: skip
+
+    def _unspaced(self, data: bytes) -> bytes:
+        if not self._layout.spaced:
+            return data
+        return re.sub(rb'("[^"]*")|(%s) +' % re.escape(self._layout.delimiter.encode()), rb"\1\2", data)
 
     def tables(self, chunks: Iterator[bytes]) -> Iterator[pa.Table]:
         footer = self._options.skip_footer or 0
@@ -100,22 +143,18 @@ class _File:
             if (text := self._fields(rest, line)) is None:
                 lines = rest.splitlines()
                 odd = max((i for i, one in enumerate(lines) if one.count(b'"') % 2), default=0)
-                raise ReadError(
-                    f"a quote opened near line {line + odd} is never closed. Set quote_char=False if quotes "
-                    "are ordinary characters in this file."
-                )
+                raise _open_quote(line + odd)
             yield text, rest
 
     def _fields(self, data: bytes, line: int) -> pa.Table | None:
         """`None` if the data ends inside a quoted field."""
         layout, options = self._layout, self._options
-        names = [str(i) for i in range(len(layout.names))]
-        if layout.spaced:
-            data = re.sub(rb'("[^"]*")|(%s) +' % re.escape(layout.delimiter.encode()), rb"\1\2", data)
+        names = [str(i) for i in range(len(self._names))]
+        data = self._unspaced(data)
         invalid: list[Any] = []
 
         def on_invalid(row: Any) -> str:
-            if row.text.strip(layout.delimiter + ' \t"\x1a\u00a0'):
+            if row.text.strip(layout.delimiter + " \t\x1a\u00a0"):
                 invalid.append(row)
             return "skip"
 
@@ -132,14 +171,12 @@ class _File:
         text = pacsv.read_csv(
             pa.py_buffer(whole),
             pacsv.ReadOptions(use_threads=False, block_size=len(whole) + 1, column_names=names),
-            pacsv.ParseOptions(
-                delimiter=layout.delimiter, quote_char=options.quote_char, double_quote=options.double_quote,
-                escape_char=options.escape_char, newlines_in_values=True, invalid_row_handler=on_invalid,
-                ignore_empty_lines=options.skip_blank_rows or len(names) > 1,
+            self._dialect(
+                invalid_row_handler=on_invalid, ignore_empty_lines=options.skip_blank_rows or len(names) > 1
             ),
             pacsv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), check_utf8=False, null_values=[""],
-                strings_can_be_null=True,
+                strings_can_be_null=True, quoted_strings_can_be_null=False,
             ),
         )  # fmt: skip
         if not len(text) or text.column(0)[-1].as_py() != _SENTINEL:
@@ -155,12 +192,18 @@ class _File:
                     "set invalid_row_handler=lambda row: 'skip' to leave such lines out."
                 )
         text = text.slice(0, len(text) - 1)
-        return _without_blank_rows(text) if options.skip_blank_rows else text
+        if not options.skip_blank_rows:
+            return text
+        # Where text is quoted, a cell of spaces is a value.
+        blank = pc.is_null if layout.quotes_text else _is_blank
+        if not pc.any(blank(text.column(0))).as_py():
+            return text
+        return text.filter(pc.invert(functools.reduce(pc.and_, map(blank, text.columns))))
 
     def _choose_columns(self, text: pa.Table) -> dict[int, ColumnReader]:
-        names, options = list(self._layout.names), self._options
+        names, options = list(self._names), self._options
         for index, name in enumerate(names):
-            if not name and _is_blank(text.column(index)).false_count == 0:
+            if not name and len(names) > 1 and not _has_text(text.column(index)):
                 self._unnamed.append(index)
             elif not name and index:
                 names[index] = f"column_{index + 1}"
@@ -169,27 +212,30 @@ class _File:
             raise ReadError(f"include_columns names {missing[0]!r}, but its columns are {present}.")
         wanted = files.pruned(options.include_columns or present, self._needed)
         kept = {name: index for index, name in enumerate(names) if index not in self._unnamed}
-        return {kept[name]: ColumnReader(name, options, self._layout.delimiter) for name in wanted}
+        return {kept[name]: ColumnReader(name, kept[name], options, self._layout) for name in wanted}
 
     def _typed(self, text: pa.Table, data: bytes, last: bool) -> pa.Table:
         readers = self._readers = self._readers or self._choose_columns(text)
         for index in self._unnamed:
-            if _is_blank(text.column(index)).false_count:
+            if _has_text(text.column(index)):
                 raise ReadError(
                     f"column {index + 1} has no name, but values after line {self._line}. Set column_names."
                 )
         if last and self._options.skip_footer is None and len(text):
             self._refuse_totals(text, data)
         arrays = {}
+        nulls = _rows_of_nulls(text)
         for index, reader in readers.items():
             try:
                 arrays[reader.name] = reader.convert(text.column(index).combine_chunks())
-            except BadValue as bad:
+                if nulls is not None:
+                    rows = pc.if_else(nulls, None, pa.arange(0, len(text)))
+                    arrays[reader.name] = arrays[reader.name].take(rows)
+            except BadValueError as bad:
                 line = self._line_of(bad.value, index, text, data)
                 raise ReadError(
                     f"line {line} has {bad.value!r} in the column {reader.name!r}, and {bad.problem}."
                 ) from None
-        self._refuse_mixed_notations()
         self._line += decoding.count_lines(data)
         return pa.table(arrays)
 
@@ -199,16 +245,6 @@ class _File:
         start = _after_lines(data, row)
         return self._line + decoding.count_lines(data[: max(start, data.find(value.encode(), start))])
 
-    def _refuse_mixed_notations(self) -> None:
-        readers = list((self._readers or {}).values())
-        comma = next((r for r in readers if r.notation and r.notation.point == ","), None)
-        for reader in readers if comma or self._layout.delimiter == ";" else ():
-            if reader.dotted_thousands and reader.notation is None:
-                raise ReadError(
-                    f"{reader.dotted_thousands!r} in the column {reader.name!r} could have a decimal point "
-                    "or a thousands separator. Set decimal_point='.', or decimal_point=',' and thousands='.'."
-                )
-
     def _refuse_totals(self, text: pa.Table, data: bytes) -> None:
         cells = [(column[-1].as_py() or "").strip() for column in text.columns]
         label = next((index for index, cell in enumerate(cells) if cell), 0)
@@ -217,7 +253,7 @@ class _File:
             or pc.index(text.column(label), cells[label]).as_py() < len(text) - 1
         ):
             return
-        whole_file = self._line == self._layout.skipped_lines + 1
+        whole_file = self._line == self._first_line
         if not whole_file or not all(cells) or any(map(_sums_up, text.columns)):
             raise ReadError(
                 f"line {self._line_of(cells[label], label, text, data)} looks like a row of totals "
@@ -248,7 +284,30 @@ def _is_blank(column: pa.ChunkedArray) -> pa.BooleanArray:
     return pc.utf8_is_space(column.combine_chunks()).fill_null(True)
 
 
-def _without_blank_rows(text: pa.Table) -> pa.Table:
-    if not _is_blank(text.column(0)).true_count:
-        return text
-    return text.filter(pc.invert(functools.reduce(pc.and_, map(_is_blank, text.columns))))
+def _has_text(column: pa.ChunkedArray) -> bool:
+    return bool(pc.any(pc.not_equal(pc.utf8_trim_whitespace(column), "")).as_py())
+
+
+def _rows_of_nulls(text: pa.Table) -> pa.BooleanArray | None:
+    """Those that are `"",,`, if there are any."""
+    found = pc.equal(text.column(0), "").fill_null(False)
+    for column in text.columns[1:] if pc.any(found).as_py() else ():
+        found = pc.and_(found, pc.is_null(column))
+    return found.combine_chunks() if pc.any(found).as_py() else None
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    given, taken = set(names), set[str]()
+    found = []
+    for name in names:
+        copies = (f"{name}_{copy}" for copy in itertools.count(1))
+        found.append(next(c for c in copies if c not in taken and c not in given) if name in taken else name)
+        taken.update(filter(None, found[-1:]))
+    return found
+
+
+def _open_quote(line: int) -> ReadError:
+    return ReadError(
+        f"a quote opened near line {line} is never closed. Set quote_char=False if quotes are ordinary "
+        "characters in this file."
+    )

@@ -1,196 +1,243 @@
-"""Finds a CSV file's delimiter and header from its first lines. No I/O."""
+"""A CSV file's delimiter and header. DuckDB's sniffer proposes them, and a proposal that drops lines
+of the file is taken only if they cannot be part of the table."""
 
-import csv
-import itertools
+import functools
+import os
 import re
-from collections import Counter
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from obsray.data.exceptions import ReadError
 from obsray.data.io.csv_options import CsvOptions
 
 _DELIMITERS = ",;\t|"
-_ROWS = 200
+_SAMPLE_ROWS = 100
 _MOST_TITLE_ROWS = 30
-_VALUE = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?")
+_QUOTE, _BREAK = "\x02", "\x03"
+"""In a `_Line`, what opens a quoted cell, and a line end inside one."""
 
 
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
-    names: list[str]
-    """Empty for a column without a name."""
-    skipped_lines: int
-    """Lines before the first row of data."""
+    width: int
+    header: range
+    """The header's lines, counted from 0. Without a header it is empty, and ends where the rows begin."""
     spaced: bool = False
     """A space follows each delimiter."""
+    quotes_text: bool = False
+    """Every name is quoted, as by `write_csv`. A bare empty cell is then a null, and not empty text."""
+    text_columns: frozenset[int] = frozenset()
+    """The columns that are quoted, in a file that quotes its text and not its numbers."""
 
 
-@dataclass(frozen=True)
-class _Row:
-    cells: list[str]
-    line: int
-    """The number of its first line."""
-    end: int
+class _Line(NamedTuple):
+    """A row that is not blank, with no delimiter or line end left in its quoted cells."""
+
+    text: str
+    lines: range
+
+
+class _Sniffed(NamedTuple):
+    delimiter: str
+    skipped: int
+    has_header: bool
+    types: list[str]
 
     @property
-    def filled(self) -> int:
-        return sum(1 for cell in self.cells if cell)
+    def typed(self) -> int:
+        return sum(kind != "VARCHAR" for kind in self.types)
 
 
-def _rows(lines: Sequence[str], start: int, delimiter: str, options: CsvOptions) -> list[_Row]:
-    """The rows that are not blank."""
-    quote = options.quote_char if isinstance(options.quote_char, str) else None
-    reader = csv.reader(
-        itertools.islice(lines, start, None), delimiter=delimiter, quotechar=quote,
-        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE, skipinitialspace=delimiter != " ",
-        escapechar=options.escape_char if isinstance(options.escape_char, str) else None,
-    )  # fmt: skip
-    rows: list[_Row] = []
-    line = start
-    try:
-        for cells in reader:
-            row = _Row([cell.strip() for cell in cells], line + 1, line := start + reader.line_num)
-            if row.filled:
-                rows.append(row)
-            if len(rows) == _ROWS:
-                break
-    except csv.Error:
-        # A field too long for this module, though not for Arrow. The rows so far have to do.
-        pass
-    return rows
+@functools.cache
+def _duckdb(pid: int) -> Any:
+    import duckdb
+
+    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
 
 
-def _width(rows: Sequence[_Row]) -> tuple[int, float]:
-    """The table's number of columns, and the share of rows that have it. Titles are at the top."""
-    counts = Counter(len(row.cells) for row in rows)
-    late = Counter(len(row.cells) for row in rows[len(rows) // 2 :])
-    width = max(counts, key=lambda w: (late[w], counts[w], w == len(rows[0].cells), w), default=0)
-    if rows and counts[len(rows[0].cells)] >= counts[width]:
-        width = max(width, len(rows[0].cells)) if counts[len(rows[0].cells)] == 1 else width
-    return width, counts[width] / max(1, len(rows))
+def _sniff(rows: Sequence[_Line], delimiter: str | None, options: CsvOptions, *, titles: bool) -> _Sniffed:
+    """Without `titles`, the first row says how many columns there are."""
+    import duckdb
+
+    text = "".join(row.text + "\n" for row in rows).replace(_QUOTE, "")
+    if delimiter == ";":
+        text = text.replace(",", ".")
+    settings = ", delim=$delimiter" if delimiter else ""
+    with tempfile.NamedTemporaryFile(suffix=".csv") as sample, _duckdb(os.getpid()).cursor() as cursor:
+        sample.write(text.encode())
+        sample.flush()
+        nulls = ["", *(null for null in options.null_values if re.fullmatch(r"[\w/#]+", null))]
+        values = {"path": sample.name, "nulls": nulls, "lenient": not titles}
+        try:
+            found = cursor.execute(
+                "select Delimiter, SkipRows, HasHeader, Columns from sniff_csv($path, quote='', comment='', "
+                f"nullstr=$nulls, ignore_errors=$lenient{settings})",
+                values | ({"delimiter": delimiter} if delimiter else {}),
+            ).fetchone()
+        except duckdb.Error:
+            # Its rows differ in length, and reading them will say where.
+            return _Sniffed(delimiter or ",", 0, True, [])
+    return _Sniffed(found[0], found[1], found[2], [column["type"] for column in found[3]])
 
 
-def _is_value(cell: str) -> bool:
-    return bool(_VALUE.fullmatch(cell))
+def _rows(text: str, start: int, delimiters: str, options: CsvOptions) -> list[_Line]:
+    marks = re.escape(delimiters)
 
+    def masked(cell: re.Match[str]) -> str:
+        breaks = len(re.findall(r"\r\n|\r|\n", cell[2]))
+        return cell[1] + _QUOTE + re.sub(rf"[{marks}\r\n]", "_", cell[2][:40]) + _BREAK * breaks
 
-def _heads_values(row: _Row, below: Sequence[_Row]) -> bool:
-    """Whether it is all words, and one of them stands above a column of numbers or dates."""
-    if any(map(_is_value, row.cells)):
-        return False
-    for index, name in enumerate(row.cells):
-        cells = [other.cells[index] for other in below if index < len(other.cells) and other.cells[index]]
-        if name and cells and _is_value(cells[0]) and sum(map(_is_value, cells)) > len(cells) / 2:
-            return True
-    return False
-
-
-def _header_index(rows: Sequence[_Row], width: int) -> int | None:
-    """Which row is the header; `None` if the first cannot be and no other clearly is."""
-    used = max(row.filled for row in rows)
-    first = rows[0]
-    if len(first.cells) == width and first.filled > used / 2:
-        return 0
-    for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-        if index and len(row.cells) == width and row.filled > max(used / 2, 1):
-            apart = row.line > rows[index - 1].end + 1 and not any(map(_is_value, row.cells))
-            if row.filled > max(r.filled for r in rows[:index]) and (
-                apart or _heads_values(row, rows[index + 1 :])
-            ):
-                return index
-            break
-    if len(first.cells) == width:
-        # Such as the header that pandas writes, whose index has no name.
-        return 0 if first.filled > 1 or not first.cells[0] or width <= 2 else None
-    ends_empty = all(not any(row.cells[len(first.cells) :]) for row in rows)
-    return (
-        0
-        if len(first.cells) > width or ends_empty or (first.filled > 1 and width != len(rows[1].cells))
-        else None
-    )
-
-
-def _choose_delimiter(lines: Sequence[str], start: int, options: CsvOptions) -> str:
-    scores = {}
-    for delimiter in _DELIMITERS:
-        rows = _rows(lines, start, delimiter, options)
-        width, share = _width(rows)
-        header = _header_index(rows, width) if rows and options.has_header else 0
-        if rows and max(width, len(rows[0].cells)) > 1:
-            found = header is not None and len(rows[header].cells) > 1
-            regular = found and all(len(row.cells) == width for row in rows[header:])
-            scores[delimiter] = (regular, found, share > 0.9, width if regular else 0)
-    best = max(scores, key=lambda delimiter: scores[delimiter], default=",")
-    if best not in scores or (not scores[best][1] and "," not in scores and scores[best][2] is False):
-        return ","
-    rivals = [delimiter for delimiter, score in scores.items() if score == scores[best] and score[0]]
-    if len(rivals) > 1:
-        raise ReadError(
-            f"its columns could be separated by {rivals[0]!r} or by {rivals[1]!r}. Set delimiter=."
+    text = re.sub(rf"[{_QUOTE}{_BREAK}\0]", "_", text)
+    if isinstance(options.escape_char, str):
+        text = re.sub(re.escape(options.escape_char) + r"[^\r\n]", "_", text)
+    if isinstance(options.quote_char, str):
+        quote = re.escape(options.quote_char)
+        text = re.sub(
+            rf"(?<![^{marks}\r\n])( *){quote}((?:[^{quote}]++|{quote * 2})*+){quote}?", masked, text
         )
-    # A single column whose values hold the odd semicolon or bar is not a table under a title.
-    return "," if not scores[best][1] and "," not in scores and best != "\t" and best != ";" else best
+    rows = []
+    for line in re.split(r"\r\n|\r|\n", text):
+        lines = range(start, start := start + 1 + line.count(_BREAK))
+        if line.strip(delimiters + " \t\u00a0\x1a"):
+            rows.append(_Line(re.sub(rf"([^{marks}]{{60}})[^{marks}]+", r"\1", line), lines))
+    return rows[:_SAMPLE_ROWS]
+
+
+def _is_regular(rows: Sequence[_Line], delimiter: str) -> bool:
+    return len(counts := {row.text.count(delimiter) for row in rows}) == 1 and counts != {0}
+
+
+def _filled(row: _Line, delimiter: str) -> list[str]:
+    return [text for cell in row.text.split(delimiter) if (text := cell.strip(" " + _QUOTE))]
+
+
+def _below_titles(rows: Sequence[_Line], delimiter: str, options: CsvOptions) -> int:
+    """How many rows are titles, if the table has this delimiter."""
+    # A spreadsheet pads its titles to the width of the table.
+    widest = max(len(_filled(row, delimiter)) for row in rows)
+    padded = next(i for i, row in enumerate(rows) if len(_filled(row, delimiter)) > widest / 2 or not widest)
+    trimmed = [row._replace(text=row.text.rstrip(delimiter)) for row in rows[:padded]]
+    found = _sniff([*trimmed, *rows[padded:]], delimiter, options, titles=True)
+    count = found.skipped
+    if not (0 < count < min(len(rows), _MOST_TITLE_ROWS) and found.has_header and len(found.types) > 1):
+        return 0
+    if rows[count].lines.start > rows[count - 1].lines.stop:
+        return count
+    # Without a blank line, the "title" may be the name of the only column. Only commas would be quoted there.
+    narrow = all(len(_filled(row, delimiter)) <= len(found.types) / 2 for row in rows[:count])
+    may_be_a_name = count == 1 and delimiter != "," and delimiter not in rows[0].text
+    return count if narrow and found.typed and not may_be_a_name else 0
+
+
+def _find_table(rows: list[_Line], delimiter: str | None, options: CsvOptions) -> tuple[str, list[_Line]]:
+    """The delimiter, and the rows from the header on."""
+    candidates = delimiter or _DELIMITERS
+    in_first = [mark for mark in candidates if mark in rows[0].text]
+    first = in_first[0] if len(in_first) == 1 else delimiter or ","
+    if len(in_first) > 1:
+        first = _sniff(rows, None, options, titles=False).delimiter
+        for rival in in_first:
+            tied = rival != first and rows[0].text.count(rival) == rows[0].text.count(first)
+            if tied and _is_regular(rows, rival) and _is_regular(rows, first):
+                raise ReadError(
+                    f"its columns could be separated by {first!r} or by {rival!r}. Set delimiter=."
+                )
+    plain = _is_regular(rows, first) and not rows[0].text.endswith(first)
+    if plain or options.skip_rows is not None or not options.has_header:
+        return first, rows
+    present = [mark for mark in candidates if mark in rows[-1].text]
+    titled = [(count, mark) for mark in present if (count := _below_titles(rows, mark, options))]
+    if titled:
+        count, mark = min(titled, key=lambda pair: (pair[0], -rows[pair[0]].text.count(pair[1])))
+        return mark, rows[count:]
+    if not in_first and delimiter is None:
+        _refuse_table_below_name(rows)
+    return first, rows
+
+
+def _refuse_table_below_name(rows: Sequence[_Line]) -> None:
+    """One word above values with bars or semicolons names a column. Anything more may be a title."""
+    if len(rows) < 2 or (len(rows[0].text.split()) == 1 and rows[0].lines.stop == rows[1].lines.start):
+        return
+    for mark in ";\t|":
+        inside = [row for row in rows if mark in row.text]
+        if len(inside) > len(rows) / 2:
+            raise ReadError(
+                f"line {rows[0].lines.start + 1} may be a title above columns that {mark!r} separates, or "
+                f"name the only column. Set skip_rows={inside[0].lines.start}, or else delimiter=','."
+            )
+
+
+def _are_labels(cells: Sequence[str]) -> bool:
+    """Whether its numbers are years, or count the columns as pandas does."""
+    others = [cell for cell in cells if not cell.isdecimal()]
+    numbers = [int(cell) for cell in cells if cell.isdecimal()]
+    counting = numbers == list(range(len(numbers))) and (len(numbers) != 1 or not others)
+    years = all(1900 <= number <= 2100 for number in numbers)
+    return (counting or years) and not any(re.fullmatch(r"[-+]?\d[-\d.,:T ]*", cell) for cell in others)
+
+
+def _check_header(rows: Sequence[_Line], delimiter: str, options: CsvOptions) -> None:
+    found = _sniff(rows, delimiter, options, titles=False)
+    line = rows[0].lines.start + 1
+    if not found.has_header and not _are_labels(_filled(rows[0], delimiter)):
+        raise ReadError(
+            f"line {line} looks like data, not like a header. Set column_names=[...], or "
+            f"skip_rows={line - 1} if it is the header."
+        )
+    named, used = len(_filled(rows[0], delimiter)), max(len(_filled(row, delimiter)) for row in rows)
+    # pandas leaves the first column without a name.
+    if (
+        named <= used / 2
+        and not rows[0].text.lstrip(_QUOTE).startswith(delimiter)
+        and delimiter in rows[0].text
+    ):
+        raise ReadError(
+            f"line {line} names only {named} of {used} columns. Set skip_rows={rows[1].lines.start} if it is a "
+            f"title, or skip_rows={line - 1} if it is the header."
+        )
+    if found.typed or len(found.types) < 2 or options.skip_rows_after_names:
+        return
+    # No column has a type. Words above every column of numbers would explain that.
+    gaps = (i for i in range(1, len(rows[:_MOST_TITLE_ROWS])) if rows[i].lines.start > rows[i - 1].lines.stop)
+    gap = next(gaps, None)
+    index = gap or 1
+    if len(rows) <= index + 2 or any(cell[0].isdecimal() for cell in _filled(rows[index], delimiter)):
+        return
+    if _sniff([rows[0], *rows[index + 1 :]], delimiter, options, titles=False).typed > (0 if gap else 1):
+        second = rows[index].lines.start
+        raise ReadError(
+            f"line {second + 1} looks like a second header. Set skip_rows={second} if it has the names, "
+            f"skip_rows_after_names=1 if it gives units, or skip_rows={line - 1} if it is data."
+        )
 
 
 def find(text: str, options: CsvOptions) -> Layout | None:
-    """`None` if the text has no rows."""
-    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+    """`text` is the file's first lines after `skip_rows`. `None` if it has no rows."""
     start, delimiter = options.skip_rows or 0, options.delimiter
-    if not start and lines and (hint := re.fullmatch(r'"?sep=(.)"?[,;]*\s*', lines[0], re.IGNORECASE)):
-        start, delimiter = 1, delimiter or hint[1]
-    delimiter = delimiter or _choose_delimiter(lines, start, options)
-    rows = _rows(lines, start, delimiter, options)
+    if not start and (hint := re.match(r'"?sep=(.)"?[,;]*(\r\n|\r|\n)', text, re.IGNORECASE)):
+        start, delimiter, text = 1, delimiter or hint[1], text[hint.end() :]
+    rows = _rows(text, start, delimiter or _DELIMITERS, options)
     if not rows:
         return None
-    width, _ = _width(rows)
+    delimiter, rows = _find_table(rows, delimiter, options)
+    header, *body = (row.text.split(delimiter) for row in rows)
     if not options.has_header:
-        names = list(options.column_names or (f"f{i}" for i in range(len(rows[0].cells))))
-        return Layout(delimiter, names, start + options.skip_rows_after_names)
-    index = 0 if options.skip_rows is not None else _header_index(rows, width)
-    if index is None:
-        wide = next(row for row in rows if len(row.cells) == width and row is not rows[0])
-        raise ReadError(
-            f"line {rows[0].line} names {rows[0].filled} of the {width} columns that line {wide.line} has. "
-            f"If it is a title, set skip_rows={wide.line - 1}; if it is the header, set delimiter, or "
-            f"column_names and skip_rows={rows[0].end}."
-        )
-    header = rows[index]
-    if options.skip_rows is None and _looks_like_data(header):
-        raise ReadError(
-            f"line {header.line} looks like data, not like a header. Set column_names=[...], or "
-            f"skip_rows={header.line - 1} if it is the header."
-        )
-    padding = (
-        [""] * (width - len(header.cells))
-        if all(not any(r.cells[len(header.cells) :]) for r in rows[index:])
-        else []
-    )
-    raw = lines[header.line - 1].rstrip("\r\n" + delimiter)
-    spaced = (
-        delimiter != " " and raw.count(delimiter + " ") == raw.count(delimiter) > 0 and len(header.cells) > 1
-    )
-    return Layout(
-        delimiter, [*_distinct(header.cells), *padding], header.end + options.skip_rows_after_names, spaced
-    )
-
-
-def _looks_like_data(row: _Row) -> bool:
-    cells = [cell for cell in row.cells if cell]
-    if all(cell.isdecimal() for cell in cells):
-        # pandas numbers columns that have no names, and tables by year have years.
-        numbers = [int(cell) for cell in cells]
-        counts_up = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-        return not (counts_up and (numbers[0] == 0 or 1800 < numbers[0] < 2200))
-    return all(map(_is_value, cells)) or bool(_is_value(row.cells[0]) and sum(map(_is_value, cells)) > 1)
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    taken: list[str] = []
-    for name in names:
-        copies = (f"{name}_{copy}" for copy in itertools.count(1))
-        taken.append(
-            next(c for c in copies if c not in taken and c not in names) if name and name in taken else name
-        )
-    return taken
+        return Layout(delimiter, len(options.column_names or header), range(start, start))
+    names = [cell.strip() for cell in header if cell.strip()]
+    quotes_text = all(name.startswith(_QUOTE) for name in names)
+    # Quotes in a row that has nothing else only say that it is a row.
+    filled = [cells for cells in body if "".join(cells).strip(_QUOTE)]
+    quoted = {i for cells in filled for i, cell in enumerate(cells) if cell[:1] == _QUOTE}
+    bare = {i for cells in body for i, cell in enumerate(cells) if cell.strip()[:1] not in ("", _QUOTE)}
+    text_columns = frozenset(quoted - bare if quotes_text and bare else ())
+    if options.skip_rows is None and not (quotes_text and bare):
+        _check_header(rows, delimiter, options)
+    # The rows may end in a delimiter that the header lacks.
+    padded = all(not "".join(cells[len(header) :]).strip() for cells in body)
+    width = max(len(header), min(map(len, body), default=0)) if padded else len(header)
+    spaced = len(names) > 1 and all(cell[:1] in ("", " ") for cell in header[1:])
+    return Layout(delimiter, width, rows[0].lines, spaced, quotes_text, text_columns)

@@ -45,6 +45,8 @@ class CsvOptions:
     double_quote: bool = True
     escape_char: str | bool = False
     invalid_row_handler: Any = None
+    text_elsewhere: frozenset[str] = frozenset()
+    """Not an option: the columns that are text in other files."""
 
     def __post_init__(self) -> None:
         self.encoding = check_encoding(self.encoding)
@@ -63,11 +65,15 @@ class CsvOptions:
     def has_header(self) -> bool:
         return not self.column_names and not self.autogenerate_column_names
 
+    @property
+    def has_own_nulls(self) -> bool:
+        return list(self.null_values) != _DEFAULTS.null_values
+
     @staticmethod
     def of(given: Mapping[str, Any]) -> "CsvOptions":
         """From keywords, including pyarrow's `read_options`, `parse_options` and `convert_options`."""
         options = dict(given)
-        known = CsvOptions.__dataclass_fields__
+        known = [name for name in CsvOptions.__dataclass_fields__ if name != "text_elsewhere"]
         for key in ("read_options", "parse_options", "convert_options"):
             if (arrow := options.pop(key, None)) is None:
                 continue

@@ -1,122 +1,98 @@
-"""Gives the text of a CSV column its type. Arrow converts; this decides, and refuses to guess."""
+"""Gives the text of a CSV column a type, if Arrow converts all of it and no character that matters is lost."""
 
+import datetime as dt
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import tables, types
+from obsray.data.blocks import columns, tables, types
 from obsray.data.exceptions import SchemaError
+from obsray.data.io.csv_layout import Layout
 from obsray.data.io.csv_options import CsvOptions
 
 Column = Any
 
 _TRIAL = 64
 """A type is tried on this many values first: a failing cast is slow."""
-_SPACES = " \u00a0\u202f"
-_PLAIN = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity|nan))$"
-_SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|#+)$"
-_GROUPED_BY_POINTS = r"^[-+]?(\d{1,3}|[1-9]\d{0,2}\.\d{3})$"
-_MOMENTS = (
-    pa.date32(),
-    pa.timestamp("s"),
-    pa.timestamp("ns"),
-    pa.timestamp("s", "UTC"),
-    pa.timestamp("ns", "UTC"),
-)
+_MOMENTS = (pa.date32(), *(pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("s", "us", "ns")))
+_CODE = r"^(\+|-?0[\dxX])"
+"""A number would lose the start of `+4915`, `007` and `0x1F`."""
+_TOO_PRECISE = r"^-?[0.]*[1-9](\.?\d){16}[\d.]*[1-9][0.]*$"
+"""Over 17 digits, which no float has."""
+_GROUPINGS = ((",", ",", r",\d{3}\."), (" ", "[\u00a0\u202f]", "[\u00a0\u202f]"))
+"""A value of `thousands`, its pattern, and what shows that it is no list or telephone number."""
 
 
-class BadValue(Exception):
+class BadValueError(Exception):
     def __init__(self, value: str, problem: str) -> None:
         self.value = value
         self.problem = problem
 
 
-@dataclass(frozen=True)
-class Notation:
-    """How numbers are written."""
-
-    point: str = "."
-    thousands: str = ""
-
-    @property
-    def pattern(self) -> str:
-        groups = rf"|[1-9]\d{{0,2}}([{self.thousands}]\d{{3}})+" if self.thousands else ""
-        return rf"^[-+]?(\d+{groups})({re.escape(self.point)}\d+)?([eE][-+]?\d+)?$"
-
-    def plain(self, values: Column) -> Column:
-        for mark in self.thousands:
-            values = pc.replace_substring(values, mark, "")
-        return values if self.point == "." else pc.replace_substring(values, self.point, ".")
+def _matching(values: Column, pattern: str) -> Column:
+    return values.filter(pc.match_substring_regex(values, pattern))
 
 
-PLAIN = Notation()
-_NOTATIONS = (
-    Notation(","),
-    Notation(".", ","),
-    Notation(",", "."),
-    Notation(",", _SPACES),
-    Notation(".", _SPACES + "'"),
-)
-
-
-def _all(mask: Column) -> bool:
-    return pc.all(mask).as_py() is not False
-
-
-def _first(values: Column, mask: Column) -> str:
-    return str(values.filter(mask)[0].as_py())
+def _all_match(values: Column, pattern: str) -> bool:
+    return not pc.match_substring_regex(values, pattern).false_count
 
 
 def _cast(values: Column, kind: pa.DataType) -> Column | None:
     try:
-        values.slice(0, _TRIAL).cast(kind)
-        return values.cast(kind)
-    except pa.ArrowException:
+        tables.cast("", values.slice(0, _TRIAL), kind)
+        return tables.cast("", values, kind)
+    except SchemaError:
         return None
-
-
-def _codes(values: Column) -> Column:
-    """Which values are digits that a number would not keep: `007`, `0x1F`, or too many of them."""
-    return pc.match_substring_regex(values, r"^(-?0[\dxX]|[-+]?\d{19,}$)")
 
 
 def _numbers(values: Column) -> Column | None:
-    """Whole numbers if all are, else floats. `None` for anything else, and for codes."""
-    length = pc.binary_length(values)
-    zero_first = pc.and_(pc.starts_with(values, "0"), pc.greater(length, 1))
-    if (whole := _cast(values, pa.int64())) is not None:
-        return None if pc.any(zero_first).as_py() else whole
-    if (floats := _cast(values, pa.float64())) is None:
+    """Whole numbers if all are, else floats. `None` if they are not numbers, or one would be changed."""
+    for kind in (pa.int64(), pa.uint64(), pa.float64()):
+        if (numbers := _cast(values, kind)) is not None:
+            break
+    else:
         return None
-    padded = pc.and_not(zero_first, pc.starts_with(values, "0."))
-    suspects = values.filter(pc.or_(padded, pc.greater_equal(pc.abs(floats), 1e18)))
-    if pc.any(_codes(suspects)).as_py():
+    if len(_matching(values, f"{_CODE}|{_TOO_PRECISE}" if kind == pa.float64() else _CODE)):
         return None
-    signed = (
-        _cast(pc.utf8_ltrim(values, "+"), pa.int64()) if pc.any(pc.starts_with(values, "+")).as_py() else None
-    )
-    return floats if signed is None else signed
+    if kind == pa.float64():
+        huge = values.filter(pc.greater_equal(pc.abs(numbers), float(columns.EXACT_IN_FLOAT)))
+        infinite, zero = (values.filter(mask) for mask in (pc.is_inf(numbers), pc.equal(numbers, 0.0)))
+        if len(_matching(huge, r"^-?\d+$")) or len(_matching(infinite, r"\d")):
+            return None
+        return None if len(_matching(zero, r"^[-0.]*[1-9]")) else numbers
+    return numbers
+
+
+def _first_unfit(values: Column, convert: Callable[[Column], Column | None]) -> str:
+    """Found by halving."""
+    values = values.drop_null()
+    while len(values) > 1:
+        half = values.slice(0, len(values) // 2)
+        values = half if convert(half) is None else values.slice(len(half))
+    return str(values[0].as_py())
 
 
 class ColumnReader:
     """One column of one file. Its first values choose its type; later ones must fit, or widen it."""
 
-    def __init__(self, name: str, options: CsvOptions, delimiter: str) -> None:
+    def __init__(self, name: str, index: int, options: CsvOptions, layout: Layout) -> None:
         self.name = name
-        self.kind: pa.DataType = pa.null()
-        self.notation: Notation | None = None
-        self.dotted_thousands: str | None = None
-        """A value such as `1.234`, if all that have a point could be grouped thousands."""
         self._options = options
-        self._delimiter = delimiter
-        self._nulls = pa.array(list(options.null_values), pa.string())
-        if options.decimal_point or options.thousands:
-            point = options.decimal_point or ("," if options.thousands == "." else ".")
-            self.notation = Notation(point, _SPACES if options.thousands == " " else options.thousands or "")
+        self._layout = layout
+        self._kind = pa.string() if index in layout.text_columns else pa.null()
+        nulls = options.null_values
+        if layout.quotes_text and not options.has_own_nulls:
+            # Such a file leaves a missing value empty, so this one is a float.
+            nulls = [null for null in nulls if null != "nan"]
+        self._nulls = pa.array(list(nulls), pa.string())
+        self._taken_for_null: str | None = None
+        """A word such as `NA`, from a time when the column had no other value."""
+        self._point = options.decimal_point or ("," if options.thousands == "." else None)
+        if self._point is None and (layout.delimiter != ";" or options.thousands == ","):
+            self._point = "."
 
     @property
     def _as_text(self) -> str:
@@ -124,30 +100,60 @@ class ColumnReader:
 
     def convert(self, text: Column) -> Column:
         asked = self._options.column_types.get(self.name)
-        if self.kind == pa.string() or asked == pa.string():
+        if asked is not None:
+            return self._as_asked(text, asked)
+        if self._kind == pa.string():
             return self._text(text)
         values = self._with_nulls(pc.utf8_trim_whitespace(text))
-        if asked is not None:
-            return self._as_asked(text, values, asked)
         if values.null_count == len(values):
-            return pa.nulls(len(values), self.kind)
+            return self._all_missing(text)
         converted = self._infer(values)
-        if converted is None and pa.types.is_null(self.kind):
-            self._refuse_near_miss(values.drop_null())
-            self.kind = pa.string()
+        if converted is None and pa.types.is_null(self._kind):
+            if self._taken_for_null is not None and not self._options.strings_can_be_null:
+                raise BadValueError(
+                    _first_unfit(values, self._infer),
+                    f"{self._taken_for_null!r} before it was read as a missing number. Set {self._as_text}",
+                )
+            self._refuse_grouped(values)
+            self._kind = pa.string()
             return self._text(text)
-        try:
-            kind = tables.common_type(
-                self.name, self.kind, pa.string() if converted is None else converted.type
-            )
-        except SchemaError:
-            raise BadValue(
-                self._odd_one(values.drop_null()),
-                f"the values before it are {self.kind}. Set {self._as_text} to keep the column as text, "
+        if (widened := self._widened(converted)) is None:
+            raise BadValueError(
+                _first_unfit(values, lambda some: self._widened(self._infer(some))),
+                f"the values before it are {self._kind}. Set {self._as_text} to keep the column as text, "
                 "or null_values if this one means that a value is missing",
-            ) from None
-        self.kind = kind
-        return tables.cast(self.name, converted, kind)
+            )
+        self._kind = widened.type
+        return widened
+
+    def _refuse_grouped(self, values: Column) -> None:
+        """A spreadsheet's `1,234.5` is as unlikely to be text as it is unsafe to take for a number."""
+        for option, mark, sign in _GROUPINGS if not self._layout.quotes_text else ():
+            pattern = rf"^-?(\d+|[1-9]\d{{0,2}}({mark}\d{{3}})+)([.,]\d+)?$"
+            grouped = _matching(values, sign) if _all_match(values[:_TRIAL], pattern) else ()
+            if len(grouped) and _all_match(values, pattern):
+                raise BadValueError(
+                    grouped[0].as_py(),
+                    f"{option!r} may separate its thousands. Set thousands={option!r}, or {self._as_text}",
+                )
+
+    def _all_missing(self, text: Column) -> Column:
+        if pa.types.is_null(self._kind):
+            words = _matching(text, r"\S")
+            if len(words) and self.name in self._options.text_elsewhere:
+                self._kind = pa.string()
+                return self._text(text)
+            self._taken_for_null = words[0].as_py() if len(words) else self._taken_for_null
+        return pa.nulls(len(text), self._kind)
+
+    def _widened(self, converted: Column | None) -> Column | None:
+        try:
+            if converted is not None:
+                kind = tables.common_type(self.name, self._kind, converted.type)
+                return tables.cast(self.name, converted, kind)
+        except SchemaError:
+            pass
+        return None
 
     def _with_nulls(self, text: Column) -> Column:
         missing = pc.is_in(text, self._nulls)
@@ -156,141 +162,116 @@ class ColumnReader:
     def _text(self, text: Column) -> Column:
         if self._options.strings_can_be_null:
             return self._with_nulls(text)
-        return text.fill_null("") if text.null_count else text
+        return text.fill_null("") if text.null_count and not self._layout.quotes_text else text
 
     def _infer(self, values: Column) -> Column | None:
         trial = values.drop_null().slice(0, _TRIAL)
-        for convert in self._converters():
+        for convert in (self._number, self._truth, self._moment):
             if convert(trial) is not None and (converted := convert(values)) is not None:
+                if convert == self._number and self._point is None:
+                    self._settle_point(values)
                 return converted
-        return self._in_another_notation(values)
+        return None
 
-    def _converters(self) -> Iterator[Callable[[Column], Column | None]]:
-        yield self._number
-        yield self._truth
-        for kind in _MOMENTS:
-            yield lambda values, kind=kind: _cast(values, kind)  # type: ignore[misc]
-        yield self._by_format
+    def _plain(self, values: Column) -> Column | None:
+        """With a decimal point and no thousands separators. `None` if they are not all numbers."""
+        point, thousands = self._point, self._options.thousands
+        if point is None and len(_matching(values, ",")):
+            point = ","
+        if point == "," and self._options.decimal_point is None and not thousands:
+            # Beside a decimal comma, a point or a space between groups of three can mean nothing else.
+            thousands = ". "
+        if point != "," and not thousands:
+            return values
+        marks = (thousands or "").replace(" ", " \u00a0\u202f")
+        groups = rf"|[1-9]\d{{0,2}}([{marks}]\d{{3}})+" if marks else ""
+        if not _all_match(values, rf"^[-+]?(\d+{groups})({re.escape(point or '.')}\d+)?([eE][-+]?\d+)?$"):
+            return None
+        for mark in marks:
+            values = pc.replace_substring(values, mark, "")
+        return pc.replace_substring(values, point, ".")
 
     def _number(self, values: Column) -> Column | None:
-        if self.notation not in (None, PLAIN):
-            assert self.notation is not None
-            fits = _all(pc.match_substring_regex(values, self.notation.pattern))
-            return _numbers(self.notation.plain(values)) if fits else None
-        numbers = _numbers(values)
-        first_floats = numbers is not None and numbers.type == pa.float64() != self.kind
-        if first_floats and _all(pc.match_substring_regex(values, _GROUPED_BY_POINTS)):
-            self.dotted_thousands = _first(values, pc.match_substring(values, "."))
-        return numbers
+        return None if (plain := self._plain(values)) is None else _numbers(plain)
+
+    def _settle_point(self, values: Column) -> None:
+        """In a file with semicolons, the column's first numbers with a comma or a point decide."""
+        if len(_matching(values, ",")):
+            self._point = ","
+        elif len(dotted := _matching(values, r"\.")):
+            if _all_match(values, r"^-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})$"):
+                raise BadValueError(
+                    dotted[0].as_py(),
+                    "its point may separate decimals or thousands. Set decimal_point='.', or "
+                    "decimal_point=',' and thousands='.'",
+                )
+            self._point = "."
 
     def _truth(self, values: Column) -> Column | None:
         true = pc.is_in(values, pa.array(list(self._options.true_values), pa.string()))
         false = pc.is_in(values, pa.array(list(self._options.false_values), pa.string()))
-        missing = pc.is_null(values)
-        return pc.if_else(missing, None, true) if _all(pc.or_(missing, pc.or_(true, false))) else None
+        if true.true_count + false.true_count < len(values) - values.null_count:
+            return None
+        return pc.if_else(pc.is_null(values), None, true)
+
+    def _moment(self, values: Column) -> Column | None:
+        found = (_as_moments(values, kind) for kind in _MOMENTS)
+        iso = next((moments for moments in found if moments is not None), None)
+        return self._by_format(values) if iso is None else iso
 
     def _by_format(self, values: Column) -> Column | None:
-        parsed = [
-            pc.strptime(values, form, "s", error_is_null=True) for form in self._options.timestamp_parsers
-        ]
+        parsed = [_parsed(values, form) for form in self._options.timestamp_parsers]
         found = pc.coalesce(*parsed) if parsed else None
         return found if found is not None and found.null_count == values.null_count else None
 
-    def _in_another_notation(self, values: Column) -> Column | None:
-        if self.notation is not None or not _all(
-            pc.match_substring_regex(values.slice(0, _TRIAL), r"^[-+]?\d")
-        ):
-            return None
-        readings: list[tuple[Notation, Column]] = []
-        for notation in _NOTATIONS:
-            fits = _all(pc.match_substring_regex(values, notation.pattern))
-            numbers = _numbers(notation.plain(values)) if fits else None
-            if numbers is not None and not any(numbers.equals(other) for _, other in readings):
-                readings.append((notation, numbers))
-        if not readings:
-            return None
-        notation, numbers = readings[0]
-        has = {mark: pc.any(pc.match_substring(values, mark)).as_py() for mark in ".,"}
-        if not has[","] and (not has["."] or notation.thousands == "."):
-            # Groups of digits without a decimal part: as likely telephone numbers or addresses.
-            return None
-        # Between commas, "1,2" may as well be a list. And earlier values were read with a point.
-        doubtful = (notation == Notation(",") and self._delimiter == ",") or (
-            notation.point == "," and self.kind == pa.float64()
-        )
-        if len(readings) > 1 or doubtful:
-            raise BadValue(
-                _first(values, pc.match_substring(values, ",")),
-                f"its comma could mean several things. Set decimal_point=',' or thousands=',', "
-                f"or {self._as_text}",
-            )
-        self.notation = notation
-        return numbers
-
-    def _refuse_near_miss(self, values: Column) -> None:
-        """A column of numbers with a few other values in it is more likely damaged than text."""
-        patterns = [
-            _PLAIN,
-            *(notation.pattern for notation in ([self.notation] if self.notation else _NOTATIONS[:2])),
-        ]
-        numeric = pc.match_substring_regex(values, "|".join(patterns))
-        count = pc.sum(numeric).as_py()
-        odd = values.filter(pc.invert(numeric))
-        if not count or pc.any(_codes(values.filter(numeric))).as_py():
-            return
-        if not len(odd):
-            raise BadValue(
-                _first(values, pc.match_substring(values, ","))
-                if pc.any(pc.match_substring(values, ",")).as_py()
-                else values[0].as_py(),
-                f"the column's numbers are not all written alike. Set decimal_point and thousands, "
-                f"or {self._as_text}",
-            )
-        errors = _all(pc.match_substring_regex(odd, _SPREADSHEET_ERROR))
-        if errors or (count >= 2 and len(odd) <= max(1, len(values) // 20)):
-            value = odd[0].as_py()
-            remedy = "skip_rows_after_names=1 if the row gives units, " if value == values[0].as_py() else ""
-            raise BadValue(
-                value,
-                f"the column's other values are numbers. Set {remedy}null_values=['', {value!r}] if it means "
-                f"that a value is missing, or {self._as_text} to keep the column as text",
-            )
-
-    def _odd_one(self, values: Column, fits: Callable[[Column], bool] | None = None) -> str:
-        """The first value that does not fit, found by halving."""
-
-        def like_before(some: Column) -> bool:
-            if types.is_number(self.kind):
-                return self._number(some) is not None
-            return (self._truth(some) if self.kind == pa.bool_() else _cast(some, self.kind)) is not None
-
-        while len(values) > 1:
-            half = values.slice(0, len(values) // 2)
-            values = values.slice(len(half)) if (fits or like_before)(half) else half
-        return str(values[0].as_py())
-
-    def _as_asked(self, text: Column, values: Column, kind: pa.DataType) -> Column:
-        if kind in (pa.large_string(), pa.binary(), pa.large_binary()) or pa.types.is_dictionary(kind):
+    def _as_asked(self, text: Column, kind: pa.DataType) -> Column:
+        if types.is_text(kind) or types.is_bytes(kind):
             return self._text(text).cast(kind)
+        if pa.types.is_dictionary(kind):
+            return self._as_asked(text, kind.value_type).dictionary_encode().cast(kind)
 
         def convert(some: Column) -> Column | None:
             if kind == pa.bool_() and (truth := self._truth(some)) is not None:
                 return truth
             if pa.types.is_temporal(kind) and (parsed := self._by_format(some)) is not None:
                 return _cast(parsed, kind)
-            if pa.types.is_time(kind):
-                return _cast(
-                    _cast(pc.binary_join_element_wise("1970-01-01", some, " "), pa.timestamp("us")) or some,
-                    kind,
+            if pa.types.is_duration(kind):
+                return None if (counts := _cast(some, pa.int64())) is None else counts.cast(kind)
+            if types.is_number(kind) or pa.types.is_decimal(kind):
+                return (
+                    None if (plain := self._plain(some)) is None else _cast(pc.utf8_ltrim(plain, "+"), kind)
                 )
-            if self.notation and (types.is_number(kind) or pa.types.is_decimal(kind)):
-                fits = _all(pc.match_substring_regex(some, self.notation.pattern))
-                return _cast(self.notation.plain(some), kind) if fits else None
-            return _cast(some, kind)
+            return _as_moments(some, kind)
 
+        values = self._with_nulls(pc.utf8_trim_whitespace(text))
+        if values.null_count == len(values):
+            return pa.nulls(len(values), kind)
         if (converted := convert(values)) is None:
-            odd = self._odd_one(values.drop_null(), lambda some: convert(some) is not None)
-            raise BadValue(
-                odd, f"column_types asks for {kind}. See null_values, decimal_point and timestamp_parsers"
+            raise BadValueError(
+                _first_unfit(values, convert),
+                f"column_types asks for {kind}. See null_values, decimal_point and timestamp_parsers",
             )
+        if self._point is None and (types.is_number(kind) or pa.types.is_decimal(kind)):
+            self._settle_point(values)
         return converted
+
+
+def _as_moments(values: Column, kind: pa.DataType) -> Column | None:
+    moments = _cast(values, kind)
+    if moments is not None and pa.types.is_timestamp(kind) and kind.unit == "ns":
+        # Arrow lets nanoseconds wrap around outside the years 1677 to 2262.
+        years = pc.utf8_slice_codeunits(values, 0, 4).cast(pa.int64())
+        return moments if columns.magnitude(pc.subtract(pc.year(moments), years)) <= 1 else None
+    return moments
+
+
+def _parsed(values: Column, form: str) -> Column:
+    moments = pc.strptime(values, form, "s", error_is_null=True)
+    # Arrow reads 31 February as a day in March.
+    for value in pc.unique(values.filter(pc.less_equal(pc.day(moments), 3))).to_pylist():
+        try:
+            dt.datetime.strptime(value, form)
+        except ValueError as error:
+            if "range" in str(error):
+                raise BadValueError(value, "there is no such day. Correct it, or set null_values") from None
+    return moments

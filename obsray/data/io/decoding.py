@@ -1,7 +1,7 @@
-"""Text files as people save them, turned into chunks of UTF-8."""
+"""Text files as chunks of UTF-8. Other encodings than Unicode cannot be told apart, and must be named."""
 
 import codecs
-import re
+import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,10 +12,6 @@ from obsray.data.exceptions import ReadError
 MAX_CHUNK = 4 << 20
 MAX_RECORD = 256 << 20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"), (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-)  # fmt: skip
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as text",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as text",
@@ -24,12 +20,6 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed. Set arrow_open_stream_args={'compression': 'zstd'}",
     b"\xfd7zXZ": "compressed with xz, which Arrow does not read. Unpack it",
 }
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
-# Read as Windows-1252, other scripts give runs of accented letters, and symbols inside words.
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f]{4}|[À-ÿ]{3}|(?<![A-Za-z])[À-ÿ]{2}(?![A-Za-z])|[ƒ‚†‡ˆ˜¤¦¨¬¯¸]"  # noqa: RUF001
-    r"|[A-Za-zÀ-ÿ][¡¢£¥§©±²³¶¹¼½¾¿][A-Za-zÀ-ÿ]|[À-ÿ][¡¢£¥§©±¶¹¼½¾¿]|[¢£¥§©®±²³¶¹¼½¾][À-ÿ]"
-)
 
 
 def check_encoding(encoding: str | None) -> str | None:
@@ -39,19 +29,13 @@ def check_encoding(encoding: str | None) -> str | None:
         raise ValueError(f"encoding={encoding!r} is not an encoding that Python knows") from None
 
 
-def _sniff(head: bytes, encoding: str | None) -> str | None:
-    """`None` if the bytes must tell as they come: UTF-8, or else Windows-1252."""
+def _codec(head: bytes, encoding: str | None) -> str:
+    """A byte order mark counts for more than the option, which may be meant for other files."""
     for start, what in _NOT_TEXT.items():
         if head.startswith(start):
             raise ReadError(f"it is {what}.")
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    if encoding is None:
-        even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-        if max(even, odd) > max(min(len(head), 4096) / 8, 4 * min(even, odd)):
-            return "utf-16-le" if odd > even else "utf-16-be"
-    return encoding
+    unicode = json.detect_encoding(head)
+    return unicode if encoding is None or unicode in ("utf-8-sig", "utf-16", "utf-32") else encoding
 
 
 def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -80,59 +64,24 @@ def _transcoded(blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     line = 1
     try:
         for block in blocks:
-            text = decoder.decode(block)
-            line += text.count("\n")
-            yield text.encode()
+            plain = encoding == "utf-8" and block.isascii() and not decoder.getstate()[0]
+            data = block if plain else decoder.decode(block).encode()
+            line += count_byte(data, b"\n")
+            yield data
         yield decoder.decode(b"", final=True).encode()
     except UnicodeDecodeError as error:
-        line += error.object[: error.start].count(b"\n")
+        line += count_lines(error.object[: error.start].decode(encoding, "ignore").encode())
         raise ReadError(
-            f"line {line} is not {encoding} ({error.reason}). Set encoding= to the file's."
+            f"line {line} is not {encoding} ({error.reason}). Set encoding= to the file's, such as 'cp1252' "
+            "(Western Windows), 'mac_roman', 'cp1251' or 'shift_jis'."
         ) from None
-
-
-def _utf8_or_western(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    found: str | None = None
-    line = 1
-    for chunk in chunks:
-        if not chunk.isascii():
-            bad = _first_invalid(chunk)
-            now = "utf-8" if bad is None else "cp1252"
-            found = found or now
-            if bad is not None or found != now:
-                at = line + chunk.count(b"\n", 0, bad or 0)
-                chunk = _western(chunk, at, mixed=found != now)
-        line += count_byte(chunk, b"\n")
-        yield chunk
-
-
-def _first_invalid(chunk: bytes) -> int | None:
-    try:
-        chunk.decode()
-    except UnicodeDecodeError as error:
-        return error.start
-    return None
-
-
-def _western(chunk: bytes, line: int, mixed: bool) -> bytes:
-    text = chunk.decode("cp1252", "replace")
-    if mixed or _UTF8_SEQUENCE.search(chunk) or "\ufffd" in text or _NOT_WESTERN.search(text):
-        raise ReadError(
-            f"at line {line} it is neither plain UTF-8 nor plain Windows-1252. Set encoding= to the file's, "
-            "such as 'cp1252', 'cp1251', 'gbk' or 'shift_jis'."
-        )
-    return text.encode()
 
 
 def line_chunks(stream: pa.NativeFile, encoding: str | None, size: int) -> Iterator[bytes]:
     """UTF-8 without a byte-order mark, in chunks that end where lines do."""
     size = max(64 << 10, min(size, MAX_CHUNK))
     head = stream.read(size)
-    encoding = _sniff(head, encoding)
-    blocks = _blocks(head, stream, size)
-    if encoding is None:
-        return _utf8_or_western(_whole_lines(blocks))
-    return _whole_lines(_transcoded(blocks, encoding))
+    return _whole_lines(_transcoded(_blocks(head, stream, size), _codec(head, encoding)))
 
 
 def count_byte(data: bytes, byte: bytes) -> int:

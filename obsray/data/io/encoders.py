@@ -1,14 +1,48 @@
 """Writes tables to one open file."""
 
-from collections.abc import Mapping
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from obsray.data.blocks import batches, columns, types
+from obsray.data.blocks import batches, columns, tables, types
 from obsray.data.exceptions import SchemaError
+from obsray.data.io import csv_lines
+
+
+@contextlib.contextmanager
+def _naming(format: str, field: pa.Field) -> Iterator[None]:
+    try:
+        yield
+    except columns.CONVERSION_ERRORS as error:
+        remedy = "" if format == "Parquet" else " Use write_parquet."
+        raise SchemaError(
+            f"{format} cannot hold the column {field.name!r} ({types.describe(field.type)}): {error}.{remedy}"
+        ) from None
+
+
+def _leaves(array: pa.Array) -> Iterator[pa.Array]:
+    array = columns.decoded(array.storage if isinstance(array, pa.ExtensionArray) else array)
+    if pa.types.is_struct(array.type):
+        for member in array.flatten():
+            yield from _leaves(member)
+    elif types.is_list(array.type) or pa.types.is_map(array.type):
+        yield from _leaves(columns.items_of(array)[0])
+    else:
+        yield array
+
+
+def _check_seconds(array: pa.Array) -> None:
+    """Parquet has no unit of seconds."""
+    for leaf in _leaves(array):
+        if pa.types.is_timestamp(leaf.type) and leaf.type.unit == "s":
+            leaf.cast(pa.timestamp("ms", leaf.type.tz))
 
 
 class Encoder:
@@ -35,7 +69,13 @@ class ParquetEncoder(Encoder):
         super().__init__(stream, schema, options)
         options = dict(options)
         self._row_group_size = options.pop("row_group_size", None)
-        self._writer = pq.ParquetWriter(stream, schema, **options)
+        try:
+            self._writer = pq.ParquetWriter(stream, schema, **options)
+        except pa.ArrowNotImplementedError as error:
+            for field in schema:
+                with _naming("Parquet", field):
+                    pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+            raise error
         self._held: list[pa.Table] = []
         self._held_bytes = 0
 
@@ -48,8 +88,13 @@ class ParquetEncoder(Encoder):
 
     def _flush(self) -> None:
         if self._held:
-            self._writer.write_table(pa.concat_tables(self._held), self._row_group_size)
+            table = pa.concat_tables(self._held)
             self._held, self._held_bytes = [], 0
+            for field in table.schema:
+                if any(getattr(part, "unit", None) == "s" for part in types.within(field.type)):
+                    with _naming("Parquet", field):
+                        _check_seconds(columns.single(table[field.name]))
+            self._writer.write_table(table, self._row_group_size)
 
     def close(self) -> None:
         self._flush()
@@ -70,23 +115,23 @@ class CsvEncoder(Encoder):
                     f"the column {field.name!r} is {types.describe(field.type)}, which CSV cannot hold. "
                     "Use write_parquet or write_json."
                 )
-        write_options = options.get("write_options") or pacsv.WriteOptions(**options)
-        self._writer = pacsv.CSVWriter(stream, schema, write_options=write_options)
+        self._options = options.get("write_options") or pacsv.WriteOptions(**options)
+        names = pa.schema([(name, pa.string()) for name in schema.names])
+        pacsv.write_csv(tables.empty(names), stream, self._options)
 
     def write(self, table: pa.Table) -> None:
-        self._writer.write_table(table)
-
-    def close(self) -> None:
-        self._writer.close()
-        super().close()
+        for part in tables.cut_to_size(table, 1 << 20) if len(table) else ():
+            self.stream.write(csv_lines.of(part, self._options))
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        raise ValueError(f"{value} is out of the range of ISO 8601")
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()
-    raise SchemaError(f"JSON cannot hold a {type(value).__name__}. Use write_parquet.")
+    raise TypeError(f"it has a {type(value).__name__}")
 
 
 class JsonEncoder(Encoder):
@@ -97,7 +142,28 @@ class JsonEncoder(Encoder):
     def write(self, table: pa.Table) -> None:
         encoder = msgspec.json.Encoder(enc_hook=_plain)
         for start in range(0, len(table), 8192):
-            self.stream.write(encoder.encode_lines(list(batches.to_rows(table.slice(start, 8192)))))
+            part = table.slice(start, 8192)
+            for field, column in zip(part.schema, part.columns, strict=True):
+                floats = (a for a in _leaves(columns.single(column)) if pa.types.is_floating(a.type))
+                with _naming("JSON", field):
+                    if any(pc.is_inf(leaf.cast(pa.float64())).true_count for leaf in floats):
+                        raise ValueError("it has an infinite number")
+            try:
+                lines = encoder.encode_lines(list(batches.to_rows(part)))
+            except columns.CONVERSION_ERRORS:
+                for field, column in zip(part.schema, part.columns, strict=True):
+                    with _naming("JSON", field):
+                        encoder.encode(columns.to_values(column))
+                raise
+            self.stream.write(self._escaped(lines))
+
+    def _escaped(self, lines: bytes) -> bytes:
+        return lines
+
+
+class AsciiJsonEncoder(JsonEncoder):
+    def _escaped(self, lines: bytes) -> bytes:
+        return re.sub(r"[^\x00-\x7f]+", lambda text: json.dumps(text[0])[1:-1], lines.decode()).encode()
 
 
 class NumpyEncoder(Encoder):
@@ -108,8 +174,17 @@ class NumpyEncoder(Encoder):
         self._held: list[pa.Table] = []
 
     def write(self, table: pa.Table) -> None:
+        field = table.schema.field(0)
+        column = columns.decoded(columns.single(table.column(0)))
+        with _naming("A .npy file", field):
+            if pa.types.is_integer(column.type) and column.null_count:
+                raise ValueError("it has nulls")
+            if getattr(column.type, "tz", None):
+                raise ValueError("it has a time zone")
         self._held.append(table)
 
     def close(self) -> None:
-        np.lib.format.write_array(self.stream, columns.to_numpy(pa.concat_tables(self._held).column(0)))
+        if self._held:
+            (array,) = batches.to_batch(pa.concat_tables(self._held), "numpy").values()
+            np.lib.format.write_array(self.stream, array)
         super().close()

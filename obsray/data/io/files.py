@@ -43,6 +43,10 @@ class Format:
         """Raise `ReadError` without the file's name, which the caller adds."""
         raise NotImplementedError
 
+    def beside(self, others: pa.Schema) -> "Format":
+        """For reading a file, given the columns that other files of the dataset have."""
+        return self
+
 
 def naming(file: File, produce: Callable[[], Iterator[T]]) -> Iterator[T]:
     try:

@@ -69,7 +69,7 @@ def column_types_remedy(name: str) -> str:
 class _Widening(files.Format):
     def __init__(self, inner: files.Format, surveyed: pa.Schema) -> None:
         self.name = inner.name
-        self._inner = inner
+        self._inner = inner.beside(surveyed)
         self._surveyed = surveyed
 
     def read(self, part: files.Part, columns: Needed, chunk_bytes: int) -> Iterator[pa.Table]:

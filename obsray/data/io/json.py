@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,14 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pajson
 
-from obsray.data.blocks import columns, tables
+from obsray.data.blocks import building, columns, tables, types
 from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.io import decoding, files
 from obsray.data.io.inferred import column_types_remedy
 from obsray.data.plan.stages import Needed
 
 _GAP = re.compile(r"[\s\ufeff]*")
-_EXACT_IN_FLOAT = 2**53
 _KINDS = {
     bool: "true or false",
     int: "a number",
@@ -29,6 +29,17 @@ _KINDS = {
 
 Record = tuple[int, dict[str, Any]]
 """An object, and its line, or its place in an array."""
+
+
+class _Spelled(float):
+    """A number that remembers its digits, for a column that is to be text or decimals."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "_Spelled":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
 
 
 class Json(files.Format):
@@ -62,11 +73,12 @@ class Json(files.Format):
                 table = pajson.read_json(
                     pa.py_buffer(data), options, pajson.ParseOptions(explicit_schema=textual)
                 )
+            table.validate(full=True)
             if not table.num_columns or any(_may_be_rounded(columns.single(c)) for c in table.columns):
                 return None
             for name, kind in self.column_types.items():
                 if name in table.column_names:
-                    if kind == pa.string() and table[name].type != kind:
+                    if table[name].type not in (kind, pa.null()) and not types.is_number(kind):
                         return None
                     table = tables.with_column(table, name, table[name].cast(kind))
         except pa.ArrowException:
@@ -74,30 +86,31 @@ class Json(files.Format):
         return table
 
     def _by_python(self, text: str, line: int) -> pa.Table:
-        records, unit = _records(text, line)
+        records, unit = _records(text, line, spelled=bool(self.column_types))
         names = dict.fromkeys(name for _, record in records for name in record)
         return pa.table({name: self._column(name, records, unit) for name in names})
 
     def _column(self, name: str, records: list[Record], unit: str) -> pa.Array:
         values = [record.get(name) for _, record in records]
         asked = self.column_types.get(name)
-        if asked == pa.string():
-            texts = [
-                v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values
-            ]
-            return pa.array(texts, asked)
+        if asked is not None and types.is_text(asked):
+            return pa.array(list(map(_text, values)), asked)
         kinds = {
-            _KINDS[type(v)]: (at, v)
+            _KINDS[float if isinstance(v, float) else type(v)]: (at, v)
             for (at, _), v in zip(records[::-1], values[::-1], strict=True)
             if v is not None
         }
         try:
+            if asked is not None and (len(kinds) > 1 or pa.types.is_decimal(asked)):
+                return pa.array(list(map(_text, values)), pa.string()).cast(asked)
             if len(kinds) <= 1:
-                column = pa.array(values)
-                return column if asked is None else column.cast(asked)
-            if asked is not None:
-                return pa.array([v if v is None else str(v) for v in values]).cast(asked)
-        except (*columns.CONVERSION_ERRORS, SchemaError) as error:
+                column = building.from_values(name, values)
+                if types.holds_pickles(column.type):
+                    raise ValueError("it has a list of several kinds of value, or a number beyond 64 bits")
+                return column if asked is None else tables.cast(name, column, asked)
+        except SchemaError as error:
+            raise ReadError(f"{str(error).split('. Convert')[0]}. {column_types_remedy(name)}") from None
+        except columns.CONVERSION_ERRORS as error:
             raise ReadError(
                 f"the values of {name!r} have no one type ({error}). {column_types_remedy(name)}"
             ) from None
@@ -106,6 +119,18 @@ class Json(files.Format):
             f"{name!r} is {one} at {unit} {first}, but {other} at {unit} {at} ({json.dumps(value)[:60]}). "
             f"{column_types_remedy(name)}"
         )
+
+
+def _text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return value.text if isinstance(value, _Spelled) else json.dumps(value, ensure_ascii=False)
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ReadError(f"no float holds {text[:60]}. Set column_types to keep its column as text.")
+    return number
 
 
 def _is_lines(head: bytes) -> bool:
@@ -127,8 +152,8 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _records(text: str, first_line: int) -> tuple[list[Record], str]:
-    decoder = json.JSONDecoder(object_pairs_hook=_no_repeats)
+def _records(text: str, first_line: int, spelled: bool) -> tuple[list[Record], str]:
+    decoder = json.JSONDecoder(object_pairs_hook=_no_repeats, parse_float=_Spelled if spelled else _finite)
     records: list[Record] = []
     position, counted, line, unit = 0, 0, first_line, "line"
     while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -176,4 +201,6 @@ def _may_be_rounded(array: pa.Array) -> bool:
         return any(map(_may_be_rounded, array.flatten()))
     if pa.types.is_list(array.type):
         return _may_be_rounded(array.flatten())
-    return bool(pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= _EXACT_IN_FLOAT)
+    return bool(
+        pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= columns.EXACT_IN_FLOAT
+    )

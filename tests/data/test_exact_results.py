@@ -1,0 +1,152 @@
+"""Aggregates, keys and expressions give what Python gives, also for extreme values."""
+
+import decimal
+import fractions
+import operator
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from obsray.data.aggregate import AbsMax, Count, Max, Mean, Min, Sum
+from obsray.data.blocks import batches, tables
+from obsray.data.exceptions import SchemaError
+from obsray.data.exchange import keys
+from obsray.data.exchange.combiner import Combiner
+from obsray.data.exchange.join import Join
+from obsray.data.expressions import col
+from tests.data import generated
+from tests.data.generated import ROUNDS, contents
+
+BIG = 2**60 + 1
+KEYS = generated.FLAT.filter(lambda kind: kind != pa.uuid())
+
+
+def aggregated(blocks, by, *aggregations):
+    combiner = Combiner(by, aggregations)
+    return combiner.finish(tables.concat([combiner.start(block) for block in blocks]))
+
+
+def halves(table):
+    return [part for part in (table.slice(0, 1), table.slice(1)) if len(part)]
+
+
+def as_key(cell):
+    return bytes(8) if cell == generated.exactly(pa.scalar(-0.0)) else cell
+
+
+@ROUNDS
+@given(generated.tables(st.sampled_from(generated.WHOLES + generated.DECIMALS)), st.booleans())
+def test_sums_and_means_are_exact(table, grouped):
+    values = [fractions.Fraction(value) for value in table["c0"].to_pylist() if value is not None]
+    table = table.append_column("k", pa.repeat(0, len(table)))
+    (row,) = batches.to_rows(aggregated(halves(table) * 3, ["k"] * grouped, Sum("c0"), Mean("c0")))
+    assert row["sum(c0)"] == (3 * sum(values) if values else None)
+    assert row["mean(c0)"] == (pytest.approx(float(sum(values) / len(values)), 1e-12) if values else None)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "total"),
+    [
+        ([[2**62, 2**62], [2**62]], decimal.Decimal(3 * 2**62)),
+        ([[2**63 - 1, 5], [-10]], 2**63 - 6),
+        ([[2**40], [0.5]], 2**40 + 0.5),
+        ([[-5], [0.1]], -4.9),
+        ([[True, True], [None]], 2),
+    ],
+)
+def test_the_type_of_a_sum(blocks, total):
+    (found,) = aggregated([pa.table({"v": block}) for block in blocks], [], Sum("v"))[0].to_pylist()
+    assert (found, type(found)) == (total, type(total))
+
+
+def test_what_does_not_fit_is_not_wrapped_around():
+    huge = pa.table({"v": pa.array([10**76 - 1] * 9, pa.decimal256(76, 0))})
+    with pytest.raises(OverflowError, match=r"sum\(v\)"):
+        aggregated([huge], [], Sum("v"))
+    assert aggregated([pa.table({"v": pa.array([-128], pa.int8())})], [], AbsMax("v"))[0][0].as_py() == 128
+
+
+@ROUNDS
+@given(generated.tables(KEYS), st.booleans())
+def test_least_and_greatest_are_ends_of_the_sorted_column(table, grouped):
+    ordered = contents(keys.sort(table, keys.ascending(["c0"])))["c0"]
+    present = [as_key(cell) for cell in ordered if cell not in (None, "nan")] or [None]
+    table = table.append_column("k", pa.repeat(0, len(table)))
+    found = contents(aggregated(halves(table), ["k"] * grouped, Min("c0"), Max("c0")))
+    assert [as_key(found[name][0]) for name in ("min(c0)", "max(c0)")] == [present[0], present[-1]]
+
+
+@ROUNDS
+@given(generated.tables(KEYS))
+def test_groups_have_the_keys_of_their_rows(table):
+    cells = list(map(as_key, contents(table)["c0"]))
+    groups = aggregated(halves(table), ["c0"], Count())
+    counts = dict(zip(contents(groups)["c0"], groups["count()"].to_pylist(), strict=True))
+    assert counts == {cell: cells.count(cell) for cell in cells}
+    assert len(keys.run_edges(keys.sort(table, keys.ascending(["c0"])), ["c0"])) == len(counts) + 1
+
+
+@ROUNDS
+@given(generated.tables(), st.data())
+def test_a_join_matches_equal_keys_and_carries_any_column(table, draws):
+    key = draws.draw(generated.arrays(draws.draw(KEYS), len(table)))
+    left, right = table.append_column("k", key), pa.table({"k": key})
+    join = Join("inner", ["k"], ["k"], "", "")
+    sides = map(tables.conform, (left, right), join.agree(left.schema, right.schema))
+    joined = contents(tables.concat(list(join.run(*sides))))
+    cells = list(map(as_key, contents(right)["k"]))
+    rows = [i for i, cell in enumerate(cells) for other in cells if cell is not None and cell == other]
+    assert joined == {name: [column[i] for i in rows] for name, column in contents(left).items()}
+
+
+def test_ids_are_not_rounded_to_meet_floats():
+    left, right = pa.table({"k": [BIG]}), pa.table({"k": [float(BIG)]})
+    with pytest.raises(SchemaError, match="'k'"):
+        tables.conform(left, Join("inner", ["k"], ["k"], "", "").agree(left.schema, right.schema)[0])
+
+
+OPERATORS = [
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.floordiv,
+    operator.mod,
+    operator.lt,
+    operator.eq,
+]
+
+
+@ROUNDS
+@given(generated.tables(st.sampled_from(generated.WHOLES)), st.sampled_from(OPERATORS), st.integers(-3, 3))
+def test_whole_numbers_compute_as_in_python_or_overflow_aloud(table, function, constant):
+    last = table.column_names[-1]
+    for other, others in ((col(last), table[last].to_pylist()), (constant, [constant] * len(table))):
+        try:
+            found = function(col("c0"), other).evaluate(table).to_pylist()
+        except (pa.ArrowInvalid, ZeroDivisionError) as error:
+            assert "overflow" in str(error) or 0 in others
+        else:
+            pairs = zip(table["c0"].to_pylist(), others, strict=True)
+            assert found == [None if a is None or b is None else function(a, b) for a, b in pairs]
+
+
+@pytest.mark.parametrize(
+    ("column", "expression", "expected"),
+    [
+        (pa.array([1, 0], pa.timestamp("ns")), col("v") == pd.Timestamp(1), [True, False]),
+        (pa.array([1, 0], pa.timestamp("ns")), col("v").is_in([pd.Timestamp(1)]), [True, False]),
+        (pa.array([2**64 - 1, 1], pa.uint64()), col("v") == 2**64 - 1, [True, False]),
+        (pa.array([2**64 - 1, 1], pa.uint64()), col("v").is_in([1]), [False, True]),
+        ([1, 2], col("v").is_in([1.5, 2]), [False, True]),
+        ([BIG], col("v") * 0.5, [BIG * 0.5]),
+        ([1.0, 1e17, None], col("v") % 0.1, [1.0 % 0.1, 1e17 % 0.1, None]),
+        ([1.0], col("v") // 0.1, [9.0]),
+        ([decimal.Decimal("12345678901234567.89")], col("v") % 10, [decimal.Decimal("7.89")]),
+        (pa.array(["a"], pa.large_string()), col("v") + "b", ["ab"]),
+    ],
+)
+def test_expressions_lose_no_digit(column, expression, expected):
+    assert expression.evaluate(pa.table({"v": column})).to_pylist() == expected

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import batches, building, casting, columns, types
+from obsray.data.blocks import batches, building, casting, columns, tables, types
 from obsray.data.exceptions import SchemaError
 
 __all__ = ["AbsMax", "AggregateFn", "AggregateFnV2", "Count", "Max", "Mean", "Min", "Std", "Sum"]
@@ -267,7 +267,8 @@ class _InPython(Aggregation):
         return [(columns.from_numpy(np.arange(len(table))), "list", None)]
 
     def started(self, results: list[Column], table: pa.Table) -> list[Column]:
-        return [columns.objects([self._of_block(table.take(rows.values)) for rows in results[0]])]
+        blocks = (tables.take(table, rows.values) for rows in results[0])
+        return [columns.objects(list(map(self._of_block, blocks)))]
 
     def combine_states(self, state: list[Column]) -> list[Kernel]:
         return [(columns.single(state[0]).storage, "list", None)]

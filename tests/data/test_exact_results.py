@@ -102,6 +102,16 @@ def test_a_join_matches_equal_keys_and_carries_any_column(table, draws):
     assert joined == {name: [column[i] for i in rows] for name, column in contents(left).items()}
 
 
+def test_rows_are_selected_from_slices_of_any_type():
+    pairs = pa.FixedSizeListArray.from_arrays
+    table = pa.table({"boxes": pairs(pairs(pa.arange(0, 12), 2), 2), "s": pa.array("abc", pa.string_view())})[
+        1:
+    ]
+    rows = table.to_pylist()
+    assert keys.sort(table, [("s", "descending")]).to_pylist() == rows[::-1]
+    assert tables.where(table, pa.array([False, True])).to_pylist() == rows[1:]
+
+
 def test_ids_are_not_rounded_to_meet_floats():
     left, right = pa.table({"k": [BIG]}), pa.table({"k": [float(BIG)]})
     with pytest.raises(SchemaError, match="'k'"):

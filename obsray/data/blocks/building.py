@@ -81,7 +81,7 @@ def _is_odd(array: NDArray[Any]) -> bool:
 
 
 @functools.lru_cache(1024)
-def _family(kind: type) -> str:
+def _family(kind: Any) -> str:
     for classes, family in _FAMILIES:
         if issubclass(kind, classes):
             return family
@@ -123,7 +123,8 @@ def _column(values: Values, like: pa.DataType) -> pa.Array:
         hollow = not any(value for value in values if isinstance(value, list | tuple | dict))
         if hollow and "object" in families and families <= {"object", "list", "dict"}:
             return columns.objects(values)
-        examples = {_family(type(value)): value for value in reversed(values) if value is not None}
+        kinds = zip(map(_family, map(type, values)), values, strict=True)
+        examples = {family: value for family, value in kinds if value is not None}
         raise _NoOneTypeError(f"there are {' and '.join(map(reprlib.repr, list(examples.values())[:2]))}")
     try:
         return _BUILDERS[family](values, classes, like)
@@ -136,7 +137,7 @@ def _unboxed(value: Any) -> Any:
 
 
 def _is_boxed(value: Any) -> bool:
-    return getattr(value, "ndim", None) == 0 and _family(type(value)) == "array"
+    return getattr(value, "ndim", None) == 0 and snapshots.is_array(type(value))
 
 
 def _in_first(values: Values, *kinds: pa.DataType | None) -> pa.Array:

@@ -32,6 +32,12 @@ def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
 
 
+def needs_copy_to_select(kind: pa.DataType) -> bool:
+    """From a slice of fixed-size lists of fixed-size lists, Arrow's `take` and `filter` give wrong rows."""
+    fixed = [part for part in types.within(kind) if pa.types.is_fixed_size_list(part)]
+    return len(fixed) > 1
+
+
 def from_numpy(array: NDArray[Any]) -> pa.Array:
     """For a dtype that Arrow has. `building.from_array` takes any."""
     if array.ndim == 1:

@@ -47,7 +47,7 @@ def _categories(array: pa.Array) -> "pd.Series[Any]":
     with contextlib.suppress(ValueError, TypeError):
         categories = pd.Index(to_series(pa.chunked_array([array.dictionary])))
         codes = columns.to_numpy(array.indices.cast(pa.int64()).fill_null(-1))
-        return pd.Series(pd.Categorical.from_codes(codes, categories, array.type.ordered))  # type: ignore[arg-type]
+        return pd.Series(pd.Categorical.from_codes(codes, categories, array.type.ordered))
     return to_series(pa.chunked_array([columns.decoded(array)]))
 
 

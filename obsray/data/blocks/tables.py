@@ -1,13 +1,13 @@
 """Whole blocks: agreeing on a schema, joining and cutting."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from obsray.data.blocks import columns, types
+from obsray.data.blocks import casting, columns, types
 from obsray.data.blocks.casting import cast as cast
 from obsray.data.blocks.casting import common_type as common_type
 from obsray.data.exceptions import SchemaError
@@ -116,8 +116,24 @@ def cut_to_size(table: pa.Table, limit: int) -> list[pa.Table]:
     return [part for piece in slices for part in cut_to_size(piece, limit)]
 
 
-def take(table: pa.Table, indices: NDArray[Any]) -> pa.Table:
-    return table.take(columns.from_numpy(indices))
+def take(table: pa.Table, indices: NDArray[Any] | pa.Array | pa.ChunkedArray) -> pa.Table:
+    rows = indices if isinstance(indices, pa.Array | pa.ChunkedArray) else columns.from_numpy(indices)
+    return _selected(table, lambda some: some.take(rows))
+
+
+def where(table: pa.Table, condition: Any) -> pa.Table:
+    return _selected(table, lambda some: some.filter(condition))
+
+
+def _selected(table: pa.Table, select: Callable[[pa.Table], pa.Table]) -> pa.Table:
+    schema = table.schema
+    for index, field in enumerate(schema):
+        if field.type in (pa.string_view(), pa.binary_view()):
+            # Arrow cannot select from these.
+            table = table.set_column(index, field.name, casting.computable(table.column(index)))
+        elif field.type.num_fields and columns.needs_copy_to_select(field.type):
+            table = table.set_column(index, field, pa.concat_arrays([columns.single(table.column(index))]))
+    return conform(select(table), schema)
 
 
 def with_column(table: pa.Table, name: str, column: pa.Array | pa.ChunkedArray) -> pa.Table:

@@ -81,9 +81,9 @@ class Join:
 
     def _fetch(self, matches: pa.Table, left: pa.Table, right: pa.Table) -> pa.Table:
         if matches.num_columns == 1:
-            return (left if matches.column_names == ["left"] else right).take(matches.column(0))
+            return tables.take(left if matches.column_names == ["left"] else right, matches.column(0))
         names = self._names(left.schema, right.schema)
-        left, right = left.take(matches["left"]), right.take(matches["right"])
+        left, right = tables.take(left, matches["left"]), tables.take(right, matches["right"])
         for name, other in zip(self.on, self.right_on, strict=True):
             left = tables.with_column(left, name, pc.coalesce(left[name], right[other]))
         return pa.Table.from_arrays([*left.columns, *right.drop_columns(list(self.right_on)).columns], names)

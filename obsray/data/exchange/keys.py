@@ -40,7 +40,7 @@ def sort(table: pa.Table, order: Order) -> pa.Table:
     if not len(table):
         return table
     table = table.combine_chunks()
-    return table.take(pc.sort_indices(of(table, [name for name, _ in order]), sort_keys=order))
+    return tables.take(table, pc.sort_indices(of(table, [name for name, _ in order]), sort_keys=order))
 
 
 def run_edges(table: pa.Table, names: Sequence[str]) -> list[int]:

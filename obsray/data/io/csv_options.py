@@ -67,7 +67,7 @@ class CsvOptions:
 
     @property
     def has_own_nulls(self) -> bool:
-        return list(self.null_values) != _DEFAULTS.null_values
+        return list(self.null_values) != list(_DEFAULTS.null_values)
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "CsvOptions":

@@ -130,7 +130,7 @@ class ColumnReader:
         """A spreadsheet's `1,234.5` is as unlikely to be text as it is unsafe to take for a number."""
         for option, mark, sign in _GROUPINGS if not self._layout.quotes_text else ():
             pattern = rf"^-?(\d+|[1-9]\d{{0,2}}({mark}\d{{3}})+)([.,]\d+)?$"
-            grouped = _matching(values, sign) if _all_match(values[:_TRIAL], pattern) else ()
+            grouped = _matching(values, sign) if _all_match(values[:_TRIAL], pattern) else values[:0]
             if len(grouped) and _all_match(values, pattern):
                 raise BadValueError(
                     grouped[0].as_py(),
@@ -189,7 +189,7 @@ class ColumnReader:
             return None
         for mark in marks:
             values = pc.replace_substring(values, mark, "")
-        return pc.replace_substring(values, point, ".")
+        return pc.replace_substring(values, point or ".", ".")
 
     def _number(self, values: Column) -> Column | None:
         return None if (plain := self._plain(values)) is None else _numbers(plain)
@@ -225,6 +225,8 @@ class ColumnReader:
         return found if found is not None and found.null_count == values.null_count else None
 
     def _as_asked(self, text: Column, kind: pa.DataType) -> Column:
+        if pa.types.is_fixed_size_binary(kind):
+            return tables.cast(self.name, pc.if_else(pc.equal(text, ""), None, text), kind)
         if types.is_text(kind) or types.is_bytes(kind):
             return self._text(text).cast(kind)
         if pa.types.is_dictionary(kind):

@@ -76,6 +76,9 @@ class Json(files.Format):
             table.validate(full=True)
             if not table.num_columns or any(_may_be_rounded(columns.single(c)) for c in table.columns):
                 return None
+            if table.column(0).null_count and re.search(rb"(?m)^[ \t]*null", data):
+                # Some versions of Arrow take it for a row.
+                return None
             for name, kind in self.column_types.items():
                 if name in table.column_names:
                     if table[name].type not in (kind, pa.null()) and not types.is_number(kind):

@@ -136,7 +136,7 @@ class _FilteringReader(files.Reader):
 
     def decorate(self, table: pa.Table, file: File) -> pa.Table:
         assert isinstance(self.format, Parquet)
-        return super().decorate(table, file).filter(self.format.filter)
+        return tables.where(super().decorate(table, file), self.format.filter)
 
 
 class ParquetSource(files.FileSource):

@@ -113,7 +113,7 @@ class Where(Stage):
         self.condition = condition
 
     def apply(self, table: pa.Table) -> pa.Table:
-        return table.filter(self.condition.evaluate(table))
+        return tables.where(table, self.condition.evaluate(table))
 
     def needs(self, needed: Needed) -> Needed:
         return None if needed is None else needed | self.condition.columns

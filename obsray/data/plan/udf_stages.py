@@ -149,7 +149,7 @@ class FilterRows(UdfStage):
         for table in blocks:
             lists = _in_lists(batches.to_rows(table), _ROWS_AT_ONCE)
             keep = [bool(answer) for rows in lists for answer in self.udf.each(rows)]
-            yield table.filter(pa.array(keep)) if keep else table
+            yield tables.where(table, pa.array(keep)) if keep else table
 
 
 class MapBatches(UdfStage):

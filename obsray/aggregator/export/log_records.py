@@ -30,8 +30,7 @@ def encode_events(table: pa.Table, resources: Resources) -> bytes:
         _exception(each, variants[index]["message"]) if "traceback" in each or "error_type" in each else b""
         for each, index in zip(attributes, which, strict=True)
     ]
-    if _may_not_fit(table["attributes"]):
-        attributes = list(map(fitting.fitted, attributes))
+    attributes = _fitted(attributes, table["attributes"])
     places = [(variant["source"], variant["node_id"]) for variant in variants]
     records = bulk.join(
         *_identity(table),
@@ -48,7 +47,13 @@ def encode_events(table: pa.Table, resources: Resources) -> bytes:
 
 def encode_lines(table: pa.Table, resources: Resources) -> bytes:
     variants, which = columns.variants(table, _LINE)
-    own = [wire.pairs(_ATTRIBUTES, _own(each)) if each else b"" for each in columns.json(table, "attributes")]
+    given = [
+        {key: each[key] for key in each if key not in _OURS} for each in columns.json(table, "attributes")
+    ]
+    own = [
+        wire.pairs(_ATTRIBUTES, fitting.with_usable_keys(each)) if each else b""
+        for each in _fitted(given, table["attributes"])
+    ]
     places = [(variant["source"], variant["node_id"]) for variant in variants]
     records = bulk.join(
         *_identity(table),
@@ -59,16 +64,14 @@ def encode_lines(table: pa.Table, resources: Resources) -> bytes:
     return bulk.request(map(places.__getitem__, which), records, lambda *at: (resources(*at), "obsray.logs"))
 
 
-def _may_not_fit(texts: pa.ChunkedArray) -> bool:
-    """A quick look at the JSON, which spares ordinary batches a walk through each record."""
+def _fitted(attributes: list[dict[str, Any]], texts: pa.ChunkedArray) -> list[dict[str, Any]]:
+    """A quick look at their JSON spares ordinary batches a walk through each record."""
     most = pc.max(pc.count_substring(texts, ":")).as_py() or 0
-    foreign = pc.any(pc.match_substring_regex(texts, r"[^\x00-\x7f]|\\u")).as_py()
-    return bool(most > fitting.MAX_VALUES or foreign)
-
-
-def _own(attributes: dict[str, Any]) -> dict[str, Any]:
-    allowed = {key: value for key, value in attributes.items() if key not in _OURS}
-    return fitting.with_usable_keys(fitting.fitted(allowed))
+    plain = (
+        pc.all(pc.string_is_ascii(texts), min_count=0).as_py()
+        and not pc.any(pc.match_substring(texts, "\\u")).as_py()
+    )
+    return attributes if plain and most <= fitting.MAX_VALUES else list(map(fitting.fitted, attributes))
 
 
 def _identity(table: pa.Table) -> list[bulk.Column]:

@@ -12,8 +12,9 @@ import cloudpickle
 import obsray
 from obsray.common import pickling
 from obsray.experimental import internal_kv
+from obsray.transport.messages.control import JOB_NAMESPACE
 
-_NAMESPACE = b"tune.environments"
+_NAMESPACE = JOB_NAMESPACE.encode()
 ALGORITHMS = {"PPO": "obsray.rllib.algorithms.ppo", "DQN": "obsray.rllib.algorithms.dqn"}
 
 _environments: dict[str, Callable[[Any], Any]] = {}
@@ -35,7 +36,7 @@ def register_env(name: str, env_creator: Callable[[Any], Any]) -> None:
 
 
 def _key(name: str) -> bytes:
-    return f"{obsray.get_runtime_context().get_job_id()}:{name}".encode()
+    return f"{obsray.get_runtime_context().get_job_id()}/tune.environment/{name}".encode()
 
 
 def publish() -> None:

@@ -20,6 +20,9 @@ from tests.support.programs import run_cli
 def taken(port=0):
     """If another program has the port already, that does as well."""
     with socket.socket() as holder:
+        holder.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )  # An earlier test leaves it in TIME_WAIT.
         with contextlib.suppress(OSError):
             holder.bind(("127.0.0.1", port))
             holder.listen()

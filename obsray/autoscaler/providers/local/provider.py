@@ -11,7 +11,7 @@ import msgspec
 
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine, ProviderError, last_lines, node_options
-from obsray.common import layout
+from obsray.common import hosts, layout
 from obsray.common.daemon import DaemonConfig
 
 _GRACE = 20.0
@@ -21,9 +21,11 @@ class _Noted(msgspec.Struct):
     kind: str
     pid: int
     birth: int | None
+    host: hosts.Host | None = None
 
     def is_running(self) -> bool:
-        return self.birth is not None and layout.birth_of(self.pid) == self.birth
+        is_here = self.host in (None, hosts.here())
+        return is_here and self.birth is not None and layout.birth_of(self.pid) == self.birth
 
     def signal(self, number: int) -> None:
         if self.is_running():
@@ -55,9 +57,8 @@ class LocalProvider:
         except OSError as error:
             raise ProviderError(f"cannot start a process: {error}") from None
         self._children[machine_id] = child
-        layout.write_json(
-            self._folder / f"{machine_id}.json", _Noted(kind.name, child.pid, layout.birth_of(child.pid))
-        )
+        noted = _Noted(kind.name, child.pid, layout.birth_of(child.pid), hosts.here())
+        layout.write_json(self._folder / f"{machine_id}.json", noted)
 
     def terminate(self, machine_id: str) -> None:
         if noted := layout.read_json(self._folder / f"{machine_id}.json", _Noted):

@@ -53,7 +53,7 @@ def prune(own: ClusterFolder) -> None:
     ended = [
         measure(folder)
         for folder in layout.clusters(home)
-        if folder.history != own.history and _is_original(folder) and not folder.running_nodes()
+        if folder.history != own.history and _is_original(folder) and not folder.live_nodes()
     ]
     chosen = choose(ended, history.HOME_SIZE.get(), history.HISTORY_AGE.get(), time.time())
     gone = [

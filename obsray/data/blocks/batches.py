@@ -66,14 +66,14 @@ def _table(arrays: Mapping[Any, Any]) -> pa.Table:
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = {name: len(array) for name, array in arrays.items()}
         raise ValueError(f"the columns differ in length: {lengths}")
+    _refuse_repeats(list(map(str, arrays)))
     schema = pa.schema([(str(name), array.type) for name, array in arrays.items()])
-    return _distinctly_named(pa.Table.from_arrays(list(arrays.values()), schema=schema))
+    return pa.Table.from_arrays(list(arrays.values()), schema=schema)
 
 
-def _distinctly_named(table: pa.Table) -> pa.Table:
-    if len(set(table.column_names)) < table.num_columns:
-        raise SchemaError(f"two columns have one name: {table.column_names}")
-    return table
+def _refuse_repeats(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        raise SchemaError(f"two columns have one name: {names}")
 
 
 def to_batch(table: pa.Table, batch_format: str, *, writable: bool = False) -> Any:
@@ -130,7 +130,8 @@ def _hallmark(values: Any) -> Any:
 def from_batch(batch: Any, origins: Origins | None = None) -> pa.Table:
     """A function's result as a table. With `origins`, arrays that the function could change are copied."""
     if isinstance(batch, pa.Table | pa.RecordBatch):
-        return _distinctly_named(batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch]))
+        _refuse_repeats(batch.column_names)
+        return batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch])
     if _is_pandas(batch, "DataFrame"):
         batch = frames.all_series(batch)
     if not isinstance(batch, Mapping):
@@ -151,7 +152,8 @@ def to_column(name: str, values: Any, origins: Origins | None = None) -> Column:
     before = origins.of(name, values) if origins else None
     encoded = before is not None and pa.types.is_dictionary(before.type)
     like = pa.null() if before is None else before.type.value_type if encoded else before.type
-    if _is_pandas(values, "Index") or (hasattr(values, "isna") and not hasattr(values, "index")):
+    if hasattr(values, "isna") and not hasattr(values, "index"):
+        # An index, or one of pandas' own arrays.
         values = sys.modules["pandas"].Series(values)
     if _is_pandas(values, "Series"):
         column = frames.from_series(str(name), values, like)
@@ -168,7 +170,7 @@ def to_column(name: str, values: Any, origins: Origins | None = None) -> Column:
 
 
 def _copy(array: NDArray[Any]) -> NDArray[Any]:
-    if type(array) is not np.ndarray or array.dtype.kind not in "iuf":
+    if type(array) is not np.ndarray or array.dtype.kind not in "iuf" or array.nbytes < 1 << 16:
         return array.copy()
     # Arrow's pool uses its pages again, where numpy would ask the kernel for new ones.
     copy = np.frombuffer(pa.allocate_buffer(array.nbytes), array.dtype).reshape(array.shape)
@@ -180,7 +182,7 @@ def _from_numpy(name: str, array: NDArray[Any], before: pa.ChunkedArray | None, 
     """Undoes what a column loses in numpy, which has no nulls and no time zones."""
     if before is None or array.ndim > 1 or type(array) is not np.ndarray:
         return building.from_array(name, array, like)
-    if array.dtype in (np.float16, np.float32, np.float64) and types.is_number(like) and _has_nulls(before):
+    if array.dtype.char in "efd" and array.dtype.isnative and _has_nulls(before) and types.is_number(like):
         floats = columns.from_floats(array)
         if pa.types.is_integer(like) and array.dtype == np.float64:
             # The cast refuses fractions, and whatever is out of the type's range.
@@ -188,8 +190,9 @@ def _from_numpy(name: str, array: NDArray[Any], before: pa.ChunkedArray | None, 
                 return floats.cast(like) if columns.magnitude(floats) <= columns.EXACT_IN_FLOAT else floats
         return floats
     column = building.from_array(name, array, like)
-    zoned = pa.types.is_timestamp(like) and like.tz
-    if array.dtype.kind == "M" and zoned and pa.types.is_timestamp(column.type):
+    if array.dtype.kind != "M":
+        return column
+    if pa.types.is_timestamp(like) and like.tz and pa.types.is_timestamp(column.type):
         return column.cast(pa.timestamp(column.type.unit, like.tz))
     if like == pa.date64() and array.dtype == np.dtype("M8[ms]"):
         days = array.astype("M8[D]")

@@ -218,8 +218,9 @@ def _times(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
     return columns.objects(values) if True in zoned else times.times_of_day(values, classes, like)
 
 
-def _mask(values: Values) -> pa.Array:
-    return pa.array([value is None for value in values], pa.bool_())
+def _mask(values: Values) -> pa.Array | None:
+    missing = [value is None for value in values]
+    return pa.array(missing, pa.bool_()) if True in missing else None
 
 
 def _offsets(values: Values) -> NDArray[Any]:

@@ -107,9 +107,9 @@ def objects(values: Sequence[Any]) -> pa.Array:
 
 def decoded(array: pa.Array) -> pa.Array:
     """The values of a column that is encoded by a dictionary or by runs."""
-    if pa.types.is_run_end_encoded(array.type):
+    if isinstance(array, pa.RunEndEncodedArray):
         return decoded(pc.run_end_decode(array))
-    return decoded(array.dictionary_decode()) if pa.types.is_dictionary(array.type) else array
+    return decoded(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
@@ -162,10 +162,10 @@ def cells(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
 
 
 def to_values(column: pa.Array | pa.ChunkedArray, *, lists_as_arrays: bool = False) -> list[Any]:
-    if isinstance(column, pa.ChunkedArray):
+    if isinstance(column, pa.ChunkedArray) and column.num_chunks != 1:
         parts = (to_values(chunk, lists_as_arrays=lists_as_arrays) for chunk in column.chunks)
         return list(itertools.chain.from_iterable(parts))
-    array = decoded(column)
+    array = decoded(single(column))
     kind = array.type
     values: list[Any]
     if kind.id in _DTYPES and not array.null_count:
@@ -179,8 +179,8 @@ def to_values(column: pa.Array | pa.ChunkedArray, *, lists_as_arrays: bool = Fal
         if len(set(names)) < len(names):
             raise ValueError(f"a dict cannot hold the fields {names}")
         fields = [to_values(field, lists_as_arrays=lists_as_arrays) for field in array.flatten()]
-        rows = zip(array.is_valid().to_pylist(), *fields, strict=True)
-        values = [dict(zip(names, row[1:], strict=True)) if row[0] else None for row in rows]
+        rows = zip(*fields, strict=True) if fields else [()] * len(array)
+        values = _without_nulls(array, list(map(dict, map(zip, itertools.repeat(names), rows))))
     elif pa.types.is_map(kind) or types.is_list(kind):
         values = _lists(array, lists_as_arrays)
     elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
@@ -210,8 +210,14 @@ def _lists(array: pa.Array, as_arrays: bool) -> list[Any]:
         items = decoded(items)
         plain = types.is_number(items.type) or pa.types.is_boolean(items.type)
         flat = to_numpy(items) if plain and not items.null_count else cells(items)
-    bounds = zip(itertools.pairwise(edges.tolist()), array.is_valid().to_pylist(), strict=True)
-    return [flat[start:stop] if valid else None for (start, stop), valid in bounds]
+    return _without_nulls(array, [flat[start:stop] for start, stop in itertools.pairwise(edges.tolist())])
+
+
+def _without_nulls(array: pa.Array, values: list[Any]) -> list[Any]:
+    """With None in place of whatever is stored under a null."""
+    for index in pc.indices_nonzero(array.is_null()).to_pylist() if array.null_count else ():
+        values[index] = None
+    return values
 
 
 def _around_nulls(array: pa.Array, present: list[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from obsray.common import pickling
 _PLAIN = frozenset(
     {type(None), bool, int, float, str, bytes, decimal.Decimal, dt.date, dt.datetime, dt.time, dt.timedelta}
 )
+_TEXT = frozenset({str})
 _IMMUTABLE = (int, float, str, bytes, decimal.Decimal, dt.date, dt.time, dt.timedelta, uuid.UUID, np.generic)
 
 
@@ -35,18 +36,19 @@ class Pickled:
 def of_row(row: Mapping[str, Any]) -> dict[str, Any]:
     if _PLAIN.issuperset(map(type, row.values())):
         return dict(row)
-    return {name: _of(value) for name, value in row.items()}
+    return {name: value if type(value) in _PLAIN else _of(value) for name, value in row.items()}
 
 
 def _of(value: Any) -> Any:
-    if type(value) in _PLAIN or isinstance(value, _IMMUTABLE):
-        return value
     if isinstance(value, list):
         return list(value) if _PLAIN.issuperset(map(type, value)) else list(map(_of, value))
     if isinstance(value, tuple):
         return value if _PLAIN.issuperset(map(type, value)) else tuple(map(_of, value))
     if isinstance(value, dict):
-        return of_row(value) if all(isinstance(key, str) for key in value) else Pickled(value)
+        named = _TEXT.issuperset(map(type, value)) or all(isinstance(key, str) for key in value)
+        return of_row(value) if named else Pickled(value)
+    if value is None or isinstance(value, _IMMUTABLE):
+        return value
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if value is getattr(sys.modules.get("pandas"), "NA", None):

@@ -5,6 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 
+_TEXTS = {kind.id for kind in (pa.string(), pa.large_string(), pa.string_view())}
+_BYTES = {kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
+_LISTS = {make(pa.null()).id for make in (pa.list_, pa.large_list, pa.list_view, pa.large_list_view)}
+_LISTS.add(pa.list_(pa.null(), 1).id)
+
 
 class RaggedTensorType(pa.ExtensionType):  # type: ignore[misc]
     """Arrays whose shape differs from row to row."""
@@ -52,16 +57,15 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind.id in _TEXTS
 
 
 def is_bytes(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+    return kind.id in _BYTES
 
 
 def is_list(kind: pa.DataType) -> bool:
-    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
-    return isinstance(kind, lists) and not pa.types.is_map(kind)
+    return kind.id in _LISTS
 
 
 def within(kind: pa.DataType) -> Iterator[pa.DataType]:

@@ -78,6 +78,8 @@ def of(table: pa.Table, options: Any) -> pa.Buffer:
     null = getattr(options, "null_string", "")
     if not null and all(column.null_count for column in cells[1:]):
         cells = _with_null_rows(cells, table.schema)
-    rows = _joined(options.delimiter, *(column.fill_null(null) for column in cells))
-    _, offsets, data = _joined("", rows, getattr(options, "eol", "\n")).buffers()
+    *others, last = (column.fill_null(null) if column.null_count else column for column in cells)
+    _, offsets, data = _joined(
+        options.delimiter, *others, _joined("", last, getattr(options, "eol", "\n"))
+    ).buffers()
     return data[: memoryview(offsets).cast("q")[len(table)]]

@@ -55,7 +55,7 @@ class Udf:
         if first and (inspect.isawaitable(first[0]) or inspect.isasyncgen(first[0])):
             self._loop = self._loop or asyncio.new_event_loop()
             return self._loop.run_until_complete(_finish_all([*first, *calls], keep))
-        return [_kept(result, keep) for result in itertools.chain(first, calls)]
+        return [keep(one) if type(one) is dict else _kept(one, keep) for one in itertools.chain(first, calls)]
 
     def __call__(self, value: Any) -> Any:
         return self.each([value])[0]
@@ -101,7 +101,7 @@ class UdfStage(Stage):
 
 
 def _rows_as_they_are(result: Any) -> Any:
-    if isinstance(result, dict | Mapping):
+    if type(result) is dict or isinstance(result, Mapping):
         return snapshots.of_row(result)
     if isinstance(result, Iterable) and not isinstance(result, str | bytes):
         return [snapshots.of_row(row) if isinstance(row, Mapping) else row for row in result]

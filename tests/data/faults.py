@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -320,13 +321,18 @@ def main():
             harness = Harness(cluster, Path(folder))
             for seed in range(options.first, options.first + options.seeds):
                 started = time.monotonic()
-                outcome = harness.run(seed)
+                try:
+                    outcome = harness.run(seed)
+                except Exception:
+                    traceback.print_exc()
+                    outcome = "FAILED"
                 outcomes[outcome] += 1
                 print(f"seed {seed}: {outcome} ({time.monotonic() - started:.1f} s)", flush=True)
         finally:
             cluster.shutdown()
             for outcome, count in sorted(outcomes.items()):
                 print(f"{count:5} {outcome}")
+    sys.exit("FAILED" in outcomes)
 
 
 if __name__ == "__main__":

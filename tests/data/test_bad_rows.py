@@ -194,6 +194,23 @@ def test_retry_settings(tmp_path, settings, survives):
             dataset.take_all()
 
 
+def test_a_listed_exception_that_cannot_be_pickled_is_retried(tmp_path):
+    class Throttled(Exception):
+        def __init__(self, message, *, wait):
+            super().__init__(message)
+
+    flaky = failing(tmp_path, 1, lambda message: Throttled(message, wait=1))
+    assert data.range(1).map_batches(flaky, retry_exceptions=[Throttled]).count() == 1
+
+
+def test_an_overwrite_keeps_its_own_bad_rows(tmp_path):
+    dataset = data.range(100).map_batches(picky)
+    dataset.context.bad_rows_path = tmp_path / "_bad"
+    for _ in range(2):
+        dataset.write_parquet(tmp_path, mode="overwrite")
+    assert len(ids(tmp_path)) == 99 and len(set_aside(tmp_path / "_bad")) == 1
+
+
 def test_a_constructor_is_retried_if_asked(tmp_path):
     flaky = failing(tmp_path, 1)
 

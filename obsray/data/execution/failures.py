@@ -1,7 +1,10 @@
 """Which failures of a task are retried, and how often. No I/O."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import cloudpickle
 
 from obsray import exceptions
 from obsray.data.compute import Compute
@@ -61,13 +64,14 @@ class Tolerance:
             None if most is None or most < 0 else most,
         )
 
-    def lists(self, error: Exception) -> bool:
+    def lists(self, error: BaseException | None) -> bool:
         """Whether the user named its class, and so expects to get it as it is."""
         return not isinstance(self.exceptions, bool) and isinstance(error, self.exceptions)
 
     def retries_for(self, error: Exception, stage: Stage | None) -> int:
         """`stage` is `None` for an error of the task's source."""
-        allowed = [self.retries if self.exceptions is True or self.lists(error) else 0]
+        cause = error.__cause__ if isinstance(error, ReadError) else None
+        allowed = [self.retries if self.exceptions is True or self.lists(error) or self.lists(cause) else 0]
         if stage is not None and stage.calls_user:
             allowed.append(self.map_retries if _matches(error, self.map_errors) else 0)
         elif _matches(error, self.io_errors) or (
@@ -84,6 +88,15 @@ class Tolerance:
 
 def _matches(error: Exception, texts: bool | Sequence[str]) -> bool:
     return texts if isinstance(texts, bool) else any(t in f"{type(error).__name__}: {error}" for t in texts)
+
+
+def can_carry_verdict(error: Exception) -> bool:
+    """Not every exception survives pickling, or keeps its attributes."""
+    error.__dict__["_obsray_verdict"] = Verdict(0, False)
+    try:
+        return hasattr(pickle.loads(cloudpickle.dumps(error)), "_obsray_verdict")
+    except Exception:
+        return False
 
 
 def verdict_on(error: Exception) -> Verdict:

@@ -18,7 +18,7 @@ from obsray.data.blocks.tables import Chunk
 from obsray.data.exceptions import ReadError, SchemaError, UserCodeException
 from obsray.data.execution import digests, provenance
 from obsray.data.execution.bisection import BadRow, Bisection, Crashes, TooManyBadRows
-from obsray.data.execution.failures import Tolerance
+from obsray.data.execution.failures import Tolerance, can_carry_verdict
 from obsray.data.execution.lineage import Block
 from obsray.data.execution.pieces import INLINE_BYTES, Piece, Source
 from obsray.data.execution.provenance import Files
@@ -100,6 +100,9 @@ class _Run:
         self._bisection = Bisection(recipe.tolerance, assignment.crashes, assignment.witness)
 
     def messages(self, blocks: Sequence[pa.Table]) -> Iterator[Any]:
+        for block in blocks:
+            if isinstance(block, Exception):
+                raise block
         yield Report(node=obsray.get_runtime_context().get_node_id())
         chunks = self._chunks(blocks)
         try:
@@ -253,7 +256,7 @@ def _compact(table: pa.Table) -> pa.Table:
 
 def _explained(error: Exception, stage: Stage, files: Files, tolerance: Tolerance) -> Exception:
     where = f"{stage.name} failed{provenance.describe(files)}"
-    if tolerance.lists(error):
+    if tolerance.lists(error) and can_carry_verdict(error):
         error.add_note(where)
         return error
     if isinstance(error, ReadError | SchemaError) and not stage.calls_user:

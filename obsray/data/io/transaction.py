@@ -92,6 +92,8 @@ class Transaction:
     def __init__(self, folder: Folder, id: str, inherited: bool = False) -> None:
         self.folder = folder
         self.id = id
+        self.bad_rows_name = f"bad-{id}"
+        """How the names of its files of bad rows start. They may be inside the folder that it overwrites."""
         self.executions: list[Execution] = []
         self.superseded = False
         """Some of its files were written again under other names."""
@@ -137,7 +139,7 @@ class Transaction:
         for write, owner in prepare(folder, create=True).items():
             if owner.alive is False:
                 Transaction(folder, write, inherited=True).abort()
-        old = list(folder.contents())
+        old = [name for name in folder.contents() if commits.write_of(name) != self.bad_rows_name]
         for write in folder.writes("files"):
             old += [*folder.files_of(write), f"_files_{write}"]
         old += [f"_finished_{write}" for write in folder.writes("finished") if write != self.id]

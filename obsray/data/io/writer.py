@@ -66,6 +66,7 @@ class Writer:
         self, write: Transaction, lanes: Lanes | None = None, losses: Losses | None = None
     ) -> Execution:
         plan = nodes.Map((self.plan,), Write(replace(self.sink, id=write.id)), self.compute)
+        losses = losses or Losses(self.context, write.bad_rows_name)
         execution = Execution(plan, self.context, self.label, lanes=lanes, losses=losses)
         self.started(execution.stats)
         write.executions.append(execution)
@@ -137,7 +138,7 @@ class Writer:
         earlier, checkpoint = progress.done(), self.context.checkpoint_config
         forgets = checkpoint is not None and checkpoint.delete_checkpoint_on_success
         lanes = Lanes(plan.layout, {(lane, done.stamp) for done in earlier for lane in done.lanes})
-        losses = Losses(self.context, write.id)
+        losses = Losses(self.context, write.bad_rows_name)
         losses.forget_all_but([lane for done in earlier for lane in done.lanes])
         losses.bad_rows = sum(done.bad_rows for done in earlier)
         losses.errored_blocks = sum(done.errored_blocks for done in earlier)

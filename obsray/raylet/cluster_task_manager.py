@@ -23,6 +23,9 @@ from obsray.scheduling.scheduler import ClusterResourceScheduler, Outcome, likel
 from obsray.transport.messages.base import Failure
 from obsray.transport.messages.control import Backlog
 
+_LONG_QUEUE = 16
+"""Behind so many lines, a wait is reported at once."""
+
 
 class ClusterTaskManager:
     """The queue of one raylet. Deeper tasks go first; at one depth, whoever was served longest ago."""
@@ -197,7 +200,8 @@ class ClusterTaskManager:
         return rivals
 
     def _tell_soon(self, line: Line) -> None:
-        patience = 0.0 if isinstance(line.stuck, Infeasible) and line.group is None else PATIENCE
+        sure_to_wait = isinstance(line.stuck, Infeasible) and line.group is None
+        patience = 0.0 if sure_to_wait or len(self) > _LONG_QUEUE else PATIENCE
         heapq.heappush(self._untold, (line.first().since + patience, next(self._order), line))
 
     def _explain(self) -> None:

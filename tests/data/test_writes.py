@@ -108,9 +108,36 @@ def test_all_files_of_a_write_have_one_schema(tmp_path):
     }  # fmt: skip
     dataset.write_csv(tmp_path / "c")
     texts = [path.read_text() for path in sorted((tmp_path / "c").iterdir())]
-    assert texts == [f'"id","note","x","more"\n{row}\n' for row in ("0,,1,", '1,"a,\nb",0.5,', '2,,,""')]
+    assert texts == [f'"id","note","x","more"\n{row}\n' for row in ("0,,1.0,", '1,"a,\nb",0.5,', '2,,,""')]
     dataset.limit(2).write_numpy(tmp_path / "n", column="x")
     assert {np.load(path).dtype.name for path in (tmp_path / "n").iterdir()} == {"float64"}
+
+
+def test_files_that_are_written_again_keep_every_value(tmp_path):
+    flat = {
+        "text": ["", None, 'a "b"\r\n'],
+        "big": [None, None, 2**63 - 1],
+        "float": [None, None, 0.1 + 0.2],
+        "flag": [None, None, True],
+        "moment": pa.array([None, None, 10**18 + 1], pa.timestamp("ns", "Europe/Oslo")),
+        "second": pa.array([None, None, 5], pa.timestamp("s")),
+        "day": pa.array([None, None, 5], pa.date32()),
+        "time": pa.array([None, None, 5], pa.time32("s")),
+        "span": pa.array([None, None, 5], pa.duration("ms")),
+        "money": pa.array([None, None, 5], pa.decimal128(6, 2)),
+        "kind": pa.array([None, None, "x"]).dictionary_encode(),
+        "code": pa.array([None, None, 7]).dictionary_encode(),
+    }
+    nested = {
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((3, 2, 2))),
+        "list": [[1], None, []],
+    }
+    for format, table in (("csv", pa.table(flat)), ("parquet", pa.table(flat | nested))):
+        more = table.append_column("more", pa.nulls(3, pa.int8()))
+        getattr(data.from_arrow([table, more]), f"write_{format}")(tmp_path / format)
+        again, direct = sorted((tmp_path / format).iterdir())
+        read = pq.read_table if format == "parquet" else type(again).read_bytes
+        assert read(again) == read(direct)
 
 
 def test_a_write_without_one_schema_fails_and_leaves_nothing(tmp_path):

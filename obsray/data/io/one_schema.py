@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from obsray.data.blocks import columns, tables
+from obsray.data.blocks import building, tables, types
 from obsray.data.blocks.tables import Chunk
 from obsray.data.execution.pieces import Work
 from obsray.data.io import encoders, sink
@@ -24,7 +25,7 @@ def odd_files(files: Sequence[Written], encoder: type[encoders.Encoder]) -> tupl
     common = tables.common_schema(schemas.values())
     first = next(iter(schemas.values()), common)
     # Text has no types, and JSON no header either.
-    if encoder is encoders.JsonEncoder or all(schema.equals(first) for schema in schemas.values()):
+    if issubclass(encoder, encoders.JsonEncoder) or all(schema.equals(first) for schema in schemas.values()):
         return common, []
     if encoder is encoders.CsvEncoder:
         return common, [file for file in files if schemas[file.schema].names != common.names]
@@ -56,11 +57,23 @@ def _rewrite(target: Sink, files: Sequence[Written], schema: pa.Schema, _: list[
     for file in files:
         encoder, new = target.create(target.renamed(file.name), schema)
         for table in _reloaded(target, file):
-            encoder.write(tables.conform(table, schema))
+            encoder.write(tables.conform(_encoded_like(table, schema), schema))
         encoder.close()
         new.rows, new.bytes = file.rows, file.bytes
         made.append(new)
     yield Chunk(sink.listing(made))
+
+
+def _encoded_like(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """A file may give the values of a dictionary plainly, and Arrow casts only text back."""
+    for field in table.schema:
+        if pa.types.is_dictionary(kind := schema.field(field.name).type) and not pa.types.is_dictionary(
+            field.type
+        ):
+            table = tables.with_column(
+                table, field.name, table[field.name].cast(kind.value_type).dictionary_encode()
+            )
+    return table
 
 
 def _reloaded(target: Sink, file: Written) -> Iterator[pa.Table]:
@@ -78,7 +91,7 @@ def _reloaded(target: Sink, file: Written) -> Iterator[pa.Table]:
             yield _csv(stream.read_buffer(), schema, target)
         else:
             array = np.load(io.BytesIO(stream.read()), allow_pickle=True)
-            yield pa.table([columns.from_numpy(array)], schema.names)
+            yield pa.table([building.from_array(schema.names[0], array)], schema.names)
 
 
 def _csv(text: pa.Buffer, schema: pa.Schema, target: Sink) -> pa.Table:
@@ -86,7 +99,7 @@ def _csv(text: pa.Buffer, schema: pa.Schema, target: Sink) -> pa.Table:
 
     written = target.options.get("write_options") or pacsv.WriteOptions(**target.options)
 
-    def read(names: list[str], is_text: bool) -> pa.Table:
+    def read(kinds: list[pa.DataType], quoted_nulls: bool) -> pa.Table:
         return pacsv.read_csv(
             text,
             pacsv.ReadOptions(
@@ -94,23 +107,21 @@ def _csv(text: pa.Buffer, schema: pa.Schema, target: Sink) -> pa.Table:
                 skip_rows_after_names=int(written.include_header),
                 block_size=min(len(text) + 1, 1 << 30),
             ),
-            pacsv.ParseOptions(
-                delimiter=written.delimiter, newlines_in_values=True, ignore_empty_lines=False
-            ),
+            pacsv.ParseOptions(delimiter=written.delimiter, newlines_in_values=True),
             pacsv.ConvertOptions(
-                column_types={
-                    f.name: f.type.value_type if pa.types.is_dictionary(f.type) else f.type for f in schema
-                },
-                include_columns=names,
+                column_types=dict(zip(schema.names, kinds, strict=True)),
                 null_values=[""],
                 strings_can_be_null=True,
-                quoted_strings_can_be_null=not is_text,
+                quoted_strings_can_be_null=quoted_nulls,
             ),
         )
 
-    # A quoted empty cell is empty text in a column of text. In any other it marks a row of nulls.
-    table = read(schema.names, is_text=False)
-    texts = [f.name for f in table.schema if pa.types.is_string(f.type) or pa.types.is_large_string(f.type)]
-    for name, column in zip(texts, read(texts, is_text=True).columns if texts else (), strict=True):
-        table = tables.with_column(table, name, column)
-    return table
+    # A quoted empty cell is empty text, unless it starts a line of bare cells: that is a row of nulls.
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in schema.types]
+    is_text = [types.is_text(kind) or types.is_bytes(kind) for kind in kinds]
+    cells = read([pa.large_binary()] * len(kinds), quoted_nulls=False).columns
+    of_nulls = functools.reduce(pc.and_, map(pc.is_null, cells[1:]), pc.equal(cells[0], b""))
+    cells[0] = pc.if_else(of_nulls, None, cells[0])
+    typed = read([pa.large_binary() if t else kind for t, kind in zip(is_text, kinds, strict=True)], True)
+    made = [cells[i].cast(kinds[i]) if is_text[i] else typed.column(i) for i in range(len(kinds))]
+    return pa.table(made, schema.names)

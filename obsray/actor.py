@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -12,16 +11,16 @@ from obsray import options as opts
 from obsray.actor_handle import ActorHandle, ActorInfo, ActorMethod, MethodInfo, load_handle, queue_of
 from obsray.common import ids, resources
 from obsray.lifecycle import ensure_session
+from obsray.owner.refs import Finalizer, Ref
+from obsray.owner.task import makers_of
 from obsray.remote_function import pickled_code
 from obsray.telemetry import context, tracing
 from obsray.transport.messages import control
 from obsray.transport.messages.base import Failure, Refused
-from obsray.transport.messages.calls import Arguments
-from obsray.worker import arguments, serialization
+from obsray.worker import arguments, kept_arguments, serialization
 from obsray.worker import session as sessions
-from obsray.worker.refs import Finalizer
+from obsray.worker.blocking import Signal
 from obsray.worker.running import NONE, ActorExit
-from obsray.worker.task import Inputs, makers_of, wire_inputs
 
 if TYPE_CHECKING:
     from obsray.worker.session import Session
@@ -60,11 +59,11 @@ class _Blueprint:
             self.is_async |= inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         constructor = self.methods.pop("__init__", None)
         self.constructor = constructor.signature if constructor else opts.Signature(kind)
-        self._pickled: tuple[Session, bytes] | None = None
+        self._pickled: tuple[Session, tuple[bytes, list[Ref]]] | None = None
 
-    def pickled(self, session: "Session") -> bytes:
+    def pickled(self, session: "Session") -> tuple[bytes, list[Ref]]:
         if self._pickled is None or self._pickled[0] is not session:
-            self._pickled = (session, pickled_code(self.kind, self.kind.__name__))
+            self._pickled = (session, pickled_code(session, self.kind, self.kind.__name__))
         return self._pickled[1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,29 +119,31 @@ class ActorClass(Generic[P, T]):
         info = self._describe()
         spec = self._specify(session, info)
         data, inputs, held = arguments.pack(session, args, kwargs)
-        spec.makers = makers_of(inputs or [])
-        if not any(ref._value is None or ref._value.failure for _, ref in inputs or ()):
-            spec.arguments = Arguments(data, wire_inputs(inputs) if inputs else None)
-        if spec.name is None:
-            session.check_alive()
-            session.ask_gcs(control.RegisterActor(spec))
-        elif isinstance(answer := session.call_gcs(control.RegisterActor(spec)), Refused):
-            raise exceptions.ActorAlreadyExistsError(answer.why)
-        with session.lock:
-            queue = queue_of(session, info)
-            queue.held = [*(ref for _, ref in inputs or ()), *(held or ())]
-            queue.restartable, queue.owned = spec.max_restarts != 0, not spec.detached
-            if spec.arguments is None and inputs:
-                provide = partial(_provide_arguments, session, info.actor_id, data, inputs)
-                session.references.when_all_ready([ref for _, ref in inputs], provide)
-        anchor = None
+        inputs = inputs or []
+        spec.makers = makers_of(inputs)
+        if spec.detached and spec.max_restarts != 0:
+            spec.kept_arguments = [ref._id for _, ref in inputs]
+        session.check_size(control.RegisterActor(spec), f"the description of actor {info.class_name}")
+        session.check_alive()
+        actors, queue, registered, anchor = session.owner.actors, queue_of(session, info), Signal(), None
+        # The anchor comes first, so that the actor is ended even if this is interrupted.
         if not spec.detached:
             anchor = session.objects.new_ref()
             anchor._value = NONE
             failure = Failure("OUT_OF_SCOPE", "every handle to it was dropped")
             anchor._finalizer = Finalizer(
-                session, session.ask_gcs, control.KillActor(info.actor_id, failure, graceful=True)
+                session, actors.kill, control.KillActor(info.actor_id, failure, graceful=True)
             )
+        refs = [*(ref for _, ref in inputs), *(held or ()), *self._blueprint.pickled(session)[1]]
+        session.post(
+            actors.create, queue, spec, None if spec.kept_arguments else (data, inputs), refs, registered.set
+        )
+        if (spec.name is not None or spec.detached) and isinstance(
+            answer := session.answer_of(registered), Refused
+        ):
+            raise exceptions.ActorAlreadyExistsError(answer.why)
+        if spec.kept_arguments:
+            kept_arguments.provide(session, info.actor_id, data, inputs)
         handle: ActorHandle[T] = ActorHandle(session, info, anchor)
         handle._obsray_target.queue = queue
         return handle
@@ -174,7 +175,7 @@ class ActorClass(Generic[P, T]):
             replace(session.job, keeper=info.actor_id) if detached else session.job,
             session.address,
             demand,
-            code=self._blueprint.pickled(session),
+            code=self._blueprint.pickled(session)[0],
             handle=serialization.dumps(info),
             name=options.get("name"),
             namespace=options.get("namespace", session.job.namespace),
@@ -187,22 +188,9 @@ class ActorClass(Generic[P, T]):
             captured_group=demand.target if captures else None,
             recorded=options.get("enable_task_events", True),
             task_id=task_id,
-            trace=tracing.outgoing(task_id, caller),
+            trace=tracing.outgoing(task_id, caller, f"{info.class_name}.__init__"),
             parent=caller.task_id if caller else None,
         )
-
-
-def _provide_arguments(session: "Session", actor_id: str, data: bytes, inputs: Inputs) -> None:
-    for _, ref in inputs:
-        if ref._value is not None and (cause := ref._value.failure) is not None:
-            failure = Failure(
-                "DEPENDENCY_FAILED",
-                f"an argument of its constructor failed: {cause.message}",
-                cause.caused_by,
-            )
-            session.ask_gcs(control.KillActor(actor_id, failure, init_error=ref._value.data))
-            return
-    session.ask_gcs(control.ProvideArguments(actor_id, Arguments(data, wire_inputs(inputs))))
 
 
 def find_actor(session: "Session", name: str, namespace: str | None) -> ActorHandle[Any] | None:

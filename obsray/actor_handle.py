@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from obsray import exceptions
 from obsray import options as opts
+from obsray.owner.actor_queue import ActorQueue
+from obsray.owner.task import Recipe
 from obsray.transport.messages.calls import Callee
 from obsray.worker import session as sessions
-from obsray.worker.actor_queue import ActorQueue
 from obsray.worker.identifiers import ActorID
 from obsray.worker.refs import ObjectRef
-from obsray.worker.task import Recipe
 
 if TYPE_CHECKING:
     from obsray.worker.session import Session
@@ -37,15 +37,8 @@ class ActorInfo(NamedTuple):
     max_pending_calls: int
 
 
-def queue_of(session: "Session", info: ActorInfo, watch: bool = True) -> ActorQueue:
-    with session.lock:
-        if (queue := session.actors.get(info.actor_id)) is None:
-            queue = session.actors[info.actor_id] = ActorQueue(
-                session, info.actor_id, info.label, info.ordered, info.concurrency
-            )
-            if watch:
-                queue.watch()
-        return queue
+def queue_of(session: "Session", info: ActorInfo) -> ActorQueue:
+    return session.owner.actors.queue_of(info.actor_id, info.label, info.ordered, info.concurrency)
 
 
 class _Target:
@@ -90,14 +83,11 @@ class ActorMethod:
         signature = self._method.signature
         if kwargs or len(args) not in signature.accepted:
             signature.check(args, kwargs)
-        if target.info.max_pending_calls > 0:
-            with target.session.lock:
-                if queue.outstanding >= target.info.max_pending_calls:
-                    limit = target.info.max_pending_calls
-                    raise exceptions.PendingCallsLimitExceeded(
-                        f"{target} has max_pending_calls={limit} calls pending"
-                    )
-        return target.session.tasks.submit(recipe, queue, args, kwargs, target.anchor)
+        if (limit := target.info.max_pending_calls) > 0 and target.session.call(queue.outstanding) >= limit:
+            raise exceptions.PendingCallsLimitExceeded(
+                f"{target} has max_pending_calls={limit} calls pending"
+            )
+        return target.session.submit(recipe, queue, args, kwargs, target.anchor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_method, (self._target.info, self._target.anchor, self._name, self._options)

@@ -12,6 +12,7 @@ from obsray.transport.messages.calls import Cancel
 from obsray.transport.messages.control import KillActor
 from obsray.worker import session as sessions
 from obsray.worker import waitables
+from obsray.worker.blocking import Signal
 from obsray.worker.generators import ObjectRefGenerator
 from obsray.worker.refs import ObjectRef
 
@@ -129,14 +130,11 @@ def cancel(
             f"cancel takes an ObjectRef or a generator, not a {type(ref).__name__}. For an actor, use kill"
         )
     session, task_id = _session_of([ref]), ids.maker_of(ref._id)
-    with session.lock:
-        if ref._owner != session.address:
-            session.peer(ref._owner).send(Cancel(task_id, force, recursive))
-            return
-        task = session.tasks.live.get(task_id)
-        if force and task is not None and task.queue.actor_id is not None:
-            raise ValueError("force=True cannot be used on an actor's call. To stop the actor, use kill")
-        session.tasks.cancel(task_id, force, recursive)
+    if force and session.call(session.owner.tasks.is_call_of_an_actor, task_id):
+        raise ValueError("force=True cannot be used on an actor's call. To stop the actor, use kill")
+    session.post(session.owner.cancel, Cancel(task_id, force, recursive), ref._owner)
+    if not session.loop.in_step:
+        session.call(int)  # When this returns, a task that had not been sent never will be.
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
@@ -150,10 +148,9 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     request = KillActor(
         actor_id, Failure("KILLED", "obsray.kill was called"), not no_restart, request_id=ids.random_id()
     )
-    status = session.call_gcs(request)
-    with session.lock:
-        if (queue := session.actors.get(actor_id)) is not None:
-            queue.learn(status)
+    session.post(session.owner.actors.kill, request, (killed := Signal()).set)
+    if not session.loop.in_step:
+        session.answer_of(killed)
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:

@@ -46,10 +46,10 @@ class RayTaskError(RayError):
         return f"{self.function_name}() failed{where}\n{self.traceback_str.rstrip()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
+        from obsray.common import pickling
 
         try:
-            cause = cloudpickle.dumps(self.cause)
+            cause = pickling.dumps(self.cause)
         except Exception:
             cause = b""
         dual = type(self) is not RayTaskError
@@ -72,6 +72,20 @@ class RayTaskError(RayError):
                 setattr(error, name, getattr(cause, name))
         error.__dict__.update(cause.__dict__, **self.__dict__)
         return error
+
+
+def outline_of(error: RayTaskError, traceback_str: str, summary: str) -> RayTaskError:
+    """The same error, whose cause keeps its class and nothing but `summary`."""
+    cause: Any = _Outline(type(error.cause), summary)
+    return RayTaskError(error.function_name, traceback_str, cause, pid=error.pid, ip=error.ip)
+
+
+class _Outline:
+    def __init__(self, kind: type[BaseException], summary: str) -> None:
+        self._args = (kind, (summary,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._args
 
 
 def _blank(kind: Any, cause: BaseException) -> BaseException:

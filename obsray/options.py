@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from obsray.common import resources
+from obsray.common import resources, signatures
 from obsray.runtime_env import spec
 from obsray.scheduling import labels
 from obsray.telemetry import context
@@ -210,7 +210,7 @@ class Signature:
         self.accepted: set[object] = set()
         self._parameters: list[tuple[str, Any, bool]] | None = None
         try:
-            found = list(inspect.signature(function).parameters.values()) if function else None
+            found = list(signatures.signature(function).parameters.values()) if function else None
         except (TypeError, ValueError):
             found = None
         if found is not None:

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, T
 
 from obsray import options as opts
 from obsray.lifecycle import ensure_session
+from obsray.owner.refs import Ref
+from obsray.owner.task import Function, Recipe
+from obsray.runtime_env import spec
 from obsray.transport.messages.calls import Callee
+from obsray.transport.messages.leases import RequestLease
 from obsray.worker import serialization
 from obsray.worker import session as sessions
 from obsray.worker.refs import ObjectRef
-from obsray.worker.task import Function, Recipe
 
 if TYPE_CHECKING:
+    from obsray.owner.task_queue import TaskQueue
     from obsray.worker.session import Session
-    from obsray.worker.task_queue import TaskQueue
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,19 +35,21 @@ LARGEST_CODE = 100 << 20
 _DEFAULT_RETRIES = 3
 
 
-def pickled_code(code: object, name: str) -> bytes:
+def pickled_code(session: "Session", code: object, name: str) -> tuple[bytes, list[Ref]]:
+    """The code, and the references that it has captured."""
+    refs: list[Ref] = []
     try:
-        data = serialization.dumps(code)
+        data = serialization.dumps(code, refs)
     except Exception as error:
         raise TypeError(
             f"{name} cannot be sent to a worker, since something that it uses cannot be pickled: {error}"
         ) from error
-    if len(data) > LARGEST_CODE:
+    if len(data) > (limit := min(LARGEST_CODE, session.raylet.limit // 2)):
         raise ValueError(
-            f"{name} is {len(data) >> 20} MiB when pickled, and the limit is {LARGEST_CODE >> 20}. "
+            f"{name} is {len(data) >> 20} MiB when pickled, and the limit is {limit >> 20}. "
             "It probably refers to a large object: pass that as an argument, or with obsray.put"
         )
-    return data
+    return data, refs
 
 
 class _Code:
@@ -57,8 +62,9 @@ class _Code:
 
     def pickled(self, session: "Session", name: str) -> Function:
         if self._pickled is None or self._pickled[0] is not session:
-            data = pickled_code(self.function, name)
-            self._pickled = (session, Function(hashlib.blake2b(data, digest_size=10).hexdigest(), data))
+            data, refs = pickled_code(session, self.function, name)
+            function_id = hashlib.blake2b(data, digest_size=10).hexdigest()
+            self._pickled = (session, session.owner.leasing.new_function(function_id, data, refs))
         return self._pickled[1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,7 +125,7 @@ class RemoteFunction(Generic[P, R]):
         signature = self._code.signature
         if kwargs or len(args) not in signature.accepted:
             signature.check(args, kwargs)
-        result: ObjectRef[R] = session.tasks.submit(prepared[2], prepared[3], args, kwargs)
+        result: ObjectRef[R] = session.submit(prepared[2], prepared[3], args, kwargs)
         return result
 
     def bind(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -145,4 +151,7 @@ class RemoteFunction(Generic[P, R]):
             **opts.call_fields(options, inspect.isgeneratorfunction(self._function)),
         )
         recipe = Recipe(callee, options.get("max_retries", _DEFAULT_RETRIES), function)
-        return recipe, session.leases.queue_for(demand, opts.environment_of(session, options))
+        env = opts.environment_of(session, options)
+        if env is not session.runtime_env:
+            session.check_size(RequestLease(0, demand, label, env), f"the runtime_env of {label}")
+        return recipe, session.owner.leasing.queue_for(demand, env, spec.digest(env))

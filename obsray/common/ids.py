@@ -30,6 +30,21 @@ def object_id(task_id: str, index: int) -> str:
     return f"{task_id}{index:08x}"
 
 
+def stored_name(object_id: str, run: int) -> str:
+    """What the stores call the value that one run of a task gave to an object."""
+    return f"{object_id}-{run}" if run else object_id
+
+
+def object_of(stored_name: str) -> str:
+    return stored_name.partition("-")[0]
+
+
+def parts_of(stored_name: str) -> tuple[str, int, int]:
+    """The task, the result's index and the run."""
+    object_id, _, run = stored_name.partition("-")
+    return maker_of(object_id), int(object_id[TASK_ID_LENGTH:], 16), int(run or 0)
+
+
 def maker_of(object_id: str) -> str:
     """The task that returns this object. For a `put`, no task has this id."""
     return object_id[:TASK_ID_LENGTH]

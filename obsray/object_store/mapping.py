@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from obsray.object_store.writing import copy_to, write_at
 from obsray.transport.messages.objects import Extent
@@ -14,14 +14,11 @@ _MAP_FROM = 4 << 20
 class _Lender(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
     """Exports one extent's memory, and so lives exactly as long as some view of it does."""
 
-    def __del__(self) -> None:
-        self.mapping.on_unused(self.handle)
-
 
 class Mapping:
-    def __init__(self, path: str, size: int, on_unused: Callable[[int], None]) -> None:
-        """`on_unused` gets an extent's handle when its last view has gone. It is called from a finalizer."""
-        self.on_unused = on_unused
+    """The arena, mapped into this process."""
+
+    def __init__(self, path: str, size: int) -> None:
         self.keep_alive: object = None
         """Whatever must last for as long as any view does."""
         self._file = open(path, "r+b", buffering=0)  # noqa: SIM115
@@ -43,19 +40,15 @@ class Mapping:
             for offset, data in pieces:
                 write_at(self._file.fileno(), extent.offset + offset, data)
 
-    def read(self, extent: Extent) -> memoryview:
-        """A read-only view. The extent is this process's until every view of it has gone."""
+    def read(self, extent: Extent, token: object) -> memoryview:
+        """A read-only view. `token` is held until the last view of the extent has gone."""
         address, source = self._address + extent.offset, self._map
-        try:
-            if extent.path is not None:
-                with open(extent.path, "rb") as file:
-                    source = mmap.mmap(file.fileno(), extent.size, access=mmap.ACCESS_COPY)
-                address = ctypes.addressof(ctypes.c_char.from_buffer(source))
-        except BaseException:
-            self.on_unused(extent.handle)
-            raise
+        if extent.path is not None:
+            with open(extent.path, "rb") as file:
+                source = mmap.mmap(file.fileno(), extent.size, access=mmap.ACCESS_COPY)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(source))
         lender = _Lender.from_address(address)
-        lender.mapping, lender.handle, lender.source = self, extent.handle, source
+        lender.mapping, lender.token, lender.source = self, token, source
         return memoryview(lender).cast("B")[: extent.size].toreadonly()
 
     def _fault_in(self, start: int, end: int) -> None:
@@ -70,6 +63,6 @@ class Mapping:
                 self._faulted = end
 
     def __del__(self) -> None:
-        for resource in (self._file, self.keep_alive):
+        for resource in (getattr(self, "_file", None), self.keep_alive):
             if close := getattr(resource, "close", None):
                 close()

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,7 @@ class StoreService:
         self.store = ObjectStore(capacity, arena, self._record)
         self.orphans = Orphans(self.store, peers)
         loop.every(SWEEP_SECONDS, self.orphans.sweep)
-        self._arena = arena
+        self._loop, self._arena = loop, arena
         self._peers = peers
         self._transfers = Transfers(loop, self.store, arena.fd, peers)
         self._full_at = time.monotonic()
@@ -40,7 +41,7 @@ class StoreService:
     def ask(self, client: Connection, job_id: str | None, request: Message, answer: Answer) -> None:
         match request:
             case objects.CreateObject():
-                copy = Copy(request.object_id, request.size, request.owner, request.attempt, None, job_id)
+                copy = Copy(request.object_id, request.size, request.owner, None, job_id)
                 self.store.create(client, copy, lambda extent: answer(objects.Extents([extent])))
             case objects.OpenObjects():
                 self._open_all(client, request.objects, answer)
@@ -50,7 +51,9 @@ class StoreService:
                 self._fetch(request.object_id, request.source, lambda: self._keep(request.object_id, answer))
             case objects.Owners():
                 answer(self.orphans.gone_among(request.worker_ids))
-            case objects.DropCopies():
+            case objects.KeepForChild():
+                answer(self._keep_for_child(client, request.pipe))
+            case objects.DropCopies() | objects.AbandonResults():
                 self.tell(client, request)
                 answer(Done())
             case _:
@@ -64,6 +67,11 @@ class StoreService:
                 self.store.close(client, message.handles)
             case objects.FreeObjects():
                 self._free(message.objects)
+            case objects.AbandonResults() if message.node_id == self._peers.node_id:
+                self._free([(name, message.node_id) for name in self.store.abandon(message.runs)])
+            case objects.AbandonResults():
+                if (link := self._peers.link(message.node_id)) is not None:
+                    link.ask(message, bool)
             case objects.DropCopies():
                 self._free([(object_id, self._peers.node_id) for object_id in message.object_ids])
 
@@ -88,6 +96,21 @@ class StoreService:
         elif now - self._full_at > _SPARE_SECONDS:
             self._arena.release_from(top)
             self.store.backed = top
+
+    def _keep_for_child(self, client: Connection, pipe: str) -> Message:
+        try:
+            fd = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            return Refused(str(error))
+
+        def child_ended(mask: int) -> None:
+            self._loop.unwatch(fd)
+            os.close(fd)
+            self.store.drop_client(child_ended)
+
+        self._loop.watch(fd, child_ended, 0)  # A hang-up is reported without being asked for.
+        self.store.share(client, child_ended)
+        return Done()
 
     def _hand_over(self, copy: Copy, takers: list[str], taker: str) -> None:
         def answered(answer: Message | None) -> None:
@@ -167,5 +190,7 @@ class StoreService:
             counter = metrics.instrument(f"obsray_object_{name.removeprefix('object.')}_bytes_total")
             counter.add(copy.size, {"node_id": self._peers.node_id})
         recorder.append(
-            recorder.event(name, copy.object_id, job_id=copy.job_id, attributes=attributes, **fields)
+            recorder.event(
+                name, ids.object_of(copy.object_id), job_id=copy.job_id, attributes=attributes, **fields
+            )
         )

@@ -1,7 +1,7 @@
 """The books of one node's object store: who has what open, and what must go to make room. No I/O.
 
-An extent's memory is reused only when nobody has it open. Each attempt to write an object gets an extent
-of its own, so a stalled writer holds up nobody, and the latest attempt that is sealed wins.
+An extent's memory is reused only when nobody has it open. Each writer gets an extent of its own, so one that
+stalls holds up nobody. Two copies of one name are the same value, and the first that is sealed stays.
 """
 
 import itertools
@@ -9,23 +9,23 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
+from obsray.common import ids
 from obsray.object_store.allocator import Allocator
 from obsray.transport.endpoint import name_of, node_of
 from obsray.transport.messages.objects import Extent
 
 Opened = Callable[[Extent | None], None]
 
+_ABANDONED_KEPT = 20_000
+
 
 class Copy:
     """One object's bytes on this node: in the arena, in a file, or both."""
 
-    def __init__(
-        self, object_id: str, size: int, owner: str, attempt: int, source: str | None, job_id: str | None
-    ) -> None:
+    def __init__(self, object_id: str, size: int, owner: str, source: str | None, job_id: str | None) -> None:
         self.object_id = object_id
         self.size = size
         self.owner = owner
-        self.attempt = attempt
         self.source = source
         """The node that it was copied from, while that node keeps it. Such a copy may be dropped."""
         self.job_id = job_id
@@ -65,6 +65,7 @@ class ObjectStore:
         self._writing: dict[str, list[Copy]] = {}
         self._awaiting_seal: dict[str, list[Callable[[], None]]] = {}
         self._needs_room: deque[tuple[int, Callable[[int | None], None]]] = deque()
+        self._abandoned: dict[tuple[str, int], int] = {}
         self._spilling = 0
         self._spill_failed = False
         self._making_room = False
@@ -91,13 +92,9 @@ class ObjectStore:
             return
         if copy.offset is not None and copy.offset <= self.backed + 64:
             self.backed = max(self.backed, copy.offset + copy.size)
-        earlier = self.copies.get(copy.object_id)
-        if earlier is not None and earlier.attempt >= copy.attempt:
+        if copy.object_id in self.copies or self._is_abandoned(copy.object_id):
             copy.discarded = True
         if not copy.discarded:
-            if earlier is not None:
-                copy.readers = earlier.readers
-                self._discard(earlier)
             self.copies[copy.object_id] = copy
             if copy.made_here:
                 self._record("object.created", copy, {})
@@ -144,6 +141,22 @@ class ObjectStore:
         self.close(client, list(self._open.get(client, ())))
         self._open.pop(client, None)
 
+    def share(self, client: Hashable, heir: Hashable) -> None:
+        """Hold for `heir` all that `client` has open, until `drop_client`."""
+        for copy in list(self._open.get(client, {}).values()):
+            if copy not in self._writing.get(copy.object_id, ()):
+                self._hold(heir, copy)
+
+    def abandon(self, runs: list[tuple[str, int, int]]) -> list[str]:
+        """Seal no more results of these runs past the given index. Returns those that are sealed already."""
+        for task_id, run, reported in runs:
+            self._abandoned[task_id, run] = reported
+        tasks = {task_id for task_id, _, _ in runs}
+        found = [name for name in self.copies if ids.maker_of(name) in tasks and self._is_abandoned(name)]
+        for oldest in list(itertools.islice(self._abandoned, max(0, len(self._abandoned) - _ABANDONED_KEPT))):
+            del self._abandoned[oldest]
+        return found
+
     def free(self, object_id: str, reason: str = "OUT_OF_SCOPE") -> set[str]:
         """Returns the nodes that have copied it."""
         for unsealed in self._writing.get(object_id, ()):
@@ -163,6 +176,12 @@ class ObjectStore:
                 self.free(copy.object_id, reason)
             elif node_id is not None and copy.source == node_id:
                 copy.source = None
+
+    def _is_abandoned(self, name: str) -> bool:
+        if not self._abandoned:
+            return False
+        task_id, index, run = ids.parts_of(name)
+        return index > self._abandoned.get((task_id, run), index)
 
     def _hold(self, client: Hashable, copy: Copy) -> int:
         handle = next(self._handles)

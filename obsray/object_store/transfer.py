@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from obsray.common import ids
 from obsray.object_store.store import Copy, ObjectStore
 from obsray.object_store.writing import write_at
 from obsray.telemetry import metrics, spans
@@ -70,7 +71,7 @@ class Transfers:
             answer(Refused(str(error)))
             return
         copy.readers.add(request.reader)
-        answer(Chunk(copy.size, copy.owner, copy.attempt, data))
+        answer(Chunk(copy.size, copy.owner, data))
 
 
 class _Pull:
@@ -88,7 +89,7 @@ class _Pull:
         self._began = time.time_ns()
         self._round = 0
         self._extent: Extent | None = None
-        self._next = self._missing = self._attempt = 0
+        self._next = self._missing = 0
 
     def begin(self) -> None:
         self.overtaken = False
@@ -110,23 +111,16 @@ class _Pull:
         if not isinstance(answer, Chunk):
             self._start_over(answer)
         elif self._extent is None and self.overtaken:
-            self.begin()  # Not given up: the object may have been rebuilt since.
+            self.begin()  # Its source decides whether the object is still there.
         elif self._extent is None:
-            copy = Copy(self._object_id, answer.size, answer.owner, answer.attempt, self._sources[0], None)
+            copy = Copy(self._object_id, answer.size, answer.owner, self._sources[0], None)
             self._transfers.store.create(self, copy, lambda extent: self._write_first(extent, answer))
-        elif answer.attempt != self._attempt:
-            self._start_over(None)
         else:
             self._write(self._extent, offset, answer.data)
         return True
 
     def _write_first(self, extent: Extent, chunk: Chunk) -> None:
-        self._extent, self._attempt, self._missing, self._next = (
-            extent,
-            chunk.attempt,
-            chunk.size,
-            len(chunk.data),
-        )
+        self._extent, self._missing, self._next = extent, chunk.size, len(chunk.data)
         self._write(extent, 0, chunk.data, ask_for=_WINDOW)
 
     def _write(self, extent: Extent, offset: int, data: bytes, ask_for: int = 1) -> None:
@@ -151,7 +145,7 @@ class _Pull:
         store, node_id = self._transfers.store, self._transfers.peers.node_id
         store.seal(self, extent.handle)
         attributes = {
-            "obsray.object_id": self._object_id,
+            "obsray.object_id": ids.object_of(self._object_id),
             "obsray.bytes": extent.size,
             "obsray.from": self._sources[0],
         }

@@ -26,6 +26,7 @@ import os
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from zlib import crc32
@@ -43,6 +44,7 @@ MAX_RECORD = 1 << 20
 _FIRST_SEGMENT = 32 << 10
 _LARGEST_SEGMENT = 4 << 20
 _RETRY_SECONDS = 0.5
+_PATIENCE_SECONDS = 1.0
 
 _encode = msgspec.msgpack.Encoder().encode
 _frame = FRAME.pack
@@ -104,6 +106,10 @@ class Journal:
         self.folder = folder
         self.writer = writer
         self._lock = threading.RLock()
+        self._occupied = False
+        self._left_over: deque[bytes] = deque()
+        """Records that the lock's holder writes for others: for a finalizer or a signal's handler that has stopped
+        it midway, and for the threads that such code may be waiting for."""
         self._lock_fd: int | None = None
         self._map: mmap.mmap | None = None
         self._write: Callable[[bytes], int] = _no_room
@@ -122,16 +128,11 @@ class Journal:
         try:
             self._write(data)
         except ValueError:
-            self._append_locked(data)
+            self._append_slowly(data)
 
     def append_named(self, record: Record) -> str | None:
-        """Write a record and return its id, or `None` if it was dropped."""
-        data = framed(record)
-        with self._lock:
-            self._count()
-            if not self._append_locked(data):
-                return None
-            return f"{self.writer.id}:{self._first + self._count(through=data) - 1}"
+        """Write a record and return its id, or `None` if it was dropped or has been left to another thread."""
+        return self._append_slowly(framed(record))
 
     def close(self) -> None:
         with self._lock:
@@ -150,19 +151,44 @@ class Journal:
             os.close(self._lock_fd)
             self._lock_fd = None
 
-    def _append_locked(self, data: bytes) -> bool:
-        with self._lock:
+    def _append_slowly(self, data: bytes) -> str | None:
+        named = None
+        if threading.current_thread() is threading.main_thread():
+            with self._lock:  # The only way to take a lock that a signal cannot come between.
+                named = self._append_locked(data)
+        elif self._lock.acquire(timeout=0 if self._left_over else _PATIENCE_SECONDS):
+            try:
+                named = self._append_locked(data)
+            finally:
+                self._lock.release()
+        else:
+            self._left_over.append(data)
+        while self._left_over and not self._occupied:
+            with self._lock:
+                if self._left_over:
+                    self._append_locked(self._left_over.popleft())
+        return named
+
+    def _append_locked(self, data: bytes) -> str | None:
+        if self._occupied:
+            self._left_over.append(data)
+            return None
+        try:
+            self._occupied = True
             while not self._closed:
                 try:
+                    self._count()
                     self._write(data)
-                    return True
+                    return f"{self.writer.id}:{self._first + self._count(through=data) - 1}"
                 except ValueError:
                     if len(data) > MAX_RECORD or not self._next_segment(len(data)):
                         self._end_segment()
                         self._dropped += 1
                         self._write_header()
                         break
-            return False
+            return None
+        finally:
+            self._occupied = False
 
     def _count(self, through: bytes | None = None) -> int:
         """The records in this segment: all, or those up to and including `through`."""

@@ -10,10 +10,16 @@ import hmac
 import os
 
 MAGIC = b"obsray\x00\x01"
+NO_ROOM = b"obsray: no descriptor left"
+"""What a server says in place of its nonce, before it hangs up."""
 _NONCE, _PROOF = 16, 32
 
 
 class AuthError(ValueError):
+    pass
+
+
+class NoRoom(ValueError):
     pass
 
 
@@ -38,6 +44,10 @@ class Handshake:
         """Take the peer's bytes, and return what to send."""
         self.rest += data
         if self._client:
+            if self.rest == NO_ROOM:
+                raise NoRoom(
+                    "that process has as many files and sockets open as its hard limit allows (ulimit -Hn)"
+                )
             if (reply := self._take(_NONCE + _PROOF)) is None:
                 return b""
             self._nonces = self._nonce + reply[:_NONCE]

@@ -4,20 +4,23 @@ An address is `name@node@host:port`. Within a node, processes meet on abstract U
 leave no file behind and have no path to grow too long; between nodes, on TCP.
 """
 
+import contextlib
 import errno
+import os
 import socket
 import weakref
 from collections.abc import Callable
 
 from obsray.common import settings
 from obsray.transport import tls
-from obsray.transport.auth import Handshake
+from obsray.transport.auth import NO_ROOM, Handshake
 from obsray.transport.connection import Connection
 from obsray.transport.loop import Loop
 
 CONTROL, CALLS, SIDE_CALLS = range(3)
 """Channels. A worker's main thread reads CALLS; the others are answered even while it is busy."""
 _HANDSHAKE_SECONDS = 120.0  # the peer's thread may be waiting for the GIL
+_PAUSE_SECONDS = 0.2
 
 
 def name_of(address: str) -> str:
@@ -56,6 +59,10 @@ class Endpoint:
         self._node_id = node_id
         self._limit = settings.MAX_FRAME.get()
         self._tls = tls.files()
+        self._spare: int | None = None
+        """Given up for a moment when no descriptor is left, to tell a peer so."""
+        self._no_socket = socket.socket(socket.AF_UNIX)
+        self._no_socket.close()
         self._listeners: list[socket.socket] = []
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -63,6 +70,7 @@ class Endpoint:
         """`on_open` gets each peer that has proved itself, with the channel that it asked for."""
         local, remote = socket.socket(socket.AF_UNIX), tcp_socket(host)
         self._listeners = [local, remote]
+        self._spare = os.open(os.devnull, os.O_RDONLY)
         local.bind(_unix_name(self._name))
         remote.bind((host.encode(), 0))
         self.address = f"{self._name}@{self._node_id}@{join_host(host, remote.getsockname()[1])}"
@@ -75,10 +83,21 @@ class Endpoint:
         """Never waits. A peer that cannot be reached shows as a connection that closes."""
         host, port = split_host(address)
         local = node_of(address) == self._node_id
-        sock = socket.socket(socket.AF_UNIX) if local else tcp_socket(host)
+        handshake = Handshake(self._token, name_of(address), channel)
+        try:
+            sock = socket.socket(socket.AF_UNIX) if local else tcp_socket(host)
+        except OSError as error:
+            connection = self._wrap(self._no_socket, handshake, host)
+            connection.peer, connection.refused = address, True
+            limit = "; raise the hard limit, `ulimit -Hn`" if error.errno == errno.EMFILE else ""
+            connection.close(f"process {os.getpid()} cannot open another socket: {error.strerror}{limit}")
+            return connection
         sock.setblocking(False)
-        code = sock.connect_ex(_unix_name(name_of(address)) if local else (host.encode(), port))
-        connection = self._wrap(sock, Handshake(self._token, name_of(address), channel), host)
+        try:
+            code = sock.connect_ex(_unix_name(name_of(address)) if local else (host.encode(), port))
+        except socket.gaierror:
+            code = errno.EHOSTUNREACH
+        connection = self._wrap(sock, handshake, host)
         connection.peer = address
         if code not in (0, errno.EINPROGRESS):
             connection.close(errno.errorcode.get(code))
@@ -93,6 +112,7 @@ class Endpoint:
         for listener in self._listeners:
             self._loop.unwatch(listener.fileno())
             listener.close()
+        self._drop_spare()
         for connection in list(self._connections):
             connection.close()
 
@@ -110,10 +130,10 @@ class Endpoint:
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError:
-                # Out of descriptors. Say so, and do not spin until some are free.
-                self._loop.unwatch(listener.fileno())
-                self._loop.later(1.0, lambda: self._watch(listener, on_open))
-                raise
+                if not self._turn_away(listener):
+                    self._loop.unwatch(listener.fileno())
+                    self._loop.later(_PAUSE_SECONDS, lambda: self._watch(listener, on_open))
+                return
             sock.setblocking(False)
             connection = self._wrap(sock, Handshake(self._token, self._name), None)
             timer = self._loop.later(_HANDSHAKE_SECONDS, connection.close)
@@ -125,6 +145,26 @@ class Endpoint:
             connection.on_open, connection.on_close = opened, timer.cancel
 
         self._loop.watch(listener.fileno(), accept)
+
+    def _turn_away(self, listener: socket.socket) -> bool:
+        """No descriptor is left. A peer that stayed in the backlog would wait without knowing why."""
+        self._drop_spare()
+        try:
+            with listener.accept()[0] as sock:
+                with contextlib.suppress(BlockingIOError):
+                    sock.recv(4096, socket.MSG_DONTWAIT)  # Unread bytes would make the close a reset.
+                sock.send(NO_ROOM, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            return True
+        except OSError:
+            return False
+        finally:
+            with contextlib.suppress(OSError):
+                self._spare = os.open(os.devnull, os.O_RDONLY)
+
+    def _drop_spare(self) -> None:
+        if self._spare is not None:
+            os.close(self._spare)
+            self._spare = None
 
     def _wrap(self, sock: socket.socket, handshake: Handshake, server_host: str | None) -> Connection:
         layer = None

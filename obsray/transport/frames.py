@@ -19,6 +19,13 @@ def frame(message: Message) -> bytes:
     return _pack(len(body)) + body
 
 
+def too_large(data: bytes, limit: int, what: str) -> str | None:
+    """Why a reader with this limit would refuse the frame, and with it the whole connection."""
+    if len(data) - _LENGTH.size <= limit:
+        return None
+    return f"{what} takes {len(data)} bytes, and OBSRAY_MAX_FRAME allows {limit}"
+
+
 class FrameReader:
     def __init__(self, limit: int) -> None:
         self._limit = limit

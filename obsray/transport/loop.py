@@ -1,23 +1,29 @@
 """A small event loop on epoll. asyncio takes longer to import than a worker takes to start."""
 
 import ctypes
+import functools
 import heapq
 import itertools
 import os
 import select
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 # Calls through PyDLL keep the GIL. Giving it up for a system call that cannot block would hand it to
 # another thread, and getting it back costs many times the call.
 libc = ctypes.PyDLL(None)
 _eventfd_write = libc.eventfd_write
 _eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
+_eventfd_read = libc.eventfd_read
 
 READ, WRITE = select.EPOLLIN, select.EPOLLOUT
+RECEIVE_BYTES = 120 << 10  # just under the size from which malloc maps fresh pages
+INTERNAL_ERROR = 70
+"""The exit code of a process in which one of obsray's own handlers raised."""
+
+Command = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class Timer:
@@ -30,27 +36,43 @@ class Timer:
         self.callback = None
 
 
-def _print_error() -> None:
+def report_error() -> str:
+    """Write the exception that is being handled to standard error, and return its last line."""
+    import contextlib
     import traceback
 
-    os.write(2, f"obsray: internal error\n{traceback.format_exc()}".encode(errors="replace"))
+    text = traceback.format_exc()
+    with contextlib.suppress(OSError):
+        os.write(2, f"obsray: internal error\n{text}".encode(errors="replace"))
+    return text.strip().splitlines()[-1].encode(errors="replace").decode()[:2000]
+
+
+def crash() -> NoReturn:
+    """After a handler of ours has raised, whoever waits for it would wait for ever. A death is noticed."""
+    try:
+        report_error()
+    finally:
+        os._exit(INTERNAL_ERROR)
 
 
 class Loop:
-    """Runs callbacks on one thread, under `lock`. `soon` and `later` may be called from anywhere."""
+    """Runs callbacks on one thread. `soon` and `later` may be called from anywhere."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.on_error: Callable[[], None] = _print_error
+        self.on_error: Callable[[], None] = crash
         self.stopped = False
+        self.buffer: Any = (ctypes.c_char * RECEIVE_BYTES)()
+        """For this loop's thread to read a socket into."""
         self._poll = select.epoll()
-        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wake_fd = ctypes.c_int(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+        self._ring = functools.partial(_eventfd_write, self._wake_fd, 1)
+        self._rings = (ctypes.c_uint64 * 1)()
         self._watchers: dict[int, Callable[[int], object]] = {}
-        self._ready: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._ready: deque[Command] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._awake = False
-        self.watch(self._wake_fd, self._on_wake)
+        self.watch(self._wake_fd.value, self._on_wake)
 
     def fileno(self) -> int:
         return self._poll.fileno()
@@ -68,9 +90,7 @@ class Loop:
 
     def soon(self, callback: Callable[..., object], *args: Any) -> None:
         """Takes no lock, so finalizers and signal handlers may call it."""
-        self._ready.append((callback, args))
-        if not self._awake:
-            _eventfd_write(self._wake_fd, 1)
+        self._enqueue(self._ready, (callback, args))
 
     def later(self, delay: float, callback: Callable[[], object]) -> Timer:
         timer = Timer(callback)
@@ -93,46 +113,68 @@ class Loop:
             self.step()
 
     def step(self, block: bool = True) -> None:
-        timers, ready = self._timers, self._ready
         self._awake = False
         timeout = -1.0
-        if ready or not block:
+        if not block or self._has_work():
             timeout = 0.0
-        elif timers:
-            timeout = max(0.0, timers[0][0] - time.monotonic())
+        elif self._timers:
+            timeout = max(0.0, self._timers[0][0] - time.monotonic())
         events = self._poll.poll(timeout, 64)
         self._awake = block
-        with self.lock:
-            for fd, mask in events:
-                watcher = self._watchers.get(fd)
-                if watcher is not None:
-                    try:
-                        watcher(mask)
-                    except Exception:
-                        self.on_error()
-            if timers:
-                now = time.monotonic()
-                while timers and timers[0][0] <= now:
-                    if (due := heapq.heappop(timers)[2].callback) is not None:
-                        ready.append((due, ()))
-            if ready:
-                self._run_ready()
+        self._handle(events)
 
-    def _run_ready(self) -> None:
-        for _ in range(len(self._ready)):
-            callback, args = self._ready.popleft()
+    def _enqueue(self, queue: deque[Command], command: Command) -> None:
+        try:
+            queue.append(command)
+        finally:
+            # A signal's handler may raise after any call, and a command must not be left with the loop asleep.
+            if not self._awake:
+                try:
+                    self._awake = True
+                    self._ring()
+                except BaseException:
+                    self._awake = False
+                    self._ring()
+                    raise
+
+    def _has_work(self) -> bool:
+        return bool(self._ready)
+
+    def _handle(self, events: list[tuple[int, int]]) -> None:
+        for fd, mask in events:
+            watcher = self._watchers.get(fd)
+            if watcher is not None:
+                try:
+                    watcher(mask)
+                except Exception:
+                    self.on_error()
+        if timers := self._timers:
+            now = time.monotonic()
+            while timers and timers[0][0] <= now:
+                if (due := heapq.heappop(timers)[2].callback) is not None:
+                    self._ready.append((due, ()))
+        if self._ready:
+            self._run_queued(self._ready)
+
+    def _run_queued(self, queue: deque[Command]) -> None:
+        """Those that are there now, and not those that they add."""
+        for _ in range(len(queue)):
+            try:
+                callback, args = queue.popleft()
+            except IndexError:
+                return
             try:
                 callback(*args)
             except Exception:
                 self.on_error()
 
     def _on_wake(self, mask: int) -> None:
-        os.eventfd_read(self._wake_fd)
+        _eventfd_read(self._wake_fd, self._rings)
 
     def close(self) -> None:
         """Closes descriptors and nothing else, so a forked child may call it."""
         self.stopped = True
         self._poll.close()
-        fd, self._wake_fd = self._wake_fd, -1
+        fd, self._wake_fd.value = self._wake_fd.value, -1
         if fd >= 0:
             os.close(fd)

@@ -6,13 +6,14 @@ from obsray import exceptions
 from obsray.common import ids, resources
 from obsray.lifecycle import ensure_session
 from obsray.options import check_amount
+from obsray.owner import failures
 from obsray.runtime_context import get_runtime_context
 from obsray.scheduling import labels
 from obsray.telemetry import context, tracing
 from obsray.transport.messages import control
 from obsray.transport.messages.base import Failure, Refused
 from obsray.transport.messages.calls import Value
-from obsray.worker import failures, serialization
+from obsray.worker import serialization
 from obsray.worker.identifiers import PlacementGroupID
 from obsray.worker.refs import ObjectRef
 
@@ -45,17 +46,21 @@ class PlacementGroup:
     def ready(self) -> ObjectRef["PlacementGroup"]:
         """Ready once every bundle is reserved. `get` raises if the group is removed first."""
         session, group_id = ensure_session(), self.id.hex()
-        ref = session.objects.new_ref(group_id)
+        ref, owner, placed = (
+            session.objects.new_ref(group_id),
+            session.owner,
+            Value(serialization.dumps(self)),
+        )
 
         def settled(status: control.GroupStatus) -> None:
-            value = Value(serialization.dumps(self))
+            value = placed
             if status.state == "REMOVED":
                 failure = Failure("KILLED", f"placement group {ids.short(group_id)} was removed")
                 value = failures.as_value(exceptions.TaskPlacementGroupRemoved(failure.message), failure)
-            session.references.resolve(ref, value)
+            owner.references.resolve(ref, value)
 
-        session.references.known[ref.hex()] = ref
-        session.groups.when(group_id, ("CREATED", "REMOVED"), settled)
+        owner.references.known.add(ref.hex(), ref)
+        session.post(owner.leasing.groups.when, group_id, ("CREATED", "REMOVED"), settled)
         return ref
 
     def wait(self, timeout_seconds: float = 30) -> bool:
@@ -111,8 +116,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Give its resources back. Tasks and actors inside it are ended."""
     session = ensure_session()
     session.call_gcs(control.RemoveGroup(placement_group.id.hex()))
-    with session.lock:
-        session.groups.removed(placement_group.id.hex())
+    session.post(session.owner.leasing.groups.removed, placement_group.id.hex())
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:

@@ -1,5 +1,6 @@
 """A worker that has become an actor: its constructor, and where each of its calls runs."""
 
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from obsray.transport.messages.calls import Arguments, Call, Callee, Raised
 from obsray.transport.messages.leases import ActorEnding, ActorReady, BecomeActor
 from obsray.worker import output, serialization
 from obsray.worker.running import ActorExit, Running, describe_error, running_for
+from obsray.worker.threads import Threads
 
 if TYPE_CHECKING:
     from obsray.worker.executor import Executor
@@ -28,10 +30,8 @@ class Lane(Protocol):
 
 class _Threads:
     def __init__(self, executor: "Executor", count: int, name: str) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         self._executor = executor
-        self._pool = ThreadPoolExecutor(count, name)
+        self._pool = Threads(count, name)
 
     def submit(self, running: Running, find: Callable[[], Callable[..., Any]]) -> None:
         self._pool.submit(self._executor.run, running, find)
@@ -42,10 +42,14 @@ def _terminate() -> NoReturn:
 
 
 class ActorHost:
+    """The actor's instance, and the threads or event loops of its concurrency groups."""
+
     def __init__(self, executor: "Executor", message: BecomeActor) -> None:
         self.spec = message.spec
         self.actor_id = self.spec.actor_id
         self.incarnation = message.incarnation
+        self.is_serial = not self.spec.is_async and self.spec.max_concurrency == 1
+        """Its calls, apart from those of a concurrency group, run on the main thread one after another."""
         self._attempt = message.attempt
         self.instance: Any = None
         self._last_event: str | None = None
@@ -91,9 +95,9 @@ class ActorHost:
 
         def check() -> None:
             if executor.running:
-                executor.session.loop.later(_IDLE_CHECK_SECONDS, self.exit_when_idle)
+                executor.session.later(_IDLE_CHECK_SECONDS, self.exit_when_idle)
             else:
-                executor.ending.exit(0)
+                executor.ending.request(0)
 
         executor.loop.soon(check)
 
@@ -101,6 +105,8 @@ class ActorHost:
         instance, self.instance = self.instance, None
         if (hook := getattr(instance, "__ray_shutdown__", None)) is not None:
             hook()
+        del hook, instance
+        gc.collect()  # An instance that is part of a cycle, too, ends while it can still print and make calls.
 
     def _method(self, name: str) -> Callable[..., Any]:
         if name.startswith("__ray_"):
@@ -131,18 +137,17 @@ class ActorHost:
         except SystemExit as request:
             executor.ending.exit_from_code(request)
         except BaseException as error:
-            raised = describe_error(session, running, error)
+            raised = describe_error(session, running, error, None)
         tracing.leave(entered)
         context.running.reset(token)
         context.on_main_thread = None
         output.flush_lines()
-        executor.await_borrows()
         del executor.running[running.task_id]
         times = {"submitted": submitted, "started": running.started, "ended": time.time_ns()}
         if raised is not None:
             self._fail(running, raised, times)
         self._record(running, "task.finished", times)
-        session.raylet.send(ActorReady())
+        session.tell_raylet(ActorReady())
 
     def _fail(self, running: Running, raised: Raised, times: dict[str, int]) -> NoReturn:
         failure = raised.value.failure
@@ -157,7 +162,7 @@ class ActorHost:
         failure = replace(
             failure, message=f"its constructor raised {failure.message}", caused_by=self._last_event
         )
-        self._executor.session.raylet.send(ActorEnding(failure, raised.value.data, raised.traceback))
+        self._executor.ending.announce(ActorEnding(failure, raised.value.data, raised.traceback))
         self._executor.ending.exit(0)
 
     def _record(self, running: Running, name: str, attributes: dict[str, Any], **fields: Any) -> int:

@@ -3,11 +3,12 @@
 import pickle
 from typing import TYPE_CHECKING, Any
 
+from obsray.owner.refs import Ref
+from obsray.owner.task import Inputs
 from obsray.transport.messages.calls import Input
 from obsray.worker import serialization
 from obsray.worker.refs import ObjectRef
 from obsray.worker.serialization import INLINE_LIMIT, PLAIN, Packed
-from obsray.worker.task import Inputs
 
 if TYPE_CHECKING:
     from obsray.worker.session import Session
@@ -15,10 +16,11 @@ if TYPE_CHECKING:
 Args = tuple[Any, ...] | list[Any]
 Kwargs = dict[str, Any]
 
+_INPUT_BYTES = 256
+"""What a reference among the arguments adds to a call, apart from its value."""
 
-def pack(
-    session: "Session", args: Args, kwargs: Kwargs
-) -> tuple[bytes, Inputs | None, list[ObjectRef[Any]] | None]:
+
+def pack(session: "Session", args: Args, kwargs: Kwargs) -> tuple[bytes, Inputs | None, list[Ref] | None]:
     """The pickled arguments, the references that stand for whole arguments, and those inside the others."""
     if not args and not kwargs:
         return b"", None, None
@@ -28,6 +30,13 @@ def pack(
         kinds.remove(ObjectRef)
         places: tuple[tuple[Any, Any], ...] = (*enumerate(args), *kwargs.items())
         inputs = [(at, ref) for at, ref in places if type(ref) is ObjectRef]
+        if len(inputs) > (most := session.raylet.limit // 2 // _INPUT_BYTES):
+            raise ValueError(
+                f"a call can take {most} references as whole arguments, and this one has {len(inputs)}. "
+                "Pass them in a list, or raise OBSRAY_MAX_FRAME"
+            )
+        for name in kwargs:
+            name.encode()  # It travels as text, and must fail here if it is none.
         for _, ref in inputs:
             if ref._session is not session:
                 ref._session.check_alive(ref)
@@ -45,17 +54,14 @@ def pack(
     return b"", [(None, session.objects.put_packed(packed)), *(inputs or ())], None
 
 
-def references_among(session: "Session", inputs: list[Input]) -> list[ObjectRef[Any]]:
+def references_among(session: "Session", inputs: list[Input]) -> list[Ref]:
     """The inputs whose values did not come inline. They are read like any other reference."""
-    refs = []
-    with session.lock:
-        for each in inputs:
-            if each.value is None or each.value.data is None:
-                ref = session.references.adopt(each.object_id, each.owner)
-                if ref._value is None and ref._waiters is None and ref._owner != session.address:
-                    ref._value = each.value
-                refs.append(ref)
-    return refs
+    adopt = session.owner.references.adopt
+    return [
+        adopt(each.object_id, each.owner, each.value)
+        for each in inputs
+        if each.value is None or each.value.data is None
+    ]
 
 
 def unpack(

@@ -1,6 +1,7 @@
 """An async actor's calls, as tasks of an event loop."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import threading
@@ -10,11 +11,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from obsray.exceptions import AsyncioActorExit
+from obsray.owner.refs import Ref
 from obsray.telemetry import context, tracing
+from obsray.transport.loop import crash
 from obsray.transport.messages.calls import Raised, Value
 from obsray.worker import arguments, awaiting
-from obsray.worker.refs import ObjectRef
 from obsray.worker.running import CANCELLED, NONE, ActorExit, Running, describe_error, pack_results
+from obsray.worker.threads import HostThread
 
 if TYPE_CHECKING:
     from obsray.worker.executor import Executor
@@ -31,6 +34,8 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 
 class AsyncLane:
+    """One event loop, the calls that run on it, and those that wait for their turn."""
+
     def __init__(self, executor: "Executor", limit: int) -> None:
         self.loop = _new_loop()
         self.thread_id = threading.get_ident()
@@ -44,7 +49,10 @@ class AsyncLane:
         calls = self._executor.loop
 
         async def main() -> None:
-            construct()
+            try:
+                construct()
+            except Exception:
+                crash()
             self.loop.add_reader(calls.fileno(), calls.step, False)
             calls.step(False)
 
@@ -53,10 +61,29 @@ class AsyncLane:
         self.run()
 
     def run(self) -> None:
+        ending = self._executor.ending
         try:
-            self.loop.run_forever()
-        except SystemExit as request:  # from a task that the actor's code has spawned
+            while ending.code is None:  # The actor's code may stop the loop, and later calls still need it.
+                self.loop.run_forever()
+        except SystemExit as request:  # from a task that the actor's code has spawned, or from `Ending`
+            self._exit(request)
+        self._wind_down()
+
+    def _exit(self, request: SystemExit) -> None:
+        with contextlib.suppress(SystemExit):
             self._executor.ending.exit_from_code(request)
+        if self.loop.is_running():
+            self.loop.stop()
+
+    def _wind_down(self) -> None:
+        """As `asyncio.run` does: tasks that are left are cancelled, and their `finally` blocks run."""
+        self.loop.remove_reader(self._executor.loop.fileno())
+        self._queued.clear()
+        for task in (tasks := asyncio.all_tasks(self.loop)):
+            task.cancel()
+        if tasks:
+            with contextlib.suppress(SystemExit, RuntimeError):
+                self.loop.run_until_complete(asyncio.wait(tasks))
 
     def submit(self, running: Running, find: Find) -> None:
         if threading.get_ident() != self.thread_id:
@@ -73,7 +100,7 @@ class AsyncLane:
     async def _run(self, running: Running, find: Find) -> None:
         executor = self._executor
         values: list[Value] = []
-        inner: list[ObjectRef[Any]] = []
+        inner: list[Ref] = []
         raised: Raised | None = CANCELLED
         task = running.coroutine = asyncio.current_task()
         if executor.begin(running):
@@ -82,34 +109,27 @@ class AsyncLane:
             try:
                 values, raised = await self._call(running, find, inner), None
             except SystemExit as request:
-                executor.ending.exit_from_code(request)
+                self._exit(request)
             except AsyncioActorExit:
-                executor.ending.exit_from_code(ActorExit(0))
+                self._exit(ActorExit(0))
             except BaseException as error:
-                if not running.cancelled:
-                    raised = describe_error(executor.session, running, error)
-            tracing.leave(entered)
+                if not running.cancelled and executor.ending.code is None:
+                    raised = _or_crash(describe_error, executor.session, running, error, inner)
+            _or_crash(tracing.leave, entered)
         running.coroutine = None
-        if executor.session.references.unacknowledged:
-            with executor.session.lock:
-                executor.session.references.after_borrows(
-                    lambda: self.loop.call_soon_threadsafe(
-                        executor.reply, running, values, raised, inner, False
-                    )
-                )
-        else:
-            executor.reply(running, values, raised, inner, False)
+        if raised is None or executor.ending.code is None:
+            _or_crash(executor.reply, running, values, raised, inner, False)
         self._tasks.discard(task)
-        if self._queued:
+        if self._queued and executor.ending.code is None:
             self._start(*self._queued.popleft())
         else:
             self._free += 1
 
-    async def _call(self, running: Running, find: Find, inner: list[ObjectRef[Any]]) -> list[Value]:
+    async def _call(self, running: Running, find: Find, inner: list[Ref]) -> list[Value]:
         session, call, fetched = self._executor.session, running.call, None
         if call.inputs is not None:
             running.inputs = arguments.references_among(session, call.inputs)
-            fetched = [await ref for ref in running.inputs]
+            fetched = [await awaiting.value_of(ref) for ref in running.inputs]
             running.inputs = None
         if call.inputs is not None and any(each.value and each.value.direct for each in call.inputs):
             args, kwargs = await asyncio.to_thread(arguments.unpack, call.data, call.inputs, fetched)
@@ -133,16 +153,24 @@ class AsyncLane:
                 del item
                 count += 1
                 await asyncio.sleep(0)
-                while running.callee.backpressure:
-                    room, wake = awaiting.future_and_setter()
-                    if not self._executor.must_pause(running, count, wake):
+                while running.callee.backpressure or running.caller.backlog:
+                    room = awaiting.FutureSignal()
+                    if not self._executor.must_pause(running, count, room.set):
                         break
-                    await room
+                    await room.future
                 if running.caller.closed:
                     raise asyncio.CancelledError
         finally:
             if inspect.isasyncgen(items):
                 await items.aclose()
+
+
+def _or_crash(function: Callable[..., Any], *args: Any) -> Any:
+    """asyncio would keep an exception of our own code in the task, and the caller would wait for ever."""
+    try:
+        return function(*args)
+    except Exception:
+        crash()
 
 
 async def _asynchronously(items: Any) -> Any:
@@ -157,7 +185,7 @@ def on_new_thread(executor: "Executor", limit: int, name: str) -> AsyncLane:
         asyncio.set_event_loop(lane.loop)
         lane.run()
 
-    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread = HostThread(run, name)
     thread.start()
     lane.thread_id = thread.ident or 0
     return lane

@@ -5,12 +5,13 @@ import concurrent.futures
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
+from obsray.owner.references import Waiter
+from obsray.owner.refs import Ref
 from obsray.telemetry import context
 from obsray.worker import blocking
-from obsray.worker.objects import Ref, content_of
+from obsray.worker.objects import content_of
 
 
 class _Inbox:
@@ -38,20 +39,37 @@ class _Inbox:
 _inboxes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox] = weakref.WeakKeyDictionary()
 
 
-def future_and_setter() -> tuple[asyncio.Future[Any], Callable[..., None]]:
-    """A future of the running loop, and a function that any thread may call to set its result."""
-    loop = asyncio.get_running_loop()
-    inbox = _inboxes.get(loop) or _inboxes.setdefault(loop, _Inbox())
-    future = loop.create_future()
-    return future, lambda result=None: inbox.put(future, result)
+class FutureSignal:
+    """A future of the running loop that any thread may set."""
+
+    __slots__ = ("_inbox", "future")
+
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._inbox = _inboxes.get(loop) or _inboxes.setdefault(loop, _Inbox())
+        self.future: asyncio.Future[Any] = loop.create_future()
+
+    def set(self, result: object = None) -> None:
+        self._inbox.put(self.future, result)
+
+
+async def _outcome(ref: Ref, signal: FutureSignal) -> Any:
+    """Raises if the session ends first."""
+    session = ref._session
+    session.blocking.signals.add(signal)
+    try:
+        if session.ended is None:
+            result = await signal.future
+    finally:
+        session.blocking.signals.discard(signal)
+    session.check_alive(ref)
+    return result
 
 
 async def ready(ref: Ref) -> None:
-    session = ref._session
-    future, wake = future_and_setter()
-    with session.lock:
-        session.check_alive(ref)
-        session.references.when_ready(ref, wake)
+    session, signal = ref._session, FutureSignal()
+    waiter = Waiter([ref], 1, signal.set, False)
+    session.objects.start_waiting(waiter)
     task, timer, reported = context.running.get(), None, False
     # Only the call's own coroutine counts: one that it has spawned does not hold the call up.
     if task is not None and task.recorded and getattr(task, "coroutine", None) is asyncio.current_task():
@@ -61,13 +79,11 @@ async def ready(ref: Ref) -> None:
             reported = True
             blocking.report_blocked(task, blocking.lacking([ref], 1, None, awaited=True))
 
-        timer = future.get_loop().call_later(blocking.REPORT_AFTER, report)
+        timer = signal.future.get_loop().call_later(blocking.REPORT_AFTER, report)
     try:
-        await future
+        await _outcome(ref, signal)
     except asyncio.CancelledError:
-        with session.lock:
-            if ref._waiters and wake in ref._waiters:
-                ref._waiters.remove(wake)
+        session.post(session.owner.references.stop_waiting, waiter)
         raise
     finally:
         if timer is not None:
@@ -86,9 +102,11 @@ async def value_of(ref: Ref) -> Any:
         elif value.data is not None:
             return content_of(value)
         else:
-            future, opened = future_and_setter()
-            ref._session.objects.open([ref], opened)
-            if (view := (await future).get(ref)) is not None:
+            signal = FutureSignal()
+            ref._session.post(ref._session.objects.open, [ref], signal.set)
+            if isinstance(views := await _outcome(ref, signal), Exception):
+                raise views
+            if (view := views.get(ref)) is not None:
                 return content_of(value, view)
 
 
@@ -105,10 +123,6 @@ def concurrent_future(ref: Ref) -> concurrent.futures.Future[Any]:
             except BaseException as error:
                 future.set_exception(error)
 
-    with session.lock:
-        session.check_alive(ref)
-        pool = session.callback_pool = session.callback_pool or concurrent.futures.ThreadPoolExecutor(
-            8, "obsray-futures"
-        )
-        session.references.when_ready(ref, lambda _: pool.submit(settle))
+    session.check_alive(ref)
+    session.post(session.owner.references.when_ready, ref, lambda _: session.run_callback(settle))
     return future

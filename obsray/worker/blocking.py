@@ -1,15 +1,17 @@
 """Blocking a user's thread: a task that waits gives its CPU back, and one that waits long says for what."""
 
+import contextlib
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from obsray import exceptions
 from obsray.common import ids
+from obsray.owner.refs import Ref
 from obsray.telemetry import context, recorder
 from obsray.transport.messages.leases import Blocked
-from obsray.worker.refs import ObjectRef
 
 if TYPE_CHECKING:
     from obsray.worker.session import Session
@@ -19,6 +21,10 @@ _MAX_TARGETS = 100
 _KEEP_CPU_SECONDS = 0.01
 
 Describe = Callable[[], dict[str, Any]]
+
+
+class Settable(Protocol):
+    def set(self, result: object = None) -> None: ...
 
 
 class Signal:
@@ -35,7 +41,8 @@ class Signal:
     def set(self, result: object = None) -> None:
         if not self.is_set:
             self.result, self.is_set = result, True
-            self._lock.release()
+            with contextlib.suppress(RuntimeError):  # Another thread has set it too.
+                self._lock.release()
 
     def wait(self, seconds: float | None = None) -> bool:
         return self.is_set or self._lock.acquire(
@@ -43,17 +50,16 @@ class Signal:
         )
 
 
-def lacking(
-    refs: Sequence[ObjectRef[Any]], needed: int, timeout: float | None, awaited: bool = False
-) -> dict[str, Any]:
+def lacking(refs: Sequence[Ref], needed: int, timeout: float | None, awaited: bool = False) -> dict[str, Any]:
     """`task.blocked`'s fields, for a wait that `needed` more of these would end."""
     missing = [ref for ref in refs if ref._value is None]
     targets = list(dict.fromkeys(ids.maker_of(ref._id) for ref in missing[:_MAX_TARGETS]))
     attributes: dict[str, Any] = {"targets": targets, "needed": needed, "total": len(missing)}
     if timeout is not None:
         attributes["timeout"] = timeout
-    if not awaited and "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop():
-        attributes["stops_loop"] = True
+    if not awaited and "asyncio" in sys.modules:
+        with contextlib.suppress(RuntimeError):
+            attributes["stops_loop"] = sys.modules["asyncio"].get_running_loop().is_running()
     return {
         "reason": "DEPENDENCY",
         "message": f"waits for {needed} of {len(missing)} results",
@@ -70,23 +76,42 @@ def report_unblocked(task: context.TaskContext) -> None:
 
 
 class Blocking:
+    """The waits of this process's threads."""
+
     def __init__(self, session: "Session") -> None:
-        self.signals: set[Signal] = set()
+        self.signals: set[Settable] = set()
         """Everything that is waited on, for the end of the session to set."""
         self.lends_cpu = False
-        self._session = session
-        self._lending = 0
+        self._session, self._loop = session, session.loop
+        self._lending: set[Signal] = set()
+        """For the I/O thread: the waits that have given the CPU back."""
+
+    def wake_all(self) -> None:
+        for signal in self.signals.copy():
+            signal.set()
+
+    def wait_even_if_ended(self, signal: Signal, timeout: float | None) -> None:
+        if threading.get_ident() != self._loop.thread_id:
+            signal.wait(timeout)
+        elif self._loop.in_step:
+            raise exceptions.RaySystemError(
+                "this code was run by obsray's I/O thread, as a weak reference's callback, and cannot wait there"
+            )
+        else:
+            self._loop.run_until(lambda: signal.is_set, timeout)
 
     def wait(
         self, signal: Signal, timeout: float | None, describe: Describe | None = None, lend_cpu: bool = True
     ) -> bool:
         """Raises if the session ends meanwhile."""
         session = self._session
-        self.signals.add(signal)
         try:
+            self.signals.add(signal)
             if session.ended is None:
                 task = context.running.get()
-                if not lend_cpu or (task is None and context.on_main_thread is None):
+                if threading.get_ident() == self._loop.thread_id:
+                    self.wait_even_if_ended(signal, timeout)
+                elif not lend_cpu or (task is None and context.on_main_thread is None):
                     signal.wait(timeout)
                 else:
                     self._wait_in_task(
@@ -111,24 +136,30 @@ class Blocking:
             return signal.wait(min(seconds, deadline - time.monotonic())) or time.monotonic() >= deadline
 
         # Lending the CPU ends the lease, so a wait that needs no CPU is first given a moment.
-        if wait_up_to(0.0 if self._session.leases.has_waiting_tasks else _KEEP_CPU_SECONDS):
+        if wait_up_to(0.0 if self._session.owner.leasing.has_waiting_tasks else _KEEP_CPU_SECONDS):
             return
         reported = False
-        self._lend(1)
         try:
+            if self.lends_cpu:
+                self._loop.post(self._lend, signal)
             if not wait_up_to(REPORT_AFTER):
                 if task is not None and describe is not None:
                     reported = True
                     report_blocked(task, describe())
                 wait_up_to(float("inf"))
         finally:
-            self._lend(-1)
+            if self.lends_cpu:
+                self._loop.post(self._stop_lending, signal)
             if reported and task is not None:
                 report_unblocked(task)
 
-    def _lend(self, change: int) -> None:
-        if self.lends_cpu:
-            with self._session.lock:
-                self._lending += change
-                if change > 0 or not self._lending:
-                    self._session.raylet.send(Blocked(change > 0))
+    def _lend(self, signal: Signal) -> None:
+        if not signal.is_set:
+            self._lending.add(signal)
+            self._session.raylet.send(Blocked(True))
+
+    def _stop_lending(self, signal: Signal) -> None:
+        if signal in self._lending:
+            self._lending.remove(signal)
+            if not self._lending:
+                self._session.raylet.send(Blocked(False))

@@ -21,8 +21,13 @@ _CONNECT_SECONDS = 60.0
 _FINISH_SECONDS = 20.0
 
 
+def _raise_again() -> None:
+    raise
+
+
 def node_facts(raylet_address: str, token: str) -> NodeFacts:
     loop = Loop()
+    loop.on_error = _raise_again
     answers: list[Message | None] = []
     endpoint = Endpoint(loop, token, ids.random_id(), node_of(raylet_address))
     try:
@@ -53,7 +58,7 @@ def own_paths() -> list[str]:
 
 def announce(session: Session, attributes: dict[str, Any]) -> None:
     """Start the job. Its config goes out with this, so it must be complete."""
-    session.raylet.send(session.hello)
+    session.post(session.raylet.send, session.hello)
     script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else "python"
     label = script.encode(errors="replace").decode()
     attributes = {"pid": os.getpid(), "namespace": session.job.namespace, **attributes}
@@ -75,14 +80,12 @@ def leave(session: Session, uncaught: BaseException | None) -> None:
     error = exceptions.RaySystemError(
         "its cluster session has been shut down; make a new one after obsray.init()"
     )
-    with session.lock:
-        session.leases.return_idle()
-        session.end(Failure("JOB_ENDED", "its job ended"), error)
     try:
+        session.post(session.end, Failure("JOB_ENDED", "its job ended"), error)
         if reachable:
             finished = Signal()
-            session.ask_gcs(_outcome(session.job_id, uncaught), finished.set)
-            finished.wait(_FINISH_SECONDS)
-            session.raylet.send_through(Goodbye())
+            session.post(session.owner.peers.ask_gcs, _outcome(session.job_id, uncaught), finished.set)
+            session.blocking.wait_even_if_ended(finished, _FINISH_SECONDS)
+            session.post(session.raylet.send, Goodbye())
     finally:
         session.close()

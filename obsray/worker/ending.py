@@ -1,16 +1,19 @@
-"""How a worker exits. Any thread may ask, any number of times."""
+"""How a worker exits: as Python does, within a deadline. Any thread may ask, any number of times."""
 
 import atexit
 import contextlib
+import ctypes
+import faulthandler
+import gc
+import itertools
 import os
 import sys
-import threading
 import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from obsray import exceptions
-from obsray.telemetry import recorder
-from obsray.transport.messages.base import Done, Failure
+from obsray.common import settings
+from obsray.transport.messages.base import Failure
 from obsray.transport.messages.leases import ActorEnding
 from obsray.worker import output
 from obsray.worker.running import ActorExit
@@ -20,59 +23,87 @@ if TYPE_CHECKING:
 
 _CHECK_SECONDS = 0.05
 _LONGEST_CHECK = 1.0
+_HURRIED_SECONDS = 2.0
+"""The deadline of a worker that exits with an error. Its task is retried only once it has gone."""
 
 
 class Ending:
+    """Whether this worker is on its way out, and with which code."""
+
     def __init__(self, executor: "Executor") -> None:
         self.retiring = False
+        """It begins no more tasks."""
+        self.code: int | None = None
         self._executor = executor
-        self._exiting = threading.Lock()
+        self._requests = itertools.count()
+        atexit.register(self._leave_cluster)  # First, so that it runs after the user's.
 
     def is_dispensable(self) -> bool:
-        """Ownership never moves, so a worker stays for as long as others need what it owns."""
+        """On the I/O thread."""
         executor, session = self._executor, self._executor.session
-        owns_actor = any(queue.owned for queue in session.actors.values())
-        return not (
-            executor.running
-            or executor.handoffs
-            or session.tasks.live
-            or session.references.needed_by_others
-            or owns_actor
-        )
+        return not (executor.running or executor.handoffs or session.loop.inbox or session.owner.is_needed)
 
     def retire(self, pause: float = _CHECK_SECONDS) -> None:
-        """On the session's thread."""
+        """On the I/O thread."""
         self.retiring = True
-        if self.is_dispensable() and not self._executor.slate.busy:
-            self._executor.loop.soon(self.exit, 0)
+        if not self._executor.slate.busy and self.is_dispensable():
+            self.request(0)
         else:
-            self._executor.session.loop.later(pause, lambda: self.retire(min(pause * 2, _LONGEST_CHECK)))
+            self._executor.session.later(pause, lambda: self.retire(min(pause * 2, _LONGEST_CHECK)))
+
+    def request(self, code: int) -> None:
+        """Have the main thread end the process, once it is between calls."""
+        if next(self._requests):
+            return
+        self.retiring, self.code = True, code
+        deadline = settings.EXIT_DEADLINE.get()
+        self._executor.slate.begin_exit(deadline)
+        # Its stacks go to the worker's output, and say what held it up.
+        faulthandler.dump_traceback_later(min(max(deadline, 0.01), 1e8), exit=True, file=2)
+        if code:
+            self._executor.session.later(_HURRIED_SECONDS, lambda: os._exit(code))
+        self._executor.loop.soon(sys.exit, code)
+
+    def exit(self, code: int) -> NoReturn:
+        """From a call: unwind this thread, and end the process."""
+        output.flush_lines()
+        self.request(code)
+        raise SystemExit(code)
 
     def exit_from_code(self, request: SystemExit) -> NoReturn:
         """A call raised `SystemExit`. An actor that exits with 0 meant to, and is not restarted."""
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
-        if isinstance(request.code, str):
+        if self.code is None and isinstance(request.code, str):
             print(request.code, file=sys.stderr)
-        if self._executor.actor is not None and code == 0:
+        if self.code is None and self._executor.actor is not None and code == 0:
             how = "exit_actor()" if isinstance(request, ActorExit) else "sys.exit(0)"
-            self._executor.session.raylet.send(ActorEnding(Failure("KILLED", f"it called {how}")))
+            self.announce(ActorEnding(Failure("KILLED", f"it called {how}")))
         self.exit(code)
 
-    def exit(self, code: int) -> NoReturn:
-        self._exiting.acquire()
-        session = self._executor.session
+    def announce(self, ending: ActorEnding) -> None:
+        """Callers fail what they have no reply to as soon as they hear this, so the replies go first."""
+        for caller in list(self._executor.callers):
+            caller.connection.wait_until_sent(_HURRIED_SECONDS)
+        self._executor.session.tell_raylet(ending)
+
+    def finish(self) -> NoReturn:
+        """On the main thread, with no call on its stack. Threads that are waited for can still use the cluster."""
+        self.request(1)
         try:
-            if self._executor.actor is not None:
-                self._executor.actor.shut_down()
-            atexit._run_exitfuncs()
+            self._executor.shut_down()
         except BaseException:
             traceback.print_exc()
-        with contextlib.suppress(Exception):
-            output.flush_lines()
-            session.end(
-                Failure("OWNER_DIED", "the worker that submitted it exited"),
-                exceptions.RaySystemError("the worker is exiting"),
-            )
-            recorder.close_journal()
-            session.raylet.send_through(Done())
-        os._exit(code)
+        gc.unfreeze()  # The fork server froze its modules, and the user's files may hang from them.
+        # Returning would run the `finally` blocks of the process that this one was forked from.
+        ctypes.pythonapi.Py_Exit(self.code)
+        os._exit(1)
+
+    def _leave_cluster(self) -> None:
+        session = self._executor.session
+        if session.ended is None:
+            self._executor.let_go()
+            with contextlib.suppress(exceptions.RayError):
+                output.flush_lines(of_all_threads=True)
+            failure = Failure("OWNER_DIED", "the worker that submitted it exited")
+            session.post(session.end, failure, exceptions.RaySystemError("the worker is exiting"))
+            session.close()

@@ -1,7 +1,7 @@
 """A worker's side of calls.
 
 The main thread reads calls and runs them itself, with no hand-over between threads. Anything that must be
-answered while a call runs, such as a cancellation, comes through the session's thread.
+answered while a call runs, such as a cancellation, comes through the I/O thread.
 """
 
 import inspect
@@ -9,25 +9,28 @@ import itertools
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from obsray.owner.refs import Ref
+from obsray.owner.streams import FIRST_ITEM
 from obsray.telemetry import context, tracing
 from obsray.transport.connection import Connection
 from obsray.transport.endpoint import CALLS
+from obsray.transport.frames import frame, too_large
 from obsray.transport.loop import Loop
 from obsray.transport.messages import calls, leases
-from obsray.transport.messages.base import Message
+from obsray.transport.messages.base import Message, Refused
 from obsray.transport.messages.calls import Call, Callee, Raised, Reply, Value
 from obsray.transport.messages.control import Flag
 from obsray.transport.slate import Slate
 from obsray.worker import arguments, output, serialization
 from obsray.worker.blocking import Signal
 from obsray.worker.ending import Ending
-from obsray.worker.generators import FIRST_ITEM
-from obsray.worker.refs import ObjectRef
+from obsray.worker.functions import Functions
 from obsray.worker.running import (
     CANCELLED,
     NONE,
@@ -45,9 +48,24 @@ if TYPE_CHECKING:
 
 _CACHED = 2000
 _SIGNAL_AGAIN_SECONDS = 0.02
+_PATIENCE_SECONDS = 0.05
+"""How long an actor waits for a caller that is not reading, before it turns to the others."""
+_ITEM_BACKLOG = 64 << 20
+
+
+class Caller:
+    """A connection on which calls arrive. It belongs to the thread that reads it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.functions = Functions()
+        self.parked: deque[Running] = deque()
+        """Calls that wait until the caller has read an earlier reply."""
 
 
 class Executor:
+    """The calls that this worker is running, and the references that their replies are handing over."""
+
     def __init__(self, session: "Session", slate: Slate, gpu_ids: list[str]) -> None:
         self.session = session
         self.slate = slate
@@ -55,11 +73,12 @@ class Executor:
         self.loop = Loop()
         self.actor: ActorHost | None = None
         self.running: dict[str, Running] = {}
-        self.handoffs: dict[int, tuple[Connection, list[ObjectRef[Any]]]] = {}
+        self.handoffs: dict[int, tuple[Connection, list[Ref]]] = {}
+        self.callers: set[Caller] = set()
         self.ending = Ending(self)
         self._cancelled: dict[str, None] = {}
         self._callees: dict[bytes, Callee] = {}
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self._borrowing = session.owner.references.borrowing
         self._runs: dict[str, int] = {}
         self._handoff_numbers = itertools.count(1)
         self._interruptible: Running | None = None
@@ -68,13 +87,14 @@ class Executor:
         signal.signal(signal.SIGINT, self._on_interrupt)
 
     def accept(self, connection: Connection, channel: int) -> None:
-        connection.on_message = partial(self._receive, connection, {})
-        connection.on_close = partial(self._caller_gone, connection)
+        self.callers.add(caller := Caller(connection))
+        connection.on_message = partial(self._receive, caller)
+        connection.on_close = partial(self._caller_gone, caller)
         if channel == CALLS:
             connection.move_to(self.loop)
 
     def told(self, message: Message) -> None:
-        """On the session's thread."""
+        """On the I/O thread."""
         if isinstance(message, calls.Adopted):
             self.handoffs.pop(message.handoff, None)
         elif isinstance(message, calls.Consumed):
@@ -92,12 +112,29 @@ class Executor:
             self.ending.retire()
         elif isinstance(message, leases.ExitActor) and self.actor is not None:
             self.actor.exit_when_idle()
+        elif isinstance(message, leases.ExitActor):
+            self.ending.request(0)
 
     def asked(self, request: Message, answer: Callable[[Message], None]) -> None:
         if isinstance(request, leases.IsDispensable):
             answer(Flag(self.ending.is_dispensable()))
         elif isinstance(request, calls.Interrupt):
             answer(Flag(self._interrupt(request)))
+        else:
+            answer(Refused(f"a worker does not take {type(request).__name__}"))
+
+    def shut_down(self) -> None:
+        """The process has begun to end."""
+        self.running.clear()
+        context.on_main_thread = None
+        if self.actor is not None:
+            self.actor.shut_down()
+
+    def let_go(self) -> None:
+        """Drop the user's functions, so that files which they hold open are closed as Python exits."""
+        for caller in list(self.callers):
+            caller.functions.by_id.clear()
+            caller.connection.wait_until_sent(1.0)
 
     def begin(self, running: Running) -> bool:
         """False if it was cancelled before it began. `_interrupt` does the same two steps in the other order."""
@@ -111,8 +148,10 @@ class Executor:
     def run(self, running: Running, find: Callable[[], Callable[..., Any]], retiring: bool = False) -> None:
         """Run a call on this thread, and reply."""
         values: list[Value] = []
-        inner: list[ObjectRef[Any]] = []
+        inner: list[Ref] = []
         raised: Raised | None = CANCELLED
+        if self.ending.code is not None:
+            return
         if self.begin(running):
             token, entered = context.running.set(running), tracing.enter(running)
             try:
@@ -121,12 +160,10 @@ class Executor:
                 self.ending.exit_from_code(request)
             except BaseException as error:
                 if not running.cancelled:
-                    raised = describe_error(self.session, running, error)
+                    raised = describe_error(self.session, running, error, inner)
             finally:
                 tracing.leave(entered)
                 context.running.reset(token)
-        if self.session.references.unacknowledged:
-            self.await_borrows()
         self.reply(running, values, raised, inner, retiring)
 
     def reply(
@@ -134,20 +171,36 @@ class Executor:
         running: Running,
         values: list[Value],
         raised: Raised | None,
-        inner: list[ObjectRef[Any]],
+        inner: list[Ref],
         retiring: bool,
     ) -> None:
-        """The kernel has the reply before the next call begins, so a crash cannot take it back."""
         if output.unfinished:
             output.flush_lines()
+        if raised is not None:
+            raised = Raised(
+                raised.value,
+                raised.error_type,
+                raised.traceback,
+                raised.retry,
+                raised.missing,
+                running.storing,
+            )
         handoff = self.hand_off(running, inner) if inner else 0
         ended = running.ended or time.time_ns()
-        running.caller.send_through(
-            Reply(running.task_id, running.started, ended, values, raised, handoff, retiring)
+        data = frame(
+            Reply(
+                running.task_id, running.started, ended, values, raised, handoff, retiring, self._borrowing()
+            )
         )
+        if len(data) > running.caller.limit:
+            self.handoffs.pop(handoff, None)
+            error = ValueError(too_large(data, running.caller.limit, "the list of this call's results"))
+            self.reply(running, [], describe_error(self.session, running, error, None), [], retiring)
+            return
+        self._send(running.caller, data)
         self.running.pop(running.task_id, None)
 
-    def hand_off(self, running: Running, inner: list[ObjectRef[Any]]) -> int:
+    def hand_off(self, running: Running, inner: list[Ref]) -> int:
         """Hold references that are on their way to the caller, until their owners know that it has them."""
         number = next(self._handoff_numbers)
         if not running.caller.closed:
@@ -155,35 +208,66 @@ class Executor:
         return number
 
     def send_item(self, running: Running, count: int, item: object) -> None:
-        inner: list[ObjectRef[Any]] = []
+        inner: list[Ref] = []
         value = pack_result(self.session, running, FIRST_ITEM + count, item, inner)
         handoff = self.hand_off(running, inner) if inner else 0
-        running.caller.send_through(calls.Yielded(running.task_id, FIRST_ITEM + count, value, handoff))
+        data = frame(calls.Yielded(running.task_id, FIRST_ITEM + count, value, handoff))
+        if why := too_large(data, running.caller.limit, "the list of references in this item"):
+            self.handoffs.pop(handoff, None)
+            raise ValueError(why)
+        self._send(running.caller, data)
 
     def must_pause(self, running: Running, produced: int, wake: Callable[[], object]) -> bool:
         """Whether a generator is too far ahead of its owner. If so, `wake` is called when that may have changed."""
-        limit = running.callee.backpressure
-        with self.session.lock:
-            running.on_consumed = wake
-            gone = running.caller.closed or running.cancelled
-            return bool(limit) and produced - running.consumed >= limit and not gone
+        running.on_consumed = wake
+        if running.caller.closed or running.cancelled:
+            return False
+        if running.caller.backlog > _ITEM_BACKLOG:
+            running.caller.when_sent(wake)
+            return True
+        return 0 < running.callee.backpressure <= produced - running.consumed
 
-    def _receive(self, caller: Connection, code: dict[str, bytes], message: Message) -> None:
+    def _send(self, caller: Connection, data: bytes) -> None:
+        """The kernel has a reply before the same caller's next call begins, so a crash cannot take it back.
+
+        A worker has one caller at a time and can wait for it. An actor leaves the rest to the I/O thread.
+        """
+        was_stalled = caller.backlog
+        caller.send_frame(data)
+        if caller.backlog and self.actor is None:
+            caller.wait_until_sent()
+        elif caller.backlog and self.actor is not None and self.actor.is_serial and not was_stalled:
+            caller.wait_until_sent(_PATIENCE_SECONDS)
+
+    def _receive(self, caller: Caller, message: Message) -> None:
+        connection = caller.connection
         if type(message) is Call:
             callee = self._callees.get(message.callee) or self._decode(message.callee)
-            if self.actor is not None:
-                self.actor.dispatch(running_for(message, callee, caller, self.actor.actor_id))
+            if (actor := self.actor) is not None:
+                running = running_for(message, callee, connection, actor.actor_id)
+                if (connection.backlog or caller.parked) and actor.is_serial and callee.group is None:
+                    caller.parked.append(running)
+                    if len(caller.parked) == 1:
+                        self._resume(caller)
+                else:
+                    actor.dispatch(running)
             elif not self.ending.retiring and self.slate.begin(message.ticket):
-                self._run_task(running_for(message, callee, caller, None), code)
+                self._run_task(running_for(message, callee, connection, None), caller)
                 self.slate.finish(message.ticket)
             else:
-                caller.post(calls.Skipped(message.task_id, message.ticket))
+                connection.post(calls.Skipped(message.task_id, message.ticket))
         elif isinstance(message, calls.DefineFunction):
-            if message.forget_others:
-                code.clear()
-            code[message.function_id] = message.code
+            caller.functions.define(message.function_id, message.code)
+        elif isinstance(message, calls.ForgetFunction):
+            caller.functions.forget(message.function_id)
         elif isinstance(message, calls.Introduce):
-            caller.peer = message.address
+            connection.peer = message.address
+
+    def _resume(self, caller: Caller) -> None:
+        while caller.parked and not caller.connection.backlog and self.actor is not None:
+            self.actor.dispatch(caller.parked.popleft())
+        if caller.parked:
+            caller.connection.when_sent(partial(self.loop.soon, self._resume, caller))
 
     def _decode(self, encoded: bytes) -> Callee:
         if len(self._callees) > _CACHED:
@@ -191,27 +275,20 @@ class Executor:
         callee = self._callees[encoded] = calls.decode_callee(encoded)
         return callee
 
-    def _run_task(self, running: Running, code: dict[str, bytes]) -> None:
+    def _run_task(self, running: Running, caller: Caller) -> None:
         target, retiring = running.callee.target, False
         if limit := running.callee.max_calls:
             runs = self._runs[target] = self._runs.get(target, 0) + 1
             retiring = runs >= limit
         context.on_main_thread = running
-        self.run(running, partial(self._function, target, code), retiring)
+        self.run(running, caller.functions.by_id[target].load, retiring)
         context.on_main_thread = None
         if retiring:
             self.ending.retiring = True
-            self.session.raylet.send(leases.Retire())
-
-    def _function(self, function_id: str, code: dict[str, bytes]) -> Callable[..., Any]:
-        if (function := self._functions.get(function_id)) is None:
-            if len(self._functions) > _CACHED:
-                self._functions.clear()
-            function = self._functions[function_id] = serialization.loads(code[function_id])
-        return function
+            self.session.tell_raylet(leases.Retire())
 
     def _call(
-        self, running: Running, find: Callable[[], Callable[..., Any]], inner: list[ObjectRef[Any]]
+        self, running: Running, find: Callable[[], Callable[..., Any]], inner: list[Ref]
     ) -> list[Value]:
         try:
             if self.actor is None:
@@ -263,13 +340,9 @@ class Executor:
         if caller.hung_up():
             caller.close()
 
-    def await_borrows(self) -> None:
-        known = Signal()
-        with self.session.lock:
-            self.session.references.after_borrows(known.set)
-        known.wait()
-
-    def _caller_gone(self, caller: Connection) -> None:
+    def _caller_gone(self, gone: Caller) -> None:
+        caller = gone.connection
+        self.callers.discard(gone)
         for number, (connection, _) in list(self.handoffs.items()):
             if connection is caller:
                 self.handoffs.pop(number, None)
@@ -285,9 +358,9 @@ class Executor:
             return False
         running.cancelled = True
         if request.recursive:
-            self.session.tasks.cancel_children(request.task_id)
-        if running.coroutine is not None:
-            running.coroutine.get_loop().call_soon_threadsafe(running.coroutine.cancel)
+            self.session.owner.cancel_children(request.task_id)
+        if (coroutine := running.coroutine) is not None:
+            coroutine.get_loop().call_soon_threadsafe(coroutine.cancel)
         elif self.actor is None:
             self._signal(running, first=True)
         if running.on_consumed is not None:
@@ -298,18 +371,16 @@ class Executor:
         """Again and again, since the signal may find the task just before its code, or inside ours."""
         if self.running.get(running.task_id) is running and (first or self._interruptible is running):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-            self.session.loop.later(_SIGNAL_AGAIN_SECONDS, partial(self._signal, running))
+            self.session.later(_SIGNAL_AGAIN_SECONDS, partial(self._signal, running))
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+    def _on_interrupt(self, number: int, at: FrameType | None) -> None:
         running = self._interruptible
         if running is None or not running.cancelled:
             return
-        in_transport = frame is not None and frame.f_globals.get("__name__", "").startswith(
-            "obsray.transport"
-        )
+        in_transport = at is not None and at.f_globals.get("__name__", "").startswith("obsray.transport")
         # An interrupted import leaves its submodules behind, and the worker's next task could not repeat it.
-        while frame is not None and frame.f_code.co_name != "_find_and_load":
-            frame = frame.f_back
-        if frame is None and not in_transport and not self.session.lock._is_owned():  # type: ignore[attr-defined]
+        while at is not None and at.f_code.co_name != "_find_and_load":
+            at = at.f_back
+        if at is None and not in_transport:
             self._interruptible = None
             raise KeyboardInterrupt

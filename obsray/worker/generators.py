@@ -1,116 +1,32 @@
-"""Tasks that yield: the owner's end of the stream."""
+"""What a task that yields returns to its caller."""
 
-from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
-from obsray.common import ids
-from obsray.transport.messages.calls import DYNAMIC, Consumed, Value
-from obsray.worker import serialization
-from obsray.worker.refs import Finalizer, ObjectRef
+from obsray.owner.refs import Finalizer
+from obsray.owner.streams import Stream
+from obsray.worker.refs import ObjectRef
 
 if TYPE_CHECKING:
     from obsray.worker.session import Session
-    from obsray.worker.task import Task
 
 T = TypeVar("T")
 Ref = ObjectRef[Any]
-
-FIRST_ITEM = 2
-"""Index 1 is the task's own result, which says that it has ended."""
-_EVERYTHING = 1 << 62
-_READY = Value(b"")
-
-
-class Stream:
-    def __init__(self, session: "Session", task: "Task") -> None:
-        self.session = session
-        self.completed = task.returns[0]
-        self.items: deque[Ref] = deque()
-        self.ended = False
-        self.consumed = 0
-        self._task: Task | None = task
-        self._next_index = FIRST_ITEM
-        self._news: Ref | None = None
-
-    def news(self) -> Ref:
-        """A reference that is ready once `take` has something to say. It can be waited for like any other."""
-        with self.session.lock:
-            news = self._news or ObjectRef(self.completed._id, self.session.address, self.session)
-            if self.items or self.ended:
-                news._value = _READY
-            else:
-                self._news = news
-            return news
-
-    def take(self) -> Ref | None:
-        with self.session.lock:
-            if not self.items:
-                return None
-            self._consume(self.consumed + 1)
-            return self.items.popleft()
-
-    def next_ref(self, index: int) -> Ref | None:
-        """`None` for an item that an earlier attempt has already given."""
-        if index < self._next_index:
-            self._consume(self.consumed)
-            return None
-        self._next_index = index + 1
-        return ObjectRef(
-            ids.object_id(ids.maker_of(self.completed._id), index), self.session.address, self.session
-        )
-
-    def add(self, ref: Ref) -> None:
-        if self.consumed < _EVERYTHING:
-            self.items.append(ref)
-            self._announce()
-        else:
-            self._consume(_EVERYTHING)
-
-    def final_value(self, values: list[Value]) -> Value:
-        if self._task is None or self._task.recipe.returns != DYNAMIC:
-            return values[0]
-        packed = serialization.pack(DynamicObjectRefGenerator(list(self.items)))
-        return Value(packed.joined(), [(ref._id, ref._owner) for ref in packed.refs])
-
-    def end(self, error: Value | None) -> None:
-        """A failure is the stream's last item."""
-        self._task = None
-        if error is not None and (ref := self.next_ref(self._next_index)) is not None:
-            ref._value = error
-            self.add(ref)
-        self.ended = True
-        self._announce()
-
-    def abandon(self, _: object = None) -> None:
-        """The task runs on to its end, and what it yields is dropped."""
-        self.items.clear()
-        self._consume(_EVERYTHING)
-
-    def _consume(self, count: int) -> None:
-        self.consumed, task = count, self._task
-        if task is not None and task.recipe.callee.backpressure and task.link is not None:
-            self.session.peer(task.link.address).send(Consumed(task.task_id, count))
-
-    def _announce(self) -> None:
-        news, self._news = self._news, None
-        if news is not None:
-            self.session.references.resolve(news, _READY)
 
 
 class ObjectRefGenerator(Generic[T]):
     """References to what a task yields, as it yields them. Iterate with `for` or `async for`."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._finalizer = Finalizer(stream.session, Stream.abandon, stream)
+    def __init__(self, session: "Session", stream: Stream) -> None:
+        self._session, self._stream = session, stream
+        self._finalizer = Finalizer(session, Stream.abandon, stream)
 
     def completed(self) -> ObjectRef[None]:
         """Ready when the task has ended; `get` raises what it raised."""
-        return self._stream.completed
+        return cast("ObjectRef[None]", self._stream.completed)
 
     def task_id(self) -> Any:
-        return self._stream.completed.task_id()
+        return self.completed().task_id()
 
     def next_ready(self) -> bool:
         return bool(self._stream.items)
@@ -122,24 +38,25 @@ class ObjectRefGenerator(Generic[T]):
         return self
 
     def __next__(self) -> ObjectRef[T]:
-        stream = self._stream
-        stream.session.check_alive(self)
-        while (ref := stream.take()) is None:
+        self._session.check_alive(self)
+        while (ref := self._stream.take()) is None:
             if self.is_finished():
                 raise StopIteration
-            stream.session.objects.wait([stream.news()], 1, None)
-        return ref
+            self._session.objects.wait([self._stream.news()], 1, None)
+        return cast("ObjectRef[T]", ref)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> ObjectRef[T]:
-        stream = self._stream
-        while (ref := stream.take()) is None:
+        while (ref := self._stream.take()) is None:
             if self.is_finished():
                 raise StopAsyncIteration
-            await stream.session.awaiting.ready(stream.news())
-        return ref
+            await self._session.awaiting.ready(self._stream.news())
+        return cast("ObjectRef[T]", ref)
+
+    def _news(self) -> Ref:
+        return cast("Ref", self._stream.news())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

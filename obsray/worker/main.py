@@ -47,7 +47,7 @@ def run(config: WorkerConfig) -> NoReturn:
     session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
     session.runtime_env = config.runtime_env
     executor = Executor(session, slate.Slate(slate.map_board(config.slate_path), config.slot), config.gpu_ids)
-    session.hello.stack_fd = os.memfd_create("obsray-stacks")
+    session.hello.stack_fd = system.memory_file("obsray-stacks")
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)
     session.start()
@@ -57,12 +57,16 @@ def run(config: WorkerConfig) -> NoReturn:
         traceback.print_exc()
         sys.stderr.flush()
         os._exit(SETUP_FAILED)
-    session.raylet.send(session.hello)
+    session.post(session.raylet.send, session.hello)
     output.capture(session)
-    executor.loop.run()
-    if executor.actor is not None:
-        executor.actor.serve()
-    executor.ending.exit(1)
+    try:
+        executor.loop.run()
+        if executor.actor is not None:
+            executor.actor.serve()
+    except SystemExit as request:
+        with contextlib.suppress(SystemExit):
+            executor.ending.exit_from_code(request)
+    executor.ending.finish()
 
 
 def _enter_environment(config: WorkerConfig) -> None:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from obsray import exceptions
 from obsray.common import ids
+from obsray.owner.references import Waiter
+from obsray.owner.refs import Ref
 from obsray.transport.messages.calls import Value
-from obsray.worker import failures, serialization
+from obsray.worker import serialization
 from obsray.worker.blocking import Signal, lacking
 from obsray.worker.refs import ObjectRef
 from obsray.worker.serialization import INLINE_LIMIT, PLAIN, Packed
@@ -16,27 +18,34 @@ from obsray.worker.serialization import INLINE_LIMIT, PLAIN, Packed
 if TYPE_CHECKING:
     from obsray.worker.session import Session
 
-Ref = ObjectRef[Any]
+Opened = dict[Ref, memoryview] | Exception
+
+
+def raised_by(value: Value) -> BaseException:
+    error: BaseException = serialization.loads(value.data or b"")
+    return error.as_instanceof_cause() if isinstance(error, exceptions.RayTaskError) else error
 
 
 def content_of(value: Value, view: memoryview | None = None) -> Any:
     if value.failure is not None:
-        raise failures.raised_by(value)
+        raise raised_by(value)
     return serialization.loads(view or value.data or b"")
 
 
 class Objects:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
+    """The user's threads' way to values. It keeps no state of its own."""
 
-    def new_ref(self, about: str | None = None) -> Ref:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._loop, self._references = session, session.loop, session.owner.references
+
+    def new_ref(self, about: str | None = None) -> ObjectRef[Any]:
         """For a value that no task returns. Whoever waits for it is recorded as waiting for `about`."""
         session = self._session
         if about is not None:
             return ObjectRef(about + ids.random_id(4), session.address, session)
         return ObjectRef(ids.object_id(session.task_ids.next(), 0), session.address, session)
 
-    def put(self, value: object) -> Ref:
+    def put(self, value: object) -> ObjectRef[Any]:
         if type(value) not in PLAIN:
             return self.put_packed(serialization.pack(value))
         data = pickle.dumps(value, 5)
@@ -46,12 +55,14 @@ class Objects:
         ref._value = Value(data)
         return ref
 
-    def put_packed(self, packed: Packed, ref: Ref | None = None) -> Ref:
-        ref, store = ref or self.new_ref(), self._session.store
-        value = ref._value = store.value_of(packed, ref._id, ref._owner)
+    def put_packed(self, packed: Packed, ref: ObjectRef[Any] | None = None) -> ObjectRef[Any]:
+        ref, session = ref or self.new_ref(), self._session
         ref._inner = packed.refs
-        if value.node is not None:
-            store.keep_while_referenced(ref, value.node)
+        if packed.size <= INLINE_LIMIT:
+            ref._value = Value(packed.joined(), packed.inner(), direct=packed.direct)
+        else:
+            session.owner.results.free_with(ref, ref._id, session.node.node_id)
+            ref._value = session.store.write(packed, ref._id, ref._owner)
         return ref
 
     def get_one(self, ref: Ref, timeout: float | None) -> Any:
@@ -92,66 +103,86 @@ class Objects:
                     if value
                 ]
 
-    def open(self, refs: Sequence[Ref], done: Callable[[dict[Ref, memoryview]], object]) -> None:
-        """Get views of stored values. One that is left out was lost, and is pending again or has failed."""
-        nodes = [ref._value.node if ref._value else None for ref in refs]
+    def bytes_of(self, ref: Ref) -> bytes | memoryview:
+        """Its value as it was serialized. Raises what `get` would."""
+        views: dict[Ref, memoryview] = {}
+        while ref not in views:
+            if (value := ref._value) is None:
+                self.wait([ref], 1, None)
+            elif value.failure is not None:
+                raise raised_by(value)
+            elif value.data is not None:
+                return value.data
+            else:
+                self._open_all([ref], views, None, None)
+        return views[ref]
 
-        def opened(views: list[memoryview | None] | None) -> None:
+    def open(self, refs: Sequence[Ref], done: Callable[[Opened], object]) -> None:
+        """On the I/O thread: get views of stored values. One that is left out was lost, or is stored no longer."""
+        stored = {ref: value for ref in refs if (value := ref._value) is not None and value.node is not None}
+
+        def opened(views: list[memoryview | None] | Exception) -> None:
+            if isinstance(views, Exception):
+                done(views)
+                return
             found = {}
-            for ref, node, view in zip(refs, nodes, views or (), strict=False):
+            for (ref, value), view in zip(stored.items(), views, strict=True):
                 if view is None:
-                    self._session.references.report_missing(ref, node)
-                else:
+                    self._references.report_missing(ref, value.run)
+                elif ref._value is value:
+                    self._references.hand_out(ref)
                     found[ref] = view
             done(found)
 
-        self._session.store.open(
-            [(ref._id, node or "") for ref, node in zip(refs, nodes, strict=True)], opened
-        )
+        wanted = [(ids.stored_name(ref._id, value.run), value.node or "") for ref, value in stored.items()]
+        self._session.store.open(wanted, opened)
+
+    def start_waiting(self, waiter: Waiter) -> None:
+        loop, refs = self._loop, waiter.refs
+        if len(refs) > 1 or refs[0]._owner != self._session.address:
+            loop.post(self._references.start_waiting, waiter)
+            return
+        # The loop need not be woken for this: it runs its commands before it reads the message that ends the wait.
+        loop.inbox.append((self._references.start_waiting, (waiter,)))
+        if refs[0]._value is not None:
+            loop.post(int)
 
     def wait(
         self, refs: Sequence[Ref], needed: int, timeout: float | None, *, until_error: bool = False
     ) -> None:
         """Until `needed` of these are ready, or the time is up."""
         session, enough = self._session, Signal()
-
-        def arrived(ref: Ref) -> None:
-            nonlocal needed
-            needed -= 1
-            if not needed or (until_error and ref._value is not None and ref._value.failure is not None):
-                enough.set()
-
-        when_ready = session.references.when_ready
+        if timeout is not None and timeout <= 0:
+            # Only a borrowed reference needs to be asked for in order to become ready.
+            refs = [ref for ref in refs if ref._owner != session.address and ref._waiters is None]
+            if not refs:
+                return
+        waiter = Waiter(list(refs), needed, enough.set, until_error)
         try:
-            with session.lock:
-                for ref in refs:
-                    when_ready(ref, arrived)
-            if not enough.is_set:
-                session.blocking.wait(enough, timeout, lambda: lacking(refs, needed, timeout))
+            self.start_waiting(waiter)
+            session.blocking.wait(enough, timeout, lambda: lacking(refs, waiter.needed, timeout))
         finally:
-            if needed or len(refs) > 1:
-                with session.lock:
-                    for ref in refs:
-                        if (waiters := ref._waiters) and arrived in waiters:
-                            waiters.remove(arrived)
+            if not enough.is_set or len(refs) > 1:
+                self._loop.post(self._references.stop_waiting, waiter)
 
     def _open_all(
         self, refs: list[Ref], views: dict[Ref, memoryview], left: float | None, timeout: float | None
     ) -> bool:
         session, opened = self._session, Signal()
-        self.open(refs, opened.set)
+        session.post(self.open, refs, opened.set)
         # What is already on this node counts as ready, however short the time-out.
         local = all(ref._value is not None and ref._value.node == session.node.node_id for ref in refs)
         if not session.blocking.wait(opened, None if left is None or local else max(left, 0.05)):
             raise exceptions.GetTimeoutError(
                 f"get timed out after {timeout:g} s: the value is still being copied here"
             )
+        if isinstance(opened.result, Exception):
+            raise opened.result
         views.update(opened.result)
         return len(opened.result) == len(refs)
 
     def _timed_out(self, refs: Sequence[Ref], timeout: float | None) -> exceptions.GetTimeoutError:
         pending = [ref for ref in refs if ref._value is None] or list(refs)
-        with self._session.lock:
-            why = self._session.tasks.describe(pending[0])
+        why = self._session.call(self._session.owner.describe, pending[0])
         count = f" with {len(pending)} of {len(refs)} values not ready" if len(refs) > 1 else ""
         return exceptions.GetTimeoutError(f"get timed out after {timeout:g} s{count}: {why}")

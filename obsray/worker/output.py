@@ -41,7 +41,10 @@ class _Stream(io.TextIOWrapper):
         return len(text)
 
     def flush(self) -> None:
-        if (rest := unfinished.pop((self, threading.get_ident()), None)) and self._session.ended is None:
+        self.end_line(threading.get_ident())
+
+    def end_line(self, thread: int) -> None:
+        if (rest := unfinished.pop((self, thread), None)) and self._session.ended is None:
             self.emit([rest])
 
     def emit(self, lines: list[str]) -> None:
@@ -64,14 +67,14 @@ class _Stream(io.TextIOWrapper):
         ]
         name, store = label or (task.label if task else ""), not logs.echoing.get()
         for start in range(0, len(records), _LINES_A_MESSAGE):
-            session.raylet.send_through(Printed(name, records[start : start + _LINES_A_MESSAGE], store))
+            session.tell_raylet(Printed(name, records[start : start + _LINES_A_MESSAGE], store))
 
 
 def capture(session: "Session") -> None:
     sys.stdout, sys.stderr = _Stream(session, "stdout", 1), _Stream(session, "stderr", 2)
 
 
-def flush_lines() -> None:
+def flush_lines(of_all_threads: bool = False) -> None:
     for stream, thread in list(unfinished):
-        if thread == threading.get_ident():
-            stream.flush()
+        if of_all_threads or thread == threading.get_ident():
+            stream.end_line(thread)

@@ -1,16 +1,11 @@
-"""`ObjectRef`.
-
-A process has at most one for each object, and it holds the object's state. So Python's own reference count
-says when the object is no longer needed here: a pending task holds its arguments, a value holds the
-references inside it, and an owner holds what others have borrowed.
-"""
+"""`ObjectRef`: the user's side of a `Ref`."""
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from obsray.common import ids
-from obsray.transport.messages.calls import Value
+from obsray.owner.refs import Ref
 from obsray.worker.identifiers import TaskID
 
 if TYPE_CHECKING:
@@ -18,49 +13,23 @@ if TYPE_CHECKING:
     import concurrent.futures
 
     from obsray.worker.session import Session
-    from obsray.worker.task import Task
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class _Pickling(threading.local):
-    found: "list[ObjectRef[Any]] | None" = None
+    found: list[Ref] | None = None
     """While obsray pickles a value on this thread: the references met in it."""
 
 
 pickling = _Pickling()
 
 
-class Finalizer:
-    """Has the session's loop call `action(argument)` once this has been dropped. It only enqueues."""
-
-    __slots__ = ("action", "argument", "session")
-
-    def __init__(self, session: "Session", action: Callable[[Any], object], argument: Any) -> None:
-        self.session, self.action, self.argument = session, action, argument
-
-    def __del__(self) -> None:
-        if self.session.ended is None:
-            self.session.finalize(self.action, self.argument)
-
-
-class ObjectRef(Generic[T_co]):
+class ObjectRef(Ref, Generic[T_co]):
     """A value that a task will return or has returned, or that was `put`."""
 
-    __slots__ = (
-        "__weakref__", "_finalizer", "_id", "_inner", "_link", "_maker", "_owner", "_session", "_value", "_waiters",
-    )  # fmt: skip
-
-    def __init__(self, object_id: str, owner: str, session: "Session") -> None:
-        self._id = object_id
-        self._owner = owner
-        self._session = session
-        self._value: Value | None = None
-        self._waiters: list[Callable[[ObjectRef[Any]], object]] | None = None
-        self._inner: list[ObjectRef[Any]] | None = None
-        self._finalizer: Finalizer | None = None
-        self._maker: Task | None = None
-        self._link: tuple[str, str] | None = None
+    __slots__ = ()
+    _session: "Session"
 
     def hex(self) -> str:
         return self._id
@@ -98,11 +67,12 @@ class ObjectRef(Generic[T_co]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._session.references.export(self, pickling.found)
+        self._session.check_alive(self)
+        self._session.owner.references.export(self, pickling.found)
         return _load, (self._id, self._owner)
 
 
-def _load(object_id: str, owner: str) -> ObjectRef[Any]:
+def _load(object_id: str, owner: str) -> Ref:
     from obsray.worker import session
 
-    return session.require().references.adopt(object_id, owner)
+    return session.require().owner.references.adopt(object_id, owner)

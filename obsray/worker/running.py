@@ -1,5 +1,7 @@
 """One call, on the worker that runs it: from its arguments to its reply."""
 
+import bisect
+import contextlib
 import os
 import pickle
 import time
@@ -10,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from obsray import exceptions
 from obsray.common import ids
+from obsray.owner.failures import OnLoad
+from obsray.owner.refs import Ref
 from obsray.telemetry import recorder
 from obsray.telemetry.context import TaskContext
 from obsray.telemetry.records import EventRecord
 from obsray.transport.connection import Connection
 from obsray.transport.messages.base import Failure
 from obsray.transport.messages.calls import Call, Callee, Raised, Value
-from obsray.worker import failures, serialization
-from obsray.worker.refs import ObjectRef
+from obsray.worker import serialization
 from obsray.worker.serialization import INLINE_LIMIT, PLAIN, Packed
 
 if TYPE_CHECKING:
@@ -25,7 +28,8 @@ if TYPE_CHECKING:
 
 NONE = Value(pickle.dumps(None, 5))
 CANCELLED = Raised(Value(None, failure=Failure("CANCELLED", "")))
-_INLINE_TOTAL = 10 << 20
+UNWANTED = Value(b"")
+_LARGEST_ERROR = 1 << 20
 _OWN_CODE = os.path.dirname(__file__)
 
 
@@ -45,7 +49,9 @@ class Running(TaskContext, kw_only=True, gc=False):
     consumed: int = 0
     """How many of its items the owner has taken."""
     on_consumed: Callable[[], object] | None = None
-    inputs: list[ObjectRef[Any]] | None = None
+    storing: bool = False
+    """It has begun to store a result."""
+    inputs: list[Ref] | None = None
     """While its arguments are being fetched: the references among them."""
 
 
@@ -76,10 +82,13 @@ def pack_result(
     running: Running,
     index: int,
     result: object,
-    inner: list[ObjectRef[Any]],
+    inner: list[Ref],
     inline: bool = True,
 ) -> Value:
     """References inside the result are added to `inner`."""
+    call = running.call
+    if index < call.first_new and not _is_among(index, call.again or []):
+        return UNWANTED
     if type(result) in PLAIN:
         data = pickle.dumps(result, 5)
         if len(data) <= INLINE_LIMIT and inline:
@@ -91,13 +100,21 @@ def pack_result(
     else:
         packed = serialization.pack(result)
         inner += packed.refs
-    object_id = ids.object_id(running.task_id, index)
-    return session.store.value_of(packed, object_id, running.caller.peer, running.attempt, inline=inline)
+    if inline and packed.size <= INLINE_LIMIT:
+        return Value(packed.joined(), packed.inner(), direct=packed.direct)
+    running.storing = True
+    value = session.store.write(packed, ids.object_id(running.task_id, index), running.caller.peer, call.run)
+    if running.callee.rebuildable:
+        value.digest = packed.digest()
+    return value
 
 
-def pack_results(
-    session: "Session", running: Running, result: Any, inner: list[ObjectRef[Any]]
-) -> list[Value]:
+def _is_among(index: int, ascending: list[int]) -> bool:
+    at = bisect.bisect_left(ascending, index)
+    return at < len(ascending) and ascending[at] == index
+
+
+def pack_results(session: "Session", running: Running, result: Any, inner: list[Ref]) -> list[Value]:
     count = running.callee.returns
     if count == 1:
         return [NONE if result is None else pack_result(session, running, 1, result, inner)]
@@ -108,15 +125,20 @@ def pack_results(
     results = list(result)
     if len(results) != count:
         raise ValueError(f"Task returned {len(results)} objects, but num_returns={count}.")
-    values, room = [], _INLINE_TOTAL
+    values, room = [], session.inline_limit
     for index, each in enumerate(results, 1):
         values.append(pack_result(session, running, index, each, inner, inline=room > 0))
         room -= len(values[-1].data or b"")
     return values
 
 
-def describe_error(session: "Session", running: Running, error: BaseException) -> Raised:
-    """The exception as its owner will hand it on, and whether it calls for a retry."""
+def describe_error(
+    session: "Session", running: Running, error: BaseException, inner: list[Ref] | None
+) -> Raised:
+    """The exception as its owner will hand it on, and whether it calls for a retry.
+
+    `inner` gets the references inside it. Without it, this process is about to end and cannot keep anything.
+    """
     cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
     text = "".join(traceback.format_exception(type(error), error, _users_part(error.__traceback__)))
     summary = traceback.format_exception_only(cause)[-1].strip()
@@ -140,9 +162,26 @@ def describe_error(session: "Session", running: Running, error: BaseException) -
         text, failure.message = (
             each.encode(errors="backslashreplace").decode() for each in (text, failure.message)
         )
-    return Raised(
-        failures.as_value(wrapped, failure), name, recorder.clip(text), retry and missing is None, missing
-    )
+    packed = serialization.pack(wrapped)
+    if packed.size > min(_LARGEST_ERROR, session.inline_limit):
+        outline = exceptions.outline_of(wrapped, recorder.clip(text), failure.message)
+        whole = None
+        if inner is not None:
+            with contextlib.suppress(exceptions.RayError, OSError):
+                whole = session.objects.put_packed(packed)
+        packed = serialization.pack(outline if whole is None else OnLoad(_whole_error, whole, outline))
+    if inner is not None:
+        inner[:] = packed.refs
+    value = Value(packed.joined(), packed.inner(), failure=failure)
+    return Raised(value, name, recorder.clip(text), retry and missing is None, missing)
+
+
+def _whole_error(whole: Ref, outline: BaseException) -> Any:
+    """A large exception stays in the store of the worker that raised it, and is lost with that worker."""
+    try:
+        return whole._session.objects.get_one(whole, None)
+    except exceptions.ObjectLostError:
+        return outline
 
 
 def _is_text(text: str) -> bool:

@@ -12,9 +12,11 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-import cloudpickle
+import xxhash
 
-from obsray.worker.refs import ObjectRef, pickling
+from obsray.common.pickling import Pickler as CloudPickler
+from obsray.owner.refs import Ref
+from obsray.worker.refs import pickling
 
 INLINE_LIMIT = 100 << 10
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -31,9 +33,7 @@ class Packed:
 
     __slots__ = ("direct", "pieces", "refs", "size")
 
-    def __init__(
-        self, pickled: bytes, buffers: list[pickle.PickleBuffer], refs: list[ObjectRef[Any]]
-    ) -> None:
+    def __init__(self, pickled: bytes, buffers: list[pickle.PickleBuffer], refs: list[Ref]) -> None:
         self.refs = refs
         self.direct = False
         self.pieces: list[tuple[int, bytes | memoryview]] = [(0, pickled)]
@@ -47,6 +47,16 @@ class Packed:
                 self.pieces.append((start, part))
                 self.size = start + len(part)
 
+    def inner(self) -> list[tuple[str, str]] | None:
+        """The id and the owner of each reference inside it."""
+        return [(ref._id, ref._owner) for ref in dict.fromkeys(self.refs)] if self.refs else None
+
+    def digest(self) -> bytes:
+        digest = xxhash.xxh3_128()
+        for _, piece in self.pieces:
+            digest.update(piece)
+        return digest.digest()
+
     def joined(self) -> bytes:
         if len(self.pieces) == 1:
             return bytes(self.pieces[0][1])
@@ -58,7 +68,7 @@ class Packed:
         return b"".join(parts)
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if custom and kind in custom:
@@ -103,7 +113,7 @@ def _load_arrow(extensions: object, data: memoryview, whole: bool) -> Any:
 
 def pack(value: object, pickler: Callable[..., Pickler] = Pickler) -> Packed:
     buffers: list[pickle.PickleBuffer] = []
-    found: list[ObjectRef[Any]] = []
+    found: list[Ref] = []
     outer, pickling.found = pickling.found, found
     try:
         file = io.BytesIO()
@@ -113,10 +123,10 @@ def pack(value: object, pickler: Callable[..., Pickler] = Pickler) -> Packed:
     return Packed(file.getvalue(), buffers, found)
 
 
-def dumps(value: object) -> bytes:
-    """For code and errors. A reference inside is kept for as long as this process lives."""
+def dumps(value: object, found: list[Ref] | None = None) -> bytes:
+    """A plain pickle. References inside are added to `found`; without it, they are kept for good."""
     file = io.BytesIO()
-    outer, pickling.found = pickling.found, None
+    outer, pickling.found = pickling.found, found
     try:
         Pickler(file, 5).dump(value)
     finally:

@@ -1,52 +1,51 @@
-"""One process's membership of a cluster: its connections, its thread, and its parts.
+"""One process's membership of a cluster: its sockets, its I/O thread, and the owner's state that they serve."""
 
-The session's thread handles every message under `lock`. Users' threads take the same lock to submit, and
-send from there if the link is idle.
-"""
-
+import contextlib
 import os
-import sys
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from obsray import exceptions
-from obsray.common import ids
+from obsray.common import ids, settings, system
 from obsray.common.layout import ClusterFolder
+from obsray.owner.state import OwnerState
 from obsray.telemetry import recorder, setup
 from obsray.telemetry.records import Writer
 from obsray.transport import messages
-from obsray.transport.connection import Connection, OnAnswer
-from obsray.transport.endpoint import CONTROL, Endpoint, node_of
+from obsray.transport.connection import Connection, HeadStart
+from obsray.transport.endpoint import CONTROL, Endpoint
+from obsray.transport.frames import frame, too_large
 from obsray.transport.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
-from obsray.transport.loop import Loop
+from obsray.transport.loop import report_error
 from obsray.transport.messages import calls, leases
-from obsray.transport.messages.base import Done, Failure, JobConfig, Message
-from obsray.transport.messages.control import WarnDriver
-from obsray.worker import failures
-from obsray.worker.actor_queue import ActorQueue
+from obsray.transport.messages.base import Failure, JobConfig, Message, Refused
+from obsray.transport.messages.control import FinishJob
 from obsray.worker.blocking import Blocking, Signal
-from obsray.worker.groups import Groups
-from obsray.worker.leasing import Leasing
-from obsray.worker.lineage import Lineage
 from obsray.worker.objects import Objects
-from obsray.worker.references import References
+from obsray.worker.refs import ObjectRef
+from obsray.worker.session_loop import SessionLoop
 from obsray.worker.store_client import StoreClient
-from obsray.worker.tasks import Tasks
+from obsray.worker.submitting import Submitter
+from obsray.worker.terminal import Terminal
+from obsray.worker.threads import Threads
 
 if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
-
     from obsray.worker.executor import Executor
+
+T = TypeVar("T")
+
+_INLINE_TOTAL = 10 << 20
+_ENVELOPE_BYTES = 1024
+"""Room for what is wrapped around a request on its way to the GCS."""
 
 active: "Session | None" = None
 forked_from: str | None = None
 """In a forked child: the address of the cluster that its parent is part of."""
-
 
 _hooks: "list[Callable[[Session], object]]" = []
 
@@ -80,44 +79,54 @@ def require() -> "Session":
 
 
 class Session:
+    """Runs an `OwnerState` on the I/O thread, and is its `Effects`.
+
+    Any thread may call the public methods. They reach `owner` and `raylet` through `post`.
+    """
+
+    wall_ns = staticmethod(time.time_ns)
+    random_id = staticmethod(ids.random_id)
+
     def __init__(
         self, worker_id: str, node: leases.NodeFacts, token: str, job: JobConfig, *, driver: bool
     ) -> None:
+        system.raise_descriptor_limit()
         self.ended: BaseException | None = None
         """What using the session raises, once it is over."""
         self.worker_id, self.node, self.token, self.job = worker_id, node, token, job
         self.job_id, self.head, self.folder = job.job_id, node.head, ClusterFolder(Path(node.history))
         self.runtime_env = job.runtime_env
         self.executor: Executor | None = None
-        self.tensors: TensorHolder | None = None
-        self.callback_pool: ThreadPoolExecutor | None = None
-        self.dead_nodes: dict[str, Failure] = {}
-        self.actors: dict[str, ActorQueue] = {}
+        self.tensors: list[TensorHolder] = []
+        """The first one counts, if two threads have each made one."""
+        self._callbacks = Threads(8, "obsray-futures")
         self.task_ids = ids.TaskIds()
-        self._finalized: deque[tuple[Callable[[Any], object], Any]] = deque()
-        self._finalizing = False
-        self._peers: dict[str, Connection] = {}
-        self.loop = Loop()
-        self.lock = self.loop.lock
-        self.endpoint = Endpoint(self.loop, token, worker_id, node.node_id)
+        self.loop = loop = SessionLoop()
+        self.post, self.soon, self.later, self.deferred = loop.post, loop.soon, loop.later, loop.deferred
+        self.endpoint = Endpoint(loop, token, worker_id, node.node_id)
         self.endpoint.listen(node.host, self._accept)
-        self.address = self.endpoint.address
+        self.address, self.connect = self.endpoint.address, self.endpoint.connect
         self.hello = leases.Hello(self.address, job, os.getpid(), driver)
         self.raylet = self.endpoint.connect(node.raylet_address)
         self.raylet.on_message, self.raylet.on_close = self._from_raylet, self._raylet_closed
+        self.inline_limit = min(_INLINE_TOTAL, self.raylet.limit // 4)
+        """How many bytes of values may travel inside one message."""
         source = "driver" if driver else "worker"
         writer = Writer(worker_id, source, node.node_id, os.getpid(), job.job_id, worker_id)
         self.journal = recorder.open_journal(self.folder.journals(node.node_id), writer)
+        self.record, self.record_cause = self.journal.append, self.journal.append_named
         setup.install(source)
+        self.owner = OwnerState(
+            self, self.hello, self.raylet, settings.LINEAGE_LIMIT.get(), self.inline_limit
+        )
         self.blocking = Blocking(self)
-        self.references = References(self)
         self.store = StoreClient(self)
         self.objects = Objects(self)
-        self.tasks = Tasks(self)
-        self.lineage = Lineage(self)
-        self.leases = Leasing(self)
-        self.groups = Groups(self)
-        self._thread = threading.Thread(target=self.loop.run, name="obsray-io", daemon=True)
+        self.submit = Submitter(self).submit
+        self._terminal = Terminal() if driver else None
+        self._thread = threading.Thread(target=self._run, name="obsray-io", daemon=True)
+        if driver:
+            loop.on_error = self._handler_raised
 
     def start(self) -> None:
         global active
@@ -130,31 +139,55 @@ class Session:
 
         return awaiting
 
+    def new_ref(self, object_id: str, owner: str) -> ObjectRef[Any]:
+        return ObjectRef(object_id, owner, self)
+
     def check_alive(self, thing: object = None) -> None:
         if (ended := self.ended) is not None:
             raise type(ended)(f"{thing!r} cannot be used: {ended}" if thing is not None else str(ended))
 
-    def peer(self, address: str) -> Connection:
-        """The connection on which this process asks things of another worker or driver."""
-        connection = self._peers.get(address)
-        if connection is None or connection.closed:
-            connection = self._peers[address] = self.endpoint.connect(address)
-            connection.on_close = partial(self._forget_peer, connection)
-            connection.send(calls.Introduce(self.address))
-            if node_of(address) in self.dead_nodes:
-                connection.close()
-        return connection
+    def call(self, action: Callable[..., T], *args: Any) -> T:
+        """Run `action` on the I/O thread, after the commands that are queued, and return its result."""
+        done = Signal()
+        self.post(lambda: done.set(action(*args)))
+        self.blocking.wait(done, None, lend_cpu=False)
+        result: T = done.result
+        return result
 
-    def ask_gcs(self, request: Message, on_answer: OnAnswer = bool) -> None:
-        self.raylet.ask(leases.ForGcs(messages.raw(request)), on_answer)
+    def run_callback(self, function: Callable[..., object], *args: Any) -> None:
+        """From the I/O thread: run something that may block, or is the user's, on another."""
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no thread.
+            self._callbacks.submit(function, *args)
+
+    def tell_raylet(self, message: Message) -> None:
+        """Returns once the kernel has the message, so that this process's death cannot take it back."""
+        loop, start, sent = self.loop, HeadStart(self.raylet, frame(message)), Signal()
+        command = (self._send_rest, (start, sent))
+        if loop.post_ahead(command, start, loop.turn):
+            with contextlib.suppress(ValueError):
+                loop.inbox.remove(command)
+        elif not loop.in_step:
+            self.blocking.wait(sent, None, lend_cpu=False)
+
+    def check_size(self, request: Message, what: str) -> None:
+        """Raises on the caller's thread if the request could not be sent to the GCS."""
+        if why := too_large(frame(request), self.raylet.limit - _ENVELOPE_BYTES, what):
+            raise ValueError(why)
 
     def call_gcs(self, request: Message, timeout: float | None = None) -> Any:
         """Blocks. A GCS that is restarting is waited for, until the raylet gives up on it."""
+        self.check_size(request, f"this request to the cluster ({type(request).__name__})")
         answered = Signal()
-        self.ask_gcs(request, answered.set)
-        if not self.blocking.wait(answered, timeout, lend_cpu=False) or answered.result is None:
+        self.post(self.owner.peers.ask_gcs, request, answered.set)
+        return self.answer_of(answered, timeout)
+
+    def answer_of(self, answered: Signal, timeout: float | None = None) -> Any:
+        """Wait for the GCS's answer to a request."""
+        if not self.blocking.wait(answered, timeout, lend_cpu=False) or (answer := answered.result) is None:
             raise exceptions.RaySystemError("the GCS did not answer")
-        return answered.result
+        if isinstance(answer, Refused) and answer.internal:
+            raise exceptions.RaySystemError(answer.why)
+        return answer
 
     def upload(self, env: dict[str, Any]) -> dict[str, Any]:
         """A runtime environment whose local files have been put where every node can get them."""
@@ -164,129 +197,121 @@ class Session:
 
         return packaging.upload(env, GcsKeyValue(self.call_gcs, RUNTIME_ENV_NAMESPACE))
 
-    def warn_driver(self, text: str) -> None:
-        self.ask_gcs(WarnDriver(self.job_id, text))
-
-    def finalize(self, action: Callable[[Any], object], argument: Any) -> None:
-        """For finalizers, which may run on any thread at any moment: this takes no lock."""
-        self._finalized.append((action, argument))
-        if not self._finalizing:
-            self._finalizing = True
-            self.loop.soon(self.run_finalizers)
-
-    def run_finalizers(self) -> None:
-        self._finalizing = False
-        while self._finalized:
-            action, argument = self._finalized.popleft()
-            action(argument)
-
-    def end(self, failure: Failure, error: BaseException) -> None:
-        """Fail whatever is unfinished, and wake whoever waits. Any number of callers may."""
-        with self.lock:
-            if self.ended is not None:
-                return
-            self.run_finalizers()
+    def end(self, failure: Failure, error: exceptions.RayError) -> None:
+        """On the I/O thread: fail whatever is unfinished, and wake whoever waits. Only the first call counts."""
+        if self.ended is None:
             self.ended = error
-            value = failures.as_value(error, failure)
-            self.tasks.end_all(failure, value)
-            self.references.fail_pending(value)
-            for signal in list(self.blocking.signals):
-                signal.set()
+            try:
+                self.owner.end(failure, error)
+            finally:
+                self.blocking.wake_all()
 
     def close(self) -> None:
-        """After `end`."""
+        """Stop the I/O thread once it has run the commands that are queued, among which is `end`."""
         global active
-        self.loop.stop()
-        if threading.current_thread() is not self._thread:
+        self.post(self.loop.stop)
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
-        with self.lock:
-            self.store.close()
-            self.endpoint.close()
-            self.loop.step(block=False)
-            self.loop.close()
-        if self.callback_pool is not None:
-            self.callback_pool.shutdown(wait=False)
-        if self.tensors is not None:
-            self.tensors.close()
+        if self._terminal is not None:
+            self._terminal.close()
+        self._callbacks.close()
+        for holder in self.tensors:
+            holder.close()
         recorder.close_journal()
         if active is self:
             active = None
 
-    def _forget_peer(self, connection: Connection) -> None:
-        if self._peers.get(connection.peer) is connection:
-            del self._peers[connection.peer]
+    def _run(self) -> None:
+        try:
+            self.loop.run()
+            self.raylet.on_close = int
+            self.raylet.flush()
+            self.store.close()
+            self.endpoint.close()
+            self.loop.step(block=False)
+            self.loop.close()
+        except BaseException:
+            self.loop.on_error()
+
+    def _send_rest(self, start: HeadStart, sent: Signal) -> None:
+        if not start.stop():
+            self.raylet.send_frame(start.data)
+        self.raylet.when_sent(sent.set)
+
+    def _handler_raised(self) -> None:
+        """A worker dies of this. A driver is the user's own process, so only its session and its job end."""
+        text = f"obsray had an internal error, and this driver's session has ended: {report_error()}"
+        if self.ended is None:
+            failure = Failure("EXCEPTION", text)
+            with contextlib.suppress(
+                Exception
+            ):  # The state may be what is broken. Waiters are woken all the same.
+                self.end(failure, exceptions.RaySystemError(text))
+            self.raylet.ask(leases.ForGcs(messages.raw(FinishJob(self.job_id, "FAILED", failure))))
+            self.raylet.send(leases.Goodbye())
 
     def _accept(self, connection: Connection, channel: int) -> None:
         if channel == CONTROL:
             connection.on_message = partial(self._from_peer, connection)
             connection.on_ask = partial(self._asked_by_peer, connection)
-            connection.on_close = partial(self.references.borrower_gone, connection)
+            connection.on_close = partial(self.owner.references.borrower_gone, connection)
         elif self.executor is not None:
             self.executor.accept(connection, channel)
 
     def _from_peer(self, connection: Connection, message: Message) -> None:
-        if isinstance(message, calls.Release):
-            self.references.take_back(connection, message)
-        elif isinstance(message, calls.Introduce):
-            connection.peer = message.address
-        elif isinstance(message, calls.Cancel):
-            self.tasks.cancel(message.task_id, message.force, message.recursive)
-        elif self.executor is not None:
+        if not self.owner.hear_peer(connection, message) and self.executor is not None:
             self.executor.told(message)
 
     def _asked_by_peer(
         self, connection: Connection, request: Message, answer: Callable[[Message], None]
     ) -> None:
-        if isinstance(request, calls.Borrow):
-            self.references.lend(connection, request)
-            answer(Done())
-        elif isinstance(request, calls.Fetch):
-            self.references.serve(request, answer)
-        elif isinstance(request, calls.TensorRequest) and self.tensors is not None:
-            self.tensors.asked(request, answer)
+        if self.owner.answer_peer(connection, request, answer):
+            return
+        if isinstance(request, calls.TensorRequest) and self.tensors:
+            self.tensors[0].asked(request, answer)
         elif self.executor is not None:
             self.executor.asked(request, answer)
+        else:
+            answer(Refused(f"a driver does not take {type(request).__name__}"))
 
     def _from_raylet(self, message: Message) -> None:
         if isinstance(message, leases.Output):
-            _show(message)
+            if self._terminal is not None:
+                self._terminal.show(message)
         elif isinstance(message, leases.NodeDied):
-            self.dead_nodes[message.node_id] = message.failure
+            self.owner.hear_raylet(message)
             if message.node_id != self.node.node_id:
-                self.leases.node_died(message.node_id, message.failure)
                 self.endpoint.disconnect_node(message.node_id)
         elif self.ended is not None:
             return
-        elif (
-            isinstance(message, leases.BecomeActor | leases.Retire | leases.ExitActor)
-            and self.executor is not None
-        ):
+        elif isinstance(message, leases.BecomeActor | leases.Retire | leases.ExitActor) and self.executor:
             self.executor.told(message)
         else:
-            self.leases.hear(self.raylet, message)
+            self.owner.hear_raylet(message)
 
     def _raylet_closed(self) -> None:
         if self.executor is not None:
             os._exit(1)
-        failure = self.dead_nodes.get(self.node.node_id) or Failure("NODE_DIED", "its raylet has gone")
+        failure = self.owner.peers.dead_nodes.get(self.node.node_id) or Failure(
+            "NODE_DIED", "its raylet has gone"
+        )
         text = (
             f"this driver has lost its node ({failure.message}). Call obsray.shutdown(), then obsray.init()"
         )
         self.end(failure, exceptions.LocalRayletDiedError(text))
 
 
-def _show(output: leases.Output) -> None:
-    stream = sys.stdout if output.stream == "stdout" else sys.stderr
-    text = "".join(f"{output.prefix} {line}\n" for line in output.lines)
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
-    except (AttributeError, OSError, ValueError):
-        pass  # The driver has no terminal any more. The lines are in the history.
+def _before_fork() -> None:
+    if (session := active) is not None:
+        session.store.prepare_for_child()
 
 
-def _after_fork() -> None:
+def _after_fork_in_parent() -> None:
+    if (session := active) is not None:
+        session.store.child_started()
+
+
+def _after_fork_in_child() -> None:
     """The child frees nothing and answers nobody, and its copies of the sockets must not hide the parent's death."""
     global active, forked_from
     if (session := active) is not None:
@@ -294,7 +319,9 @@ def _after_fork() -> None:
         session.ended = exceptions.RaySystemError("it belongs to the process that this one was forked from")
         session.endpoint.abandon()
         session.loop.close()
-        session.lock = threading.RLock()
+        session.loop.allow_collection()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

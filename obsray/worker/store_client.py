@@ -1,95 +1,60 @@
 """This process's use of its node's object store."""
 
+import contextlib
 import errno
+import os
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from obsray import exceptions
+from obsray.common import ids
 from obsray.object_store.mapping import Mapping
+from obsray.owner.refs import Finalizer
 from obsray.transport.messages import objects
+from obsray.transport.messages.base import Done, Message, Refused
 from obsray.transport.messages.calls import Value
 from obsray.worker.blocking import Signal
-from obsray.worker.refs import Finalizer, ObjectRef
-from obsray.worker.serialization import INLINE_LIMIT, Packed
+from obsray.worker.serialization import Packed
 
 if TYPE_CHECKING:
     from obsray.worker.session import Session
 
+_FORK_SECONDS = 10.0
+
 
 class StoreClient:
+    """The extents that this process has open. `open` and `close` are for the I/O thread, the rest for any other."""
+
     def __init__(self, session: "Session") -> None:
-        self.open_extents = 0
         self._session = session
-        self._mapping: Mapping | None = None
-        self._unfreed: list[tuple[str, str]] = []
+        self._mappings: list[Mapping] = []
+        self._viewed: set[int] = set()
+        self._kept_for_good: set[int] = set()
+        self._forking: dict[int, int] = {}
+        """For each thread that is about to fork, the end of a pipe that its child is to hold."""
 
     @property
-    def mapping(self) -> Mapping:
-        with self._session.lock:
-            if self._mapping is None:
-                node = self._session.node
-                self._mapping = Mapping(node.store_path, node.store_size, self._unused)
-            return self._mapping
+    def _mapping(self) -> Mapping:
+        # Not `cached_property`, which takes a lock in Python 3.11.
+        if not self._mappings:
+            self._mappings.append(Mapping(self._session.node.store_path, self._session.node.store_size))
+        return self._mappings[0]
 
-    def value_of(
-        self, packed: Packed, object_id: str, owner: str, attempt: int = 0, *, inline: bool = True
-    ) -> Value:
-        """Inline if it is small; otherwise this blocks until the value is in the store."""
-        refs = [(ref._id, ref._owner) for ref in packed.refs] or None
-        if inline and packed.size <= INLINE_LIMIT:
-            return Value(packed.joined(), refs, direct=packed.direct)
-        self._write(packed, objects.CreateObject(object_id, packed.size, owner, attempt))
-        return Value(None, refs, packed.size, self._session.node.node_id, direct=packed.direct)
-
-    def keep_while_referenced(self, ref: ObjectRef[Any], node_id: str) -> None:
-        if ref._finalizer is None:
-            ref._finalizer = Finalizer(self._session, self.free, [])
-        ref._finalizer.argument.append((ref._id, node_id))
-
-    def free(self, copies: list[tuple[str, str]]) -> None:
-        if not self._unfreed:
-            self._session.loop.soon(self._send_frees)
-        self._unfreed += copies
-
-    def open(
-        self, wanted: list[tuple[str, str]], done: Callable[[list[memoryview | None] | None], object]
-    ) -> None:
-        """`done` gets a view of each object, or `None` for one that no node has. Views close themselves."""
-
-        def view(extent: objects.Extent | None) -> memoryview | None:
-            if extent is None:
-                return None
-            self.open_extents += 1
-            try:
-                return self.mapping.read(extent)
-            except OSError:
-                return None
-
-        self._session.raylet.ask(
-            objects.OpenObjects(wanted), lambda got: done(got and list(map(view, got.extents)))
+    def write(self, packed: Packed, object_id: str, owner: str, run: int = 0) -> Value:
+        """Blocks until the value is in the store."""
+        session, created = self._session, Signal()
+        session.post(
+            self._create, objects.CreateObject(ids.stored_name(object_id, run), packed.size, owner), created
         )
-
-    def close(self) -> None:
-        """Views may outlive the session. The raylet keeps their memory for as long as the socket stays open."""
-        if self._mapping is not None and self.open_extents and not self._session.raylet.closed:
-            self._mapping.keep_alive = self._session.raylet.detach()
-        self._mapping = None
-
-    def _write(self, packed: Packed, request: objects.CreateObject) -> None:
-        session, created, sealed = self._session, Signal(), False
-        with session.lock:
-            # What has just been dropped may be the room that this needs, and its pages are warm.
-            session.run_finalizers()
-            self._send_frees()
-            session.raylet.ask(request, created.set)
+        waits = {"reason": "OBJECT_STORE_FULL", "message": f"waits for room for {packed.size} bytes"}
+        session.blocking.wait(created, None, lambda: waits)
+        if isinstance(created.result, Exception):
+            raise created.result
+        extent, _ = created.result
         try:
-            waits = {"reason": "OBJECT_STORE_FULL", "message": f"waits for room for {packed.size} bytes"}
-            session.blocking.wait(created, None, lambda: waits)
-            if created.result is None:
-                raise exceptions.LocalRayletDiedError("this node's raylet has gone")
-            self.mapping.write(created.result.extents[0], packed.pieces)
-            session.raylet.send_through(objects.SealObject(created.result.extents[0].handle))
-            sealed = True
+            self._mapping.write(extent, packed.pieces)
+            session.tell_raylet(objects.SealObject(extent.handle))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -98,24 +63,85 @@ class StoreClient:
                 "Drop references, raise object_store_memory, or point OBSRAY_SPILL_DIR at a larger disk."
             ) from None
         finally:
-            if not sealed:
-                self._give_up(created)
+            created.result = _ = None  # At once, and not when somebody drops the traceback.
+        return Value(None, packed.inner(), packed.size, session.node.node_id, direct=packed.direct, run=run)
 
-    def _give_up(self, created: Signal) -> None:
-        if not created.is_set and self._session.ended is None:
-            self._session.loop.later(0.1, lambda: self._give_up(created))
-        elif created.result is not None:
-            self._session.raylet.send(objects.CloseExtents([created.result.extents[0].handle]))
+    def open(
+        self, wanted: list[tuple[str, str]], done: Callable[[list[memoryview | None] | Exception], object]
+    ) -> None:
+        """`done` gets a view of each object, or `None` for one that no node has. Views close themselves."""
 
-    def _unused(self, handle: int) -> None:
-        if self._session.ended is None:
-            self._session.finalize(self._close_extent, handle)
+        def opened(answer: Message | None) -> None:
+            if not isinstance(answer, objects.Extents):
+                done(_unanswered(answer))
+                return
+            self._viewed.update(extent.handle for extent in answer.extents if extent is not None)
+            tokens = [extent and self._token(extent.handle) for extent in answer.extents]
+            try:
+                views = list(map(self._view, answer.extents, tokens))
+            except OSError as error:
+                done(
+                    OSError(error.errno, f"a stored object cannot be read: {error.strerror}", error.filename)
+                )
+            else:
+                done(views)
+
+        self._session.raylet.ask(objects.OpenObjects(wanted), opened)
+
+    def prepare_for_child(self) -> None:
+        """Before a fork. The child will have this process's views, and may outlive them, or this process."""
+        session, kept = self._session, Signal()
+        if not self._viewed or session.ended is not None:
+            return
+        with contextlib.suppress(OSError, exceptions.RayError):
+            read_end, self._forking[threading.get_ident()] = os.pipe()
+            try:
+                request = objects.KeepForChild(f"/proc/{os.getpid()}/fd/{read_end}")
+                session.post(session.raylet.ask, request, kept.set)
+                session.blocking.wait(kept, _FORK_SECONDS, lend_cpu=False)
+            finally:
+                os.close(read_end)
+        if not isinstance(kept.result, Done):
+            self._kept_for_good.update(self._viewed.copy())
+
+    def child_started(self) -> None:
+        if (write_end := self._forking.pop(threading.get_ident(), None)) is not None:
+            os.close(write_end)
+
+    def close(self) -> None:
+        """Views may outlive the session. The raylet keeps their memory for as long as the socket stays open."""
+        if self._mappings and self._viewed and not self._session.raylet.closed:
+            self._mapping.keep_alive = self._session.raylet.detach()
+        self._mappings = []
+
+    def _create(self, request: objects.CreateObject, created: Signal) -> None:
+        def answered(answer: Message | None) -> None:
+            if isinstance(answer, objects.Extents) and (extent := answer.extents[0]) is not None:
+                # However the writer stops, the token goes, and an extent that was not sealed is given up.
+                created.set((extent, self._token(extent.handle)))
+            else:
+                created.set(_unanswered(answer))
+
+        # What has just been dropped may be the room that this needs, and its pages are warm.
+        self._session.owner.results.send_frees()
+        self._session.raylet.ask(request, answered)
+
+    def _view(self, extent: objects.Extent | None, token: object) -> memoryview | None:
+        try:
+            return None if extent is None else self._mapping.read(extent, token)
+        except FileNotFoundError:
+            return None
+
+    def _token(self, handle: int) -> Finalizer:
+        return Finalizer(self._session, self._close_extent, handle)
 
     def _close_extent(self, handle: int) -> None:
-        self.open_extents -= 1
-        self._session.raylet.post(objects.CloseExtents([handle]))
+        if handle not in self._kept_for_good:
+            self._viewed.discard(handle)
+            self._session.raylet.post(objects.CloseExtents([handle]))
 
-    def _send_frees(self) -> None:
-        unfreed, self._unfreed = self._unfreed, []
-        if unfreed:
-            self._session.raylet.send(objects.FreeObjects(unfreed))
+
+def _unanswered(answer: Message | None) -> Exception:
+    if isinstance(answer, Refused):
+        return exceptions.RaySystemError(answer.why)
+    return exceptions.LocalRayletDiedError("this node's raylet has gone")

@@ -50,7 +50,7 @@ def references_of(waitables: list[Any]) -> list[ObjectRef[Any]]:
         raise ValueError("wait takes a list of unique references, and this one has a repeat")
     if ObjectRefGenerator not in kinds:
         return waitables
-    return [each._stream.news() if isinstance(each, ObjectRefGenerator) else each for each in waitables]
+    return [each._news() if isinstance(each, ObjectRefGenerator) else each for each in waitables]
 
 
 def first_ready(refs: list[ObjectRef[Any]], count: int) -> list[int]:

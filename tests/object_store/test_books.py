@@ -61,9 +61,9 @@ class Node:
         while self.jobs:
             self.jobs.pop(0)()
 
-    def create(self, client, name, size, attempt=0):
+    def create(self, client, name, size):
         given = []
-        self.store.create(client, Copy(name, size, "owner@node@h:1", attempt, None, None), given.append)
+        self.store.create(client, Copy(name, size, "owner@node@h:1", None, None), given.append)
         self.work()
         return given[0]
 
@@ -73,8 +73,8 @@ class Node:
         else:
             self.arena[extent.offset : extent.offset + extent.size] = bytes([byte]) * extent.size
 
-    def put(self, name, size, byte, attempt=0):
-        self.write(extent := self.create("writer", name, size, attempt), byte)
+    def put(self, name, size, byte):
+        self.write(extent := self.create("writer", name, size), byte)
         self.store.seal("writer", extent.handle)
 
     def open(self, name):
@@ -118,10 +118,10 @@ def test_an_object_freed_at_any_step_is_whole_or_absent(freed_before, size):
 
 
 @pytest.mark.parametrize("first", ["dies", "wakes"])
-def test_a_stalled_attempt_neither_holds_up_nor_replaces_the_next(first):
+def test_a_stalled_writer_neither_holds_up_nor_replaces_the_next(first):
     node = Node()
     stalled = node.create("first", "x", 600)
-    node.put("x", 600, 2, attempt=1)
+    node.put("x", 600, 2)
     assert node.read(node.open("x")) == {2}
     if first == "wakes":
         node.write(stalled, 1)

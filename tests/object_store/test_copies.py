@@ -67,7 +67,7 @@ def test_no_copy_outlives_its_object_whatever_overtakes_what(network):
         name, answers, readers = f"{number:040x}", [], rng.choices(NODES, k=rng.randint(0, 2))
         maker.store.create(
             "writer",
-            Copy(name, 100, "owner", 0, None, None),
+            Copy(name, 100, "owner", None, None),
             lambda it: maker.store.seal("writer", it.handle),
         )
         for node in readers:

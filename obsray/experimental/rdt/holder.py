@@ -5,17 +5,18 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from obsray.common import ids
 from obsray.experimental.rdt import buffers
 from obsray.experimental.rdt.registry import Transport
+from obsray.owner.refs import Finalizer
 from obsray.telemetry import context, metrics, recorder
 from obsray.transport.messages.base import Message
 from obsray.transport.messages.calls import TensorAnswer, TensorRequest
 from obsray.worker import serialization
 from obsray.worker import session as sessions
-from obsray.worker.refs import Finalizer, ObjectRef
+from obsray.worker.refs import ObjectRef
 from obsray.worker.running import NONE
 
 _held_bytes = metrics.instrument("obsray_tensor_held_bytes")
@@ -68,7 +69,7 @@ class Holder:
         return held, anchor
 
     def asked(self, request: TensorRequest, answer: Callable[[Message], None]) -> None:
-        """On the session's thread, which must not block."""
+        """On the I/O thread, which must not block."""
         with self.changed:
             if (held := self.held.get(request.key)) is None or not held.uses:
                 answer(TensorAnswer(error="its source had already freed them"))
@@ -116,8 +117,7 @@ class Holder:
             [(buffers.spec_of(t), buffers.flat_array(t)) for t in held.tensors] if as_bytes else held.tensors
         )
         ref = self._session.objects.put(values)
-        with self._session.lock:
-            self._session.references.export(ref, [])
+        self._session.owner.references.export(ref, [])
         held.copies[ref._id] = ref
         return TensorAnswer(copy=ref._id)
 
@@ -164,10 +164,9 @@ class Holder:
 
 def holder() -> Holder:
     session = sessions.require()
-    with session.lock:
-        if not isinstance(session.tensors, Holder):
-            session.tensors = Holder(session)
-        return session.tensors
+    if not session.tensors:
+        session.tensors.append(Holder(session))
+    return cast("Holder", session.tensors[0])
 
 
 def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:

@@ -64,8 +64,7 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
     )
     packed = serialization.pack(_Fetch(ticket, serialization.dumps(held.metadata), rest.joined()))
     packed.refs += rest.refs
-    with session.lock:
-        session.references.export(anchor, packed.refs)
+    session.owner.references.export(anchor, packed.refs)
     packed.direct = True
     return packed
 

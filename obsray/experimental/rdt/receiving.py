@@ -15,10 +15,12 @@ from obsray.common import ids
 from obsray.exceptions import RayDirectTransportError, RayError
 from obsray.experimental.rdt import buffers, registry
 from obsray.experimental.rdt.holder import holder
+from obsray.owner.refs import WeakTable
 from obsray.runtime_context import get_runtime_context
 from obsray.telemetry import context, metrics, spans
 from obsray.telemetry.catalogue.tensors import TENSOR_TIMEOUT
 from obsray.transport.endpoint import name_of
+from obsray.transport.messages.base import Refused
 from obsray.transport.messages.calls import TensorAnswer, TensorRequest
 from obsray.worker import serialization
 from obsray.worker import session as sessions
@@ -34,7 +36,7 @@ _loading: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("tensors")
 _by_store = contextvars.ContextVar("by_store", default=False)
 _targets: dict[str, list[Any]] = {}
 _target_devices: dict[str, Any] = {}
-_turns: weakref.WeakValueDictionary[tuple[str, str], threading.Semaphore] = weakref.WeakValueDictionary()
+_turns: WeakTable[threading.Semaphore] = WeakTable()
 
 
 class Ticket(NamedTuple):
@@ -153,8 +155,8 @@ def _recorded(ticket: Ticket) -> Iterator[None]:
 def _ask(
     session: sessions.Session, ticket: Ticket, action: str, payload: bytes, then: Callable[..., Any]
 ) -> None:
-    with session.lock:
-        session.peer(ticket.source).ask(TensorRequest(ticket.key, action, payload), then)
+    request = TensorRequest(ticket.key, action, payload)
+    session.post(lambda: session.owner.peers.to(ticket.source).ask(request, then))
 
 
 def _wait(session: sessions.Session, ticket: Ticket, done: Signal) -> Any:
@@ -167,7 +169,9 @@ def _wait(session: sessions.Session, ticket: Ticket, done: Signal) -> Any:
     return done.result
 
 
-def _failure_of(answer: TensorAnswer | None) -> Exception | None:
+def _failure_of(answer: TensorAnswer | Refused | None) -> Exception | None:
+    if isinstance(answer, Refused):
+        return ConnectionError(answer.why)
     if answer is None or answer.error:
         return ConnectionError(answer.error if answer else _GONE)
     return None
@@ -179,7 +183,7 @@ def _copy(session: sessions.Session, ticket: Ticket) -> list[Any]:
     copy_id = _wait(session, ticket, answered)
     try:
         values: list[Any] = session.objects.get_one(
-            session.references.adopt(copy_id, ticket.source), TENSOR_TIMEOUT.get()
+            session.owner.references.adopt(copy_id, ticket.source), TENSOR_TIMEOUT.get()
         )
     finally:
         _ask(session, ticket, "copied", copy_id.encode(), bool)
@@ -194,9 +198,7 @@ def _pull(session: sessions.Session, ticket: Ticket, pickled_metadata: bytes) ->
         manager = registry.find(ticket.transport, ticket.job_id).manager
         if manager.is_one_sided():
             return _transfer(session, ticket, manager, pickle.loads(pickled_metadata))
-        with session.lock:
-            turn = _turns.setdefault((ticket.transport, ticket.source), threading.Semaphore())
-        with turn:
+        with _turns.add((ticket.transport, ticket.source), threading.Semaphore()):
             return _transfer(session, ticket, manager, pickle.loads(pickled_metadata))
     # These read this machine's memory, which cannot stall, so they need no thread to time them.
     manager, metadata = registry.find(ticket.transport).manager, pickle.loads(pickled_metadata)

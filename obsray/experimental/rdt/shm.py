@@ -13,6 +13,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from obsray.common import system
 from obsray.experimental.rdt import buffers
 from obsray.experimental.rdt.tensor_transport_manager import TensorTransportManager, TensorTransportMetadata
 from obsray.worker import session as sessions
@@ -117,7 +118,7 @@ class SharedMemory(TensorTransportManager):
             for key, spare in self._spares.items():
                 if size <= spare.size <= 2 * size and _is_unread(spare.fd):
                     return self._spares.pop(key)
-        fd = os.memfd_create("obsray-tensors")
+        fd = system.memory_file("obsray-tensors")
         os.ftruncate(fd, size)
         return _Segment(fd, size)
 

@@ -31,6 +31,8 @@ class Done(Message):
 
 class Refused(Message):
     why: str
+    internal: bool = False
+    """The handler raised: a fault of obsray's, and no answer to the request."""
 
 
 class Failure(Part):

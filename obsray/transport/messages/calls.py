@@ -18,6 +18,10 @@ class Value(Part, gc=False):
     """Set if `data` is an exception to raise."""
     direct: bool = False
     """Loading it pulls tensors from another process, and so blocks."""
+    run: int = 0
+    """Which run of its task stored it."""
+    digest: bytes = b""
+    """A hash of the stored bytes, if its task may be run again."""
 
 
 class Input(Part, gc=False):
@@ -58,6 +62,8 @@ class Callee(msgspec.Struct, array_like=True, frozen=True):
     function_name: str = ""
     packer: bytes | None = None
     """With a tensor transport: a pickled function of the result and its id, that packs it."""
+    rebuildable: bool = False
+    """It has retries, so a lost result may be made again."""
 
 
 class Introduce(Message):
@@ -69,7 +75,10 @@ class Introduce(Message):
 class DefineFunction(Message):
     function_id: str
     code: bytes
-    forget_others: bool = False
+
+
+class ForgetFunction(Message):
+    function_id: str
 
 
 class Call(Message, tag="c", gc=False):
@@ -82,6 +91,11 @@ class Call(Message, tag="c", gc=False):
     depth: int
     ticket: int
     """The lease's number in the high half, and this call's place under it in the low. 0 for an actor."""
+    run: int = 0
+    """How often it has been sent before."""
+    first_new: int = 0
+    """Results with a lower index have been given already, and are wanted only if they are in `again`."""
+    again: list[int] | None = None
 
 
 class Raised(Part):
@@ -91,6 +105,8 @@ class Raised(Part):
     retry: bool = False
     missing: str | None = None
     """The argument that could not be had, if that is what went wrong."""
+    left_results: bool = False
+    """It had begun to store results that it has not reported."""
 
 
 class Reply(Message, tag="r", gc=False):
@@ -102,6 +118,8 @@ class Reply(Message, tag="r", gc=False):
     handoff: int = 0
     """If set, the worker holds the references inside the values until it hears `Adopted`."""
     retiring: bool = False
+    borrowing: bool = False
+    """Some owner does not know yet of a reference that the worker has. The caller keeps its own, and asks `Borrows`."""
 
 
 class Yielded(Message):
@@ -148,6 +166,10 @@ class Borrow(Message):
     object_ids: list[str]
 
 
+class Borrows(Message):
+    """Asked of a worker, and answered once the owners know of every reference that it has come by so far."""
+
+
 class Release(Message):
     object_ids: list[str]
 
@@ -156,8 +178,8 @@ class Fetch(Message):
     """Asked, and answered with `Fetched` once the object is ready."""
 
     object_id: str
-    lost_from: str | None = None
-    """The asker found no copy of the value that this node made."""
+    lost_run: int | None = None
+    """The asker found no copy of the value that this run stored."""
 
 
 class Fetched(Message):

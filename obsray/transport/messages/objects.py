@@ -1,4 +1,7 @@
-"""Requests to a node's object store, from its own processes and from other nodes."""
+"""Requests to a node's object store, from its own processes and from other nodes.
+
+The stores know an object by its `ids.stored_name`, and one name never stands for two values.
+"""
 
 from obsray.transport.messages.base import Message, Part
 
@@ -25,7 +28,6 @@ class CreateObject(Message):
     object_id: str
     size: int
     owner: str
-    attempt: int = 0
 
 
 class SealObject(Message):
@@ -45,6 +47,20 @@ class CloseExtents(Message):
 
 class FreeObjects(Message):
     objects: list[tuple[str, str]]
+
+
+class AbandonResults(Message):
+    """Free what these runs have stored on that node, or still will, and have not reported to their owner."""
+
+    node_id: str
+    runs: list[tuple[str, int, int]]
+    """The task, the run, and the index of the last result that it reported."""
+
+
+class KeepForChild(Message):
+    """The asker is about to fork. What it has open stays in place until nobody can write to this pipe any more."""
+
+    pipe: str
 
 
 class DropCopies(Message):
@@ -70,7 +86,6 @@ class ReadChunk(Message):
 class Chunk(Message):
     size: int
     owner: str
-    attempt: int
     data: bytes
 
 

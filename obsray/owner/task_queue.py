@@ -1,21 +1,19 @@
 """Tasks that need the same of a node, and the leases that they run under."""
 
 import collections
-import time
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from obsray.common import ids
-from obsray.transport.connection import Connection
+from obsray.owner.effects import Channel
+from obsray.owner.links import Link
+from obsray.owner.task import FINISHED, QUEUED, Task
 from obsray.transport.messages import leases
 from obsray.transport.messages.base import Demand, Failure, Wait
 from obsray.transport.messages.calls import Reply
-from obsray.worker.links import Link
-from obsray.worker.task import Task
 
 if TYPE_CHECKING:
-    from obsray.worker.leasing import Leasing
+    from obsray.owner.leasing import Leasing
 
 _PIPELINE_SECONDS = 0.006
 """How much work, by its recent run times, may be with one worker at once."""
@@ -24,9 +22,9 @@ _MAX_REQUESTS = 16
 
 
 class Lease:
-    def __init__(
-        self, queue: "TaskQueue", raylet: Connection, granted: leases.LeaseGranted, link: Link
-    ) -> None:
+    """The right to run one queue's tasks on one worker, and the tasks that have been sent under it."""
+
+    def __init__(self, queue: "TaskQueue", raylet: Channel, granted: leases.LeaseGranted, link: Link) -> None:
         self.queue = queue
         self.raylet = raylet
         self.number = granted.lease
@@ -44,58 +42,82 @@ class Lease:
 
 
 class TaskQueue:
+    """Asks for as many leases as its tasks can use, and keeps each of them supplied."""
+
     actor_id: str | None = None
 
-    def __init__(
-        self, leasing: "Leasing", demand: Demand, env: dict[str, Any], queue_id: str | None = None
-    ) -> None:
-        self.queue_id = queue_id or ids.random_id()
+    def __init__(self, leasing: "Leasing", queue_id: str, demand: Demand, env: dict[str, Any]) -> None:
+        self.queue_id = queue_id
         self.wait: Wait | None = None
         self.demand = demand
         self.env = env
         self.pending: collections.deque[Task] = collections.deque()
-        self.leases: set[Lease] = set()
-        self.requests: dict[int, Connection] = {}
+        self.leases: dict[Lease, None] = {}
+        self.requests: dict[int, Channel] = {}
+        self.warned = False
+        self.ticking = False
         self._leasing = leasing
-        self._tasks = leasing.session.tasks
-        self._node_id = leasing.session.node.node_id
+        self._tasks, self._events, self._node_id = leasing.tasks, leasing.events, leasing.node_id
+        self._now = leasing.wall_ns
         self._idle: list[Lease] = []
         self._window = 1
         self._reported_backlog = 0
         self._near: dict[str, TaskQueue] = {}
         self._single_use = demand.strategy == "SPREAD"
 
-    def admit(self, task: Task) -> None:
-        pass
+    def idle_link(self, task: Task) -> tuple[Link, int] | None:
+        for lease in self._idle[-1:]:
+            function = task.recipe.function
+            if function is not None and function.function_id in lease.link.defined:
+                return lease.link, lease.ticket + 1
+        return None
+
+    def sent_early(self, task: Task) -> None:
+        self._assign(self._idle.pop(), task)
 
     def push(self, task: Task) -> None:
         if task.inputs and (nearer := self._nearest_to(task)) is not self:
             task.queue = nearer
             nearer.push(task)
         elif self._idle:
-            self._send(self._idle.pop(), task, now=True)
+            lease = self._idle.pop()
+            self._assign(lease, task)
+            lease.link.channel.send(self._tasks.call_of(task))
         else:
+            if task.state is not QUEUED:
+                self._tasks.move(task, QUEUED)
             if task.attempt:
                 self.pending.appendleft(task)
             else:
                 self.pending.append(task)
-            if len(self.requests) < self._window:
+            if len(self.requests) < self._window or not self.ticking:
                 self.request_more()
+
+    release = push
+
+    def hold(self, task: Task) -> None:
+        pass
 
     def withdraw(self, task: Task) -> None:
         """It stays in `pending` until it comes up, since taking it from the middle would be slow."""
         self._drop_ended()
+        self._leasing.tick_soon(self)
+
+    def runs_one_at_a_time_in(self, address: str) -> bool:
+        return False
 
     def request_more(self) -> None:
         self._drop_ended()
+        demand = self.demand
         if (
-            self.demand.strategy == "GROUP"
+            demand.strategy == "GROUP"
             and self.pending
-            and self._leasing.session.groups.is_removed(self.demand.target)
+            and self._leasing.groups.is_removed(demand.target, self)
         ):
             self.fail_pending(Failure("KILLED", "its placement group was removed"))
         while len(self.requests) < min(self._window, len(self.pending)):
             self._leasing.request(self, None)
+        self._leasing.tick_soon(self)
 
     def lease_request(self, number: int, sent_here: bool) -> leases.RequestLease:
         first = self.pending[0]
@@ -106,10 +128,10 @@ class TaskQueue:
         )  # fmt: skip
 
     def granted(self, lease: Lease) -> None:
-        self.leases.add(lease)
+        self.leases[lease] = None
         self._window = min(self._window * 2, _MAX_REQUESTS)
         if self.wait is not None and self.wait.reason != "RESOURCES_BUSY":
-            self._tasks.events.queue_waits(self, None, None, 0)
+            self._events.queue_waits(self, None, None, 0)
         self._refill(lease)
         self.request_more()
 
@@ -118,17 +140,18 @@ class TaskQueue:
         if not self.pending or not (first := self.pending[0]).recipe.recorded:
             return
         fresh = self.wait is None or self.wait.reason != wait.reason
-        self._tasks.events.queue_waits(self, wait, first, len(self.pending))
+        self._events.queue_waits(self, wait, first, len(self.pending))
         if fresh:
-            self._tasks.events.waiting(
-                first, replace(wait, attributes={**wait.attributes, "queue": self.queue_id})
-            )
-        if fresh and wait.reason == "INFEASIBLE":
+            self._events.waiting(first, replace(wait, attributes={**wait.attributes, "queue": self.queue_id}))
+        if wait.reason == "INFEASIBLE" and not self.warned:
+            self.warned = True
             self._leasing.warn_infeasible(first, wait)
 
-    def fail_pending(self, failure: Failure) -> None:
-        while self.pending:
+    def fail_pending(self, failure: Failure, most: float = float("inf")) -> None:
+        self._drop_ended()
+        while self.pending and most > 0:
             self._tasks.fail(self.pending.popleft(), failure)
+            most -= 1
 
     def answered(self, lease: Lease, task: Task, reply: Reply | None) -> None:
         del lease.tasks[task.ticket]
@@ -136,7 +159,7 @@ class TaskQueue:
         if reply is None or reply.retiring:
             lease.closing = True
         if reply is None:
-            self.take_back([task])
+            self._take_back([task])
         elif (function := task.recipe.function) is not None:
             took, before = (reply.ended - reply.started) * 1e-9 + _CALL_SECONDS, function.seconds
             function.seconds = took if before is None or took > before else before * 0.5 + took * 0.5
@@ -148,22 +171,35 @@ class TaskQueue:
             self._tasks.finish(task, reply, lease.link)
 
     def recalled(self, lease: Lease, started: int) -> None:
-        lease.closing = True
-        self.take_back(self._remove_after(lease, started))
+        self._retire(lease)
+        self._take_back(self._remove_after(lease, started))
         self._refill(lease)
 
     def lost(self, lease: Lease, started: int, failure: Failure) -> None:
         """Only a call that had begun spends a retry."""
-        lease.closing = True
-        lease.link.connection.read_pending()
+        if lease not in self.leases:
+            return
+        self._retire(lease)
+        lease.link.channel.read_pending()
+        # Whatever else the worker says would be taken for the word of a later attempt.
+        lease.link.channel.close(failure.message)
         unbegun, begun = self._remove_after(lease, started), self._remove_after(lease, 0)
         self._end(lease)
-        self.take_back(unbegun)
+        self._take_back(unbegun)
         for task in begun:
             self._tasks.worker_lost(task, failure)
 
+    def unreachable(self, lease: Lease, failure: Failure) -> None:
+        """No call reached its worker, and none would if it were sent again."""
+        self._retire(lease)
+        for task in self._remove_after(lease, 0):
+            self._tasks.fail(task, failure)
+        if len(self.leases) == 1:
+            self.fail_pending(failure)
+        self._end(lease)
+
     def close(self, lease: Lease) -> None:
-        lease.closing = True
+        self._retire(lease)
         self._refill(lease)
 
     def want(self, lease: Lease) -> None:
@@ -171,20 +207,11 @@ class TaskQueue:
         if not lease.tasks:
             self._end(lease)
 
-    def take_back(self, tasks: list[Task]) -> None:
-        """These never began, and are the oldest that wait."""
-        for task in reversed(tasks):
-            task.link = None
-            if task.cancelled:
-                self._tasks.end_cancelled(task)
-            else:
-                self.pending.appendleft(task)
-        while self._idle and self.pending:
-            self._refill(self._idle[-1])
-        self.request_more()
-
     def tick(self) -> bool:
-        """Return idle leases, and recall those with calls stuck behind a slow one. False if all is quiet."""
+        """Return idle leases, recall those with calls stuck behind a slow one, and bring the requests up to date.
+
+        False if there is no lease to watch: a queue that only waits costs nothing until something changes.
+        """
         for lease in list(self.leases):
             if not lease.progressed and not lease.tasks:
                 self._end(lease)
@@ -197,32 +224,47 @@ class TaskQueue:
             self._leasing.withdraw(self, next(reversed(self.requests)))
         if not self.pending:
             self._window = 1
-            self._tasks.events.queue_waits(self, None, None, 0)
+            self._events.queue_waits(self, None, None, 0)
         elif abs(len(self.pending) - self._reported_backlog) > self._reported_backlog // 10:
             self._reported_backlog = len(self.pending)
             for number, raylet in self.requests.items():
                 raylet.post(leases.SetBacklog(number, len(self.pending)))
-        return bool(self.leases or self.pending)
+        return bool(self.leases)
 
     def return_idle(self) -> None:
         for lease in list(self._idle):
             self._end(lease)
 
+    def _take_back(self, tasks: list[Task]) -> None:
+        """Put tasks that were sent but never began at the front of the queue."""
+        for task in reversed(tasks):
+            if self._tasks.take_back(task):
+                self.pending.appendleft(task)
+        while self._idle and self.pending:
+            self._refill(self._idle[-1])
+        self.request_more()
+
+    def _retire(self, lease: Lease) -> None:
+        lease.closing = True
+        if lease in self._idle:
+            self._idle.remove(lease)
+
     def _refill(self, lease: Lease) -> None:
         if lease in self._idle:
             self._idle.remove(lease)
-        pending = self.pending
+        pending, channel = self.pending, lease.link.channel
         share = len(pending) // (len(self.leases) or 1) + 1
         while pending and not lease.closing and share:
             task = pending[0]
-            if not task.done:
+            if task.state < FINISHED:
                 if lease.tasks and not self._may_follow(lease, task):
                     break
-                task.sent = time.time_ns()
+                task.sent = self._now()
                 share -= 1
-                self._send(lease, task, now=False)
+                self._assign(lease, task)
+                channel.post(self._tasks.call_of(task))
             pending.popleft()
-        lease.link.connection.flush()
+        channel.flush()
         if lease.tasks or lease not in self.leases:
             return
         if lease.closing or lease.wanted:
@@ -240,24 +282,20 @@ class TaskQueue:
             and (task.retries_left != 0 or lease.link.node_id == self._node_id)
         )
 
-    def _send(self, lease: Lease, task: Task, now: bool) -> None:
+    def _assign(self, lease: Lease, task: Task) -> None:
         link, function = lease.link, task.recipe.function
         assert function is not None
-        link.define(function)
-        task.link, task.ticket = link, lease.ticket + 1
-        call = task.call(task.ticket)
-        lease.ticket += 1
+        if function.function_id not in link.defined:
+            link.define(function)
+        self._tasks.depart(task, link)
+        task.ticket = lease.ticket = lease.ticket + 1
         lease.seconds = (lease.seconds if lease.tasks else 0.0) + (function.seconds or _PIPELINE_SECONDS)
-        lease.tasks[task.ticket] = link.calls[task.task_id] = task
+        lease.tasks[task.ticket] = task
         lease.progressed = True
         if lease.allocated:
             task.leased, lease.allocated = max(lease.allocated, task.ready, task.submitted), None
         if self._single_use:
             lease.closing = True
-        if now:
-            link.connection.send(call)
-        else:
-            link.connection.post(call)
 
     def _remove_after(self, lease: Lease, started: int) -> list[Task]:
         tickets = [ticket for ticket in lease.tasks if ticket & 0xFFFFFFFF > started]
@@ -268,14 +306,13 @@ class TaskQueue:
 
     def _end(self, lease: Lease) -> None:
         if lease in self.leases:
-            self.leases.remove(lease)
-            if lease in self._idle:
-                self._idle.remove(lease)
+            del self.leases[lease]
+            self._retire(lease)
             self._leasing.give_back(lease)
             self.request_more()
 
     def _drop_ended(self) -> None:
-        while self.pending and self.pending[0].done:
+        while self.pending and self.pending[0].state >= FINISHED:
             self.pending.popleft()
 
     def _nearest_to(self, task: Task) -> "TaskQueue":
@@ -290,7 +327,6 @@ class TaskQueue:
         if node_id == self._node_id:
             return self
         if node_id not in self._near:
-            self._near[node_id] = TaskQueue(
-                self._leasing, replace(self.demand, near=node_id), self.env, self.queue_id
-            )
+            demand = replace(self.demand, near=node_id)
+            self._near[node_id] = TaskQueue(self._leasing, self.queue_id, demand, self.env)
         return self._near[node_id]

@@ -1,38 +1,43 @@
 """What this process knows of the placement groups that it uses."""
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from obsray.owner.peers import Peers
 from obsray.transport.messages.base import Message
 from obsray.transport.messages.control import GroupStatus, WatchGroup
 
 if TYPE_CHECKING:
-    from obsray.worker.session import Session
+    from obsray.owner.task_queue import TaskQueue
 
 _REMOVED_KEPT = 10_000
 
 
 class Groups:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._watched: set[str] = set()
+    """Which groups are removed, and which queues are to be told when another is."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._watchers: dict[str, weakref.WeakKeyDictionary[TaskQueue, None]] = {}
         self._removed: dict[str, None] = {}
 
-    def is_removed(self, group_id: str | None) -> bool:
-        """As far as is known. Asking starts a watch, and queues are told when it turns out so."""
+    def is_removed(self, group_id: str | None, queue: "TaskQueue") -> bool:
+        """As far as is known. If it turns out so later, the queue is told to look again."""
         if group_id in self._removed or group_id is None:
             return True
-        if group_id not in self._watched:
-            self._watched.add(group_id)
+        if group_id not in self._watchers:
+            self._watchers[group_id] = weakref.WeakKeyDictionary()
             self.when(group_id, ("REMOVED",), lambda _: self.removed(group_id))
+        self._watchers[group_id][queue] = None
         return False
 
     def removed(self, group_id: str) -> None:
-        self._watched.discard(group_id)
         self._removed[group_id] = None
         if len(self._removed) > _REMOVED_KEPT:
             del self._removed[next(iter(self._removed))]
-        self._session.leases.group_removed()
+        for queue in list(self._watchers.pop(group_id, ())):
+            queue.request_more()
 
     def when(
         self, group_id: str, states: tuple[str, ...], then: Callable[[GroupStatus], object], after: int = 0
@@ -43,4 +48,4 @@ class Groups:
             elif isinstance(status, GroupStatus):
                 self.when(group_id, states, then, status.version)
 
-        self._session.ask_gcs(WatchGroup(group_id, after), answered)
+        self._peers.ask_gcs(WatchGroup(group_id, after), answered)

@@ -1,24 +1,24 @@
-"""The events that an owner writes about its tasks and queues. The first two are written for every call."""
+"""The events that an owner writes about its tasks, queues and objects. Two are written for every call."""
 
 import itertools
-import time
 from typing import Any
 
 from obsray.common import ids
-from obsray.telemetry import recorder
-from obsray.telemetry.journal import Journal
+from obsray.owner.effects import Effects
+from obsray.owner.task import Queue, Task, makers_of
+from obsray.telemetry.recorder import clip
 from obsray.telemetry.records import EventRecord
 from obsray.transport.messages.base import Failure, Wait
 from obsray.transport.messages.calls import Reply
-from obsray.worker.task import Queue, Task, makers_of
 
 _MAX_LINKS = 32
 
 
-class TaskEvents:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._append = journal.append
+class Events:
+    """Turns changes of state into records."""
+
+    def __init__(self, effects: Effects) -> None:
+        self._record, self._record_cause, self._now = effects.record, effects.record_cause, effects.wall_ns
         self._versions = itertools.count(1)
 
     def submitted(self, task: Task) -> None:
@@ -35,34 +35,29 @@ class TaskEvents:
         if task.inputs and (makers := makers_of(task.inputs)):
             attributes["arguments"] = makers
         trace_id = task.trace.trace_id if task.trace else None
-        self._append(
+        self._record(
             EventRecord(
                 task.submitted, "task.submitted", task.task_id, recipe.label, task.attempt,
                 None, None, None, trace_id, None, attributes,
             )
         )  # fmt: skip
 
-    def finished(self, task: Task, reply: Reply) -> tuple[str, str]:
-        """Returns the attempt's trace and span."""
-        record = self._final("task.finished", task, reply)
-        self._append(record)
-        return record.trace_id or "", record.span_id or ""
+    def finished(self, task: Task, reply: Reply | None) -> None:
+        self._record(self._final("task.finished", task, reply))
 
-    def ended(self, task: Task, failure: Failure, reply: Reply | None, extra: dict[str, Any]) -> str | None:
-        """`task.failed`, or `task.cancelled` if `extra` has no `will_retry`."""
-        record = self._final("task.failed" if "will_retry" in extra else "task.cancelled", task, reply, extra)
-        record.reason, record.message, record.caused_by = (
-            failure.reason,
-            recorder.clip(failure.message),
-            failure.caused_by,
-        )
+    def ended(
+        self, name: str, task: Task, failure: Failure, reply: Reply | None, extra: dict[str, Any]
+    ) -> str | None:
+        record = self._final(name, task, reply, extra)
+        record.reason, record.message = failure.reason, clip(failure.message)
+        record.caused_by = failure.caused_by
         record.severity = "warning" if extra.get("will_retry") else None
-        return self._journal.append_named(record)
+        return self._record_cause(record)
 
     def waiting(self, task: Task, wait: Wait) -> None:
-        self._append(
+        self._record(
             EventRecord(
-                time.time_ns(), "task.waiting", task.task_id, task.recipe.label, task.attempt,
+                self._now(), "task.waiting", task.task_id, task.recipe.label, task.attempt,
                 None, None, None, None, None, wait.attributes, wait.reason, wait.message,
             )
         )  # fmt: skip
@@ -74,13 +69,29 @@ class TaskEvents:
         queue.wait = wait
         version = {"version": next(self._versions)}
         if wait is None or first is None:
-            recorder.append(recorder.event("queue.cleared", queue.queue_id, attributes=version))
+            self._record(EventRecord(self._now(), "queue.cleared", queue.queue_id, attributes=version))
             return
-        recorder.record(
-            "queue.waiting", queue.queue_id, label=first.recipe.label, reason=wait.reason, message=wait.message,
-            severity="warning" if wait.reason == "INFEASIBLE" else None,
-            attributes={**wait.attributes, **version, "tasks": count},
+        self._record(
+            EventRecord(
+                self._now(), "queue.waiting", queue.queue_id, first.recipe.label,
+                reason=wait.reason, message=clip(wait.message),
+                severity="warning" if wait.reason == "INFEASIBLE" else None,
+                attributes={**wait.attributes, **version, "tasks": count},
+            )
         )  # fmt: skip
+
+    def object_lost(self, object_id: str, failure: Failure, will_rebuild: bool, **more: str) -> Failure:
+        """Returns the same failure, as the cause of whatever follows from it."""
+        event = EventRecord(
+            self._now(), "object.lost", object_id, reason=failure.reason, message=clip(failure.message),
+            caused_by=failure.caused_by,
+            attributes={"task": ids.maker_of(object_id), "will_rebuild": will_rebuild, **more},
+        )  # fmt: skip
+        return Failure(failure.reason, failure.message, self._record_cause(event))
+
+    def object_rebuilt(self, object_id: str) -> None:
+        attributes = {"task": ids.maker_of(object_id)}
+        self._record(EventRecord(self._now(), "object.reconstructed", object_id, attributes=attributes))
 
     def _final(
         self, name: str, task: Task, reply: Reply | None, extra: dict[str, Any] | None = None
@@ -104,7 +115,7 @@ class TaskEvents:
             attributes.update(extra)
         link, attempt = task.link, task.attempt
         return EventRecord(
-            time.time_ns(), name, task_id, task.recipe.label, attempt, None,
+            self._now(), name, task_id, task.recipe.label, attempt, None,
             link.node_id if link else None, link.worker_id if link else None,
             trace_id, ids.span_id(task_id, attempt) if attempt else task_id[16:], attributes,
         )  # fmt: skip

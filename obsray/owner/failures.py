@@ -1,12 +1,17 @@
-"""From the reason that something ended to the exception that its `get` raises."""
+"""From the reason that something ended to the exception that its `get` raises.
 
+The owner never unpickles an exception, since that may import and run the user's code. Where one error wraps
+another, the wrapping is left to whoever loads it.
+"""
+
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 from obsray import exceptions
 from obsray.common import ids
 from obsray.transport.messages.base import Failure
 from obsray.transport.messages.calls import Value
-from obsray.worker import serialization
 
 _OF_A_TASK: dict[str, type[exceptions.RayError]] = {
     "OUT_OF_MEMORY": exceptions.OutOfMemoryError,
@@ -29,13 +34,18 @@ def see_why(entity_id: str) -> str:
     return f"See `obsray why {entity_id[:12]}`."
 
 
-def as_value(error: BaseException, failure: Failure) -> Value:
-    return Value(serialization.dumps(error), failure=failure)
+class OnLoad:
+    """Pickles as the result of `function(*args)`, which is called where it is loaded."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._call = (function, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
 
 
-def raised_by(value: Value) -> BaseException:
-    error: BaseException = serialization.loads(value.data or b"")
-    return error.as_instanceof_cause() if isinstance(error, exceptions.RayTaskError) else error
+def as_value(error: exceptions.RayError | OnLoad, failure: Failure) -> Value:
+    return Value(pickle.dumps(error, 5), failure=failure)
 
 
 def task_error(label: str, task_id: str, attempts: int, failure: Failure) -> exceptions.RayError:
@@ -47,7 +57,7 @@ def task_error(label: str, task_id: str, attempts: int, failure: Failure) -> exc
 
 
 def actor_error(
-    label: str, actor_id: str, failure: Failure, init_error: bytes | None, *, final: bool, sent: bool
+    label: str, actor_id: str, failure: Failure, *, final: bool, sent: bool
 ) -> exceptions.RayError:
     kind = (
         _OF_AN_ACTOR.get(failure.reason, exceptions.ActorDiedError)
@@ -55,18 +65,16 @@ def actor_error(
         else exceptions.ActorUnavailableError
     )
     state = "died" if final else "is unavailable"
-    text = f"actor {label} {state} ({failure.reason}): {failure.message}. {see_why(actor_id)}"
-    details: dict[str, Any] = {
-        "actor_id": actor_id,
-        "preempted": failure.reason == "PREEMPTED",
-        "may_have_run": sent,
-    }
-    if init_error is not None:
-        cause = serialization.loads(init_error)
-        text += f"\n{cause}"
-        details |= {"cause": cause, "actor_init_failed": True}
-    error = kind(text)
-    error.__dict__.update(details)
+    error = kind(f"actor {label} {state} ({failure.reason}): {failure.message}. {see_why(actor_id)}")
+    error.__dict__.update(actor_id=actor_id, preempted=failure.reason == "PREEMPTED", may_have_run=sent)
+    return error
+
+
+def with_cause(error: exceptions.RayError, init_error: bytes) -> exceptions.RayError:
+    """Adds what an actor's constructor raised. For `OnLoad`."""
+    cause = pickle.loads(init_error)
+    error.args = (f"{error}\n{cause}",)
+    error.__dict__.update(cause=cause, actor_init_failed=True)
     return error
 
 
@@ -79,7 +87,11 @@ def object_error(kind: type[exceptions.ObjectLostError], object_id: str, failure
 def passed_on(label: str, value: Value, failure: Failure) -> Value:
     """The result of a task whose argument is the error `value`. A user's exception goes on as it is."""
     if value.failure is not None and value.failure.reason in ("EXCEPTION", "DEPENDENCY_FAILED"):
-        return Value(value.data, failure=failure)
-    cause = serialization.loads(value.data or b"")
+        return Value(value.data, value.refs, failure=failure)
+    return as_value(OnLoad(_of_an_argument, label, value.data), failure)
+
+
+def _of_an_argument(label: str, pickled: bytes) -> exceptions.RayTaskError:
+    cause = pickle.loads(pickled)
     text = f"One of its arguments could not be computed:\n{type(cause).__name__}: {cause}"
-    return as_value(exceptions.RayTaskError(label, text, cause), failure)
+    return exceptions.RayTaskError(label, text, cause)

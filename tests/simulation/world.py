@@ -62,10 +62,13 @@ class World:
         self.time = end
 
     def add_node(self, amounts, labels=None):
-        node = Node(self, f"node{len(self.nodes)}", resources.to_units(amounts), labels or {})
+        node = self.make_node(f"node{len(self.nodes)}", resources.to_units(amounts), labels or {})
         self.nodes[node.node_id] = node
         self.connect(node)
         return node
+
+    def make_node(self, node_id, total, labels):
+        return Node(self, node_id, total, labels)
 
     def start_gcs(self):
         head = HeadInfo("cluster", "node0", "", "")
@@ -194,11 +197,11 @@ class Node:
     """A raylet: its surroundings, its worker pool, and what `Departure` asks of it."""
 
     def __init__(self, world, node_id, total, labels):
-        self.world, self.node_id = world, node_id
+        self.world, self.node_id, self.address = world, node_id, f"{node_id}@{node_id}@host:1"
         self.running, self.cut_off = True, False
         self._due = set()
         self._reported = None
-        view = NodeView(node_id, total, dict(total), labels, address=node_id, head=node_id == "node0")
+        view = NodeView(node_id, total, dict(total), labels, address=self.address, head=node_id == "node0")
         gpus = [str(index) for index in range(total.get("GPU", 0) // resources.UNIT)]
         self.core = RayletCore(view, gpus, self, self, random.Random(world.rng.random()))
         self.departure = Departure(self)
@@ -226,7 +229,7 @@ class Node:
         if session := self.world.session_of(self.node_id):
             session.to_gcs(message)
 
-    def report(self, opening=False):
+    def report(self, opening=False, whole=False):
         self.core.refresh_view()
         holdings = self.core.holdings([]) if opening else None
         self.send_to_gcs(cluster.Report(self.core.view, list(self.core.queue.backlog()), holdings=holdings))

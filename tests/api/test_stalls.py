@@ -150,7 +150,7 @@ def test_a_driver_goes_past_the_soft_limit_of_descriptors_and_is_told_of_the_har
         resource.setrlimit(resource.RLIMIT_NOFILE, (50, 300))
         obsray.init({runtime["address"]!r})
         actor, task = obsray.remote(type("Far", (), {{}})).remote(), obsray.remote(lambda: 1)
-        files = []
+        files = obsray.get(obsray.put([]))
         try:
             while True:
                 files.append(os.dup(0))

@@ -80,7 +80,7 @@ def test_a_deal_gives_no_row_twice_and_drops_fewer_than_one_each(sizes, consumer
     dealer, total = Dealer(consumers, equal), 0
     for size in sizes:
         table = pa.table({"id": np.arange(total, total := total + size)})
-        dealer.add(Piece(table, size, table.nbytes, table.schema))
+        dealer.add(Piece.of(table))
     dealer.finish()
     hands = [
         [row for piece in hand.drain() for row in piece.fetch()["id"].to_pylist()] for hand in dealer.hands

@@ -197,6 +197,12 @@ def test_files_that_could_be_misread(tmp_path, content, expected):
     assert table_of(data.read_csv(save(tmp_path, content))).to_pydict() == expected
 
 
+def test_a_wide_table_below_a_title(tmp_path):
+    lines = ["Readings", "", ";".join(f"c{i}" for i in range(300)), *[";".join(["1,5"] * 300)] * 3]
+    table = table_of(data.read_csv(save(tmp_path, "\n".join(lines))))
+    assert table.shape == (3, 300) and table["c299"].to_pylist() == [1.5] * 3
+
+
 def test_a_word_for_null_is_text_where_other_files_have_text(tmp_path):
     save(tmp_path, "country,n\nNA,1\n", "1.csv")
     save(tmp_path, "country,n\nUS,2\n", "2.csv")

@@ -167,6 +167,13 @@ def test_an_odd_value_is_an_error_that_names_the_column(values):
         tables.concat([batches.from_rows([row]) for row in rows])
 
 
+def test_columns_of_other_libraries_in_a_cell_are_lists():
+    row = {"a": pa.array([BIG, None]), "p": pd.Series([BIG, None], dtype="Int64"), "o": {"e": np.ones(1)}}
+    made = through("rows", lambda _: row, pa.table({"id": [0]}))
+    assert made.to_pylist() == [{"a": [BIG, None], "p": [BIG, None], "o": {"e": [1.0]}}]
+    assert made["o"].type == pa.struct({"e": pa.list_(pa.float64())})
+
+
 def test_only_the_field_that_has_no_type_is_pickled():
     kind = building.from_values("v", [{"tags": {1}, "n": 1}]).type
     assert kind == pa.struct({"tags": types.ObjectType(), "n": pa.int64()})

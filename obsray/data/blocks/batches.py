@@ -187,7 +187,7 @@ def _from_numpy(name: str, array: NDArray[Any], before: pa.ChunkedArray | None, 
         if pa.types.is_integer(like) and array.dtype == np.float64:
             # The cast refuses fractions, and whatever is out of the type's range.
             with contextlib.suppress(pa.ArrowInvalid):
-                return floats.cast(like) if columns.magnitude(floats) <= columns.EXACT_IN_FLOAT else floats
+                return floats.cast(like) if columns.magnitude(floats) < columns.EXACT_IN_FLOAT else floats
         return floats
     column = building.from_array(name, array, like)
     if array.dtype.kind != "M":
@@ -201,9 +201,7 @@ def _from_numpy(name: str, array: NDArray[Any], before: pa.ChunkedArray | None, 
 
 
 def _has_nulls(column: pa.ChunkedArray) -> bool:
-    if pa.types.is_dictionary(column.type) and any(chunk.dictionary.null_count for chunk in column.chunks):
-        return True
-    return bool(column.null_count)
+    return any(columns.decoded(chunk).null_count for chunk in column.chunks)
 
 
 def _encoded_as(column: Column, before: pa.Array) -> Column:

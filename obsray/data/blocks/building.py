@@ -112,7 +112,8 @@ def _column(values: Values, like: pa.DataType) -> pa.Array:
         return array
     if isinstance(like, pa.BaseExtensionType) and not (types.is_tensor(like) or types.holds_pickles(like)):
         array = _column(values, like.storage_type)
-        return pa.ExtensionArray.from_storage(like, array) if array.type == like.storage_type else array
+        wrapped = array.type == like.storage_type and like != pa.uuid()
+        return pa.ExtensionArray.from_storage(like, array) if wrapped else array
     families = frozenset(map(_family, classes))
     family = next(iter(families)) if len(families) == 1 else _MIXES.get(families)
     if "scalar" in families:
@@ -207,8 +208,7 @@ def _bytes(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
 
 def _uuids(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
     storage = pa.array([None if value is None else value.bytes for value in values], pa.binary(16))
-    # `_column` gives it the extension type that it had.
-    return storage if like == storage.type else pa.ExtensionArray.from_storage(pa.uuid(), storage)
+    return pa.ExtensionArray.from_storage(pa.uuid(), storage)
 
 
 def _times(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
@@ -239,7 +239,7 @@ def _lists(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
             items = _column(flat.tolist(), item_like)
     else:
         try:
-            items = _column(list(itertools.chain.from_iterable(present)), item_like)
+            items = _inner(list(itertools.chain.from_iterable(present)), item_like)
         except _NoOneTypeError:
             # Such as pairs of a name and a score: no row has a type of Arrow's, so none loses one.
             if any(len(value) and _has_a_type(list(value)) for value in present):
@@ -254,6 +254,13 @@ def _lists(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
         spread = items.take(pa.array(starts, mask=gaps)) if gaps.any() else items
         return pa.FixedSizeListArray.from_arrays(spread, like.list_size, mask=_mask(values))
     return array
+
+
+def _inner(values: Values, like: pa.DataType) -> pa.Array:
+    """The items of lists, or a field of dicts. There, new flat arrays are lists, which every tool reads."""
+    first = next((value for value in values if value is not None), None)
+    flat = pa.types.is_null(like) and isinstance(first, np.ndarray) and first.ndim == 1
+    return _column(values, pa.list_(_UNKNOWN) if flat else like)
 
 
 def _has_a_type(values: Values) -> bool:
@@ -288,7 +295,7 @@ def _dicts(values: Values, classes: set[type], like: pa.DataType) -> pa.Array:
     for name in names:
         try:
             members = [None if value is None else value.get(name) for value in values]
-            fields.append(_column(members, known.get(name, _UNKNOWN)))
+            fields.append(_inner(members, known.get(name, _UNKNOWN)))
         except _NoOneTypeError as error:
             error.path = f".{name}{error.path}"
             raise

@@ -135,7 +135,7 @@ def _numpy_holds(array: pa.Array) -> bool:
     """Whether Arrow's own conversion keeps every value."""
     kind = array.type
     if pa.types.is_integer(kind):
-        return not array.null_count or magnitude(array) <= EXACT_IN_FLOAT
+        return not array.null_count or magnitude(array) < EXACT_IN_FLOAT
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
         times.refuse_not_a_time(array)
         return True

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from obsray.common import pickling
+from obsray.data.blocks import columns
 
 _PLAIN = frozenset(
     {type(None), bool, int, float, str, bytes, decimal.Decimal, dt.date, dt.datetime, dt.time, dt.timedelta}
@@ -53,8 +55,17 @@ def _of(value: Any) -> Any:
         return bytes(value)
     if value is getattr(sys.modules.get("pandas"), "NA", None):
         return None
-    if hasattr(value, "as_py") and type(value).__module__.startswith("pyarrow"):
+    if isinstance(value, pa.Scalar):
         return value
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return [_of(item) for item in columns.to_values(value)]
+    if (
+        is_array(type(value))
+        and not isinstance(getattr(value, "dtype", None), np.dtype)
+        and hasattr(value, "isna")
+    ):
+        # As an array, one of pandas' columns with missing values would be floats.
+        return [_of(item) for item in value]
     if is_array(type(value)):
         array = np.asanyarray(value)
         if array.dtype == object and array.ndim == 1:

@@ -14,6 +14,7 @@ from obsray.data.io.csv_options import CsvOptions
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
+_SAMPLE_COLUMNS = 50
 _MOST_TITLE_ROWS = 30
 _QUOTE, _BREAK = "\x02", "\x03"
 """In a `_Line`, what opens a quoted cell, and a line end inside one."""
@@ -62,7 +63,13 @@ def _sniff(rows: Sequence[_Line], delimiter: str | None, options: CsvOptions, *,
     """Without `titles`, the first row says how many columns there are."""
     import duckdb
 
-    text = "".join(row.text + "\n" for row in rows).replace(_QUOTE, "")
+    lines = [row.text for row in rows]
+    widest = delimiter or max(_DELIMITERS, key=lines[0].count)
+    if delimiter or lines[0].count(widest) > _SAMPLE_COLUMNS:
+        # The sniffer's time grows faster than the number of columns.
+        delimiter = widest
+        lines = [widest.join(line.split(widest, _SAMPLE_COLUMNS)[:_SAMPLE_COLUMNS]) for line in lines]
+    text = "".join(line + "\n" for line in lines).replace(_QUOTE, "")
     if delimiter == ";":
         text = text.replace(",", ".")
     settings = ", delim=$delimiter" if delimiter else ""
@@ -122,7 +129,7 @@ def _below_titles(rows: Sequence[_Line], delimiter: str, options: CsvOptions) ->
     trimmed = [row._replace(text=row.text.rstrip(delimiter)) for row in rows[:padded]]
     found = _sniff([*trimmed, *rows[padded:]], delimiter, options, titles=True)
     count = found.skipped
-    if not (0 < count < min(len(rows), _MOST_TITLE_ROWS) and found.has_header and len(found.types) > 1):
+    if not (0 < count < min(len(rows) - 1, _MOST_TITLE_ROWS) and found.has_header and len(found.types) > 1):
         return 0
     if rows[count].lines.start > rows[count - 1].lines.stop:
         return count

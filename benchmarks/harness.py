@@ -54,6 +54,9 @@ def run(program: Path, engine_name: str, *args: object, timeout: float = 1800) -
         sys.exit("Ray is not installed: run `make peers`, or set OBSRAY_TEST_PEER_PYTHON")
     with quiet_environment() as env:
         command = [str(python), str(program), engine_name, *map(str, args)]
+        if engine_name == "obsray":  # The program's own checkout, in every process of the cluster.
+            root = program.resolve().parents[1]
+            env["PYTHONPATH"] = os.pathsep.join([str(root), str(root / "exporters")])
         env[LAUNCHED] = str(time.time())
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
     if done.returncode:

@@ -167,7 +167,7 @@ class StoreService:
             self._transfers.freed(object_id)
             if maker != here:
                 nodes.update([maker] if maker in others else others)
-            for node_id in nodes:
+            for node_id in sorted(nodes):
                 onward[node_id].append(object_id)
         for node_id, object_ids in onward.items():
             if (link := self._peers.link(node_id)) is not None:

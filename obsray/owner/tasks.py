@@ -124,6 +124,7 @@ class Tasks:
         """`.remote()` was interrupted. If that was between its event and its admission, the task ends here."""
         if task.state is SUBMITTED:
             self.move(task, CANCELLED, None, Failure("CANCELLED", "its submission was interrupted"))
+            task.let_go()
 
     def depart(self, task: Task, link: "Link") -> None:
         """It is being sent on this link."""

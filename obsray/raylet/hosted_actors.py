@@ -77,7 +77,10 @@ class HostedActors:
 
     def start(self, message: cluster.StartActor) -> None:
         key = (message.spec.actor_id, message.ticket)
+        last = self._seen.get(key[0], 0)
         if self._first_sight(*key):
+            # The word to stop its earlier process may have been lost, and the GCS is told of only the latest.
+            self.stop(cluster.StopActor(key[0], last, Failure("KILLED", "the actor was started anew")))
             request = self.requests[key] = ActorRequest(
                 message, self._tell_gcs, lambda: self.requests.pop(key, None)
             )

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import os
 import pickle
 
@@ -58,6 +59,9 @@ class Scenario:
             "task", "f", returns, retry_exceptions=rng.random() < 0.5, backpressure=rng.choice([0, 2])
         )
         usable = [ref for ref in self.refs if not sure or self._is_sure(ref)]
+        if rng.random() < 0.9:  # Errors spread, and would soon leave nothing to lose and rebuild.
+            usable = [ref for ref in usable if ref._value and not ref._value.failure] + usable[-1:]
+            usable = list(dict.fromkeys(usable))
         inputs = list(enumerate(rng.sample(usable, min(len(usable), rng.choice([0, 0, 1, 1, 2])))))
         anchor, function = None, rng.choice(self.functions)
         if self.actors and rng.random() < 0.3:
@@ -174,8 +178,8 @@ class Scenario:
             node.kill(lease, Failure(self.rng.choice(["WORKER_DIED"] * 5 + ["OUT_OF_MEMORY"]), ""))
 
     def crash_node(self):
-        node = self.other_node()
-        node.exit()
+        holders = [node for node in list(self.world.nodes.values())[1:] if node.running and node.objects.store.copies]
+        (self.rng.choice(holders) if holders else self.other_node()).exit()
         self.add_node()
         if self.rng.random() < 0.7:
             self.world.run(NODE_TIMEOUT + 1)
@@ -199,12 +203,12 @@ class Scenario:
         }  # fmt: skip
         if self.world.faulty:
             weights |= {
-                self.cancel: 2, self.crash_worker: 4, self.crash_node: 2, self.drain_node: 0.6, self.kill_actor: 1,
+                self.cancel: 1, self.crash_worker: 4, self.crash_node: 2, self.drain_node: 0.6, self.kill_actor: 1,
                 self.partition_node: 0.6, self.world.crash_gcs: 0.5, self.world.network.break_one: 3,
             }  # fmt: skip
         for action in self.rng.choices(list(weights), list(weights.values()), k=90):
             action()
-            self.world.run(self.rng.expovariate(self.rng.choice([5, 200])))
+            self.world.run(self.rng.expovariate(self.rng.choice([3, 200])))
 
     def run_until(self, condition, what):
         for _ in range(600):
@@ -250,6 +254,7 @@ class Scenario:
 def play(seed, faulty):
     scenario = Scenario(seed, faulty)
     world = scenario.world
+    gc.disable()  # Its timing would change the history, and nothing is to depend on it in order to be freed.
     try:
         scenario.stir()
         world.faulty = False
@@ -262,6 +267,7 @@ def play(seed, faulty):
                 break
         assert not left
     finally:
+        gc.enable()
         world.close()
     return scenario
 

@@ -25,7 +25,7 @@ from obsray.telemetry.context import TraceParent
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer
 from obsray.transport import messages, rpc
-from obsray.transport.loop import Loop
+from obsray.transport.loop import Loop, report_error
 from obsray.transport.messages import cluster, control
 from obsray.transport.messages.base import Answer, Failure, Message, Refused
 from obsray.transport.stream import Outgoing
@@ -150,7 +150,13 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         elif (why := fault_in(request)) is not None:
             reply(Refused(why))
         else:
-            self._gcs.request(node_id, request, reply)
+            try:
+                self._gcs.request(node_id, request, reply)
+            except Exception:
+                if type(request).__module__ != control.__name__:
+                    raise  # A raylet's news: nobody waits for the answer, and the next GCS hears it again.
+                # Its raylet would send it again to each new GCS, and end that one too.
+                reply(Refused(f"internal error in the GCS: {report_error()}", internal=True))
         self._latency.observe(
             time.perf_counter() - began, {"service": "gcs", "method": type(request).__name__}
         )

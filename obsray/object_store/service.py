@@ -24,6 +24,7 @@ Answer = Callable[[Message], None]
 _SPARE_BYTES = 64 << 20
 _SPARE_SECONDS = 30.0
 _HANDOVERS_AT_ONCE = 8
+_RETRY_SECONDS = 0.5
 
 
 class StoreService:
@@ -70,8 +71,7 @@ class StoreService:
             case objects.AbandonResults() if message.node_id == self._peers.node_id:
                 self._free([(name, message.node_id) for name in self.store.abandon(message.runs)])
             case objects.AbandonResults():
-                if (link := self._peers.link(message.node_id)) is not None:
-                    link.ask(message, bool)
+                self._deliver(message.node_id, message)
             case objects.DropCopies():
                 self._free([(object_id, self._peers.node_id) for object_id in message.object_ids])
 
@@ -170,15 +170,26 @@ class StoreService:
             for node_id in sorted(nodes):
                 onward[node_id].append(object_id)
         for node_id, object_ids in onward.items():
-            if (link := self._peers.link(node_id)) is not None:
-                drop = objects.DropCopies(object_ids)
-                link.ask(drop, functools.partial(self._tell_all_unless_answered, drop, node_id))
+            self._deliver(node_id, objects.DropCopies(object_ids), passes_on=True)
 
-    def _tell_all_unless_answered(self, drop: objects.DropCopies, asked: str, answer: Message | None) -> None:
-        """A node that died before its death was known has passed nothing on."""
-        for node_id in self._peers.others() if answer is None else ():
-            if node_id != asked and (link := self._peers.link(node_id)) is not None:
-                link.send(drop)
+    def _deliver(self, node_id: str, message: Message, passes_on: bool = False) -> None:
+        """Say it again until that node has answered or is dead."""
+
+        def answered(answer: Message | None) -> None:
+            if answer is None:
+                self._loop.later(_RETRY_SECONDS, lambda: self._deliver(node_id, message))
+                tell_the_others()
+
+        def tell_the_others() -> None:
+            """A node that has died passes nothing on."""
+            for other in self._peers.others() if passes_on else ():
+                if other != node_id:
+                    self._deliver(other, message)
+
+        if (link := self._peers.link(node_id)) is None:
+            tell_the_others()
+        else:
+            link.ask(message, answered)
 
     def _record(self, name: str, copy: Copy, fields: dict[str, Any]) -> None:
         attributes: dict[str, Any] = {"size": copy.size}

@@ -9,7 +9,7 @@ from obsray.owner.links import Link
 from obsray.owner.refs import Ref
 from obsray.owner.task import CANCELLING, FINISHED, QUEUED, SENT, WAITING, Task
 from obsray.transport.endpoint import CALLS, SIDE_CALLS
-from obsray.transport.messages.base import Failure, Message, Wait
+from obsray.transport.messages.base import Failure, Message, Refused, Wait
 from obsray.transport.messages.calls import Reply
 from obsray.transport.messages.control import ActorStatus, WatchActor
 
@@ -106,6 +106,8 @@ class ActorQueue:
             self._watching = False
             self.learn(status)
             self.watch()
+        elif isinstance(status, Refused):
+            self.learn(ActorStatus(0, "DEAD", failure=Failure("UNSCHEDULABLE", status.why)))
 
     def _line_up(self, task: Task) -> None:
         group = task.recipe.callee.group

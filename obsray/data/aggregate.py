@@ -65,8 +65,8 @@ class Aggregation:
     def _values(self, table: pa.Table) -> Column:
         """The column, with NaN as null: numpy and pandas batches turn one into the other."""
         column = casting.computable(table[self.on])
-        if pa.types.is_floating(column.type) and pc.any(nan := pc.is_nan(column)).as_py():
-            return pc.if_else(nan, pa.scalar(None, column.type), column)
+        if pa.types.is_floating(column.type) and any(map(_has_nan, column.chunks)):
+            return pc.if_else(pc.is_nan(column), pa.scalar(None, column.type), column)
         return column
 
     def _numbers(self, table: pa.Table) -> Column:
@@ -154,6 +154,13 @@ class Sum(Aggregation):
         if digits > 76:
             raise OverflowError(f"{self.name} would overflow a decimal of 76 digits")
         return values.cast(pa.decimal256(76, kind.scale)) if digits > 38 else values
+
+
+def _has_nan(array: pa.Array) -> bool:
+    if array.null_count or not len(array):
+        return bool(pc.is_nan(array).true_count)
+    # Quicker: numpy's minimum is NaN if any value is.
+    return bool(np.isnan(columns.to_numpy(array).min()))
 
 
 def _carried(values: Column) -> tuple[Column, Column]:

@@ -33,7 +33,7 @@ class BadValueError(Exception):
 
 
 def _matching(values: Column, pattern: str) -> Column:
-    return values.filter(pc.match_substring_regex(values, pattern))
+    return values.filter(pc.match_substring_regex(values, pattern)) if len(values) else values
 
 
 def _all_match(values: Column, pattern: str) -> bool:
@@ -42,7 +42,8 @@ def _all_match(values: Column, pattern: str) -> bool:
 
 def _cast(values: Column, kind: pa.DataType) -> Column | None:
     try:
-        tables.cast("", values.slice(0, _TRIAL), kind)
+        if len(values) > _TRIAL:
+            tables.cast("", values.slice(0, _TRIAL), kind)
         return tables.cast("", values, kind)
     except SchemaError:
         return None
@@ -167,7 +168,8 @@ class ColumnReader:
     def _infer(self, values: Column) -> Column | None:
         trial = values.drop_null().slice(0, _TRIAL)
         for convert in (self._number, self._truth, self._moment):
-            if convert(trial) is not None and (converted := convert(values)) is not None:
+            hopeful = len(values) <= _TRIAL or convert(trial) is not None
+            if hopeful and (converted := convert(values)) is not None:
                 if convert == self._number and self._point is None:
                     self._settle_point(values)
                 return converted

@@ -23,7 +23,14 @@ def slow(batch):
     return batch
 
 
-def test_events_stats_and_why_name_the_bottleneck():
+def test_events_stats_and_why_name_the_bottleneck(tmp_path):
+    def meet(batch):
+        (tmp_path / str(batch["id"][0])).touch()
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 4)
+        return slow(batch)
+
+    # On a busy machine, the start of the workers would be the bottleneck.
+    data.range(4).map_batches(meet).count()
     dataset = data.range(800).map_batches(slow, concurrency=1).map_batches(lambda batch: batch)
     dataset.set_name("nightly")
     dataset.materialize()

@@ -20,6 +20,7 @@ from obsray.transport.messages import objects
 from obsray.transport.messages.base import Done, Message, Refused
 
 Answer = Callable[[Message], None]
+Drop = objects.DropCopies | objects.AbandonResults
 
 _SPARE_BYTES = 64 << 20
 _SPARE_SECONDS = 30.0
@@ -55,7 +56,7 @@ class StoreService:
             case objects.KeepForChild():
                 answer(self._keep_for_child(client, request.pipe))
             case objects.DropCopies() | objects.AbandonResults():
-                self.tell(client, request)
+                self._drop(request)
                 answer(Done())
             case _:
                 answer(Refused(f"the raylet does not take {type(request).__name__}"))
@@ -69,11 +70,9 @@ class StoreService:
             case objects.FreeObjects():
                 self._free(message.objects)
             case objects.AbandonResults() if message.node_id == self._peers.node_id:
-                self._free([(name, message.node_id) for name in self.store.abandon(message.runs)])
+                self._drop(message)
             case objects.AbandonResults():
-                self._deliver(message.node_id, message)
-            case objects.DropCopies():
-                self._free([(object_id, self._peers.node_id) for object_id in message.object_ids])
+                self._deliver(message.node_id, message, passes_on=True)
 
     def kept_here(self) -> list[Copy]:
         """Objects for which no other node answers."""
@@ -158,6 +157,10 @@ class StoreService:
             done = functools.partial(opened, index)
             self._fetch(object_id, maker, functools.partial(self.store.open, client, object_id, done))
 
+    def _drop(self, message: Drop) -> None:
+        names = message.object_ids if isinstance(message, objects.DropCopies) else self.store.abandon(message.runs)
+        self._free([(name, self._peers.node_id) for name in names])
+
     def _free(self, freed: list[tuple[str, str]]) -> None:
         """Each node passes the word to those that copied from it. If the maker is dead, any may have."""
         here, others = self._peers.node_id, self._peers.others()
@@ -172,24 +175,19 @@ class StoreService:
         for node_id, object_ids in onward.items():
             self._deliver(node_id, objects.DropCopies(object_ids), passes_on=True)
 
-    def _deliver(self, node_id: str, message: Message, passes_on: bool = False) -> None:
-        """Say it again until that node has answered or is dead."""
+    def _deliver(self, node_id: str, message: Drop, passes_on: bool = False) -> None:
+        """Say it again until that node has answered or is dead. If it was to pass the word on, all are then told."""
 
         def answered(answer: Message | None) -> None:
             if answer is None:
-                self._loop.later(_RETRY_SECONDS, lambda: self._deliver(node_id, message))
-                tell_the_others()
+                self._loop.later(_RETRY_SECONDS, lambda: self._deliver(node_id, message, passes_on))
 
-        def tell_the_others() -> None:
-            """A node that has died passes nothing on."""
-            for other in self._peers.others() if passes_on else ():
-                if other != node_id:
-                    self._deliver(other, message)
-
-        if (link := self._peers.link(node_id)) is None:
-            tell_the_others()
-        else:
+        if (link := self._peers.link(node_id)) is not None:
             link.ask(message, answered)
+        elif passes_on:
+            self._drop(message)
+            for other in self._peers.others():
+                self._deliver(other, message)
 
     def _record(self, name: str, copy: Copy, fields: dict[str, Any]) -> None:
         attributes: dict[str, Any] = {"size": copy.size}

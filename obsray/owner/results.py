@@ -93,7 +93,7 @@ class Results:
 
     def abandon(self, task: Task) -> None:
         """Its run has ended badly, and may have stored results that it never reported."""
-        if task.link is not None and task.link.node_id not in self._peers.dead_nodes:
+        if task.link is not None:
             self._effects.soon(self.send_frees)
             self._abandoned.setdefault(task.link.node_id, []).append((task.task_id, task.run, task.heard))
 

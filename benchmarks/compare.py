@@ -49,13 +49,17 @@ def main():
         runs = {ROOT: [], earlier: []}
         for turn in range(args.rounds):
             for root in (ROOT, earlier) if turn % 2 else (earlier, ROOT):
-                runs[root].append(harness.run(root / "benchmarks" / f"{args.program}.py", "obsray", *arguments))
+                runs[root].append(
+                    harness.run(root / "benchmarks" / f"{args.program}.py", "obsray", *arguments)
+                )
     rows, unit = [], "/s" if args.program == "core" else "s"
     for name in names:
         now, before = ([run[name] for run in runs[root]] for root in (ROOT, earlier))
         ratios = sorted(a / b if unit == "/s" else b / a for a, b in zip(now, before, strict=True))
         medians = (harness.figure(statistics.median(each)) for each in (now, before))
-        rows.append((name, *medians, f"{statistics.median(ratios):.2f}", f"{ratios[0]:.2f} to {ratios[-1]:.2f}"))
+        rows.append(
+            (name, *medians, f"{statistics.median(ratios):.2f}", f"{ratios[0]:.2f} to {ratios[-1]:.2f}")
+        )
     harness.print_table(("Work", f"Now, {unit}", f"{args.commit}, {unit}", "Median ratio", "Range"), rows)
 
 

@@ -60,17 +60,16 @@ class RayTaskError(RayError):
         if isinstance(self, type(cause)) or isinstance(cause, SystemExit | KeyboardInterrupt | GeneratorExit):
             return self
         try:
-            members = {"__getattr__": _from_cause, "__str__": RayTaskError.__str__, "__module__": __name__}
-            both: Any = type(f"RayTaskError({type(cause).__name__})", (RayTaskError, type(cause)), members)
+            both: Any = type(f"RayTaskError({type(cause).__name__})", (RayTaskError, type(cause)), _AS_RAISED)
             error = _blank(both, cause)
+            error.args = cause.args
+            # What built-in exceptions keep outside their __dict__.
+            for name in ("errno", "strerror", "filename", "name", "path", "value", "msg", "lineno", "reason"):
+                with contextlib.suppress(Exception):
+                    setattr(error, name, getattr(cause, name))
+            error.__dict__.update(cause.__dict__, **self.__dict__)
         except Exception:
             return self
-        error.args = cause.args
-        # What built-in exceptions keep outside their __dict__.
-        for name in ("errno", "strerror", "filename", "name", "path", "value", "msg", "lineno", "reason"):
-            with contextlib.suppress(AttributeError, TypeError):
-                setattr(error, name, getattr(cause, name))
-        error.__dict__.update(cause.__dict__, **self.__dict__)
         return error
 
 
@@ -101,7 +100,20 @@ def _blank(kind: Any, cause: BaseException) -> BaseException:
 def _from_cause(error: RayTaskError, name: str) -> Any:
     if name == "cause":
         raise AttributeError(name)
-    return getattr(error.cause, name)
+    try:
+        return getattr(error.cause, name)
+    except Exception:
+        raise AttributeError(name) from None
+
+
+# Whatever the cause's class does, Python must be able to raise this, and futures must not take it for no error.
+_AS_RAISED = {
+    "__getattr__": _from_cause,
+    "__setattr__": BaseException.__setattr__,
+    "__bool__": lambda _: True,
+    "__str__": RayTaskError.__str__,
+    "__module__": __name__,
+}
 
 
 def _load_task_error(

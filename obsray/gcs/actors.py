@@ -16,6 +16,7 @@ from obsray.transport.messages.base import Done, Failure, Message, NodeView, Ref
 from obsray.transport.messages.control import ActorSpec, Backlog, KillActor, ProvideArguments
 
 _ASKED_FOR = ("KILLED", "OUT_OF_SCOPE", "JOB_ENDED", "SHUTDOWN")
+_EARLY_KILLS_KEPT = 10_000
 
 
 class ActorManager:
@@ -33,6 +34,8 @@ class ActorManager:
         self._scheduler = scheduler
         self._warn = warn
         self._on_death = on_death
+        self._early_kills: dict[str, KillActor] = {}
+        """A handle can reach another node, and be used to kill, before its actor's registration is here."""
         self._warned: dict[str, set[str]] = {}
         self._unplaced = {
             actor_id: actor
@@ -58,7 +61,9 @@ class ActorManager:
         self.records.move(
             actor, "PENDING", {key: value for key, value in attributes.items() if value is not None}
         )
-        if spec.arguments is None:
+        if (kill := self._early_kills.pop(spec.actor_id, None)) is not None:
+            self.kill(kill)
+        elif spec.arguments is None:
             self._wait(
                 actor, Wait("DEPENDENCY", "waits for its constructor's arguments", {"arguments": spec.makers})
             )
@@ -74,6 +79,10 @@ class ActorManager:
             self._place(actor)
 
     def kill(self, request: KillActor) -> None:
+        if not request.restart and not self.records.knows(request.actor_id):
+            self._early_kills[request.actor_id] = request
+            if len(self._early_kills) > _EARLY_KILLS_KEPT:
+                del self._early_kills[next(iter(self._early_kills))]
         actor = self.records.living.get(request.actor_id)
         if actor is None or (request.restart and actor.life.last_kill == request.request_id):
             return

@@ -26,6 +26,7 @@ _SPARE_BYTES = 64 << 20
 _SPARE_SECONDS = 30.0
 _HANDOVERS_AT_ONCE = 8
 _RETRY_SECONDS = 0.5
+_NEWS_SECONDS = 10.0
 
 
 class StoreService:
@@ -56,8 +57,7 @@ class StoreService:
             case objects.KeepForChild():
                 answer(self._keep_for_child(client, request.pipe))
             case objects.DropCopies() | objects.AbandonResults():
-                self._drop(request)
-                answer(Done())
+                self._drop(request, lambda: answer(Done()))
             case _:
                 answer(Refused(f"the raylet does not take {type(request).__name__}"))
 
@@ -72,7 +72,7 @@ class StoreService:
             case objects.AbandonResults() if message.node_id == self._peers.node_id:
                 self._drop(message)
             case objects.AbandonResults():
-                self._deliver(message.node_id, message, passes_on=True)
+                self._deliver(message.node_id, message, int)
 
     def kept_here(self) -> list[Copy]:
         """Objects for which no other node answers."""
@@ -157,37 +157,57 @@ class StoreService:
             done = functools.partial(opened, index)
             self._fetch(object_id, maker, functools.partial(self.store.open, client, object_id, done))
 
-    def _drop(self, message: Drop) -> None:
-        names = message.object_ids if isinstance(message, objects.DropCopies) else self.store.abandon(message.runs)
-        self._free([(name, self._peers.node_id) for name in names])
+    def _drop(self, message: Drop, then: Callable[[], object] = int) -> None:
+        names = (
+            message.object_ids
+            if isinstance(message, objects.DropCopies)
+            else self.store.abandon(message.runs)
+        )
+        self._free([(name, self._peers.node_id) for name in names], then)
 
-    def _free(self, freed: list[tuple[str, str]]) -> None:
-        """Each node passes the word to those that copied from it. If the maker is dead, any may have."""
-        here, others = self._peers.node_id, self._peers.others()
+    def _free(self, freed: list[tuple[str, str]], then: Callable[[], object] = int) -> None:
+        """Each node passes the word to those that copied from it, and calls `then` once they have it."""
         onward = collections.defaultdict(list)
         for object_id, maker in freed:
-            nodes = set(self.store.free(object_id))
+            nodes = {*self.store.free(object_id), maker} - {self._peers.node_id}
             self._transfers.freed(object_id)
-            if maker != here:
-                nodes.update([maker] if maker in others else others)
             for node_id in sorted(nodes):
                 onward[node_id].append(object_id)
-        for node_id, object_ids in onward.items():
-            self._deliver(node_id, objects.DropCopies(object_ids), passes_on=True)
+        unanswered = set(onward)
 
-    def _deliver(self, node_id: str, message: Drop, passes_on: bool = False) -> None:
-        """Say it again until that node has answered or is dead. If it was to pass the word on, all are then told."""
+        def answered(node_id: str) -> None:
+            unanswered.remove(node_id)
+            if not unanswered:
+                then()
+
+        if not onward:
+            then()
+        for node_id, object_ids in onward.items():
+            self._deliver(node_id, objects.DropCopies(object_ids), functools.partial(answered, node_id))
+
+    def _deliver(self, node_id: str, message: Drop, then: Callable[[], object] | None) -> None:
+        """Say it again until that node has answered or is dead. With `then`, its death has all the others told."""
 
         def answered(answer: Message | None) -> None:
             if answer is None:
-                self._loop.later(_RETRY_SECONDS, lambda: self._deliver(node_id, message, passes_on))
+                self._loop.later(_RETRY_SECONDS, lambda: self._deliver(node_id, message, then))
+            elif then is not None:
+                then()
 
         if (link := self._peers.link(node_id)) is not None:
             link.ask(message, answered)
-        elif passes_on:
+        elif then is not None:
             self._drop(message)
-            for other in self._peers.others():
-                self._deliver(other, message)
+            told = self._tell_all(message, but=[])
+            # A node that took over its objects may be so new that this one has not heard of it yet.
+            self._loop.later(_NEWS_SECONDS, lambda: self._tell_all(message, but=told))
+            then()
+
+    def _tell_all(self, message: Drop, but: list[str]) -> list[str]:
+        nodes = self._peers.others()
+        for node_id in sorted(set(nodes) - set(but)):
+            self._deliver(node_id, message, None)
+        return nodes
 
     def _record(self, name: str, copy: Copy, fields: dict[str, Any]) -> None:
         attributes: dict[str, Any] = {"size": copy.size}

@@ -137,7 +137,9 @@ class ActorHost:
         except SystemExit as request:
             executor.ending.exit_from_code(request)
         except BaseException as error:
+            executor.ending.end_if_forked(1, error)
             raised = describe_error(session, running, error, None)
+        executor.ending.end_if_forked(0)
         tracing.leave(entered)
         context.running.reset(token)
         context.on_main_thread = None

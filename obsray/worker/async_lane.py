@@ -113,6 +113,7 @@ class AsyncLane:
             except AsyncioActorExit:
                 self._exit(ActorExit(0))
             except BaseException as error:
+                executor.ending.end_if_forked(1, error)
                 if not running.cancelled and executor.ending.code is None:
                     raised = _or_crash(describe_error, executor.session, running, error, inner)
             _or_crash(tracing.leave, entered)
@@ -139,6 +140,8 @@ class AsyncLane:
         del args, kwargs, fetched
         if inspect.iscoroutine(result):
             result = await result
+        if session.ended is not None:
+            self._executor.ending.end_if_forked(0)
         if running.callee.returns < 0:
             await self._stream(running, result if hasattr(result, "__aiter__") else _asynchronously(result))
             return [NONE]

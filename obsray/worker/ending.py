@@ -35,6 +35,7 @@ class Ending:
         """It begins no more tasks."""
         self.code: int | None = None
         self._executor = executor
+        self._pid = os.getpid()
         self._requests = itertools.count()
         atexit.register(self._leave_cluster)  # First, so that it runs after the user's.
 
@@ -75,10 +76,18 @@ class Ending:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
         if self.code is None and isinstance(request.code, str):
             print(request.code, file=sys.stderr)
+        self.end_if_forked(code)
         if self.code is None and self._executor.actor is not None and code == 0:
             how = "exit_actor()" if isinstance(request, ActorExit) else "sys.exit(0)"
             self.announce(ActorEnding(Failure("KILLED", f"it called {how}")))
         self.exit(code)
+
+    def end_if_forked(self, code: int, error: BaseException | None = None) -> None:
+        """A child that a call has forked has nothing to return to: it ends where a script's would."""
+        if os.getpid() != self._pid:
+            if error is not None:
+                traceback.print_exception(error)
+            _exit_python(code)
 
     def announce(self, ending: ActorEnding) -> None:
         """Callers fail what they have no reply to as soon as they hear this, so the replies go first."""
@@ -93,10 +102,7 @@ class Ending:
             self._executor.shut_down()
         except BaseException:
             traceback.print_exc()
-        gc.unfreeze()  # The fork server froze its modules, and the user's files may hang from them.
-        # Returning would run the `finally` blocks of the process that this one was forked from.
-        ctypes.pythonapi.Py_Exit(self.code)
-        os._exit(1)
+        _exit_python(self.code or 0)
 
     def _leave_cluster(self) -> None:
         session = self._executor.session
@@ -107,3 +113,10 @@ class Ending:
             failure = Failure("OWNER_DIED", "the worker that submitted it exited")
             session.post(session.end, failure, exceptions.RaySystemError("the worker is exiting"))
             session.close()
+
+
+def _exit_python(code: int) -> NoReturn:
+    gc.unfreeze()  # The fork server froze its modules, and the user's files may hang from them.
+    # Returning would run the `finally` blocks of the process that this one was forked from.
+    ctypes.pythonapi.Py_Exit(code)
+    os._exit(code)

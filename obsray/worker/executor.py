@@ -159,6 +159,7 @@ class Executor:
             except SystemExit as request:
                 self.ending.exit_from_code(request)
             except BaseException as error:
+                self.ending.end_if_forked(1, error)
                 if not running.cancelled:
                     raised = describe_error(self.session, running, error, inner)
             finally:
@@ -297,8 +298,11 @@ class Executor:
             args, kwargs = self.arguments_of(running)
             result = function(*args, **kwargs)
             del args, kwargs
+            if self.session.ended is not None:
+                self.ending.end_if_forked(0)
             if running.callee.returns < 0:
                 self._stream(running, result)
+                self.ending.end_if_forked(0)
                 return [NONE]
             running.ended = time.time_ns()
             return pack_results(self.session, running, result, inner)
@@ -323,6 +327,8 @@ class Executor:
         count = 0
         try:
             for item in items:
+                if self.session.ended is not None:
+                    continue  # in a forked child
                 self.send_item(running, count, item)
                 del item
                 count += 1

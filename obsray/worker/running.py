@@ -140,8 +140,13 @@ def describe_error(
     `inner` gets the references inside it. Without it, this process is about to end and cannot keep anything.
     """
     cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
-    text = "".join(traceback.format_exception(type(error), error, _users_part(error.__traceback__)))
-    summary = traceback.format_exception_only(cause)[-1].strip()
+    frames = _users_part(error.__traceback__)
+    try:
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        summary = traceback.format_exception_only(cause)[-1].strip()
+    except Exception:  # The user's class may answer any attribute or operator with an error.
+        summary = f"{type(cause).__name__}: (it could not be formatted)"
+        text = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames), summary])
     wrapped = exceptions.RayTaskError(running.label, text, cause, pid=os.getpid(), ip=session.node.host)
     failure, missing = Failure("EXCEPTION", recorder.clip(summary, 2000)), None
     for ref in running.inputs or ():

@@ -5,6 +5,7 @@ import gzip
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,6 +59,54 @@ def test_a_forked_child_keeps_the_array_that_it_was_given(tmp_path, where):
     wait_until(path.exists)
     assert (path.read_text(), len(others)) == ("7.0", 4)
     wait_until(lambda: not multiprocessing.active_children())
+
+
+def fork_and_collect(ending):
+    if not (pid := os.fork()):
+        return ending()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+@pytest.mark.parametrize("where", ["task", "actor", "async actor"])
+def test_a_forked_child_that_comes_back_from_the_call_ends_alone(where):
+    call = obsray.remote(fork_and_collect).remote
+    if where != "task":
+        actor = obsray.remote(Serial if where == "actor" else Asynchronous).remote()
+        call = lambda ending: actor.__ray_call__.remote(lambda _: fork_and_collect(ending))  # noqa: E731
+    assert obsray.get([call(ending) for ending in (int, lambda: 1 / 0, lambda: sys.exit(3))]) == [0, 1, 3]
+    assert not obsray.get(call(int))
+
+
+class Unformattable(Exception):
+    def __getattr__(self, name):
+        return {}[name]
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+class Frozen(Exception):
+    def __setattr__(self, name, value):
+        raise AttributeError(name)
+
+
+@pytest.mark.parametrize("kind", [Unformattable, Falsy, Frozen])
+def test_an_exception_of_an_odd_class_is_an_exception_all_the_same(tmp_path, kind):
+    gate = Gate(tmp_path)
+
+    @obsray.remote
+    def fail():
+        gate.arrive()
+        raise kind()
+
+    ref = fail.remote()
+    for get in (lambda: obsray.get(ref), ref.future().result):
+        with pytest.raises(exceptions.RayTaskError) as caught:
+            get()
+        assert isinstance(caught.value, kind)
+    assert len(gate.arrivals()) == 1
 
 
 def test_an_item_that_was_read_keeps_its_value_when_its_generator_is_retried(tmp_path):

@@ -178,7 +178,9 @@ class Scenario:
             node.kill(lease, Failure(self.rng.choice(["WORKER_DIED"] * 5 + ["OUT_OF_MEMORY"]), ""))
 
     def crash_node(self):
-        holders = [node for node in list(self.world.nodes.values())[1:] if node.running and node.objects.store.copies]
+        holders = [
+            node for node in list(self.world.nodes.values())[1:] if node.running and node.objects.store.copies
+        ]
         (self.rng.choice(holders) if holders else self.other_node()).exit()
         self.add_node()
         if self.rng.random() < 0.7:

@@ -1,6 +1,7 @@
 """The object store as the raylet runs it: requests from local processes and from other nodes."""
 
 import collections
+import fcntl
 import functools
 import os
 import time
@@ -25,7 +26,7 @@ Drop = objects.DropCopies | objects.AbandonResults
 _SPARE_BYTES = 64 << 20
 _SPARE_SECONDS = 30.0
 _HANDOVERS_AT_ONCE = 8
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS = _CHILD_SECONDS = 0.5
 _NEWS_SECONDS = 10.0
 
 
@@ -55,7 +56,7 @@ class StoreService:
             case objects.Owners():
                 answer(self.orphans.gone_among(request.worker_ids))
             case objects.KeepForChild():
-                answer(self._keep_for_child(client, request.pipe))
+                answer(self._keep_for_child(client, request.path))
             case objects.DropCopies() | objects.AbandonResults():
                 self._drop(request, lambda: answer(Done()))
             case _:
@@ -96,19 +97,23 @@ class StoreService:
             self._arena.release_from(top)
             self.store.backed = top
 
-    def _keep_for_child(self, client: Connection, pipe: str) -> Message:
+    def _keep_for_child(self, client: Connection, path: str) -> Message:
         try:
-            fd = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+            fd = os.open(path, os.O_RDONLY)
         except OSError as error:
             return Refused(str(error))
 
-        def child_ended(mask: int) -> None:
-            self._loop.unwatch(fd)
-            os.close(fd)
-            self.store.drop_client(child_ended)
+        def look() -> None:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._loop.later(_CHILD_SECONDS, look)
+            else:
+                os.close(fd)
+                self.store.drop_client(look)
 
-        self._loop.watch(fd, child_ended, 0)  # A hang-up is reported without being asked for.
-        self.store.share(client, child_ended)
+        self.store.share(client, look)
+        self._loop.later(_CHILD_SECONDS, look)
         return Done()
 
     def _hand_over(self, copy: Copy, takers: list[str], taker: str) -> None:

@@ -13,11 +13,12 @@ from obsray.owner.peers import Peers
 from obsray.owner.references import References
 from obsray.owner.refs import Finalizer, Ref
 from obsray.owner.results import Results
-from obsray.owner.task import CANCELLED, FAILED, FINISHED, SENT, Ancestor, Ancestry, Task
+from obsray.owner.task import CANCELLED, FAILED, FINISHED, SENT, Ancestor, Ancestry, Origin, Task
 from obsray.transport.messages.base import Failure
 
 _TASK_BYTES = 1000
 _LARGEST_BY_VALUE = 16 << 20
+_NO_TASK = ("NO_TASK", "it came from `put` or was a very large argument, so no task can make it again")
 
 
 class Lineage:
@@ -48,9 +49,8 @@ class Lineage:
         task.let_go()
         for index, ref in lost.items():
             if ref._value is None and index in not_given:
-                self._results.give_up(
-                    ref, "no node has a copy of it, and its task gave fewer items this time"
-                )
+                why = "no node has a copy of it, and its task gave fewer items when it was run again"
+                self._results.give_up(ref, "CHANGED", why)
             elif ref._value is None:
                 self.rebuild(ref, None)
 
@@ -101,17 +101,13 @@ class Lineage:
     def _claim(self, ref: Ref, cause: Failure, restarted: dict[Task, None]) -> Task | None:
         """Put `ref` on its task's list, and return the task."""
         origin = ref._origin
-        if origin is None:
-            obstacle: str | None = (
-                "it came from `put` or was a very large argument, so no task can make it again"
-            )
-        else:
-            obstacle = None if origin.task in restarted else _obstacle(origin.task, origin.index)
+        obstacle = None if origin is not None and origin.task in restarted else _obstacle(origin)
         if origin is None or obstacle is not None:
+            kind, why = obstacle or _NO_TASK
             loss = cause.message
             if restarted:
                 loss = f"it was freed before a result made from it was lost ({loss})"
-            self._results.give_up(ref, f"{loss}, and {obstacle}", cause)
+            self._results.give_up(ref, kind, f"{loss}, and {why}", cause)
             return None
         if not restarted:
             self._events.object_lost(ref._id, cause, True)
@@ -137,15 +133,22 @@ class Lineage:
         self._room += size
 
 
-def _obstacle(task: Task, index: int) -> str | None:
+def _obstacle(origin: Origin | None) -> tuple[str, str] | None:
+    """Why a result cannot be made again: for `object.lost`, and in words."""
+    if origin is None:
+        return _NO_TASK
+    task = origin.task
     if task.state in (FAILED, CANCELLED):
-        return f"its task {'failed' if task.state is FAILED else 'was cancelled'}"
+        return "TASK_ENDED", f"its task {'failed' if task.state is FAILED else 'was cancelled'}"
     if task.state is FINISHED and task.retries_left == 0:
-        return "its task has no retries left" if task.recipe.retries else "its task may not be retried"
+        return (
+            "NO_RETRIES",
+            f"its task {'has no retries left' if task.recipe.retries else 'may not be retried'}",
+        )
     if task.state is FINISHED and task.ancestry is None:
-        return "its task was not kept within OBSRAY_LINEAGE_LIMIT"
+        return "LINEAGE_LIMIT", "its task was not kept within OBSRAY_LINEAGE_LIMIT"
     running = task.state is SENT and task.link is not None and not task.link.channel.closed
-    if running and task.stream is not None and index not in (task.wanted or ()):
+    if running and task.stream is not None and origin.index not in (task.wanted or ()):
         # It could be run again only after its end, and it may have none, or be waiting for this item's reader.
-        return "its generator is still running, and has passed that item"
+        return "STILL_RUNNING", "its generator is still running, and has passed that item"
     return None

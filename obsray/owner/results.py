@@ -57,6 +57,7 @@ class Results:
             if ref is not None and ref._value is None:
                 self.give_up(
                     ref,
+                    "CHANGED",
                     "no node has a copy of it, and its task gave other bytes when it was run again. "
                     "The first value may have been read, so the second cannot stand in for it",
                 )
@@ -76,14 +77,14 @@ class Results:
             ancestor.remade = ref
         return ref
 
-    def needed_again(self, task: Task) -> set[int]:
+    def needed_again(self, task: Task) -> dict[int, bytes]:
         """All that a new run should give again, so that one run makes up for everything that one death took."""
         origins = task.origins.values() if task.origins else ()
-        return {origin.index for origin in origins if self._is_needed(origin)}
+        return {each.index: each.digest if each.seen else b"" for each in origins if self._is_needed(each)}
 
-    def give_up(self, ref: Ref, why: str, cause: Failure | None = None) -> None:
+    def give_up(self, ref: Ref, obstacle: str, why: str, cause: Failure | None = None) -> None:
         failure = Failure(cause.reason, why, cause.caused_by) if cause else Failure("NODE_DIED", why)
-        failure = self._events.object_lost(ref._id, failure, False)
+        failure = self._events.object_lost(ref._id, failure, False, obstacle=obstacle)
         error = failures.object_error(exceptions.ObjectReconstructionFailedError, ref._id, failure)
         self._references.resolve(ref, error)
 

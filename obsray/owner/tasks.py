@@ -139,8 +139,8 @@ class Tasks:
         if task.inputs:
             call.inputs = self._references.wire(task.inputs)
         if task.run:
-            call.run, task.heard, task.wanted = task.run, 0, self._results.needed_again(task)
-            call.again = sorted(task.wanted)
+            call.run, call.again = task.run, self._results.needed_again(task)
+            task.heard, task.wanted = 0, set(call.again)
             call.first_new = EVERYTHING if task.rebuilding else task.stream.next_index if task.stream else 0
         return call
 

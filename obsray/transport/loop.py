@@ -122,6 +122,10 @@ class Loop:
         events = self._poll.poll(timeout, 64)
         self._awake = block
         self._handle(events)
+        if not block:  # Another event loop watches `fileno`, and calls again only if something rings.
+            self._awake = False
+            if self._has_work():
+                self._ring()
 
     def _enqueue(self, queue: deque[Command], command: Command) -> None:
         try:

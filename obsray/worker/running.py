@@ -1,6 +1,5 @@
 """One call, on the worker that runs it: from its arguments to its reply."""
 
-import bisect
 import contextlib
 import os
 import pickle
@@ -87,7 +86,7 @@ def pack_result(
 ) -> Value:
     """References inside the result are added to `inner`."""
     call = running.call
-    if index < call.first_new and not _is_among(index, call.again or []):
+    if index < call.first_new and index not in (call.again or ()):
         return UNWANTED
     if type(result) in PLAIN:
         data = pickle.dumps(result, 5)
@@ -102,16 +101,13 @@ def pack_result(
         inner += packed.refs
     if inline and packed.size <= INLINE_LIMIT:
         return Value(packed.joined(), packed.inner(), direct=packed.direct)
+    digest = packed.digest() if running.callee.rebuildable else b""
+    if call.again and call.again.get(index, b"") not in (b"", digest):
+        return UNWANTED
     running.storing = True
     value = session.store.write(packed, ids.object_id(running.task_id, index), running.caller.peer, call.run)
-    if running.callee.rebuildable:
-        value.digest = packed.digest()
+    value.digest = digest
     return value
-
-
-def _is_among(index: int, ascending: list[int]) -> bool:
-    at = bisect.bisect_left(ascending, index)
-    return at < len(ascending) and ascending[at] == index
 
 
 def pack_results(session: "Session", running: Running, result: Any, inner: list[Ref]) -> list[Value]:

@@ -47,6 +47,8 @@ active: "Session | None" = None
 forked_from: str | None = None
 """In a forked child: the address of the cluster that its parent is part of."""
 
+_inherited: "list[Session]" = []
+"""In a forked child: what keeps its views in place."""
 _hooks: "list[Callable[[Session], object]]" = []
 
 
@@ -316,6 +318,7 @@ def _after_fork_in_child() -> None:
     global active, forked_from
     if (session := active) is not None:
         active, forked_from = None, session.head.address
+        _inherited.append(session)
         session.ended = exceptions.RaySystemError("it belongs to the process that this one was forked from")
         session.endpoint.abandon()
         session.loop.close()

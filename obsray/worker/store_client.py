@@ -2,13 +2,15 @@
 
 import contextlib
 import errno
+import fcntl
+import mmap
 import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from obsray import exceptions
-from obsray.common import ids
+from obsray.common import ids, system
 from obsray.object_store.mapping import Mapping
 from obsray.owner.refs import Finalizer
 from obsray.transport.messages import objects
@@ -31,8 +33,9 @@ class StoreClient:
         self._mappings: list[Mapping] = []
         self._viewed: set[int] = set()
         self._kept_for_good: set[int] = set()
-        self._forking: dict[int, int] = {}
-        """For each thread that is about to fork, the end of a pipe that its child is to hold."""
+        self._forking: dict[int, mmap.mmap] = {}
+        """For each thread that is about to fork, the mapping of a locked file. The lock lasts as the child's views
+        do: through further forks and the closing of every descriptor, until it exits or runs another program."""
 
     @property
     def _mapping(self) -> Mapping:
@@ -93,20 +96,22 @@ class StoreClient:
         session, kept = self._session, Signal()
         if not self._viewed or session.ended is not None:
             return
-        with contextlib.suppress(OSError, exceptions.RayError):
-            read_end, self._forking[threading.get_ident()] = os.pipe()
-            try:
-                request = objects.KeepForChild(f"/proc/{os.getpid()}/fd/{read_end}")
-                session.post(session.raylet.ask, request, kept.set)
-                session.blocking.wait(kept, _FORK_SECONDS, lend_cpu=False)
-            finally:
-                os.close(read_end)
+        with (
+            contextlib.suppress(OSError, exceptions.RayError),
+            open(system.memory_file("obsray-fork"), "r+b", buffering=0) as file,
+        ):
+            file.truncate(1)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            self._forking[threading.get_ident()] = mmap.mmap(file.fileno(), 1)
+            request = objects.KeepForChild(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+            session.post(session.raylet.ask, request, kept.set)
+            session.blocking.wait(kept, _FORK_SECONDS, lend_cpu=False)
         if not isinstance(kept.result, Done):
             self._kept_for_good.update(self._viewed.copy())
 
     def child_started(self) -> None:
-        if (write_end := self._forking.pop(threading.get_ident(), None)) is not None:
-            os.close(write_end)
+        if (mapping := self._forking.pop(threading.get_ident(), None)) is not None:
+            mapping.close()
 
     def close(self) -> None:
         """Views may outlive the session. The raylet keeps their memory for as long as the socket stays open."""

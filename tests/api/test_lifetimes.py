@@ -37,10 +37,12 @@ def nothing_stays_stored():
 
 def mean_in_a_child(array, gate, path):
     def report():
+        os.closerange(3, 10_000)  # as a daemon does
         gate.wait()
         with open(path + ".part", "w") as file:
             file.write(str(array.mean()))
         os.rename(path + ".part", path)
+        os._exit(0)
 
     multiprocessing.get_context("fork").Process(target=report).start()
 

@@ -43,9 +43,10 @@ def test_a_result_that_could_have_been_read_comes_back_the_same_or_not_at_all(do
     for changed in (read, large):
         with pytest.raises(exceptions.ObjectReconstructionFailedError, match="other bytes"):
             obsray.get(changed)
-    assert "other bytes" in obsray.why(read.hex()).summary + obsray.why(read.hex()).advice
+    answer = obsray.why(read.hex())
+    assert answer.state == "LOST" and "other bytes" in answer.summary and "seed" in answer.advice
     del unread, repeatable
-    wait_until(lambda: not stored_objects())
+    wait_until(lambda: stored_objects() <= {read.hex(), large.hex()})  # These went with their node.
 
 
 def test_one_death_costs_each_ancestor_one_retry(doomed):

@@ -221,6 +221,8 @@ class Worker(Process):
             value = Value(content)
             if index < call.first_new and index not in call.again:
                 value = Value(b"")
+            elif (call.again or {}).get(index, b"") not in (b"", content) and rng.random() < 0.5:
+                value = Value(b"")  # Otherwise it is left to the owner to notice.
             elif program.stored:
                 name = ids.stored_name(ids.object_id(call.task_id, index), call.run)
                 yield from self.write(name, caller.there, content)

@@ -5,6 +5,21 @@ from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding
 
+_OBSTACLES = {
+    "CHANGED": (
+        "Its task was run again and gave other bytes or fewer items. The first value may have been read, "
+        "so it stays lost.",
+        "Make the task give the same result each time, for example with a seed. Or submit it anew.",
+    ),
+    "TASK_ENDED": ("Its task failed or was cancelled, so it is not run again.", "Submit the task anew."),
+    "LINEAGE_LIMIT": ("Its owner had no room to keep its task.", "Raise OBSRAY_LINEAGE_LIMIT."),
+    "STILL_RUNNING": (
+        "Its generator is still running and has passed that item, so it cannot be run again for it.",
+        "Read each item soon after it is yielded.",
+    ),
+    "OWNER_DIED": ("An object ends with its owner.", "Create it in a process that lives longer, such as the driver."),
+}  # fmt: skip
+
 
 def stored_object(record: Record, evidence: Evidence) -> Finding:
     title = wording.titled(record)
@@ -43,7 +58,9 @@ def _lost(title: str, loss: Event, events: list[Event], evidence: Evidence) -> F
     summary = f"{title} was lost{endings.because(loss.reason) if loss.reason else '.'}"
     if loss.attributes.get("will_rebuild"):
         return Finding(f"{summary} Its task is run again.", loss.reason, cause=cause)
-    if evidence.record(loss.attributes.get("task") or ids.maker_of(loss.entity_id or "")) is None:
+    if (known := _OBSTACLES.get(loss.attributes.get("obstacle") or loss.reason or "")) is not None:
+        outlook, advice = known
+    elif evidence.record(loss.attributes.get("task") or ids.maker_of(loss.entity_id or "")) is None:
         outlook = "No task on record made it, and what `put` stores cannot be made again."
         advice = "Return the value from a task that has retries, which can be run again."
     else:

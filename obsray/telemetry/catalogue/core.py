@@ -154,6 +154,8 @@ EVENTS = (
     EventSpec("object.restored", "RESTORED", "info", "It was read back.", {**_VERSION, "size": "Its bytes."}),
     EventSpec("object.lost", "LOST", "warning", "No node has it any more.", {
         "task": "The task that made it.", "will_rebuild": "Whether that task is run again.",
+        "obstacle": "If not, why: NO_TASK, NO_RETRIES, TASK_ENDED, LINEAGE_LIMIT, STILL_RUNNING, or CHANGED if the "
+                    "task gave another value.",
         "owner": "With OWNER_DIED, the worker or driver that owned it.",
     }),
     EventSpec("object.reconstructed", "RECONSTRUCTED", "info", "Its task made it again.", {

@@ -95,7 +95,8 @@ class Call(Message, tag="c", gc=False):
     """How often it has been sent before."""
     first_new: int = 0
     """Results with a lower index have been given already, and are wanted only if they are in `again`."""
-    again: list[int] | None = None
+    again: dict[int, bytes] | None = None
+    """By index, the digest that the result must have, or nothing if any will do."""
 
 
 class Raised(Part):

@@ -58,9 +58,9 @@ class AbandonResults(Message):
 
 
 class KeepForChild(Message):
-    """The asker is about to fork. What it has open stays in place until nobody can write to this pipe any more."""
+    """The asker is about to fork. What it has open stays in place for as long as this file is locked."""
 
-    pipe: str
+    path: str
 
 
 class DropCopies(Message):

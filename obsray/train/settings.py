@@ -5,13 +5,11 @@ its latest checkpoint was made. Numbers are stored as they are. Other values may
 stored as digests.
 """
 
-import contextlib
 import dataclasses
-import hashlib
-import inspect
 import json
+import numbers
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from obsray.train import files
@@ -23,45 +21,22 @@ FORMAT = 1
 _FILE = "settings.json"
 _CODE = "the training function"
 _WORKERS = "num_workers"
+_DATASET = "the dataset "
 _LENGTH = re.compile(
     r"(?:.*/)?(?:(?:n|num|max|total)_?)?(?:train(?:ing)?_|boost_)?(?:epoch|step|iter|iteration|round)s?", re.I
 )
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 Settings = dict[str, Any]
 
 
-def _described(value: Any) -> Any:
-    """As JSON, and the same in every process that is given an equal value."""
-    if isinstance(value, Mapping):
-        return {str(key): _described(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_described(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(json.dumps(_described(item), sort_keys=True) for item in value)
-    if getattr(value, "ndim", 0) and hasattr(value, "tobytes") and not value.dtype.hasobject:
-        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
-    if type(value).__module__.startswith("obsray.") and not isinstance(value, Checkpoint):
-        return type(value).__name__  # References, handles and datasets have other ids in each cluster.
-    described = files.plain(value)
-    return _ADDRESS.sub("", described) if isinstance(described, str) else described
-
-
 def _stored(value: Any) -> Any:
-    described = _described(value)
-    if described is None or (isinstance(described, int | float) and described == described):
-        return described
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+    from obsray.train import digests  # It imports numpy and Data, which a worker does not need.
 
-
-def _code(function: Callable[..., Any]) -> list[Any]:
-    """Its source, and the numbers that it takes from the scopes around it."""
-    with contextlib.suppress(OSError, TypeError, ValueError):
-        outer = inspect.getclosurevars(function)
-        names = {**outer.globals, **outer.nonlocals}
-        numbers = {name: value for name, value in names.items() if isinstance(value, int | float)}
-        return [inspect.getsource(function), numbers]
-    return [getattr(function, "__qualname__", type(function).__name__)]
+    if value is None or (isinstance(value, numbers.Real) and value == value):
+        number = files.plain(value)
+        if not isinstance(number, str):
+            return number
+    return digests.of(value)
 
 
 def of(run: TrainRunContext, function: Callable[..., Any], first: Checkpoint | None) -> Settings:
@@ -70,8 +45,9 @@ def of(run: TrainRunContext, function: Callable[..., Any], first: Checkpoint | N
         **flatten({"train_loop_config": config} if config else {}),
         "resume_from_checkpoint": first,
         "datasets": sorted(run.datasets),
+        **{_DATASET + name: dataset for name, dataset in run.datasets.items()},
         _WORKERS: run.scaling_config.num_workers,
-        _CODE: _code(function),
+        _CODE: function,
     }
     return {name: _stored(value) for name, value in values.items()}
 
@@ -87,7 +63,7 @@ class Change:
     @property
     def carries_on(self) -> bool:
         """Whether a finished run may be given it in order to train for longer."""
-        if self.name in (_CODE, _WORKERS):
+        if self.name in (_CODE, _WORKERS) or self.name.startswith(_DATASET):
             return True
         counts = type(self.before) is int and type(self.now) is int
         return counts and self.now > self.before and bool(_LENGTH.fullmatch(self.name))

@@ -1,5 +1,6 @@
 """Runs with no framework: ranks, reports, checkpoints, failures and their explanations."""
 
+import functools
 import json
 import os
 import signal
@@ -8,13 +9,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pyarrow.fs
 import pytest
 
 import obsray
 import obsray.data
 from obsray import train, tune
-from obsray.train import Checkpoint, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
+from obsray.train import Checkpoint, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig, digests
 from tests.support.metrics import Scrape
 from tests.support.runtime import Gate, events
 from tests.support.waiting import wait_until
@@ -294,6 +297,63 @@ def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(trainer, tm
     assert fit().checkpoint == first.checkpoint
     with pytest.warns(UserWarning, match="epochs was 2, and is now 3"):
         assert list(fit(epochs=3).metrics_dataframe["step"]) == [0, 1, 2]
+
+
+class Optimizer:
+    def __init__(self, lr):
+        self.lr = lr
+
+
+def using(value):
+    def helper():
+        return value
+
+    return lambda: helper()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Optimizer,
+        lambda n: functools.partial(by_epochs, lr=n),
+        lambda n: using(f"model-{n}"),
+        lambda n: using(Optimizer(n)),
+        lambda n: [lambda x: x + 1, lambda x: x * 2][n],
+        lambda n: using(np.arange(5000) == 2500 + n),
+        lambda n: using(obsray.put(n)),
+        lambda n: pd.DataFrame({"a": ["x"], "b": [n]}),
+        lambda n: obsray.data.range(3 + n),
+        lambda n: obsray.data.from_items([n]),
+        lambda n: obsray.data.range(3).filter(lambda row: row["id"] > n),
+        lambda n: Checkpoint(f"/runs/{n}"),
+    ],
+)
+def test_settings_count_by_their_content(make):
+    assert digests.of(make(0)) == digests.of(make(0)) != digests.of(make(1))
+
+
+def test_a_setting_that_cannot_be_read_counts_as_changed():
+    failed = obsray.remote(lambda: 1 / 0).remote()
+    obsray.wait([failed])
+    assert digests.of(failed) != digests.of(failed)
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_other_data(trainer, tmp_path):
+    def fit(optimizer=0.1):
+        config = {"epochs": 1, "optimizer": Optimizer(optimizer)}
+        datasets = {"train": obsray.data.read_csv(table)}
+        return trainer(by_epochs, 1, {"train_loop_config": config, "datasets": datasets}).fit()
+
+    (table := tmp_path / "rows.csv").write_text("x\n1\n")
+    assert fit().checkpoint == fit().checkpoint
+    with pytest.raises(ValueError, match="optimizer differs"):
+        fit(0.2)
+    table.write_text("x\n1\n2\n")
+    with (
+        pytest.warns(UserWarning, match="Resuming"),
+        pytest.raises(train.TrainingFailedError, match=r"dataset train differs.*nothing new"),
+    ):
+        fit()
 
 
 def test_a_run_that_starts_from_the_beginning_has_only_its_own_results(trainer):

@@ -183,6 +183,11 @@ class RunStorage(files.Located):
     def _lists(self, name: str) -> bool:
         return any(entry.checkpoint.path == self.file(name) for entry in self.checkpoints)
 
+    def name_of(self, token: str) -> str:
+        """The folder that `commit` would give to what is staged with a token."""
+        uploads = self._uploads(token)
+        return uploads[0] if uploads else self._free_name()
+
     def commit(
         self,
         token: str,
@@ -199,7 +204,7 @@ class RunStorage(files.Located):
                 "On several machines, `storage_path` must be shared: a network folder or an object store."
             )
         uploads = self._uploads(token)
-        name = name or (uploads[0] if uploads else self._free_name())
+        name = name or self.name_of(token)
         entry = self._entry(name, self._next, files.plain(metrics), files.plain(state or {}))
         if self._lists(name):
             raise ValueError(f"There is already a checkpoint named {name!r} in {self.path}")

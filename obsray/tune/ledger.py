@@ -102,15 +102,17 @@ class Ledger:
         trial.last_result = result
         trial.num_results += 1
         self.recorder.reported(trial, result)
-        result["checkpoint_dir_name"] = None
-        if report.staged:
-            self.commit(trial, report)
+        name = result["checkpoint_dir_name"] = trial.storage.name_of(report.staged) if report.staged else None
         self.saver.result(trial, result)
+        if report.staged:
+            self.commit(trial, report, name)
         self._notify("on_trial_result", trial=trial, result=result)
 
-    def commit(self, trial: Trial, report: Report) -> None:
+    def commit(self, trial: Trial, report: Report, name: str | None = None) -> None:
+        """Results are written first: a restore goes on from the checkpoint, and does not make them again."""
         assert report.staged and report.state
-        entry = trial.storage.commit(report.staged, trial.last_result, state=report.state)
+        self.saver.flush(trial)
+        entry = trial.storage.commit(report.staged, trial.last_result, state=report.state, name=name)
         trial.last_result["checkpoint_dir_name"] = posixpath.basename(entry.checkpoint.path)
         iteration = report.state["training_iteration"]
         self.recorder.event(

@@ -94,14 +94,14 @@ class Saver:
         self._changed = True
         self._unwritten.setdefault(trial, []).append(result)
         if self._local:
-            self._flush(trial)
+            self.flush(trial)
 
-    def _flush(self, trial: Trial) -> None:
+    def flush(self, trial: Trial) -> None:
         trial.storage.append_results(self._unwritten.pop(trial, []))
 
     def trial(self, trial: Trial, *, new_config: bool = False) -> None:
         self._changed = True
-        self._flush(trial)
+        self.flush(trial)
         storage = trial.storage
         if new_config:
             storage.filesystem.create_dir(storage.path)
@@ -115,7 +115,7 @@ class Saver:
         if not force and not ((self._changed or self._experiment.budget) and started >= self._due):
             return
         for trial in list(self._unwritten):
-            self._flush(trial)
+            self.flush(trial)
         experiment = self._experiment
         parts = {
             name: self._pickled(name, part)

@@ -146,6 +146,24 @@ def test_a_search_is_restored_and_its_name_used_again(root):
     assert [r.config for r in tune.Tuner.restore(f"{root}/search", objective).get_results()] == [{"n": 7}]
 
 
+def test_a_kill_at_any_checkpoint_would_leave_all_results_up_to_it(root):
+    stored = []
+
+    class Look(tune.Callback):
+        def on_checkpoint(self, trial, checkpoint, **info):
+            rows = RunStorage(checkpoint.filesystem, os.path.dirname(checkpoint.path)).read_results()
+            stored.append([row["score"] for row in rows])
+            assert rows[-1]["checkpoint_dir_name"] == os.path.basename(checkpoint.path)
+
+    def objective(config):
+        for step in (0, 2):
+            tune.report({"score": step})
+            report_with_checkpoint({"score": step + 1}, step)
+
+    tune.Tuner(objective, run_config=tune.RunConfig("search", root, verbose=0, callbacks=[Look()])).fit()
+    assert stored == [[0, 1], [0, 1, 2, 3]]
+
+
 def test_a_trainer_is_tuned(root):
     run = tune.RunConfig("search", root, verbose=0)
     (result,) = tune.Tuner(train.DataParallelTrainer(loop), run_config=run).fit()

@@ -26,3 +26,12 @@ def filesystem_of(uri: str) -> "tuple[FileSystem, str]":
         path = quote(path)
     found: tuple[FileSystem, str] = FileSystem.from_uri(parts["root"] + path + (parts["options"] or ""))
     return found
+
+
+def without_login(address: str) -> tuple[str, str]:
+    """A URL or `host:port` without its `user:password@`, which no message may show; and that part."""
+    scheme, mark, rest = address.partition("://") if "://" in address else ("", "", address)
+    login, at, place = rest.partition("/")[0].rpartition("@")
+    if not at:
+        return address, ""
+    return scheme + mark + place + rest[len(login + at + place) :], login if ":" in login else f"{login}:"

@@ -1,5 +1,6 @@
 """Finding a cluster's REST API, and making requests to it."""
 
+import base64
 import http.client
 import os
 import socket
@@ -14,7 +15,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from obsray.common import layout, settings
+from obsray.common import layout, settings, uris
 from obsray.common.layout import HeadInfo
 
 _TIMEOUT = 120
@@ -31,12 +32,18 @@ class RequestRefused(RuntimeError):
 
 class Endpoint:
     def __init__(self, address: str | None, headers: Mapping[str, str], verify: bool | str) -> None:
-        self.url, token = _locate(address)
-        self._headers = {name.title(): value for name, value in headers.items()}
+        self.url, token, login = _locate(address)
+        self._headers = {name.title(): value.strip() for name, value in headers.items()}
+        if login:
+            basic = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+            self._headers.setdefault("Authorization", f"Basic {basic}")
         if token:
             # A proxy in front of the cluster may need the usual header for itself.
             name = "X-Ray-Authorization" if "Authorization" in self._headers else "Authorization"
-            self._headers.setdefault(name, f"Bearer {token}")
+            self._headers.setdefault(name, f"Bearer {token.strip()}")
+        for name, value in self._headers.items():
+            if not value.isprintable():  # http.client's own error would show the value.
+                raise ValueError(f"the header {name!r} has a line break or another control character in it")
         self._opener = _opener(self.url, verify)
 
     def request(
@@ -108,19 +115,25 @@ def _url_of(head: HeadInfo) -> str:
     return f"{parts.scheme}://{parts.netloc}"
 
 
-def _locate(address: str | None) -> tuple[str, str | None]:
-    """The API's URL and the token. One that is found on this machine goes only to its own cluster."""
-    given = settings.TOKEN.get() or None
+def _locate(address: str | None) -> tuple[str, str | None, str]:
+    """The API's URL, the token, and the `user:password` that the address had for a proxy."""
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS", "").strip() or None
     if address is None and "obsray.worker.session" in sys.modules:
         from obsray.worker import session
 
         if connected := session.current():
-            return _url_of(connected.head), connected.token
+            return _url_of(connected.head), connected.token, ""
     rays = os.environ.get("RAY_ADDRESS", "")
     # As `host:port`, that variable names a Ray cluster that `obsray run --engine ray` joins.
     fallback = rays if rays.startswith(("http://", "https://")) else "auto"
     address = (address or settings.ADDRESS.get() or fallback).rstrip("/")
+    address, login = uris.without_login(address)
+    return *_at(address), login
+
+
+def _at(address: str) -> tuple[str, str | None]:
+    """A token that is found on this machine goes only to its own cluster."""
+    given = settings.TOKEN.get() or None
     for node in reversed(layout.running_nodes()):
         url = _url_of(node.head)
         if address.replace("localhost", "127.0.0.1") in (

@@ -1,10 +1,13 @@
 import asyncio
+import base64
 import json
 import os
 import signal
 import subprocess
+import threading
 import urllib.error
 import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -17,6 +20,7 @@ from obsray.events import open_history
 from obsray.job_submission import JobStatus, JobSubmissionClient
 from obsray.jobs.submission import Submission
 from obsray.node import launch
+from obsray.util import state
 from tests.runtime_env.packages import offline, wheel
 from tests.support.leaks import is_gone
 from tests.support.programs import cli_json, free_port, missing, run_cli, write_script
@@ -295,6 +299,34 @@ def test_rays_variables_choose_the_cluster_and_the_headers(head, tmp_path, monke
     with pytest.raises(ValueError, match="RAY_JOB_HEADERS must be a JSON object") as caught:
         JobSubmissionClient()
     assert "secret" not in str(caught.value)
+
+
+def test_a_login_in_the_address_is_sent_to_the_proxy_and_never_shown(tmp_path, monkeypatch):
+    seen = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["Authorization"], self.headers["X-Ray-Authorization"]))
+            self.send_error(401)
+
+    monkeypatch.setenv("OBSRAY_HOME", str(tmp_path))
+    monkeypatch.delenv("OBSRAY_TOKEN", raising=False)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "from-a-file\n")
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        address = f"http://me:secret%40@127.0.0.1:{proxy.server_port}/ray/"
+        monkeypatch.setenv("RAY_API_SERVER_ADDRESS", address)
+        with pytest.raises(RuntimeError, match="401") as refused:
+            JobSubmissionClient()
+    basic = base64.b64encode(b"me:secret@").decode()
+    assert seen == [("/ray/api/version", f"Basic {basic}", "Bearer from-a-file")]
+    with pytest.raises(ConnectionError, match="refused") as unreachable:
+        JobSubmissionClient()
+    with pytest.raises(ValueError, match="X-Key") as malformed:
+        JobSubmissionClient(headers={"X-Key": "secret\nmore"})
+    with pytest.raises(Exception, match="no cluster at") as unknown:
+        state.list_jobs()
+    assert not any("secret" in str(each.value) for each in (refused, unreachable, malformed, unknown))
 
 
 def test_a_jobs_escape_codes_are_written_out_in_a_pipe_too(head):

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
 from obsray.common import layout, settings
+from obsray.common.uris import without_login
 from obsray.events import HistoryError, locate, open_history
 from obsray.events.history import History
 from obsray.explain.evidence import Evidence, Record
@@ -26,7 +27,7 @@ _TASK_STATES = {"RUNNING": ["RUNNING"], "FINISHED": ["FINISHED"], "FAILED": ["FA
 
 
 def evidence_at(address: str | None) -> Evidence:
-    address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or None
+    address = without_login(address or os.environ.get("RAY_API_SERVER_ADDRESS", ""))[0] or None
     try:
         return Evidence(open_history() if address in (None, "auto") else _history_at(address or ""))
     except (HistoryError, ConnectionError) as error:

@@ -51,7 +51,7 @@ class Requirements:
             raise ValueError(f"{self._where}: {path} includes itself")
         if key not in self._read:
             self._read[key] = False
-            for line in _logical_lines(files.text(self._where, path)):
+            for line in _logical_lines(files.text(self._where, path, may_declare=True)):
                 self._add(line, path.parent, constrains, is_listed=False)
             self._read[key] = True
 
@@ -63,8 +63,11 @@ class Requirements:
     def _add(self, line: str, folder: Path | None, constrains: bool, *, is_listed: bool) -> None:
         if option := _OPTION.fullmatch(line):
             name, rest = self._first_word(option[2], line)
+            kind, expanded = option[1].lstrip("-")[0], os.path.expanduser(os.path.expandvars(name))
+            if kind != "f" and folder and os.path.isfile(folder / expanded):
+                name = expanded  # Otherwise a leading variable is left to the node.
             if not name.startswith(("$", "file:")) and "://" not in name:
-                kind, name = option[1].lstrip("-")[0], os.path.expanduser(os.path.expandvars(name))
+                name = expanded
                 path = folder / name if folder else None
                 if path and kind != "f" and (path.exists() or not is_listed):
                     return self.add_file(path, constrains=kind == "c")

@@ -125,3 +125,17 @@ def test_a_yaml_file_keeps_variables_as_they_are_written(tmp_path):
         "env_vars": {"PORT": "8000", "V": "1.10", "ON": "no", "N": "1e3", "ZIP": "01234"},
         "config": {"setup_timeout_seconds": 1000},
     }
+
+
+def test_an_included_file_may_begin_with_a_variable_and_declare_its_encoding(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARTS", "parts")
+    monkeypatch.delenv("ONLY_ON_NODES", raising=False)
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/a.txt").write_bytes("# -*- coding: cp1252 -*-\n# für später\na\n".encode("cp1252"))
+    (tmp_path / "r.txt").write_text("-r ${PARTS}/a.txt\n-c ${ONLY_ON_NODES}/pins.txt\n")
+    assert spec.validate({"pip": tmp_path / "r.txt"})["pip"] == {
+        "packages": ["a", "-c ${ONLY_ON_NODES}/pins.txt"]
+    }
+    (tmp_path / "parts/a.txt").write_bytes("a\n# für später\n".encode("cp1252"))
+    with pytest.raises(ValueError, match="line 2, is not UTF-8"):
+        spec.validate({"pip": tmp_path / "r.txt"})

@@ -88,6 +88,18 @@ DASHBOARD = Dashboard(
             ],
         ),
         Row(
+            "Setbacks",
+            [
+                Series(title, rate(f"obsray_data_{name}_total"), unit="ops", doc=doc)
+                for title, name, doc in (
+                    ("Retries", "retries", "Tasks that were started again after a failure."),
+                    ("Rebuilds", "rebuilds", "Tasks that ran again because their blocks were lost."),
+                    ("Bad rows", "bad_rows", "Rows that were set aside."),
+                    ("Errored blocks", "errored_blocks", "Tasks whose rows were dropped."),
+                )
+            ],
+        ),
+        Row(
             "Executions",
             [
                 Series(

@@ -129,7 +129,8 @@ def test_a_run_killed_in_an_epoch_and_in_a_checkpoint_write_ends_the_same(unbrok
     restarts = run_events(tmp_path, "restarting")
     assert [(e.attributes["rank"], e.reason) for e in restarts] == [(1, "ACTOR_DIED"), (0, "ACTOR_DIED")]
     resumed = [e.attributes.get("resumed_from") for e in run_events(tmp_path, "pending")]
-    assert resumed == [None, "checkpoint_000000", "checkpoint_000002"]
+    by_epoch = {metrics["epoch"]: Path(each.path).name for each, metrics in result.best_checkpoints}
+    assert resumed == [None, by_epoch[0], by_epoch[2]]
     assert not [name for name in os.listdir(result.path) if name.startswith(".")]
 
 

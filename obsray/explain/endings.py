@@ -19,6 +19,7 @@ ADVICE = {
     "The record cannot say which. `obsray audit` shows how much of the history is certain.",
     "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
     "With soft=True, node affinity falls back to another node.",
+    "OUT_OF_DESCRIPTORS": "Close files that are not needed, or raise the hard limit (`ulimit -Hn`, `LimitNOFILE`).",
     "RUNTIME_ENV": "Correct the runtime_env option. The message has the last lines of the installer.",
     "OWNER_DIED": "What a process creates ends with it. Create it from the driver or a long-lived actor, "
     'or give an actor lifetime="detached".',

@@ -48,6 +48,19 @@ def for_results(opening: str, tasks: Sequence[Record]) -> Finding:
     )
 
 
+def for_owners(opening: str, wait: Event) -> Finding | None:
+    """A wait for a value that no unfinished task makes, and that another process owns."""
+    if not (owners := [wording.short(owner) for owner in wait.attributes.get("owners") or ()]):
+        return None
+    return Finding(
+        f"{opening} a value that process {' or '.join(owners[:3])} owns and has not handed over. "
+        "No unfinished task on record makes it.",
+        "DEPENDENCY",
+        advice="An owner cannot answer while it is paused, cut off, or in code that holds the GIL. "
+        f"`obsray stack {owners[0]}` shows what it is doing.",
+    )
+
+
 def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool = False) -> Finding | None:
     """Why calls of this actor do not start, if its state tells."""
     name = wording.named(actor)

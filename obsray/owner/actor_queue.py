@@ -173,7 +173,7 @@ class ActorQueue:
         unreachable = f"it cannot be reached ({link.channel.error or 'closed'})"
         if link.channel.refused:
             del self._links[kind]
-            failure = Failure("UNSCHEDULABLE", unreachable)
+            failure = Failure("OUT_OF_DESCRIPTORS", unreachable)
             for task in link.calls.values():
                 error = failures.actor_error(self._label, self._id, failure, final=False, sent=task.run > 0)
                 self._tasks.fail(task, failure, error)

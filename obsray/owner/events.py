@@ -5,7 +5,7 @@ from typing import Any
 
 from obsray.common import ids
 from obsray.owner.effects import Effects
-from obsray.owner.task import Queue, Task, makers_of
+from obsray.owner.task import Queue, Task, makers_of, owners_of
 from obsray.telemetry.recorder import clip
 from obsray.telemetry.records import EventRecord
 from obsray.transport.messages.base import Failure, Wait
@@ -53,6 +53,14 @@ class Events:
         record.caused_by = failure.caused_by
         record.severity = "warning" if extra.get("will_retry") else None
         return self._record_cause(record)
+
+    def waits_for_arguments(self, task: Task, address: str) -> None:
+        inputs = task.inputs or []
+        attributes = {"arguments": makers_of(inputs, pending_only=True)}
+        if owners := owners_of((ref for _, ref in inputs), address):
+            attributes["owners"] = owners
+        if owners or attributes["arguments"]:
+            self.waiting(task, Wait("DEPENDENCY", "waits for its arguments", attributes))
 
     def waiting(self, task: Task, wait: Wait) -> None:
         self._record(

@@ -21,6 +21,7 @@ _OF_A_TASK: dict[str, type[exceptions.RayError]] = {
     "SHUTDOWN": exceptions.NodeDiedError,
     "RUNTIME_ENV": exceptions.RuntimeEnvSetupError,
     "UNSCHEDULABLE": exceptions.TaskUnschedulableError,
+    "OUT_OF_DESCRIPTORS": exceptions.TaskUnschedulableError,
     "KILLED": exceptions.TaskPlacementGroupRemoved,
 }
 _OF_AN_ACTOR: dict[str, type[exceptions.RayError]] = {

@@ -175,7 +175,9 @@ class Leasing:
         error = link.channel.error or "closed"
         for lease in [lease for lease in self._leases.values() if lease.link is link]:
             if link.channel.refused:
-                lease.queue.unreachable(lease, Failure("UNSCHEDULABLE", f"no worker can be reached: {error}"))
+                lease.queue.unreachable(
+                    lease, Failure("OUT_OF_DESCRIPTORS", f"no worker can be reached: {error}")
+                )
                 continue
             lease.queue.close(lease)
             if lease.tasks:
@@ -202,7 +204,9 @@ class Leasing:
             del self._raylets[raylet.peer]
         failure = Failure("NODE_DIED", "the connection to its node was lost")
         if raylet.refused:
-            failure = Failure("UNSCHEDULABLE", f"the node that has room cannot be reached: {raylet.error}")
+            failure = Failure(
+                "OUT_OF_DESCRIPTORS", f"the node that has room cannot be reached: {raylet.error}"
+            )
         for number, queue in list(self._requests.items()):
             if queue.requests.get(number) is raylet:
                 self._answered(raylet, leases.LeaseFailed(number, failure))

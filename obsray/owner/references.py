@@ -262,7 +262,10 @@ class References:
         owner = f"its owner, the process that created it ({ids.short(name_of(ref._owner))}),"
         if channel.refused or answer is not None:
             why = getattr(answer, "why", channel.error)
-            failure = Failure("UNSCHEDULABLE", f"{owner} could not be asked for it: {why}")
+            failure = Failure(
+                "OUT_OF_DESCRIPTORS" if channel.refused else "OWNER_DIED",
+                f"{owner} could not be asked for it: {why}",
+            )
             return failures.object_error(exceptions.ObjectLostError, ref._id, failure)
         death = self._peers.dead_nodes.get(node_of(ref._owner))
         failure = Failure("OWNER_DIED", f"{owner} has gone")

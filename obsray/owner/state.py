@@ -13,7 +13,7 @@ from obsray.owner.peers import Peers
 from obsray.owner.references import References
 from obsray.owner.refs import Ref
 from obsray.owner.results import Results
-from obsray.owner.task import WAITING, Task, makers_of
+from obsray.owner.task import WAITING, Task, makers_of, owners_of
 from obsray.owner.tasks import Tasks
 from obsray.transport.messages import calls, leases
 from obsray.transport.messages.base import Done, Failure, Message
@@ -101,6 +101,11 @@ class OwnerState:
         """The short answer to why this is not ready, followed down to the root."""
         live = self.tasks.live
         first = task = live.get(ids.maker_of(ref._id))
+        if owners := owners_of([ref], self.peers.address):
+            return (
+                f"object {ids.short(ref._id)} has not come from its owner, process {ids.short(owners[0])}: it is not "
+                f"ready, or that process is not answering. {failures.see_why(ids.maker_of(ref._id))}"
+            )
         if first is None or task is None:
             return f"object {ids.short(ref._id)} is not ready. {failures.see_why(ids.maker_of(ref._id))}"
         while task.state is WAITING:

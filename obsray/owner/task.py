@@ -1,6 +1,7 @@
 """A task as its owner knows it."""
 
 import enum
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from obsray.common import resources
 from obsray.owner.refs import Finalizer, Ref, WeakTable
 from obsray.telemetry.context import TraceParent
+from obsray.transport.endpoint import name_of
 from obsray.transport.messages.base import Wait
 from obsray.transport.messages.calls import Call, Callee, Value, encode_callee
 
@@ -215,6 +217,12 @@ class Task:
         """It has ended, and keeps nothing in the store."""
         self.returns, self.lost, self.inputs, self.held = [], None, None, None
         self.anchor = self.stream = self.wanted = None
+
+
+def owners_of(refs: Iterable[Ref], address: str) -> list[str]:
+    """The other processes from which the values of these references have yet to come."""
+    lacking = (name_of(ref._owner) for ref in refs if ref._value is None and ref._owner != address)
+    return list(dict.fromkeys(lacking))[:_MAX_MAKERS]
 
 
 def makers_of(inputs: Inputs, *, pending_only: bool = False) -> list[str]:

@@ -28,9 +28,8 @@ from obsray.owner.task import (
     WAITING,
     Task,
     TaskState,
-    makers_of,
 )
-from obsray.transport.messages.base import Failure, Message, Wait
+from obsray.transport.messages.base import Failure, Message
 from obsray.transport.messages.calls import Adopted, Call, Consumed, Interrupt, Raised, Reply, Value, Yielded
 from obsray.transport.messages.control import Flag
 
@@ -88,10 +87,7 @@ class Tasks:
         elif state is FINISHED:
             self._events.finished(task, reply)
         elif state is WAITING:
-            if makers := makers_of(task.inputs or [], pending_only=True):
-                self._events.waiting(
-                    task, Wait("DEPENDENCY", "waits for its arguments", {"arguments": makers})
-                )
+            self._events.waits_for_arguments(task, self._peers.address)
         elif failure is not None:
             name, extra = "task.cancelled", details or {}
             if state is not CANCELLED:

@@ -112,7 +112,9 @@ class Claims:
 
     def _attainable_wish(self, pool: Pool, leases: list[Lease]) -> Wish | None:
         wish = self.wish
-        if wish is not None and not self._likely_room(pool, leases, wish.since).fits(wish.claim.amounts):
+        if wish is not None and not self._likely_room(pool, leases, wish.since, wish.claim.amounts).fits(
+            wish.claim.amounts
+        ):
             self.wish = None
             self.on_hopeless_wish(wish.claim.entity_id)
         return self.wish
@@ -121,20 +123,26 @@ class Claims:
         line: Line | None = kind.front()[0]
         while line is not None and line.since <= latest:
             # Those behind it have waited less, and can count on no more than it can.
-            room = self._likely_room(pool, leases, line.since)
+            room = self._likely_room(pool, leases, line.since, line.demand.resources)
             if room.fits(line.demand.resources):
                 return line
             line = _next_fitting(kind, room, line)
         return None
 
-    def _likely_room(self, pool: Pool, leases: Collection[Lease], since: float) -> Pool:
-        """The pool as it will be once all that is likely to end has ended."""
+    def _likely_room(
+        self, pool: Pool, leases: Collection[Lease], since: float, wanted: Collection[str]
+    ) -> Pool:
+        """The pool as it will be once all that is likely to end has ended, if the `wanted` resources are kept."""
         now, room, lifetimes = self._now(), pool.copy(), self._local.lifetimes
         ending: list[Allocation] = []
         patience = {kind: lifetimes.expected(kind, since, now) for kind in ("task", "actor", "bundle")}
+        deepest = self._deepest_wanting(wanted) if any(lease.blocked for lease in leases) else 0
         for lease in leases:
-            # A blocked task may be waiting for the very work that a claim would hold back.
-            if not lease.blocked and lease.age(now) < patience[lease.kind]:
+            # A blocked task may be waiting for the very work that a claim would hold back, which is then deeper.
+            if (
+                not (lease.blocked and deepest > lease.request.depth)
+                and lease.age(now) < patience[lease.kind]
+            ):
                 ending.append(lease.allocation)
         if pool is self._local.resources.node:
             ending += [
@@ -144,7 +152,14 @@ class Claims:
             ]
         for allocation in ending:
             room.take_back(allocation)
+            if allocation.lent:  # It is counted as free already.
+                room.available["CPU"] -= allocation.amounts["CPU"]
         return room
+
+    def _deepest_wanting(self, names: Collection[str]) -> int:
+        kinds = [kind for kinds in self._waiting.kinds.values() for kind in kinds.values()]
+        competing = [kind for kind in kinds if not kind.model.resources.keys().isdisjoint(names)]
+        return max((line.depth for kind in competing for line in kind.front()), default=0)
 
 
 def _next_fitting(kind: Kind, room: Pool, line: Line) -> Line | None:

@@ -157,7 +157,7 @@ class ClusterTaskManager:
         else:
             assert not isinstance(outcome, Placed)
             if line.kind is None or isinstance(outcome, Infeasible):
-                self._waiting.file(line, outcome)
+                self._waiting.file(line, outcome, self._nodes.live.values() if line.demand.selectors else ())
                 self._tell_soon(line)
             return False
         return True

@@ -109,7 +109,7 @@ class Launcher:
                 self._forking += 1
             except OSError as error:
                 self.release(worker)
-                self._loop.soon(on_built, Failure("WORKER_DIED", _why_not(error)))
+                self._loop.soon(on_built, _why_not(error))
             finally:
                 for fd in fds:
                     os.close(fd)
@@ -139,10 +139,11 @@ def _in_a_thread(work: Callable[[], None]) -> bool:
     return True
 
 
-def _why_not(error: OSError) -> str:
+def _why_not(error: OSError) -> Failure:
     if error.errno != errno.EMFILE:
-        return f"the raylet could not start a process: {error}"
-    return (
+        return Failure("WORKER_DIED", f"the raylet could not start a process: {error}")
+    return Failure(
+        "OUT_OF_DESCRIPTORS",
         f"too many open files: the raylet is at its hard limit of {system.descriptor_limit():,} descriptors, and "
-        "each worker takes three. Raise the limit (`ulimit -Hn`, `LimitNOFILE`), or use fewer actors on this node"
+        "each worker takes three. Raise the limit (`ulimit -Hn`, `LimitNOFILE`), or use fewer actors on this node",
     )

@@ -1,15 +1,16 @@
 """Requests that wait at a raylet, filed by the change that could let them go on."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
 
 from obsray.raylet.leases import Request
+from obsray.scheduling import labels
 from obsray.scheduling.fit_queue import FitQueue, Needs, roughly
 from obsray.scheduling.outcomes import DETAILED, Busy, Infeasible
-from obsray.transport.messages.base import Demand
+from obsray.transport.messages.base import Demand, NodeView
 
 
 class Line:
@@ -105,12 +106,16 @@ class Waiting:
     def in_group(self, group: str) -> Iterator[Line]:
         return iter(self._in_group.get(group, ()))
 
-    def file(self, line: Line, stuck: Busy | Infeasible) -> None:
+    def file(self, line: Line, stuck: Busy | Infeasible, nodes: Iterable[NodeView]) -> None:
+        """Every line is filed anew when the nodes change."""
         self._unfile(line)
         line.stuck = stuck
         if isinstance(stuck, Busy):
             model = _model(line.demand, stuck)
-            key, kinds = (line.depth, msgspec.msgpack.encode(model)), self.kinds.setdefault(line.group, {})
+            # Selectors that are written differently and choose the same nodes are one kind.
+            chosen = [[labels.unmet(each, node.labels) is None for each in model.selectors] for node in nodes]
+            key = (line.depth, msgspec.msgpack.encode((replace(model, selectors=[]), chosen)))
+            kinds = self.kinds.setdefault(line.group, {})
             line.kind = kinds.get(key) or kinds.setdefault(key, Kind(key, model))
             line.kind.add(line)
 

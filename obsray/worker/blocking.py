@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from obsray import exceptions
 from obsray.common import ids
 from obsray.owner.refs import Ref
+from obsray.owner.task import owners_of
 from obsray.telemetry import context, recorder
 from obsray.transport.messages.leases import Blocked
 
@@ -41,8 +42,10 @@ class Signal:
     def set(self, result: object = None) -> None:
         if not self.is_set:
             self.result, self.is_set = result, True
-            with contextlib.suppress(RuntimeError):  # Another thread has set it too.
+            try:  # noqa: SIM105
                 self._lock.release()
+            except RuntimeError:
+                pass  # Another thread has set it too.
 
     def wait(self, seconds: float | None = None) -> bool:
         return self.is_set or self._lock.acquire(
@@ -55,6 +58,8 @@ def lacking(refs: Sequence[Ref], needed: int, timeout: float | None, awaited: bo
     missing = [ref for ref in refs if ref._value is None]
     targets = list(dict.fromkeys(ids.maker_of(ref._id) for ref in missing[:_MAX_TARGETS]))
     attributes: dict[str, Any] = {"targets": targets, "needed": needed, "total": len(missing)}
+    if missing and (owners := owners_of(missing, missing[0]._session.address)):
+        attributes["owners"] = owners
     if timeout is not None:
         attributes["timeout"] = timeout
     if not awaited and "asyncio" in sys.modules:

@@ -117,6 +117,24 @@ def test_a_busy_owner_holds_up_no_actor_that_is_given_its_reference(tmp_path, ki
     assert obsray.get([server.open_box.remote(), built.open_box.remote()]) == [5, 5]
 
 
+def test_a_wait_for_a_paused_owner_names_it():
+    owner = KINDS["serial"]().remote()
+    make = lambda _: ([obsray.put(1)], os.getpid(), obsray.get_runtime_context().get_worker_id()[:8])  # noqa: E731
+    box, pid, name = obsray.get(owner.__ray_call__.remote(make))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        refs = [
+            obsray.remote(lambda value: value).remote(box[0]),
+            obsray.remote(lambda box: obsray.get(box[0])).remote(box),
+        ]
+        wait_until(lambda: all(f"process {name} owns" in obsray.why(ref).summary for ref in refs))
+        with pytest.raises(exceptions.GetTimeoutError, match=f"its owner, process {name}"):
+            obsray.get(box[0], timeout=0.1)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert obsray.get(refs) == [1, 1]
+
+
 def test_a_driver_whose_output_nobody_reads_goes_on_and_exits(runtime, tmp_path):
     script = f"""
         import select, sys, time, obsray

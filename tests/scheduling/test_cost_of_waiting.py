@@ -22,6 +22,10 @@ def tasks_with_their_own_memory(rig, count):
     finish(rig, count, lambda n, then: rig.task({"CPU": 1, "memory": 100 + n}, then=then))
 
 
+def tasks_with_their_own_label_selectors(rig, count):
+    finish(rig, count, lambda n, then: rig.task({"CPU": 1}, then=then, selectors=[{"zone": f"!z{n}"}]))
+
+
 def tasks_that_memory_holds_back(rig, count):
     rng = random.Random(0)
     amounts = [{"CPU": rng.choice([0.5, 1, 2]), "memory": rng.randint(20_000, 90_000)} for _ in range(count)]
@@ -96,6 +100,7 @@ def cost(work, count):
     "work",
     [
         tasks_with_their_own_memory,
+        tasks_with_their_own_label_selectors,
         tasks_that_memory_holds_back,
         infeasible_tasks_beside_work,
         tasks_that_actors_hold_back_beside_work,

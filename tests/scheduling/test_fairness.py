@@ -78,6 +78,22 @@ def test_nothing_is_kept_for_what_a_blocked_task_holds():
     assert rig.run(0.1, lambda: child.done)
 
 
+@KINDS
+def test_large_work_is_not_starved_by_small_tasks_that_spend_their_short_lives_blocked(kind):
+    rig = Rig({"CPU": 1, "GPU": 2})
+    rig.stream({"GPU": 1}, about(0.5), width=8)
+    local = rig.nodes["node0"].core.local
+
+    def block_them_all():
+        for lease in list(local.leases.values()):
+            if lease.worker and not lease.blocked and lease.request.actor_id is None:
+                local.set_blocked(lease, True)
+
+    rig.every(0.001, block_them_all)
+    rig.run(2)
+    assert rig.run(5, large(rig, kind, {"GPU": 2}))
+
+
 def test_nothing_is_kept_for_a_device_that_actors_have_split():
     rig = Rig({"CPU": 1, "GPU": 2})
     for name in "ab":

@@ -43,6 +43,8 @@ def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
         return waits.as_recorded(opening, wait, evidence)
     if said and said[-1].reason != "DEPENDENCY" and not record.attributes.get("queue"):
         return waits.as_recorded(opening, said[-1], evidence)
+    if for_arguments and (finding := waits.for_owners(opening, for_arguments[-1])):
+        return finding
     if for_arguments and (not arguments or len(evidence.several(arguments)) < len(arguments)):
         return Finding(f"{opening} an argument. The record does not say what makes it.", "DEPENDENCY")
     return waits.unexplained(record, evidence)
@@ -58,7 +60,8 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
             return waits.for_results(opening, lacking)
         if blocked.reason not in (None, "DEPENDENCY"):
             return waits.as_recorded(opening, blocked, evidence)
-        return Finding(f"{opening} a value. The record does not say what makes it.", "DEPENDENCY")
+        unknown = Finding(f"{opening} a value. The record does not say what makes it.", "DEPENDENCY")
+        return waits.for_owners(opening, blocked) or unknown
     typical = evidence.typical(record.label)
     usual = f" The median for its label is {wording.duration(typical.phases.running)}." if typical else ""
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""

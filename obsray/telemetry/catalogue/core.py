@@ -2,6 +2,7 @@
 
 from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
 
+_OWNERS = {"owners": "The other processes that own values which it lacks."}
 _VERSION = {"version": "Rises with each change of this entity."}
 _PLACEMENT = {
     "resources": "What is asked for.",
@@ -104,10 +105,11 @@ EVENTS = (
     }),
     EventSpec("task.waiting", "PENDING", "debug", (
         "It waits for its arguments (DEPENDENCY), or is the first in a queue that cannot be placed."
-    ), {**_PLACEMENT, "arguments": "The tasks whose results it lacks.", "queue": "Its queue."}),
+    ), {**_PLACEMENT, "arguments": "The tasks whose results it lacks.", "queue": "Its queue.", **_OWNERS}),
     EventSpec("task.running", "RUNNING", "debug", "A worker began the attempt."),
     EventSpec("task.blocked", "RUNNING", "debug", "It has waited in `get`, `wait` or `put` for over a second.", {
         "targets": "The tasks whose results it lacks; the first 100.", "needed": "How many of them it needs.",
+        **_OWNERS,
         "total": "How many it lacks.", "timeout": "The wait's time-out in seconds, if it has one.",
         "stops_loop": "Whether it is a plain `get` or `wait` in a coroutine, which stops the actor's other calls.",
     }),
@@ -193,5 +195,10 @@ REASONS = (
     ReasonSpec("HEARTBEAT_LOST", "ending", "The node fell silent."),
     ReasonSpec("SHUTDOWN", "ending", "Its node or cluster was shut down."),
     ReasonSpec("CLUSTER_LOST", "ending", "The whole cluster ended without a word."),
+    ReasonSpec(
+        "OUT_OF_DESCRIPTORS",
+        "ending",
+        "A process had as many files and sockets open as its hard limit allows.",
+    ),
     ReasonSpec("UNSCHEDULABLE", "ending", "The node or placement group that it is tied to does not exist."),
 )

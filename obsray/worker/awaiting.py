@@ -69,7 +69,7 @@ async def _outcome(ref: Ref, signal: FutureSignal) -> Any:
 async def ready(ref: Ref) -> None:
     session, signal = ref._session, FutureSignal()
     waiter = Waiter([ref], 1, signal.set, False)
-    session.objects.start_waiting(waiter)
+    session.objects.when_ready(ref, waiter)
     task, timer, reported = context.running.get(), None, False
     # Only the call's own coroutine counts: one that it has spawned does not hold the call up.
     if task is not None and task.recorded and getattr(task, "coroutine", None) is asyncio.current_task():

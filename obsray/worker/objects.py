@@ -68,7 +68,8 @@ class Objects:
     def get_one(self, ref: Ref, timeout: float | None) -> Any:
         value = ref._value
         if value is None and timeout is None:
-            self.wait([ref], 1, None)
+            self.when_ready(ref, (ready := Signal()).set)
+            self._session.blocking.wait(ready, None, lambda: lacking([ref], 1, None))
             value = ref._value
         if value is not None and value.data is not None:
             return content_of(value)
@@ -137,14 +138,15 @@ class Objects:
         wanted = [(ids.stored_name(ref._id, value.run), value.node or "") for ref, value in stored.items()]
         self._session.store.open(wanted, opened)
 
-    def start_waiting(self, waiter: Waiter) -> None:
-        loop, refs = self._loop, waiter.refs
-        if len(refs) > 1 or refs[0]._owner != self._session.address:
-            loop.post(self._references.start_waiting, waiter)
+    def when_ready(self, ref: Ref, then: Callable[[Ref], object]) -> None:
+        """Have the I/O thread call `then`."""
+        loop = self._loop
+        if ref._owner != self._session.address:
+            loop.post(self._references.when_ready, ref, then)
             return
         # The loop need not be woken for this: it runs its commands before it reads the message that ends the wait.
-        loop.inbox.append((self._references.start_waiting, (waiter,)))
-        if refs[0]._value is not None:
+        loop.inbox.append((self._references.when_ready, (ref, then)))
+        if ref._value is not None:
             loop.post(int)
 
     def wait(
@@ -159,7 +161,10 @@ class Objects:
                 return
         waiter = Waiter(list(refs), needed, enough.set, until_error)
         try:
-            self.start_waiting(waiter)
+            if len(refs) == 1:
+                self.when_ready(refs[0], waiter)
+            else:
+                self._loop.post(self._references.start_waiting, waiter)
             session.blocking.wait(enough, timeout, lambda: lacking(refs, waiter.needed, timeout))
         finally:
             if not enough.is_set or len(refs) > 1:

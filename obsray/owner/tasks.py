@@ -327,6 +327,9 @@ class Tasks:
         del self.live[task.task_id]
         stream, refs = task.stream, [*task.returns, *(task.lost or {}).values()]
         inner = self._references.adopt_inner(error)
+        for ref in (task.lost or {}).values():
+            if ref._value is None and error.failure is not None:
+                self._events.object_lost(ref._id, error.failure, False, obstacle="TASK_ENDED")
         task.let_go()
         task.data, task.charge = b"", None
         for ref in refs:

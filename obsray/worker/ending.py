@@ -5,11 +5,12 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import io
 import itertools
 import os
 import sys
 import traceback
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from obsray import exceptions
 from obsray.common import settings
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _CHECK_SECONDS = 0.05
 _LONGEST_CHECK = 1.0
+_FILES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 _HURRIED_SECONDS = 2.0
 """The deadline of a worker that exits with an error. Its task is retried only once it has gone."""
 
@@ -35,6 +37,7 @@ class Ending:
         """It begins no more tasks."""
         self.code: int | None = None
         self._executor = executor
+        self._inner_files: list[object] = []
         self._pid = os.getpid()
         self._requests = itertools.count()
         atexit.register(self._leave_cluster)  # First, so that it runs after the user's.
@@ -98,15 +101,27 @@ class Ending:
     def finish(self) -> NoReturn:
         """On the main thread, with no call on its stack. Threads that are waited for can still use the cluster."""
         self.request(1)
+        self._flush_files()
         try:
             self._executor.shut_down()
         except BaseException:
             traceback.print_exc()
         _exit_python(self.code or 0)
 
+    def _flush_files(self) -> None:
+        """The collector may close the file under a buffer before the buffer, or not come to either. So flush them
+        now, and keep the inner layers for the outer ones to close."""
+        files: list[Any] = [each for each in gc.get_objects() if type(each) in _FILES]
+        for file in files:
+            with contextlib.suppress(Exception):  # It may be closed, or wrap an object of the user's.
+                if file.writable():
+                    file.flush()
+                    self._inner_files.append(file.buffer if type(file) is io.TextIOWrapper else file.raw)
+
     def _leave_cluster(self) -> None:
         session = self._executor.session
         if session.ended is None:
+            self._flush_files()
             self._executor.let_go()
             with contextlib.suppress(exceptions.RayError):
                 output.flush_lines(of_all_threads=True)

@@ -263,7 +263,10 @@ def leave_work_behind(folder):
 
 class Serial:
     def start(self, folder):
+        self.itself = self
         self.kept = leave_work_behind(folder)
+        type(self).log = open(folder / "of the class", "w")  # noqa: SIM115
+        self.log.write("done")
         return os.getpid()
 
     def stop(self):
@@ -303,6 +306,7 @@ def test_a_worker_that_ends_normally_ends_as_python_does(tmp_path, ending):
     if (
         ending != "max_calls"
     ):  # Python itself closes a module's files in any order, the inner one perhaps first.
+        assert (tmp_path / "of the class").read_text() == "done"
         assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"done"
 
 

@@ -49,6 +49,16 @@ def test_a_result_that_could_have_been_read_comes_back_the_same_or_not_at_all(do
     wait_until(lambda: stored_objects() <= {read.hex(), large.hex()})  # These went with their node.
 
 
+def test_a_rebuild_that_fails_is_explained_and_no_task_gets_the_error_as_a_value(doomed):
+    there, kill = doomed
+    [copy] = finished([obsray.remote(**there)(lambda data: data).remote(obsray.put(bytes(SIZE)))])
+    wait_until(lambda: stored_objects() == {copy.hex()})
+    kill()
+    with pytest.raises(exceptions.ObjectReconstructionFailedError):
+        obsray.get([obsray.remote(lambda value: "ran").remote(copy) for _ in range(4)])
+    assert "could not make it again" in obsray.why(copy.hex()).summary
+
+
 def test_one_death_costs_each_ancestor_one_retry(doomed):
     there, kill = doomed
     there = {**there, "max_retries": 1}

@@ -11,7 +11,7 @@ _OBSTACLES = {
         "so it stays lost.",
         "Make the task give the same result each time, for example with a seed. Or submit it anew.",
     ),
-    "TASK_ENDED": ("Its task failed or was cancelled, so it is not run again.", "Submit the task anew."),
+    "TASK_ENDED": ("Its task could not make it again: it failed or was cancelled.", "Submit the task anew."),
     "LINEAGE_LIMIT": ("Its owner had no room to keep its task.", "Raise OBSRAY_LINEAGE_LIMIT."),
     "STILL_RUNNING": (
         "Its generator is still running and has passed that item, so it cannot be run again for it.",

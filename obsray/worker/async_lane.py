@@ -119,7 +119,8 @@ class AsyncLane:
             _or_crash(tracing.leave, entered)
         running.coroutine = None
         if raised is None or executor.ending.code is None:
-            _or_crash(executor.reply, running, values, raised, inner, False)
+            _or_crash(executor.replies.reply, running, values, raised, inner, False)
+        executor.running.pop(running.task_id, None)
         self._tasks.discard(task)
         if self._queued and executor.ending.code is None:
             self._start(*self._queued.popleft())
@@ -152,13 +153,13 @@ class AsyncLane:
         count = 0
         try:
             async for item in items:
-                self._executor.send_item(running, count, item)
+                self._executor.replies.send_item(running, count, item)
                 del item
                 count += 1
                 await asyncio.sleep(0)
                 while running.callee.backpressure or running.caller.backlog:
                     room = awaiting.FutureSignal()
-                    if not self._executor.must_pause(running, count, room.set):
+                    if not self._executor.replies.must_pause(running, count, room.set):
                         break
                     await room.future
                 if running.caller.closed:

@@ -45,7 +45,9 @@ class Ending:
     def is_dispensable(self) -> bool:
         """On the I/O thread."""
         executor, session = self._executor, self._executor.session
-        return not (executor.running or executor.handoffs or session.loop.inbox or session.owner.is_needed)
+        return not (
+            executor.running or executor.replies.handoffs or session.loop.inbox or session.owner.is_needed
+        )
 
     def retire(self, pause: float = _CHECK_SECONDS) -> None:
         """On the I/O thread."""

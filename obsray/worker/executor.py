@@ -5,7 +5,6 @@ answered while a call runs, such as a cancellation, comes through the I/O thread
 """
 
 import inspect
-import itertools
 import signal
 import threading
 import time
@@ -16,27 +15,25 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from obsray.owner.refs import Ref
-from obsray.owner.streams import FIRST_ITEM
 from obsray.telemetry import context, tracing
 from obsray.transport.connection import Connection
 from obsray.transport.endpoint import CALLS
-from obsray.transport.frames import frame, too_large
 from obsray.transport.loop import Loop
 from obsray.transport.messages import calls, leases
 from obsray.transport.messages.base import Message, Refused
-from obsray.transport.messages.calls import Call, Callee, Raised, Reply, Value
+from obsray.transport.messages.calls import Call, Callee, Raised, Value
 from obsray.transport.messages.control import Flag
 from obsray.transport.slate import Slate
-from obsray.worker import arguments, output, serialization
+from obsray.worker import arguments, serialization
 from obsray.worker.blocking import Signal
 from obsray.worker.ending import Ending
 from obsray.worker.functions import Functions
+from obsray.worker.replies import Replies
 from obsray.worker.running import (
     CANCELLED,
     NONE,
     Running,
     describe_error,
-    pack_result,
     pack_results,
     record_start,
     running_for,
@@ -49,8 +46,7 @@ if TYPE_CHECKING:
 _CACHED = 2000
 _SIGNAL_AGAIN_SECONDS = 0.02
 _PATIENCE_SECONDS = 0.05
-"""How long an actor waits for a caller that is not reading, before it turns to the others."""
-_ITEM_BACKLOG = 64 << 20
+"""How long an actor that runs one call at a time waits for a caller that is not reading."""
 
 
 class Caller:
@@ -64,7 +60,7 @@ class Caller:
 
 
 class Executor:
-    """The calls that this worker is running, and the references that their replies are handing over."""
+    """This worker's callers, and the calls that it is running for them."""
 
     def __init__(self, session: "Session", slate: Slate, gpu_ids: list[str]) -> None:
         self.session = session
@@ -73,14 +69,12 @@ class Executor:
         self.loop = Loop()
         self.actor: ActorHost | None = None
         self.running: dict[str, Running] = {}
-        self.handoffs: dict[int, tuple[Connection, list[Ref]]] = {}
+        self.replies = Replies(session)
         self.callers: set[Caller] = set()
         self.ending = Ending(self)
         self._cancelled: dict[str, None] = {}
         self._callees: dict[bytes, Callee] = {}
-        self._borrowing = session.owner.references.borrowing
         self._runs: dict[str, int] = {}
-        self._handoff_numbers = itertools.count(1)
         self._interruptible: Running | None = None
         session.executor, session.raylet.on_ask = self, self.asked
         session.blocking.lends_cpu = True
@@ -96,7 +90,7 @@ class Executor:
     def told(self, message: Message) -> None:
         """On the I/O thread."""
         if isinstance(message, calls.Adopted):
-            self.handoffs.pop(message.handoff, None)
+            self.replies.handoffs.pop(message.handoff, None)
         elif isinstance(message, calls.Consumed):
             if (running := self.running.get(message.task_id)) is not None:
                 running.consumed = max(running.consumed, message.count)
@@ -107,6 +101,7 @@ class Executor:
 
             self.session.blocking.lends_cpu = False
             self.actor = ActorHost(self, message)
+            self.replies.patience = _PATIENCE_SECONDS if self.actor.is_serial else 0.0
             self.loop.stop()
         elif isinstance(message, leases.Retire):
             self.ending.retire()
@@ -165,80 +160,8 @@ class Executor:
             finally:
                 tracing.leave(entered)
                 context.running.reset(token)
-        self.reply(running, values, raised, inner, retiring)
-
-    def reply(
-        self,
-        running: Running,
-        values: list[Value],
-        raised: Raised | None,
-        inner: list[Ref],
-        retiring: bool,
-    ) -> None:
-        if output.unfinished:
-            output.flush_lines()
-        if raised is not None:
-            raised = Raised(
-                raised.value,
-                raised.error_type,
-                raised.traceback,
-                raised.retry,
-                raised.missing,
-                running.storing,
-            )
-        handoff = self.hand_off(running, inner) if inner else 0
-        ended = running.ended or time.time_ns()
-        data = frame(
-            Reply(
-                running.task_id, running.started, ended, values, raised, handoff, retiring, self._borrowing()
-            )
-        )
-        if len(data) > running.caller.limit:
-            self.handoffs.pop(handoff, None)
-            error = ValueError(too_large(data, running.caller.limit, "the list of this call's results"))
-            self.reply(running, [], describe_error(self.session, running, error, None), [], retiring)
-            return
-        self._send(running.caller, data)
+        self.replies.reply(running, values, raised, inner, retiring)
         self.running.pop(running.task_id, None)
-
-    def hand_off(self, running: Running, inner: list[Ref]) -> int:
-        """Hold references that are on their way to the caller, until their owners know that it has them."""
-        number = next(self._handoff_numbers)
-        if not running.caller.closed:
-            self.handoffs[number] = (running.caller, inner)
-        return number
-
-    def send_item(self, running: Running, count: int, item: object) -> None:
-        inner: list[Ref] = []
-        value = pack_result(self.session, running, FIRST_ITEM + count, item, inner)
-        handoff = self.hand_off(running, inner) if inner else 0
-        data = frame(calls.Yielded(running.task_id, FIRST_ITEM + count, value, handoff))
-        if why := too_large(data, running.caller.limit, "the list of references in this item"):
-            self.handoffs.pop(handoff, None)
-            raise ValueError(why)
-        self._send(running.caller, data)
-
-    def must_pause(self, running: Running, produced: int, wake: Callable[[], object]) -> bool:
-        """Whether a generator is too far ahead of its owner. If so, `wake` is called when that may have changed."""
-        running.on_consumed = wake
-        if running.caller.closed or running.cancelled:
-            return False
-        if running.caller.backlog > _ITEM_BACKLOG:
-            running.caller.when_sent(wake)
-            return True
-        return 0 < running.callee.backpressure <= produced - running.consumed
-
-    def _send(self, caller: Connection, data: bytes) -> None:
-        """The kernel has a reply before the same caller's next call begins, so a crash cannot take it back.
-
-        A worker has one caller at a time and can wait for it. An actor leaves the rest to the I/O thread.
-        """
-        was_stalled = caller.backlog
-        caller.send_frame(data)
-        if caller.backlog and self.actor is None:
-            caller.wait_until_sent()
-        elif caller.backlog and self.actor is not None and self.actor.is_serial and not was_stalled:
-            caller.wait_until_sent(_PATIENCE_SECONDS)
 
     def _receive(self, caller: Caller, message: Message) -> None:
         connection = caller.connection
@@ -329,10 +252,10 @@ class Executor:
             for item in items:
                 if self.session.ended is not None:
                     continue  # in a forked child
-                self.send_item(running, count, item)
+                self.replies.send_item(running, count, item)
                 del item
                 count += 1
-                while self.must_pause(running, count, (room := Signal()).set):
+                while self.replies.must_pause(running, count, (room := Signal()).set):
                     self.session.blocking.wait(room, 1.0)
                     self._notice_hang_up(running.caller)
                 if running.cancelled or running.caller.closed:
@@ -349,9 +272,7 @@ class Executor:
     def _caller_gone(self, gone: Caller) -> None:
         caller = gone.connection
         self.callers.discard(gone)
-        for number, (connection, _) in list(self.handoffs.items()):
-            if connection is caller:
-                self.handoffs.pop(number, None)
+        self.replies.caller_gone(caller)
         for running in list(self.running.values()):
             if running.caller is caller and running.on_consumed is not None:
                 running.on_consumed()

@@ -160,3 +160,27 @@ def test_whole_numbers_compute_as_in_python_or_overflow_aloud(table, function, c
 )
 def test_expressions_lose_no_digit(column, expression, expected):
     assert expression.evaluate(pa.table({"v": column})).to_pylist() == expected
+
+
+@ROUNDS
+@given(
+    st.sampled_from([(pa.int8(), -128), (pa.int32(), 0), (pa.int64(), -(2**63)), (pa.int64(), 2**63 - 4)]),
+    st.lists(st.tuples(st.integers(0, 3), st.integers(-(2**63), 2**63 - 1), st.floats()), min_size=4),
+)
+def test_keys_that_lie_close_together_group_like_any_others(start, rows):
+    kind, low = start
+    offsets, wholes, floats = zip(*rows, strict=True)
+    table = pa.table(
+        {"k": pa.array([low + i for i in offsets], kind), "i": wholes, "f": floats, "one": [0] * len(rows)}
+    )
+    wanted = Sum("i"), Sum("f"), Mean("i"), Count()
+    by_hash = aggregated(halves(table), ["k", "one"], *wanted).drop_columns("one")
+    assert contents(aggregated(halves(table), ["k"], *wanted)) == contents(by_hash)
+
+
+@pytest.mark.parametrize("direction", ["ascending", "descending"])
+def test_equal_floats_keep_their_order_in_a_sort(direction):
+    values = [[0.0, -0.0, 1.5, float("-inf"), -2.0][i * i % 7 % 5] for i in range(2000)]
+    ordered = keys.sort(pa.table({"v": values, "at": range(2000)}), [("v", direction)])
+    expected = sorted(range(2000), key=values.__getitem__, reverse=direction == "descending")
+    assert ordered["at"].to_pylist() == expected

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from obsray.data.aggregate import Aggregation, Column, Kernel
 from obsray.data.blocks import columns, tables
-from obsray.data.exchange import keys
+from obsray.data.exchange import dense, keys
 from obsray.data.plan.stages import Needed, Stage
 
 _HELD_BYTES = 8 << 20
@@ -69,7 +69,9 @@ class Combiner:
         self, by: list[Column], kernels: list[list[Kernel]], rows: int
     ) -> tuple[list[Column], list[list[Column]]]:
         flat = [kernel for some in kernels for kernel in some]
-        if by:
+        if len(by) == 1 and (quick := dense.grouped(by[0], flat)):
+            grouped = quick
+        elif by:
             inputs = {str(i): column for i, (column, _, _) in enumerate(flat) if column is not None}
             table = _table([*by, *inputs.values()], [*self.key_names, *inputs])
             requests = [

@@ -40,7 +40,25 @@ def sort(table: pa.Table, order: Order) -> pa.Table:
     if not len(table):
         return table
     table = table.combine_chunks()
-    return tables.take(table, pc.sort_indices(of(table, [name for name, _ in order]), sort_keys=order))
+    found = of(table, [name for name, _ in order])
+    first = found.column(0)
+    if len(order) == 1 and pa.types.is_floating(first.type) and not first.null_count and len(first) < 1 << 31:
+        values = columns.to_numpy(first)
+        if not np.isnan(values.min()):
+            return tables.take(table, _ranking(values if order[0][1] == "ascending" else -values))
+    return tables.take(table, pc.sort_indices(found, sort_keys=order))
+
+
+def _ranking(values: NDArray[Any]) -> NDArray[Any]:
+    """As a stable sort gives it. numpy's unstable one is quicker on floats, even if ties are then put right."""
+    ranking = np.argsort(values)
+    ordered = values[ranking]
+    differs = ordered[1:] != ordered[:-1]
+    if not differs.all():
+        ranking[1:] |= np.cumsum(differs) << 32
+        ranking.sort()
+        ranking &= (1 << 32) - 1
+    return ranking
 
 
 def run_edges(table: pa.Table, names: Sequence[str]) -> list[int]:

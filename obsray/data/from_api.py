@@ -9,11 +9,11 @@ import pyarrow as pa
 
 import obsray
 from obsray.data import arguments, compute
-from obsray.data.blocks import batches, snapshots, tables
+from obsray.data.blocks import batches, frames, snapshots, tables
 from obsray.data.context import DataContext
 from obsray.data.dataset import Dataset, MaterializedDataset
 from obsray.data.execution.executor import cluster_totals, sizing_for
-from obsray.data.execution.pieces import Piece, Sizing
+from obsray.data.execution.pieces import INLINE_BYTES, Piece, Sizing
 from obsray.data.io.source import Range
 from obsray.data.plan import nodes
 
@@ -77,16 +77,27 @@ def from_items(
 
 
 def from_pandas(dfs: Any, override_num_blocks: int | None = None) -> MaterializedDataset:
-    """A block for each DataFrame. Its index becomes a column, unless it only numbers the rows."""
+    """A block for each DataFrame. Its index becomes a column, unless it is whole numbers without a name.
+
+    `to_pandas()` of this very dataset has the index again.
+    """
     import pandas as pd
 
-    blocks = [batches.from_batch(frame) for frame in _listed("from_pandas", dfs, pd.DataFrame)]
-    return _stored("FromPandas", blocks, arguments.block_count(override_num_blocks))
+    given = _listed("from_pandas", dfs, pd.DataFrame)
+    stored = _stored(
+        "FromPandas", list(map(batches.from_batch, given)), arguments.block_count(override_num_blocks)
+    )
+    stored._index = frames.Index.of(given)
+    return stored
 
 
 def from_arrow(tables: Any, *, override_num_blocks: int | None = None) -> MaterializedDataset:
     """A block for each Arrow table."""
-    blocks = [batches.from_batch(one) for one in _listed("from_arrow", tables, pa.Table | pa.RecordBatch)]
+    given = _listed("from_arrow", tables, pa.Table | pa.RecordBatch)
+    # Small blocks stay in this process, where a later change to an array under them would reach them.
+    blocks = [
+        batches.from_batch(one, None if one.nbytes > INLINE_BYTES else batches.Origins()) for one in given
+    ]
     return _stored("FromArrow", blocks, arguments.block_count(override_num_blocks))
 
 

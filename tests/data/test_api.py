@@ -38,6 +38,28 @@ def test_sources_in_memory():
     assert data.range(100, override_num_blocks=7).materialize().num_blocks() == 7
 
 
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index([1007, 1001]),
+        pd.Index(["x", "y"], name="user"),
+        pd.Index([7, 8], name="a"),
+        pd.MultiIndex.from_tuples([("x", 1), ("y", 2)], names=["k", None]),
+    ],
+)
+def test_a_frame_comes_back_with_its_index(index):
+    frame = pd.DataFrame({"a": [1, 2]}, index=index)
+    pd.testing.assert_frame_equal(data.from_pandas(frame).to_pandas(), frame)
+    pd.testing.assert_frame_equal(data.from_pandas([frame[:1], frame[1:]]).to_pandas(), frame)
+
+
+def test_a_later_change_to_an_array_does_not_reach_a_dataset():
+    array = np.zeros(2, int)
+    dataset = data.from_arrow(pa.table({"a": array}))
+    array += 1
+    assert dataset.take_all() == [{"a": 0}, {"a": 0}]
+
+
 def test_nothing_runs_until_rows_are_needed_and_maps_share_a_task():
     assert data.range(3).map(lambda row: 1 / 0).filter(lambda row: 1 / 0).stats() == ""
     dataset = (

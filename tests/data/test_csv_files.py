@@ -123,6 +123,13 @@ AMBIGUOUS = {
         {"invalid_row_handler": lambda row: "skip"},
     ),
     "an open quote": ('a,b\n1,x\n2,"y\n3,z\n', "quote opened near line 3", {"quote_char": False}),
+    "stray quotes around rows": (
+        'a,b\n1,"Al\n2,y\n3,7" disc\n4,w\n',
+        "line 2 has text",
+        {"quote_char": False},
+    ),
+    "a quoted word": ('a,b\n1,"x"\n2,"Best" buy\n', "line 3", {"invalid_row_handler": lambda row: "skip"}),
+    "backslashes": ('a,b\n1,"say \\"hi\\""\n2,y\n', "line 2 has text after", {"escape_char": "\\"}),
     "cyrillic": ("a,b\n1,Привет\n".encode("cp1251"), "line 2", {"encoding": "cp1251"}),
     "polish": ("a,b\n1,Wałęsa\n".encode("cp1250"), "line 2", {"encoding": "cp1250"}),
     "japanese": ("a,b\n1,東京です\n".encode("shift_jis"), "line 2", {"encoding": "shift_jis"}),
@@ -165,6 +172,8 @@ def test_a_column_that_starts_empty_takes_its_type_later(tmp_path):
         ["1", "#DIV/0!", "NA"],
         ["9007199254740993", "0.5"],
         ["0.123456789012345678", "1.5"],
+        ["99999999999999.99", "1.00"],
+        ["2310009E13", "1234"],
         ["1e999", "2"],
         ["1e-999", "2"],
         ["9999-12-31 23:59:59.999999999"],
@@ -182,6 +191,7 @@ def test_text_that_a_type_would_change_stays_text(tmp_path, cells):
         ("note\nkind|at\nx|1\ny|2\n", {"note": ["kind|at", "x|1", "y|2"]}),
         ("note\nkind;at\nx;1\ny;2\n", {"note": ["kind;at", "x;1", "y;2"]}),
         ("a;b\n1,5;2,5\n3,5;4,5\n", {"a": [1.5, 3.5], "b": [2.5, 4.5]}),
+        ("a\n99999999999999.97\n1e5\n", {"a": [99999999999999.97, 1e5]}),
         ("a\tb\n1,5\t2\n", {"a": ["1,5"], "b": [2]}),
         ('a\n1\n""\n\n3\n', {"a": [1, None, 3]}),
         ('a,b\nx,1\n,\n"",\n"",""\n', {"a": ["x", None, ""], "b": [1, None, None]}),
@@ -288,3 +298,11 @@ def test_quoted_text_survives_the_edges_of_chunks(tmp_path_factory, texts, delim
     writer.writeheader()
     writer.writerows(rows)
     assert rows_of(data.read_csv(save(tmp_path_factory.mktemp("quoted"), out.getvalue()))) == rows
+
+
+def test_a_handler_gets_each_misquoted_record_once(tmp_path):
+    seen = []
+    path = save(tmp_path, 'a,b\r\n1,"x" y\r\n2,"p,""q""\r\n"\r\n3,"z"z,9\r\n4,é"')
+    dataset = data.read_csv(path, invalid_row_handler=lambda row: seen.append(row.text) or "skip")
+    assert table_of(dataset).to_pydict() == {"a": [2, 4], "b": ['p,"q"\r\n', 'é"']}
+    assert seen == ['1,"x" y', '3,"z"z,9']

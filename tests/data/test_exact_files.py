@@ -128,7 +128,7 @@ def test_npy(folder, table):
     if path := written_unless(["has nulls", "time zone"], folder, encoders.NumpyEncoder, table):
         back = table_of(data.read_numpy(path, allow_pickle=True))
         (ours,), (theirs,) = contents(back).values(), contents(table).values()
-        assert without_nan(ours) == without_nan(theirs)
+        assert ours == theirs
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,38 @@ def test_a_buffer_that_a_function_fills_again_is_copied(form):
     assert values_of(through(form, refill, pa.table({"id": [0]})), "v") == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda buffer: pa.table({"v": buffer}),
+        lambda buffer: pa.record_batch({"v": buffer}),
+        lambda buffer: {"v": pa.array(buffer)},
+        lambda buffer: pa.table({"v": pa.FixedSizeListArray.from_arrays(buffer, 1)}),
+        lambda buffer: pa.table({"v": buffer}).to_pandas(types_mapper=pd.ArrowDtype),
+    ],
+)
+def test_so_is_a_buffer_under_an_arrow_array(wrap):
+    def refill(batch):
+        buffer = np.zeros(1, int)
+        for buffer[0] in range(3):
+            yield wrap(buffer)
+
+    assert np.ravel(values_of(through("pyarrow", refill, pa.table({"id": [0]})), "v")).tolist() == [0, 1, 2]
+
+
+@ROUNDS
+@given(generated.tables())
+def test_the_copy_of_an_arrow_batch_is_exact(table):
+    copy = batches.from_batch(table, batches.Origins())
+    assert (contents(copy), copy.schema) == (contents(table), table.schema)
+
+
+def test_arrow_columns_that_a_function_passes_on_are_not_copied():
+    table = pa.table({"id": [0, 1]})
+    made = through("pyarrow", lambda given: given.slice(1), table)
+    assert made["id"].chunk(0).buffers()[1].address == table["id"].chunk(0).buffers()[1].address
+
+
 def test_an_index_becomes_columns_unless_it_numbers_the_rows():
     frame = pd.DataFrame({"k": ["a", "b"], "v": [1, 2]})
     days = pd.to_datetime(["2021-01-01", "2021-01-02"])

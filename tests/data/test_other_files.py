@@ -161,7 +161,8 @@ def test_pickles_nested_in_a_file_need_trust_too(tmp_path):
         (pd.Index([7, 3, 9], name="id"), {"id": [7, 3, 9]}),
         (pd.RangeIndex(10, 40, 10, name="id"), {"id": [10, 20, 30]}),
         (pd.Index([7, 3, 9], name="v"), {"v_": [7, 3, 9]}),
-        (pd.Index([7, 3, 9]), {}),
+        (pd.Index([7, 3, 9]), {"index": [7, 3, 9]}),
+        (pd.RangeIndex(3), {}),
     ],
 )
 def test_the_index_that_pandas_stored_is_a_column(tmp_path, index, shown):
@@ -205,3 +206,9 @@ def test_missing_files_are_reported_at_once(tmp_path):
         data.read_csv(tmp_path / "nowhere")
     with pytest.raises(ValueError, match=r"no files that end in parquet.*file_extensions"):
         data.read_parquet(tmp_path)
+
+
+def test_rows_without_any_column_are_not_dropped(tmp_path):
+    (tmp_path / "a.json").write_text("{}\n{}\n")
+    with pytest.raises(ReadError, match="line 1 on its objects are empty"):
+        rows_of(data.read_json(tmp_path))

@@ -1,5 +1,6 @@
 """A write is a transaction, has one schema, and can be resumed."""
 
+import datetime
 import json
 import os
 import signal
@@ -65,6 +66,34 @@ def test_overwriting_partitions_leaves_the_others(tmp_path):
     assert ids(tmp_path) == [1, 3, 4]
     with pytest.raises(ValueError, match="needs partition_cols"):
         new.write_parquet(tmp_path, mode="overwrite_partitions")
+
+
+@pytest.mark.parametrize(
+    ("value", "same", "other"),
+    [
+        (True, "true", "false"),
+        (1.0, "1", "1.5"),
+        (7, "07", "70"),
+        (datetime.datetime(2024, 1, 2, 5), "2024-01-02 05%3A00%3A00.000000", "2024-01-02T05:00:00.000000001"),
+        ("1.1", "1.1", "1.10"),
+    ],
+)
+def test_a_partition_is_replaced_however_its_value_was_spelled(tmp_path, value, same, other):
+    for number, text in enumerate([same, other]):
+        (tmp_path / f"k={text}").mkdir()
+        pq.write_table(pa.table({"id": [number]}), tmp_path / f"k={text}" / "old.parquet")
+    new = data.from_items([{"id": 2, "k": value}])
+    new.write_parquet(tmp_path, partition_cols=["k"], mode="overwrite_partitions")
+    assert ids(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("before", [None, ["a"], ["b", "a"]])
+def test_partitions_of_another_layout_are_refused(tmp_path, before):
+    rows = data.from_items([{"id": 1, "a": 1, "b": 1}])
+    rows.write_parquet(tmp_path, partition_cols=before)
+    with pytest.raises(ValueError, match=r"not partitioned by \['a', 'b'\]"):
+        rows.write_parquet(tmp_path, partition_cols=["a", "b"], mode="overwrite_partitions")
+    assert ids(tmp_path) == [1]
 
 
 def test_records_of_the_first_format_are_read_and_later_ones_refused(tmp_path):

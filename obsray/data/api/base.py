@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from obsray.data.blocks import frames
 from obsray.data.context import DataContext
 from obsray.data.execution.execution import Execution
 from obsray.data.execution.pieces import Piece
@@ -18,6 +19,7 @@ class Base:
         self._context = (context or DataContext.get_current()).copy()
         self._name = name
         self._stats: ExecutionStats | None = None
+        self._index: frames.Index | None = None
 
     def _derive(self, plan: nodes.Node) -> "Dataset":
         raise NotImplementedError

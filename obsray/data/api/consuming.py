@@ -61,7 +61,8 @@ class ConsumingMethods(Base):
 
     def to_pandas(self, limit: int | None = None) -> "pd.DataFrame":
         """All rows, in order. More than `limit` of them is an error."""
-        return batches.to_pandas(tables.concat(self._all(limit)))
+        frame = batches.to_pandas(tables.concat(self._all(limit)))
+        return frame if self._index is None else self._index.restore(frame)
 
     def count(self) -> int:
         """The number of rows: from metadata where that has it, and else by running the dataset."""

@@ -4,6 +4,7 @@ On the way back, a column gets the type that it had, if that holds its values ex
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -117,6 +118,11 @@ class Origins:
         """The column that was given as these very values, or else the one of that name."""
         return self._by_id.get(id(_hallmark(values)), self._by_name.get(name))
 
+    @functools.cached_property
+    def addresses(self) -> set[int]:
+        chunks = (chunk for column in self._by_name.values() for chunk in column.chunks)
+        return {buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer is not None}
+
 
 def _hallmark(values: Any) -> Any:
     """An object that a column still has when it is given another name."""
@@ -131,7 +137,11 @@ def from_batch(batch: Any, origins: Origins | None = None) -> pa.Table:
     """A function's result as a table. With `origins`, arrays that the function could change are copied."""
     if isinstance(batch, pa.Table | pa.RecordBatch):
         _refuse_repeats(batch.column_names)
-        return batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch])
+        table = batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch])
+        if origins is None or not table.num_columns:
+            return table
+        copies = [snapshots.of_column(column, origins.addresses) for column in table.columns]
+        return pa.Table.from_arrays(copies, schema=table.schema)
     if _is_pandas(batch, "DataFrame"):
         batch = frames.all_series(batch)
     if not isinstance(batch, Mapping):
@@ -148,7 +158,7 @@ def _is_pandas(value: Any, kind: str) -> bool:
 
 def to_column(name: str, values: Any, origins: Origins | None = None) -> Column:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
+        return snapshots.of_column(values, origins.addresses) if origins else values
     before = origins.of(name, values) if origins else None
     encoded = before is not None and pa.types.is_dictionary(before.type)
     like = pa.null() if before is None else before.type.value_type if encoded else before.type

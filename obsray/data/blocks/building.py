@@ -66,6 +66,13 @@ def from_array(name: str, array: NDArray[Any], like: pa.DataType = _UNKNOWN) -> 
     return from_values(name, values, like)
 
 
+def from_stored_array(name: str, array: NDArray[Any]) -> pa.Array:
+    """For what a .npy file holds."""
+    if array.ndim == 1 and array.dtype.char in "efd" and array.dtype.isnative:
+        return columns.from_stored_floats(array)
+    return from_array(name, array)
+
+
 def _are_lists(values: Values) -> bool:
     """numpy and pandas show a column of lists as arrays of one dimension and any length."""
     shapes = set()

@@ -21,6 +21,8 @@ EXACT_IN_FLOAT = 2**53
 
 _KEPT_NAN = {2: 0x7E2D, 4: 0x7FC0_5A2D, 8: 0x7FF8_0000_005A_2D00}
 """By size in bytes, the bits of a NaN that was NaN in Arrow too. Any other NaN may stand for a null."""
+_STORED_NULL = {2: 0x7E4E, 4: 0x7FC0_4E4C, 8: 0x7FF8_0000_004E_4C00}
+"""The bits of the NaN that stands for a null in a file, where any other NaN is one."""
 
 
 def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -80,6 +82,18 @@ def to_floats(array: pa.Array) -> NDArray[Any]:
         valid = array.is_valid().to_numpy(zero_copy_only=False)
         floats.view(f"u{floats.itemsize}")[nan & valid] = _KEPT_NAN[floats.itemsize]
     return floats
+
+
+def to_stored_floats(array: pa.Array) -> NDArray[Any]:
+    floats: NDArray[Any] = array.to_numpy(zero_copy_only=False, writable=True)
+    nulls = array.is_null().to_numpy(zero_copy_only=False)
+    floats.view(f"u{floats.itemsize}")[nulls] = _STORED_NULL[floats.itemsize]
+    return floats
+
+
+def from_stored_floats(array: NDArray[Any]) -> pa.Array:
+    nulls = array.view(f"u{array.itemsize}") == _STORED_NULL[array.itemsize]
+    return pa.array(array, mask=nulls) if nulls.any() else _flat(array)
 
 
 def ragged(arrays: Sequence[Any], value_type: pa.DataType | None = None) -> pa.Array:

@@ -1,13 +1,14 @@
 """Columns to pandas and back, and what becomes of a DataFrame's index."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from obsray.data.blocks import building, columns, times, types
+from obsray.data.blocks import building, columns, snapshots, times, types
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,6 +66,8 @@ def from_series(name: str, series: "pd.Series[Any]", like: pa.DataType) -> pa.Ar
         indices = pa.array(codes, mask=codes < 0)
         return pa.DictionaryArray.from_arrays(indices, columns.single(values), ordered=series.cat.ordered)
     array = pa.array(series.copy(), from_pandas=True)
+    if hasattr(series.dtype, "pyarrow_dtype"):
+        array = snapshots.of_column(array, ())
     # pandas stores text as large_string; every other source gives string.
     if array.type == pa.large_string() and array.nbytes < 1 << 30:
         return array.cast(like if types.is_text(like) else pa.string())
@@ -93,3 +96,25 @@ def all_series(frame: "pd.DataFrame") -> dict[Any, "pd.Series[Any]"]:
         if name not in own or not series.equals(own[name]):
             found[index_name(name, level, {*own, *found})] = series
     return found | own
+
+
+@dataclass(frozen=True)
+class Index:
+    """The index that some DataFrames had, and the names of their own columns."""
+
+    labels: "pd.Index[Any]"
+    beside: frozenset[str]
+
+    @staticmethod
+    def of(given: Sequence["pd.DataFrame"]) -> "Index | None":
+        """`None` if each only counts its rows from 0."""
+        import pandas as pd
+
+        indexes = [frame.index for frame in given]
+        if all(index.name is None and index.equals(pd.RangeIndex(len(index))) for index in indexes):
+            return None
+        beside = frozenset(str(name) for frame in given for name in frame.columns)
+        return Index(indexes[0].append(indexes[1:]).copy(deep=True), beside)
+
+    def restore(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        return frame[[name for name in frame.columns if name in self.beside]].set_axis(self.labels.copy())

@@ -5,14 +5,14 @@ import decimal
 import pickle
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from obsray.common import pickling
-from obsray.data.blocks import columns
+from obsray.data.blocks import columns, types
 
 _PLAIN = frozenset(
     {type(None), bool, int, float, str, bytes, decimal.Decimal, dt.date, dt.datetime, dt.time, dt.timedelta}
@@ -72,6 +72,19 @@ def _of(value: Any) -> Any:
             return np.fromiter(map(_of, array), object, len(array))
         return array if is_frozen(array) else array.copy()
     return Pickled(value)
+
+
+def of_column(column: pa.Array | pa.ChunkedArray, given: Collection[int]) -> pa.Array | pa.ChunkedArray:
+    """Arrow shares the memory of the numpy arrays that a column was made from, and does not say so.
+
+    `given` has the addresses of the buffers that the function got, which need no copy.
+    """
+    if types.is_text(column.type) or types.is_bytes(column.type):
+        return column
+    if isinstance(column, pa.ChunkedArray):
+        return pa.chunked_array([of_column(chunk, given) for chunk in column.chunks], column.type)
+    changeable = any(b is not None and b.is_mutable and b.address not in given for b in column.buffers())
+    return pa.concat_arrays([column]) if changeable and len(column) else column
 
 
 def is_array(kind: type) -> bool:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from obsray.data.exceptions import ReadError
-from obsray.data.io import csv_layout, decoding, files
+from obsray.data.io import csv_layout, csv_quotes, decoding, files
 from obsray.data.io.csv_options import CsvOptions
 from obsray.data.io.csv_values import BadValueError, ColumnReader
 from obsray.data.plan.stages import Needed
@@ -181,6 +181,8 @@ class _File:
         )  # fmt: skip
         if not len(text) or text.column(0)[-1].as_py() != _SENTINEL:
             return None
+        if (cleared := self._without_misquoted(data, line)) is not None:
+            return self._fields(cleared, line)
         for row in invalid:
             if options.invalid_row_handler is None or options.invalid_row_handler(row) != "skip":
                 at = line + decoding.count_lines(
@@ -199,6 +201,22 @@ class _File:
         if not pc.any(blank(text.column(0))).as_py():
             return text
         return text.filter(pc.invert(functools.reduce(pc.and_, map(blank, text.columns))))
+
+    def _without_misquoted(self, data: bytes, line: int) -> bytes | None:
+        """`None` if there is no such record. Raises at one that `invalid_row_handler` does not skip."""
+        handler, width = self._options.invalid_row_handler, len(self._names)
+        kept, start = [], 0
+        for record in csv_quotes.misquoted(data, self._layout.delimiter, self._options):
+            text = record[1].decode()
+            if handler is None or handler(pacsv.InvalidRow(width, width, None, text)) != "skip":
+                raise ReadError(
+                    f"line {line + decoding.count_lines(data[: record.start()])} has text after a closing "
+                    f"quote: {text[:80]!r}. Set quote_char=False if quotes are ordinary characters in this "
+                    "file, escape_char if a backslash escapes them, or invalid_row_handler=lambda row: 'skip'."
+                )
+            kept.append(data[start : record.start()])
+            start = record.end()
+        return b"".join([*kept, data[start:]]) if kept else None
 
     def _choose_columns(self, text: pa.Table) -> dict[int, ColumnReader]:
         names, options = list(self._names), self._options

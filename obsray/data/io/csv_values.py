@@ -1,6 +1,7 @@
 """Gives the text of a CSV column a type, if Arrow converts all of it and no character that matters is lost."""
 
 import datetime as dt
+import decimal
 import re
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,10 @@ _CODE = r"^(\+|-?0[\dxX])"
 """A number would lose the start of `+4915`, `007` and `0x1F`."""
 _TOO_PRECISE = r"^-?[0.]*[1-9](\.?\d){16}[\d.]*[1-9][0.]*$"
 """Over 17 digits, which no float has."""
+_CODE_WITH_E = r"^\d\d+[eE]\d+$"
+"""Such as the gene `2310009E13`. Programs write one digit before an exponent, or a point."""
+_COARSE = 2.0**43
+"""From here on, floats are further apart than thousandths."""
 _GROUPINGS = ((",", ",", r",\d{3}\."), (" ", "[\u00a0\u202f]", "[\u00a0\u202f]"))
 """A value of `thousands`, its pattern, and what shows that it is no list or telephone number."""
 
@@ -56,15 +61,26 @@ def _numbers(values: Column) -> Column | None:
             break
     else:
         return None
-    if len(_matching(values, f"{_CODE}|{_TOO_PRECISE}" if kind == pa.float64() else _CODE)):
+    if len(_matching(values, f"{_CODE}|{_CODE_WITH_E}|{_TOO_PRECISE}" if kind == pa.float64() else _CODE)):
         return None
     if kind == pa.float64():
         huge = values.filter(pc.greater_equal(pc.abs(numbers), float(columns.EXACT_IN_FLOAT)))
         infinite, zero = (values.filter(mask) for mask in (pc.is_inf(numbers), pc.equal(numbers, 0.0)))
         if len(_matching(huge, r"^-?\d+$")) or len(_matching(infinite, r"\d")):
             return None
+        large = values.filter(pc.greater_equal(pc.abs(numbers), _COARSE))
+        if any(map(_is_rounded, _matching(large, r"^-?\d+\.\d+$").to_pylist())):
+            return None
         return None if len(_matching(zero, r"^[-0.]*[1-9]")) else numbers
     return numbers
+
+
+def _is_rounded(text: str) -> bool:
+    """Whether no float is written so, either with that many decimals or as briefly as it can be."""
+    number = float(text)
+    if f"{number:.{len(text.partition('.')[2])}f}" == text:
+        return False
+    return decimal.Decimal(repr(number)) != decimal.Decimal(text)
 
 
 def _first_unfit(values: Column, convert: Callable[[Column], Column | None]) -> str:

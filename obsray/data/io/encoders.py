@@ -185,6 +185,11 @@ class NumpyEncoder(Encoder):
 
     def close(self) -> None:
         if self._held:
-            (array,) = batches.to_batch(pa.concat_tables(self._held), "numpy").values()
+            table = pa.concat_tables(self._held)
+            column = columns.decoded(columns.single(table.column(0)))
+            if pa.types.is_floating(column.type) and column.null_count:
+                array = columns.to_stored_floats(column)
+            else:
+                (array,) = batches.to_batch(table, "numpy").values()
             np.lib.format.write_array(self.stream, array)
         super().close()

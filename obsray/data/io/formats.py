@@ -53,7 +53,7 @@ class Numpy(Format):
         if not data.startswith(b"\x93NUMPY"):
             raise ReadError("it is not an array in .npy format.")
         array = np.load(io.BytesIO(data), allow_pickle=self.allow_pickle)
-        yield pa.table({"data": building.from_array("data", np.atleast_1d(array))})
+        yield pa.table({"data": building.from_stored_array("data", np.atleast_1d(array))})
 
 
 @dataclass

@@ -91,6 +91,11 @@ class Json(files.Format):
     def _by_python(self, text: str, line: int) -> pa.Table:
         records, unit = _records(text, line, spelled=bool(self.column_types))
         names = dict.fromkeys(name for _, record in records for name in record)
+        # A lone `{}` is how some programs save no rows.
+        if records and not names and (len(records) > 1 or line > 1):
+            raise ReadError(
+                f"from {unit} {records[0][0]} on its objects are empty, and a row needs a column."
+            )
         return pa.table({name: self._column(name, records, unit) for name in names})
 
     def _column(self, name: str, records: list[Record], unit: str) -> pa.Array:

@@ -59,7 +59,7 @@ def _rewrite(target: Sink, files: Sequence[Written], schema: pa.Schema, _: list[
         for table in _reloaded(target, file):
             encoder.write(tables.conform(_encoded_like(table, schema), schema))
         encoder.close()
-        new.rows, new.bytes = file.rows, file.bytes
+        new.rows, new.bytes, new.kinds = file.rows, file.bytes, file.kinds
         made.append(new)
     yield Chunk(sink.listing(made))
 
@@ -91,7 +91,7 @@ def _reloaded(target: Sink, file: Written) -> Iterator[pa.Table]:
             yield _csv(stream.read_buffer(), schema, target)
         else:
             array = np.load(io.BytesIO(stream.read()), allow_pickle=True)
-            yield pa.table([building.from_array(schema.names[0], array)], schema.names)
+            yield pa.table([building.from_stored_array(schema.names[0], array)], schema.names)
 
 
 def _csv(text: pa.Buffer, schema: pa.Schema, target: Sink) -> pa.Table:

@@ -64,8 +64,7 @@ class _File:
         labels = {column.get("field_name"): column["name"] for column in about.get("columns", ())}
         for level, own in enumerate(name for name in stored.names if name.startswith(_INDEX)):
             label = None if labels.get(own) == own else labels.get(own)
-            if label is not None or not pa.types.is_integer(stored.field(own).type):
-                self._stored_names[frames.index_name(label, level, self._stored_names)] = own
+            self._stored_names[frames.index_name(label, level, self._stored_names)] = own
         for index in about.get("index_columns", ()):
             if isinstance(index, dict) and index["name"] is not None:
                 numbers = range(index["start"], index["stop"], index["step"])

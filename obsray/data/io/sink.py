@@ -10,7 +10,7 @@ import posixpath
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from obsray.data.datasource import HIVE_NULL
 from obsray.data.exceptions import SchemaError
 from obsray.data.exchange import keys
 from obsray.data.execution.pieces import LANE_BITS
-from obsray.data.io import storage
+from obsray.data.io import partitions, storage
 from obsray.data.io.commits import Folder
 from obsray.data.io.encoders import Encoder
 from obsray.data.plan.stages import Stage
@@ -34,6 +34,7 @@ _LISTING = pa.schema(
         "schema": pa.binary(),
         "rows": pa.int64(),
         "bytes": pa.int64(),
+        "kinds": pa.list_(pa.string()),
     }
 )
 
@@ -49,6 +50,8 @@ class Written:
     rows: int = 0
     bytes: int = 0
     """The size of its rows in memory."""
+    kinds: list[str] = field(default_factory=list)
+    """Of its partition columns: see `partitions.kind_of`."""
 
 
 def listing(files: Sequence[Written]) -> pa.Table:
@@ -112,7 +115,7 @@ class _TaskFiles:
         self._open: dict[str, _OpenFile] = {}
         self.written: list[Written] = []
 
-    def write(self, folder: str, table: pa.Table) -> None:
+    def write(self, folder: str, table: pa.Table, kinds: list[str]) -> None:
         most = self._sink.max_rows
         while len(table):
             file = self._open.get(folder)
@@ -122,6 +125,7 @@ class _TaskFiles:
                         table = tables.conform(table, file.schema)
             if file is None or file.written.rows == most or not file.schema.equals(table.schema):
                 file = self._start(folder, table.schema)
+                file.written.kinds = kinds
             some = table.slice(0, most - file.written.rows) if most else table
             file.encoder.write(some)
             file.written.rows += len(some)
@@ -174,5 +178,6 @@ class Write(Stage):
         with contextlib.closing(_TaskFiles(self.sink, task)) as files:
             for table in blocks:
                 for folder, rows in _partitions(table, self.sink.partition_columns) if len(table) else ():
-                    files.write(folder, rows)
+                    kinds = [partitions.kind_of(table[name].type) for name in self.sink.partition_columns]
+                    files.write(folder, rows, kinds)
         yield listing(files.written)

@@ -5,7 +5,6 @@ import os
 import posixpath
 import socket
 import time
-import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ import obsray
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
 from obsray.data.execution.execution import Execution
-from obsray.data.io import commits, storage
+from obsray.data.io import commits, partitions, storage
 from obsray.data.io.commits import Commit, Folder, Record
 from obsray.data.io.sink import Written
 from obsray.exceptions import RayError, RayTaskError, TaskCancelledError
@@ -130,10 +129,7 @@ class Transaction:
     def _replaced(self, files: Sequence[Written], mode: SaveMode) -> list[str]:
         folder = self.folder
         if mode == SaveMode.OVERWRITE_PARTITIONS:
-            # Other writers escape other characters in a partition's name.
-            written = {_partition(file.name) for file in files}
-            depth = len(next(iter(written), ()))
-            return [name for name in folder.contents() if _partition(name)[:depth] in written]
+            return partitions.replaced(folder.contents(), {file.name: file.kinds for file in files})
         if mode != SaveMode.OVERWRITE:
             return []
         for write, owner in prepare(folder, create=True).items():
@@ -175,7 +171,3 @@ def _surely_ended(completed: Any) -> bool:
         # A node that was declared dead may only be cut off.
         return isinstance(error, RayTaskError | TaskCancelledError)
     return True
-
-
-def _partition(name: str) -> tuple[str, ...]:
-    return tuple(map(urllib.parse.unquote, name.split("/")[:-1]))

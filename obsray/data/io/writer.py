@@ -14,7 +14,7 @@ from obsray.data.exceptions import ExecutionError
 from obsray.data.execution.execution import Execution, new_seed, sizing_of
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.stats import ExecutionStats
-from obsray.data.io import one_schema, resumption, sink, transaction
+from obsray.data.io import one_schema, partitions, resumption, sink, transaction
 from obsray.data.io.resumption import Done, Plan, Progress
 from obsray.data.io.sink import Sink, Write, Written
 from obsray.data.io.transaction import Owner, Transaction
@@ -55,7 +55,14 @@ class Writer:
                 raise
 
     def _may_begin(self) -> bool:
-        folder = self.sink.folder
+        folder, by = self.sink.folder, list(self.sink.partition_columns)
+        if self.mode == SaveMode.OVERWRITE_PARTITIONS and (
+            odd := partitions.out_of_place(folder.contents(), by)
+        ):
+            raise ValueError(
+                f"{folder.at(odd)} is not partitioned by {by}, so its rows could not be replaced. Give the "
+                "partition_cols that the folder has, in their order, or set mode='overwrite'."
+            )
         if self.mode not in (SaveMode.IGNORE, SaveMode.ERROR, SaveMode.CREATE) or not folder.contents():
             return True
         if self.mode == SaveMode.IGNORE:

@@ -97,6 +97,9 @@ class Events:
         )  # fmt: skip
         return Failure(failure.reason, failure.message, self._record_cause(event))
 
+    def object_freed(self, object_id: str) -> None:
+        self._record(EventRecord(self._now(), "object.freed", object_id, reason="OUT_OF_SCOPE"))
+
     def object_rebuilt(self, object_id: str) -> None:
         attributes = {"task": ids.maker_of(object_id)}
         self._record(EventRecord(self._now(), "object.reconstructed", object_id, attributes=attributes))

@@ -31,7 +31,7 @@ class Results:
     def free_with(self, ref: Ref, name: str, node_id: str) -> None:
         """Free what that node stores under `name`, once `ref` is dropped. Also for a `ref` that is not shared yet."""
         if ref._finalizer is None:
-            ref._finalizer = Finalizer(self._effects, self._free, [])
+            ref._finalizer = Finalizer(self._effects, self._dropped, [])
         ref._finalizer.argument.append((name, node_id))
 
     def take_first(self, task: Task, index: int, ref: Ref, value: Value, span: Span) -> None:
@@ -121,6 +121,13 @@ class Results:
         if ref is None:
             return bool(origin.ancestors.values())
         return ref._value is None or ref._value.node in self._peers.dead_nodes
+
+    def _dropped(self, copies: list[tuple[str, str]]) -> None:
+        """A store records the freeing, unless its node died with it. One that was drained has handed it on."""
+        death = self._peers.dead_nodes.get(copies[-1][1]) if copies else None
+        if death is not None and death.reason != "DRAINED":
+            self._events.object_freed(ids.object_of(copies[-1][0]))
+        self._free(copies)
 
     def _free(self, copies: list[tuple[str, str]]) -> None:
         if not self._unfreed:

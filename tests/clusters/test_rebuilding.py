@@ -1,5 +1,6 @@
 """A lost object is made again with the value that it had, or is an error."""
 
+import gc
 import os
 
 import numpy as np
@@ -47,6 +48,8 @@ def test_a_result_that_could_have_been_read_comes_back_the_same_or_not_at_all(do
     assert answer.state == "LOST" and "other bytes" in answer.summary and "seed" in answer.advice
     del unread, repeatable
     wait_until(lambda: stored_objects() <= {read.hex(), large.hex()})  # These went with their node.
+    del read, large, changed
+    wait_until(lambda: gc.collect() is not None and not stored_objects())
 
 
 def test_a_rebuild_that_fails_is_explained_and_no_task_gets_the_error_as_a_value(doomed):

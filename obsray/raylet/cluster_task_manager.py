@@ -6,7 +6,7 @@ A pass looks only at what has changed since the last one, so its cost does not g
 import heapq
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -85,7 +85,21 @@ class ClusterTaskManager:
             key = (msgspec.msgpack.encode(line.demand), reason)
             entry = entries.setdefault(key, Backlog(line.demand, 0, reason, line.first().label))
             entry.count += max(request.backlog for request in line.requests)
-        return iter(entries.values())
+        return itertools.chain(entries.values(), self._behind_starting_workers())
+
+    def _behind_starting_workers(self) -> Iterator[Backlog]:
+        """An owner asks for more leases only once it has one. Its other tasks still wait, and need their nodes."""
+        starting: dict[Hashable, list[Request]] = {}
+        for lease in self._local.leases.values():
+            if (
+                lease.worker is None
+                and lease.request.backlog > 1
+                and not self._waiting.has_like(lease.request)
+            ):
+                starting.setdefault(lease.request.requester, []).append(lease.request)
+        for requests in starting.values():
+            if (count := max(request.backlog for request in requests) - len(requests)) > 0:
+                yield Backlog(requests[0].demand, count, "RESOURCES_BUSY", requests[0].label)
 
     def _take_changes(self) -> dict[str | None, None]:
         """Returns the placement groups in which there may be more room, and `None` for the nodes."""

@@ -95,6 +95,9 @@ class Waiting:
                 del self._in_group[line.group]
         return None
 
+    def has_like(self, request: Request) -> bool:
+        return _key(request) in self.lines
+
     def send_to_back(self, line: Line, now: float) -> None:
         self.try_again(line)
         line.place, line.since = next(self._places), now

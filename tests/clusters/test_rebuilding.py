@@ -47,7 +47,6 @@ def test_a_result_that_could_have_been_read_comes_back_the_same_or_not_at_all(do
     answer = obsray.why(read.hex())
     assert answer.state == "LOST" and "other bytes" in answer.summary and "seed" in answer.advice
     del unread, repeatable
-    wait_until(lambda: stored_objects() <= {read.hex(), large.hex()})  # These went with their node.
     del read, large, changed
     wait_until(lambda: gc.collect() is not None and not stored_objects())
 

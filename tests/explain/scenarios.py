@@ -3,8 +3,10 @@
 A scenario is a generator: it sets things going, yields, waits for what it needs, and yields its `Case`.
 """
 
+import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 import threading
@@ -373,6 +375,28 @@ def unschedulable(stage):
     yield
     until_failed(failed)
     yield Case(failed, ["UNSCHEDULABLE"], ["scheduling_strategy"])
+
+
+@scenario
+def out_of_descriptors(stage):
+    def hoard(actor):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        actor.files = []
+        with contextlib.suppress(OSError):
+            while True:
+                actor.files.append(os.dup(0))
+
+    def call(actor):
+        ref = actor.__ray_ready__.remote()
+        obsray.wait([ref])
+        return ref.task_id().hex()
+
+    hoarder = obsray.remote(type("Hoarder", (), {})).options(num_cpus=0, resources={"head": 1}).remote()
+    stage.kept.append(hoarder)
+    hoarded = hoarder.__ray_call__.remote(hoard)
+    yield
+    obsray.get(hoarded)
+    yield Case(obsray.get(task(call, "newcomer").remote(hoarder)), ["OUT_OF_DESCRIPTORS"], ["ulimit -Hn"])
 
 
 @scenario

@@ -151,3 +151,12 @@ def test_a_death_says_how_many_calls_began_and_frees_the_resources_once(raylet):
         raylet.core.local.worker_died(request.lease, failure)
     assert request.heard == ["granted", "recalled after 3", "lost after 3"]
     assert raylet.core.resources.node.available == to_units({"CPU": 1})
+
+
+def test_tasks_behind_a_worker_that_is_starting_still_count_as_demand():
+    raylet, request = Raylet(), Heard("owner", {"CPU": 1})
+    request.backlog = 12
+    raylet.core.submit(request)
+    raylet.core.schedule()
+    assert len(raylet.starting) == 1
+    assert [each.count for each in raylet.core.queue.backlog()] == [11]

@@ -186,7 +186,7 @@ def _failed_input(final: Event, evidence: Evidence) -> Record | None:
         return evidence.as_left_by(losses[-1])
     if final.reason == "DEPENDENCY_FAILED":
         return evidence.record(details.get("dependency") or "")
-    if details.get("actor") and final.reason not in ("CANCELLED", *WHOLESALE):
+    if details.get("actor") and final.reason not in ("CANCELLED", "OUT_OF_DESCRIPTORS", *WHOLESALE):
         deaths = [
             e for e in evidence.events(details["actor"]) if e.name in ("actor.restarting", "actor.dead")
         ]

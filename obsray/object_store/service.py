@@ -205,8 +205,7 @@ class StoreService:
             self._drop(message)
             told = self._tell_all(message, but=[])
             # A node that took over its objects may be so new that this one has not heard of it yet.
-            self._loop.later(_NEWS_SECONDS, lambda: self._tell_all(message, but=told))
-            then()
+            self._loop.later(_NEWS_SECONDS, lambda: (self._tell_all(message, but=told), then()))
 
     def _tell_all(self, message: Drop, but: list[str]) -> list[str]:
         nodes = self._peers.others()

@@ -34,6 +34,9 @@ class Link:
         self._on_answer, self._on_item = on_answer, on_item
         channel.on_message = self._receive
 
+    def is_running(self, task_id: str) -> bool:
+        return task_id in self.calls and not self.channel.closed
+
     def define(self, function: Function) -> None:
         size = len(function.code)
         while self.defined and (

@@ -14,6 +14,7 @@ from obsray.transport.messages.calls import Introduce
 from obsray.transport.messages.leases import ForGcs
 
 _DEAD_NODES_KEPT = 10_000
+_ASK_AGAIN_SECONDS = 0.5
 
 
 class Peers:
@@ -41,6 +42,25 @@ class Peers:
         if node_of(address) in self.dead_nodes:
             channel.close("its node died")
         return channel
+
+    def insist(
+        self,
+        address: str,
+        request: Message,
+        needed: Callable[[], bool],
+        on_answer: Callable[[Any], object] = bool,
+    ) -> None:
+        """Ask again whenever the connection breaks first, for as long as the request is `needed`."""
+
+        def answered(answer: Message | None) -> None:
+            if answer is not None:
+                on_answer(answer)
+            elif needed():
+                self._effects.later(
+                    _ASK_AGAIN_SECONDS, partial(self.insist, address, request, needed, on_answer)
+                )
+
+        self.to(address).ask(request, answered)
 
     def ask_gcs(self, request: Message | msgspec.Raw, on_answer: Callable[[Any], object] = bool) -> None:
         self.raylet.ask(ForGcs(messages.raw(request) if isinstance(request, Message) else request), on_answer)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from obsray.common import ids
 from obsray.owner.effects import Effects
@@ -91,7 +92,8 @@ class Stream:
         """Tell a generator with back-pressure how far its reader has come."""
         if self._paced and (task := self._task) is not None and task.link is not None:
             taken = EVERYTHING if self._abandoned else self.next_index - FIRST_ITEM - len(self.items)
-            self._peers.to(task.link.address).send(Consumed(task.task_id, taken))
+            running = partial(task.link.is_running, task.task_id)
+            self._peers.insist(task.link.address, Consumed(task.task_id, taken), running)
 
     def _blank(self) -> Ref:
         return self._effects.new_ref(self.completed._id, self._peers.address)

@@ -193,7 +193,8 @@ class Tasks:
                 if stream is not None:
                     stream.acknowledge()
                 elif task.recipe.callee.backpressure:
-                    self._peers.to(link.address).send(Consumed(task.task_id, EVERYTHING))
+                    running = partial(link.is_running, task.task_id)
+                    self._peers.insist(link.address, Consumed(task.task_id, EVERYTHING), running)
         self._adopted(link, item.handoff)
 
     def worker_lost(self, task: Task, failure: Failure) -> None:
@@ -257,7 +258,8 @@ class Tasks:
                 if task.state is CANCELLING:
                     self.end_cancelled(task)
 
-        self._peers.to(link.address).ask(Interrupt(task.task_id, recursive), answered)
+        request = Interrupt(task.task_id, recursive)
+        self._peers.insist(link.address, request, partial(link.is_running, task.task_id), answered)
 
     def end_all(self, failure: Failure, value: Value) -> None:
         """The session is over. Every ending is written first, so that none shows as a failed dependency."""

@@ -20,7 +20,7 @@ from obsray.transport.connection import Connection
 from obsray.transport.endpoint import CALLS
 from obsray.transport.loop import Loop
 from obsray.transport.messages import calls, leases
-from obsray.transport.messages.base import Message, Refused
+from obsray.transport.messages.base import Done, Message, Refused
 from obsray.transport.messages.calls import Call, Callee, Raised, Value
 from obsray.transport.messages.control import Flag
 from obsray.transport.slate import Slate
@@ -91,11 +91,6 @@ class Executor:
         """On the I/O thread."""
         if isinstance(message, calls.Adopted):
             self.replies.handoffs.pop(message.handoff, None)
-        elif isinstance(message, calls.Consumed):
-            if (running := self.running.get(message.task_id)) is not None:
-                running.consumed = max(running.consumed, message.count)
-                if running.on_consumed is not None:
-                    running.on_consumed()
         elif isinstance(message, leases.BecomeActor):
             from obsray.worker.actor_host import ActorHost
 
@@ -113,6 +108,12 @@ class Executor:
     def asked(self, request: Message, answer: Callable[[Message], None]) -> None:
         if isinstance(request, leases.IsDispensable):
             answer(Flag(self.ending.is_dispensable()))
+        elif isinstance(request, calls.Consumed):
+            if (running := self.running.get(request.task_id)) is not None:
+                running.consumed = max(running.consumed, request.count)
+                if running.on_consumed is not None:
+                    running.on_consumed()
+            answer(Done())
         elif isinstance(request, calls.Interrupt):
             answer(Flag(self._interrupt(request)))
         else:

@@ -81,7 +81,7 @@ class Process:
         return Ref(object_id, owner, None)
 
     def accept(self, connection, kind):
-        connection.on_message = lambda told: self.owner.hear_peer(connection, told) or self.told(told)
+        connection.on_message = functools.partial(self.owner.hear_peer, connection)
         connection.on_ask = lambda *asked: self.owner.answer_peer(connection, *asked) or self.asked(*asked)
         connection.on_close = functools.partial(self.owner.references.borrower_gone, connection)
 
@@ -161,12 +161,11 @@ class Worker(Process):
         else:
             connection.on_message = functools.partial(self._receive, connection)
 
-    def told(self, message):
-        if isinstance(message, calls.Consumed) and message.task_id == self.running:
-            self._consumed = max(self._consumed, message.count)
-
     def asked(self, request, answer):
-        self._cancelled.add(request.task_id)
+        if isinstance(request, calls.Interrupt):
+            self._cancelled.add(request.task_id)
+        elif request.task_id == self.running:
+            self._consumed = max(self._consumed, request.count)
         answer(Flag(request.task_id == self.running))
 
     def _receive(self, caller, message):

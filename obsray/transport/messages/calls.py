@@ -142,6 +142,8 @@ class Adopted(Message):
 
 
 class Consumed(Message):
+    """Asked, so that the owner knows if it was lost: the generator would wait for ever."""
+
     task_id: str
     count: int
 

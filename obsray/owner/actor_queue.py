@@ -37,6 +37,8 @@ class ActorQueue:
         self._id, self._label, self._ordered, self._concurrency = actor_id, label, ordered, concurrency
         self._actors, self._effects, self._tasks = actors, actors.effects, actors.tasks
         self._lines: dict[str | None, collections.deque[Task]] = {}
+        self._aside: set[Task] = set()
+        """Calls that wait for their arguments outside the lines."""
         self._links: dict[int, Link] = {}
         self._address: str | None = None
         """Where calls go now. `None` while the actor is starting, or its fate is unknown."""
@@ -69,17 +71,21 @@ class ActorQueue:
             self._pump()
 
     def hold(self, task: Task) -> None:
-        """It holds up the calls behind it, unless it has had its turn and only makes a lost result again."""
-        if self._ordered and not task.rebuilding:
+        """It holds up the calls behind it, unless it has had its turn already."""
+        if self._ordered and (not task.attempt or self._retried is not None):
             self._line_up(task)
             self._pump()
+        else:
+            self._aside.add(task)
 
     def release(self, task: Task) -> None:
-        if task.rebuilding or not self._ordered:
+        if task in self._aside:
+            self._aside.remove(task)
             self._line_up(task)
         self._pump()
 
     def withdraw(self, task: Task) -> None:
+        self._aside.discard(task)
         self._effects.soon(self._pump)
 
     def runs_one_at_a_time_in(self, address: str) -> bool:
@@ -113,8 +119,8 @@ class ActorQueue:
         group = task.recipe.callee.group
         if self._retried is not None and task.attempt:
             self._retried.append(task)
-        elif task.rebuilding:
-            # Calls in the line may be waiting for the result that this one is to make again.
+        elif task.attempt:
+            # It has had its turn, and calls in the line may be waiting for its result.
             self._lines.setdefault(group, collections.deque()).appendleft(task)
         else:
             self._lines.setdefault(group, collections.deque()).append(task)

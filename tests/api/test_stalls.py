@@ -117,6 +117,25 @@ def test_a_busy_owner_holds_up_no_actor_that_is_given_its_reference(tmp_path, ki
     assert obsray.get([server.open_box.remote(), built.open_box.remote()]) == [5, 5]
 
 
+def test_a_call_that_is_retried_does_not_wait_behind_one_that_needs_its_result(tmp_path):
+    gate = Gate(tmp_path)
+
+    @obsray.remote
+    class Flaky:
+        @obsray.method(max_task_retries=1, retry_exceptions=True)
+        def make(self):
+            gate.wait()
+            return 1 / (len(gate.arrivals()) - 1)
+
+        def use(self, value):
+            return value
+
+    actor = Flaky.remote()
+    used = actor.use.remote(actor.make.remote())
+    gate.open()
+    assert obsray.get(used, timeout=60) == 1
+
+
 def test_a_wait_for_a_paused_owner_names_it():
     owner = KINDS["serial"]().remote()
     make = lambda _: ([obsray.put(1)], os.getpid(), obsray.get_runtime_context().get_worker_id()[:8])  # noqa: E731

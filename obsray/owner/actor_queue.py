@@ -146,11 +146,11 @@ class ActorQueue:
     def _send(self, task: Task) -> None:
         kind = CALLS if task.recipe.callee.group is None else SIDE_CALLS
         link = self._links.get(kind) or self._connect(kind)
-        self._tasks.depart(task, link)
+        call = self._tasks.depart(task, link)
         if len(link.calls) == 1:
-            link.channel.send(self._tasks.call_of(task))
+            link.channel.send(call)
         else:
-            link.channel.post(self._tasks.call_of(task))
+            link.channel.post(call)
             if not self._reviewing and len(link.calls) > self._concurrency:
                 self._review_soon()
 

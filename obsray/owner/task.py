@@ -201,7 +201,7 @@ class Task:
         return self.lost is not None and not self.returns
 
     def first_call(self, ticket: int) -> Call:
-        """Its first run's message, but for the arguments that are references."""
+        """What `Tasks.depart` will make of a new task with no references as arguments."""
         return Call(
             self.task_id, self.attempt, self.recipe.encoded, self.data, None, self.trace, self.depth, ticket
         )

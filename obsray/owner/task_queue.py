@@ -10,7 +10,7 @@ from obsray.owner.links import Link
 from obsray.owner.task import FINISHED, QUEUED, Task
 from obsray.transport.messages import leases
 from obsray.transport.messages.base import Demand, Failure, Wait
-from obsray.transport.messages.calls import Reply
+from obsray.transport.messages.calls import Call, Reply
 
 if TYPE_CHECKING:
     from obsray.owner.leasing import Leasing
@@ -81,8 +81,7 @@ class TaskQueue:
             nearer.push(task)
         elif self._idle:
             lease = self._idle.pop()
-            self._assign(lease, task)
-            lease.link.channel.send(self._tasks.call_of(task))
+            lease.link.channel.send(self._assign(lease, task))
         else:
             if task.state is not QUEUED:
                 self._tasks.move(task, QUEUED)
@@ -261,8 +260,7 @@ class TaskQueue:
                     break
                 task.sent = self._now()
                 share -= 1
-                self._assign(lease, task)
-                channel.post(self._tasks.call_of(task))
+                channel.post(self._assign(lease, task))
             pending.popleft()
         channel.flush()
         if lease.tasks or lease not in self.leases:
@@ -282,12 +280,11 @@ class TaskQueue:
             and (task.retries_left != 0 or lease.link.node_id == self._node_id)
         )
 
-    def _assign(self, lease: Lease, task: Task) -> None:
+    def _assign(self, lease: Lease, task: Task) -> Call:
         link, function = lease.link, task.recipe.function
         assert function is not None
         if function.function_id not in link.defined:
             link.define(function)
-        self._tasks.depart(task, link)
         task.ticket = lease.ticket = lease.ticket + 1
         lease.seconds = (lease.seconds if lease.tasks else 0.0) + (function.seconds or _PIPELINE_SECONDS)
         lease.tasks[task.ticket] = task
@@ -296,6 +293,7 @@ class TaskQueue:
             task.leased, lease.allocated = max(lease.allocated, task.ready, task.submitted), None
         if self._single_use:
             lease.closing = True
+        return self._tasks.depart(task, link)
 
     def _remove_after(self, lease: Lease, started: int) -> list[Task]:
         tickets = [ticket for ticket in lease.tasks if ticket & 0xFFFFFFFF > started]

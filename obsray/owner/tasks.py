@@ -78,6 +78,8 @@ class Tasks:
         if state not in NEXT[task.state]:
             raise IllegalTransition(f"task {task.task_id} cannot go from {task.state.name} to {state.name}")
         task.state = state
+        if state is SENT or state is QUEUED:
+            return None
         if state is SUBMITTED:
             task.submitted = self._now()
         if not task.recipe.recorded:
@@ -122,16 +124,22 @@ class Tasks:
             self.move(task, CANCELLED, None, Failure("CANCELLED", "its submission was interrupted"))
             task.let_go()
 
-    def depart(self, task: Task, link: "Link") -> None:
-        """It is being sent on this link."""
+    def depart(self, task: Task, link: "Link") -> Call:
+        """It is being sent on this link. Returns the message."""
         self.move(task, SENT)
         task.link = link
         task.run += 1
         link.calls[task.task_id] = task
-
-    def call_of(self, task: Task) -> Call:
-        """The message for a task that has departed."""
-        call = task.first_call(task.ticket)
+        call = Call(
+            task.task_id,
+            task.attempt,
+            task.recipe.encoded,
+            task.data,
+            None,
+            task.trace,
+            task.depth,
+            task.ticket,
+        )
         if task.inputs:
             call.inputs = self._references.wire(task.inputs)
         if task.run:
@@ -162,7 +170,8 @@ class Tasks:
             return
         del self.live[task.task_id]
         self.move(task, FINISHED, reply)
-        span = _span_of(task)
+        plain = task.trace is None and not task.attempt and task.recipe.recorded
+        span = (task.task_id, task.task_id[16:]) if plain else _span_of(task)
         if len(returns) == 1 and task.stream is None and values[0].data and not reply.handoff:
             returns[0]._link = span
             self._references.resolve(returns[0], values[0])
@@ -352,5 +361,5 @@ def _span_of(task: Task) -> Span:
     if not task.recipe.recorded:
         return None
     task_id = task.task_id
-    span_id = ids.span_id(task_id, task.attempt) if task.attempt else task_id[16:]
+    span_id = ids.span_id(task_id, task.attempt)
     return task.trace.trace_id if task.trace else task_id, span_id

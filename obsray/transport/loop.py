@@ -71,7 +71,8 @@ class Loop:
         self._ready: deque[Command] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
-        self._awake = False
+        self.awake = False
+        """It will look at its queues again without being rung."""
         self.watch(self._wake_fd.value, self._on_wake)
 
     def fileno(self) -> int:
@@ -113,17 +114,17 @@ class Loop:
             self.step()
 
     def step(self, block: bool = True) -> None:
-        self._awake = False
+        self.awake = False
         timeout = -1.0
         if not block or self._has_work():
             timeout = 0.0
         elif self._timers:
             timeout = max(0.0, self._timers[0][0] - time.monotonic())
         events = self._poll.poll(timeout, 64)
-        self._awake = block
+        self.awake = block
         self._handle(events)
         if not block:  # Another event loop watches `fileno`, and calls again only if something rings.
-            self._awake = False
+            self.awake = False
             if self._has_work():
                 self._ring()
 
@@ -132,12 +133,12 @@ class Loop:
             queue.append(command)
         finally:
             # A signal's handler may raise after any call, and a command must not be left with the loop asleep.
-            if not self._awake:
+            if not self.awake:
                 try:
-                    self._awake = True
+                    self.awake = True
                     self._ring()
                 except BaseException:
-                    self._awake = False
+                    self.awake = False
                     self._ring()
                     raise
 

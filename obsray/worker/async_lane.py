@@ -103,6 +103,7 @@ class AsyncLane:
         inner: list[Ref] = []
         raised: Raised | None = CANCELLED
         task = running.coroutine = asyncio.current_task()
+        entered = None
         if executor.begin(running):
             context.running.set(running)
             entered = tracing.enter(running)
@@ -116,10 +117,13 @@ class AsyncLane:
                 executor.ending.end_if_forked(1, error)
                 if not running.cancelled and executor.ending.code is None:
                     raised = _or_crash(describe_error, executor.session, running, error, inner)
-            _or_crash(tracing.leave, entered)
         running.coroutine = None
-        if raised is None or executor.ending.code is None:
-            _or_crash(executor.replies.reply, running, values, raised, inner, False)
+        try:
+            tracing.leave(entered)
+            if raised is None or executor.ending.code is None:
+                executor.replies.reply(running, values, raised, inner, False)
+        except Exception:
+            crash()
         executor.running.pop(running.task_id, None)
         self._tasks.discard(task)
         if self._queued and executor.ending.code is None:

@@ -133,7 +133,6 @@ class Ending:
 
 
 def _exit_python(code: int) -> NoReturn:
-    gc.unfreeze()  # The fork server froze its modules, and the user's files may hang from them.
     # Returning would run the `finally` blocks of the process that this one was forked from.
     ctypes.pythonapi.Py_Exit(code)
     os._exit(code)

@@ -23,7 +23,7 @@ class Submitter:
 
     def __init__(self, session: "Session") -> None:
         self._session, self._loop, self._tasks = session, session.loop, session.owner.tasks
-        self._next_id = session.task_ids.next
+        self._next_id, self._admit_unsent = session.task_ids.next, self._tasks.admit
 
     def submit(
         self, recipe: Recipe, queue: Queue, args: Any, kwargs: dict[str, Any], anchor: Ref | None = None
@@ -50,7 +50,9 @@ class Submitter:
             tasks.move(task, SUBMITTED)
             turn = loop.turn
             if loop.inbox or inputs or (idle := queue.idle_link(task)) is None:
-                loop.post(tasks.admit, task)
+                loop.inbox.append((self._admit_unsent, (task,)))
+                if not loop.awake:
+                    loop.post(int)
             else:
                 start = HeadStart(idle[0].channel, frame(task.first_call(idle[1])))  # type: ignore[arg-type]
                 loop.post_ahead((self._admit, (task, start)), start, turn)

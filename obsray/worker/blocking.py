@@ -140,26 +140,29 @@ class Blocking:
         def wait_up_to(seconds: float) -> bool:
             return signal.wait(min(seconds, deadline - time.monotonic())) or time.monotonic() >= deadline
 
-        # Lending the CPU ends the lease, so a wait that needs no CPU is first given a moment.
-        if wait_up_to(0.0 if self._session.owner.leasing.has_waiting_tasks else _KEEP_CPU_SECONDS):
-            return
         reported = False
         try:
+            # Lending the CPU ends the lease, so a wait that needs no CPU is first given a moment.
+            if self.lends_cpu:  # Only the I/O thread knows whether tasks that were just submitted lack a worker.
+                self._loop.post(self._lend, signal, True)
+            if wait_up_to(_KEEP_CPU_SECONDS):
+                return
             if self.lends_cpu:
-                self._loop.post(self._lend, signal)
+                self._loop.post(self._lend, signal, False)
             if not wait_up_to(REPORT_AFTER):
                 if task is not None and describe is not None:
                     reported = True
                     report_blocked(task, describe())
                 wait_up_to(float("inf"))
         finally:
-            if self.lends_cpu:
+            if self.lends_cpu and (not signal.is_set or signal in self._lending):
                 self._loop.post(self._stop_lending, signal)
             if reported and task is not None:
                 report_unblocked(task)
 
-    def _lend(self, signal: Signal) -> None:
-        if not signal.is_set:
+    def _lend(self, signal: Signal, only_if_tasks_wait: bool) -> None:
+        wanted = not only_if_tasks_wait or self._session.owner.leasing.has_waiting_tasks
+        if wanted and not signal.is_set and signal not in self._lending:
             self._lending.add(signal)
             self._session.raylet.send(Blocked(True))
 

@@ -164,7 +164,9 @@ class TaskQueue:
             function.seconds = took if before is None or took > before else before * 0.5 + took * 0.5
             lease.seconds -= lease.seconds / (len(lease.tasks) + 1)
         # The lease is offered first, so that a task which this result makes ready finds it idle.
-        if not lease.tasks or (self.pending and lease.seconds < _PIPELINE_SECONDS / 2):
+        if not (lease.tasks or self.pending or lease.closing or lease.wanted):
+            self._idle.append(lease)
+        elif not lease.tasks or (self.pending and lease.seconds < _PIPELINE_SECONDS / 2):
             self._refill(lease)
         if reply is not None:
             self._tasks.finish(task, reply, lease.link)

@@ -8,7 +8,7 @@ import time
 from benchmarks import harness
 from obsray.autoscaler.packing import Shape
 from obsray.autoscaler.scheduler import Demand, Group, Kind, Node, ResourceDemandScheduler
-from obsray.common.resources import to_units
+from obsray.base.resources import to_units
 
 GIB = 1 << 30
 KINDS = [

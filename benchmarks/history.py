@@ -17,7 +17,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import print_table
-from obsray.aggregator import liveness
+from obsray.history import liveness
 from tests.aggregator.histories import Paper
 
 # A child starts with its parent's peak memory, so commands are started from a small process.

@@ -7,9 +7,9 @@ of the CPUs, and the time inside `ClusterResourceScheduler.place` is taken.
 import time
 
 from benchmarks import harness
-from obsray.common import resources
-from obsray.scheduling.scheduler import ClusterResourceScheduler
-from obsray.transport.messages.base import Demand
+from obsray.base import resources
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
+from obsray.wire.messages.base import Demand
 from tests.simulation.world import TaskRequest, World
 
 

@@ -1,13 +1,5 @@
-"""A job's settings as one object, for `init(job_config=...)`."""
+"""A job's settings, where Ray keeps them."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from obsray.api.job_config import JobConfig
 
-
-@dataclasses.dataclass(kw_only=True)
-class JobConfig:
-    runtime_env: Mapping[str, Any] | None = None
-    metadata: dict[str, str] | None = None
-    ray_namespace: str | None = None
-    code_search_path: list[str] | None = None
+__all__ = ["JobConfig"]

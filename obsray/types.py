@@ -1,5 +1,5 @@
 """Types for annotations, where Ray keeps them."""
 
-from obsray.worker.refs import ObjectRef
+from obsray.runtime.session.refs import ObjectRef
 
 __all__ = ["ObjectRef"]

@@ -1,4 +1,4 @@
-"""Generate `obsray/protos/` from the `.proto` files here. Usage: generate.py [OUTPUT_ROOT]
+"""Generate `obsray/wire/protos/` from the `.proto` files here. Usage: generate.py [OUTPUT_ROOT]
 
 `make generated` runs it with the old grpcio-tools whose output works on every protobuf that obsray allows.
 """
@@ -14,7 +14,9 @@ HERE = Path(__file__).parent
 def generate(root: Path) -> None:
     for source in sorted(HERE.glob("*.proto")):
         outputs = [f"--{kind}_out={root}" for kind in ("python", "pyi", "grpc_python")]
-        if protoc.main(["protoc", f"-Iobsray/protos={HERE}", *outputs, f"obsray/protos/{source.name}"]):
+        if protoc.main(
+            ["protoc", f"-Iobsray/wire/protos={HERE}", *outputs, f"obsray/wire/protos/{source.name}"]
+        ):
             sys.exit(f"protoc failed on {source.name}")
 
 

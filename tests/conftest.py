@@ -27,7 +27,7 @@ def _isolated(home):
         patch.setenv("OBSRAY_HOME", str(home))
         patch.setenv(leaks.MARK, mark)
         yield home
-        if "obsray.worker.session" in sys.modules:
+        if "obsray.runtime.session.session" in sys.modules:
             sys.modules["obsray"].shutdown()
         try:
             wait_until(lambda: not leaks.marked_processes(mark), 30, "leaked processes to end")

@@ -1,1 +1,1 @@
-"""From journals to stored, merged history."""
+"""The process that stores a cluster's records, merges its metrics, and exports both."""

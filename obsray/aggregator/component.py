@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from obsray.common.daemon import DaemonConfig
-from obsray.common.layout import ClusterFolder
+from obsray.base.daemon import DaemonConfig
+from obsray.base.layout import ClusterFolder
 from obsray.telemetry.records import MetricRecord, Record, Writer
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from obsray.aggregator.store.snapshot import Snapshot
+    from obsray.history.store.snapshot import Snapshot
 
 
 @dataclass

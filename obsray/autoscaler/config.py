@@ -7,7 +7,7 @@ import msgspec
 
 from obsray.autoscaler import document
 from obsray.autoscaler.document import ClusterFileError, Value
-from obsray.scheduling import labels
+from obsray.runtime.scheduling import labels
 
 __all__ = ["ClusterConfig", "ClusterFileError", "NodeType", "load", "parse"]
 

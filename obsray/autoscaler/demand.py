@@ -6,8 +6,8 @@ import msgspec
 
 from obsray.autoscaler.packing import Shape
 from obsray.autoscaler.scheduler import Demand, Group, Kind
-from obsray.common import resources
-from obsray.transport.messages.control import Backlog, ClusterState
+from obsray.base import resources
+from obsray.wire.messages.control import Backlog, ClusterState
 
 
 class Request(msgspec.Struct):

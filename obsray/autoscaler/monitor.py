@@ -6,17 +6,16 @@ import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from obsray.autoscaler import config as cluster_file
-from obsray.autoscaler import demand, providers, reconciler, reports, sdk
+from obsray.autoscaler import config as cluster_file, demand, providers, reconciler, reports, sdk
 from obsray.autoscaler.machines import Machine, ProviderError
+from obsray.autoscaler.observability.catalogue import INTERVAL
 from obsray.autoscaler.reports import Report
-from obsray.common import ids
-from obsray.common.daemon import DaemonConfig
-from obsray.runtime_env.spec import fingerprint
+from obsray.base import ids
+from obsray.base.daemon import DaemonConfig
+from obsray.runtime.environments.spec import fingerprint
 from obsray.telemetry import metrics, recorder, spans
-from obsray.telemetry.catalogue.autoscaler import INTERVAL
-from obsray.transport.gcs_client import GcsClient, GcsRefused, GcsUnreachable
-from obsray.transport.messages.control import Blob, ClusterState, DrainNode, GetClusterState, KvGet
+from obsray.wire.gcs_client import GcsClient, GcsRefused, GcsUnreachable
+from obsray.wire.messages.control import Blob, ClusterState, DrainNode, GetClusterState, KvGet
 
 _AT_ONCE = 16
 _BLOCKING = ("MAX_WORKERS", "NO_NODE_TYPE", "GPU_NODES_ONLY", "BACKING_OFF", "UPSCALING_SPEED")

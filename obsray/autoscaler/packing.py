@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from obsray.common.resources import Amounts
-from obsray.scheduling.labels import unmet
+from obsray.base.resources import Amounts
+from obsray.runtime.scheduling.labels import unmet
 
 
 class Shape(msgspec.Struct, frozen=True):

@@ -13,8 +13,8 @@ from obsray.autoscaler.config import ClusterConfig
 from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, Machine
 from obsray.autoscaler.reports import Report
 from obsray.autoscaler.scheduler import Demand, Kind, Node, Plan, ResourceDemandScheduler
-from obsray.common import resources
-from obsray.transport.messages.control import ClusterState, NodeStatus
+from obsray.base import resources
+from obsray.wire.messages.control import ClusterState, NodeStatus
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 2.0, 300.0
 LINGER = 15.0

@@ -9,9 +9,9 @@ from obsray.autoscaler import demand
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine
 from obsray.autoscaler.scheduler import Blocked, Demand
-from obsray.common import ids
-from obsray.transport.messages.base import NodeView
-from obsray.transport.messages.control import NodeStatus
+from obsray.base import ids
+from obsray.wire.messages.base import NodeView
+from obsray.wire.messages.control import NodeStatus
 
 DRAIN_PREFIX = "autoscaler: "
 """Starts the reason of each drain that the autoscaler asks for."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import msgspec
 
 from obsray.autoscaler.packing import Bin, Pool, Shape
-from obsray.common.resources import Amounts
+from obsray.base.resources import Amounts
 
 ALWAYS_AT_ONCE = 5
 """This many nodes may be launching together, whatever `upscaling_speed` says."""

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from obsray.scheduling import labels
+from obsray.runtime.scheduling import labels
 
 __all__ = ["request_resources"]
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 if TYPE_CHECKING:
-    from obsray.common.layout import HeadInfo
+    from obsray.base.layout import HeadInfo
 
 PREFIX = "/ingest/ray/"
 URL_VARIABLE = "RAY_DASHBOARD_AGGREGATOR_AGENT_EVENTS_EXPORT_ADDR"

@@ -4,11 +4,11 @@ import posixpath
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from obsray.aggregator.model import Event
 from obsray.bridge import meanings
 from obsray.bridge.envelopes import Cause, Payload, Transition, identity
 from obsray.bridge.meanings import Failure, Ids, Node
 from obsray.bridge.memory import Deadlines, Recent
+from obsray.history.model import Event
 from obsray.telemetry import catalogue
 from obsray.telemetry.records import EventRecord
 

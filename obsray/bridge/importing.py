@@ -12,14 +12,14 @@ from typing import BinaryIO
 
 import msgspec
 
-from obsray.aggregator import recovery
-from obsray.aggregator.model import HistoryError
+from obsray.base import ids, layout
+from obsray.base.layout import ClusterFolder, ClusterInfo
+from obsray.base.version import __version__
 from obsray.bridge import envelopes, translator
 from obsray.bridge.envelopes import Reading
 from obsray.bridge.translator import WRITER, Output, Translator
-from obsray.common import ids, layout
-from obsray.common.layout import ClusterFolder, ClusterInfo
-from obsray.common.version import __version__
+from obsray.history.model import HistoryError
+from obsray.history.writing import recovery
 
 MAX_DOCUMENT = 256 << 20
 """The most that is parsed at once: a line, or a file that is one JSON value over many lines."""

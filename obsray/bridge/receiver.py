@@ -12,14 +12,14 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from obsray.aggregator import model
 from obsray.aggregator.component import Component, Context
-from obsray.aggregator.store.snapshot import Snapshot
+from obsray.base.layout import make_private
 from obsray.bridge import envelopes, tasks, translator
 from obsray.bridge.envelopes import Reading
 from obsray.bridge.memory import HOLD
 from obsray.bridge.translator import WRITER, Output, Translator
-from obsray.common.layout import make_private
+from obsray.history import model
+from obsray.history.store.snapshot import Snapshot
 
 _SPOOL_SECONDS = 5 * HOLD
 _RECALLED_ROWS = 3 * tasks.MOST_ENDED

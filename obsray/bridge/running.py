@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from obsray.base import layout
 from obsray.bridge.address import URL_VARIABLE, ray_variables
-from obsray.common import layout
-from obsray.node import launch
+from obsray.runtime.node import launch
 
 _HERE = Path(__file__).parent
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from obsray.aggregator.model import Event
 from obsray.bridge import meanings
 from obsray.bridge.envelopes import Payload
 from obsray.bridge.meanings import Failure, Ids, Node
 from obsray.bridge.memory import Deadlines, Recent
+from obsray.history.model import Event
 from obsray.telemetry.records import EventRecord
 from obsray.telemetry.tracing import MAX_CHILDREN
 

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-from obsray.aggregator.model import Event
 from obsray.bridge import meanings
 from obsray.bridge.entities import Entities
 from obsray.bridge.envelopes import Envelope, Reading, UserEvent
 from obsray.bridge.meanings import Ids
 from obsray.bridge.memory import Deadlines
 from obsray.bridge.tasks import Tasks
+from obsray.history.model import Event
 from obsray.telemetry.recorder import clip
 from obsray.telemetry.records import EventRecord, Writer
 

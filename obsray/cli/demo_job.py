@@ -5,10 +5,10 @@ import signal
 import sys
 
 import obsray
-from obsray.cluster_utils import Cluster
-from obsray.node import launch
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import DrainNode
+from obsray.api.cluster_utils import Cluster
+from obsray.runtime.node import launch
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import DrainNode
 
 _SHARD = 20_000
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from obsray.aggregator.model import Event, Record
+from obsray.base.ids import short
 from obsray.cli.output import as_text
-from obsray.common.ids import short
-from obsray.events.times import clock, span
+from obsray.history.model import Event, Record
+from obsray.history.times import clock, span
 from obsray.telemetry import catalogue
 
 EVENT_HEADERS = ("TIME", "SEVERITY", "EVENT", "ID", "LABEL", "NODE", "DETAIL")

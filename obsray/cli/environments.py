@@ -18,7 +18,7 @@ def json_object(option: str, text: str | None) -> dict[str, Any]:
 
 
 def runtime_env(file: Path | None, text: str | None, working_dir: str | None) -> dict[str, Any]:
-    from obsray.runtime_env import spec, yaml_files
+    from obsray.runtime.environments import spec, yaml_files
 
     if file and text:
         raise Misuse("Give --runtime-env or --runtime-env-json, not both.")

@@ -11,12 +11,12 @@ from typing import NoReturn
 import typer
 
 from obsray.aggregator import imports
-from obsray.aggregator.model import HistoryError, QueryError
+from obsray.base.settings import SettingError
+from obsray.base.version import __version__
 from obsray.cli import commands
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import note
-from obsray.common.settings import SettingError
-from obsray.common.version import __version__
+from obsray.history.model import HistoryError, QueryError
 
 _SUMMARY = "Run distributed Python programs, and see what they did and why."
 _READERS = frozenset({"audit", "dashboard", "events", "list", "logs", "sql", "timeline", "why"})

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from obsray.base import layout, settings
+from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.cli.errors import Failure, Misuse
-from obsray.common import layout, settings
-from obsray.common.layout import ClusterFolder, HeadInfo
-from obsray.events import locate
+from obsray.history.readers import locate
 
 if TYPE_CHECKING:
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 
 class Format(enum.StrEnum):
@@ -62,8 +62,8 @@ def _ask_head(address: str) -> tuple[HeadInfo, str]:
         raise Failure(
             f"no cluster at {address} was started from {layout.home()}. Set OBSRAY_TOKEN to its token."
         )
-    from obsray.transport.gcs_client import GcsClient, GcsRefused
-    from obsray.transport.messages.control import ClusterState, GetClusterState
+    from obsray.wire.gcs_client import GcsClient, GcsRefused
+    from obsray.wire.messages.control import ClusterState, GetClusterState
 
     try:
         with GcsClient(address, token) as gcs:
@@ -93,7 +93,7 @@ def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
 def open_history(cluster: str | None, address: str | None) -> "History":
     """Caught up. Whatever is missing from it is said on standard error."""
     from obsray.cli.output import note
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
     # A machine that runs only other nodes has no history of its own.
     if _address(cluster, address) or (not cluster and not layout.clusters() and _running_here()):

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.common.terminal import UNSAFE, safe
+from obsray.base.terminal import UNSAFE, safe
 
 _STYLES = {"debug": "2", "warning": "33", "error": "31", "ok": "32", "bold": "1"}
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")

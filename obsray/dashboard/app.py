@@ -1,9 +1,6 @@
 """Puts the REST routes and the pages behind the guard."""
 
-import importlib
-import pkgutil
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -14,18 +11,13 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from obsray.common.lingering import Lingering
-from obsray.dashboard import routes
+from obsray.base import libraries
+from obsray.base.lingering import Lingering
 from obsray.dashboard.guard import Guard
-from obsray.dashboard.site import Site
+from obsray.explain.pages.site import Site
 
 if TYPE_CHECKING:
     from obsray.aggregator.component import Context
-
-
-def modules_of(package: ModuleType) -> list[ModuleType]:
-    names = sorted(module.name for module in pkgutil.iter_modules(package.__path__))
-    return [importlib.import_module(f"{package.__name__}.{name}") for name in names]
 
 
 def create_app(context: "Context") -> ASGIApp:
@@ -49,7 +41,7 @@ def build(site: Site, hosts: list[str]) -> ASGIApp:
             lambda: Evidence(site.history()), request.scope["path"], request.query_params
         )
 
-    apis = modules_of(routes)
+    apis = libraries.load("routes")
     table: list[BaseRoute] = [route for module in apis for route in module.routes(site)]
     table.append(Mount("/api", PlainTextResponse("No such route.\n", 404)))
     table.append(Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from obsray.common.ids import short
-from obsray.dashboard.blocks import Chart, Series, Timeline
+from obsray.base.ids import short
 from obsray.explain import wording
 from obsray.explain.attempts import Attempt
+from obsray.explain.pages.blocks import Chart, Series, Timeline
 
 COLOURS = 8
 MOST_POINTS = 600

@@ -11,13 +11,16 @@ import jinja2
 from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from obsray.dashboard import app, blocks, drawing, pages
-from obsray.dashboard.blocks import Block, Heading, Text
-from obsray.dashboard.page import Page, View
+from obsray.base import libraries
+from obsray.dashboard import drawing, pages
 from obsray.dashboard.pages import entity, lists
-from obsray.events import HistoryError, QueryError, times
+from obsray.events import HistoryError, QueryError
 from obsray.explain import render, subjects, wording
 from obsray.explain.evidence import Evidence
+from obsray.explain.pages import blocks
+from obsray.explain.pages.blocks import Block, Heading, Text
+from obsray.explain.pages.page import Page, View
+from obsray.history import times
 from obsray.telemetry import catalogue
 
 _TONES = {
@@ -75,7 +78,9 @@ def _templates() -> jinja2.Environment:
 
 @functools.cache
 def _pages() -> dict[str, Page]:
-    found = (page for module in app.modules_of(pages) for page in getattr(module, "PAGES", ()))
+    found = (
+        page for module in libraries.load("pages", pages.__name__) for page in getattr(module, "PAGES", ())
+    )
     return {page.path: page for page in sorted(found, key=lambda page: page.place)}
 
 

@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
 
 from obsray.dashboard import app
-from obsray.dashboard.site import Site
+from obsray.explain.pages.site import Site
 
 DEFAULT_PORT = 8265
 

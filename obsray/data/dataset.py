@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
-from obsray.common import terminal
+from obsray.base import terminal
 from obsray.data.api.consuming import ConsumingMethods
 from obsray.data.api.exchanging import ExchangeMethods
 from obsray.data.api.mapping import BlockMethods

@@ -1,6 +1,6 @@
 """Errors of `obsray.data`."""
 
-from obsray.exceptions import UserCodeException
+from obsray.base.exceptions import UserCodeException
 
 __all__ = ["ExecutionError", "ReadError", "SchemaError", "UserCodeException"]
 

@@ -11,8 +11,7 @@ import pyarrow as pa
 from obsray.data import arguments, compute
 from obsray.data.dataset import Dataset
 from obsray.data.datasource import Partitioning
-from obsray.data.io import decoding, formats
-from obsray.data.io import paths as finding
+from obsray.data.io import decoding, formats, paths as finding
 from obsray.data.io.files import FileSource, Format
 from obsray.data.io.inferred import HeaderedSource, InferredSource
 from obsray.data.io.paths import Paths

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 import obsray
+from obsray.base.exceptions import ObjectStoreFullError, RayError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.dealer import Dealer
 from obsray.data.execution.execution import Execution
@@ -19,7 +20,6 @@ from obsray.data.execution.lineage import Block
 from obsray.data.execution.pieces import Piece
 from obsray.data.iterator import DataIterator
 from obsray.data.schema import Schema
-from obsray.exceptions import ObjectStoreFullError, RayError
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset, MaterializedDataset

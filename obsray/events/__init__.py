@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsray.aggregator.model import Event, HistoryError, Log, QueryError, Record, Repeat, Transition
-from obsray.events import locate
 from obsray.events.user import emit
+from obsray.history.model import Event, HistoryError, Log, QueryError, Record, Repeat, Transition
+from obsray.history.readers import locate
 from obsray.telemetry import catalogue
 from obsray.telemetry.recorder import record
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 __all__ = [
     "Event", "HistoryError", "Log", "QueryError", "Record", "Repeat", "Transition",
@@ -29,7 +29,7 @@ def open_history(cluster: Cluster = None) -> "History":
     `cluster` is an id, a unique prefix of one, or the path of a history folder. Without it: the
     cluster that this process is connected to, or else the newest in `OBSRAY_HOME`.
     """
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
     return History.open(locate.place_of(cluster))
 
@@ -43,7 +43,7 @@ def flush(timeout: float = 60.0) -> None:
 
 
 def query(*, cluster: Cluster = None, **filters: Any) -> Iterator[Event]:
-    """Stored events in cursor order. See `obsray.events.filters.Filters` for what may be asked."""
+    """Stored events in cursor order. See `obsray.history.readers.filters.Filters` for what may be asked."""
     return open_history(cluster).events(**filters)
 
 

@@ -1,7 +1,7 @@
 """Small values in the GCS. They last as long as the cluster, through restarts of the GCS."""
 
-from obsray.lifecycle import ensure_session, is_initialized
-from obsray.transport.gcs_kv import GcsKeyValue
+from obsray.api.lifecycle import ensure_session, is_initialized
+from obsray.wire.gcs_kv import GcsKeyValue
 
 Text = str | bytes
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from obsray.aggregator.model import HistoryError
 from obsray.explain.evidence import Evidence
+from obsray.history.model import HistoryError
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -16,8 +16,8 @@ _PASSED_ON = {"DEPENDENCY": "PENDING", "DEPENDENCY_FAILED": "FAILED"}
 
 
 @functools.cache
-def _explainers() -> dict[str, Callable[[Record, Evidence], Finding]]:
-    return {entity: each for table in entities.declared("EXPLAINERS") for entity, each in table.items()}
+def _explainers(entity: str) -> list[Callable[[Record, Evidence], Finding | None]]:
+    return [table[entity] for table in reversed(entities.declared("EXPLAINERS")) if entity in table]
 
 
 def explain(subject: Record, evidence: Evidence) -> Explanation:
@@ -31,7 +31,8 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
             advice = f"The chain goes on: see `obsray why {record.entity_id}`."
             break
         seen.add(key)
-        finding = _explainers().get(record.entity, as_recorded)(record, evidence)
+        answers = (explainer(record, evidence) for explainer in _explainers(record.entity))
+        finding = next(filter(None, answers), None) or as_recorded(record, evidence)
         reason = record.reason if finding.reason is None else finding.reason or None
         chain.append(
             Link(

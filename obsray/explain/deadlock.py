@@ -5,8 +5,7 @@ record leaves open counts as able to finish, so a deadlock may be missed but is 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from collections.abc import Set as AbstractSet
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set as AbstractSet
 from typing import NamedTuple, Protocol
 
 from obsray.explain import wording

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from obsray.common import system
+from obsray.base import system
 from obsray.explain import wording
 from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
 from obsray.explain.model import Finding, Section

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from obsray.aggregator.model import Event, Record
 from obsray.explain.timing import Phases, phases
+from obsray.history.model import Event, Record
 
 if TYPE_CHECKING:
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 __all__ = ["Event", "Evidence", "Record", "Typical"]
 

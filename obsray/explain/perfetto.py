@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.common.ids import short
+from obsray.base.ids import short
 from obsray.explain.attempts import Attempt
 from obsray.explain.evidence import Evidence
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from obsray.common import terminal
+from obsray.base import terminal
 from obsray.explain import wording
 from obsray.explain.model import Affected, Explanation, Link, Problem, Report, Section
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from obsray.common import ids
+from obsray.base import ids
 from obsray.events import HistoryError
 from obsray.explain import chain, wording
 from obsray.explain.evidence import Evidence, Record

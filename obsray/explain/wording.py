@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Protocol
 
-from obsray.common.ids import TASK_ID_LENGTH
-from obsray.common.ids import short as short
+from obsray.base.ids import TASK_ID_LENGTH, short as short
 
 SECOND = 1_000_000_000
 

@@ -16,13 +16,13 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from obsray.common.daemon import DaemonConfig
-from obsray.common.version import __version__
+from obsray.base.daemon import DaemonConfig
+from obsray.base.version import __version__
 from obsray.jobs.model import JobRequest, NoSuchJob, Output
 from obsray.telemetry.catalogue.runtime_env import PACKAGE_LIMIT
 
 if TYPE_CHECKING:
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
     from obsray.jobs.manager import JobManager
 
 RAY_VERSION = "2.61.0"

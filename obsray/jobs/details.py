@@ -9,7 +9,7 @@ from obsray.jobs.submission import State
 
 if TYPE_CHECKING:
     from obsray.events import Record
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 
 def of_submission(state: State, history: "History") -> JobDetails:

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from obsray.jobs.observability.catalogue import STOP_GRACE
 from obsray.telemetry import recorder
-from obsray.telemetry.catalogue.jobs import STOP_GRACE
 
 
 class JobEntrypoint:

@@ -16,7 +16,7 @@ import time
 
 import psutil
 
-from obsray.common import system
+from obsray.base import system
 
 
 def main() -> int:

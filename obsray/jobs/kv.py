@@ -1,7 +1,7 @@
 """The cluster's packages, for a process that is neither driver nor worker."""
 
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import Blob, Keys, KvDelete, KvGet, KvKeys, KvPut
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import Blob, Keys, KvDelete, KvGet, KvKeys, KvPut
 
 _NAMESPACE = "runtime_env"
 

@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import msgspec
 
-from obsray.common import ids, layout
-from obsray.common.daemon import DaemonConfig
+from obsray.base import ids, layout
+from obsray.base.daemon import DaemonConfig
 from obsray.jobs import details, output
 from obsray.jobs.kv import GcsKeyValue
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, NoSuchJob, Output
 from obsray.jobs.submission import State, Submission
-from obsray.runtime_env import spec
-from obsray.runtime_env.build import without_secrets
-from obsray.runtime_env.store import PackageStore
-from obsray.scheduling import labels
+from obsray.runtime.environments import spec
+from obsray.runtime.environments.build import without_secrets
+from obsray.runtime.environments.store import PackageStore
+from obsray.runtime.scheduling import labels
 from obsray.telemetry import recorder
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import ExpectStop
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import ExpectStop
 
 if TYPE_CHECKING:
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 _SUBMISSION_ID = re.compile(r"(?!\.+$)[^\x00-\x1f\x7f/?#%]{1,200}")
 _PACKAGE_NAME = re.compile(r"\w[\w.+!-]{0,250}", re.ASCII)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from obsray.common.daemon import DaemonConfig
+from obsray.base.daemon import DaemonConfig
 from obsray.jobs.entrypoint import JobEntrypoint
 from obsray.jobs.model import JobErrorType
 from obsray.jobs.submission import State
@@ -57,8 +57,8 @@ class OnHead:
     def _build(self, config: DaemonConfig, env: dict[str, Any], job_id: str) -> None:
         """In the head's own cache, so that the job's workers there find it built. It is pinned until exit."""
         from obsray.jobs.kv import GcsKeyValue
-        from obsray.runtime_env.builder import Builder
-        from obsray.transport.gcs_client import GcsClient
+        from obsray.runtime.environments.builder import Builder
+        from obsray.wire.gcs_client import GcsClient
 
         kv = GcsKeyValue(GcsClient(config.head.address, config.token, timeout=60))
         self._builder = Builder(config.folder.node(config.node_id), kv)
@@ -140,7 +140,7 @@ class InActor:
 
     def _result(self, ref: Any, timeout: float) -> Any:
         import obsray
-        from obsray import exceptions
+        from obsray.base import exceptions
 
         try:
             return obsray.get(ref) if obsray.wait([ref], timeout=timeout)[0] else None

@@ -7,15 +7,15 @@ import sys
 import time
 from pathlib import Path
 
-from obsray.common import daemon, ids, layout
-from obsray.common.daemon import DaemonConfig
+from obsray.base import daemon, ids, layout
+from obsray.base.daemon import DaemonConfig
 from obsray.jobs.model import JobErrorType, JobStatus
+from obsray.jobs.observability.catalogue import OUTPUT_LIMIT, START_TIMEOUT
 from obsray.jobs.output import OutputWriter
 from obsray.jobs.places import InActor, JobFailed, OnHead, Place
 from obsray.jobs.submission import State, Submission
-from obsray.runtime_env import spec
+from obsray.runtime.environments import spec
 from obsray.telemetry import recorder, setup
-from obsray.telemetry.catalogue.jobs import OUTPUT_LIMIT, START_TIMEOUT
 from obsray.telemetry.records import Writer
 
 _POLL = 0.2

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.common import layout
+from obsray.base import layout
 from obsray.jobs.model import JobErrorType, JobRequest, JobStatus
 from obsray.telemetry import metrics, recorder, spans
 

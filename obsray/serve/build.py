@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from obsray.common import pickling
+from obsray.base import pickling
 from obsray.serve import config
 from obsray.serve.config import AutoscalingPolicy
 from obsray.serve.deployments import Application, Deployment

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import obsray
-from obsray.common.terminal import safe
+from obsray.base.terminal import safe
 from obsray.serve import telemetry, wire
 from obsray.serve.config import HTTPOptions
 from obsray.serve.exceptions import RayServeException
@@ -64,10 +64,10 @@ def start(http: HTTPOptions | None) -> None:
 
 
 def _create_controller(http: HTTPOptions) -> None:
+    from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
     from obsray.serve.control.controller import ServeController, read_nodes
     from obsray.serve.control.records import Settings
     from obsray.serve.control.runner import UNLIMITED
-    from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     head = next(node for node in read_nodes().values() if node.head)
     settings = Settings(id=os.urandom(8).hex(), http=http, pack=telemetry.setting("SERVE_PACK"))

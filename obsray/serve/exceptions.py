@@ -1,4 +1,4 @@
-from obsray.exceptions import TaskCancelledError
+from obsray.base.exceptions import TaskCancelledError
 
 
 class RayServeException(Exception):

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from obsray.common import signatures
+from obsray.base import signatures
 from obsray.serve import context
 
 C = TypeVar("C", bound=type)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from obsray.common import signatures
+from obsray.base import signatures
 from obsray.serve import context, telemetry
 from obsray.serve.replica.observer import log
 from obsray.serve.replica.reporting import announce_models

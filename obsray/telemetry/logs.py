@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
-from obsray.common import terminal
+from obsray.base import terminal
 from obsray.telemetry import active, context, recorder
 from obsray.telemetry.catalogue.runtime_metrics import LOG_LEVEL
 from obsray.telemetry.records import LogRecord

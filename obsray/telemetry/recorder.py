@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.common import ids
+from obsray.base import ids
 from obsray.telemetry import catalogue
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import EventRecord, Record, Writer

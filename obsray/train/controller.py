@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import obsray
-from obsray.common.terminal import safe
+from obsray.base.terminal import safe
 from obsray.train import settings
 from obsray.train.callbacks import TrainRunContext
 from obsray.train.checkpoint import Checkpoint

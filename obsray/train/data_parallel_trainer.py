@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import obsray
-from obsray.common import ids, signatures
+from obsray.base import ids, signatures
 from obsray.train.backend import BackendConfig
 from obsray.train.callbacks import TrainRunContext, UserCallback
 from obsray.train.checkpoint import Checkpoint

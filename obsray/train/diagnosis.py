@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from obsray.exceptions import RayActorError, RayTaskError
+from obsray.base.exceptions import RayActorError, RayTaskError
 
 _SLOWER = 1.5
 _NOTICEABLE_SECONDS = 0.01

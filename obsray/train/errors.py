@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from obsray.exceptions import RayError
+from obsray.base.exceptions import RayError
 
 
 class TrainingFailedError(RayError, RuntimeError):

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from obsray.common import uris
+from obsray.base import uris
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem

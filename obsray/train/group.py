@@ -6,8 +6,9 @@ from typing import Any
 
 import obsray
 from obsray import ObjectRef
-from obsray.common import ids
-from obsray.exceptions import RayError
+from obsray.api.scheduling_strategies import PlacementGroupSchedulingStrategy
+from obsray.base import ids
+from obsray.base.exceptions import RayError
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import ScalingConfig
 from obsray.train.context import TrainContext, assign_ranks
@@ -15,7 +16,6 @@ from obsray.train.diagnosis import Failure
 from obsray.train.storage import RunStorage
 from obsray.train.worker import CONCURRENCY, Location, TrainWorker
 from obsray.util.placement_group import placement_group, remove_placement_group
-from obsray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 _KILL_SECONDS = 10
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import obsray
 from obsray import ObjectRef
-from obsray.exceptions import RayError
+from obsray.base.exceptions import RayError
 from obsray.train.diagnosis import Failure, in_order, ranks
 from obsray.train.group import WorkerGroup, WorkersFailed
 from obsray.train.messages import Arrival, Ended, Release, Whereabouts

@@ -249,7 +249,7 @@ class RunStorage(files.Located):
             self._remove("error.pkl")
             self._remove("error.txt")
             return
-        from obsray.common import pickling
+        from obsray.base import pickling
 
         text = "".join(traceback.format_exception(error))
         files.write(self.filesystem, self.file("error.txt"), text.encode(errors="replace"))

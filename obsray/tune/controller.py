@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import obsray
-from obsray.common.terminal import safe
-from obsray.exceptions import RayActorError, RayError, RayTaskError
+from obsray.base.exceptions import RayActorError, RayError, RayTaskError
+from obsray.base.terminal import safe
 from obsray.train.storage import RunStorage, flatten
 from obsray.tune.context import TuneContext
 from obsray.tune.experiment import Experiment

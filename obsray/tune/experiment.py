@@ -6,7 +6,7 @@ import posixpath
 import random
 from typing import TYPE_CHECKING, Any
 
-from obsray.common import ids
+from obsray.base import ids
 from obsray.train import files
 from obsray.train.config import RunConfig
 from obsray.train.storage import RunStorage, flatten, lookup, number

@@ -19,8 +19,8 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsray.common import pickling
-from obsray.common.terminal import safe
+from obsray.base import pickling
+from obsray.base.terminal import safe
 from obsray.train import files
 from obsray.train.storage import RunStorage, StorageError
 from obsray.tune.experiment import Experiment

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from obsray.common.terminal import safe
+from obsray.base.terminal import safe
 from obsray.train.files import Located
 from obsray.train.storage import flatten, lookup, number
 from obsray.tune.experiment import Experiment

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 
 import obsray.events
-from obsray.common import ids
+from obsray.base import ids
 from obsray.train.files import Located
 from obsray.train.storage import flatten, number
 from obsray.train.summaries import bounded, headline, traceback_of

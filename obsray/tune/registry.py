@@ -10,9 +10,9 @@ from typing import Any
 import cloudpickle
 
 import obsray
-from obsray.common import pickling
+from obsray.base import pickling
 from obsray.experimental import internal_kv
-from obsray.transport.messages.control import JOB_NAMESPACE
+from obsray.wire.messages.control import JOB_NAMESPACE
 
 _NAMESPACE = JOB_NAMESPACE.encode()
 ALGORITHMS = {"PPO": "obsray.rllib.algorithms.ppo", "DQN": "obsray.rllib.algorithms.dqn"}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from obsray.common import ids
+from obsray.base import ids
 from obsray.train import files
 from obsray.train.storage import flatten
 from obsray.tune.experiment import Experiment

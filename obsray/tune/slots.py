@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import obsray
+from obsray.api.scheduling_strategies import PlacementGroupSchedulingStrategy
 from obsray.tune.resources import PlacementGroupFactory
 from obsray.tune.runner import TrialRunner
 from obsray.util.placement_group import placement_group, remove_placement_group
-from obsray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 _TRIALS_PER_CPU = 16
 """Bounds the processes of trials that ask for no resources."""

@@ -86,7 +86,7 @@ class Trainable:
         folder = Path(target.path)
         folder.mkdir(parents=True, exist_ok=True)
         if isinstance(returned := self.save_checkpoint(str(folder)), dict):
-            from obsray.common import pickling
+            from obsray.base import pickling
 
             (folder / _DICTIONARY).write_bytes(pickling.dumps(returned))
         (folder / _PROGRESS).write_text(json.dumps(self._progress.state()))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from obsray.common import signatures
+from obsray.base import signatures
 from obsray.train import tuning
 from obsray.tune import registry
 from obsray.tune.resources import PlacementGroupFactory, as_request

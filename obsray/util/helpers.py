@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import obsray
-from obsray.lifecycle import ensure_session
-from obsray.transport.messages.control import ListActorNames
+from obsray.api.lifecycle import ensure_session
+from obsray.wire.messages.control import ListActorNames
 
 
 def get_node_ip_address() -> str:

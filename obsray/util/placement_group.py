@@ -2,20 +2,19 @@
 
 from typing import Any, get_args
 
-from obsray import exceptions
-from obsray.common import ids, resources
-from obsray.lifecycle import ensure_session
-from obsray.options import check_amount
-from obsray.owner import failures
-from obsray.runtime_context import get_runtime_context
-from obsray.scheduling import labels
+from obsray.api.lifecycle import ensure_session
+from obsray.api.options import check_amount
+from obsray.api.runtime_context import get_runtime_context
+from obsray.base import exceptions, ids, resources
+from obsray.runtime.owner import failures
+from obsray.runtime.scheduling import labels
+from obsray.runtime.session import serialization
+from obsray.runtime.session.identifiers import PlacementGroupID
+from obsray.runtime.session.refs import ObjectRef
 from obsray.telemetry import context, tracing
-from obsray.transport.messages import control
-from obsray.transport.messages.base import Failure, Refused
-from obsray.transport.messages.calls import Value
-from obsray.worker import serialization
-from obsray.worker.identifiers import PlacementGroupID
-from obsray.worker.refs import ObjectRef
+from obsray.wire.messages import control
+from obsray.wire.messages.base import Failure, Refused
+from obsray.wire.messages.calls import Value
 
 _STRATEGIES = get_args(control.GroupStrategy)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from obsray.worker import serialization
+from obsray.runtime.session import serialization
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ import time
 
 import msgspec
 
-from obsray.common import ids, layout
-from obsray.common.daemon import DaemonConfig
-from obsray.common.layout import ClusterFolder, ClusterInfo, HeadInfo, NodeInfo
-from obsray.events.history import History
+from obsray.base import ids, layout
+from obsray.base.daemon import DaemonConfig, module_of
+from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo, NodeInfo
+from obsray.history.readers.history import History
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import EventRecord, LogRecord, Writer
 from tests.support.programs import free_port
@@ -142,7 +142,7 @@ class Paper:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
             process = subprocess.Popen(
-                [sys.executable, "-m", f"obsray.daemons.{role}"], stdin=subprocess.PIPE,
+                [sys.executable, "-m", module_of(role)], stdin=subprocess.PIPE,
                 pass_fds=[fd] if fd else [], env={**os.environ, **(env or {})}, **options,
             )  # fmt: skip
         finally:

@@ -11,15 +11,15 @@ import grpc
 import msgspec
 import pytest
 
-from obsray.aggregator import liveness
-from obsray.aggregator.model import HistoryError
-from obsray.aggregator.relay import Relay
-from obsray.common import daemon
-from obsray.common.layout import ClusterFolder
-from obsray.events import remote
-from obsray.events.history import History
-from obsray.protos import events_pb2, events_pb2_grpc
-from obsray.transport import rpc
+from obsray.aggregator.ingest.relay import Relay
+from obsray.base import daemon
+from obsray.base.layout import ClusterFolder
+from obsray.history import liveness
+from obsray.history.model import HistoryError
+from obsray.history.readers import remote
+from obsray.history.readers.history import History
+from obsray.wire import rpc
+from obsray.wire.protos import events_pb2, events_pb2_grpc
 from tests.aggregator.histories import Paper
 from tests.support.waiting import wait_until
 
@@ -123,7 +123,7 @@ def test_a_node_that_has_shipped_everything_and_left_takes_no_room_in_the_manife
 
 
 def test_journals_that_could_not_be_shipped_are_kept_and_can_be_added_by_hand(paper, tmp_path, monkeypatch):
-    monkeypatch.setattr("obsray.aggregator.relay._LAST_SECONDS", 0.3)
+    monkeypatch.setattr("obsray.aggregator.ingest.relay._LAST_SECONDS", 0.3)
     worker, folder = far_node(paper, tmp_path)
     task, journals = worker.task(worker), folder.journals(worker.node_id)
     paper.announce()

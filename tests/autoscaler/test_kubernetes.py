@@ -11,7 +11,7 @@ from obsray.autoscaler.providers.kubernetes import manifests
 from obsray.autoscaler.providers.kubernetes.api import Api
 from obsray.autoscaler.providers.kubernetes.provider import machine_of
 from obsray.autoscaler.sdk import request_resources
-from obsray.common import layout
+from obsray.base import layout
 from obsray.job_submission import JobSubmissionClient
 from tests.autoscaler import burst
 from tests.autoscaler.kubernetes_rig import NAMESPACE, PODS, ApiServer, Kubelet

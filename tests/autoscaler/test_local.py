@@ -6,7 +6,7 @@ import pytest
 
 import obsray
 from obsray.autoscaler.sdk import request_resources
-from obsray.common import layout
+from obsray.base import layout
 from obsray.util.placement_group import placement_group, remove_placement_group
 from tests.autoscaler import burst
 from tests.support.programs import run_cli, run_script

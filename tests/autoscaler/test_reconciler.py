@@ -10,10 +10,10 @@ from obsray.autoscaler.packing import Shape
 from obsray.autoscaler.reconciler import Drain, Launch, Reconciler, Terminate
 from obsray.autoscaler.reports import DRAIN_PREFIX, Report
 from obsray.autoscaler.scheduler import Demand as Wanted
-from obsray.common.layout import HeadInfo
-from obsray.common.resources import to_units
-from obsray.transport.messages.base import Demand, NodeView
-from obsray.transport.messages.control import Backlog, ClusterState, NodeStatus
+from obsray.base.layout import HeadInfo
+from obsray.base.resources import to_units
+from obsray.wire.messages.base import Demand, NodeView
+from obsray.wire.messages.control import Backlog, ClusterState, NodeStatus
 
 FILE = """
 cluster_name: test

@@ -1,7 +1,6 @@
 from collections import Counter
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray.autoscaler.packing import Shape
 from obsray.autoscaler.scheduler import Demand, Group, Kind, Node, ResourceDemandScheduler

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from obsray.common import layout
+from obsray.base import layout
 from obsray.job_submission import JobSubmissionClient
 from tests.autoscaler import burst
 from tests.support.leaks import MARK

@@ -5,9 +5,9 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from obsray.aggregator.model import iso
 from obsray.bridge import envelopes
 from obsray.bridge.translator import Translator
+from obsray.history.model import iso
 
 DATA = Path(__file__).with_name("data")
 RECORDED = DATA / "ray-2.61-export.jsonl"

@@ -22,9 +22,10 @@ _ODD = [
 
 def check(data):
     """Whatever comes in, what comes out can be stored, recalled and exported, and no attempt ends twice."""
-    from obsray.aggregator import columns, model
     from obsray.aggregator.export import batches
     from obsray.bridge.translator import WRITER, Translator
+    from obsray.history import model
+    from obsray.history.writing import columns
     from obsray.telemetry import catalogue
     from tests.bridge.exports import translate
     from tests.support.otlp import MESSAGES

@@ -9,10 +9,10 @@ import urllib.request
 
 import pytest
 
+from obsray.base import layout
 from obsray.bridge import address, ray_variables
-from obsray.common import layout
-from obsray.events.history import History
-from obsray.node import launch
+from obsray.history.readers.history import History
+from obsray.runtime.node import launch
 from tests.bridge.exports import BODIES, RECORDED, TRUTH, assert_true_counts, body, defined, moved, raw
 from tests.support.otlp import Receiver
 from tests.support.programs import cli_json, run_cli

@@ -5,8 +5,7 @@ import re
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray.bridge import envelopes, meanings, tasks
 from obsray.bridge.translator import Translator

@@ -4,9 +4,10 @@ import collections
 import os
 
 import obsray
-from obsray.aggregator import audit, merge
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import ClusterState, GetClusterState
+from obsray.history import merge
+from obsray.history.readers import audit
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support import leaks
 from tests.support.waiting import wait_until
 

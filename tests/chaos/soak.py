@@ -7,7 +7,7 @@ import time
 import psutil
 
 from benchmarks.harness import print_table
-from obsray.common import system
+from obsray.base import system
 
 _PARTS = 10
 _MEBIBYTES_ALLOWED = 4

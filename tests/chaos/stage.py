@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from obsray.base import layout
 from obsray.cluster_utils import Cluster
-from obsray.common import layout
-from obsray.node import launch
-from obsray.transport.gcs_client import GcsRefused
+from obsray.runtime.node import launch
+from obsray.wire.gcs_client import GcsRefused
 from tests.support.clusters import drain
 from tests.support.otlp import Receiver
 from tests.support.waiting import wait_until

@@ -6,8 +6,8 @@ import sys
 import httpx
 import pytest
 
+from obsray.base import layout
 from obsray.cli.main import run
-from obsray.common import layout
 from tests.support.programs import cli_json, free_port, run_cli, run_script
 from tests.support.waiting import wait_until
 

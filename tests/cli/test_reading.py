@@ -8,10 +8,9 @@ import sys
 import pytest
 
 from obsray.cli import describe
-from obsray.cli.commands import events as events_command
-from obsray.cli.commands import list_ as list_command
+from obsray.cli.commands import events as events_command, list_ as list_command
 from obsray.cli.main import run
-from obsray.events.times import iso
+from obsray.history.times import iso
 from tests.aggregator.histories import Paper
 from tests.support.programs import run_cli
 

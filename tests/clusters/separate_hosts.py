@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import obsray
-from obsray.common import layout
+from obsray.base import layout
 from tests.support.programs import cli_json, run_cli
 from tests.support.runtime import Gate
 from tests.support.waiting import wait_until

@@ -10,10 +10,10 @@ import obsray
 from obsray import exceptions
 from obsray.cluster_utils import Cluster
 from obsray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
-from obsray.node import launch
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import ClusterState, GetClusterState
+from obsray.runtime.node import launch
 from obsray.util import placement_group, placement_group_table, remove_placement_group
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support.clusters import drain, here, life_of, on
 from tests.support.programs import cli_json, run_cli
 from tests.support.runtime import Gate, events, events_of
@@ -278,9 +278,9 @@ def test_the_deadline_preempts_without_spending_retries(shared, node, tmp_path):
 
 
 def test_a_signal_a_drain_and_a_death_notice_together_make_one_ending(shared, node):
-    from obsray.transport.gcs_client import GcsClient
-    from obsray.transport.messages.base import Failure
-    from obsray.transport.messages.cluster import Leave
+    from obsray.wire.gcs_client import GcsClient
+    from obsray.wire.messages.base import Failure
+    from obsray.wire.messages.cluster import Leave
 
     raylet = node.pid_of("raylet")
     os.kill(raylet, signal.SIGSTOP)

@@ -19,9 +19,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import obsray
-from obsray.node import launch
-from obsray.transport import rpc
-from obsray.transport.endpoint import split_host
+from obsray.runtime.node import launch
+from obsray.wire import rpc
+from obsray.wire.endpoint import split_host
 from tests.support.clusters import here, on
 from tests.support.metrics import fetch
 from tests.support.programs import cli_json, run_cli, run_script
@@ -135,6 +135,6 @@ def test_half_set_tls_is_refused(cluster, monkeypatch):
 
 def test_a_node_of_another_version_is_refused_with_both_named(cluster, tmp_path):
     head = cluster.add_node()
-    (tmp_path / "sitecustomize.py").write_text("import obsray.common.version as v; v.__version__ = '99.0'")
+    (tmp_path / "sitecustomize.py").write_text("import obsray.base.version as v; v.__version__ = '99.0'")
     done = run_cli("start", "--address", head.address, env={"PYTHONPATH": str(tmp_path)}, check=False)
     assert done.returncode == 1 and "99.0" in done.stderr and obsray.__version__ in done.stderr

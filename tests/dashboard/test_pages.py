@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from obsray.dashboard import drawing, usage
-from obsray.dashboard.blocks import Chart, Series
+from obsray.explain.pages.blocks import Chart, Series
 from tests.dashboard.rendering import render
 from tests.explain.story import JOB, Story
 

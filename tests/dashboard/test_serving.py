@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 import obsray
-from obsray.common import layout
+from obsray.base import layout
 from obsray.dashboard import standalone
 from tests.support.programs import run_cli
 

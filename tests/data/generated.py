@@ -6,8 +6,7 @@ import struct
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 
 from obsray.data.blocks import types
 

@@ -6,8 +6,7 @@ import decimal
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from obsray.data import expressions
 from obsray.data.blocks import batches, building, columns, tables

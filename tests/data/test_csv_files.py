@@ -6,8 +6,7 @@ import io
 import pyarrow as pa
 import pyarrow.csv as pacsv
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray import data
 from obsray.data.exceptions import ReadError

@@ -5,8 +5,7 @@ import base64
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from obsray import data
 from obsray.data.blocks import columns

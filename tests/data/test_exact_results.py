@@ -7,8 +7,7 @@ import operator
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from obsray.data.aggregate import AbsMax, Count, Max, Mean, Min, Sum
 from obsray.data.blocks import batches, tables

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from obsray.data.blocks import batches, building, columns, tables, types
 from obsray.data.exceptions import SchemaError

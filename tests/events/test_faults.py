@@ -10,7 +10,7 @@ import pytest
 
 import obsray
 import obsray.events
-from obsray.common import layout
+from obsray.base import layout
 from tests.support import leaks
 from tests.support.otlp import Receiver
 from tests.support.programs import cli_json, run_cli, run_script, start_script

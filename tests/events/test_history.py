@@ -11,14 +11,15 @@ from collections import Counter
 
 import pytest
 
-from obsray.aggregator import merge, recovery
-from obsray.aggregator.journals import JournalReader
-from obsray.aggregator.pipeline import Pipeline
-from obsray.aggregator.store import parquet
-from obsray.aggregator.store.files import Folder
 from obsray.events import HistoryError, QueryError
-from obsray.events.history import History
-from obsray.events.times import iso, parse_time, span
+from obsray.history import merge
+from obsray.history.readers.history import History
+from obsray.history.store import parquet
+from obsray.history.store.files import Folder
+from obsray.history.times import iso, parse_time, span
+from obsray.history.writing import recovery
+from obsray.history.writing.journals import JournalReader
+from obsray.history.writing.pipeline import Pipeline
 from tests.aggregator.histories import Paper
 
 STAGES = ["task.submitted", "task.running", "task.failed", "task.cancelled", *["task.finished"] * 6]

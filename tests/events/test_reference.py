@@ -1,10 +1,10 @@
 import re
 import runpy
 
-from obsray.aggregator.store.schema import SCHEMAS
-from obsray.protos import events_pb2
+from obsray.history.store.schema import SCHEMAS
 from obsray.telemetry.catalogue import history
 from obsray.telemetry.records import EventRecord
+from obsray.wire.protos import events_pb2
 from tests.support.programs import ROOT
 
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import pytest
 
 import obsray
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import DrainNode
 from obsray.util.placement_group import placement_group
 from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import DrainNode
 from tests.support.programs import start_script
 from tests.support.waiting import wait_until
 

@@ -6,11 +6,11 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from obsray.aggregator.pipeline import Pipeline
-from obsray.aggregator.store.files import Folder
-from obsray.events.history import History
 from obsray.explain import subjects, survey
 from obsray.explain.evidence import Evidence
+from obsray.history.readers.history import History
+from obsray.history.store.files import Folder
+from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry import catalogue
 from obsray.telemetry.records import EventRecord, LogRecord, Writer
 

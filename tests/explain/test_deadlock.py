@@ -2,8 +2,7 @@
 
 from types import SimpleNamespace
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray.explain.deadlock import Deadlocks
 from tests.explain.story import NODE, Story

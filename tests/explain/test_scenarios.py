@@ -10,8 +10,8 @@ import cloudpickle
 import pytest
 
 import obsray
+from obsray.base import layout
 from obsray.cluster_utils import Cluster
-from obsray.common import layout
 from obsray.explain import subjects
 from obsray.telemetry.catalogue import core
 from tests.explain import scenarios

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from obsray.explain import component
+from obsray.explain import watch as component
 from tests.explain.story import Story
 
 

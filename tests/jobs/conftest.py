@@ -1,7 +1,7 @@
 import pytest
 
 from obsray.job_submission import JobSubmissionClient
-from obsray.node import launch
+from obsray.runtime.node import launch
 
 
 @pytest.fixture(scope="module")

@@ -15,13 +15,13 @@ import pytest
 
 import obsray
 from benchmarks import harness
-from obsray.common import layout
+from obsray.base import layout
 from obsray.events import open_history
 from obsray.job_submission import JobStatus, JobSubmissionClient
 from obsray.jobs.submission import Submission
-from obsray.node import launch
+from obsray.runtime.node import launch
 from obsray.util import state
-from tests.runtime_env.packages import offline, wheel
+from tests.runtime.environments.packages import offline, wheel
 from tests.support.leaks import is_gone
 from tests.support.programs import cli_json, free_port, missing, run_cli, write_script
 from tests.support.waiting import wait_until

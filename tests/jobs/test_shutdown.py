@@ -1,5 +1,5 @@
 from obsray.events import open_history
-from obsray.node import launch
+from obsray.runtime.node import launch
 from tests.support.leaks import is_gone
 from tests.support.waiting import wait_until
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from obsray.common.signatures import resolved_signature, signature
+from obsray.base.signatures import resolved_signature, signature
 from tests.support.programs import run_script
 
 # Before 3.14, such a name has to be quoted.
@@ -57,7 +57,7 @@ def test_the_annotations_beside_an_unknown_name_are_evaluated():
 def test_such_code_can_be_pickled(tmp_path):
     program = """
     import subprocess, sys
-    from obsray.common import pickling
+    from obsray.base import pickling
 
     load = "import pickle, sys; f, job, pair, cls = pickle.load(sys.stdin.buffer)"
     load += "; print(f(job, pair), cls(1).size([0]))"

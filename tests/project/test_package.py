@@ -51,7 +51,7 @@ def test_the_code_generated_from_the_protos_is_current(tmp_path):
 
     def described(root):
         pattern = r"AddSerializedFile\(.*|class \w+|def \w+"
-        files = (root / "obsray/protos").glob("*_pb2*")
+        files = (root / "obsray/wire/protos").glob("*_pb2*")
         return {path.name: re.findall(pattern, path.read_text()) for path in files}
 
     assert described(tmp_path) == described(ROOT)
@@ -60,7 +60,7 @@ def test_the_code_generated_from_the_protos_is_current(tmp_path):
 def test_the_generated_code_runs_on_the_oldest_protobuf_and_grpcio_that_are_allowed():
     needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     floors = {need.name: Version(min(it.version for it in need.specifier)) for need in needs}
-    code = "".join(path.read_text() for path in (ROOT / "obsray/protos").glob("*.py"))
+    code = "".join(path.read_text() for path in (ROOT / "obsray/wire/protos").glob("*.py"))
     for name, mark in (("protobuf", "Protobuf Python Version: "), ("grpcio", "GRPC_GENERATED_VERSION = '")):
         assert max(map(Version, re.findall(rf"{mark}([\d.]+)", code))) <= floors[name]
 

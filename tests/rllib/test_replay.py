@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray.rllib.utils.replay_buffers.buffers import NStep, PrioritizedEpisodeReplayBuffer
 from obsray.rllib.utils.replay_buffers.segment_tree import SumSegmentTree

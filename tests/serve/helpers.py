@@ -11,7 +11,7 @@ import httpx
 
 import obsray
 from obsray import serve
-from obsray.worker import session
+from obsray.runtime.session import session
 from tests.support.waiting import wait_until
 
 light = functools.partial(

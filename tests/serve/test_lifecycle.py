@@ -9,7 +9,7 @@ import pytest
 
 import obsray
 from obsray import serve
-from obsray.common import layout
+from obsray.base import layout
 from obsray.serve.exceptions import DeploymentUnavailableError
 from tests.serve.helpers import Load, dashboard, deployment_status, light, opened, wait_for_replicas
 from tests.support.leaks import is_gone

@@ -1,8 +1,7 @@
 import collections
 import random
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from obsray.serve.control.scheduling import Demand, Node, Planner
 from obsray.serve.routing.balancer import Balancer, Ticket

@@ -2,8 +2,7 @@ import pickle
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray.serve.context import DeploymentID
 from obsray.serve.control import store

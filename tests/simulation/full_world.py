@@ -5,12 +5,12 @@ import functools
 import os
 import types
 
-from obsray.common import system
-from obsray.object_store.service import StoreService
-from obsray.raylet.client import Client
-from obsray.raylet.peers import Peers
-from obsray.transport.messages import leases
-from obsray.transport.messages.base import Failure
+from obsray.base import system
+from obsray.runtime.objects.service import StoreService
+from obsray.runtime.raylet.client import Client
+from obsray.runtime.raylet.peers import Peers
+from obsray.wire.messages import leases
+from obsray.wire.messages.base import Failure
 from tests.simulation.network import Network
 from tests.simulation.processes import Worker
 from tests.simulation.world import Node, World

@@ -6,9 +6,9 @@ Between nodes they are delayed, held up while a node is cut off, and lost when a
 import collections
 import itertools
 
-from obsray.transport import messages
-from obsray.transport.endpoint import node_of
-from obsray.transport.messages.base import Answer, Ask
+from obsray.wire import messages
+from obsray.wire.endpoint import node_of
+from obsray.wire.messages.base import Answer, Ask
 
 
 def _ignore(*_):

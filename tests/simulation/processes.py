@@ -9,17 +9,17 @@ import pickle
 import types
 from typing import NamedTuple
 
-from obsray.common import ids
-from obsray.owner.refs import Ref
-from obsray.owner.state import OwnerState
-from obsray.owner.streams import FIRST_ITEM
-from obsray.transport.endpoint import CONTROL, node_of
-from obsray.transport.messages import calls, leases, objects
-from obsray.transport.messages.base import Failure
-from obsray.transport.messages.calls import Raised, Reply, Value
-from obsray.transport.messages.control import Flag
-from obsray.transport.slate import Slate
-from obsray.worker.objects import Objects
+from obsray.base import ids
+from obsray.runtime.owner.refs import Ref
+from obsray.runtime.owner.state import OwnerState
+from obsray.runtime.owner.streams import FIRST_ITEM
+from obsray.runtime.session.objects import Objects
+from obsray.wire.endpoint import CONTROL, node_of
+from obsray.wire.messages import calls, leases, objects
+from obsray.wire.messages.base import Failure
+from obsray.wire.messages.calls import Raised, Reply, Value
+from obsray.wire.messages.control import Flag
+from obsray.wire.slate import Slate
 from tests.simulation.world import JOB
 
 LINEAGE_LIMIT = 1 << 30

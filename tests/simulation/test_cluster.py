@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from obsray.common import resources
-from obsray.transport.messages import control
-from obsray.transport.messages.base import Demand, Failure
-from obsray.transport.messages.calls import Arguments
+from obsray.base import resources
+from obsray.wire.messages import control
+from obsray.wire.messages.base import Demand, Failure
+from obsray.wire.messages.calls import Arguments
 from tests.simulation.world import JOB, NODE_TIMEOUT, TaskRequest, World
 
 SHAPES = [{"CPU": 1}, {"CPU": 2}, {"CPU": 0.5}, {"CPU": 1, "GPU": 1}, {"GPU": 0.5}]

@@ -8,14 +8,14 @@ import pickle
 
 import pytest
 
-from obsray.common import ids, resources
-from obsray.owner.references import Waiter
-from obsray.owner.refs import Finalizer
-from obsray.owner.streams import Stream
-from obsray.owner.task import SUBMITTED, Recipe, Task
-from obsray.transport.messages import control
-from obsray.transport.messages.base import Demand, Failure
-from obsray.transport.messages.calls import STREAMING, Callee, Cancel, Value
+from obsray.base import ids, resources
+from obsray.runtime.owner.references import Waiter
+from obsray.runtime.owner.refs import Finalizer
+from obsray.runtime.owner.streams import Stream
+from obsray.runtime.owner.task import SUBMITTED, Recipe, Task
+from obsray.wire.messages import control
+from obsray.wire.messages.base import Demand, Failure
+from obsray.wire.messages.calls import STREAMING, Callee, Cancel, Value
 from tests.simulation.full_world import FullWorld
 from tests.simulation.processes import LINEAGE_LIMIT, Process, Program
 from tests.simulation.world import JOB, NODE_TIMEOUT

@@ -12,17 +12,17 @@ import random
 
 import msgspec
 
-from obsray.common import resources
-from obsray.common.layout import HeadInfo
-from obsray.gcs.core import Gcs
-from obsray.raylet.core import RayletCore
-from obsray.raylet.departure import Departure
-from obsray.raylet.leases import Request
-from obsray.transport import messages
-from obsray.transport.messages import cluster
-from obsray.transport.messages.base import Answer, Failure, JobConfig, NodeView
-from obsray.transport.messages.leases import BecomeActor
-from obsray.transport.slate import Slate
+from obsray.base import resources
+from obsray.base.layout import HeadInfo
+from obsray.runtime.gcs.core import Gcs
+from obsray.runtime.raylet.core import RayletCore
+from obsray.runtime.raylet.departure import Departure
+from obsray.runtime.raylet.leases import Request
+from obsray.wire import messages
+from obsray.wire.messages import cluster
+from obsray.wire.messages.base import Answer, Failure, JobConfig, NodeView
+from obsray.wire.messages.leases import BecomeActor
+from obsray.wire.slate import Slate
 
 JOB = JobConfig("job", "", "node0")
 NODE_TIMEOUT = 8.0

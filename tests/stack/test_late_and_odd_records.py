@@ -6,11 +6,10 @@ from functools import partial
 
 import pytest
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from obsray.aggregator.export import fitting, log_records, resource
-from tests.export.rows import event, resources, table
+from tests.aggregator.export.rows import event, resources, table
 from tests.support.loki import HOUR, Loki
 from tests.support.otlp import MESSAGES, items_of
 from tests.support.programs import ROOT

@@ -1,9 +1,9 @@
 """Tools for tests with several nodes."""
 
 import obsray
-from obsray.transport.gcs_client import GcsClient
-from obsray.transport.messages.control import DrainNode
 from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import DrainNode
 from tests.support.runtime import events
 
 

@@ -8,8 +8,8 @@ OPENMETRICS = "application/openmetrics-text; version=1.0.0"
 
 
 def metrics_url():
+    from obsray.runtime.session import session
     from obsray.telemetry import metrics
-    from obsray.worker import session
 
     metrics.flush()  # A driver writes its own on a timer.
     return session.current().head.metrics_url

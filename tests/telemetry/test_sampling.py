@@ -1,7 +1,7 @@
 import pytest
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
-from obsray.common.ids import TaskIds
+from obsray.base.ids import TaskIds
 from obsray.telemetry import sampling, tracing
 from obsray.telemetry.context import TaskContext
 from tests.support.programs import write_plugin

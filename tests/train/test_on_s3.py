@@ -14,7 +14,7 @@ import pytest
 
 import obsray
 from obsray import train, tune
-from obsray.common.uris import filesystem_of
+from obsray.base.uris import filesystem_of
 from obsray.train.storage import RunStorage
 from tests.support.programs import require_module
 from tests.support.s3 import bucket, s3_server  # noqa: F401

@@ -3,12 +3,15 @@ import math
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from obsray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
-from obsray.tune.search import sample as tune
-from obsray.tune.search import space as spaces
+from obsray.tune.search import (
+    BasicVariantGenerator,
+    ConcurrencyLimiter,
+    Searcher,
+    sample as tune,
+    space as spaces,
+)
 
 
 def variants(space, num_samples=1, **options):

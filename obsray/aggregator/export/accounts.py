@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from obsray.aggregator.export import books
 from obsray.aggregator.export.books import Book, Position
-from obsray.common.layout import ClusterFolder
+from obsray.base.layout import ClusterFolder
 
 if TYPE_CHECKING:
-    from obsray.aggregator.store.snapshot import Snapshot
+    from obsray.history.store.snapshot import Snapshot
 
 
 def accounts(folder: ClusterFolder, snapshot: "Snapshot") -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from obsray.aggregator.model import iso
+from obsray.history.model import iso
 
 _KINDS = dict(enumerate(("internal", "internal", "server", "client", "producer", "consumer")))
 _STATUSES = dict(enumerate(("unset", "ok", "error")))

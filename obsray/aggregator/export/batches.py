@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.aggregator import model
 from obsray.aggregator.export import log_records, spans
 from obsray.aggregator.export.interface import Signal, TooLarge
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
+from obsray.history import model
 
 _FOLDED = ("task.submitted", "task.running")
 _FINAL = ("task.finished", "task.failed", "task.cancelled")

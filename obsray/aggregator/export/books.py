@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.common.layout import ClusterFolder, make_private, read_json, write_json
+from obsray.base.layout import ClusterFolder, make_private, read_json, write_json
 
 FORMAT = 1
 

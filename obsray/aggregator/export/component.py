@@ -6,7 +6,7 @@ from obsray.aggregator.component import Component, Context
 from obsray.aggregator.export import accounts, books, sinks
 from obsray.aggregator.export.interface import Batch, Exporter, Unavailable
 from obsray.aggregator.export.sinks import Sink
-from obsray.common.settings import SettingError
+from obsray.base.settings import SettingError
 
 
 class _Unusable(Exporter):

@@ -14,10 +14,10 @@ from obsray.aggregator.export.lanes import Lane, Outlet, RowLane
 from obsray.aggregator.export.ledger import Ledger
 from obsray.aggregator.export.metrics_lane import MetricsLane, MetricSource
 from obsray.aggregator.export.sinks import Sink
-from obsray.common.layout import ClusterFolder
+from obsray.base.layout import ClusterFolder
 
 if TYPE_CHECKING:
-    from obsray.aggregator.store.snapshot import Snapshot
+    from obsray.history.store.snapshot import Snapshot
 
 _CLOSE_WAIT = 0.5
 

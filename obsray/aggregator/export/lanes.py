@@ -18,7 +18,7 @@ from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
 
 if TYPE_CHECKING:
-    from obsray.aggregator.store.snapshot import Snapshot
+    from obsray.history.store.snapshot import Snapshot
 
 _READ_ROWS = 24_000
 _LINGER = 0.2

@@ -11,10 +11,10 @@ from obsray.aggregator.export import accounts, books, leftovers, resource, sinks
 from obsray.aggregator.export.books import Book
 from obsray.aggregator.export.delivery import Delivery
 from obsray.aggregator.export.sinks import Sink
-from obsray.common.layout import ClusterFolder, make_private
+from obsray.base.layout import ClusterFolder, make_private
 
 if TYPE_CHECKING:
-    from obsray.aggregator.store.snapshot import Snapshot
+    from obsray.history.store.snapshot import Snapshot
 
 
 class Busy(Exception):

@@ -10,7 +10,7 @@ from obsray.aggregator.export import books
 from obsray.aggregator.export.books import Book, Outage, Position
 from obsray.aggregator.export.interface import Signal
 from obsray.aggregator.export.sinks import Sink
-from obsray.common.layout import ClusterFolder
+from obsray.base.layout import ClusterFolder
 from obsray.telemetry import recorder
 
 _FAILURES_FOR_AN_OUTAGE = 2

@@ -8,7 +8,7 @@ import msgspec
 from obsray.aggregator.export import books
 from obsray.aggregator.export.metrics_lane import replace_file
 from obsray.aggregator.export.sinks import Sink
-from obsray.common.layout import ClusterFolder, make_private, read_json, write_json
+from obsray.base.layout import ClusterFolder, make_private, read_json, write_json
 
 
 class _Saved(msgspec.Struct):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from obsray.aggregator.export.fitting import with_usable_keys
-from obsray.common.version import __version__
+from obsray.base.version import __version__
 
 Resources = Callable[[str, str | None], Mapping[str, str]]
 """From a component and a node id to attributes."""

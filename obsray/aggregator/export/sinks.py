@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import msgspec
 
 from obsray.aggregator import imports
-from obsray.common.settings import SettingError
+from obsray.base.settings import SettingError
 from obsray.telemetry.catalogue.export import EXPORT_DETAIL, EXPORTERS
 
 if TYPE_CHECKING:

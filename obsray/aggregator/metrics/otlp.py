@@ -7,7 +7,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.metrics.v1 import metrics_pb2 as pb
 
 from obsray.aggregator.metrics.family import Description, Reading, Series
-from obsray.common.version import __version__
+from obsray.base.version import __version__
 from obsray.telemetry.metrics import OVERFLOW, Labels
 
 

@@ -6,7 +6,7 @@ from typing import Protocol, cast
 
 from obsray.autoscaler.config import ClusterConfig
 from obsray.autoscaler.machines import Provider
-from obsray.common.daemon import DaemonConfig
+from obsray.base.daemon import DaemonConfig
 
 
 class Launcher(Protocol):

@@ -2,10 +2,10 @@ from typing import Any
 
 import typer
 
+from obsray.base.ids import short
+from obsray.base.terminal import safe
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import paint, print_object, print_table, write
-from obsray.common.ids import short
-from obsray.common.terminal import safe
 
 _SINK_COUNTS = ("stored", "delivered", "folded", "waiting", "rejected", "expired")
 
@@ -15,7 +15,7 @@ def command(
 ) -> None:
     """Check that every event is accounted for. Exits with 1 if any is lost, rejected or unknown."""
     history = open_history(cluster, address)
-    from obsray.aggregator.audit import is_clean
+    from obsray.history.readers.audit import is_clean
 
     books = history.audit()
     if format == Format.table:

@@ -29,7 +29,7 @@ def command(
         print(f"http://{urlsplit(head.dashboard_url).netloc}/?token={token}")
         return
     from obsray.dashboard import standalone
-    from obsray.dashboard.site import Site
+    from obsray.explain.pages.site import Site
 
     site = Site(folder, secrets.token_hex(16))
     site.history()

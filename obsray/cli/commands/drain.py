@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from obsray.base import settings
+from obsray.base.terminal import safe
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import AddressOption, ClusterOption, connect
-from obsray.common import settings
-from obsray.common.terminal import safe
 
 
 def command(
@@ -20,8 +20,8 @@ def command(
     address: AddressOption = None,
 ) -> None:
     """Let a node finish its work, copy its objects off, and exit."""
-    from obsray.transport.gcs_client import GcsClient, GcsRefused
-    from obsray.transport.messages.control import DrainNode
+    from obsray.wire.gcs_client import GcsClient, GcsRefused
+    from obsray.wire.messages.control import DrainNode
 
     try:
         seconds = None if deadline is None else settings.duration(deadline)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.aggregator.model import Event, Record
 from obsray.cli import describe
 from obsray.cli.errors import Misuse
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import Table, note, print_rows, print_table
+from obsray.history.model import Event, Record
 
 if TYPE_CHECKING:
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 TABLE_ROWS = 1000
 _FOLLOW_CONTEXT = 10

@@ -8,7 +8,7 @@ from obsray.cli.output import note, print_object
 
 if TYPE_CHECKING:
     from obsray.aggregator.export.sinks import Sink
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 To = Annotated[
     str | None, typer.Option("--to", metavar="URL", help="A sink to send to, as in OBSRAY_EXPORTERS.")
@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Deliver what an ended cluster still owes its sinks, or replay its history to a new one."""
     from obsray.aggregator.export import accounts, later, sinks
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
     chosen = None if to is None else _checked(sinks.at(to))
     folder = select_folder(cluster)
@@ -60,7 +60,7 @@ def command(
 
 
 def _checked(sink: "Sink") -> "Sink":
-    from obsray.common.settings import SettingError
+    from obsray.base.settings import SettingError
 
     try:
         sink.create().close()

@@ -4,10 +4,10 @@ import msgspec
 import typer
 
 from obsray.aggregator import imports
-from obsray.aggregator.model import HistoryError
 from obsray.cli.errors import Failure
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import print_object
+from obsray.history.model import HistoryError
 
 
 def command(

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from obsray.base.terminal import safe
 from obsray.cli import environments
 from obsray.cli.environments import json_object
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import note, print_object, print_rows
-from obsray.common.terminal import safe
 
 if TYPE_CHECKING:
     from obsray.job_submission import JobDetails, JobSubmissionClient
@@ -36,7 +36,7 @@ _STOP_WAIT = 120
 @contextlib.contextmanager
 def _client(address: str | None, headers: str | None, verify: str) -> Iterator["JobSubmissionClient"]:
     from obsray.job_submission import JobSubmissionClient
-    from obsray.job_submission.endpoint import RequestRefused
+    from obsray.jobs.endpoint import RequestRefused
 
     checking = {"true": True, "1": True, "false": False, "0": False}.get(verify.lower(), verify)
     try:
@@ -183,7 +183,7 @@ def list_(
     verify: Verify = "true",
 ) -> None:
     """List submitted jobs, and drivers that connected by themselves."""
-    from obsray.events.times import clock
+    from obsray.history.times import clock
 
     with _client(address, headers, verify) as client:
         rows = [details.to_dict() for details in client.list_jobs()]

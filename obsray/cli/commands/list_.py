@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.aggregator.model import HistoryError, Record
+from obsray.base import layout
 from obsray.cli import describe
 from obsray.cli.errors import Misuse
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import as_text, note, print_rows, print_table
-from obsray.common import layout
-from obsray.events.times import clock, parse_time
+from obsray.history.model import HistoryError, Record
+from obsray.history.times import clock, parse_time
 
 if TYPE_CHECKING:
-    from obsray.events.history import History
+    from obsray.history.readers.history import History
 
 TABLE_ROWS = 1000
 _KINDS = "tasks, actors, nodes, jobs, workers, placement-groups, objects or clusters"
@@ -43,8 +43,8 @@ def command(
     if kind.lower() in ("clusters", "cluster"):
         return _list_clusters(where, moment, limit, format)
     history = open_history(cluster, address)
-    from obsray.aggregator import merge
-    from obsray.events import filters, records
+    from obsray.history import merge
+    from obsray.history.readers import filters, records
 
     word = kind.lower().replace("-", "_")
     entity = next(
@@ -73,7 +73,7 @@ def _parse_filters(given: list[str]) -> dict[str, list[str]]:
 def _print_table(
     history: "History", entity: str, where: dict[str, Any], at: int | None, limit: int | None
 ) -> None:
-    from obsray.events import filters
+    from obsray.history.readers import filters
 
     most = TABLE_ROWS if limit is None else limit
     found = list(history.records(entity, where=where, at=at, limit=most + 1, newest_first=True))
@@ -106,9 +106,9 @@ def _borrow_reasons_of_queues(history: "History", records: list[Record], at: int
 
 
 def _clusters() -> Iterator[Record]:
-    from obsray.aggregator import liveness, pruning
-    from obsray.aggregator.store import manifest
-    from obsray.aggregator.store.files import Folder
+    from obsray.history import liveness, pruning
+    from obsray.history.store import manifest
+    from obsray.history.store.files import Folder
 
     for folder in layout.clusters():
         if (info := folder.info()) is None:
@@ -137,7 +137,7 @@ def _clusters() -> Iterator[Record]:
 
 
 def _list_clusters(where: dict[str, list[str]], at: int | None, limit: int | None, format: Format) -> None:
-    from obsray.events.records import Condition
+    from obsray.history.readers.records import Condition
 
     conditions = [Condition.parse(key, values) for key, values in where.items()]
     found = [record for record in _clusters() if at is None or record.started <= at]

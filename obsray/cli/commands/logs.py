@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from obsray.aggregator.model import Log
+from obsray.base.ids import short
+from obsray.base.terminal import safe
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import note, paint, print_rows, write
-from obsray.common.ids import short
-from obsray.common.terminal import safe
-from obsray.events.times import clock
+from obsray.history.model import Log
+from obsray.history.times import clock
 
 
 def command(

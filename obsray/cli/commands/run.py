@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Run a Ray program unchanged on obsray; or, with --engine ray, an obsray program on Ray, recorded."""
     from obsray.bridge import running
-    from obsray.node.launch import NodeStartError
+    from obsray.runtime.node.launch import NodeStartError
 
     if not module and not os.path.exists(program[0]):
         raise Misuse(f"there is no file {program[0]!r}. For a module, use `obsray run -m MODULE`.")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from obsray.base.terminal import safe
 from obsray.cli import environments
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import note, print_object, print_rows
-from obsray.common.terminal import safe
 
 if TYPE_CHECKING:
     from obsray.serve.config_file import ServeConfig

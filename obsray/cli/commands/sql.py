@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.aggregator.model import QueryError
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import as_text, print_rows, print_table
+from obsray.history.model import QueryError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Run read-only SQL on events, tasks, actors, nodes, jobs, logs and spans."""
     history = open_history(cluster, address)
-    from obsray.events import statements
+    from obsray.history.readers import statements
 
     with statements.running(history, sys.stdin.read() if query == "-" else query) as batches:
         names = _distinct(batches.schema.names)

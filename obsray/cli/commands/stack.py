@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from obsray.base.system import is_own_frame
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect, open_history
 from obsray.cli.output import print_object
-from obsray.common.system import is_own_frame
 
 if TYPE_CHECKING:
     from obsray.explain.evidence import Evidence, Record
@@ -23,8 +23,8 @@ def command(
     """Show the Python stack of a running task, actor or worker."""
     from obsray.explain import wording
     from obsray.explain.evidence import Evidence
-    from obsray.transport.gcs_client import GcsClient, GcsRefused
-    from obsray.transport.messages.control import GetStack, Stack
+    from obsray.wire.gcs_client import GcsClient, GcsRefused
+    from obsray.wire.messages.control import GetStack, Stack
 
     head, token = connect(cluster, address)
     record, worker_id = _at_work(subject, Evidence(open_history(cluster, address)))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from obsray.base import settings
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import dashboard_link
-from obsray.common import settings
 
 if TYPE_CHECKING:
-    from obsray.common.layout import NodeInfo
+    from obsray.base.layout import NodeInfo
 
 _DEFAULT_PORT = 6379
 
@@ -77,9 +77,9 @@ def command(
     disable_usage_stats: Annotated[bool, typer.Option("--disable-usage-stats", hidden=True)] = False,
 ) -> None:
     """Start a node, and return once it is ready."""
-    from obsray.node import launch
-    from obsray.node.options import NodeOptions
-    from obsray.transport.endpoint import split_host
+    from obsray.runtime.node import launch
+    from obsray.runtime.node.options import NodeOptions
+    from obsray.wire.endpoint import split_host
 
     if head == (address is not None):
         raise Misuse("give --head to start a cluster, or --address HOST:PORT to join one.")
@@ -116,7 +116,7 @@ def command(
 
 
 def _directions(node: "NodeInfo", host: str) -> str:
-    from obsray.node import launch
+    from obsray.runtime.node import launch
 
     head, folder = node.head, launch.folder_of(node)
     if node.node_id != head.node_id:
@@ -149,7 +149,7 @@ def _directions(node: "NodeInfo", host: str) -> str:
 
 
 def _stay(node: "NodeInfo") -> None:
-    from obsray.node import launch
+    from obsray.runtime.node import launch
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: launch.signal_node(node, signal.Signals(received)))

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from obsray.base import ids, layout, resources
+from obsray.base.layout import HeadInfo
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect
 from obsray.cli.output import dashboard_link, print_object, print_table
-from obsray.common import ids, layout, resources
-from obsray.common.layout import HeadInfo
-from obsray.events.times import iso
+from obsray.history.times import iso
 
 if TYPE_CHECKING:
-    from obsray.transport.messages.base import NodeView
-    from obsray.transport.messages.control import ClusterState
+    from obsray.wire.messages.base import NodeView
+    from obsray.wire.messages.control import ClusterState
 
 _BYTES = ("memory", "object_store_memory")
 _COLOURS = {"ALIVE": None, "DRAINING": "warning", "DEAD": "debug"}
@@ -73,8 +73,8 @@ def _describe(head: HeadInfo, token: str) -> dict[str, Any]:
 
 
 def _ask(head: HeadInfo, token: str) -> "ClusterState":
-    from obsray.transport.gcs_client import GcsClient, GcsRefused
-    from obsray.transport.messages.control import ClusterState, GetClusterState
+    from obsray.wire.gcs_client import GcsClient, GcsRefused
+    from obsray.wire.messages.control import ClusterState, GetClusterState
 
     with GcsClient(head.address, token) as gcs:
         try:

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from obsray.common import layout
+from obsray.base import layout
 
 
 def command(force: Annotated[bool, typer.Option("--force", "-f", hidden=True)] = False) -> None:
     """Stop the nodes started from this OBSRAY_HOME, and nothing else."""
-    from obsray.node import launch
+    from obsray.runtime.node import launch
 
     nodes = layout.running_nodes()
     heads = [node for node in nodes if node.node_id == node.head.node_id]

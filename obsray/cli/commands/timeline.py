@@ -25,9 +25,9 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Write a trace that Perfetto opens, and print the job's critical path."""
-    from obsray.events.times import iso
     from obsray.explain import attempts, critical_path, perfetto, wording
     from obsray.explain.evidence import Evidence
+    from obsray.history.times import iso
 
     evidence = Evidence(open_history(cluster, address))
     chosen = job and attempts.job_named(job, evidence)

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from obsray.base.terminal import safe
 from obsray.cli.errors import Failure
 from obsray.cli.output import note
-from obsray.common.terminal import safe
 
 
 def command(

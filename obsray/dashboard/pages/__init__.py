@@ -1,1 +1,1 @@
-"""One module for each area, found by discovery. It defines `PAGES`, and may define `PANELS`."""
+"""The core's pages, a module for each area. A library has an `observability/pages.py`."""

@@ -4,12 +4,25 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from obsray.dashboard import app, pages
-from obsray.dashboard.blocks import Block, Cell, Duration, Facts, Heading, Href, Ref, State, Table, Time, Why
-from obsray.dashboard.page import View, url
+from obsray.base import libraries
+from obsray.dashboard import pages
 from obsray.dashboard.pages import lists, streams
 from obsray.explain import chain, render, timing
 from obsray.explain.evidence import Record
+from obsray.explain.pages.blocks import (
+    Block,
+    Cell,
+    Duration,
+    Facts,
+    Heading,
+    Href,
+    Ref,
+    State,
+    Table,
+    Time,
+    Why,
+)
+from obsray.explain.pages.page import View, url
 
 MOST_RELATED = 10
 MOST_EVENTS = 50
@@ -40,7 +53,11 @@ _WITH_OUTPUT = ("task", "actor", "worker", "job", "node")
 
 @functools.cache
 def _panels() -> list[tuple[str, Callable[[Record, View], Sequence[Block]]]]:
-    return [pair for module in app.modules_of(pages) for pair in getattr(module, "PANELS", {}).items()]
+    return [
+        pair
+        for module in libraries.load("pages", pages.__name__)
+        for pair in getattr(module, "PANELS", {}).items()
+    ]
 
 
 def blocks_of(record: Record, view: View) -> list[Block]:

@@ -4,10 +4,22 @@ import functools
 from collections.abc import Callable, Sequence
 
 from obsray.dashboard import usage
-from obsray.dashboard.blocks import Bar, Block, Cell, Duration, Field, Filters, Href, Ref, State, Table, Time
-from obsray.dashboard.page import Page, View, url
 from obsray.explain import waits, wording
 from obsray.explain.evidence import Evidence, Record
+from obsray.explain.pages.blocks import (
+    Bar,
+    Block,
+    Cell,
+    Duration,
+    Field,
+    Filters,
+    Href,
+    Ref,
+    State,
+    Table,
+    Time,
+)
+from obsray.explain.pages.page import Page, View, url
 
 PAGE_SIZE = 50
 

@@ -5,13 +5,13 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.common import settings
+from obsray.base import settings
 from obsray.dashboard import usage
-from obsray.dashboard.blocks import Attention, Bar, Block, Chart, Heading, Href, Series, Stats, Table
-from obsray.dashboard.page import Page, View, url
 from obsray.events import QueryError
 from obsray.explain import survey, wording
 from obsray.explain.evidence import Evidence
+from obsray.explain.pages.blocks import Attention, Bar, Block, Chart, Heading, Href, Series, Stats, Table
+from obsray.explain.pages.page import Page, View, url
 
 _WINDOWS = ("5m", "1h", "1d")
 _TASK_STATES = ("PENDING", "RUNNING", "FINISHED", "FAILED", "CANCELLED")

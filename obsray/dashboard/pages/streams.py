@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from obsray.dashboard.blocks import Block, Field, Filters, Href, Ref, State, Table, Time
-from obsray.dashboard.page import Page, View
 from obsray.events import Event, Log
-from obsray.events.times import parse_time
 from obsray.explain import wording
+from obsray.explain.pages.blocks import Block, Field, Filters, Href, Ref, State, Table, Time
+from obsray.explain.pages.page import Page, View
+from obsray.history.times import parse_time
 from obsray.telemetry.catalogue import SEVERITIES
 
 PAGE_SIZE = 100

@@ -1,8 +1,8 @@
 """Attempts by worker, a few thousand at a time."""
 
-from obsray.dashboard.blocks import Block, Duration, Field, Filters, Href, Ref, Table, Timeline
-from obsray.dashboard.page import Page, View
 from obsray.explain import attempts, critical_path, wording
+from obsray.explain.pages.blocks import Block, Duration, Field, Filters, Href, Ref, Table, Timeline
+from obsray.explain.pages.page import Page, View
 
 MOST_ATTEMPTS = 2000
 MOST_STRETCHES = 15

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from obsray.common import pickling
+from obsray.base import pickling
 from obsray.data.blocks import times, types
 from obsray.data.blocks.types import ObjectType, RaggedTensorType, is_tensor
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from obsray.common import pickling
+from obsray.base import pickling
 from obsray.data.blocks import columns, types
 
 _PLAIN = frozenset(

@@ -8,8 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from obsray.data.blocks import casting, columns, types
-from obsray.data.blocks.casting import cast as cast
-from obsray.data.blocks.casting import common_type as common_type
+from obsray.data.blocks.casting import cast as cast, common_type as common_type
 from obsray.data.exceptions import SchemaError
 
 MAX_FILES = 5

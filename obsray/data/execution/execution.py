@@ -9,6 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 import obsray
+from obsray.base.exceptions import (
+    ObjectStoreFullError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+    WorkerCrashedError,
+)
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.execution.executor import Executor, cluster_totals, sizing_for
@@ -17,7 +24,6 @@ from obsray.data.execution.pieces import Piece, Sizing
 from obsray.data.execution.stats import ExecutionStats
 from obsray.data.plan import nodes, planner
 from obsray.data.plan.lanes import Lanes
-from obsray.exceptions import ObjectStoreFullError, RayActorError, RayError, RayTaskError, WorkerCrashedError
 
 
 def sizing_of(plan: nodes.Node, context: DataContext) -> Sizing:

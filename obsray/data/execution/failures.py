@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import cloudpickle
 
-from obsray import exceptions
+from obsray.base import exceptions
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError

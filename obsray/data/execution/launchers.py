@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import obsray
+from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
+from obsray.base.exceptions import RayActorError
 from obsray.data.compute import ActorPoolStrategy, Compute
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ExecutionError, UserCodeException
@@ -17,8 +19,6 @@ from obsray.data.execution import failures
 from obsray.data.execution.operators import Allowance
 from obsray.data.execution.stats import Wait
 from obsray.data.execution.task import Assignment, MapWorker, Recipe, run_task
-from obsray.exceptions import RayActorError
-from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _RETRY_OPTIONS = ("max_retries", "max_task_retries", "retry_exceptions", "max_restarts")
 _BORROWED_TASKS = 2

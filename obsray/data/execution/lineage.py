@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 import obsray
-from obsray.exceptions import GetTimeoutError, ObjectLostError, ObjectStoreFullError, RayError
+from obsray.base.exceptions import GetTimeoutError, ObjectLostError, ObjectStoreFullError, RayError
 
 if TYPE_CHECKING:
     from obsray.data.execution.launchers import Job

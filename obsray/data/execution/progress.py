@@ -4,7 +4,7 @@ import sys
 import threading
 from typing import Any
 
-from obsray.common import terminal
+from obsray.base import terminal
 from obsray.data.execution import bottleneck
 from obsray.data.execution.stats import ExecutionStats, OperatorStats, counted, size_text, time_text
 

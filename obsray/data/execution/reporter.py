@@ -9,7 +9,8 @@ from opentelemetry import trace
 
 import obsray
 import obsray.events
-from obsray.common import terminal
+from obsray.base import terminal
+from obsray.base.exceptions import RayActorError, RayTaskError, WorkerCrashedError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.progress import Progress
 from obsray.data.execution.stats import (
@@ -21,7 +22,6 @@ from obsray.data.execution.stats import (
     size_text,
     time_text,
 )
-from obsray.exceptions import RayActorError, RayTaskError, WorkerCrashedError
 from obsray.util.metrics import instrument
 from obsray.util.tracing import get_tracer
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 import obsray
+from obsray.base.exceptions import RayError
 from obsray.data.execution import digests, provenance, retrying
 from obsray.data.execution.attempts import Attempt, Task
 from obsray.data.execution.feeds import Feed
@@ -21,7 +22,6 @@ from obsray.data.execution.reporter import error_text
 from obsray.data.execution.retrying import Fate
 from obsray.data.execution.stats import Incident, StageStats, counted
 from obsray.data.execution.task import Assignment, Report, written
-from obsray.exceptions import RayError
 
 _QUIET_WAIT = 2.0
 """A shorter wait for resources is not worth a word."""

@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import building
-from obsray.data.blocks import columns as converting
+from obsray.data.blocks import building, columns as converting
 from obsray.data.exceptions import ReadError
 from obsray.data.io import decoding
 from obsray.data.io.files import Format, Part

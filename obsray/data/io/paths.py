@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from obsray.common import uris
+from obsray.base import uris
 from obsray.data.io.commits import Folder
 
 Path = str | os.PathLike[str]

@@ -13,13 +13,13 @@ import psutil
 import pyarrow.fs as pafs
 
 import obsray
+from obsray.base.exceptions import RayError, RayTaskError, TaskCancelledError
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
 from obsray.data.execution.execution import Execution
 from obsray.data.io import commits, partitions, storage
 from obsray.data.io.commits import Commit, Folder, Record
 from obsray.data.io.sink import Written
-from obsray.exceptions import RayError, RayTaskError, TaskCancelledError
 
 _CANCEL_SECONDS = 10
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from obsray.common import terminal
+from obsray.base import terminal
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
 from obsray.data.datasource import SaveMode

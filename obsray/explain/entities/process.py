@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from obsray.explain import endings, wording
-from obsray.explain.entities import jobs
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding, Section
 
@@ -150,8 +149,6 @@ def _warnings(events: Sequence[Event]) -> list[Section]:
 def job(record: Record, evidence: Evidence) -> Finding:
     title = wording.titled(record)
     lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
-    if record.attributes.get("type") == "submission":
-        return jobs.submission(record, evidence)
     if record.state != "FAILED":
         summary = {
             "PENDING": f"{title} has waited {lasted} for its driver to start.",

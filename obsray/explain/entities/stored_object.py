@@ -1,6 +1,6 @@
 """Objects that went into a node's store."""
 
-from obsray.common import ids
+from obsray.base import ids
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Finding

@@ -1,5 +1,6 @@
 """Algorithms and their configurations."""
 
+from obsray.rllib import installed as installed
 from obsray.rllib.algorithms.algorithm import Algorithm
 from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from obsray.rllib.algorithms.dqn import DQN, DQNConfig

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import obsray.events
-from obsray.common import ids
+from obsray.base import ids
 from obsray.train.summaries import bounded, headline, traceback_of
 from obsray.tune import context
 from obsray.util.metrics import instrument

@@ -1,5 +1,6 @@
 """Modules and learners."""
 
+from obsray.rllib import installed as installed
 from obsray.rllib.core.columns import Columns
 
 DEFAULT_AGENT_ID = "default_agent"

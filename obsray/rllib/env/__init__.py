@@ -1,1 +1,3 @@
 """Environments, and the runners that step them."""
+
+from obsray.rllib import installed as installed

@@ -11,7 +11,7 @@ import posixpath
 import tempfile
 from typing import Any
 
-from obsray.common import pickling
+from obsray.base import pickling
 from obsray.train import files
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.storage import StorageError

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import obsray
+from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obsray.serve import wire
 from obsray.serve.control.records import Recorder, Settings
 from obsray.serve.control.runner import UNLIMITED, ask
@@ -14,7 +15,6 @@ from obsray.serve.control.scheduling import Node
 from obsray.serve.proxy.actor import CLOSE_TIMEOUT_S, ServeProxy
 from obsray.serve.schema import ProxyStatus
 from obsray.serve.spec import digest
-from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 MAX_BACKOFF_S = 10.0
 STOP_TIMEOUT_S = 20 * CLOSE_TIMEOUT_S

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import obsray
+from obsray.api import scheduling_strategies
 from obsray.serve import telemetry, wire
 from obsray.serve.context import ReplicaID
 from obsray.serve.control import store
@@ -14,7 +15,6 @@ from obsray.serve.control.deployment import DeploymentState
 from obsray.serve.control.records import Replica
 from obsray.serve.replica.actor import CONTROL, ServeReplica
 from obsray.serve.schema import ReplicaState
-from obsray.util import scheduling_strategies
 from obsray.util.placement_group import get_placement_group, placement_group, remove_placement_group
 
 HEALTH_FAILURES = 3

@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from obsray.serve.control.records import SERVING, Application, Deployment
 from obsray.serve.control.scheduling import Demand, Node, covers
-from obsray.serve.schema import ApplicationStatus, DeploymentStatus, DeploymentStatusOverview, ReplicaState
-from obsray.serve.schema import DeploymentStatusTrigger as Trigger
+from obsray.serve.schema import (
+    ApplicationStatus,
+    DeploymentStatus,
+    DeploymentStatusOverview,
+    DeploymentStatusTrigger as Trigger,
+    ReplicaState,
+)
 
 SLOW_PLACEMENT_S = 3.0
 SLOW_START_S = 30.0

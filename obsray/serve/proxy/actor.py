@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any
 
-from obsray.common.lingering import Lingering
+from obsray.base.lingering import Lingering
 from obsray.serve import telemetry
 from obsray.serve.config import HTTPOptions
 from obsray.serve.proxy.app import ProxyApp

@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import obsray
-from obsray.common import pickling
+from obsray.base import pickling
 from obsray.experimental import internal_kv
 from obsray.serve import context, ingress_app, wire
 from obsray.serve.config import LoggingConfig

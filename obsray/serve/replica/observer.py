@@ -4,8 +4,7 @@ import logging
 import time
 from types import TracebackType
 
-from opentelemetry import context as otel_context
-from opentelemetry import trace
+from opentelemetry import context as otel_context, trace
 
 from obsray.serve import context, telemetry, wire
 from obsray.serve.context import ReplicaID, RequestContext

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from obsray.common import signatures
+from obsray.base import signatures
 from obsray.serve.context import ReplicaContext
 
 MAX_THREADS = 256

@@ -1,16 +1,16 @@
 """Every event, reason, metric and setting, declared once.
 
-Each module of this package covers one area. It may define `EVENTS`, `METRICS` and `REASONS`, and
-`Setting` objects at its top level. It imports nothing but `kinds` and `obsray.common`.
+Each module of this package covers one area of the core, and each library has an `observability/catalogue.py`.
+Such a module may define `EVENTS`, `METRICS`, `REASONS` and `Setting` objects.
+It imports nothing but `kinds` and `obsray.base`.
 """
 
 import functools
-import importlib
 from types import ModuleType
 from typing import Any
 
-from obsray.common import settings as core_settings
-from obsray.common.settings import Setting
+from obsray.base import libraries, settings as core_settings
+from obsray.base.settings import Setting
 from obsray.telemetry.catalogue import core
 from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec, ReasonSpec, Severity
 
@@ -24,10 +24,7 @@ _CORE_NAMES = frozenset(spec.name for spec in core.EVENTS)
 
 @functools.cache
 def _areas() -> list[ModuleType]:
-    import pkgutil
-
-    names = sorted((module.name for module in pkgutil.iter_modules(__path__)), key=lambda n: (n != "core", n))
-    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return [core, *(area for area in libraries.load("catalogue", __name__) if area is not core)]
 
 
 def _declared(table: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Settings of the dashboard."""
 
-from obsray.common.settings import Setting
+from obsray.base.settings import Setting
 
 DASHBOARD_HOSTS = Setting(
     "DASHBOARD_HOSTS",

@@ -1,6 +1,6 @@
 """Sinks: their settings, and what is recorded about them."""
 
-from obsray.common.settings import Setting
+from obsray.base.settings import Setting
 from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
 
 

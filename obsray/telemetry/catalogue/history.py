@@ -1,6 +1,6 @@
 """The event pipeline's own events, and the limits of stored history."""
 
-from obsray.common.settings import Setting, duration, size
+from obsray.base.settings import Setting, duration, size
 from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
 
 EVENTS = (

@@ -1,6 +1,6 @@
 """Events, metrics and settings of runtime environments."""
 
-from obsray.common.settings import Setting, flag, size
+from obsray.base.settings import Setting, flag, size
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
 
 _BUILD = {

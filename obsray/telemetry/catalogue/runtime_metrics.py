@@ -1,6 +1,6 @@
 """Metrics of the runtime and of the telemetry pipeline, and the settings of metrics and logs."""
 
-from obsray.common.settings import Setting
+from obsray.base.settings import Setting
 from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec
 
 

@@ -1,6 +1,6 @@
 """Metrics and settings of direct tensor transport."""
 
-from obsray.common.settings import Setting, duration
+from obsray.base.settings import Setting, duration
 from obsray.telemetry.catalogue.kinds import MetricSpec
 
 TENSOR_TIMEOUT = Setting("TENSOR_TIMEOUT", "60s", duration, "How long one transfer of tensors may take.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from obsray.common.interfaces import interface_of
+from obsray.base.interfaces import interface_of
 from obsray.train import session
 from obsray.train.backend import Backend, BackendConfig
 from obsray.train.group import WorkerGroup

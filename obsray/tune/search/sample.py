@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from obsray.common import signatures
+from obsray.base import signatures
 
 GRID = "grid_search"
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
-from obsray.common import layout, settings
-from obsray.common.uris import without_login
-from obsray.events import HistoryError, locate, open_history
-from obsray.events.history import History
+from obsray.base import layout, settings
+from obsray.base.uris import without_login
+from obsray.events import HistoryError, open_history
 from obsray.explain.evidence import Evidence, Record
+from obsray.history.readers import locate
+from obsray.history.readers.history import History
 from obsray.util.state.common import StateSchema
 from obsray.util.state.exception import ServerUnavailable
 
@@ -36,8 +37,8 @@ def evidence_at(address: str | None) -> Evidence:
 
 def _history_at(address: str) -> History:
     """The head's address or, on its own machine, its dashboard's URL."""
-    from obsray.transport.gcs_client import GcsClient, GcsRefused
-    from obsray.transport.messages.control import ClusterState, GetClusterState
+    from obsray.wire.gcs_client import GcsClient, GcsRefused
+    from obsray.wire.messages.control import ClusterState, GetClusterState
 
     wanted = urlsplit(address if "//" in address else f"//{address}").netloc.replace("localhost", "127.0.0.1")
     known = (node.head for node in layout.running_nodes())

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from obsray.aggregator.component import Batch, Stats
 from obsray.aggregator.metrics.component import Metrics
-from obsray.aggregator.store import schema
+from obsray.history.store import schema
 from obsray.telemetry import catalogue
 from obsray.telemetry.records import Writer
 from tests.support.metrics import OPENMETRICS, Scrape

@@ -12,7 +12,7 @@ from obsray.autoscaler.machines import ProviderError
 from obsray.autoscaler.providers.kubernetes import manifests
 from obsray.autoscaler.providers.kubernetes.api import Api
 from obsray.autoscaler.providers.kubernetes.provider import machine_of
-from obsray.common import settings
+from obsray.base import settings
 
 _KINDS = ("Secret", "ServiceAccount", "Role", "RoleBinding", "Service")
 

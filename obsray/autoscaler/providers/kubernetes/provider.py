@@ -6,7 +6,7 @@ from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, Machine, last_lines
 from obsray.autoscaler.providers.kubernetes import manifests
 from obsray.autoscaler.providers.kubernetes.api import Api, Object
-from obsray.common.daemon import DaemonConfig
+from obsray.base.daemon import DaemonConfig
 
 
 class KubernetesProvider:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from obsray.autoscaler.config import ClusterConfig
 from obsray.autoscaler.machines import TYPE_LABEL, ProviderError, head_options, node_options
-from obsray.common import layout
-from obsray.node import launch
+from obsray.base import layout
+from obsray.runtime.node import launch
 
 
 def preview(config: ClusterConfig) -> str:

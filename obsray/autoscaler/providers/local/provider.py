@@ -11,8 +11,8 @@ import msgspec
 
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine, ProviderError, last_lines, node_options
-from obsray.common import hosts, layout
-from obsray.common.daemon import DaemonConfig
+from obsray.base import hosts, layout
+from obsray.base.daemon import DaemonConfig
 
 _GRACE = 20.0
 

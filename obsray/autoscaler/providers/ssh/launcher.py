@@ -10,7 +10,7 @@ from obsray.autoscaler.config import ClusterConfig
 from obsray.autoscaler.machines import ProviderError, head_options
 from obsray.autoscaler.providers.ssh import shell
 from obsray.autoscaler.providers.ssh.provider import KEY_FILE
-from obsray.common import settings
+from obsray.base import settings
 
 _RUNNING = "obsray-head-is-running"
 

@@ -12,8 +12,8 @@ import msgspec
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine, ProviderError, node_options
 from obsray.autoscaler.providers.ssh import shell
-from obsray.common import layout
-from obsray.common.daemon import DaemonConfig
+from obsray.base import layout
+from obsray.base.daemon import DaemonConfig
 
 KEY_FILE = "ssh_key"
 """`obsray up` leaves the key beside the head's copy of the cluster file."""

@@ -1,0 +1,33 @@
+"""The relay's process, on every node but the head."""
+
+import contextlib
+import os
+
+from obsray.aggregator.ingest.relay import Relay
+from obsray.base import daemon, system
+from obsray.history import liveness
+
+
+def main() -> None:
+    config, parent = daemon.read_config(), os.getppid()
+    system.raise_descriptor_limit()
+    daemon.end_when_a_thread_fails()
+    folder, address = config.folder, config.head.aggregator_address
+    journals = folder.journals(config.node_id)
+    relay = Relay(journals, config.node_id, address, config.token)
+    daemon.on_stop(relay.stop)
+
+    def is_read_directly() -> bool:
+        return folder.info() is not None and not liveness.is_running(folder) and folder.head() is not None
+
+    if not relay.run(lambda: os.getppid() != parent, is_read_directly):
+        note = (
+            f"The aggregator at {address} did not take this node's last events. They are in {journals}; "
+            "copy that folder into `journals` in the cluster's history to add them.\n"
+        )
+        with contextlib.suppress(OSError):
+            (folder.node(config.node_id) / daemon.EXIT_NOTE).write_text(note)
+
+
+if __name__ == "__main__":
+    main()

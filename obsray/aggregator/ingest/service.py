@@ -1,0 +1,373 @@
+"""The aggregator's ingest thread. Other threads reach it only through an inbox."""
+
+import contextlib
+import os
+import queue
+import selectors
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import msgspec
+
+from obsray.aggregator.component import Batch, Component, Stats
+from obsray.aggregator.ingest.relays import Relays
+from obsray.base import terminal
+from obsray.base.daemon import DaemonConfig
+from obsray.history import doorbell, liveness
+from obsray.history.store.files import Folder
+from obsray.history.store.snapshot import Snapshot
+from obsray.history.writing import inference, recovery
+from obsray.history.writing.journals import Chunk, JournalReader, Mark
+from obsray.history.writing.local_journals import LocalJournals
+from obsray.history.writing.pipeline import Pipeline
+from obsray.telemetry.records import Record, Writer
+
+_SHORT_PAUSE, _LONG_PAUSE, _IDLE_PAUSE = 0.1, 0.25, 0.5
+_IDLE_AFTER = 10.0
+_TRICKLE = 100
+"""A commit costs milliseconds whatever its size, so only a trickle of events gets the short pause."""
+_TICK = 1.0
+_RETRY = 0.5
+_HOLD_RECEIPT = 0.4
+"""An idle relay's call is answered late, so that it can be answered at once when a query comes."""
+_LAST_SHIPMENTS = 3.0
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):  # Standard error is a file on the disk that may be full.
+        print(terminal.safe(text, lines=True), file=sys.stderr)
+
+
+@dataclass
+class _Waiter:
+    """Someone who wants everything that was written before they asked."""
+
+    answer: Callable[[bool], None]
+    round: int
+    marks: list[tuple[JournalReader, Mark]]
+
+
+@dataclass
+class Shipment:
+    node_id: str
+    chunks: list[Chunk]
+    present: frozenset[str]
+    """The writers that still have files there."""
+    shipped_round: int
+    known_round: int
+    more: bool
+    last: bool
+    receipt: "Future[int]" = field(default_factory=Future)
+
+
+class Service:
+    """Implements `Context`. Whoever makes one must hold the store's lock."""
+
+    def __init__(self, config: DaemonConfig) -> None:
+        self.config, self.folder = config, config.folder
+        self.components: dict[str, Component] = {}
+        self._pipeline = Pipeline(Folder(self.folder.history), config.head.cluster_id)
+        self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
+        self._pipeline.before_commit = self._show_components
+        self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.ledger)
+        self._relays = Relays(time.time_ns())
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._waiters: list[_Waiter] = []
+        self._after_commit: list[Callable[[OSError | None], None]] = []
+        self._held: list[tuple[float, Shipment]] = []
+        self._counts, self._stats = self._pipeline.counts(), self._pipeline.stats()
+        self._thread = threading.current_thread()
+        self._stopping = self._finished = self._unsettled = False
+        self._failure: OSError | None = None
+        self._ticked_at, self._active_at = 0.0, time.monotonic()
+        self._selector = selectors.DefaultSelector()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._selector.register(self._wake, selectors.EVENT_READ, lambda: os.eventfd_read(self._wake))
+        self._door = doorbell.Door(self.folder, lambda: os.eventfd_write(self._wake, 1))
+
+    def saved(self, name: str) -> bytes | None:
+        state = self.snapshot().manifest.components.get(name)
+        return None if state is None else bytes(state)
+
+    def snapshot(self) -> Snapshot:
+        return self._pipeline.store.snapshot
+
+    def counts(self) -> dict[tuple[str, str], int]:
+        return self._counts
+
+    def stats(self) -> Stats:
+        return self._stats
+
+    def catch_up(self, timeout: float = 10.0) -> bool:
+        if threading.current_thread() is self._thread:
+            return self._store_in_place()
+        if self._finished:
+            return True
+        done: Future[bool] = Future()
+        self._post(lambda: self._add_waiter(done.set_result))
+        try:
+            return done.result(timeout)
+        except TimeoutError:
+            return False
+
+    def submit(
+        self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
+    ) -> None:
+        done: Future[None] = Future()
+
+        def take() -> None:
+            if self._failure is not None:
+                return done.set_exception(self._failure)
+            self._pipeline.intake.submit(writer, records, inferred, lost)
+            self._after_commit.append(
+                lambda error: done.set_exception(error) if error else done.set_result(None)
+            )
+
+        closing = threading.current_thread() is self._thread
+        if self._finished and not closing:
+            raise OSError("the aggregator has stopped")
+        self._post(take)
+        if closing:
+            self.catch_up()
+        done.result(liveness.CATCH_UP_SECONDS)
+
+    def receive(self, shipment: Shipment) -> None:
+        """From any thread. The receipt is set once the records are committed, or to an `OSError`."""
+        if self._finished:
+            shipment.receipt.set_exception(OSError("the aggregator has stopped"))
+        else:
+            self._post(lambda: self._unpack(shipment))
+
+    def when_called(self, listener: socket.socket, start: Callable[[], object]) -> None:
+        """Run `start` once, when a first connection waits. Servers cost nothing until they are wanted."""
+
+        def called() -> None:
+            self._selector.unregister(listener)
+            start()
+
+        self._selector.register(listener, selectors.EVENT_READ, called)
+
+    def stop(self) -> None:
+        self._stopping = True
+        os.eventfd_write(self._wake, 1)
+
+    def run(self, abandoned: Callable[[], bool]) -> None:
+        """Until `stop`, or until `abandoned` is true."""
+        while not self._stopping and not abandoned():
+            self._wait(self._cycle())
+
+    def finish(self) -> list[str]:
+        """Store what is left, close the components, and return what the user should be told."""
+        self._await_last_shipments()
+        self._finished = True
+        self._attempt(self._close_the_books)
+        notes = [self._guarded(name, component.close) for name, component in self._in_closing_order()]
+        self._release_receipts(float("inf"))
+        return [note for note in notes if note]
+
+    def close(self) -> str | None:
+        """The last commit, once this process's own journal is closed. Returns a note if it failed."""
+
+        def last_commit() -> None:
+            recovery.drain(self._pipeline, list(self._readers))
+            self._readers.forget_own_dead()
+            self._pipeline.commit(finish=True)
+            self._pipeline.apply_limits()
+            if self._pipeline.intake.changed:
+                self._pipeline.commit(finish=True)
+
+        self._attempt(last_commit)
+        if self._failure is None or not self.folder.history.is_dir():
+            return None
+        return (
+            f"obsray could not store all of this cluster's history: {self._failure}. "
+            f"The rest is still in {self.folder.history / 'journals'}, and `obsray events` reads it."
+        )
+
+    def _store_in_place(self) -> bool:
+        """For a component that is closing, when no more cycles run."""
+
+        def store() -> None:
+            recovery.drain(self._pipeline, list(self._readers))
+            self._pipeline.commit()
+
+        while not self._inbox.empty():
+            self._inbox.get()()
+        stored = self._attempt(store)
+        while self._after_commit:
+            self._after_commit.pop(0)(self._failure)
+        return stored
+
+    def _in_closing_order(self) -> list[tuple[str, Component]]:
+        return sorted(self.components.items(), key=lambda pair: pair[0] == "export")
+
+    def _post(self, work: Callable[[], None]) -> None:
+        self._inbox.put(work)
+        os.eventfd_write(self._wake, 1)
+
+    def _wait(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            key.data()
+
+    def _add_waiter(self, answer: Callable[[bool], None]) -> None:
+        marks = [(reader, reader.mark()) for reader in self._readers]
+        self._waiters.append(_Waiter(answer, self._relays.next_round(), marks))
+
+    def _cycle(self) -> float:
+        """One pass. Returns how long to wait before the next."""
+        before, now = self.snapshot(), time.monotonic()
+        ticks = now - self._ticked_at >= _TICK
+        if asks := self._door.new_asks():
+            self._add_waiter(lambda stored: self._door.answer(asks, stored))
+        self._release_receipts(now)
+        while not self._inbox.empty():
+            self._inbox.get()()
+        stored = self._attempt(lambda: self._ingest(now, ticks))
+        for callback in self._after_commit:
+            callback(self._failure)
+        self._after_commit.clear()
+        if ticks:
+            self._ticked_at = now
+            for name, component in self.components.items():
+                self._guarded(name, component.tick)
+        self._answer_waiters(stored, now)
+        self._release_receipts(now)
+        if not stored:
+            return _RETRY
+        if any(reader.behind for reader in self._readers):
+            return 0
+        if added := self.snapshot().last("events") - before.last("events"):
+            self._active_at = now
+            return _SHORT_PAUSE if added < _TRICKLE else _LONG_PAUSE
+        waited_on = self._held or self._waiters
+        return _IDLE_PAUSE if now - self._active_at > _IDLE_AFTER and not waited_on else _LONG_PAUSE
+
+    def _ingest(self, now: float, ticks: bool) -> None:
+        pipeline = self._pipeline
+        pipeline.commit()  # After a failure, read nothing more until that has been stored.
+        for reader in self._readers.follow_the_dead(pipeline.entities.dead_nodes):
+            for waiter in self._waiters:
+                waiter.marks.append((reader, reader.mark()))
+        for reader in self._readers:
+            for chunk in reader.poll(thorough=ticks or bool(self._waiters)):
+                pipeline.intake.take(chunk)
+        pipeline.commit()
+        for reader in self._readers:
+            reader.release()
+        if ticks or (self._waiters and self._unsettled):
+            self._unsettled = False
+            pipeline.settle(now)
+        if ticks:
+            self._readers.forget_own_dead()
+            pipeline.maintain(now)
+        pipeline.commit()
+
+    def _attempt(self, work: Callable[[], None]) -> bool:
+        """Do something that commits. A full disk is waited out, while journals count their drops."""
+        before = self.snapshot()
+        try:
+            work()
+            self._failure = None
+        except OSError as error:
+            if self._failure is None:
+                _log(f"cannot write {self.folder.history}: {error}; trying again")
+            self._failure = error
+        if self.snapshot() is not before:
+            self._counts, self._stats = self._pipeline.counts(), self._pipeline.stats()
+            for name, component in self.components.items():
+                self._guarded(name, component.committed)
+        return self._failure is None
+
+    def _show_components(self, batch: Batch) -> None:
+        self._unsettled = True
+        for name, component in self.components.items():
+            self._guarded(name, lambda: self._feed(name, component, batch))  # noqa: B023
+
+    def _feed(self, name: str, component: Component, batch: Batch) -> None:
+        component.ingest(batch)
+        if (state := component.state()) is not None:
+            # Decoding checks it: text that is not JSON would make the whole manifest unreadable.
+            self._pipeline.store.next.components[name] = msgspec.json.decode(state, type=msgspec.Raw)
+
+    @staticmethod
+    def _guarded(name: str, call: Callable[[], str | None]) -> str | None:
+        try:
+            return call()
+        except Exception:
+            _log(f"obsray: internal error in the {name} component:\n{traceback.format_exc()}")
+            return None
+
+    def _unpack(self, shipment: Shipment) -> None:
+        if self._failure is not None:
+            return shipment.receipt.set_exception(self._failure)
+        for chunk in shipment.chunks:
+            self._pipeline.intake.take(chunk)
+        self._readers.shipped(shipment.node_id, shipment.present, shipment.last)
+
+        def committed(error: OSError | None) -> None:
+            if error is not None:
+                return shipment.receipt.set_exception(error)
+            now = time.monotonic()
+            self._relays.heard(shipment.node_id, shipment.shipped_round, shipment.last, now)
+            hold = 0 if shipment.more or shipment.last else _SHORT_PAUSE if shipment.chunks else _HOLD_RECEIPT
+            self._held.append((now + hold, shipment))
+
+        self._after_commit.append(committed)
+
+    def _release_receipts(self, now: float) -> None:
+        held, self._held = self._held, []
+        for due, shipment in held:
+            if due <= max(now, time.monotonic()) or shipment.known_round != self._relays.round:
+                shipment.receipt.set_result(self._relays.round)
+            else:
+                self._held.append((due, shipment))
+
+    def _other_nodes(self) -> list[str]:
+        if self.config.ingest_only:
+            return []
+        nodes = self._pipeline.entities.open["node"]
+        return [node_id for node_id in nodes if node_id != self.config.node_id]
+
+    def _answer_waiters(self, stored: bool, now: float) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if stored and not self._has_caught_up(waiter, now):
+                self._waiters.append(waiter)
+            else:
+                waiter.answer(stored)
+
+    def _has_caught_up(self, waiter: _Waiter, now: float) -> bool:
+        awaited = set(self._relays.awaited(self._other_nodes(), waiter.round, now))
+        adopted = awaited & self._pipeline.entities.dead_nodes.keys()
+        return awaited == adopted and all(reader.reached(mark) for reader, mark in waiter.marks)
+
+    def _await_last_shipments(self) -> None:
+        """Nodes on this machine are read directly, so only those elsewhere are waited for."""
+        self._readers.adopt_all()
+        wanted, deadline = self._relays.next_round(), time.monotonic() + _LAST_SHIPMENTS
+        while True:
+            self._cycle()
+            now = time.monotonic()
+            awaited = self._relays.awaited(self._other_nodes(), wanted, now)
+            if now >= deadline or all(self.folder.journals(node_id).is_dir() for node_id in awaited):
+                return
+            self._wait(0.05)
+
+    def _close_the_books(self) -> None:
+        pipeline = self._pipeline
+        recovery.drain(pipeline, list(self._readers))
+        live = [writer for reader in self._readers for writer in reader.live_writers()]
+        if pipeline.entities.shut_down or self.config.ingest_only:
+            pipeline.end_cluster(inference.SHUTDOWN, {writer.id for writer in live})
+        elif not any(writer.source == "gcs" for writer in live):
+            pipeline.end_cluster(inference.CLUSTER_LOST, {writer.id for writer in live})
+        pipeline.commit()
+        for waiter in self._waiters:
+            waiter.answer(True)
+        self._waiters.clear()

@@ -1,0 +1,65 @@
+"""The aggregator's gRPC service: relays' shipments in, the store's files out."""
+
+import grpc
+import msgspec
+
+from obsray.aggregator.ingest import sharing
+from obsray.aggregator.ingest.service import Service, Shipment
+from obsray.history.liveness import CATCH_UP_SECONDS
+from obsray.history.writing.journals import Chunk
+from obsray.telemetry.records import Writer
+from obsray.wire import rpc
+from obsray.wire.protos import events_pb2, events_pb2_grpc
+
+_THREADS = 2048
+"""Each relay has one call waiting at any time."""
+
+
+def _chunk(message: events_pb2.Chunk) -> Chunk:
+    given = {field.name: value for field, value in message.writer.ListFields()}
+    writer = msgspec.convert({"id": "", "source": "", "node_id": "", "pid": 0, **given}, Writer)
+    return Chunk(
+        writer,
+        message.first,
+        message.records[:],
+        message.loss,
+        message.damage,
+        message.sealed,
+        message.uncertain,
+    )
+
+
+class _Aggregator(events_pb2_grpc.AggregatorServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def Ship(self, request: events_pb2.Shipment, context: grpc.ServicerContext) -> events_pb2.Receipt:
+        shipment = Shipment(
+            request.node_id, list(map(_chunk, request.chunks)), frozenset(request.present),
+            request.shipped_round, request.known_round, request.more, request.last,
+        )  # fmt: skip
+        self._service.receive(shipment)
+        try:
+            return events_pb2.Receipt(round=shipment.receipt.result(CATCH_UP_SECONDS))
+        except OSError as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"the records could not be stored: {error}")
+
+    def Read(self, request: events_pb2.ReadRequest, context: grpc.ServicerContext) -> events_pb2.Piece:
+        try:
+            return events_pb2.Piece(
+                data=sharing.read(self._service, request.name, request.start, request.end)
+            )
+        except FileNotFoundError:
+            context.abort(grpc.StatusCode.NOT_FOUND, "the store has no such file")
+
+    def CatchUp(
+        self, request: events_pb2.CatchUpRequest, context: grpc.ServicerContext
+    ) -> events_pb2.CaughtUp:
+        return events_pb2.CaughtUp(stored=self._service.catch_up(CATCH_UP_SECONDS))
+
+
+def serve(service: Service) -> grpc.Server:
+    server = rpc.server(service.config.head.aggregator_address, service.config.token, _THREADS)
+    events_pb2_grpc.add_AggregatorServicer_to_server(_Aggregator(service), server)  # type: ignore[no-untyped-call]
+    server.start()
+    return server

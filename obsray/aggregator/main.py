@@ -1,0 +1,179 @@
+"""The aggregator's process: the store's writer, with its components and its two servers."""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from obsray.aggregator import imports
+from obsray.base import daemon, ids, libraries, system
+from obsray.base.daemon import DaemonConfig
+from obsray.history.store.lock import StoreLock
+from obsray.telemetry import recorder
+from obsray.telemetry.records import Writer
+
+if TYPE_CHECKING:
+    from obsray.aggregator.ingest.service import Service
+
+_COMPONENTS = {
+    "metrics": "obsray.aggregator.metrics.component",
+    "export": "obsray.aggregator.export.component",
+    "explain": "obsray.explain.watch",
+    **libraries.registered("component"),
+}
+_HEAD_START = 0.25
+"""Seconds that the cluster's first tasks get the cores to themselves. Their events wait in journals."""
+_PRUNE_EVERY = 3600.0
+_TRIM_EVERY = 10.0
+_WORTH_COLLECTING = 1000
+"""New containers. The few cycles that libraries make would take many minutes to reach the usual threshold."""
+_ORPHAN_GRACE = 1.0
+"""When the supervisor is killed, the node's other processes get this long to write their last records."""
+
+
+def _prepare_process() -> None:
+    system.share_one_heap()
+    imports.load_arrow_alone()
+    system.raise_descriptor_limit()
+
+
+def _load_components(service: "Service") -> None:
+    for name, module in _COMPONENTS.items():
+        try:
+            if (component := importlib.import_module(module).create(service)) is not None:
+                service.components[name] = component
+        except Exception as error:
+            traceback.print_exc()
+            message = f"the aggregator runs without its {name} component: {error}"
+            recorder.record("node.warning", service.config.node_id, message=message)
+
+
+def _in_background(name: str, work: Callable[[], object]) -> threading.Thread:
+    """If the work fails, the process ends and is restarted: callers would otherwise wait for ever."""
+
+    def run() -> None:
+        try:
+            work()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _offer_http(service: "Service", fd: int) -> None:
+    listener = socket.socket(fileno=fd)
+
+    def serve() -> None:
+        from obsray.aggregator.ingest import web
+
+        web.serve(
+            service, listener, lambda: importlib.import_module("obsray.dashboard.app").create_app(service)
+        )
+
+    service.when_called(listener, lambda: _in_background("http", serve))
+
+
+def _offer_grpc(service: "Service", servers: list[Any]) -> None:
+    """gRPC cannot take over a socket, so the first caller is turned away, and tries again."""
+    host, _, port = service.config.head.aggregator_address.rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        placeholder = socket.create_server((host.strip("[]"), int(port)), family=family)
+    except (OSError, ValueError) as error:
+        message = f"other nodes' events cannot be received at {host}:{port}: {error}"
+        recorder.record("node.warning", service.config.node_id, message=message)
+        return
+
+    def serve() -> None:
+        from obsray.aggregator.ingest import shipping
+
+        placeholder.close()
+        servers.append(shipping.serve(service))
+
+    service.when_called(placeholder, lambda: _in_background("grpc-start", serve))
+
+
+def _keep_pruning(config: DaemonConfig, first_pass: threading.Event) -> None:
+    from obsray.history import pruning
+
+    while True:
+        try:
+            pruning.prune(config.folder)
+        except OSError as error:
+            recorder.record(
+                "node.warning", config.node_id, message=f"old histories cannot be deleted: {error}"
+            )
+        finally:
+            first_pass.set()
+        time.sleep(_PRUNE_EVERY)
+
+
+def _keep_trimming() -> None:
+    while True:
+        time.sleep(_TRIM_EVERY)
+        if gc.get_count()[0] > _WORTH_COLLECTING:
+            gc.collect()
+        system.give_back_freed_memory()
+
+
+def run(config: DaemonConfig) -> list[str]:
+    """Returns notes for the user."""
+    parent = os.getppid()
+    if signal.sigtimedwait({signal.SIGTERM}, _HEAD_START):
+        signal.raise_signal(signal.SIGTERM)
+    lock = StoreLock(config.folder.history)
+    lock.acquire(blocking=True)
+    writer = Writer(ids.random_id(), "aggregator", config.node_id, os.getpid())
+    recorder.open_journal(config.folder.journals(config.node_id), writer)
+
+    gc.disable()
+    from obsray.aggregator.ingest.service import Service
+    from obsray.telemetry import setup
+
+    setup.install("aggregator")
+    service = Service(config)
+    _load_components(service)
+    gc.freeze()
+    gc.set_threshold(100_000)  # A batch makes many containers and no cycles.
+    gc.enable()
+
+    servers: list[Any] = []
+    _offer_grpc(service, servers)
+    if config.http_fd is not None:
+        _offer_http(service, config.http_fd)
+    pruned = threading.Event()
+    _in_background("prune", lambda: _keep_pruning(config, pruned))
+    _in_background("trim", _keep_trimming)
+    daemon.on_stop(service.stop)
+    service.run(abandoned=lambda: os.getppid() != parent)
+    if os.getppid() != parent:
+        time.sleep(_ORPHAN_GRACE)
+    pruned.wait(1.0)
+    notes = service.finish()
+    recorder.close_journal()
+    return [*notes, *filter(None, [service.close()])]
+
+
+def main() -> None:
+    _prepare_process()
+    config = daemon.read_config()
+    if notes := run(config):
+        with contextlib.suppress(OSError):
+            (config.folder.node(config.node_id) / daemon.EXIT_NOTE).write_text("\n".join(notes) + "\n")
+    sys.stderr.flush()
+    os._exit(0)  # Everything is committed, and servers' threads would only delay the user's exit.
+
+
+if __name__ == "__main__":
+    main()

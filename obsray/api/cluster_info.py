@@ -1,0 +1,59 @@
+"""`nodes`, `cluster_resources` and `available_resources`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from obsray.api.lifecycle import ensure_session
+from obsray.base import resources
+from obsray.wire.endpoint import split_host
+from obsray.wire.messages.base import NodeView
+from obsray.wire.messages.control import GetClusterState
+
+_DEATH_CODES = {"SHUTDOWN": 1, "NODE_DIED": 2, "PREEMPTED": 3, "DRAINED": 4}
+
+
+def _views() -> list[NodeView]:
+    session = ensure_session()
+    session.post(session.owner.leasing.return_idle)
+    return [status.view for status in session.call_gcs(GetClusterState()).nodes]
+
+
+def _summed(amounts: Iterable[dict[str, int]]) -> dict[str, float]:
+    total: dict[str, int] = {}
+    for each in amounts:
+        resources.add(total, {name: units for name, units in each.items() if units > 0})
+    return resources.to_floats(total)
+
+
+def cluster_resources() -> dict[str, float]:
+    """The totals of every node that is not dead."""
+    return _summed(view.total for view in _views() if view.state != "DEAD")
+
+
+def available_resources() -> dict[str, float]:
+    """What is free now on nodes that take work. A resource of which nothing is free is left out."""
+    return _summed(view.available for view in _views() if view.state == "ALIVE")
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Every node that has ever joined, with Ray's keys and `State`, `Head`, `Available` and `DrainDeadline`."""
+    return [
+        {
+            "NodeID": view.node_id,
+            "Alive": view.state != "DEAD",
+            "alive": view.state != "DEAD",
+            "State": view.state,
+            "Head": view.head,
+            "NodeName": view.host,
+            "NodeManagerAddress": view.host,
+            "NodeManagerHostname": view.hostname,
+            "NodeManagerPort": split_host(view.address)[1],
+            "Resources": _summed([view.total] if view.state != "DEAD" else []),
+            "Available": _summed([view.available]),
+            "Labels": view.labels,
+            "DrainDeadline": view.drain_deadline and view.drain_deadline / 1e9,
+            "DeathReason": _DEATH_CODES.get(view.death.reason, 0) if view.death else 0,
+            "DeathReasonMessage": view.death.message if view.death else "",
+        }
+        for view in _views()
+    ]

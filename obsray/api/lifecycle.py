@@ -1,0 +1,288 @@
+"""`init` and `shutdown`."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from obsray.base import ids, layout, settings
+from obsray.base.layout import NodeInfo
+from obsray.runtime.node import launch
+from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
+
+if TYPE_CHECKING:
+    from obsray.api.job_config import JobConfig
+    from obsray.runtime.session.session import Session
+
+# Options of Ray's that only tune its own internals.
+_IGNORED = frozenset({
+    "_enable_object_reconstruction", "_metrics_export_port", "_node_name", "_plasma_directory", "_redis_max_memory",
+    "_redis_password", "_redis_username", "_skip_env_hook", "_system_config", "_temp_dir",
+    "_driver_object_store_memory",
+    "configure_logging", "logging_config", "logging_format", "logging_level",
+})  # fmt: skip
+
+_lock = threading.RLock()
+_own_node: tuple[NodeInfo, layout.ClusterFolder] | None = None
+
+
+class LoggingConfig(msgspec.Struct, kw_only=True):
+    """Accepted for Ray's sake. obsray records log lines with their task whatever their format."""
+
+    encoding: str = "TEXT"
+    log_level: str = "INFO"
+    additional_log_standard_attrs: list[str] = []
+
+
+class RayContext(Mapping[str, Any]):
+    """What `init` returns. As a context manager, it shuts down at the end."""
+
+    def __init__(self, session: "Session") -> None:
+        self.dashboard_url = session.head.dashboard_url and session.head.dashboard_url.removeprefix("http://")
+        self.python_version = sys.version.split()[0]
+        self.address_info = {
+            "address": session.head.address,
+            "gcs_address": session.head.address,
+            "cluster_id": session.head.cluster_id,
+            "node_id": session.node.node_id,
+            "node_ip_address": session.node.host,
+            "session_dir": str(session.folder.history),
+            "webui_url": self.dashboard_url,
+            "metrics_url": session.head.metrics_url,
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self.address_info[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.address_info)
+
+    def __len__(self) -> int:
+        return len(self.address_info)
+
+    def __repr__(self) -> str:
+        return f"RayContext(address={self['address']!r}, dashboard_url={self.dashboard_url!r})"
+
+    def __enter__(self) -> "RayContext":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _shut_down(error)
+
+    def disconnect(self) -> None:
+        shutdown()
+
+
+def _session() -> "Session | None":
+    module = sys.modules.get("obsray.runtime.session.session")
+    session: Session | None = getattr(module, "active", None)
+    return session
+
+
+def is_initialized() -> bool:
+    return _session() is not None
+
+
+def ensure_session() -> "Session":
+    """The current session. The first use of the API starts one."""
+    if (session := _session()) is None:
+        with _lock:
+            if _session() is None:
+                init()
+            return ensure_session()
+    return session
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    object_store_memory: float | None = None,
+    ignore_reinit_error: bool = False,
+    include_dashboard: bool | None = None,
+    dashboard_host: str = LOOPBACK,
+    dashboard_port: int | None = None,
+    job_config: "JobConfig | None" = None,
+    log_to_driver: bool | None = None,
+    namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    object_spilling_directory: str | None = None,
+    **more: Any,
+) -> RayContext:
+    """Join a cluster, or start one on this machine that ends with this process.
+
+    `address` is `host:port`, `"auto"` for the cluster on this machine, or `"local"` for a new one. Without
+    it: `OBSRAY_ADDRESS`, else the cluster that `obsray start` began here, else a new one.
+    """
+    memory, host = more.pop("_memory", None), more.pop("_node_ip_address", None) or LOOPBACK
+    for name in more.keys() - _IGNORED:
+        if more[name]:
+            raise ValueError(f"obsray.init does not support the option {name!r}")
+    if namespace is not None and (not isinstance(namespace, str) or not namespace):
+        raise ValueError(f"namespace must be a string that is not empty, not {namespace!r}")
+    options = NodeOptions(
+        num_cpus=num_cpus, num_gpus=num_gpus, resources=dict(resources or {}), labels=dict(labels or {}), host=host,
+        object_store_memory=None if object_store_memory is None else int(object_store_memory),
+        memory=None if memory is None else int(memory), include_dashboard=include_dashboard is not False,
+        dashboard_host=dashboard_host, dashboard_port=dashboard_port, spill_folder=object_spilling_directory,
+        parent_pid=os.getpid(),
+    )  # fmt: skip
+    with _lock:
+        if (session := _session()) is not None:
+            if ignore_reinit_error:
+                return RayContext(session)
+            raise RuntimeError(
+                "obsray.init() was called twice. Call shutdown() first, or pass ignore_reinit_error=True"
+            )
+        job = _JobWishes(job_config, namespace, runtime_env, log_to_driver is not False)
+        try:
+            return RayContext(_join(_find_node(address, options), job))
+        except BaseException:
+            _shut_down(None)
+            raise
+
+
+class _JobWishes:
+    """A submitted job's config comes in the environment, and `init`'s arguments go on top."""
+
+    def __init__(
+        self,
+        config: "JobConfig | None",
+        namespace: str | None,
+        env: Mapping[str, Any] | None,
+        log_to_driver: bool,
+    ) -> None:
+        from obsray.runtime.environments import spec
+
+        submitted = msgspec.json.decode(os.environ.get("OBSRAY_JOB_CONFIG") or "{}")
+        own_env = spec.validate(env or (config.runtime_env if config else None))
+        self.env = spec.merge(spec.validate(submitted.get("runtime_env")), own_env)
+        self.namespace = namespace or (config and config.ray_namespace) or ids.random_id(16)
+        self.search_path = (config and config.code_search_path) or []
+        self.log_to_driver = log_to_driver
+        self.attributes = (
+            {"submission_id": submitted["submission_id"]} if submitted.get("submission_id") else {}
+        )
+
+
+def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
+    """A node on this machine to join through, started for the purpose if there is none."""
+    global _own_node
+    forked_from = getattr(sys.modules.get("obsray.runtime.session.session"), "forked_from", None)
+    sized = (
+        options.num_cpus,
+        options.num_gpus,
+        options.object_store_memory,
+        options.resources or options.labels or None,
+    )
+    sets_size = any(each is not None for each in sized)
+    address = address or settings.ADDRESS.get() or (None if sets_size else forked_from)
+    if address in (None, "auto"):
+        nodes = [
+            node for node in layout.running_nodes() if node.raylet_address and (node.detached or address)
+        ]
+        newest = max(nodes, key=lambda node: (node.detached, node.supervisor_birth), default=None)
+        if newest is None and address == "auto":
+            raise ConnectionError(
+                "no obsray cluster is running on this machine. Start one with `obsray start --head`"
+            )
+        address = newest.head.address if newest else "local"
+    assert address is not None
+    if address != "local":
+        if "://" in address:
+            raise ValueError(
+                f"obsray has no client mode, so it cannot use {address!r}. Give the head's host:port"
+            )
+        if sets_size:
+            raise ValueError(
+                f"a cluster is running at {address}, and joining it cannot set num_cpus, num_gpus, resources, labels "
+                "or object_store_memory. Leave them out, or pass address='local' for a cluster of your own"
+            )
+        if local := [node for node in launch.nodes_at(address) if node.raylet_address]:
+            return local[0]
+        options = msgspec.structs.replace(options, address=address, num_cpus=0, num_gpus=0, memory=0)
+    try:
+        node = launch.start_node(options, meanwhile=_import_the_runtime)
+    except launch.NodeStartError as error:
+        raise (ValueError if address == "local" else ConnectionError)(str(error)) from None
+    _own_node = (node, launch.folder_of(node))
+    return node
+
+
+def _import_the_runtime() -> None:
+    import obsray.runtime.session.driver  # noqa: F401
+
+
+def _join(node: NodeInfo, wishes: _JobWishes) -> "Session":
+    from obsray.runtime.session import driver
+    from obsray.runtime.session.session import Session, run_hooks
+    from obsray.wire.messages.base import JobConfig
+
+    token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
+    facts = driver.node_facts(node.raylet_address, token)
+    paths = [*wishes.search_path, *driver.own_paths()]
+    job = JobConfig(
+        ids.random_id(4), wishes.namespace, facts.node_id, paths, os.getcwd(), {}, wishes.log_to_driver
+    )
+    session = Session(ids.random_id(), facts, token, job, driver=True)
+    session.start()
+    session.runtime_env = job.runtime_env = session.upload(wishes.env)
+    driver.announce(session, wishes.attributes)
+    if (own := sinks_digest()) and own != facts.head.sinks:
+        launch.warn(
+            "this driver's OTEL_EXPORTER_OTLP_* or OBSRAY_EXPORTERS settings are not used: sinks are the head's"
+        )
+    if (
+        _own_node is not None
+        and facts.node_id == facts.head.node_id
+        and facts.head.dashboard_url
+        and sys.stderr.isatty()
+    ):
+        launch.warn(
+            f"cluster {ids.short(facts.head.cluster_id)}; dashboard at {facts.head.dashboard_url}/?token={token}"
+        )
+    run_hooks(session)
+    return session
+
+
+def shutdown(*, wait_for_processes: bool = True) -> None:
+    """Leave the cluster, and stop it if `init` started it. Afterwards the history has everything."""
+    _shut_down(None)
+
+
+def _shut_down(error: BaseException | None) -> None:
+    global _own_node
+    with _lock:
+        session = _session()
+        if session is not None and session.executor is not None:
+            return
+        try:
+            if session is not None:
+                from obsray.runtime.session import driver
+
+                driver.leave(session, error)
+        finally:
+            own, _own_node = _own_node, None
+            if own is not None:
+                launch.stop_node(*own)
+
+
+def _at_exit() -> None:
+    interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
+    _shut_down(None if interactive else getattr(sys, "last_value", None))
+
+
+def _after_fork() -> None:
+    global _own_node, _lock
+    _own_node, _lock = None, threading.RLock()
+
+
+atexit.register(_at_exit)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,87 @@
+"""Takes the tensors out of a value, and leaves a pickle that fetches them when it is loaded."""
+
+from functools import partial
+from typing import Any
+
+from obsray.api.actor_handle import ActorHandle
+from obsray.api.tensors import buffers, collective, receiving, registry
+from obsray.api.tensors.holder import holder
+from obsray.api.tensors.registry import Transport
+from obsray.runtime.session import serialization, session as sessions
+from obsray.runtime.session.serialization import Packed
+
+
+def packer_for(name: str, actor: ActorHandle[Any]) -> bytes | None:
+    """For a caller: what the actor will pack a method's results with."""
+    if (name := name.upper()) == registry.OFF:
+        return None
+    if name in ("GLOO", "NCCL"):
+        # Not through `find`: a caller that only passes references along need not import torch.
+        if collective.group_of(actor._actor_id.hex(), name) is None:
+            raise ValueError(
+                f"{actor} is in no {name} group: call obsray.experimental.collective.create_collective_group first"
+            )
+    elif name != "CUDA_IPC" and not registry.find(name).manager.actor_has_tensor_transport(actor):
+        raise ValueError(
+            f"{actor} cannot use the tensor transport {name}, says its actor_has_tensor_transport"
+        )
+    return serialization.dumps(partial(pack, name, sessions.require().job_id))
+
+
+def pack_for_put(name: str, value: object, object_id: str) -> Packed:
+    if name.upper() == registry.OFF:
+        return serialization.pack(value)
+    if name.upper() in ("GLOO", "NCCL") or not registry.find(name).manager.is_one_sided():
+        raise ValueError(f"put needs a one-sided transport, such as shm; {name} is two-sided")
+    return pack(name, None, value, object_id)
+
+
+def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed:
+    transport, session = registry.find(name, job_id), sessions.require()
+    tensors: list[Any] = []
+    rest = serialization.pack(value, partial(_Splitter, transport, tensors))
+    if not tensors:
+        return rest
+    devices = {device for each in tensors if (device := buffers.device_of(each)) is not None}
+    if len(devices) > 1 or not devices <= set(transport.devices):
+        raise ValueError(
+            f"The {name.lower()} transport moves tensors that are all on one of {transport.devices}; "
+            f"this value's are on {sorted(devices)}"
+        )
+    held, anchor = holder().hold(object_id, transport, tensors)
+    actor = receiving.own_actor(as_handle=bool(transport.job_id))
+    ticket = receiving.Ticket(
+        object_id,
+        anchor._id,
+        session.address,
+        actor,
+        transport.name,
+        transport.job_id,
+        held.size,
+        len(tensors),
+    )
+    packed = serialization.pack(_Fetch(ticket, serialization.dumps(held.metadata), rest.joined()))
+    packed.refs += rest.refs
+    session.owner.references.export(anchor, packed.refs)
+    packed.direct = True
+    return packed
+
+
+class _Splitter(serialization.Pickler):
+    def __init__(self, transport: Transport, tensors: list[Any], *args: Any) -> None:
+        super().__init__(*args)
+        self._transport, self._tensors = transport, tensors
+
+    def reducer_override(self, value: Any) -> Any:
+        if not self._transport.carries(value):
+            return super().reducer_override(value)
+        self._tensors.append(value)
+        return receiving.take, (len(self._tensors) - 1, getattr(value, "requires_grad", False) is True)
+
+
+class _Fetch:
+    def __init__(self, *args: Any) -> None:
+        self._args = args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return receiving.load, self._args

@@ -1,0 +1,204 @@
+"""Two-sided transports on torch.distributed: gloo and NCCL.
+
+Each sender and reader have a process group of their own, made at their first transfer and again after a failed
+one. It is separate from any that the user's code makes.
+"""
+
+import threading
+import time
+from abc import abstractmethod
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from obsray.api.tensors import buffers, collective
+from obsray.api.tensors.tensor_transport_manager import (
+    CommunicatorMetadata,
+    TensorTransportManager,
+    TensorTransportMetadata,
+)
+from obsray.base import ids
+from obsray.runtime.session import session as sessions
+from obsray.telemetry.catalogue.tensors import TENSOR_TIMEOUT
+from obsray.wire.gcs_kv import GcsKeyValue
+
+_SENDER, _READER = 0, 1
+
+
+@dataclass
+class _Route(CommunicatorMetadata):
+    sender: str
+    reader: str
+    channel: str
+
+
+class _Rendezvous(Store):
+    """The two ends find each other through the GCS, so no further port is opened for that."""
+
+    def __init__(self, channel: str) -> None:
+        super().__init__()
+        self._table = GcsKeyValue(sessions.require().call_gcs, "obsray.tensor_channels")
+        self._prefix = f"{channel}/".encode()
+
+    def set(self, key: str, value: Any) -> None:
+        self._table.put(
+            self._prefix + key.encode(), value.encode() if isinstance(value, str) else value, True
+        )
+
+    def get(self, key: str) -> bytes:
+        deadline, pause = time.monotonic() + TENSOR_TIMEOUT.get(), 0.001
+        while (value := self._table.get(self._prefix + key.encode())) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError("the other actor did not connect")
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.1)
+        return value
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def clear(self) -> None:
+        self._table.delete(self._prefix, True)
+
+
+@dataclass
+class _Channel:
+    name: str
+    store: _Rendezvous
+    group: Any = None
+
+
+class _Paired(TensorTransportManager):
+    def __init__(self) -> None:
+        self._channels: dict[tuple[str, str], _Channel] = {}
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any: ...
+
+    def _device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def _finish(self, work: Any) -> None:
+        work.wait()
+
+    @staticmethod
+    def is_one_sided() -> bool:
+        return False
+
+    @staticmethod
+    def can_abort_transport() -> bool:
+        return True
+
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[Any]
+    ) -> TensorTransportMetadata:
+        if rdt_object[0].is_cuda:
+            torch.cuda.synchronize()  # They are sent from another thread, and so on another stream.
+        return TensorTransportMetadata([buffers.spec_of(each) for each in rdt_object], self._device().type)
+
+    def route(self, sender: str, sender_actor: str | None, reader_actor: str | None) -> _Route:
+        """Takes the place of `get_communicator_metadata`, since a restarted sender needs a new channel."""
+        backend = self.tensor_transport_backend()
+        if reader_actor is None:
+            raise ValueError(
+                f"{backend} moves tensors only between actors of one collective group. "
+                "Elsewhere, read the value with obsray.get(ref, _use_object_store=True)."
+            )
+        group = collective.group_of(reader_actor, backend)
+        if group is None or group != collective.group_of(sender_actor or "", backend):
+            raise ValueError(
+                f"Actors {ids.short(sender_actor or '')} and {ids.short(reader_actor)} are not in one {backend} "
+                "group: call obsray.experimental.collective.create_collective_group with both."
+            )
+        reader = sessions.require().worker_id
+        known = self._channels.get((sender, reader))
+        return _Route(sender, reader, known.name if known else ids.random_id(8))
+
+    def send_multiple_tensors(
+        self, tensors: list[Any], tensor_transport_metadata: Any, communicator_metadata: _Route
+    ) -> None:
+        if [buffers.spec_of(each) for each in tensors] != tensor_transport_metadata.tensor_meta:
+            raise ValueError("A tensor's shape was changed in place after it was returned")
+        channel = self._channel(communicator_metadata, _SENDER)
+        for tensor in tensors:
+            if tensor.numel():
+                self._finish(channel.group.send([buffers.flat_tensor(tensor).to(self._device())], _READER, 0))
+
+    def recv_multiple_tensors(
+        self,
+        obj_id: str,
+        tensor_transport_metadata: TensorTransportMetadata,
+        communicator_metadata: _Route,
+        target_buffers: list[Any] | None = None,
+    ) -> list[Any]:
+        is_new = (communicator_metadata.sender, communicator_metadata.reader) not in self._channels
+        channel, device = self._channel(communicator_metadata, _READER), self._device()
+        direct = target_buffers and all(t.is_contiguous() and t.device == device for t in target_buffers)
+        specs = tensor_transport_metadata.tensor_meta
+        tensors = (direct and target_buffers) or [torch.empty(s, dtype=d, device=device) for s, d in specs]
+        for tensor in tensors:
+            if tensor.numel():
+                self._finish(channel.group.recv([buffers.flat_tensor(tensor)], _SENDER, 0))
+        if is_new and any(tensor.numel() for tensor in tensors):
+            channel.store.clear()
+        return tensors if direct or target_buffers is None else buffers.copy_into(target_buffers, tensors)
+
+    def abort_transport(self, obj_id: str, communicator_metadata: _Route) -> None:
+        route = communicator_metadata
+        with self._lock:
+            channel = self._channels.get((route.sender, route.reader))
+            if channel is None or channel.name != route.channel:
+                return
+            del self._channels[route.sender, route.reader]
+        channel.store.clear()
+        if channel.group is not None:
+            channel.group.abort()
+
+    def _channel(self, route: _Route, rank: int) -> _Channel:
+        key = (route.sender, route.reader)
+        with self._lock:
+            channel = self._channels.pop(key, None)
+            if channel is None or channel.name != route.channel:
+                channel = _Channel(route.channel, _Rendezvous(route.channel))
+            self._channels[key] = channel
+        if channel.group is None:
+            channel.group = self._connect(channel.store, rank, timedelta(seconds=TENSOR_TIMEOUT.get()))
+        return channel
+
+
+class Gloo(_Paired):
+    def tensor_transport_backend(self) -> str:
+        return "GLOO"
+
+    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=sessions.require().node.host)]
+        options._timeout, options._threads = timeout, 1
+        return gloo(store, rank, 2, options)
+
+
+class Nccl(_Paired):
+    def tensor_transport_backend(self) -> str:
+        return "NCCL"
+
+    def _device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
+        if not dist.is_nccl_available():
+            raise ValueError("The nccl transport needs a build of PyTorch with CUDA")
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = timeout
+        return nccl(store, rank, 2, options)
+
+    def _finish(self, work: Any) -> None:
+        work.wait()
+        torch.cuda.current_stream().synchronize()

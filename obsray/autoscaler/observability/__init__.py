@@ -1,0 +1,1 @@
+"""What `obsray.autoscaler` adds to the catalogue, to `why` and to the dashboard. See `obsray.base.libraries`."""

@@ -1,0 +1,269 @@
+"""What obsray raises. The names and the hierarchy are Ray's, so `except` clauses written for Ray hold."""
+
+import contextlib
+import pickle
+from typing import Any
+
+_PUBLIC_MODULE = "obsray.exceptions"
+"""Where tracebacks and events say that these classes are."""
+
+
+class RayError(Exception):
+    """The base of every error from the runtime."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.args), self.__dict__
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class UnserializableException(RayError):
+    """Stands in for a task's exception that could not be pickled or unpickled, and keeps its text."""
+
+
+class RayTaskError(RayError):
+    """A task raised `cause`. What `get` raises is also an instance of the cause's class, where that can be."""
+
+    def __init__(
+        self,
+        function_name: str,
+        traceback_str: str,
+        cause: BaseException,
+        proctitle: str | None = None,
+        pid: int | None = None,
+        ip: str | None = None,
+    ) -> None:
+        self.function_name = function_name
+        self.traceback_str = traceback_str
+        self.cause = cause
+        self.pid = pid
+        self.ip = ip
+        self.args = (function_name, traceback_str, cause)
+
+    def __str__(self) -> str:
+        where = f" (pid={self.pid}, ip={self.ip})" if self.pid else ""
+        return f"{self.function_name}() failed{where}\n{self.traceback_str.rstrip()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from obsray.base import pickling
+
+        try:
+            cause = pickling.dumps(self.cause)
+        except Exception:
+            cause = b""
+        dual = type(self) is not RayTaskError
+        return _load_task_error, (self.function_name, self.traceback_str, cause, self.pid, self.ip, dual)
+
+    def as_instanceof_cause(self) -> BaseException:
+        cause = self.cause
+        if isinstance(self, type(cause)) or isinstance(cause, SystemExit | KeyboardInterrupt | GeneratorExit):
+            return self
+        try:
+            both: Any = type(f"RayTaskError({type(cause).__name__})", (RayTaskError, type(cause)), _AS_RAISED)
+            error = _blank(both, cause)
+            error.args = cause.args
+            # What built-in exceptions keep outside their __dict__.
+            for name in ("errno", "strerror", "filename", "name", "path", "value", "msg", "lineno", "reason"):
+                with contextlib.suppress(Exception):
+                    setattr(error, name, getattr(cause, name))
+            error.__dict__.update(cause.__dict__, **self.__dict__)
+        except Exception:
+            return self
+        return error
+
+
+def outline_of(error: RayTaskError, traceback_str: str, summary: str) -> RayTaskError:
+    """The same error, whose cause keeps its class and nothing but `summary`."""
+    cause: Any = _Outline(type(error.cause), summary)
+    return RayTaskError(error.function_name, traceback_str, cause, pid=error.pid, ip=error.ip)
+
+
+class _Outline:
+    def __init__(self, kind: type[BaseException], summary: str) -> None:
+        self._args = (kind, (summary,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._args
+
+
+def _blank(kind: Any, cause: BaseException) -> BaseException:
+    """An instance made without running any `__init__` or `__new__` of the user's."""
+    if isinstance(cause, BaseExceptionGroup):
+        group: BaseException = BaseExceptionGroup.__new__(kind, cause.message, cause.exceptions)
+        return group
+    base = next(each for each in type(cause).__mro__ if each.__module__ == "builtins")
+    made: BaseException = base.__new__(kind)  # type: ignore[call-overload]
+    return made
+
+
+def _from_cause(error: RayTaskError, name: str) -> Any:
+    if name == "cause":
+        raise AttributeError(name)
+    try:
+        return getattr(error.cause, name)
+    except Exception:
+        raise AttributeError(name) from None
+
+
+# Whatever the cause's class does, Python must be able to raise this, and futures must not take it for no error.
+_AS_RAISED = {
+    "__getattr__": _from_cause,
+    "__setattr__": BaseException.__setattr__,
+    "__bool__": lambda _: True,
+    "__str__": RayTaskError.__str__,
+    "__module__": _PUBLIC_MODULE,
+}
+
+
+def _load_task_error(
+    name: str, text: str, pickled: bytes, pid: int | None, ip: str | None, dual: bool
+) -> BaseException:
+    try:
+        cause = pickle.loads(pickled)
+    except Exception:
+        cause = UnserializableException(f"the exception could not be carried between processes:\n{text}")
+    error = RayTaskError(name, text, cause, pid=pid, ip=ip)
+    return error.as_instanceof_cause() if dual else error
+
+
+class UserCodeException(RayError):
+    """A function that the user gave to a library raised an exception."""
+
+
+class TaskCancelledError(RayError):
+    def __init__(self, task_id: object = None, error_message: str | None = None) -> None:
+        super().__init__(error_message or f"task {task_id} was cancelled")
+        self.task_id = task_id
+
+
+class WorkerCrashedError(RayError):
+    """The worker died while it ran the task, and no retry was left."""
+
+
+class NodeDiedError(RayError):
+    pass
+
+
+class LocalRayletDiedError(RayError):
+    """This process's own node has gone."""
+
+
+class OutOfMemoryError(RayError):
+    pass
+
+
+class RuntimeEnvSetupError(RayError):
+    def __init__(self, error_message: str = "") -> None:
+        super().__init__(error_message)
+        self.error_message = error_message
+
+
+class TaskUnschedulableError(RayError):
+    pass
+
+
+class TaskPlacementGroupRemoved(RayError):
+    pass
+
+
+class RayActorError(RayError):
+    actor_id: str | None = None
+    preempted = False
+    actor_init_failed = False
+    may_have_run = True
+    """False if the call never left its caller."""
+
+    @property
+    def error_msg(self) -> str:
+        return str(self)
+
+
+class ActorDiedError(RayActorError):
+    """The actor has gone for good. If its constructor raised, `cause` is that `RayTaskError`."""
+
+    cause: BaseException | None = None
+
+
+class ActorUnavailableError(RayActorError):
+    """The actor is restarting or out of reach. A later call may succeed."""
+
+
+class ActorUnschedulableError(ActorDiedError):
+    pass
+
+
+class ActorPlacementGroupRemoved(ActorDiedError):
+    pass
+
+
+class ActorAlreadyExistsError(ValueError, RayError):
+    pass
+
+
+class PendingCallsLimitExceeded(RayError):
+    pass
+
+
+class AsyncioActorExit(RayError):
+    pass
+
+
+class GetTimeoutError(RayError, TimeoutError):
+    pass
+
+
+class ObjectStoreFullError(RayError):
+    pass
+
+
+class OutOfDiskError(ObjectStoreFullError):
+    pass
+
+
+class ObjectLostError(RayError):
+    object_ref_hex = ""
+
+
+class OwnerDiedError(ObjectLostError):
+    pass
+
+
+class ObjectReconstructionFailedError(ObjectLostError):
+    pass
+
+
+class ObjectFetchTimedOutError(ObjectLostError):
+    pass
+
+
+class ObjectFreedError(ObjectLostError):
+    pass
+
+
+class ReferenceCountingAssertionError(ObjectLostError, AssertionError):
+    pass
+
+
+class ObjectRefStreamEndOfStreamError(RayError):
+    pass
+
+
+class AuthenticationError(RayError, ConnectionError):
+    pass
+
+
+class RaySystemError(RayError):
+    pass
+
+
+class RayDirectTransportError(RaySystemError):
+    pass
+
+
+for _name, _kind in list(globals().items()):
+    if isinstance(_kind, type) and _kind.__module__ == __name__ and not _name.startswith("_"):
+        _kind.__module__ = _PUBLIC_MODULE

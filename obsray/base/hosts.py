@@ -1,0 +1,58 @@
+"""Telling this machine from others that see the same files. A process id means nothing anywhere else."""
+
+import contextlib
+import fcntl
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from obsray.base.system import text_of
+
+_NETWORK_FILE_SYSTEMS = {
+    "9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "glusterfs", "gpfs", "lustre", "nfs", "nfs4", "ocfs2",
+    "panfs", "pvfs2", "smb3", "smbfs", "virtiofs", "wekafs",
+}  # fmt: skip
+
+
+class Host(msgspec.Struct, frozen=True):
+    """Where a process id is valid: one PID namespace, during one boot of one machine."""
+
+    boot: str
+    pid_namespace: int
+
+
+def here() -> Host:
+    return Host(text_of("/proc/sys/kernel/random/boot_id").strip(), os.stat("/proc/self/ns/pid").st_ino)
+
+
+def is_shared(path: Path) -> bool:
+    """Whether it is on a file system that other machines may have mounted."""
+    path, found = path.resolve(), (-1, "")
+    for line in text_of("/proc/self/mounts").splitlines():
+        _, point, kind, *_ = line.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
+        if path.is_relative_to(point) and len(point) >= found[0]:
+            found = (len(point), kind)
+    kind = found[1]
+    return kind in _NETWORK_FILE_SYSTEMS or (
+        kind.partition(".")[0] == "fuse" and kind != "fuse.fuse-overlayfs"
+    )
+
+
+def hold_for_life(path: Path) -> None:
+    """Lock a file until this process ends. Its children do not inherit the lock."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # Some network file systems have no locks.
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_held(path: Path) -> bool:
+    """Whether another process has it from `hold_for_life`. If the file system cannot say, it may have."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False

@@ -1,0 +1,179 @@
+"""Where a cluster's files are.
+
+    OBSRAY_HOME/
+      <cluster id>/                 history: can be copied and shared
+        cluster.json                `ClusterInfo`
+        journals/<node id>/         what has not been stored yet
+      .private/<cluster id>/        never shared
+        token
+        head.json                   `HeadInfo`
+        nodes/<node id>/            `node.json` (`NodeInfo`, while it runs), daemons' stderr, spilled objects
+          alive                     locked by the node's supervisor while it runs
+          local                     if the home is on a network: a link to a folder on the node's own disk,
+                                    which then has its `journals` and its spilled objects
+
+A machine that runs only other nodes has the same folders, without `cluster.json`.
+"""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from obsray.base import hosts, ids, settings
+
+T = TypeVar("T")
+
+
+class ClusterInfo(msgspec.Struct):
+    cluster_id: str
+    started: int
+    obsray_version: str
+    format: int = 1
+
+
+class HeadInfo(msgspec.Struct):
+    """Addresses are `host:port`, and stay the same when a daemon is restarted."""
+
+    cluster_id: str
+    node_id: str
+    address: str
+    aggregator_address: str
+    dashboard_url: str | None = None
+    metrics_url: str | None = None
+    sinks: str = ""
+    """A digest of the head's sink settings, to tell a driver that its own differ."""
+
+
+class Process(msgspec.Struct):
+    role: str
+    pid: int
+    node_id: str
+
+
+class NodeInfo(msgspec.Struct):
+    node_id: str
+    head: HeadInfo
+    raylet_address: str
+    supervisor_pid: int
+    supervisor_birth: int
+    processes: list[Process]
+    detached: bool
+    """Started by `obsray start`, rather than by a driver that it ends with."""
+    host: hosts.Host | None = None
+    """Where its process ids are valid. Missing from the files of earlier releases."""
+    spill_folder: str = ""
+
+    def is_running(self) -> bool:
+        """Whether it runs here, where it can be signalled and joined."""
+        return self.host in (None, hosts.here()) and birth_of(self.supervisor_pid) == self.supervisor_birth
+
+
+def birth_of(pid: int) -> int | None:
+    """When a live process started, in clock ticks. Tells it from a later one with the same pid."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] == b"Z" else int(fields[19])
+
+
+def home() -> Path:
+    if chosen := settings.HOME.get():
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_state_path("obsray")
+
+
+def write_json(path: Path, value: object) -> None:
+    """Replace a file in one step, readable by its user alone."""
+    draft = path.with_name(f".{path.name}.{ids.random_id()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(msgspec.json.encode(value))
+    draft.replace(path)
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        return None
+
+
+def make_private(path: Path) -> Path:
+    """Create a folder and its missing parents, each with mode 0700."""
+    if not path.is_dir():
+        make_private(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+class ClusterFolder:
+    def __init__(self, history: Path) -> None:
+        self.history = history
+        self.private = history.parent / ".private" / history.name
+
+    def info(self) -> ClusterInfo | None:
+        return read_json(self.history / "cluster.json", ClusterInfo)
+
+    def head(self) -> HeadInfo | None:
+        return read_json(self.private / "head.json", HeadInfo)
+
+    def token(self) -> str | None:
+        try:
+            return (self.private / "token").read_text().strip()
+        except OSError:
+            return None
+
+    def journals(self, node_id: str) -> Path:
+        local = self.local(node_id)
+        return local / "journals" if os.path.isdir(local) else self.history / "journals" / node_id
+
+    def local(self, node_id: str) -> Path:
+        return self.node(node_id) / "local"
+
+    def node(self, node_id: str) -> Path:
+        return self.private / "nodes" / node_id
+
+    def running_nodes(self) -> list[NodeInfo]:
+        """Those that run here."""
+        return [node for node in self._nodes() if node.is_running()]
+
+    def live_nodes(self) -> list[NodeInfo]:
+        """Also those in other containers, or on other machines that have this home."""
+        return [node for node in self._nodes() if self._is_alive(node)]
+
+    def has_died_here(self, node: NodeInfo) -> bool:
+        """Whether it is certain that the node has ended. Not every network file system shares its locks."""
+        if node.host is None or self._is_alive(node):
+            return False
+        on_this_disk = os.path.isdir(self.local(node.node_id)) and not hosts.is_shared(
+            self.local(node.node_id)
+        )
+        return node.host.boot == hosts.here().boot or on_this_disk or not hosts.is_shared(self.private)
+
+    def _nodes(self) -> list[NodeInfo]:
+        found = (read_json(path, NodeInfo) for path in self.private.glob("nodes/*/node.json"))
+        return [node for node in found if node is not None]
+
+    def _is_alive(self, node: NodeInfo) -> bool:
+        if node.host in (None, hosts.here()):
+            return node.is_running()
+        return hosts.is_held(self.node(node.node_id) / "alive")
+
+
+def clusters(root: Path | None = None) -> list[ClusterFolder]:
+    """Every cluster that has history here, oldest first."""
+    folders = (ClusterFolder(path.parent) for path in (root or home()).glob("*/cluster.json"))
+    dated = [(info.started, folder) for folder in folders if (info := folder.info()) is not None]
+    return [folder for _, folder in sorted(dated, key=lambda pair: pair[0])]
+
+
+def running_nodes(root: Path | None = None) -> list[NodeInfo]:
+    """Every node that was started from this home and still runs here, oldest first."""
+    root = root or home()
+    folders = (ClusterFolder(root / path.name) for path in root.glob(".private/*"))
+    nodes = [node for folder in folders for node in folder.running_nodes()]
+    return sorted(nodes, key=lambda node: node.supervisor_birth)

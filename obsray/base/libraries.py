@@ -1,0 +1,40 @@
+"""How a library tells the core about itself, so that the core need not know it by name.
+
+A package of obsray registers by having a folder `observability/`, with any of these modules in it:
+
+- `catalogue`: its `EVENTS`, `METRICS`, `REASONS` and settings. See `obsray.telemetry.catalogue`.
+- `explanations`: its `EXPLAINERS`, which answer `why`. See `obsray.explain.entities`.
+- `pages`: its `PAGES` and `PANELS` on the dashboard. See `obsray.explain.pages.page`.
+- `routes`: its REST API, as `routes(site)`. See `obsray.explain.pages.site`.
+- `component`: its part in the aggregator, as `create(context)`. See `obsray.aggregator.component`.
+
+Daemons import these, perhaps without the library's own dependencies installed. So they import nothing heavy,
+and the library's `__init__.py` imports nothing at all: see `obsray.base.lazy`.
+"""
+
+import importlib
+import os
+from types import ModuleType
+
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+
+
+def registered(part: str) -> dict[str, str]:
+    """The name of that module in each library that has one, by the library's name."""
+    return {
+        library: f"obsray.{library}.observability.{part}"
+        for library in sorted(os.listdir(_ROOT))
+        if os.path.isfile(os.path.join(_ROOT, library, "observability", f"{part}.py"))
+    }
+
+
+def modules_in(package: str) -> list[str]:
+    """The names of a package's modules, without importing them."""
+    files = sorted(os.listdir(os.path.join(_ROOT, *package.split(".")[1:])))
+    return [f"{package}.{file[:-3]}" for file in files if file.endswith(".py") and file[0] != "_"]
+
+
+def load(part: str, core: str | None = None) -> list[ModuleType]:
+    """The modules of the package `core`, and then that part of each library."""
+    names = [*(modules_in(core) if core else ()), *registered(part).values()]
+    return [importlib.import_module(name) for name in names]

@@ -1,1 +1,0 @@
-"""Entry points of the daemons that the supervisor starts afresh."""

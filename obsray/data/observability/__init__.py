@@ -1,0 +1,1 @@
+"""What `obsray.data` adds to the catalogue, to `why` and to the dashboard. See `obsray.base.libraries`."""

@@ -1,0 +1,146 @@
+"""What a page is made of. `templates/blocks.html` has a macro for each, and escapes all text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from obsray.explain.attempts import Attempt
+from obsray.explain.model import Explanation, Report
+
+
+@dataclass
+class Ref:
+    """A link to an entity's page. With no `entity`, the id is looked up when the link is followed."""
+
+    entity: str | None
+    entity_id: str | None
+    label: str | None = None
+
+
+@dataclass
+class Href:
+    text: str
+    url: str
+    current: bool = False
+
+
+@dataclass
+class State:
+    """A state, a reason or a severity, coloured by what it means."""
+
+    text: str | None
+    tone: str | None = None
+
+
+@dataclass
+class Time:
+    nanoseconds: int | None
+
+
+@dataclass
+class Duration:
+    nanoseconds: float | None
+
+
+@dataclass
+class Bar:
+    used: float
+    total: float
+    text: str = ""
+
+
+Cell = Any
+"""Text, a number, `None`, one of the classes above, or a list of cells."""
+
+
+@dataclass
+class Stats:
+    """Large figures in a row: a name, a value, and perhaps a URL."""
+
+    items: Sequence[tuple[str, Cell] | tuple[str, Cell, str]]
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    empty: str = "None."
+    links: Sequence[Href] = ()
+    """Under the table: other pages of it, or where there is more."""
+    note: str = ""
+
+
+@dataclass
+class Facts:
+    title: str
+    items: Sequence[tuple[str, Cell]]
+
+
+@dataclass
+class Text:
+    title: str
+    text: str
+
+
+@dataclass
+class Series:
+    name: str
+    points: Sequence[tuple[float, float]]
+    tone: str | None = None
+    """ok, warning, error or quiet. By default, the next of the palette."""
+
+
+@dataclass
+class Chart:
+    title: str
+    series: Sequence[Series]
+    x: Literal["time", "number"] = "time"
+    step: bool = False
+    filled: bool = False
+    empty: str = "Nothing to draw yet."
+
+
+@dataclass
+class Field:
+    name: str
+    hint: str
+    choices: Sequence[str] = ()
+
+
+@dataclass
+class Filters:
+    """A form whose values are the page's URL parameters, and links that set the commonest."""
+
+    fields: Sequence[Field]
+    shortcuts: Sequence[Href] = ()
+    kept: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Heading:
+    title: str
+    kind: str = ""
+    beside: Sequence[Cell] = ()
+
+
+@dataclass
+class Why:
+    answer: Explanation
+
+
+@dataclass
+class Attention:
+    report: Report
+
+
+@dataclass
+class Timeline:
+    attempts: Sequence[Attempt]
+    start: int
+    end: int
+    links: Sequence[Href] = ()
+    note: str = ""
+
+
+Block = Stats | Table | Facts | Text | Chart | Filters | Heading | Why | Attention | Timeline

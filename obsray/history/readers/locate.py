@@ -1,0 +1,79 @@
+"""Which cluster's history is meant, and where it is."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from obsray.base import hosts, layout
+from obsray.base.layout import ClusterFolder, HeadInfo
+from obsray.history.model import HistoryError, QueryError
+
+if TYPE_CHECKING:
+    from obsray.history.readers.remote import RemoteStore
+
+
+def find_folder(cluster: str | os.PathLike[str] | None) -> ClusterFolder:
+    """By id, by a unique prefix of one, or by path; the newest if none is given."""
+    wanted = "" if cluster is None else os.fspath(cluster)
+    if isinstance(cluster, os.PathLike) or os.sep in wanted or wanted in (".", ".."):
+        return _folder_at(Path(wanted).expanduser())
+    folders = layout.clusters()
+    if not wanted:
+        if not folders:
+            raise HistoryError(
+                f"there is no history in {layout.home()} yet. Run `obsray demo`, or set OBSRAY_HOME."
+            )
+        return folders[-1]
+    matches = [folder for folder in folders if folder.history.name == wanted] or [
+        folder
+        for folder in folders
+        if any(name.lower().startswith(wanted.lower()) for name in _names(folder))
+    ]
+    if len(matches) > 1:
+        names = ", ".join(folder.history.name for folder in matches[:5])
+        raise QueryError(f"{wanted!r} starts the ids of {len(matches)} clusters ({names}). Give more of it.")
+    if matches:
+        return matches[0]
+    if os.path.isdir(wanted):
+        return _folder_at(Path(wanted))
+    raise HistoryError(
+        f"no cluster in {layout.home()} has the id {wanted!r}. `obsray list clusters` shows them."
+    )
+
+
+def _names(folder: ClusterFolder) -> list[str]:
+    info = folder.info()
+    return [folder.history.name, *([info.cluster_id] if info else [])]
+
+
+def _folder_at(path: Path) -> ClusterFolder:
+    folder = ClusterFolder(path.resolve())
+    if folder.info() is None:
+        raise HistoryError(f"{path} is not a cluster's history: it has no readable cluster.json.")
+    return folder
+
+
+def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder | RemoteStore":
+    """The folder if this is the head's machine; otherwise its aggregator."""
+    node = layout.read_json(folder.node(head.node_id) / "node.json", layout.NodeInfo)
+    elsewhere = node is not None and node.host is not None and node.host.boot != hosts.here().boot
+    if folder.info() is not None and not elsewhere:
+        return folder
+    from obsray.history.readers.remote import connect
+
+    return connect(head, token)
+
+
+def place_of(cluster: str | os.PathLike[str] | None) -> "ClusterFolder | RemoteStore":
+    # A process that has not loaded the runtime is not connected, and need not load it to find that out.
+    runtime = sys.modules.get("obsray.runtime.session.session")
+    session = runtime.current() if runtime and cluster is None else None
+    return find_folder(cluster) if session is None else reach(session.folder, session.head, session.token)
+
+
+def catch_up(place: "ClusterFolder | RemoteStore", timeout: float) -> bool | None:
+    """Whether all that was written so far is stored; `None` if the cluster has ended."""
+    from obsray.history import liveness
+
+    return liveness.catch_up(place, timeout) if isinstance(place, ClusterFolder) else place.catch_up(timeout)

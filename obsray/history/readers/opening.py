@@ -1,0 +1,53 @@
+"""Getting a snapshot: from a live cluster's store, or by recovering an ended one's journals."""
+
+from typing import TYPE_CHECKING
+
+from obsray.base.layout import ClusterFolder
+from obsray.history import liveness
+from obsray.history.readers import locate
+from obsray.history.store.files import Folder, Overlay
+from obsray.history.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from obsray.history.readers.remote import RemoteStore
+
+_PATIENCE = 30.0
+
+
+def load(
+    place: "ClusterFolder | RemoteStore", catch_up: bool, previous: Snapshot | None
+) -> tuple[Snapshot, bool, bool]:
+    """A snapshot; whether the cluster is live; and whether its aggregator failed to catch up."""
+    stored = locate.catch_up(place, _PATIENCE) if catch_up else True
+    if not isinstance(place, ClusterFolder):
+        snapshot = Snapshot.load(place, previous)
+        return snapshot, snapshot.manifest.ended is None, not stored
+    if previous is not None and isinstance(previous.files, Overlay):
+        return previous, False, False
+    live = stored is not None and (liveness.is_running(place) or liveness.is_being_written(place))
+    snapshot = Snapshot.load(previous.files if previous else Folder(place.history), previous)
+    if live:
+        return snapshot, True, not stored
+    if snapshot.manifest.ended is None or snapshot.open_rows or liveness.journal_nodes(place):
+        from obsray.history.writing.recovery import recover
+
+        snapshot = recover(place)
+    return snapshot, False, False
+
+
+def notes_on(snapshot: Snapshot, behind: bool) -> list[str]:
+    ledger, faults = snapshot.manifest.ledger, []
+    if snapshot.manifest.ended == "CLUSTER_LOST":
+        faults.append("the cluster ended without shutting down, so endings marked CLUSTER_LOST are inferred")
+    if ledger.lost:
+        faults.append(f"{ledger.lost} {'record was' if ledger.lost == 1 else 'records were'} lost")
+    if unsealed := ledger.unsealed():
+        faults.append(f"the last records of {unsealed} process{'es' * (unsealed != 1)} may be missing")
+    notes = [f"This history is incomplete: {'; '.join(faults)}. See `obsray audit`."] if faults else []
+    if behind:
+        notes.append("The newest events are missing: the aggregator is not answering, or its disk is full.")
+    if expired := snapshot.expired("events"):
+        notes.append(
+            f"The oldest {expired} events have expired, by OBSRAY_HISTORY_SIZE or OBSRAY_HISTORY_AGE."
+        )
+    return notes

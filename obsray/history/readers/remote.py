@@ -1,0 +1,139 @@
+"""The store's files, read through the aggregator from another machine.
+
+That is by HTTP, so that workers need no gRPC; but by gRPC when TLS is on, since only that port has it.
+"""
+
+import http.client
+import time
+import urllib.parse
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from obsray.base.layout import HeadInfo
+from obsray.history.model import HistoryError
+from obsray.wire import tls
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 2 << 20
+_CALL_SECONDS = 70.0
+_PATIENCE = 10.0
+"""An aggregator that was killed is back well within this."""
+_CACHE_BYTES = 64 << 20
+
+
+class RemoteStore(ABC):
+    def __init__(self, head: HeadInfo, token: str) -> None:
+        self.head, self._token = head, token
+        self._cache: dict[str, bytes] = {}
+
+    def __str__(self) -> str:
+        return f"the cluster at {self.head.address}"
+
+    @abstractmethod
+    def _piece(self, name: str, start: int, end: int) -> bytes: ...
+
+    @abstractmethod
+    def _catch_up(self, timeout: float) -> bool: ...
+
+    def catch_up(self, timeout: float) -> bool:
+        return self._patiently(lambda: self._catch_up(timeout))
+
+    def audit(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.read("audit"), type=dict[str, Any])
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        pieces, stop = [], 2**61 if end is None else end
+        while True:
+            pieces.append(self._patiently(lambda: self._piece(name, start, stop)))  # noqa: B023
+            start += len(pieces[-1])
+            if len(pieces[-1]) != _PIECE_BYTES or start >= stop or "/" not in name:
+                return b"".join(pieces)
+
+    def view(self, name: str) -> bytes:
+        if (data := self._cache.get(name)) is None:
+            data = self.read(name)
+            if sum(map(len, list(self._cache.values()))) > _CACHE_BYTES:
+                self._cache = {}
+            self._cache[name] = data
+        return data
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            try:
+                return call()
+            except ConnectionError as error:
+                if time.monotonic() > deadline:
+                    raise HistoryError(
+                        f"the aggregator of {self} does not answer ({error}). "
+                        "If the cluster has ended, read its history on the head's machine."
+                    ) from None
+                time.sleep(0.2)
+
+    def _refused(self) -> HistoryError:
+        return HistoryError(f"{self} refused the token. Set OBSRAY_TOKEN to the head's.")
+
+
+class _OverHttp(RemoteStore):
+    def _piece(self, name: str, start: int, end: int) -> bytes:
+        return self._get(f"read?{urllib.parse.urlencode({'name': name, 'start': start, 'end': end})}", name)
+
+    def _catch_up(self, timeout: float) -> bool:
+        return self._get("catch-up", "catch-up", timeout) == b"stored"
+
+    def _get(self, path: str, name: str, timeout: float = _CALL_SECONDS) -> bytes:
+        connection = http.client.HTTPConnection(
+            urllib.parse.urlsplit(self.head.metrics_url or "").netloc, timeout=timeout
+        )
+        try:
+            connection.request(
+                "GET", f"/api/history/{path}", headers={"Authorization": f"Bearer {self._token}"}
+            )
+            response = connection.getresponse()
+            body = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise ConnectionError(str(error)) from None
+        finally:
+            connection.close()
+        if response.status == 401:
+            raise self._refused()
+        if response.status == 404:
+            raise FileNotFoundError(2, "no such file", name)
+        if response.status != 200:
+            raise ConnectionError(f"HTTP {response.status}")
+        return body
+
+
+class _OverGrpc(RemoteStore):
+    def _piece(self, name: str, start: int, end: int) -> bytes:
+        data: bytes = self._call("Read", _CALL_SECONDS, name=name, start=start, end=end).data
+        return data
+
+    def _catch_up(self, timeout: float) -> bool:
+        return bool(self._call("CatchUp", timeout).stored)
+
+    def _call(self, method: str, timeout: float, **fields: Any) -> Any:
+        import grpc
+
+        from obsray.wire import rpc
+        from obsray.wire.protos import events_pb2, events_pb2_grpc
+
+        request = getattr(events_pb2, f"{method}Request")(**fields)
+        with rpc.channel(self.head.aggregator_address) as channel:
+            stub = events_pb2_grpc.AggregatorStub(channel)  # type: ignore[no-untyped-call]
+            try:
+                return getattr(stub, method)(request, timeout, rpc.metadata(self._token))
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    raise self._refused() from None
+                if error.code() == grpc.StatusCode.NOT_FOUND:
+                    raise FileNotFoundError(2, "no such file", fields.get("name")) from None
+                raise ConnectionError(error.details()) from None
+
+
+def connect(head: HeadInfo, token: str) -> RemoteStore:
+    return _OverGrpc(head, token) if tls.files() or not head.metrics_url else _OverHttp(head, token)

@@ -1,0 +1,186 @@
+"""SQL over history. DuckDB is given Arrow data, one SELECT, and no file, folder, extension or network."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+import msgspec
+import pyarrow as pa
+
+from obsray.history import merge
+from obsray.history.model import HistoryError, QueryError, Record
+from obsray.history.readers.filters import plural
+from obsray.history.store import schema
+from obsray.history.store.files import Folder, Readable
+from obsray.history.store.manifest import TABLES
+from obsray.history.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from obsray.history.readers.history import History
+
+_CONFIG: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+}
+_BATCH_ROWS = 20_000
+_IDS = ("job_id", "node_id", "worker_id", "trace_id", "span_id")
+_TIMESTAMP = pa.timestamp("us", "UTC")
+"""Few of DuckDB's functions take nanoseconds."""
+_TRANSITION = pa.struct([("state", pa.string()), ("time", _TIMESTAMP), ("reason", pa.string())])
+RECORDS = pa.schema(
+    [
+        *((name, pa.string()) for name in ("entity", "entity_id", "label")),
+        ("attempt", pa.int32()),
+        *((name, pa.string()) for name in ("state", "reason", "message")),
+        ("inferred", pa.bool_()),
+        *((name, pa.string()) for name in _IDS),
+        ("started", _TIMESTAMP),
+        ("ended", _TIMESTAMP),
+        ("transitions", pa.list_(_TRANSITION)),
+        ("attributes", pa.string()),
+    ]
+)
+
+
+# `merge.merge` for tasks, so that a million of them need not pass through Python. A test holds the two equal.
+_TASKS = """
+    with placed as (
+        select *, name in ({endings}) as ends,
+            ((ends and not inferred)::bigint << 60) + ((case name {stages} end)::bigint << 48) + seq as place
+        from events
+        where entity = 'task' and entity_id is not null and state is not null
+    ), grouped as (
+        select entity_id, coalesce(attempt, 0) as attempt, arg_max(label, place) as label,
+            arg_max(state, place) as state, arg_max_null(reason, place) as reason,
+            arg_max_null(message, place) as message, arg_max(inferred, place) as inferred,
+            arg_max(job_id, place) as job_id,
+            arg_max(node_id, place) filter (worker_id is not null) as node_id,
+            arg_max(worker_id, place) as worker_id, arg_max(trace_id, place) as trace_id,
+            arg_max(span_id, place) as span_id, arg_min(time, place) as started,
+            arg_max(time, place) filter (ends) as ended,
+            list(struct_pack(place, ends, state, time, reason)) as steps,
+            list(struct_pack(place, attributes)) filter (attributes is not null) as texts
+        from placed group by entity_id, coalesce(attempt, 0)
+    ), ordered as (
+        select *, list_filter(list_sort(steps), lambda s, i: not s.ends or i = len(steps)) as life,
+            list_transform(list_sort(texts), lambda t: t.attributes::json) as objects
+        from grouped
+    )
+    select 'task' as entity, * exclude (steps, texts, life, objects),
+        list_transform(
+            list_filter(life, lambda s, i: i = 1 or (s.state, s.reason) is distinct from
+                (life[i - 1].state, life[i - 1].reason)),
+            lambda s: struct_pack(state := s.state, "time" := s.time, reason := s.reason)
+        ) as transitions,
+        coalesce(list_reduce(objects, lambda a, b: json_merge_patch(a, b))::varchar, '{{}}') as attributes
+    from ordered
+"""
+_SECONDS = "(epoch_us(ended) - epoch_us(started)) / 1e6 as seconds"
+
+
+def _tasks_query() -> str:
+    names = (*merge.TASK_PROGRESS, *merge.TASK_ENDINGS)
+    return _TASKS.format(
+        stages=" ".join(f"when '{name}' then {merge.ranks()[name]}" for name in names),
+        endings=", ".join(f"'{name}'" for name in merge.TASK_ENDINGS),
+    )
+
+
+def _as_row(record: Record) -> dict[str, Any]:
+    steps = [
+        {"state": step.state, "time": step.time // 1000, "reason": step.reason} for step in record.transitions
+    ]
+    attributes = msgspec.json.encode(record.attributes).decode()
+    times = {"started": record.started // 1000, "ended": record.ended and record.ended // 1000}
+    return {**msgspec.structs.asdict(record), **times, "transitions": steps, "attributes": attributes}
+
+
+def _file(files: Readable, name: str) -> pa.Buffer:
+    data = files.view(name)
+    if isinstance(files, Folder) and isinstance(data, memoryview):
+        with pa.memory_map(os.fsencode(files.path / name)) as mapped:
+            return mapped.read_buffer()
+    copy = pa.allocate_buffer(len(data))
+    pa.FixedSizeBufferWriter(copy).write(data)
+    return copy
+
+
+def _dataset(snapshot: Snapshot, table: str) -> Any:
+    """Made of memory that Arrow owns. Its threads read on after a query has stopped early, and one that lets go of
+    Python's memory while Python is exiting aborts the process."""
+    import pyarrow.dataset as ds
+
+    columns, parquet = schema.dated(schema.SCHEMAS[table]), ds.ParquetFileFormat()
+    segments = snapshot.segments(table)
+    files = [parquet.make_fragment(_file(snapshot.files, s.file)) for s in segments if not s.is_open]
+    batches = (batch for s in segments if s.is_open for batch in snapshot.open_rows[s.file])
+    newest = [batch.copy_to(pa.default_cpu_memory_manager()).cast(columns) for batch in batches]
+    parts = [
+        ds.FileSystemDataset(files, columns, parquet),
+        ds.InMemoryDataset(newest or columns.empty_table(), schema=columns),
+    ]
+    return ds.UnionDataset(columns, parts)
+
+
+def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", statement: str) -> None:
+    """Only those whose names the statement holds, unless it asks what tables there are."""
+    words = set(re.findall(r"\w+", statement.lower()))
+    everything = not words.isdisjoint({"show", "information_schema", "duckdb_views", "duckdb_columns"})
+    entities = {plural(entity): entity for entity in merge.entities_with_states()}
+    for table in TABLES:
+        if everything or table in words or (table == "events" and "tasks" in words):
+            dated = [name for name in schema.SCHEMAS[table].names if name in schema.TIMES]
+            times = ", ".join(f"{name}::timestamptz as {name}" for name in dated)
+            connection.register(f"stored_{table}", _dataset(history.snapshot, table))
+            connection.execute(
+                f"create view {table} as select cursor, writer || ':' || seq as id, "
+                f"* exclude (cursor) replace (coalesce(attributes, '{{}}') as attributes, {times}) "
+                f"from stored_{table}"
+            )
+    for name, entity in entities.items():
+        if name == "tasks" and (everything or name in words):
+            connection.execute(f"create view tasks as select *, {_SECONDS} from ({_tasks_query()})")
+        elif everything or name in words:
+            rows = pa.Table.from_pylist(list(map(_as_row, history.records(entity))), RECORDS)
+            connection.register(f"stored_{name}", rows)
+            connection.execute(f"create view {name} as select *, {_SECONDS} from stored_{name}")
+
+
+def _refusal(error: duckdb.Error) -> HistoryError:
+    if isinstance(error, duckdb.PermissionException):
+        return QueryError("SQL here reads this history alone: no file, address or extension can be reached.")
+    text = " ".join(str(error).partition("\n\nLINE")[0].split())
+    if isinstance(error, duckdb.CatalogException) and "Table with name" in text:
+        text = f"{text.partition('!')[0]}. The tables are events, tasks, actors, nodes, jobs, logs and spans."
+    failed = isinstance(error, duckdb.OutOfMemoryException | duckdb.IOException | duckdb.InternalException)
+    return HistoryError(text) if failed else QueryError(text)
+
+
+@contextlib.contextmanager
+def running(
+    history: "History", statement: str, parameters: Sequence[Any] | None = None
+) -> Iterator[pa.RecordBatchReader]:
+    """The rows of one query, as they come."""
+    try:
+        with duckdb.connect(":memory:", config=_CONFIG) as connection:
+            connection.execute(
+                "set enable_external_access = false; set TimeZone = 'UTC'; set enable_progress_bar = false"
+            )
+            parsed = connection.extract_statements(statement)
+            if len(parsed) != 1 or parsed[0].type != duckdb.StatementType.SELECT:
+                raise QueryError("history is read-only: give exactly one SELECT statement.")
+            _define_tables(connection, history, statement)
+            connection.execute("set lock_configuration = true")
+            yield connection.sql(statement, params=parameters).to_arrow_reader(_BATCH_ROWS)
+    except duckdb.Error as error:
+        raise _refusal(error) from None
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        raise QueryError(" ".join(str(error).split())) from None  # Arrow's form of an error in a later batch.

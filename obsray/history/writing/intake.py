@@ -1,0 +1,174 @@
+"""Between two commits: drop duplicates, count what is missing, and sort the rest by kind. No I/O."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from obsray.aggregator.component import Batch
+from obsray.base import ids
+from obsray.history.store import schema
+from obsray.history.store.manifest import TABLES
+from obsray.history.writing import columns
+from obsray.history.writing.columns import Run
+from obsray.history.writing.journals import Chunk
+from obsray.history.writing.ledger import Ledger
+from obsray.history.writing.log_budget import LogBudget
+from obsray.telemetry.records import EventRecord, LogRecord, MetricRecord, Record, SpanRecord, Writer
+
+_TABLE_OF = {EventRecord: "events", LogRecord: "logs", SpanRecord: "spans"}
+_LOSSES = {
+    "NO_ROOM": "found no room in its journal: the disk was full, or they were over 1 MiB",
+    "UNREADABLE": "cannot be read from its journal",
+}
+
+
+class Intake:
+    def __init__(self, ledger: Ledger, own: Writer, budget: LogBudget, clock: Callable[[], int]) -> None:
+        self.damage: list[tuple[str, bytes]] = []
+        """Bytes that could not be read, each with a name, for the caller to set aside."""
+        self.changed = False
+        self._ledger, self._own, self._budget, self._clock = ledger, own, budget, clock
+        self._own_next = 1
+        self._runs: dict[str, list[Run]] = {table: [] for table in TABLES}
+        self._metrics: list[tuple[Writer, MetricRecord]] = []
+        self._ended: list[Writer] = []
+
+    def take(self, chunk: Chunk) -> None:
+        self.changed = True
+        writer = chunk.writer
+        repeats, lost = self._ledger.take(writer, chunk.first, len(chunk.records))
+        if lost:
+            self._report_loss(writer, chunk.first - lost, lost, chunk.loss or "UNREADABLE", chunk.damage)
+        if payloads := chunk.records[repeats:]:
+            first = chunk.first + repeats
+            records = columns.decode(payloads)
+            self._sort(writer, first, records)
+            if not all(records):
+                self._reject(writer, [(first + i, payloads[i]) for i, r in enumerate(records) if r is None])
+        if chunk.sealed and self._ledger.seal(writer, chunk.uncertain):
+            self.ended(writer)
+            if chunk.uncertain:
+                self.report_unknown_tail(writer, "the end of its journal is damaged")
+
+    def submit(
+        self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
+    ) -> None:
+        """Records that come from no journal, and so are numbered here. `lost` others were unreadable."""
+        self.changed = True
+        account = self._ledger.accounts.get(writer.id)
+        first = account.next if account else 1
+        self._ledger.take(writer, first + lost, len(records))
+        self._sort(writer, first + lost, records, inferred)
+
+    def write(self, events: Sequence[EventRecord], inferred: bool = False) -> None:
+        """The pipeline's own events. They skip the journal, so that they are committed with their cause."""
+        if events:
+            self.changed = True
+            numbers = range(self._own_next, self._own_next + len(events))
+            self._own_next = numbers.stop
+            self._ledger.numbered += len(events)
+            self._runs["events"].append(Run(self._own, numbers, events, inferred))
+
+    def ended(self, writer: Writer) -> None:
+        self.changed = True
+        self._ended.append(writer)
+
+    def gap(
+        self,
+        reason: str,
+        message: str,
+        about: Writer | None = None,
+        worker_id: str | None = None,
+        **attributes: Any,
+    ) -> None:
+        event = EventRecord(
+            self._clock(), "telemetry.gap", None, worker_id=worker_id, reason=reason, message=message
+        )
+        if about is not None:
+            event.job_id, event.node_id, event.worker_id = about.job_id, about.node_id, about.worker_id
+            attributes |= {"writer": about.id, "source": about.source}
+        event.attributes = attributes
+        self.write([event])
+
+    def report_unknown_tail(self, writer: Writer, why: str) -> None:
+        message = f"the last records of {writer.source} {ids.short(writer.id)} may be missing: {why}"
+        self.gap("UNKNOWN_TAIL", message, writer, kind="records", count=0)
+
+    def report_cuts(self, now: float, everything: bool = False) -> None:
+        for process, count in self._budget.take_cuts(now, everything).items():
+            message = (
+                f"{count} log lines of process {ids.short(process)} were cut: it passed OBSRAY_LOG_BUDGET"
+            )
+            self.gap("LOG_BUDGET", message, worker_id=process, kind="logs", count=count)
+
+    def drain(self, next_cursor: Callable[[str], int]) -> Batch:
+        """Everything taken since the last call, as rows."""
+        # Events come last, since a record that does not fit adds one.
+        rows = {table: self._rows(table, next_cursor(table)) for table in ("logs", "spans", "events")}
+        batch = Batch(rows["events"], rows["logs"], rows["spans"], self._metrics, self._ended)
+        self._runs, self._metrics, self._ended = {table: [] for table in TABLES}, [], []
+        self.changed = False
+        return batch
+
+    def _rows(self, table: str, first_cursor: int) -> pa.Table:
+        try:
+            runs = self._runs[table]
+            return columns.rows_of(table, runs, first_cursor) if runs else schema.empty(table)
+        except (OverflowError, pa.ArrowInvalid):
+            suspects, self._runs[table] = self._runs[table], []
+            for run in suspects:
+                fitting = list(map(columns.fits, run.records))
+                self._keep(table, run, fitting)
+                self._reject(
+                    run.writer, [(n, b"") for n, ok in zip(run.numbers, fitting, strict=True) if not ok]
+                )
+            runs = self._runs[table]
+            return columns.rows_of(table, runs, first_cursor) if runs else schema.empty(table)
+
+    def _keep(self, table: str, run: Run, wanted: Sequence[bool]) -> None:
+        if all(wanted):
+            self._runs[table].append(run)
+        elif any(wanted):
+            numbers, records = (list(itertools.compress(part, wanted)) for part in (run.numbers, run.records))
+            self._runs[table].append(run._replace(numbers=numbers, records=records))
+
+    def _sort(
+        self, writer: Writer, first: int, records: Sequence[Record | None], inferred: bool = False
+    ) -> None:
+        run = Run(writer, range(first, first + len(records)), records, inferred)
+        kinds = list(map(type, records))
+        if kinds and kinds.count(EventRecord) == len(kinds):
+            return self._runs["events"].append(run)
+        for kind in set(kinds):
+            if kind is MetricRecord:
+                updates = [(writer, record) for record in records if isinstance(record, MetricRecord)]
+                self._metrics += updates
+                self._ledger.metric_updates += len(updates)
+            elif kind is LogRecord:
+                admitted = [
+                    isinstance(line, LogRecord) and self._budget.admits(line.worker_id or writer.id, line)
+                    for line in records
+                ]
+                self._ledger.logs_cut += kinds.count(LogRecord) - sum(admitted)
+                self._keep("logs", run, admitted)
+            elif kind in _TABLE_OF:
+                self._keep(_TABLE_OF[kind], run, [found is kind for found in kinds])
+
+    def _reject(self, writer: Writer, rejected: Sequence[tuple[int, bytes]]) -> None:
+        if rejected:
+            self._ledger.lost += len(rejected)
+            damage = b"".join(payload for _, payload in rejected[:16])
+            self._report_loss(writer, rejected[0][0], len(rejected), "UNREADABLE", damage, rejected[-1][0])
+
+    def _report_loss(
+        self, writer: Writer, first: int, count: int, reason: str, damage: bytes, last: int | None = None
+    ) -> None:
+        why = _LOSSES.get(reason, "are missing")
+        message = f"{count} record{'s' * (count != 1)} of {writer.source} {ids.short(writer.id)} {why}"
+        self.gap(
+            reason, message, writer, kind="records", count=count, first=first, last=last or first + count - 1
+        )
+        if damage:
+            self.damage.append((f"{writer.id}-{first}", damage))

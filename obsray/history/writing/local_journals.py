@@ -1,0 +1,50 @@
+"""The journals that the aggregator reads for itself, and when a writer's account can be closed.
+
+They are the head's, and those that a dead node left on this machine, since its relay may have died with it.
+A relay that did not can be shipping the same files, so an account stays until neither side has them.
+"""
+
+from collections.abc import Collection, Iterator
+
+from obsray.base.layout import ClusterFolder
+from obsray.history import liveness
+from obsray.history.writing.journals import JournalReader
+from obsray.history.writing.ledger import Ledger
+
+
+class LocalJournals:
+    def __init__(self, folder: ClusterFolder, head_id: str, ledger: Ledger) -> None:
+        self._folder, self._head_id, self._ledger = folder, head_id, ledger
+        self._readers = {head_id: JournalReader(folder.journals(head_id))}
+        self._last_shipped: dict[str, frozenset[str]] = {}
+
+    def __iter__(self) -> Iterator[JournalReader]:
+        return iter(self._readers.values())
+
+    def follow_the_dead(self, dead: Collection[str]) -> list[JournalReader]:
+        """Let go of those that have been read to the end. Returns the readers that are new."""
+        left = {node for node in liveness.journal_nodes(self._folder) if node in dead} if dead else set()
+        for node_id in self._readers.keys() - left - {self._head_id}:
+            if node_id in dead and not self._readers[node_id].writers():
+                del self._readers[node_id]
+                if node_id in self._last_shipped:
+                    self._ledger.forget(node_id, self._last_shipped.pop(node_id))
+        return self._adopt(left)
+
+    def adopt_all(self) -> None:
+        self._adopt(set(liveness.journal_nodes(self._folder)))
+
+    def shipped(self, node_id: str, present: frozenset[str], last: bool) -> None:
+        """A relay has said which writers still have files."""
+        reader = self._readers.get(node_id)
+        self._ledger.forget(node_id, present.union(reader.writers() if reader else ()))
+        if reader and last:
+            self._last_shipped[node_id] = present
+
+    def forget_own_dead(self) -> None:
+        self._ledger.forget(self._head_id, self._readers[self._head_id].writers())
+
+    def _adopt(self, nodes: set[str]) -> list[JournalReader]:
+        new = {node: JournalReader(self._folder.journals(node)) for node in nodes - self._readers.keys()}
+        self._readers |= new
+        return list(new.values())

@@ -1,0 +1,22 @@
+"""Reasons, metrics and settings of submitted jobs. Their events are the `job` events of `core`."""
+
+from obsray.base.settings import Setting, duration, size
+from obsray.telemetry.catalogue.kinds import MetricSpec, ReasonSpec
+
+REASONS = (
+    ReasonSpec("EXIT_CODE", "ending", "A submitted job's entrypoint exited with a code other than 0."),
+)
+
+METRICS = (
+    MetricSpec("obsray_job_submissions_total", "counter", "", "Submitted jobs that have ended.", ("state",)),
+)
+
+OUTPUT_LIMIT = Setting(
+    "JOB_OUTPUT_LIMIT", "64MiB", size, "How much of a submitted job's latest output is kept."
+)
+STOP_GRACE = Setting(
+    "JOB_STOP_GRACE", "3s", duration, "Time between SIGTERM and SIGKILL when a job is stopped."
+)
+START_TIMEOUT = Setting(
+    "JOB_START_TIMEOUT", "15m", duration, "How long a job waits for its entrypoint's resources."
+)

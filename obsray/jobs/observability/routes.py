@@ -1,0 +1,13 @@
+"""The Jobs REST API, on a live cluster that can run work."""
+
+from starlette.routing import BaseRoute
+
+from obsray.explain.pages.site import Site
+
+
+def routes(site: Site) -> list[BaseRoute]:
+    if site.config is None or site.config.ingest_only:
+        return []
+    from obsray.jobs.api import JobsApi
+
+    return JobsApi(site.config, site.history).routes()

@@ -1,0 +1,1 @@
+"""A worker process: it receives calls, runs them, and replies."""

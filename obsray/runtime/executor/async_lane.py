@@ -1,0 +1,199 @@
+"""An async actor's calls, as tasks of an event loop."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from obsray.base.exceptions import AsyncioActorExit
+from obsray.runtime.executor.running import CANCELLED, NONE, ActorExit, Running, describe_error, pack_results
+from obsray.runtime.owner.refs import Ref
+from obsray.runtime.session import arguments, awaiting
+from obsray.runtime.session.threads import HostThread
+from obsray.telemetry import context, tracing
+from obsray.wire.loop import crash
+from obsray.wire.messages.calls import Raised, Value
+
+if TYPE_CHECKING:
+    from obsray.runtime.executor.executor import Executor
+
+Find = Callable[[], Callable[..., Any]]
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+class AsyncLane:
+    """One event loop, the calls that run on it, and those that wait for their turn."""
+
+    def __init__(self, executor: "Executor", limit: int) -> None:
+        self.loop = _new_loop()
+        self.thread_id = threading.get_ident()
+        self._executor = executor
+        self._free = limit
+        self._tasks: set[object] = set()  # the loop holds its tasks only weakly
+        self._queued: deque[tuple[Running, Find]] = deque()
+
+    def run_on_main_thread(self, construct: Callable[[], None]) -> None:
+        """The event loop reads the calls itself, so they pass through no other thread."""
+        calls = self._executor.loop
+
+        async def main() -> None:
+            try:
+                construct()
+            except Exception:
+                crash()
+            self.loop.add_reader(calls.fileno(), calls.step, False)
+            calls.step(False)
+
+        asyncio.set_event_loop(self.loop)
+        self._tasks.add(self.loop.create_task(main()))
+        self.run()
+
+    def run(self) -> None:
+        ending = self._executor.ending
+        try:
+            while ending.code is None:  # The actor's code may stop the loop, and later calls still need it.
+                self.loop.run_forever()
+        except SystemExit as request:  # from a task that the actor's code has spawned, or from `Ending`
+            self._exit(request)
+        self._wind_down()
+
+    def _exit(self, request: SystemExit) -> None:
+        with contextlib.suppress(SystemExit):
+            self._executor.ending.exit_from_code(request)
+        if self.loop.is_running():
+            self.loop.stop()
+
+    def _wind_down(self) -> None:
+        """As `asyncio.run` does: tasks that are left are cancelled, and their `finally` blocks run."""
+        self.loop.remove_reader(self._executor.loop.fileno())
+        self._queued.clear()
+        for task in (tasks := asyncio.all_tasks(self.loop)):
+            task.cancel()
+        if tasks:
+            with contextlib.suppress(SystemExit, RuntimeError):
+                self.loop.run_until_complete(asyncio.wait(tasks))
+
+    def submit(self, running: Running, find: Find) -> None:
+        if threading.get_ident() != self.thread_id:
+            self.loop.call_soon_threadsafe(self.submit, running, find)
+        elif self._free:
+            self._free -= 1
+            self._start(running, find)
+        else:
+            self._queued.append((running, find))
+
+    def _start(self, running: Running, find: Find) -> None:
+        self._tasks.add(self.loop.create_task(self._run(running, find), context=contextvars.Context()))
+
+    async def _run(self, running: Running, find: Find) -> None:
+        executor = self._executor
+        values: list[Value] = []
+        inner: list[Ref] = []
+        raised: Raised | None = CANCELLED
+        task = running.coroutine = asyncio.current_task()
+        entered = None
+        if executor.begin(running):
+            context.running.set(running)
+            entered = tracing.enter(running)
+            try:
+                values, raised = await self._call(running, find, inner), None
+            except SystemExit as request:
+                self._exit(request)
+            except AsyncioActorExit:
+                self._exit(ActorExit(0))
+            except BaseException as error:
+                executor.ending.end_if_forked(1, error)
+                if not running.cancelled and executor.ending.code is None:
+                    raised = _or_crash(describe_error, executor.session, running, error, inner)
+        running.coroutine = None
+        try:
+            tracing.leave(entered)
+            if raised is None or executor.ending.code is None:
+                executor.replies.reply(running, values, raised, inner, False)
+        except Exception:
+            crash()
+        executor.running.pop(running.task_id, None)
+        self._tasks.discard(task)
+        if self._queued and executor.ending.code is None:
+            self._start(*self._queued.popleft())
+        else:
+            self._free += 1
+
+    async def _call(self, running: Running, find: Find, inner: list[Ref]) -> list[Value]:
+        session, call, fetched = self._executor.session, running.call, None
+        if call.inputs is not None:
+            running.inputs = arguments.references_among(session, call.inputs)
+            fetched = [await awaiting.value_of(ref) for ref in running.inputs]
+            running.inputs = None
+        if call.inputs is not None and any(each.value and each.value.direct for each in call.inputs):
+            args, kwargs = await asyncio.to_thread(arguments.unpack, call.data, call.inputs, fetched)
+        else:
+            args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
+        result = find()(*args, **kwargs)
+        del args, kwargs, fetched
+        if inspect.iscoroutine(result):
+            result = await result
+        if session.ended is not None:
+            self._executor.ending.end_if_forked(0)
+        if running.callee.returns < 0:
+            await self._stream(running, result if hasattr(result, "__aiter__") else _asynchronously(result))
+            return [NONE]
+        running.ended = time.time_ns()
+        return pack_results(session, running, result, inner)
+
+    async def _stream(self, running: Running, items: Any) -> None:
+        count = 0
+        try:
+            async for item in items:
+                self._executor.replies.send_item(running, count, item)
+                del item
+                count += 1
+                await asyncio.sleep(0)
+                while running.callee.backpressure or running.caller.backlog:
+                    room = awaiting.FutureSignal()
+                    if not self._executor.replies.must_pause(running, count, room.set):
+                        break
+                    await room.future
+                if running.caller.closed:
+                    raise asyncio.CancelledError
+        finally:
+            if inspect.isasyncgen(items):
+                await items.aclose()
+
+
+def _or_crash(function: Callable[..., Any], *args: Any) -> Any:
+    """asyncio would keep an exception of our own code in the task, and the caller would wait for ever."""
+    try:
+        return function(*args)
+    except Exception:
+        crash()
+
+
+async def _asynchronously(items: Any) -> Any:
+    for item in items:
+        yield item
+
+
+def on_new_thread(executor: "Executor", limit: int, name: str) -> AsyncLane:
+    lane = AsyncLane(executor, limit)
+
+    def run() -> None:
+        asyncio.set_event_loop(lane.loop)
+        lane.run()
+
+    thread = HostThread(run, name)
+    thread.start()
+    lane.thread_id = thread.ident or 0
+    return lane

@@ -1,0 +1,314 @@
+"""A worker's side of calls.
+
+The main thread reads calls and runs them itself, with no hand-over between threads. Anything that must be
+answered while a call runs, such as a cancellation, comes through the I/O thread.
+"""
+
+import inspect
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from obsray.runtime.executor.ending import Ending
+from obsray.runtime.executor.functions import Functions
+from obsray.runtime.executor.replies import Replies
+from obsray.runtime.executor.running import (
+    CANCELLED,
+    NONE,
+    Running,
+    describe_error,
+    pack_results,
+    record_start,
+    running_for,
+)
+from obsray.runtime.owner.refs import Ref
+from obsray.runtime.session import arguments, serialization
+from obsray.runtime.session.blocking import Signal
+from obsray.telemetry import context, tracing
+from obsray.wire.connection import Connection
+from obsray.wire.endpoint import CALLS
+from obsray.wire.loop import Loop
+from obsray.wire.messages import calls, leases
+from obsray.wire.messages.base import Done, Message, Refused
+from obsray.wire.messages.calls import Call, Callee, Raised, Value
+from obsray.wire.messages.control import Flag
+from obsray.wire.slate import Slate
+
+if TYPE_CHECKING:
+    from obsray.runtime.executor.actor_host import ActorHost
+    from obsray.runtime.session.session import Session
+
+_CACHED = 2000
+_SIGNAL_AGAIN_SECONDS = 0.02
+_PATIENCE_SECONDS = 0.05
+"""How long an actor that runs one call at a time waits for a caller that is not reading."""
+
+
+class Caller:
+    """A connection on which calls arrive. It belongs to the thread that reads it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.functions = Functions()
+        self.parked: deque[Running] = deque()
+        """Calls that wait until the caller has read an earlier reply."""
+
+
+class Executor:
+    """This worker's callers, and the calls that it is running for them."""
+
+    def __init__(self, session: "Session", slate: Slate, gpu_ids: list[str]) -> None:
+        self.session = session
+        self.slate = slate
+        self.gpu_ids = gpu_ids
+        self.loop = Loop()
+        self.actor: ActorHost | None = None
+        self.running: dict[str, Running] = {}
+        self.replies = Replies(session)
+        self.callers: set[Caller] = set()
+        self.ending = Ending(self)
+        self._cancelled: dict[str, None] = {}
+        self._callees: dict[bytes, Callee] = {}
+        self._runs: dict[str, int] = {}
+        self._interruptible: Running | None = None
+        session.executor, session.raylet.on_ask = self, self.asked
+        session.blocking.lends_cpu = True
+        signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def accept(self, connection: Connection, channel: int) -> None:
+        self.callers.add(caller := Caller(connection))
+        connection.on_message = partial(self._receive, caller)
+        connection.on_close = partial(self._caller_gone, caller)
+        if channel == CALLS:
+            connection.move_to(self.loop)
+
+    def told(self, message: Message) -> None:
+        """On the I/O thread."""
+        if isinstance(message, calls.Adopted):
+            self.replies.handoffs.pop(message.handoff, None)
+        elif isinstance(message, leases.BecomeActor):
+            from obsray.runtime.executor.actor_host import ActorHost
+
+            self.session.blocking.lends_cpu = False
+            self.actor = ActorHost(self, message)
+            self.replies.patience = _PATIENCE_SECONDS if self.actor.is_serial else 0.0
+            self.loop.stop()
+        elif isinstance(message, leases.Retire):
+            self.ending.retire()
+        elif isinstance(message, leases.ExitActor) and self.actor is not None:
+            self.actor.exit_when_idle()
+        elif isinstance(message, leases.ExitActor):
+            self.ending.request(0)
+
+    def asked(self, request: Message, answer: Callable[[Message], None]) -> None:
+        if isinstance(request, leases.IsDispensable):
+            answer(Flag(self.ending.is_dispensable()))
+        elif isinstance(request, calls.Consumed):
+            if (running := self.running.get(request.task_id)) is not None:
+                running.consumed = max(running.consumed, request.count)
+                if running.on_consumed is not None:
+                    running.on_consumed()
+            answer(Done())
+        elif isinstance(request, calls.Interrupt):
+            answer(Flag(self._interrupt(request)))
+        else:
+            answer(Refused(f"a worker does not take {type(request).__name__}"))
+
+    def shut_down(self) -> None:
+        """The process has begun to end."""
+        self.running.clear()
+        context.on_main_thread = None
+        if self.actor is not None:
+            self.actor.shut_down()
+
+    def let_go(self) -> None:
+        """Drop the user's functions, so that files which they hold open are closed as Python exits."""
+        for caller in list(self.callers):
+            caller.functions.by_id.clear()
+            caller.connection.wait_until_sent(1.0)
+
+    def begin(self, running: Running) -> bool:
+        """False if it was cancelled before it began. `_interrupt` does the same two steps in the other order."""
+        self.running[running.task_id] = running
+        if self._cancelled and running.task_id in self._cancelled:
+            return False
+        self.slate.note(running.task_id, running.attempt)
+        record_start(self.session, running)
+        return True
+
+    def run(self, running: Running, find: Callable[[], Callable[..., Any]], retiring: bool = False) -> None:
+        """Run a call on this thread, and reply."""
+        values: list[Value] = []
+        inner: list[Ref] = []
+        raised: Raised | None = CANCELLED
+        if self.ending.code is not None:
+            return
+        if self.begin(running):
+            token, entered = context.running.set(running), tracing.enter(running)
+            try:
+                values, raised = self._call(running, find, inner), None
+            except SystemExit as request:
+                self.ending.exit_from_code(request)
+            except BaseException as error:
+                self.ending.end_if_forked(1, error)
+                if not running.cancelled:
+                    raised = describe_error(self.session, running, error, inner)
+            finally:
+                tracing.leave(entered)
+                context.running.reset(token)
+        self.replies.reply(running, values, raised, inner, retiring)
+        self.running.pop(running.task_id, None)
+
+    def _receive(self, caller: Caller, message: Message) -> None:
+        connection = caller.connection
+        if type(message) is Call:
+            callee = self._callees.get(message.callee) or self._decode(message.callee)
+            if (actor := self.actor) is not None:
+                running = running_for(message, callee, connection, actor.actor_id)
+                if (connection.backlog or caller.parked) and actor.is_serial and callee.group is None:
+                    caller.parked.append(running)
+                    if len(caller.parked) == 1:
+                        self._resume(caller)
+                else:
+                    actor.dispatch(running)
+            elif not self.ending.retiring and self.slate.begin(message.ticket):
+                self._run_task(running_for(message, callee, connection, None), caller)
+                self.slate.finish(message.ticket)
+            else:
+                connection.post(calls.Skipped(message.task_id, message.ticket))
+        elif isinstance(message, calls.DefineFunction):
+            caller.functions.define(message.function_id, message.code)
+        elif isinstance(message, calls.ForgetFunction):
+            caller.functions.forget(message.function_id)
+        elif isinstance(message, calls.Introduce):
+            connection.peer = message.address
+
+    def _resume(self, caller: Caller) -> None:
+        while caller.parked and not caller.connection.backlog and self.actor is not None:
+            self.actor.dispatch(caller.parked.popleft())
+        if caller.parked:
+            caller.connection.when_sent(partial(self.loop.soon, self._resume, caller))
+
+    def _decode(self, encoded: bytes) -> Callee:
+        if len(self._callees) > _CACHED:
+            self._callees.clear()
+        callee = self._callees[encoded] = calls.decode_callee(encoded)
+        return callee
+
+    def _run_task(self, running: Running, caller: Caller) -> None:
+        target, retiring = running.callee.target, False
+        if limit := running.callee.max_calls:
+            runs = self._runs[target] = self._runs.get(target, 0) + 1
+            retiring = runs >= limit
+        context.on_main_thread = running
+        self.run(running, caller.functions.by_id[target].load, retiring)
+        context.on_main_thread = None
+        if retiring:
+            self.ending.retiring = True
+            self.session.tell_raylet(leases.Retire())
+
+    def _call(
+        self, running: Running, find: Callable[[], Callable[..., Any]], inner: list[Ref]
+    ) -> list[Value]:
+        try:
+            if self.actor is None:
+                self._interruptible = running
+            function = find()
+            args, kwargs = self.arguments_of(running)
+            result = function(*args, **kwargs)
+            del args, kwargs
+            if self.session.ended is not None:
+                self.ending.end_if_forked(0)
+            if running.callee.returns < 0:
+                self._stream(running, result)
+                self.ending.end_if_forked(0)
+                return [NONE]
+            running.ended = time.time_ns()
+            return pack_results(self.session, running, result, inner)
+        finally:
+            self._interruptible = None
+
+    def arguments_of(self, running: Running) -> tuple[arguments.Args, arguments.Kwargs]:
+        call, fetched = running.call, None
+        if call.inputs is None:
+            return serialization.loads(call.data) if call.data else ((), {})
+        if refs := arguments.references_among(self.session, call.inputs):
+            running.inputs = refs
+            fetched = self.session.objects.get(refs, None)
+            running.inputs = None
+        return arguments.unpack(call.data, call.inputs, fetched)
+
+    def _stream(self, running: Running, items: Any) -> None:
+        if not hasattr(items, "__iter__"):
+            raise ValueError(
+                f"a task that streams its results must yield them, and this one returned {type(items)}"
+            )
+        count = 0
+        try:
+            for item in items:
+                if self.session.ended is not None:
+                    continue  # in a forked child
+                self.replies.send_item(running, count, item)
+                del item
+                count += 1
+                while self.replies.must_pause(running, count, (room := Signal()).set):
+                    self.session.blocking.wait(room, 1.0)
+                    self._notice_hang_up(running.caller)
+                if running.cancelled or running.caller.closed:
+                    raise KeyboardInterrupt
+        finally:
+            if inspect.isgenerator(items):
+                items.close()
+
+    def _notice_hang_up(self, caller: Connection) -> None:
+        """The thread that would read the end of this connection is the one that is paused."""
+        if caller.hung_up():
+            caller.close()
+
+    def _caller_gone(self, gone: Caller) -> None:
+        caller = gone.connection
+        self.callers.discard(gone)
+        self.replies.caller_gone(caller)
+        for running in list(self.running.values()):
+            if running.caller is caller and running.on_consumed is not None:
+                running.on_consumed()
+
+    def _interrupt(self, request: calls.Interrupt) -> bool:
+        self._cancelled[request.task_id] = None
+        if len(self._cancelled) > 50 * _CACHED:
+            del self._cancelled[next(iter(self._cancelled))]
+        if (running := self.running.get(request.task_id)) is None:
+            return False
+        running.cancelled = True
+        if request.recursive:
+            self.session.owner.cancel_children(request.task_id)
+        if (coroutine := running.coroutine) is not None:
+            coroutine.get_loop().call_soon_threadsafe(coroutine.cancel)
+        elif self.actor is None:
+            self._signal(running, first=True)
+        if running.on_consumed is not None:
+            running.on_consumed()
+        return True
+
+    def _signal(self, running: Running, first: bool = False) -> None:
+        """Again and again, since the signal may find the task just before its code, or inside ours."""
+        if self.running.get(running.task_id) is running and (first or self._interruptible is running):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            self.session.later(_SIGNAL_AGAIN_SECONDS, partial(self._signal, running))
+
+    def _on_interrupt(self, number: int, at: FrameType | None) -> None:
+        running = self._interruptible
+        if running is None or not running.cancelled:
+            return
+        in_transport = at is not None and at.f_globals.get("__name__", "").startswith("obsray.wire")
+        # An interrupted import leaves its submodules behind, and the worker's next task could not repeat it.
+        while at is not None and at.f_code.co_name != "_find_and_load":
+            at = at.f_back
+        if at is None and not in_transport:
+            self._interruptible = None
+            raise KeyboardInterrupt

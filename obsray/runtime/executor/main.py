@@ -1,0 +1,88 @@
+"""A worker process: forked by the fork server, or started afresh as `python -m obsray.runtime.executor.main`."""
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from obsray.base import system
+from obsray.runtime.environments import setup_hook
+from obsray.runtime.executor import output
+from obsray.runtime.executor.executor import Executor
+from obsray.runtime.session.session import Session
+from obsray.wire import slate
+from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, WorkerConfig
+
+_RAY_ALIAS = "/obsray/bridge/path"
+_PRELOADED = (
+    "obsray.api.actor",
+    "obsray.api.calls",
+    "obsray.api.decorators",
+    "obsray.api.runtime_context",
+    "obsray.telemetry.bridges.stdlib_logging",
+    "obsray.runtime.executor.actor_host",
+    "obsray.runtime.executor.async_lane",
+)
+
+
+def preload() -> None:
+    """In the fork server: what most workers would otherwise each import."""
+    for name in _PRELOADED:
+        importlib.import_module(name)
+
+
+def run(config: WorkerConfig) -> NoReturn:
+    system.name_process("obsray-worker")
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _enter_environment(config)
+    session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
+    session.runtime_env = config.runtime_env
+    executor = Executor(session, slate.Slate(slate.map_board(config.slate_path), config.slot), config.gpu_ids)
+    session.hello.stack_fd = system.memory_file("obsray-stacks")
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)
+    session.start()
+    try:
+        setup_hook.run()
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(SETUP_FAILED)
+    session.post(session.raylet.send, session.hello)
+    output.capture(session)
+    try:
+        executor.loop.run()
+        if executor.actor is not None:
+            executor.actor.serve()
+    except SystemExit as request:
+        with contextlib.suppress(SystemExit):
+            executor.ending.exit_from_code(request)
+    executor.ending.finish()
+
+
+def _enter_environment(config: WorkerConfig) -> None:
+    """Modules beside the driver's script can be imported, as they can there."""
+    with contextlib.suppress(OSError):
+        os.chdir(config.cwd or config.job.cwd)
+    own = [entry for entry in sys.path if entry not in config.sys_path]
+    extra = [entry for entry in config.job.sys_path if entry not in own and entry not in config.sys_path]
+    if any(entry.endswith(_RAY_ALIAS) for entry in config.job.sys_path):
+        # The driver is under `obsray run`. On this machine, obsray may be installed somewhere else.
+        extra.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + _RAY_ALIAS)
+    sys.path[:] = [*config.sys_path, *extra, *own]
+    importlib.invalidate_caches()
+    # Numeric libraries would each start a thread for every core of the machine, in every worker.
+    os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
+
+
+if __name__ == "__main__":
+    run(msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=WorkerConfig))

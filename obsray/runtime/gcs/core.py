@@ -1,0 +1,216 @@
+"""The GCS's decisions: messages in, effects out."""
+
+import itertools
+import random
+
+from obsray.base import versions
+from obsray.base.layout import HeadInfo
+from obsray.runtime.gcs.actors import ActorManager
+from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.groups import GroupManager
+from obsray.runtime.gcs.jobs import JobTable
+from obsray.runtime.gcs.nodes import NodeTable
+from obsray.runtime.gcs.watches import Watches
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
+from obsray.wire.messages import cluster, control
+from obsray.wire.messages.base import Done, Failure, Message, Refused
+
+_STACK_SECONDS = 5.0
+
+
+class Gcs:
+    def __init__(
+        self, effects: Effects, head: HeadInfo, rng: random.Random, node_timeout: float, drain_seconds: float
+    ) -> None:
+        self._effects = effects
+        self._head = head
+        self.nodes = NodeTable(effects, node_timeout, drain_seconds, self._node_died)
+        self.jobs = JobTable(effects, self.nodes, node_timeout, self._job_ended)
+        views = self.nodes.views
+        scheduler = ClusterResourceScheduler(views, rng)
+        self.actors = ActorManager(effects, views, scheduler, self.jobs.warn, self._actor_died)
+        self.groups = GroupManager(effects, views, self.jobs.warn, self.actors.group_removed)
+        self._stack_watches = Watches(effects, _STACK_SECONDS)
+        self._stacks: dict[int, str] = {}
+        self._stack_numbers = itertools.count()
+        self._closed = False
+
+    def report(self, report: cluster.Report) -> None:
+        node_id = report.view.node_id
+        changed = not self._closed and self.nodes.report(report)
+        if report.holdings is not None and node_id in self.nodes.views.live:
+            self.actors.reconcile(node_id, report.holdings.actors)
+            self.groups.reconcile(node_id, report.holdings.bundles)
+            for job_id in filter(self.jobs.has_ended, report.holdings.jobs):
+                self._effects.send(node_id, cluster.EndJob(job_id, Failure("JOB_ENDED", "its job ended")))
+        if changed:
+            self._place_waiting()
+
+    def request(self, node_id: str, request: Message, reply: Reply) -> None:
+        """`node_id` is the raylet that it came through; empty for a command."""
+        if node_id and node_id not in self.nodes.views.live:
+            reply(Refused("this node has been declared dead"))
+            return
+        match request:
+            case control.WatchActor():
+                self.actors.records.watch(request.actor_id, request.after, reply)
+            case control.WatchGroup():
+                self.groups.watch(request.group_id, request.after, reply)
+            case control.FinishJob():
+                self.jobs.finish(request, reply)
+            case control.GetStack():
+                self._find_stack(request.worker_id, reply)
+            case _:
+                reply(self._query(request) or self._change(node_id, request) or Done())
+
+    def tick(self) -> None:
+        self.nodes.check_heartbeats()
+        self.nodes.views.expire_debits(self._effects.now())
+        for watches in (
+            self.actors.records.watches,
+            self.groups.watches,
+            self.jobs.watches,
+            self._stack_watches,
+        ):
+            watches.expire()
+        self._place_waiting()
+        self.groups.tick()
+        self.nodes.forget_old()
+        self.jobs.forget_old(self.actors.records.of_job.__contains__)
+
+    def shut_down(self, failure: Failure) -> None:
+        """The head is going, and the cluster with it. The head's death is the last event."""
+        self._closed = True
+        ending = Failure("SHUTDOWN", "the cluster was shut down")
+        if failure.reason != "SHUTDOWN":
+            ending = Failure("NODE_DIED", f"the head died: {failure.message}")
+        self.actors.end_all(lambda _: True, ending)
+        self.groups.remove_all(lambda _: True, ending)
+        for job in self.jobs.running():
+            self.jobs.finish(
+                control.FinishJob(job.job_id, "STOPPED" if failure.reason == "SHUTDOWN" else "FAILED", ending)
+            )
+        for node_id in [node_id for node_id in self.nodes.views.live if node_id != self._head.node_id]:
+            self.nodes.end(node_id, ending)
+        self.nodes.end(self._head.node_id, failure)
+
+    def _query(self, request: Message) -> Message | None:
+        match request:
+            case control.GetHead():
+                why = versions.mismatch(request.obsray_version, request.python_version)
+                return Refused(why) if why else control.Head(self._head)
+            case control.GetClusterState():
+                backlog = [*self.nodes.backlog(), *self.actors.backlog()]
+                return control.ClusterState(
+                    self._head, self.nodes.statuses(), backlog, list(self.groups.pending())
+                )
+            case control.FindActor():
+                actor = self.actors.records.named.get((request.namespace, request.name))
+                return control.Blob(actor.spec.handle if actor else None)
+            case control.ListActorNames():
+                return control.ActorNames(list(self.actors.records.named))
+            case control.ListGroups():
+                return control.Groups(self.groups.statuses())
+        return None
+
+    def _change(self, node_id: str, request: Message) -> Message | None:
+        match request:
+            case control.RegisterActor():
+                return self._register_actor(request.spec)
+            case control.ExpectStop():
+                self.jobs.expect_stop(request.submission_id)
+            case control.ProvideArguments():
+                self.actors.provide_arguments(request)
+            case control.KillActor():
+                self.actors.kill(request)
+                return self.actors.records.status(request.actor_id)
+            case (
+                cluster.ActorStarted()
+                | cluster.ActorStopped()
+                | cluster.ActorWaiting()
+                | cluster.ActorDeclined()
+            ):
+                self.actors.hear(node_id, request)
+            case control.CreateGroup():
+                return self.groups.create(request.spec)
+            case control.RemoveGroup():
+                self.groups.remove(request.group_id, Failure("KILLED", "remove_placement_group was called"))
+            case cluster.BundlesPrepared() | cluster.BundlesCommitted():
+                self.groups.hear(node_id, request)
+            case cluster.CannotKeepRoom():
+                self.groups.cannot_keep_room(node_id, request.group_id)
+            case control.StartJob():
+                self.jobs.start(request)
+            case control.WarnDriver():
+                self.jobs.warn(request.job_id, request.text)
+            case cluster.ToDriver():
+                self.jobs.to_driver(request)
+            case cluster.JobCleared():
+                self.jobs.cleared(request.job_id, node_id)
+            case cluster.ProcessGone():
+                self._process_gone(request)
+            case control.DrainNode():
+                return self.nodes.drain(request)
+            case cluster.Leave() if request.node_id == self._head.node_id:
+                self.shut_down(request.failure)
+            case cluster.Leave():
+                self.nodes.end(request.node_id, request.failure, request.remaining)
+            case cluster.FoundStack() if request.text is not None:
+                self._stacks[request.number] = request.text
+                self._stack_watches.fire(str(request.number))
+                del self._stacks[request.number]
+            case _:
+                return Refused(f"the GCS does not take {type(request).__name__}")
+        return None
+
+    def _register_actor(self, spec: control.ActorSpec) -> Message:
+        answer = self.actors.register(spec)
+        actor = self.actors.records.living.get(spec.actor_id)
+        if actor is None:
+            return answer
+        if spec.demand.strategy == "GROUP" and self.groups.is_removed(spec.demand.target):
+            self.actors.end(actor, Failure("UNSCHEDULABLE", "its placement group was removed"))
+        elif spec.job.keeper is None and self.jobs.has_ended(spec.job.job_id):
+            self.actors.end(actor, Failure("JOB_ENDED", "its job ended"))
+        return answer
+
+    def _place_waiting(self) -> None:
+        changes = self.nodes.views.take_changes()
+        if changes.nodes:
+            self.groups.nodes_changed()
+        self.groups.place_waiting()
+        self.actors.place_waiting(changes)
+
+    def _process_gone(self, gone: cluster.ProcessGone) -> None:
+        self.jobs.process_gone(gone.worker_id, gone.failure)
+        self.actors.owner_died(gone.worker_id, gone.failure)
+        if len(self.nodes.views.live) > 1:
+            self.nodes.broadcast(cluster.OwnerGone(gone.worker_id))
+
+    def _node_died(self, node_id: str, failure: Failure) -> None:
+        self.groups.node_died(node_id, failure)
+        self.actors.node_died(node_id, failure)
+        for job in self.jobs.running():
+            if job.node_id == node_id:
+                self.jobs.process_gone(job.driver_id, failure)
+        self._place_waiting()
+
+    def _job_ended(self, job_id: str, failure: Failure) -> None:
+        self.actors.job_ended(job_id, failure)
+        self.groups.remove_all(
+            lambda spec: spec.job_id == job_id and not (spec.detached or spec.keeper), failure
+        )
+
+    def _actor_died(self, actor_id: str, cause: Failure) -> None:
+        failure = Failure("OWNER_DIED", "the detached actor that created it died", cause.caused_by)
+        self.groups.keeper_died(actor_id, failure)
+
+    def _find_stack(self, worker_id: str, reply: Reply) -> None:
+        number = next(self._stack_numbers)
+
+        def answer() -> None:
+            text = self._stacks.get(number)
+            reply(control.Stack(text, None if text else f"no live node has worker {worker_id}"))
+
+        self._stack_watches.add(str(number), answer)
+        self.nodes.broadcast(cluster.FindStack(number, worker_id))

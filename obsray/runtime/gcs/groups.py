@@ -1,0 +1,350 @@
+"""Placement groups, reserved by two-phase commit.
+
+Every node is asked to prepare its bundles. One refusal releases them all. The decision to commit is
+stored before any commit is sent, so a restarted GCS sends it again. After a node's death only its own
+bundles are placed anew.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal
+
+from obsray.base import ids, resources
+from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.group_queue import Entry, GroupQueue, Kind
+from obsray.runtime.gcs.room import RoomKeeper
+from obsray.runtime.gcs.watches import Watches
+from obsray.runtime.scheduling.bundles import Stuck, place_bundles
+from obsray.runtime.scheduling.outcomes import Infeasible, explain
+from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.telemetry.recorder import event
+from obsray.wire.messages import cluster
+from obsray.wire.messages.base import Done, Failure, Message, NodeView, Part, Refused, Wait
+from obsray.wire.messages.control import GroupSpec, GroupStatus, PendingGroup
+
+State = Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
+
+_REMOVED_KEPT = 1000
+_RETRY_SECONDS = 0.1
+_PREPARE_SECONDS = 1.0
+"""How long equal groups wait for the answer about the one before them."""
+_WATCH_SECONDS = 60.0
+
+
+class Group(Part):
+    spec: GroupSpec
+    nodes: list[str | None]
+    tickets: list[int]
+    """For each bundle that has a node, the ticket that reserved it."""
+    since: int
+    state: State = "PENDING"
+    version: int = 0
+    ticket: int = 0
+    trying: dict[int, str] = {}
+    committing: bool = False
+    unanswered: list[str] = []
+    wait: Wait | None = None
+
+
+class GroupManager:
+    def __init__(
+        self,
+        effects: Effects,
+        nodes: ClusterResourceManager,
+        warn: Callable[[str, str], None],
+        on_removed: Callable[[str, Failure], None],
+    ) -> None:
+        self.watches = Watches(effects, _WATCH_SECONDS)
+        self._effects = effects
+        self._nodes = nodes
+        self._warn = warn
+        self._on_removed = on_removed
+        stored = sorted(effects.load("groups", Group), key=lambda group: group.since)
+        self._live: dict[str, Group] = {}
+        self._named: set[tuple[str, str]] = set()
+        self._kept_by: dict[str, dict[str, None]] = {}
+        self._removed = {group.spec.group_id: group for group in stored if group.state == "REMOVED"}
+        self._queue = GroupQueue()
+        self._room = RoomKeeper(effects, nodes, self._queue, self._waited)
+        self._held: dict[Hashable, tuple[float, Entry]] = {}
+        """Kinds of which no group is tried before that time, so that none overtakes that entry."""
+        for group in stored:
+            if group.state != "REMOVED":
+                self._index(group)
+            if group.state in ("PENDING", "RESCHEDULING"):
+                self._admit(group)
+
+    def is_removed(self, group_id: str | None) -> bool:
+        return group_id not in self._live
+
+    def create(self, spec: GroupSpec) -> Message:
+        if spec.group_id in self._live or spec.group_id in self._removed:
+            return Done()
+        if spec.name and (spec.namespace, spec.name) in self._named:
+            return Refused(f"a placement group named {spec.name!r} already exists")
+        count = len(spec.bundles)
+        self._index(group := Group(spec, [None] * count, [0] * count, self._effects.wall_ns()))
+        bundles = [resources.to_floats(bundle) for bundle in spec.bundles]
+        self._move(
+            group, "PENDING", {"bundles": bundles, "strategy": spec.strategy, "detached": spec.detached}
+        )
+        self._admit(group)
+        self._file(group)
+        self.place_waiting()
+        return Done()
+
+    def keeper_died(self, actor_id: str, failure: Failure) -> None:
+        for group_id in self._kept_by.pop(actor_id, ()):
+            self.remove(group_id, failure)
+
+    def remove_all(self, chosen: Callable[[GroupSpec], bool], failure: Failure) -> None:
+        for group_id in [group_id for group_id, group in self._live.items() if chosen(group.spec)]:
+            self.remove(group_id, failure)
+
+    def remove(self, group_id: str, failure: Failure) -> None:
+        if (group := self._live.pop(group_id, None)) is None:
+            return
+        self._removed[group_id] = group
+        self._named.discard((group.spec.namespace, group.spec.name))
+        self._kept_by.get(group.spec.keeper or "", {}).pop(group_id, None)
+        self._stop_holding(group)
+        self._queue.forget(group_id)
+        self._room.forget(group_id)
+        event_id = self._move(
+            group, "REMOVED", {}, reason=failure.reason, message=failure.message, caused_by=failure.caused_by
+        )
+        self._on_removed(
+            group_id, Failure("KILLED", f"its placement group {ids.short(group_id)} was removed", event_id)
+        )
+        for node_id in sorted({*filter(None, group.nodes), *group.trying.values()}):
+            self._effects.send(node_id, cluster.ReleaseBundles(group_id, group.ticket, removed=True))
+        if len(self._removed) > _REMOVED_KEPT:
+            self._effects.forget("groups", self._removed.pop(next(iter(self._removed))).spec.group_id)
+
+    def hear(self, node_id: str, news: cluster.BundlesPrepared | cluster.BundlesCommitted) -> None:
+        group = self._live.get(news.group_id)
+        committed = isinstance(news, cluster.BundlesCommitted)
+        if group is None or (group.ticket, group.committing) != (news.ticket, committed):
+            return
+        if node_id not in group.unanswered:
+            return
+        if isinstance(news, cluster.BundlesPrepared) and not news.granted:
+            self._abort(group)
+            return
+        group.unanswered.remove(node_id)
+        if not group.unanswered and committed:
+            self._settle(group)
+        elif not group.unanswered:
+            self._begin_phase(group, committing=True)
+            self._stop_holding(group)
+            self.place_waiting()
+
+    def cannot_keep_room(self, node_id: str, group_id: str) -> None:
+        self._room.refused(group_id, node_id)
+
+    def nodes_changed(self) -> None:
+        """What could never be placed may now be, and the other way about."""
+        self._room.release()
+        for group_id in self._queue.entries:
+            if not (group := self._live[group_id]).trying:
+                self._file(group)
+
+    def place_waiting(self) -> None:
+        """Try the first group of each kind for which there is room."""
+        now, queue = self._effects.now(), self._queue
+        self._held = {key: hold for key, hold in self._held.items() if hold[0] > now}
+        if (favoured := self._room.entry) is not None and favoured.key not in self._held:
+            self._try(favoured)
+        kinds, nodes = [kind for key, kind in queue.kinds.items() if key not in self._held], self._views()
+        firsts = [entry for kind in kinds if (entry := kind.first_with_room(nodes)) is not None]
+        for entry in sorted(firsts, key=lambda entry: entry.place):
+            self._try(entry)
+        for key, kind in queue.kinds.items():
+            if key not in self._held and kind.untold:
+                self._explain(kind, list(kind.untold))
+
+    def tick(self) -> None:
+        self._room.renew()
+        for kind in self._queue.kinds.values():
+            self._explain(kind, kind.front())
+
+    def reconcile(self, node_id: str, held: list[tuple[str, int]]) -> None:
+        for group_id, ticket in held:
+            group = self._live.get(group_id)
+            if group is None:
+                self._effects.send(node_id, cluster.ReleaseBundles(group_id, ticket, removed=True))
+            elif ticket not in group.tickets and not (group.trying and ticket == group.ticket):
+                self._effects.send(node_id, cluster.ReleaseBundles(group_id, ticket))
+        for group in self._live.values():
+            if node_id in group.unanswered:
+                self._ask(group, node_id)
+
+    def node_died(self, node_id: str, failure: Failure) -> None:
+        for group in self._live.values():
+            if node_id in group.trying.values():
+                self._abort(group)
+            if node_id in group.nodes:
+                group.nodes = [None if each == node_id else each for each in group.nodes]
+                group.since = self._effects.wall_ns()
+                self._room.forget(group.spec.group_id)
+                self._move(
+                    group,
+                    "RESCHEDULING",
+                    {},
+                    reason=failure.reason,
+                    message=failure.message,
+                    caused_by=failure.caused_by,
+                )
+                self._admit(group)
+
+    def watch(self, group_id: str, after: int, reply: Reply) -> None:
+        group = self._live.get(group_id) or self._removed.get(group_id)
+        if group is None:
+            reply(GroupStatus(GroupSpec(group_id, "", []), after + 1, "REMOVED", []))
+        elif group.version > after or group.state == "REMOVED":
+            reply(_status(group))
+        else:
+            self.watches.add(group_id, lambda: reply(_status(group)))
+
+    def statuses(self) -> list[GroupStatus]:
+        return [_status(group) for group in (*self._removed.values(), *self._live.values())]
+
+    def pending(self) -> Iterable[PendingGroup]:
+        for group in self._live.values():
+            spec, missing = (
+                group.spec,
+                [index for index, node_id in enumerate(group.nodes) if node_id is None],
+            )
+            if missing and not group.trying:
+                selectors = [spec.selectors[index] if spec.selectors else {} for index in missing]
+                yield PendingGroup(
+                    spec.group_id, spec.strategy, [spec.bundles[i] for i in missing], selectors
+                )
+
+    def _index(self, group: Group) -> None:
+        spec = group.spec
+        self._live[spec.group_id] = group
+        if spec.name:
+            self._named.add((spec.namespace, spec.name))
+        if spec.keeper and not spec.detached:
+            self._kept_by.setdefault(spec.keeper, {})[spec.group_id] = None
+
+    def _views(self) -> list[NodeView]:
+        return list(self._nodes.live.values())
+
+    def _waited(self, entry: Entry) -> float:
+        return (self._effects.wall_ns() - self._live[entry.spec.group_id].since) / 1e9
+
+    def _admit(self, group: Group) -> None:
+        self._queue.admit(group.spec, group.nodes, urgent=group.state == "RESCHEDULING")
+
+    def _file(self, group: Group) -> None:
+        plan = place_bundles(group.spec, group.nodes, self._views())
+        hopeless = plan if isinstance(plan, Stuck) and isinstance(plan.outcome, Infeasible) else None
+        self._queue.file(self._queue.entries[group.spec.group_id], feasible=hopeless is None)
+        if hopeless is not None:
+            self._wait(group, hopeless)
+
+    def _try(self, entry: Entry) -> None:
+        group, now = self._live[entry.spec.group_id], self._effects.now()
+        if isinstance(plan := place_bundles(group.spec, group.nodes, self._views()), Stuck):
+            return
+        for index, node_id in plan.items():
+            self._nodes.debit(node_id, group.spec.bundles[index], now)
+        self._queue.take_out(entry)
+        self._held[entry.key] = (now + _PREPARE_SECONDS, entry)
+        group.ticket += 1
+        group.trying = plan
+        self._begin_phase(group, committing=False)
+        self._room.forget(group.spec.group_id)
+
+    def _stop_holding(self, group: Group) -> None:
+        entry = self._queue.entries.get(group.spec.group_id)
+        if entry is not None and self._held.get(entry.key, (0, None))[1] is entry:
+            del self._held[entry.key]
+
+    def _explain(self, kind: Kind, entries: list[Entry]) -> None:
+        front, nodes = kind.front(), self._views()
+        for entry in entries:
+            group = self._live[entry.spec.group_id]
+            if isinstance(stuck := place_bundles(group.spec, group.nodes, nodes), Stuck):
+                kind.untold.pop(entry, None)
+                self._wait(group, stuck, detailed=entry in front)
+
+    def _wait(self, group: Group, stuck: Stuck, *, detailed: bool = True) -> None:
+        wait = explain(stuck.outcome, stuck.wanted, detailed=detailed)
+        wait.message = f"bundle {stuck.bundle} {wait.message}"
+        before, group.wait = group.wait, wait
+        if before == wait:
+            return
+        hopeless = wait.reason == "INFEASIBLE"
+        self._announce(
+            group, "placement_group.waiting", {**wait.attributes, "bundle": stuck.bundle},
+            reason=wait.reason, message=wait.message, severity="warning" if hopeless else None,
+        )  # fmt: skip
+        if hopeless and before is None:
+            name = group.spec.name or ids.short(group.spec.group_id)
+            self._warn(
+                group.spec.job_id, f"placement group {name}: {wait.message}. It waits for a node that fits."
+            )
+
+    def _begin_phase(self, group: Group, committing: bool) -> None:
+        group.committing = committing
+        group.unanswered = sorted(set(group.trying.values()))
+        self._save(group)
+        for node_id in group.unanswered:
+            self._ask(group, node_id)
+
+    def _ask(self, group: Group, node_id: str) -> None:
+        group_id = group.spec.group_id
+        if group.committing:
+            self._effects.send(node_id, cluster.CommitBundles(group_id, group.ticket))
+        else:
+            bundles = {
+                index: group.spec.bundles[index] for index, each in group.trying.items() if each == node_id
+            }
+            self._effects.send(node_id, cluster.PrepareBundles(group_id, group.ticket, bundles))
+
+    def _abort(self, group: Group) -> None:
+        for node_id in sorted(set(group.trying.values())):
+            self._effects.send(node_id, cluster.ReleaseBundles(group.spec.group_id, group.ticket))
+        group.trying, group.unanswered, group.committing = {}, [], False
+        entry = self._queue.entries[group.spec.group_id]
+        self._held[entry.key] = (self._effects.now() + _RETRY_SECONDS, entry)
+        self._save(group)
+        self._file(group)
+
+    def _settle(self, group: Group) -> None:
+        for index, node_id in group.trying.items():
+            group.nodes[index], group.tickets[index] = node_id, group.ticket
+        group.trying, group.committing = {}, False
+        self._save(group)
+        if None in group.nodes:
+            self._admit(group)
+            self._file(group)
+        else:
+            self._queue.forget(group.spec.group_id)
+            self._move(group, "CREATED", {"bundle_nodes": list(group.nodes)})
+            attributes = {"obsray.placement_group_id": group.spec.group_id}
+            self._effects.span("place group", group.since, group.spec.trace, attributes, None)
+
+    def _move(self, group: Group, state: State, attributes: dict[str, Any], **fields: Any) -> str:
+        group.state, group.wait = state, None
+        return self._announce(group, f"placement_group.{state.lower()}", attributes, **fields)
+
+    def _announce(self, group: Group, name: str, attributes: dict[str, Any], **fields: Any) -> str:
+        spec = group.spec
+        group.version += 1
+        self._save(group)
+        attributes = {**attributes, "version": group.version}
+        made = event(
+            name, spec.group_id, label=spec.name or None, job_id=spec.job_id, attributes=attributes, **fields
+        )
+        self.watches.fire(spec.group_id)
+        return self._effects.record(made)
+
+    def _save(self, group: Group) -> None:
+        self._effects.save("groups", group.spec.group_id, group)
+
+
+def _status(group: Group) -> GroupStatus:
+    return GroupStatus(group.spec, group.version, group.state, list(group.nodes), group.wait)

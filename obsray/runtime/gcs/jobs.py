@@ -1,0 +1,140 @@
+"""Jobs: one for each driver."""
+
+from collections.abc import Callable
+from typing import Any
+
+from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.nodes import NodeTable
+from obsray.runtime.gcs.retention import Retention
+from obsray.runtime.gcs.watches import Watches
+from obsray.telemetry.recorder import clip, event
+from obsray.wire import messages
+from obsray.wire.messages.base import Done, Failure, Part
+from obsray.wire.messages.cluster import EndJob, ToDriver
+from obsray.wire.messages.control import FinishJob, StartJob
+from obsray.wire.messages.leases import Output
+
+_CLEAR_SECONDS = 3.0
+
+
+class Job(Part):
+    job_id: str
+    driver_id: str
+    node_id: str
+    label: str
+    ended: bool = False
+    submission_id: str | None = None
+    stopping: bool = False
+
+
+class JobTable:
+    def __init__(
+        self, effects: Effects, nodes: NodeTable, node_timeout: float, on_end: Callable[[str, Failure], None]
+    ) -> None:
+        self._effects = effects
+        self._nodes = nodes
+        self._on_end = on_end
+        self._jobs = {job.job_id: job for job in effects.load("jobs", Job)}
+        self._by_driver = {job.driver_id: job for job in self._jobs.values() if not job.ended}
+        self._uncleared: dict[str, set[str]] = {}
+        self.watches = Watches(effects, _CLEAR_SECONDS)
+        self.forgotten: list[str] = []
+        """For the server, which deletes their keys."""
+        self._retention = Retention(effects.now, node_timeout)
+        for job in self._jobs.values():
+            if job.ended:
+                self._retention.ended(job.job_id)
+
+    def forget_old(self, has_actors: Callable[[str], bool]) -> None:
+        for job_id in self._retention.due():
+            if has_actors(job_id):
+                self._retention.ended(job_id)
+            else:
+                del self._jobs[job_id]
+                self._effects.forget("jobs", job_id)
+                self.forgotten.append(job_id)
+
+    def has_ended(self, job_id: str) -> bool:
+        return job_id in self._jobs and self._jobs[job_id].ended
+
+    def running(self) -> list[Job]:
+        return list(self._by_driver.values())
+
+    def start(self, request: StartJob) -> None:
+        config = request.job
+        if config.job_id not in self._jobs:
+            job = Job(config.job_id, request.driver_id, config.driver_node, request.label)
+            job.submission_id = request.attributes.get("submission_id")
+            self._jobs[job.job_id] = self._by_driver[job.driver_id] = job
+            self._move(job, "job.running", attributes=request.attributes)
+
+    def expect_stop(self, submission_id: str) -> None:
+        for job in self.running():
+            if job.submission_id == submission_id:
+                job.stopping = True
+                self._effects.save("jobs", job.job_id, job)
+
+    def finish(self, request: FinishJob, reply: Reply | None = None) -> None:
+        job = self._jobs.get(request.job_id)
+        if job is not None and not job.ended:
+            job.ended = True
+            self._retention.ended(job.job_id)
+            if job.stopping:
+                request = FinishJob(job.job_id, "STOPPED", Failure("KILLED", "its submitted job was stopped"))
+            del self._by_driver[job.driver_id]
+            failure = request.failure
+            event_id = self._move(
+                job,
+                f"job.{request.state.lower()}",
+                reason=failure and failure.reason,
+                message=failure and failure.message,
+                caused_by=failure and failure.caused_by,
+                attributes={"traceback": clip(request.traceback)} if request.traceback else None,
+            )
+            died = failure is not None and failure.reason == "DRIVER_DIED"
+            ending = (
+                Failure("DRIVER_DIED", "its job's driver died")
+                if died
+                else Failure("JOB_ENDED", "its job ended")
+            )
+            ending.caused_by = event_id
+            self._uncleared[job.job_id] = set(self._nodes.views.live)
+            self._nodes.broadcast(EndJob(job.job_id, ending))
+            self._on_end(job.job_id, ending)
+            self.watches.add(job.job_id, lambda: self._forget_clearing(request.job_id))
+        if reply is not None and request.job_id in self._uncleared:
+            self.watches.add(request.job_id, lambda: reply(Done()))
+        elif reply is not None:
+            reply(Done())
+
+    def cleared(self, job_id: str, node_id: str) -> None:
+        waiting = self._uncleared.get(job_id, set())
+        waiting.discard(node_id)
+        if not waiting:
+            self.watches.fire(job_id)
+
+    def process_gone(self, worker_id: str, failure: Failure) -> None:
+        if (job := self._by_driver.get(worker_id)) is not None:
+            self.finish(
+                FinishJob(job.job_id, "FAILED", Failure("DRIVER_DIED", failure.message, failure.caused_by))
+            )
+
+    def to_driver(self, message: ToDriver) -> None:
+        if (job := self._jobs.get(message.job_id)) is not None:
+            self._effects.send(job.node_id, message)
+
+    def warn(self, job_id: str, text: str) -> None:
+        self.to_driver(ToDriver(job_id, messages.raw(Output("obsray:", "warning", text.splitlines()))))
+
+    def _forget_clearing(self, job_id: str) -> None:
+        self._uncleared.pop(job_id, None)
+
+    def _move(self, job: Job, name: str, **fields: Any) -> str:
+        self._effects.save("jobs", job.job_id, job)
+        identity: dict[str, Any] = {
+            "label": job.label,
+            "job_id": job.job_id,
+            "node_id": job.node_id,
+            "worker_id": job.driver_id,
+        }
+        return self._effects.record(event(name, job.job_id, **identity, **fields))

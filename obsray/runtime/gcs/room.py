@@ -1,0 +1,89 @@
+"""Has nodes keep room for the placement group that has waited longest.
+
+Tasks are scheduled by raylets, so a stream of them would never leave the GCS a node with room. Only one
+group has room kept at a time: two could each keep a part of what the other needs. Nothing here is stored,
+since a raylet forgets a request that is not repeated.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from obsray.base import ids, resources
+from obsray.runtime.gcs.effects import Effects
+from obsray.runtime.gcs.group_queue import Entry, GroupQueue
+from obsray.runtime.scheduling.bundles import fit, unplaced_room
+from obsray.runtime.scheduling.outcomes import CLAIM_AFTER
+from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.wire.messages.cluster import KeepRoom
+
+_LONGEST_PAUSE = 30.0
+
+
+class RoomKeeper:
+    """Which group room is kept for and where, and which nodes have said that they cannot."""
+
+    def __init__(
+        self,
+        effects: Effects,
+        nodes: ClusterResourceManager,
+        queue: GroupQueue,
+        waited: Callable[[Entry], float],
+    ) -> None:
+        self.entry: Entry | None = None
+        self._effects = effects
+        self._nodes = nodes
+        self._queue = queue
+        self._waited = waited
+        self._amounts: dict[str, dict[str, int]] = {}
+        self._refusals: dict[str, dict[str, tuple[float, float]]] = {}
+        """By group and node: until when it is not asked again, and how long that pause is."""
+
+    def renew(self) -> None:
+        if self.entry is None:
+            self._choose()
+        if (entry := self.entry) is not None:
+            group_id = entry.spec.group_id
+            label = f"placement group {entry.spec.name or ids.short(group_id)}"
+            for node_id, amounts in self._amounts.items():
+                self._effects.send(node_id, KeepRoom(group_id, label, amounts, self._waited(entry)))
+
+    def refused(self, group_id: str, node_id: str) -> None:
+        if self.entry is not None and self.entry.spec.group_id == group_id:
+            refusals = self._refusals.setdefault(group_id, {})
+            pause = min(2 * refusals[node_id][1], _LONGEST_PAUSE) if node_id in refusals else CLAIM_AFTER
+            refusals[node_id] = (self._effects.now() + pause, pause)
+            self.release()
+
+    def forget(self, group_id: str) -> None:
+        self._refusals.pop(group_id, None)
+        if self.entry is not None and self.entry.spec.group_id == group_id:
+            self.release()
+
+    def release(self) -> None:
+        if self.entry is not None:
+            for node_id in self._amounts:
+                self._effects.send(node_id, KeepRoom(self.entry.spec.group_id, "", {}))
+        self.entry, self._amounts = None, {}
+
+    def _candidates(self) -> Iterator[Entry]:
+        for kind in self._queue.kinds.values():
+            yield from {entry.needs: entry for entry in reversed(kind.front())}.values()
+
+    def _choose(self) -> None:
+        for entry in sorted(self._candidates(), key=lambda entry: entry.place):
+            if self._waited(entry) >= CLAIM_AFTER and (plan := self._plan(entry)):
+                self.entry = entry
+                for index, node_id in plan.items():
+                    resources.add(self._amounts.setdefault(node_id, {}), entry.spec.bundles[index])
+                return
+
+    def _plan(self, entry: Entry) -> Mapping[int, str]:
+        """Where only tasks are in the way, if there is such a place. Each raylet judges for itself."""
+        refusals, now = self._refusals.get(entry.spec.group_id, {}), self._effects.now()
+        nodes = [node for node in self._nodes.live.values() if refusals.get(node.node_id, (0,))[0] <= now]
+        for room in (
+            {node.node_id: resources.less(node.total, node.lasting) for node in nodes},
+            unplaced_room(entry.spec, entry.placed, nodes),
+        ):
+            if isinstance(plan := fit(entry.spec, entry.placed, nodes, room), dict):
+                return plan
+        return {}

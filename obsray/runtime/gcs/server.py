@@ -1,0 +1,227 @@
+"""The GCS as a process: gRPC threads hand messages to one loop, which decides, commits and then sends."""
+
+import contextlib
+import os
+import queue
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import grpc
+import msgspec
+
+from obsray.base import ids, settings
+from obsray.base.layout import ClusterFolder, HeadInfo
+from obsray.runtime.gcs.core import Gcs
+from obsray.runtime.gcs.effects import Reply
+from obsray.runtime.gcs.requests import fault_in
+from obsray.runtime.gcs.storage import KvRequest, Storage
+from obsray.telemetry import metrics, recorder, spans
+from obsray.telemetry.context import TraceParent
+from obsray.telemetry.journal import Journal
+from obsray.telemetry.records import Writer
+from obsray.wire import messages, rpc
+from obsray.wire.loop import Loop, report_error
+from obsray.wire.messages import cluster, control
+from obsray.wire.messages.base import Answer, Failure, Message, Refused
+from obsray.wire.protos import gcs_pb2, gcs_pb2_grpc
+from obsray.wire.stream import Outgoing
+
+_TICK_SECONDS = 0.5
+_GOSSIP_SECONDS = 0.03
+_MAX_SESSIONS = 4096
+
+
+def _object_of(key: bytes) -> str:
+    return key.partition(b"/")[0].decode(errors="replace")
+
+
+class _Session(Outgoing):
+    node_id = ""
+
+
+class GcsServer(gcs_pb2_grpc.GcsServicer):
+    def __init__(self, loop: Loop, folder: ClusterFolder, head: HeadInfo) -> None:
+        self._loop = loop
+        writer = Writer(ids.random_id(), "gcs", head.node_id, os.getpid())
+        self._storage = Storage(folder.private / "gcs.sqlite", Journal(folder.journals(head.node_id), writer))
+        self._sessions: dict[str, _Session] = {}
+        self._unsent: list[tuple[Callable[[bytes], object], bytes]] = []
+        self._flushing = self._gossiping = self._disk_failing = False
+        self._latency = metrics.instrument("obsray_rpc_duration_seconds")
+        self.now, self.wall_ns = time.monotonic, time.time_ns
+        self.load, self.save = self._storage.load, self._storage.save
+        self.forget, self.record = self._storage.forget, self._storage.record
+        self._gcs = Gcs(
+            self, head, random.Random(), settings.NODE_TIMEOUT.get(), settings.DRAIN_DEADLINE.get()
+        )
+        stored = self._storage.key_values(control.KvKeys(control.ARGUMENTS_NAMESPACE))
+        assert isinstance(stored, control.Keys)
+        self._gcs.actors.records.unneeded_arguments += {_object_of(key) for key in stored.keys}
+
+    def serve(self, address: str, token: str, on_ready: Callable[[], None]) -> None:
+        """Until the loop is stopped."""
+        server = rpc.server(address, token, _MAX_SESSIONS)
+        gcs_pb2_grpc.add_GcsServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        server.start()
+        on_ready()
+        self._loop.every(_TICK_SECONDS, self._tick)
+        self._loop.run()
+        self._gcs.shut_down(Failure("SHUTDOWN", "the cluster was shut down"))
+        self._flush()
+        for session in self._sessions.values():
+            session.close()
+        server.stop(0.5).wait()
+        self._storage.close()
+
+    def send(self, node_id: str, message: Message) -> None:
+        if (session := self._sessions.get(node_id)) is not None:
+            self._unsent.append((session.put, messages.encode(message)))
+
+    def span(
+        self,
+        name: str,
+        started_ns: int,
+        parent: TraceParent | None,
+        attributes: Mapping[str, Any],
+        error: str | None,
+    ) -> None:
+        spans.record_span(name, started_ns, parent=parent, attributes=dict(attributes), error=error)
+
+    def Session(
+        self, batches: Iterator[gcs_pb2.Batch], context: grpc.ServicerContext
+    ) -> Iterator[gcs_pb2.Batch]:
+        session = _Session()
+
+        def read() -> None:
+            with contextlib.suppress(grpc.RpcError):
+                for batch in batches:
+                    self._loop.soon(self._receive, session, batch)
+            self._loop.soon(self._hang_up, session)
+
+        threading.Thread(target=read, daemon=True).start()
+        return session.batches()
+
+    def Call(self, batch: gcs_pb2.Batch, context: grpc.ServicerContext) -> gcs_pb2.Batch:
+        answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+        def reply(answer: Message) -> None:
+            self._unsent.append((answers.put, messages.encode(answer)))
+
+        self._loop.soon(self._request, "", batch.messages[0], reply)
+        return gcs_pb2.Batch(messages=[answers.get(timeout=min(context.time_remaining() or 120, 120))])
+
+    def _receive(self, session: _Session, batch: gcs_pb2.Batch) -> None:
+        for data in batch.messages:
+            try:
+                message = messages.decode(data)
+            except msgspec.DecodeError:
+                self._hang_up(session)
+                break
+            if isinstance(message, cluster.Report):
+                if not session.node_id:
+                    session.node_id = message.view.node_id
+                    if (earlier := self._sessions.get(session.node_id)) is not None:
+                        earlier.close()
+                    self._sessions[session.node_id] = session
+                self._gcs.report(message)
+            elif isinstance(message, cluster.Relayed):
+                self._request(session.node_id, message.body, self._replier(session, message.number))
+        self._flush_soon()
+
+    def _replier(self, session: _Session, number: int) -> Reply:
+        return lambda answer: self._unsent.append(
+            (session.put, messages.encode(Answer(number, messages.raw(answer))))
+        )
+
+    def _request(self, node_id: str, body: bytes | msgspec.Raw, reply: Reply) -> None:
+        began = time.perf_counter()
+        try:
+            request = messages.decode(body)
+        except msgspec.DecodeError as error:
+            reply(Refused(f"the GCS cannot read the request: {error}"))
+            self._flush_soon()
+            return
+        if isinstance(request, KvRequest):
+            reply(self._key_values(request))
+        elif (why := fault_in(request)) is not None:
+            reply(Refused(why))
+        else:
+            try:
+                self._gcs.request(node_id, request, reply)
+            except Exception:
+                if type(request).__module__ != control.__name__:
+                    raise  # A raylet's news: nobody waits for the answer, and the next GCS hears it again.
+                # Its raylet would send it again to each new GCS, and end that one too.
+                reply(Refused(f"internal error in the GCS: {report_error()}", internal=True))
+        self._latency.observe(
+            time.perf_counter() - began, {"service": "gcs", "method": type(request).__name__}
+        )
+        self._flush_soon()
+
+    def _key_values(self, request: KvRequest) -> Message:
+        if (
+            isinstance(request, control.KvPut)
+            and request.namespace == control.ARGUMENTS_NAMESPACE
+            and _object_of(request.key) not in self._gcs.actors.records.kept_arguments
+        ):
+            return Refused("no living actor has this argument")
+        try:
+            return self._storage.key_values(request)
+        except (sqlite3.Error, OverflowError) as error:
+            return Refused(f"the GCS cannot write its tables: {error}")
+
+    def _delete_unneeded_arguments(self) -> None:
+        """After their actors' deaths are committed. A GCS that dies in between finds them as it starts."""
+        records = self._gcs.actors.records
+        while records.unneeded_arguments:
+            if (object_id := records.unneeded_arguments[-1]) not in records.kept_arguments:
+                self._delete_keys(control.ARGUMENTS_NAMESPACE, object_id)
+            records.unneeded_arguments.pop()
+
+    def _delete_keys(self, namespace: str, owner_id: str) -> None:
+        self._storage.key_values(control.KvDelete(namespace, f"{owner_id}/".encode(), by_prefix=True))
+
+    def _hang_up(self, session: _Session) -> None:
+        session.close()
+        if self._sessions.get(session.node_id) is session:
+            del self._sessions[session.node_id]
+
+    def _tick(self) -> None:
+        self._gcs.tick()
+        self._flush()
+
+    def _gossip(self) -> None:
+        self._gossiping = False
+        self._gcs.nodes.gossip()
+        self._flush()
+
+    def _flush_soon(self) -> None:
+        if not self._flushing:
+            self._flushing = True
+            self._loop.soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing = False
+        try:
+            while forgotten := self._gcs.jobs.forgotten:
+                self._delete_keys(control.JOB_NAMESPACE, forgotten[-1])
+                forgotten.pop()
+            self._storage.commit()
+            self._delete_unneeded_arguments()
+            self._disk_failing = False
+        except sqlite3.OperationalError as error:
+            # Work goes on without a disk. Only a crash of the GCS before there is room again would lose state.
+            self._storage.journal_events()
+            if not self._disk_failing:
+                recorder.record("node.warning", None, message=f"the GCS cannot write its tables: {error}")
+            self._disk_failing = True
+        unsent, self._unsent = self._unsent, []
+        for put, data in unsent:
+            put(data)
+        if self._gcs.nodes.has_news and not self._gossiping:
+            self._gossiping = True
+            self._loop.later(_GOSSIP_SECONDS, self._gossip)

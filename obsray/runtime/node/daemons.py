@@ -1,0 +1,144 @@
+"""How each of a node's daemons is started. The GCS and the raylet are forked, and share what is imported."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import msgspec
+
+from obsray.base import daemon, ids, settings, system
+from obsray.base.daemon import DaemonConfig
+from obsray.runtime.node.plan import Plan
+from obsray.telemetry import recorder, setup
+from obsray.telemetry.records import Writer
+from obsray.wire.loop import Loop
+from obsray.wire.messages.base import Failure
+
+OnReady = Callable[[str], None]
+
+
+def fork(
+    plan: Plan, role: str, on_parent_death: signal.Signals, keep: Collection[int], body: Callable[[], object]
+) -> int:
+    """Run `body` in a child whose standard error goes to a file, with none of our descriptors but `keep`."""
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    code = 1
+    try:
+        system.signal_when_parent_dies(parent, on_parent_death)
+        system.name_process(f"obsray-{role}")
+        redirect_output(plan.folder.node(plan.node_id) / f"{role}.err")
+        for sock in (*plan.reserved, *plan.private_sockets, plan.http):
+            if sock is not None and sock.fileno() not in keep:
+                sock.close()
+        daemon.end_when_a_thread_fails()
+        body()
+        recorder.close_journal()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def redirect_output(path: Path) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(fd, 1)
+    os.dup2(fd, 2)
+    os.close(fd)
+
+
+def open_journal(plan: Plan, role: str) -> None:
+    recorder.open_journal(
+        plan.folder.journals(plan.node_id), Writer(ids.random_id(), role, plan.node_id, os.getpid())
+    )
+    setup.install(role)
+
+
+def _loop_with_signals(handlers: dict[signal.Signals, Callable[[], object]], loop: Loop) -> None:
+    """The signals stay blocked in every thread that gRPC starts, and reach the loop through a pipe."""
+    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    for number in handlers:
+        signal.signal(number, lambda *_: None)
+    loop.watch(
+        woken,
+        lambda _: [handlers[signal.Signals(number)]() for number in os.read(woken, 64) if number in handlers],
+    )
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def run_fork_server(sock: socket.socket) -> None:
+    from obsray.runtime.node import fork_server
+
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    threading.excepthook = threading.__excepthook__  # Workers run users' threads.
+    fork_server.serve(sock)
+
+
+def run_gcs(plan: Plan, on_ready: OnReady) -> None:
+    from obsray.runtime.gcs.server import GcsServer
+
+    open_journal(plan, "gcs")
+    loop = Loop()
+    _loop_with_signals({signal.SIGTERM: loop.stop}, loop)
+    GcsServer(loop, plan.folder, plan.head).serve(
+        plan.gcs_bind, plan.token, lambda: on_ready(plan.head.address)
+    )
+
+
+def store_folder(plan: Plan) -> tuple[Path, str | None]:
+    from obsray.runtime.objects.arena import folder_for
+
+    return folder_for(plan.store_size, Path(settings.SHM_DIR.get()), plan.local_folder)
+
+
+def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> None:
+    from obsray.runtime.raylet.raylet import Raylet, RayletConfig
+
+    open_journal(plan, "raylet")
+    folder, warning = store_folder(plan)
+    for text in filter(None, (*plan.warnings, warning)):
+        recorder.record("node.warning", plan.node_id, message=text)
+    config = RayletConfig(
+        plan.view(),
+        plan.gpu_ids,
+        plan.folder,
+        plan.head,
+        plan.token,
+        plan.store_size,
+        folder,
+        plan.spill_folder,
+    )
+    loop = Loop()
+    raylet = Raylet(loop, config, fork_server, on_ready)
+
+    def stop() -> None:
+        raylet.stop(
+            Failure("SHUTDOWN", "the cluster was shut down" if plan.is_head else "the node was stopped")
+        )
+
+    _loop_with_signals(
+        {signal.SIGINT: stop, signal.SIGTERM: stop if plan.is_head else raylet.ask_to_drain}, loop
+    )
+    raylet.run()
+
+
+def run_afresh(plan: Plan, role: str) -> None:
+    http_fd = plan.http.fileno() if plan.http is not None and role == "aggregator" else None
+    options = plan.options
+    config = DaemonConfig(
+        str(plan.folder.history), plan.node_id, plan.head, plan.token, http_fd,
+        options.include_dashboard, options.ingest_only, options.autoscaling_config,
+    )  # fmt: skip
+    os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
+    if http_fd is not None:
+        os.set_inheritable(http_fd, True)
+    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
+    os.execv(sys.executable, [sys.executable, "-P", "-m", daemon.module_of(role)])

@@ -1,0 +1,125 @@
+"""Starting and stopping a node from outside: a driver, a command or a test."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from obsray.base import daemon, layout, settings, system, terminal
+from obsray.base.layout import ClusterFolder, NodeInfo
+from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
+
+__all__ = ["NodeOptions", "NodeStartError", "find_token", "start_node", "stop_node", "wait_for_node"]
+
+_START_SECONDS = 120.0
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_BOOT = (
+    "import os, sys; os.setsid(); sys.path.append(sys.argv[1]); "
+    "from obsray.runtime.node.supervisor import main; main()"
+)
+"""It makes its own session, since `posix_spawn` cannot in conda-forge's Pythons."""
+
+
+def warn(text: str) -> None:
+    print(f"obsray: {terminal.safe(text, lines=True)}", file=sys.stderr, flush=True)
+
+
+def same_address(one: str, other: str) -> bool:
+    return one.replace("localhost", "127.0.0.1") == other.replace("localhost", "127.0.0.1")
+
+
+def nodes_at(address: str) -> list[NodeInfo]:
+    """This home's running nodes of the cluster at `address`, the head first."""
+    nodes = [node for node in layout.running_nodes() if same_address(node.head.address, address)]
+    return sorted(nodes, key=lambda node: node.node_id != node.head.node_id)
+
+
+def folder_of(node: NodeInfo) -> ClusterFolder:
+    return ClusterFolder(layout.home() / node.head.cluster_id)
+
+
+def find_token(address: str) -> str | None:
+    return settings.TOKEN.get() or next((folder_of(node).token() for node in nodes_at(address)), None)
+
+
+def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None) -> NodeInfo:
+    """Returns once the node takes work. Its supervisor is a child of this process, in a session of its own."""
+    if options.address is not None and options.token is None:
+        options = msgspec.structs.replace(options, token=find_token(options.address))
+    request = system.file_holding(msgspec.json.encode(options))
+    ours, theirs = os.pipe()
+    actions = [
+        (os.POSIX_SPAWN_DUP2, request, 0),
+        (os.POSIX_SPAWN_DUP2, theirs, 1),
+        (os.POSIX_SPAWN_DUP2, theirs, 2),
+    ]
+    try:
+        # -P keeps a script's folder, which may hold a `random.py`, off the daemons' path.
+        command = [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, "obsray-node"]
+        pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setsigmask=())
+    finally:
+        os.close(request)
+        os.close(theirs)
+    try:
+        if meanwhile is not None:
+            meanwhile()
+        started = _read_answer(ours)
+        if started.node is None:
+            raise NodeStartError(started.error)
+    except BaseException:
+        os.kill(pid, signal.SIGINT)
+        os.waitpid(pid, 0)
+        raise
+    finally:
+        os.close(ours)
+    for text in started.warnings:
+        warn(text)
+    return started.node
+
+
+def _read_answer(fd: int) -> Started:
+    output, deadline = b"", time.monotonic() + _START_SECONDS
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    while poll.poll(max(0.0, deadline - time.monotonic()) * 1000) and (data := os.read(fd, 1 << 16)):
+        output += data
+        if output.endswith(b"\0"):
+            return msgspec.json.decode(output.split(b"\0")[-2], type=Started)
+    return Started(error=f"the node did not start: {output.decode(errors='replace') or 'it gave no answer'}")
+
+
+def signal_node(node: NodeInfo, number: signal.Signals) -> None:
+    if node.is_running():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(node.supervisor_pid, number)
+
+
+def wait_for_node(node: NodeInfo, timeout: float | None = None) -> bool:
+    """Wait for every process of the node to end. False if the time ran out."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    began = time.monotonic()
+    while node.is_running():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(min(0.2, 0.002 + (time.monotonic() - began) / 50))
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(node.supervisor_pid, 0)
+    return True
+
+
+def stop_node(node: NodeInfo, folder: ClusterFolder | None = None) -> None:
+    """Stop it now, without a drain, and pass on its last words. The supervisor bounds each step itself."""
+    signal_node(node, signal.SIGINT)
+    if not wait_for_node(node, _START_SECONDS + settings.EXIT_DEADLINE.get()):
+        signal_node(node, signal.SIGKILL)
+        wait_for_node(node)
+    note = (folder or folder_of(node)).node(node.node_id) / daemon.EXIT_NOTE
+    with contextlib.suppress(OSError):
+        for line in note.read_text().splitlines():
+            warn(line.removeprefix("obsray: "))
+        note.unlink()

@@ -1,0 +1,62 @@
+"""What a node is started with, and what the supervisor answers."""
+
+import os
+
+import msgspec
+
+from obsray.base.layout import NodeInfo
+
+LOOPBACK = "127.0.0.1"
+
+
+class NodeOptions(msgspec.Struct, kw_only=True):
+    address: str | None = None
+    """The head to join. Without one, this node is the head of a new cluster."""
+    token: str | None = None
+    num_cpus: float | None = None
+    num_gpus: float | None = None
+    memory: int | None = None
+    object_store_memory: int | None = None
+    resources: dict[str, float] = {}
+    labels: dict[str, str] = {}
+    host: str = LOOPBACK
+    port: int | None = None
+    """If it is given, it must be free. Otherwise `default_port` is tried, and then any."""
+    default_port: int = 0
+    dashboard_host: str | None = None
+    dashboard_port: int | None = None
+    """If it is given, it must be free. Otherwise 8265 is tried, and then any."""
+    include_dashboard: bool = True
+    spill_folder: str | None = None
+    autoscaling_config: str | None = None
+    ingest_only: bool = False
+    detached: bool = False
+    """Started as by `obsray start`: `init()` without an address joins it."""
+    parent_pid: int | None = None
+    """The node stops when this process, its parent, has gone."""
+
+
+class Started(msgspec.Struct):
+    node: NodeInfo | None = None
+    error: str | None = None
+    warnings: list[str] = []
+
+
+class NodeStartError(RuntimeError):
+    pass
+
+
+def sinks_digest() -> str:
+    """Tells whether two processes were given the same sinks, without holding their credentials."""
+    import hashlib
+
+    chosen = sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if value
+        and (
+            name == "OBSRAY_EXPORTERS"
+            or (name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT"))
+        )
+    )
+    return hashlib.sha256(repr(chosen).encode()).hexdigest()[:4] if chosen else ""

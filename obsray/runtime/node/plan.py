@@ -1,0 +1,254 @@
+"""From a node's options to what it will be: its resources, its addresses and its folders."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from obsray.base import hosts, ids, layout, resources, settings, system, versions
+from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo
+from obsray.runtime.node import accelerators, local_disk
+from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
+from obsray.runtime.scheduling import labels
+from obsray.wire import tls
+from obsray.wire.endpoint import join_host, split_host, tcp_socket
+from obsray.wire.messages.base import NodeView
+from obsray.wire.messages.control import GetHead, Head
+
+T = TypeVar("T")
+
+_DASHBOARD_PORT = 8265
+_ACCELERATOR = "accelerator_type:"
+_STORE_SHARE = 0.3
+_LARGEST_STORE = 200 * 10**9
+_SMALLEST_STORE = 1 << 20
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except OSError as error:
+        raise NodeStartError(f"cannot resolve the host {host!r}: {error.strerror}") from None
+
+
+def _reachable_host(host: str) -> str:
+    """What other nodes are told. A wildcard is not an address, so it stands for this machine's first."""
+    if host not in ("0.0.0.0", "::"):
+        return "127.0.0.1" if host == "localhost" else host
+    import psutil
+
+    found = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    return next(
+        (e.address for e in found if e.family == socket.AF_INET and not is_loopback(e.address)), "127.0.0.1"
+    )
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    sock = tcp_socket(host)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        sock.bind((host, port))
+    except (OSError, OverflowError) as error:
+        sock.close()
+        raise NodeStartError(
+            f"cannot listen on {join_host(host, port)}: {error}. Choose another with {flag}"
+        ) from None
+    return sock
+
+
+def _reserve_gcs_port(options: NodeOptions) -> socket.socket:
+    if options.port is None:
+        with contextlib.suppress(NodeStartError):
+            return _bind(options.host, options.default_port, "--port")
+    return _bind(options.host, options.port or 0, "--port")
+
+
+def _listen_for_http(options: NodeOptions) -> socket.socket:
+    host, flag = options.dashboard_host or options.host, "--dashboard-port (dashboard_port)"
+    if options.dashboard_port is None:
+        with contextlib.suppress(NodeStartError, OSError):
+            (sock := _bind(host, _DASHBOARD_PORT, flag)).listen(1024)
+            return sock
+    (sock := _bind(host, options.dashboard_port or 0, flag)).listen(1024)
+    return sock
+
+
+class Plan:
+    def __init__(self, options: NodeOptions) -> None:
+        self.options = options
+        self.node_id = ids.random_id()
+        self.host = _reachable_host(options.host)
+        self.warnings: list[str] = []
+        self.http: socket.socket | None = None
+        self.reserved: list[socket.socket] = []
+        """Bound and never listened on: they keep a daemon's port free for it while it restarts."""
+        self.private_sockets: list[socket.socket] = []
+        """Held by the supervisor for one daemon, and closed in the others."""
+        self._measure()
+        for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
+                        settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD,
+                        settings.EXIT_DEADLINE):  # fmt: skip
+            setting.get()
+        if tls.files() is None and not is_loopback(options.host):
+            self.warnings.append(
+                f"listening on {options.host} without TLS: whoever can read the network can read the cluster's "
+                "data and its token. Set OBSRAY_TLS_CA, OBSRAY_TLS_CERT and OBSRAY_TLS_KEY."
+            )
+        if options.address is None:
+            self.token, self.head = settings.TOKEN.get() or ids.random_id(32), self._found_cluster()
+        else:
+            self.token, self.head = self._join_cluster(options.address)
+        self.folder = ClusterFolder(layout.home() / self.head.cluster_id)
+        chosen = local_disk.chosen_spill_folder(options.spill_folder, self.node_id)
+        self.local_folder = self._make_folders()
+        self.spill_folder = chosen or self.local_folder / "spill"
+
+    @property
+    def is_head(self) -> bool:
+        return self.options.address is None
+
+    def view(self) -> NodeView:
+        total = resources.to_units(
+            {**self.amounts, f"node:{self.host}": 1, "node:__internal_head__": self.is_head}
+        )
+        all_labels = {**self.options.labels, labels.NODE_ID: self.node_id}
+        if self._accelerator:
+            all_labels[labels.ACCELERATOR_TYPE] = self._accelerator
+        return NodeView(
+            self.node_id,
+            total,
+            dict(total),
+            all_labels,
+            host=self.host,
+            hostname=socket.gethostname(),
+            head=self.is_head,
+        )
+
+    def _measure(self) -> None:
+        options, visible = self.options, system.gpu_ids()
+        labels.check(options.labels, selector=False)
+        for name in {"CPU", "GPU", "memory", "object_store_memory"} & options.resources.keys():
+            raise NodeStartError(f"resources cannot hold {name!r}: it has an option of its own")
+        gpus = len(visible) if options.num_gpus is None else options.num_gpus
+        if gpus != int(gpus):
+            raise NodeStartError(f"num_gpus must be a whole number, not {gpus}")
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            visible = [str(index) for index in range(int(gpus))]
+        elif gpus > len(visible):
+            raise NodeStartError(f"num_gpus is {gpus:g}, but CUDA_VISIBLE_DEVICES names only {len(visible)}")
+        self.gpu_ids = visible[: int(gpus)]
+        self._accelerator = options.labels.get(labels.ACCELERATOR_TYPE) or next(
+            (name.removeprefix(_ACCELERATOR) for name in options.resources if name.startswith(_ACCELERATOR)),
+            "",
+        )
+        if self.gpu_ids and not self._accelerator:
+            # In a child, so that no daemon or worker is forked from a process that has loaded the driver.
+            self._accelerator = _in_child(lambda: accelerators.detect(self.gpu_ids) or "", str)
+        limit = system.Memory().limit
+        self.store_size = options.object_store_memory or min(int(limit * _STORE_SHARE), _LARGEST_STORE)
+        if self.store_size < _SMALLEST_STORE:
+            raise NodeStartError(
+                f"object_store_memory must be at least {_SMALLEST_STORE} bytes, not {self.store_size}"
+            )
+        self.amounts = {
+            "CPU": system.cpu_count() if options.num_cpus is None else options.num_cpus,
+            "GPU": gpus,
+            "memory": max(0, limit - self.store_size) if options.memory is None else options.memory,
+            "object_store_memory": self.store_size,
+            **({_ACCELERATOR + self._accelerator: 1} if self._accelerator and gpus else {}),
+            **options.resources,
+        }
+        for name, amount in self.amounts.items():
+            if amount < 0:
+                raise NodeStartError(f"the amount of {name} cannot be negative")
+
+    def _found_cluster(self) -> HeadInfo:
+        options = self.options
+        if any(name.startswith(("OTEL_", "OBSRAY_EXPORT")) for name in os.environ):
+            _in_child(_check_sinks, bool)
+        self.reserved = [_reserve_gcs_port(options), _bind(self.host, 0, "--host")]
+        self.http = _listen_for_http(options)
+        gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
+        self.gcs_bind = join_host(options.host, self.reserved[0].getsockname()[1])
+        url = f"http://{join_host(_reachable_host(options.dashboard_host or self.host), self.http.getsockname()[1])}"
+        dashboard = url if options.include_dashboard else None
+        return HeadInfo(
+            ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks_digest()
+        )
+
+    def _join_cluster(self, address: str) -> tuple[str, HeadInfo]:
+        token = self.options.token or settings.TOKEN.get()
+        if not token:
+            raise NodeStartError(
+                f"no cluster of this OBSRAY_HOME is running at {address}. If its head is elsewhere, set OBSRAY_TOKEN"
+            )
+        if is_loopback(self.host) and not is_loopback(split_host(address)[0]):
+            raise NodeStartError(
+                f"to join {address}, give --host: an address of this machine that its nodes can reach"
+            )
+        _bind(self.host, 0, "--host").close()
+        return token, msgspec.structs.replace(
+            _in_child(lambda: _ask_head(address, token), HeadInfo), address=address
+        )
+
+    def _make_folders(self) -> Path:
+        folder = self.folder
+        try:
+            local_disk.sweep(layout.home())
+            local = local_disk.prepare(folder, self.node_id)
+            for path in (folder.history, folder.journals(self.node_id)):
+                layout.make_private(path)
+            hosts.hold_for_life(folder.node(self.node_id) / "alive")
+            if folder.token() != self.token:
+                with open(os.open(folder.private / "token", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+                    file.write(self.token)
+            if self.is_head:
+                layout.write_json(folder.private / "head.json", self.head)
+                layout.write_json(
+                    folder.history / "cluster.json",
+                    ClusterInfo(self.head.cluster_id, time.time_ns(), versions.OBSRAY),
+                )
+        except OSError as error:
+            raise NodeStartError(
+                f"cannot write to {layout.home()}: {error.strerror}. Set OBSRAY_HOME"
+            ) from None
+        return local
+
+
+def _check_sinks() -> bool:
+    """A wrong setting would otherwise fail out of sight, in the aggregator."""
+    from obsray.aggregator.export import sinks
+
+    sinks.check()
+    return True
+
+
+def _ask_head(address: str, token: str) -> HeadInfo:
+    from obsray.wire.gcs_client import GcsClient
+
+    return GcsClient(address, token, 20).call(GetHead(versions.OBSRAY, versions.PYTHON), Head).info
+
+
+def _in_child(work: Callable[[], T], kind: type[T]) -> T:
+    """For work that uses gRPC, after which this process could no longer fork its daemons."""
+    ours, theirs = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(theirs, msgspec.json.encode(work()))
+        except Exception as error:
+            os.write(theirs, f"!{error}".encode(errors="replace"))
+        finally:
+            os._exit(0)
+    os.close(theirs)
+    with open(ours, "rb") as pipe:
+        answer = pipe.read()
+    os.waitpid(pid, 0)
+    if answer.startswith(b"!"):
+        raise NodeStartError(answer[1:].decode())
+    return msgspec.json.decode(answer, type=kind)

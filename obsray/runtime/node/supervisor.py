@@ -1,0 +1,275 @@
+"""The parent of a node's processes. It starts them, restarts those that can be, and leaves none behind.
+
+SIGTERM drains the node, or shuts the cluster down if this is its head. SIGINT stops the node at once.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import msgspec
+
+from obsray.base import hosts, layout, settings, system
+from obsray.base.layout import NodeInfo, Process
+from obsray.runtime.node import daemons, local_disk
+from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
+from obsray.runtime.node.plan import Plan
+from obsray.telemetry import recorder
+from obsray.wire.messages.base import Failure
+from obsray.wire.messages.cluster import Leave
+
+_SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_PARENT_CHECK_SECONDS = 0.5
+_READY_SECONDS = 90
+_LONGEST_BACKOFF = 10.0
+_STOP_SECONDS = {"autoscaler": 30.0, "raylet": 20.0, "gcs": 10.0, "relay": 20.0, "aggregator": 60.0}
+
+
+class Supervisor:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._pids: dict[str, int] = {}
+        self._born: dict[str, float] = {}
+        self._backoff: dict[str, float] = {}
+        self._restart_at: dict[str, float] = {}
+        self._raylet_address = ""
+        self.raylet_code: int | None = None
+        self._stopping = False
+
+    def start(self) -> NodeInfo:
+        plan = self._plan
+        if not plan.options.ingest_only:
+            self._start_runtime()
+        self._start("aggregator" if plan.is_head else "relay")
+        if plan.options.autoscaling_config:
+            self._start("autoscaler")
+        return self._publish()
+
+    def watch(self) -> None:
+        """Until the node should stop."""
+        parent = self._plan.options.parent_pid
+        while self.raylet_code is None and parent in (None, os.getppid()):
+            wait = min(
+                [_PARENT_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())]
+            )
+            received = signal.sigtimedwait(_SIGNALS, max(wait, 0.0))
+            number = received and received.si_signo
+            if number == signal.SIGINT or (number == signal.SIGTERM and self._plan.is_head):
+                return
+            if number == signal.SIGTERM:
+                os.kill(self._pids["raylet"], signal.SIGTERM)
+            self._reap()
+            for role in [role for role, when in self._restart_at.items() if when <= time.monotonic()]:
+                self._start(role)
+                self._publish()
+
+    def stop(self) -> None:
+        """The aggregator or the relay goes last, when nothing more can be written."""
+        self._reap()
+        self._stopping = True
+        for role in [role for role in self._restart_at if role != "autoscaler"]:
+            self._start(role)
+        self._end("autoscaler")
+        self._end("raylet", signal.SIGINT)
+        self._kill_descendants(spare=[pid for role, pid in self._pids.items() if role != "fork-server"])
+        if self.raylet_code and self._raylet_address:
+            self._report_raylet_death(self.raylet_code)
+        self._end("gcs")
+        recorder.close_journal()
+        self._end("relay")
+        self._end("aggregator")
+        self._kill_descendants()
+        shutil.rmtree(self._plan.spill_folder, ignore_errors=True)
+        local_disk.bring_journals_home(self._plan.folder, self._plan.node_id)
+        (self._plan.folder.node(self._plan.node_id) / "node.json").unlink(missing_ok=True)
+
+    def _start_runtime(self) -> None:
+        plan = self._plan
+        ours, theirs = plan.private_sockets = list(socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self._fork("fork-server", signal.SIGKILL, [theirs.fileno()], lambda: daemons.run_fork_server(theirs))
+        theirs.close()
+        # After the fork server has gone its own way, since workers must not have gRPC loaded.
+        import obsray.runtime.gcs.server
+        import obsray.runtime.raylet.raylet  # noqa: F401
+
+        gc.freeze()
+        if plan.is_head:
+            self._fork_and_wait("gcs", signal.SIGTERM, [], lambda ready: daemons.run_gcs(plan, ready))
+        self._raylet_address = self._fork_and_wait(
+            "raylet", signal.SIGINT, [ours.fileno()], lambda ready: daemons.run_raylet(plan, ours, ready)
+        )
+        ours.close()
+
+    def _start(self, role: str) -> None:
+        plan = self._plan
+        self._restart_at.pop(role, None)
+        if role == "gcs":
+            self._fork(role, signal.SIGTERM, [], lambda: daemons.run_gcs(plan, lambda _: None))
+        else:
+            keep = [plan.http.fileno()] if plan.http else []
+            self._fork(role, signal.SIGTERM, keep, lambda: daemons.run_afresh(plan, role))
+
+    def _fork(
+        self, role: str, on_death: signal.Signals, keep: Collection[int], body: Callable[[], object]
+    ) -> None:
+        self._pids[role] = daemons.fork(self._plan, role, on_death, keep, body)
+        self._born[role] = time.monotonic()
+
+    def _fork_and_wait(
+        self,
+        role: str,
+        on_death: signal.Signals,
+        keep: Collection[int],
+        body: Callable[[daemons.OnReady], None],
+    ) -> str:
+        ours, theirs = os.pipe()
+
+        def ready(address: str) -> None:
+            os.write(theirs, address.encode())
+
+        self._fork(role, on_death, keep, lambda: body(ready))
+        os.close(theirs)
+        address = os.read(ours, 1024).decode() if select.select([ours], [], [], _READY_SECONDS)[0] else ""
+        os.close(ours)
+        if not address:
+            raise NodeStartError(f"the {role} did not start: {self._last_words(role) or 'it gave no answer'}")
+        return address
+
+    def _last_words(self, role: str) -> str:
+        with contextlib.suppress(OSError, IndexError):
+            path = self._plan.folder.node(self._plan.node_id) / f"{role}.err"
+            return path.read_text(errors="replace").splitlines()[-1]
+        return ""
+
+    def _publish(self) -> NodeInfo:
+        plan, pid = self._plan, os.getpid()
+        processes = [
+            Process(role, each, plan.node_id) for role, each in {"supervisor": pid, **self._pids}.items()
+        ]
+        node = NodeInfo(
+            plan.node_id,
+            plan.head,
+            self._raylet_address,
+            pid,
+            layout.birth_of(pid) or 0,
+            processes,
+            plan.options.detached,
+            hosts.here(),
+            str(plan.spill_folder),
+        )
+        with contextlib.suppress(OSError):
+            layout.write_json(plan.folder.node(plan.node_id) / "node.json", node)
+        return node
+
+    def _reap(self) -> bool:
+        """False if no child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            for role in [role for role, known in self._pids.items() if known == pid]:
+                del self._pids[role]
+                self._ended(role, os.waitstatus_to_exitcode(status))
+
+    def _ended(self, role: str, code: int) -> None:
+        if role == "raylet":
+            self.raylet_code = code
+        elif role != "fork-server" and not self._stopping:
+            lived = time.monotonic() - self._born[role]
+            delay = (
+                0.05
+                if lived > _LONGEST_BACKOFF
+                else min(self._backoff.get(role, 0.025) * 2, _LONGEST_BACKOFF)
+            )
+            self._backoff[role], self._restart_at[role] = delay, time.monotonic() + delay
+            how, attributes = system.describe_exit(code)
+            if recorder.journal() is None:
+                daemons.open_journal(self._plan, "supervisor")
+            words = f": {self._last_words(role)}" if code > 0 else ""
+            recorder.record(
+                "node.daemon_restarted", self._plan.node_id,
+                message=f"the {role} {how}{words}", attributes={"role": role, **attributes},
+            )  # fmt: skip
+
+    def _end(self, role: str, number: signal.Signals = signal.SIGTERM) -> None:
+        patience = _STOP_SECONDS[role] + (settings.EXIT_DEADLINE.get() if role == "raylet" else 0)
+        for each, seconds in ((number, patience), (signal.SIGKILL, 10.0)):
+            if role in self._pids:
+                os.kill(self._pids[role], each)
+            deadline = time.monotonic() + seconds
+            while self._reap() and role in self._pids and (left := deadline - time.monotonic()) > 0:
+                signal.sigtimedwait({signal.SIGCHLD}, left)
+
+    def _kill_descendants(self, spare: Collection[int] = ()) -> None:
+        """Orphans become our children, so killing children until none is left ends every descendant."""
+        deadline = time.monotonic() + 10
+        while self._reap() and time.monotonic() < deadline:
+            doomed = [pid for pid in _children() if pid not in spare]
+            if not doomed:
+                return
+            for pid in doomed:
+                os.kill(pid, signal.SIGKILL)
+            signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+
+    def _report_raylet_death(self, code: int) -> None:
+        from obsray.wire.gcs_client import GcsClient, GcsRefused, GcsUnreachable
+
+        plan = self._plan
+        words = f": {self._last_words('raylet')}" if code > 0 else ""
+        failure = Failure("NODE_DIED", f"its raylet {system.describe_exit(code)[0]}{words}")
+        with (
+            contextlib.suppress(GcsRefused, GcsUnreachable),
+            GcsClient(plan.head.address, plan.token, 5) as gcs,
+        ):
+            gcs.call(Leave(plan.node_id, failure))
+
+
+def _children() -> list[int]:
+    try:
+        return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
+    except FileNotFoundError:
+        import psutil
+
+        return [child.pid for child in psutil.Process().children()]
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    system.adopt_orphans()
+    system.name_process("obsray-node")
+    # A shell's descriptors, held open by a daemon, would keep its pipelines from ending.
+    os.closerange(3, 256)
+    system.raise_descriptor_limit()  # Every daemon and worker inherits it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    supervisor = None
+    try:
+        plan = Plan(msgspec.json.decode(sys.stdin.buffer.read(), type=NodeOptions))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        supervisor = Supervisor(plan)
+        started = Started(
+            supervisor.start(), warnings=list(filter(None, (*plan.warnings, daemons.store_folder(plan)[1])))
+        )
+    except (NodeStartError, OSError, TypeError, ValueError) as error:
+        started = Started(error=str(error))
+    with contextlib.suppress(OSError):
+        os.write(1, b"\0" + msgspec.json.encode(started) + b"\0")
+    if supervisor is not None:
+        try:
+            if started.node is not None:
+                daemons.redirect_output(plan.folder.node(plan.node_id) / "supervisor.err")
+                supervisor.watch()
+        finally:
+            supervisor.stop()
+    os._exit(0 if supervisor is not None and supervisor.raylet_code in (None, 0) else 1)

@@ -1,0 +1,47 @@
+"""Frees objects whose owner's death this node missed: the GCS's word of it can be lost, or come before the object."""
+
+import collections
+import functools
+from collections.abc import Iterable
+
+from obsray.runtime.objects.store import ObjectStore
+from obsray.runtime.objects.transfer import Peers
+from obsray.wire.endpoint import name_of, node_of
+from obsray.wire.messages.base import Message
+from obsray.wire.messages.objects import Owners
+
+SWEEP_SECONDS = 5.0
+_REMEMBERED = 10_000
+
+
+class Orphans:
+    def __init__(self, store: ObjectStore, peers: Peers) -> None:
+        self._store, self._peers = store, peers
+        self._gone: collections.OrderedDict[str, None] = collections.OrderedDict()
+        self._asking: set[str] = set()
+
+    def process_gone(self, worker_id: str) -> None:
+        """One of this node's."""
+        self._gone[worker_id] = None
+        if len(self._gone) > _REMEMBERED:
+            self._gone.popitem(last=False)
+
+    def gone_among(self, worker_ids: Iterable[str]) -> Owners:
+        return Owners([worker_id for worker_id in worker_ids if worker_id in self._gone])
+
+    def sweep(self) -> None:
+        """Ask each owner's node about it."""
+        owners = collections.defaultdict(list)
+        for address in {copy.owner for copy in self._store.copies.values()}:
+            owners[node_of(address)].append(name_of(address))
+        for node_id, worker_ids in owners.items():
+            if node_id == self._peers.node_id:
+                self._answered(node_id, self.gone_among(worker_ids))
+            elif node_id not in self._asking and (link := self._peers.link(node_id)) is not None:
+                self._asking.add(node_id)
+                link.ask(Owners(worker_ids), functools.partial(self._answered, node_id))
+
+    def _answered(self, node_id: str, answer: Message | None) -> None:
+        self._asking.discard(node_id)
+        for worker_id in answer.worker_ids if isinstance(answer, Owners) else ():
+            self._store.owner_gone(worker_id=worker_id)

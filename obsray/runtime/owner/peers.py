@@ -1,0 +1,75 @@
+"""The owner's ways to the rest of the cluster."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from obsray.runtime.owner.effects import Channel, Effects
+from obsray.wire import messages
+from obsray.wire.endpoint import CONTROL, node_of
+from obsray.wire.messages.base import Failure, Message
+from obsray.wire.messages.calls import Introduce
+from obsray.wire.messages.leases import ForGcs
+
+_DEAD_NODES_KEPT = 10_000
+_ASK_AGAIN_SECONDS = 0.5
+
+
+class Peers:
+    """Who this process is, its connections to its raylet and to other workers, and which nodes are dead."""
+
+    def __init__(self, effects: Effects, address: str, raylet: Channel) -> None:
+        self.address = address
+        self.node_id = node_of(address)
+        self.raylet = raylet
+        self.dead_nodes: dict[str, Failure] = {}
+        self._effects = effects
+        self._channels: dict[str, Channel] = {}
+
+    def to(self, address: str) -> Channel:
+        """The connection on which this process asks things of another worker or driver."""
+        channel = self._channels.get(address)
+        if channel is None or channel.closed:
+            channel = self._channels[address] = self.connect(address, CONTROL)
+            channel.on_close = partial(self._forget, channel)
+        return channel
+
+    def connect(self, address: str, kind: int) -> Channel:
+        channel = self._effects.connect(address, kind)
+        channel.send(Introduce(self.address))
+        if node_of(address) in self.dead_nodes:
+            channel.close("its node died")
+        return channel
+
+    def insist(
+        self,
+        address: str,
+        request: Message,
+        needed: Callable[[], bool],
+        on_answer: Callable[[Any], object] = bool,
+    ) -> None:
+        """Ask again whenever the connection breaks first, for as long as the request is `needed`."""
+
+        def answered(answer: Message | None) -> None:
+            if answer is not None:
+                on_answer(answer)
+            elif needed():
+                self._effects.later(
+                    _ASK_AGAIN_SECONDS, partial(self.insist, address, request, needed, on_answer)
+                )
+
+        self.to(address).ask(request, answered)
+
+    def ask_gcs(self, request: Message | msgspec.Raw, on_answer: Callable[[Any], object] = bool) -> None:
+        self.raylet.ask(ForGcs(messages.raw(request) if isinstance(request, Message) else request), on_answer)
+
+    def node_died(self, node_id: str, failure: Failure) -> None:
+        self.dead_nodes[node_id] = failure
+        if len(self.dead_nodes) > _DEAD_NODES_KEPT:
+            del self.dead_nodes[next(iter(self.dead_nodes))]
+
+    def _forget(self, channel: Channel) -> None:
+        if self._channels.get(channel.peer) is channel:
+            del self._channels[channel.peer]

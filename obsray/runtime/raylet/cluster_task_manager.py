@@ -1,0 +1,252 @@
+"""Requests that wait at this raylet: run here, send to another node, or say why neither can be done.
+
+A pass looks only at what has changed since the last one, so its cost does not grow with the number that wait.
+"""
+
+import heapq
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from obsray.runtime.raylet.claims import Claims
+from obsray.runtime.raylet.leases import Request
+from obsray.runtime.raylet.local_resources import Pool
+from obsray.runtime.raylet.local_task_manager import PATIENCE, LocalTaskManager, Rival
+from obsray.runtime.raylet.waiting import Kind, Line, Waiting
+from obsray.runtime.scheduling.fit_queue import Needs
+from obsray.runtime.scheduling.outcomes import Busy, Impossible, Infeasible, Placed, explain
+from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome, likeliest
+from obsray.wire.messages.base import Failure
+from obsray.wire.messages.control import Backlog
+
+_LONG_QUEUE = 16
+"""Behind so many lines, a wait is reported at once."""
+
+
+class ClusterTaskManager:
+    """The queue of one raylet. Deeper tasks go first; at one depth, whoever was served longest ago."""
+
+    def __init__(
+        self,
+        node_id: str,
+        nodes: ClusterResourceManager,
+        scheduler: ClusterResourceScheduler,
+        local: LocalTaskManager,
+        now: Callable[[], float],
+        refresh_view: Callable[[], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._node_id = node_id
+        self._nodes = nodes
+        self._scheduler = scheduler
+        self._local = local
+        self._now = now
+        self._refresh_view = refresh_view
+        self._waiting = Waiting()
+        self.claims = Claims(self._waiting, local, now, on_change)
+        self._untold: list[tuple[float, int, Line]] = []
+        self._order = itertools.count()
+        self._outdated: dict[str | None, None] = {}
+        """Placement groups, or `None` for the nodes themselves, whose holders may have changed."""
+        self._retold_at = 0.0
+
+    def __len__(self) -> int:
+        return len(self._waiting.lines)
+
+    def add(self, request: Request) -> None:
+        request.since = self._now()
+        self._waiting.add(request)
+
+    def withdraw(self, request: Request) -> None:
+        if (line := self._waiting.remove(request)) is not None:
+            self._tell_soon(line)
+
+    def requests(self) -> list[Request]:
+        return [request for line in self._waiting.lines.values() for request in line.requests]
+
+    def schedule(self) -> None:
+        changed = self._take_changes()
+        self.claims.review(self._serve_claim)
+        self._serve(changed | self._take_changes())
+        self._explain()
+        if self._waiting.kinds or self.claims.wish:
+            self._local.share_with(self._rivals)
+
+    def backlog(self) -> Iterator[Backlog]:
+        entries: dict[tuple[bytes, str], Backlog] = {}
+        for line in self._waiting.lines.values():
+            reason = "RESOURCES_BUSY"
+            if isinstance(line.stuck, Infeasible):
+                reason = "INFEASIBLE" if line.group is None else "PLACEMENT_GROUP"
+            key = (msgspec.msgpack.encode(line.demand), reason)
+            entry = entries.setdefault(key, Backlog(line.demand, 0, reason, line.first().label))
+            entry.count += max(request.backlog for request in line.requests)
+        return itertools.chain(entries.values(), self._behind_starting_workers())
+
+    def _behind_starting_workers(self) -> Iterator[Backlog]:
+        """An owner asks for more leases only once it has one. Its other tasks still wait, and need their nodes."""
+        starting: dict[Hashable, list[Request]] = {}
+        for lease in self._local.leases.values():
+            if (
+                lease.worker is None
+                and lease.request.backlog > 1
+                and not self._waiting.has_like(lease.request)
+            ):
+                starting.setdefault(lease.request.requester, []).append(lease.request)
+        for requests in starting.values():
+            if (count := max(request.backlog for request in requests) - len(requests)) > 0:
+                yield Backlog(requests[0].demand, count, "RESOURCES_BUSY", requests[0].label)
+
+    def _take_changes(self) -> dict[str | None, None]:
+        """Returns the placement groups in which there may be more room, and `None` for the nodes."""
+        self._refresh_view()
+        changes, waiting = self._nodes.take_changes(), self._waiting
+        for line in waiting.lines.values() if changes.nodes else ():
+            waiting.try_again(line)
+        for group in sorted(changes.groups_moved):
+            for line in waiting.in_group(group):
+                waiting.try_again(line)
+        changed: dict[str | None, None] = dict.fromkeys(sorted(changes.groups_used & waiting.kinds.keys()))
+        if changes.room:
+            changed[None] = None
+        self._outdated |= changed
+        return changed
+
+    def _serve(self, changed: dict[str | None, None]) -> None:
+        waiting = self._waiting
+        turns: list[tuple[int, int, int, Line]] = []
+        refused: dict[Kind, list[Needs]] = {}
+
+        def enter(line: Line | None) -> None:
+            if line is not None:
+                heapq.heappush(turns, (-line.depth, line.place, next(self._order), line))
+
+        for line in waiting.untried:
+            enter(line)
+        for group in changed:
+            for each in waiting.kinds.get(group, {}).values():
+                enter(self._next_with_room(each, -1, []))
+        while turns:
+            _, place, _, line = heapq.heappop(turns)
+            if not line.requests or line.place != place:
+                continue
+            kind = line.kind
+            if self._advance(line):
+                enter(line if line.requests else None)
+            elif kind is not None:
+                refused.setdefault(kind, []).append(line.needs)
+            if kind is not None:
+                enter(self._next_with_room(kind, place, refused.get(kind, [])))
+
+    def _next_with_room(self, kind: Kind, after: int, refused: list[Needs]) -> Line | None:
+        """`refused` are amounts that seemed to fit and did not, as when free GPU fractions are on two devices."""
+
+        def fits(needs: Needs) -> bool:
+            if any(all(map(operator.ge, needs, each)) for each in refused):
+                return False
+            return self._scheduler.has_room(replace(kind.model, resources=kind.amounts(needs)))
+
+        self._refresh_view()
+        return kind.lines.first(fits, after)
+
+    def _advance(self, line: Line) -> bool:
+        """Deal with the line's first request. False if it has to wait."""
+        self._refresh_view()
+        request = line.first()
+        outcome = self._scheduler.place(request.demand, self._node_id, stay=request.stay)
+        if isinstance(outcome, Placed) and outcome.node_id == self._node_id:
+            if self._local.dispatch(request):
+                self._served(request)
+                return True
+            outcome = self._short_of_a_device()
+        if isinstance(outcome, Impossible):
+            self._served(request)
+            request.failed(Failure("UNSCHEDULABLE", outcome.why))
+        elif (node_id := self._elsewhere(line, outcome)) is not None:
+            self._spill(request, node_id)
+        else:
+            assert not isinstance(outcome, Placed)
+            if line.kind is None or isinstance(outcome, Infeasible):
+                self._waiting.file(line, outcome, self._nodes.live.values() if line.demand.selectors else ())
+                self._tell_soon(line)
+            return False
+        return True
+
+    def _serve_claim(self, line: Line, pool: Pool) -> bool:
+        if served := self._local.dispatch(request := line.first(), claimed=pool):
+            self._served(request)
+        return served
+
+    def _served(self, request: Request) -> None:
+        if (line := self._waiting.remove(request)) is not None:
+            self._waiting.send_to_back(line, self._now())
+
+    def _spill(self, request: Request, node_id: str) -> None:
+        self._served(request)
+        if request.demand.strategy != "GROUP":
+            self._nodes.debit(node_id, request.demand.resources, self._now())
+        request.spilled(self._nodes.live[node_id])
+
+    def _short_of_a_device(self) -> Busy:
+        return Busy([self._nodes.live[self._node_id]], {self._node_id: "GPU busy"})
+
+    def _elsewhere(self, line: Line, outcome: Placed | Busy | Infeasible) -> str | None:
+        """A request waits at a node that could run it, since only that node can make room for it."""
+        if isinstance(outcome, Placed):
+            return outcome.node_id
+        if isinstance(outcome, Busy):
+            hopeful = [node.node_id for node in likeliest(line.demand, outcome)]
+            return None if self._node_id in hopeful else hopeful[0]
+        if self._nodes.live[self._node_id].state != "ALIVE":
+            return next((node.node_id for node in self._nodes.live.values() if node.state == "ALIVE"), None)
+        return None
+
+    def _rivals(self, group: str | None) -> list[Rival]:
+        """A few that stand for all that wait for this placement group's resources, or for the node's."""
+        kinds = self._waiting.kinds.get(group, {}).values()
+        rivals = [Rival(line.first().requester, line.demand.resources) for k in kinds for line in k.front()]
+        if group is None and (wish := self.claims.wish) is not None:
+            rivals.append(Rival(wish.claim.entity_id, wish.claim.amounts))
+        return rivals
+
+    def _tell_soon(self, line: Line) -> None:
+        sure_to_wait = isinstance(line.stuck, Infeasible) and line.group is None
+        patience = 0.0 if sure_to_wait or len(self) > _LONG_QUEUE else PATIENCE
+        heapq.heappush(self._untold, (line.first().since + patience, next(self._order), line))
+
+    def _explain(self) -> None:
+        """Each line is told once why it waits. Only those at the front are kept up to date on who holds what."""
+        now = self._now()
+        while self._untold and (self._untold[0][0] <= now or not self._waiting.lines):
+            self._tell(heapq.heappop(self._untold)[2])
+        if now - self._retold_at < PATIENCE:
+            return
+        outdated, self._outdated, self._retold_at = self._outdated, {}, now
+        for group in outdated:
+            for kind in list(self._waiting.kinds.get(group, {}).values()):
+                for line in dict.fromkeys([*kind.front(), *kind.detailed]):
+                    if line.kind is kind and now - line.first().since >= PATIENCE:
+                        self._tell(line)
+
+    def _tell(self, line: Line) -> None:
+        if line.stuck is None:
+            return
+        demand, kind = line.demand, line.kind
+        outcome: Outcome | None = line.stuck if kind is None else self._scheduler.obstacle(demand)
+        if not isinstance(outcome, Busy | Infeasible):
+            outcome = self._short_of_a_device()
+        elif kind is not None and (node_id := self._elsewhere(line, outcome)) is not None:
+            # Actors have since taken so much of this node that another is the better place to wait.
+            self._spill(line.first(), node_id)
+            self._outdated[line.group] = None
+            return
+        detailed = kind is not None and line in kind.front()
+        if kind is not None:
+            others = [each for each in kind.detailed if each.kind is kind and each is not line]
+            kind.detailed = [*others, line] if detailed else others
+        wanted = {**demand.capacity, **demand.resources}
+        line.first().tell(explain(outcome, wanted, line.group, detailed=detailed))

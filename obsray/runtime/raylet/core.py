@@ -1,0 +1,223 @@
+"""The raylet's decisions, joined up: what it does on each message from the GCS, and what it reports back."""
+
+import random
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from obsray.base import resources
+from obsray.runtime.raylet.claims import WISH_SECONDS, Wish
+from obsray.runtime.raylet.cluster_task_manager import ClusterTaskManager
+from obsray.runtime.raylet.hosted_actors import HostedActors
+from obsray.runtime.raylet.leases import Request, Workers
+from obsray.runtime.raylet.local_resources import Claim, LocalResources
+from obsray.runtime.raylet.local_task_manager import LocalTaskManager
+from obsray.runtime.raylet.outbox import Outbox
+from obsray.runtime.scheduling.outcomes import CLAIM
+from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
+from obsray.wire.messages import cluster
+from obsray.wire.messages.base import Answer, Failure, Holder, Message, NodeView
+
+_HOLDERS_SHOWN = 40
+_RELEASES_KEPT = 20_000
+_DEAD_KEPT = 1000
+
+
+class Surroundings(Protocol):
+    def now(self) -> float: ...
+    def send_to_gcs(self, message: Message) -> None: ...
+    def report(self) -> None: ...
+    def schedule_soon(self) -> None:
+        """Have `RayletCore.schedule` called once the current message has been dealt with."""
+
+    def node_died(self, view: NodeView) -> None:
+        """Any node, this one included."""
+
+    def drain_began(self, view: NodeView) -> None: ...
+
+
+class RayletCore:
+    def __init__(
+        self, view: NodeView, gpu_ids: list[str], workers: Workers, world: Surroundings, rng: random.Random
+    ) -> None:
+        self.view = view
+        self.nodes = ClusterResourceManager()
+        self.nodes.update(view)
+        self.outbox = Outbox(world.send_to_gcs)
+        self.resources = LocalResources(view.total, gpu_ids)
+        self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
+        scheduler = ClusterResourceScheduler(self.nodes, rng)
+        self.queue = ClusterTaskManager(
+            view.node_id, self.nodes, scheduler, self.local, world.now, self.refresh_view, self._changed
+        )
+        self.queue.claims.on_hopeless_wish = lambda group_id: self.outbox.ask(
+            cluster.CannotKeepRoom(group_id)
+        )
+        self.actors = HostedActors(self.queue, self.local, self.outbox.ask)
+        self._world = world
+        self._stale = False
+        self._released: dict[str, float] = {}
+
+    def hear(self, message: Message) -> bool:
+        """False if the message is not about scheduling."""
+        match message:
+            case Answer():
+                self.outbox.answered(message)
+                return True
+            case cluster.Welcome() | cluster.Views():
+                if isinstance(message, cluster.Welcome):
+                    self.view = replace(self.view, joined=True)
+                for view in message.views:
+                    self._see(view)
+            case cluster.StartActor():
+                self.actors.start(message)
+            case cluster.StopActor():
+                self.actors.stop(message)
+            case cluster.PrepareBundles():
+                self._prepare(message)
+            case cluster.KeepRoom():
+                self._wish(message)
+            case cluster.CommitBundles():
+                self.resources.commit(message.group_id, message.ticket)
+                self._answer_about_bundles(cluster.BundlesCommitted(message.group_id, message.ticket))
+            case cluster.ReleaseBundles():
+                self._release(message)
+            case _:
+                return False
+        self._world.schedule_soon()
+        return True
+
+    def submit(self, request: Request) -> None:
+        self.queue.add(request)
+        self._world.schedule_soon()
+
+    def withdraw(self, request: Request) -> None:
+        """A lease that was granted meanwhile is for its owner to return."""
+        if request.lease is None:
+            self.queue.withdraw(request)
+            self._world.schedule_soon()
+        elif request.lease.worker is None:
+            self.local.give_back(request.lease)
+
+    def schedule(self) -> bool:
+        """True while anything waits, in which case this is to be called again before long."""
+        self.nodes.expire_debits(self._world.now())
+        starting = self.local.review()
+        self.queue.schedule()
+        self.refresh_view()
+        return starting or bool(self.queue) or self.queue.claims.wish is not None
+
+    def terminate_all(self, failure: Failure, chosen: Callable[[Request], bool] = lambda _: True) -> None:
+        for request in filter(chosen, self.queue.requests()):
+            self.queue.withdraw(request)
+            request.failed(failure)
+        for lease in list(self.local.leases.values()):
+            if chosen(lease.request):
+                self.local.terminate(lease, failure)
+
+    def holdings(self, jobs: list[str]) -> cluster.Holdings:
+        bundles = {(each.group_id, each.ticket) for each in self.resources.reservations if not each.released}
+        return cluster.Holdings(dict(sorted(self.actors.requests)), sorted(bundles), jobs)
+
+    def refresh_view(self) -> None:
+        if not self._stale:
+            return
+        self._stale = False
+        node, reservations = self.resources.node, self.resources.reservations
+        holders = [lease.holder() for lease in self.local.leases.values() if lease.allocation.amounts]
+        holders += [
+            Holder("placement_group", each.group_id, f"bundle {each.index}", each.share.amounts)
+            for each in reservations
+        ]
+        lasting: dict[str, int] = {}
+        for holder in holders:
+            if holder.entity != "worker" and holder.group is None:
+                resources.add(lasting, holder.resources)
+        claims = [
+            Holder(CLAIM, pool.claim.entity_id, pool.claim.label, pool.claim.amounts, group)
+            for group, pool in [(None, node), *((each.group_id, each.pool) for each in reservations)]
+            if pool.claim is not None
+        ]
+        holders = [holder for holder in holders if holder.resources and holder.entity_id]
+        self.view = replace(
+            self.view,
+            available=dict(node.available),
+            bundles=self.resources.bundles(),
+            holders=claims[:_HOLDERS_SHOWN] + holders[:_HOLDERS_SHOWN],
+            claimed=node.claimed,
+            claimant=node.claim.entity_id if node.claim else "",
+            lasting=lasting,
+            version=self.view.version + 1,
+        )
+        self.nodes.update(self.view)
+
+    def _changed(self) -> None:
+        self._stale = True
+        self._world.schedule_soon()
+
+    def _see(self, view: NodeView) -> None:
+        if view.node_id != self.view.node_id:
+            if self.nodes.update(view) and view.state == "DEAD":
+                if len(self.nodes.dead) > _DEAD_KEPT:
+                    del self.nodes.dead[next(iter(self.nodes.dead))]
+                self._world.node_died(view)
+        elif view.state == "DEAD":
+            self._world.node_died(view)
+        elif view.state == "DRAINING" and self.view.state == "ALIVE":
+            self.view = replace(self.view, state="DRAINING")
+            self._changed()
+            for lease in list(self.local.leases.values()):
+                if lease.worker is None:
+                    self.local.terminate(lease, Failure("DRAINED", "its node is draining"))
+                else:
+                    self.local.recall(lease)
+            self._world.drain_began(view)
+
+    def _prepare(self, message: cluster.PrepareBundles) -> None:
+        fresh = self.view.state == "ALIVE" and message.ticket > self._released.get(message.group_id, 0)
+        granted = fresh and self.resources.prepare(
+            message.group_id, message.ticket, message.bundles, self._world.now()
+        )
+        if granted:
+            self._wish(cluster.KeepRoom(message.group_id, "", {}))
+        else:
+            self._note_released(message.group_id, message.ticket)
+        self._answer_about_bundles(cluster.BundlesPrepared(message.group_id, message.ticket, granted))
+
+    def _wish(self, message: cluster.KeepRoom) -> None:
+        claims, now = self.queue.claims, self._world.now()
+        if message.amounts:
+            claim = Claim(message.group_id, message.label, message.amounts)
+            claims.wish = Wish(claim, now - message.waited, now + WISH_SECONDS)
+        elif claims.wish is not None and claims.wish.claim.entity_id == message.group_id:
+            claims.drop_wish()
+
+    def _answer_about_bundles(self, answer: Message) -> None:
+        """The GCS sees the new view first, so that it never calls a group created whose bundles nobody can find."""
+        self._changed()
+        self.refresh_view()
+        self._world.report()
+        self.outbox.ask(answer)
+
+    def _release(self, message: cluster.ReleaseBundles) -> None:
+        self._note_released(message.group_id, float("inf") if message.removed else message.ticket)
+        released = self.resources.unreserve(message.group_id, None if message.removed else message.ticket)
+        pools, now = {each.pool for each in released}, self._world.now()
+        for each in released:
+            self.local.lifetimes.ended("bundle", now - each.since, now)
+        failure = Failure("KILLED", "its placement group was removed")
+        if not message.removed:
+            failure = Failure("PREEMPTED", "its bundle is being placed again")
+        for lease in list(self.local.leases.values()):
+            if lease.allocation.pool in pools and not lease.leaving:
+                self.local.terminate(lease, failure)
+        self._changed()
+        if released:  # The next group may be waiting in the GCS for just this.
+            self._world.report()
+
+    def _note_released(self, group_id: str, ticket: float) -> None:
+        self._released[group_id] = max(ticket, self._released.get(group_id, 0))
+        if len(self._released) > _RELEASES_KEPT:
+            del self._released[next(iter(self._released))]

@@ -1,0 +1,145 @@
+"""Leases on this node: taking resources, getting a worker, and taking both back."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from obsray.runtime.raylet.leases import Lease, Request, Worker, Workers
+from obsray.runtime.raylet.lifetimes import Lifetimes
+from obsray.runtime.raylet.local_resources import LocalResources, Pool
+from obsray.wire.messages.base import Failure
+
+TIME_SLICE = 0.25
+"""How long a lease goes on taking new tasks while others wait."""
+PATIENCE = 0.2
+"""Shorter waits are not reported."""
+
+
+class Rival(NamedTuple):
+    """Something that waits for resources."""
+
+    requester: Hashable
+    amounts: dict[str, int]
+
+
+class LocalTaskManager:
+    def __init__(
+        self, local: LocalResources, workers: Workers, now: Callable[[], float], on_change: Callable[[], None]
+    ) -> None:
+        self.resources = local
+        self.leases: dict[int, Lease] = {}
+        self.lifetimes = Lifetimes()
+        self._workers = workers
+        self._now = now
+        self._on_change = on_change
+        self._numbers = itertools.count(1)
+
+    def dispatch(self, request: Request, claimed: Pool | None = None) -> bool:
+        """False if the resources are not to be had after all, as when free GPU fractions are on two devices."""
+        if claimed is None:
+            allocation = self.resources.allocate(request.demand)
+        else:
+            allocation = claimed.allocate(request.demand.resources, claimant=True)
+        if allocation is None:
+            return False
+        lease = request.lease = Lease(next(self._numbers), request, allocation, self._now())
+        self.leases[lease.number] = lease
+        self._on_change()
+        self._workers.acquire(lease)
+        return True
+
+    def worker_ready(self, lease: Lease, worker: Worker) -> None:
+        lease.worker, lease.since = worker, self._now()
+        worker.slate.grant(lease.number)
+        self._on_change()
+        lease.request.granted(lease, worker)
+
+    def worker_unavailable(self, lease: Lease, failure: Failure) -> None:
+        if self._end(lease):
+            lease.request.failed(failure)
+
+    def worker_died(self, lease: Lease, failure: Failure) -> None:
+        if self._end(lease) and lease.worker is not None:
+            lease.request.lost(lease, lease.worker.slate.started(lease.number), failure)
+
+    def give_back(self, lease: Lease) -> None:
+        if self._end(lease):
+            if lease.worker is not None:
+                lease.worker.slate.revoke(lease.number)
+            self._workers.release(lease)
+
+    def set_blocked(self, lease: Lease, blocked: bool) -> None:
+        """The task may be waiting for one that is queued behind it, so those are taken back."""
+        lease.blocked = blocked
+        lease.allocation.lend_cpu(blocked)
+        self._on_change()
+        if blocked:
+            self.recall(lease)
+
+    def free_cpu(self, lease: Lease) -> None:
+        """Its actor only waits for its threads. It still has its memory and GPUs until it has gone."""
+        if "CPU" in lease.allocation.amounts:
+            lease.allocation.give_up_cpu()
+            self._on_change()
+
+    def recall(self, lease: Lease) -> None:
+        if lease.worker is None or lease.request.actor_id is not None:
+            return
+        if not lease.recalled:
+            lease.recalled = True
+            lease.request.recalled(lease, lease.worker.slate.revoke(lease.number))
+        if not lease.worker.slate.busy:
+            self.give_back(lease)
+
+    def terminate(self, lease: Lease, failure: Failure, grace: float = 0.0) -> None:
+        """End the lease now, killing its worker if that is running anything."""
+        if lease.worker is None:
+            self._workers.release(lease)
+            self.worker_unavailable(lease, failure)
+            return
+        self.recall(lease)
+        if lease.number in self.leases:
+            lease.leaving = grace > 0
+            self._workers.kill(lease, failure, grace)
+
+    def share_with(self, rivals_in: Callable[[str | None], list[Rival]]) -> None:
+        """Ask for leases back from owners whose resources others wait for, and in time insist."""
+        now, rivals_in = self._now(), functools.cache(rivals_in)
+        for lease in list(self.leases.values()):
+            if lease.worker is None or lease.request.actor_id is not None:
+                continue
+            if not any(_competes(rival, lease.request) for rival in rivals_in(lease.request.demand.group)):
+                continue
+            if lease.wanted_at is None:
+                lease.wanted_at = now
+                lease.request.wanted(lease)
+            # A lease that has run nothing yet gets longer: its owner may still be connecting.
+            if now - lease.since > TIME_SLICE * (1 if lease.worker.slate.started(lease.number) else 20):
+                self.recall(lease)
+
+    def review(self) -> bool:
+        """Report slow starts, and take back recalled leases from owners that are slow to return them."""
+        unsettled = False
+        for lease in list(self.leases.values()):
+            if lease.worker is None:
+                unsettled = True
+                if lease.delay is not None and self._now() - lease.since > PATIENCE:
+                    lease.request.tell(lease.delay)
+            elif lease.recalled:
+                self.recall(lease)
+        return unsettled
+
+    def _end(self, lease: Lease) -> bool:
+        if self.leases.pop(lease.number, None) is None:
+            return False
+        if lease.allocation.amounts:
+            self.lifetimes.ended(lease.kind, lease.age(self._now()), self._now())
+        self.resources.release(lease.allocation)
+        self._on_change()
+        return True
+
+
+def _competes(rival: Rival, holder: Request) -> bool:
+    shared = not rival.amounts.keys().isdisjoint(holder.demand.resources)
+    return shared and rival.requester != holder.requester

@@ -1,0 +1,344 @@
+"""The raylet as a process: its parts, the timers that drive them, and its reports to the GCS."""
+
+import contextlib
+import queue
+import random
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from obsray.base import layout, resources, settings, system, versions
+from obsray.base.layout import ClusterFolder, HeadInfo, NodeInfo
+from obsray.runtime.objects.arena import Arena
+from obsray.runtime.objects.service import StoreService
+from obsray.runtime.raylet.client import Client, TaskRequest
+from obsray.runtime.raylet.core import RayletCore
+from obsray.runtime.raylet.departure import Departure
+from obsray.runtime.raylet.gauges import Gauges
+from obsray.runtime.raylet.gcs_link import GcsLink
+from obsray.runtime.raylet.launcher import Launcher
+from obsray.runtime.raylet.local_task_manager import LocalTaskManager
+from obsray.runtime.raylet.memory_monitor import MemoryMonitor
+from obsray.runtime.raylet.peers import Peers
+from obsray.runtime.raylet.worker_pool import WorkerPool
+from obsray.wire import messages
+from obsray.wire.endpoint import Endpoint
+from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
+from obsray.wire.loop import Loop
+from obsray.wire.messages import cluster, control, leases
+from obsray.wire.messages.base import Failure, Holder, JobConfig, Message, NodeView
+
+_HEARTBEAT_SECONDS = 1.0
+_REPORT_SECONDS = 0.05
+_RETRY_SECONDS = 0.1
+_MEMORY_SECONDS = 0.25
+"""Between looks at memory while a worker is leased. Otherwise each heartbeat looks."""
+_PING_AFTER_SECONDS = 5.0
+_EXIT_SECONDS_AT_STOP = 5.0
+_SHORT_QUEUE = 32
+_SECONDS_A_LINE = 0.002
+"""A longer queue is listed less often, so that listing it takes a fixed share of the time."""
+
+
+def _exit_seconds() -> float:
+    """How long a node that stops waits for workers that are ending. Whoever stops it waits too."""
+    return settings.EXIT_DEADLINE.get() + 1 if settings.EXIT_DEADLINE.is_set() else _EXIT_SECONDS_AT_STOP
+
+
+class RayletConfig(NamedTuple):
+    view: NodeView
+    gpu_ids: list[str]
+    folder: ClusterFolder
+    head: HeadInfo
+    token: str
+    store_size: int
+    store_folder: Path
+    spill_folder: Path
+
+
+class Raylet:
+    now = staticmethod(time.monotonic)
+
+    def __init__(
+        self, loop: Loop, config: RayletConfig, fork_server: socket.socket, on_ready: Callable[[str], None]
+    ) -> None:
+        self.node_id = config.view.node_id
+        self.token = config.token
+        self.memory = system.Memory()
+        self.residents: set[Client] = set()
+        self.drivers: dict[str, Client] = {}
+        self.departure = Departure(self, _exit_seconds())
+        self._loop = loop
+        self._config = config
+        self._on_ready: Callable[[str], None] | None = on_ready
+        self._due: set[Callable[[], None]] = set()
+        self._reported: object = None
+        self._backlog: list[control.Backlog] = []
+        self._backlog_at = 0.0
+        self._processes: list[layout.Process] = []
+        self._pings = 0
+        endpoint = Endpoint(loop, config.token, self.node_id, self.node_id)
+        endpoint.listen(config.view.host, lambda connection, _: Client(self, connection))
+        arena = Arena(loop, config.store_size, config.store_folder, config.spill_folder)
+        self.facts = leases.NodeFacts(
+            self.node_id, config.view.host, endpoint.address, str(config.folder.history), config.head,
+            arena.path, config.store_size,
+        )  # fmt: skip
+        self._link = GcsLink(loop, self._session_opened, self._hear)
+        self.send_to_gcs = self._link.send
+        kv = GcsKeyValue(self._ask_gcs_from_thread, RUNTIME_ENV_NAMESPACE)
+        self._launcher = Launcher(loop, fork_server, config.folder.node(self.node_id), kv)
+        self.pool = WorkerPool(
+            loop, self, self._launcher, max(1, config.view.total.get("CPU", 0) // resources.UNIT)
+        )
+        view = replace(config.view, address=endpoint.address)
+        self.core = RayletCore(view, config.gpu_ids, self.pool, self, random.Random())
+        self._peers = Peers(self.node_id, endpoint, self.core.nodes)
+        self.objects = StoreService(loop, arena, config.store_size, self._peers)
+        self._reported = b""
+        self._monitor = MemoryMonitor(self.node_id, self.memory, self.pool, Path(arena.path))
+        self._gauges = Gauges(self.core, self.pool, self.objects.store)
+
+    @property
+    def local(self) -> LocalTaskManager:
+        return self.core.local
+
+    def run(self) -> None:
+        self._link.start(self._config.head.address, self.token)
+        self._loop.every(_HEARTBEAT_SECONDS, self._heartbeat)
+        self._loop.every(_MEMORY_SECONDS, self._monitor.check_if_working)
+        self._loop.run()
+        self._launcher.close()
+
+    def request_lease(self, request: TaskRequest) -> None:
+        if self.departure.phase in ("SERVING", "DRAINING"):
+            self.core.submit(request)
+        else:
+            request.failed(Failure("DRAINED", "the node is leaving"))
+
+    def schedule_soon(self) -> None:
+        self._once(0, self._schedule)
+
+    def report(self, opening: bool = False, only_news: bool = False, whole: bool = False) -> None:
+        self.core.refresh_view()
+        backlog, queue = None, self.core.queue
+        if opening or whole or self.now() - self._backlog_at >= (len(queue) - _SHORT_QUEUE) * _SECONDS_A_LINE:
+            backlog = self._backlog = list(queue.backlog())
+            self._backlog_at = self.now()
+        remaining = self.remaining(idle_too=False)
+        starting = any(not worker.address for worker in self.pool.workers.values())
+        idle = not (remaining or starting or self.core.resources.reservations or self.objects.kept_here())
+        with contextlib.suppress(OSError):
+            node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
+            self._processes = node.processes if node else []
+        report = cluster.Report(
+            self.core.view,
+            backlog,
+            idle,
+            self._processes,
+            remaining[:20],
+        )
+        if opening:
+            report.holdings = self.core.holdings(
+                sorted({worker.job.job_id for worker in self.pool.workers.values()})
+            )
+        before, self._reported = self._reported, messages.encode(report)
+        if not (only_news and self._reported == before):
+            self._link.send(report)
+
+    def show(self, job: JobConfig, output: leases.Output) -> None:
+        if not job.log_to_driver:
+            return
+        if job.driver_node != self.node_id:
+            self._link.send(
+                cluster.Relayed(0, messages.raw(cluster.ToDriver(job.job_id, messages.raw(output))))
+            )
+        elif (driver := self.drivers.get(job.job_id)) is not None:
+            driver.show(output)
+
+    def process_gone(self, worker_id: str, failure: Failure) -> None:
+        self.objects.orphans.process_gone(worker_id)
+        self.objects.store.owner_gone(
+            worker_id=worker_id, reason="JOB_ENDED" if failure.reason == "JOB_ENDED" else "OWNER_DIED"
+        )
+        if self.departure.phase in ("SERVING", "DRAINING") or failure.reason == "DRIVER_DIED":
+            self.core.outbox.ask(cluster.ProcessGone(worker_id, failure))
+        self._depart_soon()
+
+    def node_died(self, view: NodeView) -> None:
+        failure = view.death or Failure("NODE_DIED", "the node died")
+        if view.node_id == self.node_id:
+            self.departure.stop(failure, tell_gcs=False)
+            self._depart_soon()
+            return
+        for resident in self.residents:
+            resident.send(leases.NodeDied(view.node_id, failure))
+        self._peers.forget(view.node_id)
+        self.objects.store.owner_gone(node_id=view.node_id)
+
+    def drain_began(self, view: NodeView) -> None:
+        self.departure.drain(view.drain_seconds)
+        self._depart_soon()
+
+    def ask_to_drain(self) -> None:
+        """On SIGTERM. The node leaves by the deadline even if the GCS never answers."""
+        self.core.outbox.ask(control.DrainNode(self.node_id, "SIGTERM"))
+        self._loop.later(
+            _PING_AFTER_SECONDS,
+            lambda: self.drain_began(replace(self.core.view, drain_seconds=settings.DRAIN_DEADLINE.get())),
+        )
+
+    def stop(self, failure: Failure) -> None:
+        self.departure.stop(failure)
+        self._depart_soon()
+
+    def remaining(self, idle_too: bool = True) -> list[Holder]:
+        found = [Holder("job", job_id, f"the driver of job {job_id}") for job_id in self.drivers]
+        for worker in self.pool.workers.values():
+            if worker.actor_id is not None:
+                found.append(Holder("actor", worker.actor_id, f"actor {worker.label}"))
+            elif worker.lease is not None:
+                task = worker.slate.last_task if worker.slate.busy else None
+                found.append(
+                    Holder("task", task[0], worker.label)
+                    if task
+                    else Holder("worker", worker.worker_id, worker.label)
+                )
+            elif idle_too or worker.retiring:
+                found.append(
+                    Holder("worker", worker.worker_id, f"worker {worker.pid}, which owns objects or tasks")
+                )
+        return found
+
+    def retire_idle_workers(self) -> None:
+        self.pool.retire_idle(Failure("DRAINED", "its node is draining"))
+
+    def hand_over_objects(self) -> bool:
+        self.objects.hand_over(
+            [node_id for node_id in self._peers.others() if self.core.nodes.live[node_id].state == "ALIVE"]
+        )
+        return not self.objects.kept_here()
+
+    def stop_workers(self, failure: Failure) -> bool:
+        patient = failure.reason in ("SHUTDOWN", "DRAINED") and self.departure.has_time_for_exits()
+        self.pool.kill_all(failure, lambda worker: not (patient and self.pool.exits.is_due(worker)))
+        self.core.terminate_all(
+            failure, lambda request: request.lease is None or request.lease.worker is None
+        )
+        return not any(worker.pid for worker in self.pool.workers.values())
+
+    def leave(self, failure: Failure, remaining: list[Holder], then: Callable[[], None]) -> None:
+        self.core.outbox.ask(cluster.Leave(self.node_id, failure, remaining[:20]), lambda _: then())
+
+    def exit(self, failure: Failure) -> None:
+        for driver in self.drivers.values():
+            driver.send(leases.NodeDied(self.node_id, failure))
+        self._loop.stop()
+
+    def _once(self, delay: float, callback: Callable[[], None]) -> None:
+        """Run `callback` after `delay`, unless it is already due."""
+
+        def run() -> None:
+            self._due.discard(callback)
+            callback()
+
+        if callback not in self._due:
+            self._due.add(callback)
+            if delay:
+                self._loop.later(delay, run)
+            else:
+                self._loop.soon(run)
+
+    def _schedule(self) -> None:
+        if self.core.schedule():
+            self._once(_RETRY_SECONDS, self.schedule_soon)
+        if self._reported != (news := (self.core.view.version, bool(self.core.queue))):
+            self._reported = news
+            self._once(_REPORT_SECONDS, self.report)
+
+    def _depart_soon(self) -> None:
+        if self.departure.phase != "SERVING":
+            self._once(0, self._depart)
+
+    def _depart(self) -> None:
+        self.departure.step()
+        self._once(_RETRY_SECONDS, self._depart_soon)
+
+    def _heartbeat(self) -> None:
+        # The head is never declared dead, so without news it need not wake the GCS.
+        self.report(only_news=self.core.view.head)
+        self._monitor.check()
+        self.pool.trim()
+        self.objects.trim()
+        self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)
+        silence = time.monotonic() - self._link.heard_at
+        if silence > settings.GCS_TIMEOUT.get() + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
+            self.departure.stop(
+                Failure("HEARTBEAT_LOST", f"the GCS has been silent for {silence:.0f} s"), tell_gcs=False
+            )
+            self._depart_soon()
+        elif silence > _PING_AFTER_SECONDS:
+            self._pings += 1
+            self._link.send(
+                cluster.Relayed(0, messages.raw(control.GetHead(versions.OBSRAY, versions.PYTHON)))
+            )
+        else:
+            self._pings = 0
+
+    def _session_opened(self) -> None:
+        self.report(opening=True)
+        self.core.outbox.send_again()
+
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, cluster.StartActor) and self.departure.phase not in ("SERVING", "DRAINING"):
+            return
+        self.core.hear(message)
+        match message:
+            case cluster.Welcome() if self._on_ready is not None:
+                self._on_ready(self.facts.raylet_address)
+                self._on_ready = None
+                self._gauges.update(self._backlog, self.memory.used(), self.memory.limit)
+            case cluster.OwnerGone():
+                self.objects.store.owner_gone(worker_id=message.worker_id)
+            case cluster.EndJob():
+                self._end_job(message)
+            case cluster.ToDriver() if message.job_id in self.drivers:
+                with contextlib.suppress(msgspec.DecodeError):
+                    if isinstance(output := messages.decode(message.body), leases.Output):
+                        self.drivers[message.job_id].show(output)
+            case cluster.FindStack():
+                self._find_stack(message)
+
+    def _end_job(self, message: cluster.EndJob) -> None:
+        def belongs(job: JobConfig) -> bool:
+            return job.job_id == message.job_id and job.keeper is None
+
+        for worker in list(self.pool.workers.values()):
+            if worker.job.job_id == message.job_id:
+                if worker.connection is not None:
+                    worker.connection.read_pending()
+                worker.output.drain()
+        workers = [worker for worker in self.pool.workers.values() if belongs(worker.job)]
+        if message.failure.reason == "JOB_ENDED":
+            self.pool.dismiss(workers, message.failure)
+        else:
+            self.pool.kill_all(message.failure, lambda worker: belongs(worker.job))
+        # What they print as they end is still the driver's to show.
+        self.pool.exits.when_gone(
+            {worker for worker in workers if not worker.killed},
+            lambda: self.core.outbox.ask(cluster.JobCleared(message.job_id)),
+        )
+
+    def _find_stack(self, message: cluster.FindStack) -> None:
+        if (worker := self.pool.workers.get(message.worker_id)) is not None and worker.address:
+            worker.dump_stack(lambda text: self.core.outbox.ask(cluster.FoundStack(message.number, text)))
+
+    def _ask_gcs_from_thread(self, request: Message) -> Message:
+        answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._loop.soon(self.core.outbox.ask, request, answers.put)
+        return answers.get()

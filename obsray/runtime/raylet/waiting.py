@@ -1,0 +1,146 @@
+"""Requests that wait at a raylet, filed by the change that could let them go on."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from obsray.runtime.raylet.leases import Request
+from obsray.runtime.scheduling import labels
+from obsray.runtime.scheduling.fit_queue import FitQueue, Needs, roughly
+from obsray.runtime.scheduling.outcomes import DETAILED, Busy, Infeasible
+from obsray.wire.messages.base import Demand, NodeView
+
+
+class Line:
+    """One requester's equal requests. It goes to the back each time that one of them is served."""
+
+    def __init__(self, key: Hashable, request: Request) -> None:
+        self.key = key
+        self.demand, self.depth = request.demand, request.depth
+        self.group = request.demand.group
+        self.needs: Needs = tuple(units for _, units in sorted(request.demand.resources.items()))
+        self.requests: dict[Request, None] = {}
+        self.place = 0
+        self.since = 0.0
+        """When it took its place."""
+        self.stuck: Busy | Infeasible | None = None
+        self.kind: Kind | None = None
+
+    def first(self) -> Request:
+        return next(iter(self.requests))
+
+
+class Kind:
+    """Lines that wait for room on the same nodes, and differ only in their amounts."""
+
+    def __init__(self, key: Hashable, model: Demand) -> None:
+        self.key = key
+        self.model = model
+        self.lines: FitQueue[Line] = FitQueue()
+        self.detailed: list[Line] = []
+        """Those that were last told who holds what they need."""
+        self._front: list[Line] | None = None
+
+    def amounts(self, needs: Needs) -> dict[str, int]:
+        return dict(zip(self.model.resources, needs, strict=True))
+
+    def front(self) -> list[Line]:
+        if self._front is None:
+            self._front = list(itertools.islice(self.lines, DETAILED))
+        return self._front
+
+    def add(self, line: Line) -> None:
+        self.lines.add(line.place, line.needs, line)
+        self._front = None
+
+    def remove(self, line: Line) -> None:
+        self.lines.remove(line.place)
+        self._front = None
+
+
+class Waiting:
+    """Every line is in one of three places: untried, in a `Kind`, or set aside as infeasible."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Hashable, Line] = {}
+        self.untried: dict[Line, None] = {}
+        self.kinds: dict[str | None, dict[Hashable, Kind]] = {}
+        """By placement group."""
+        self._in_group: dict[str, dict[Line, None]] = {}
+        self._places = itertools.count()
+
+    def add(self, request: Request) -> None:
+        if (line := self.lines.get(key := _key(request))) is None:
+            line = self.lines[key] = Line(key, request)
+            if line.group is not None:
+                self._in_group.setdefault(line.group, {})[line] = None
+            self.send_to_back(line, request.since)
+        line.requests[request] = None
+
+    def remove(self, request: Request) -> Line | None:
+        """Returns its line, if others are left in it."""
+        line = self.lines.get(_key(request))
+        if line is None or request not in line.requests:
+            return None
+        del line.requests[request]
+        if line.requests:
+            return line
+        self._unfile(line)
+        del self.lines[line.key]
+        if line.group is not None:
+            del self._in_group[line.group][line]
+            if not self._in_group[line.group]:
+                del self._in_group[line.group]
+        return None
+
+    def has_like(self, request: Request) -> bool:
+        return _key(request) in self.lines
+
+    def send_to_back(self, line: Line, now: float) -> None:
+        self.try_again(line)
+        line.place, line.since = next(self._places), now
+
+    def try_again(self, line: Line) -> None:
+        self._unfile(line)
+        self.untried[line] = None
+
+    def in_group(self, group: str) -> Iterator[Line]:
+        return iter(self._in_group.get(group, ()))
+
+    def file(self, line: Line, stuck: Busy | Infeasible, nodes: Iterable[NodeView]) -> None:
+        """Every line is filed anew when the nodes change."""
+        self._unfile(line)
+        line.stuck = stuck
+        if isinstance(stuck, Busy):
+            model = _model(line.demand, stuck)
+            # Selectors that are written differently and choose the same nodes are one kind.
+            chosen = [[labels.unmet(each, node.labels) is None for each in model.selectors] for node in nodes]
+            key = (line.depth, msgspec.msgpack.encode((replace(model, selectors=[]), chosen)))
+            kinds = self.kinds.setdefault(line.group, {})
+            line.kind = kinds.get(key) or kinds.setdefault(key, Kind(key, model))
+            line.kind.add(line)
+
+    def _unfile(self, line: Line) -> None:
+        self.untried.pop(line, None)
+        kind, line.kind, line.stuck = line.kind, None, None
+        if kind is not None:
+            kind.remove(line)
+            if not kind.lines:
+                del self.kinds[line.group][kind.key]
+                if not self.kinds[line.group]:
+                    del self.kinds[line.group]
+
+
+def _key(request: Request) -> Hashable:
+    return request.requester, request.depth, msgspec.msgpack.encode(request.demand), request.stay
+
+
+def _model(demand: Demand, busy: Busy) -> Demand:
+    """What decides whether any node has room for it, without what only decides among such nodes."""
+    tied = demand.if_busy == "wait" and [node.node_id for node in busy.capable] == [demand.target]
+    model = replace(demand, resources=roughly(demand.resources), near=None)
+    if demand.strategy == "GROUP" or (demand.strategy == "NODE" and tied):
+        return model
+    return replace(model, strategy="DEFAULT", target=None)

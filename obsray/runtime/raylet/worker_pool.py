@@ -1,0 +1,309 @@
+"""This node's workers. They are reused within one job, runtime environment and set of GPUs."""
+
+import collections
+import os
+import time
+from collections.abc import Callable, Hashable
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from obsray.base import resources, settings, system
+from obsray.runtime.environments import spec
+from obsray.runtime.raylet.exits import Exits
+from obsray.runtime.raylet.launcher import Launcher
+from obsray.runtime.raylet.leases import Lease
+from obsray.runtime.raylet.local_task_manager import LocalTaskManager
+from obsray.runtime.raylet.worker_process import WorkerProcess
+from obsray.telemetry import metrics, spans
+from obsray.wire import slate
+from obsray.wire.connection import Connection
+from obsray.wire.loop import Loop
+from obsray.wire.messages.base import Failure, JobConfig, Message, Wait
+from obsray.wire.messages.control import Flag
+from obsray.wire.messages.leases import (
+    ExitActor,
+    Exited,
+    IsDispensable,
+    NodeFacts,
+    Output,
+    Retire,
+    Spawned,
+    WorkerConfig,
+)
+
+_IDLE = Failure("IDLE", "it had nothing more to do")
+_STARTING = Wait("WORKER_STARTING", "its worker is starting")
+_START_TRIES = 3
+_ANSWER_SECONDS = 1.0
+"""An actor that has not begun to exit this long after its job ended is in the middle of a call."""
+
+
+class Raylet(Protocol):
+    facts: NodeFacts
+    token: str
+    memory: system.Memory
+
+    @property
+    def local(self) -> LocalTaskManager: ...
+    def show(self, job: JobConfig, output: Output) -> None: ...
+    def process_gone(self, worker_id: str, failure: Failure) -> None: ...
+    def stop(self, failure: Failure) -> None: ...
+
+
+class WorkerPool:
+    def __init__(self, loop: Loop, raylet: Raylet, launcher: Launcher, kept_idle: int) -> None:
+        self.workers: dict[str, WorkerProcess] = {}
+        self.exits = Exits(loop, self._lingers)
+        self._loop = loop
+        self._raylet = raylet
+        self._launcher = launcher
+        self._kept_idle = kept_idle
+        self._board_path = f"/proc/{os.getpid()}/fd/{slate.create_board()}"
+        self._board = slate.map_board(self._board_path)
+        self._free_slots: list[int] = []
+        self._idle: dict[Hashable, list[WorkerProcess]] = {}
+        self._waiting: dict[Hashable, list[Lease]] = {}
+        self._starting: dict[str, tuple[Lease, int, int]] = {}
+        self._starting_for: collections.Counter[Hashable] = collections.Counter()
+        self._kernel_kills = raylet.memory.kernel_kills()
+        launcher.on_news, launcher.starting = self._hear, self._starting
+
+    def acquire(self, lease: Lease) -> None:
+        key = _key(lease)
+        if idle := self._idle.get(key):
+            worker = idle[-1]
+            self._leave_idle(worker)
+            self._assign(lease, worker)
+            return
+        lease.allocated_ns, lease.delay = time.time_ns(), _STARTING
+        self._waiting.setdefault(key, []).append(lease)
+        if self._starting_for[key] < len(self._waiting[key]):
+            self._start(key, lease, 1)
+
+    def release(self, lease: Lease) -> None:
+        if lease.worker is None:
+            self._stop_waiting(lease)
+        elif (worker := self.workers.get(lease.worker.worker_id)) is not None:
+            worker.lease = None
+            self._offer(worker)
+
+    def kill(self, lease: Lease, failure: Failure, grace: float = 0.0) -> None:
+        worker = self.workers.get(lease.worker.worker_id) if lease.worker else None
+        if worker is not None and grace and not worker.killed:
+            self.exits.expect(worker, failure, grace)
+        elif worker is not None:
+            worker.kill(failure)
+
+    def kill_all(self, failure: Failure, chosen: Callable[[WorkerProcess], bool] = lambda _: True) -> None:
+        for worker in filter(chosen, list(self.workers.values())):
+            self._leave_idle(worker)
+            worker.kill(failure)
+
+    def dismiss(self, workers: list[WorkerProcess], why: Failure) -> None:
+        """Their job has ended. Those that run nothing end as Python does, and the others are killed."""
+        for worker in workers:
+            if not worker.address:
+                worker.kill(why)
+                continue
+            if worker.actor_id is None:
+                self.retire(worker, why)
+            if worker.actor_id is None and worker.slate.busy:
+                # Not at once: it may have sent its last result, and not yet have noted that.
+                self.exits.expect(worker, why, 0.0)
+            else:
+                self.exits.expect(worker, why, _ANSWER_SECONDS)
+                worker.send(ExitActor())
+
+    def joined(self, worker: WorkerProcess, connection: Connection, pid: int) -> None:
+        worker.connection, worker.address = connection, connection.peer
+        worker.pid = worker.output.pid = worker.pid or pid
+        lease, began, _ = self._end_start(worker)
+        worker.record("worker.alive", attributes={"pid": worker.pid})
+        spans.record_span(
+            "start worker",
+            began,
+            parent=lease.request.trace,
+            attributes={"obsray.worker_id": worker.worker_id},
+        )
+        histogram = metrics.instrument("obsray_worker_start_seconds")
+        histogram.observe((time.time_ns() - began) / 1e9, {"node_id": self._raylet.facts.node_id})
+        self._offer(worker)
+
+    def retire(self, worker: WorkerProcess, why: Failure = _IDLE) -> None:
+        """It gets no more tasks, and exits once nobody needs what it owns."""
+        self._leave_idle(worker)
+        self.exits.expect(worker, why)
+        worker.send(Retire())
+        if worker.lease is not None:
+            self._raylet.local.recall(worker.lease)
+
+    def retire_idle(self, why: Failure) -> None:
+        for worker in self.idle():
+            self.retire(worker, why)
+
+    def idle(self) -> list[WorkerProcess]:
+        return [worker for workers in self._idle.values() for worker in workers]
+
+    def trim(self) -> None:
+        """Retire idle workers beyond the CPU count, unless they own something: those stay usable."""
+        idle = sorted(self.idle(), key=lambda worker: worker.idle_since)
+        for worker in idle[: max(0, len(idle) - self._kept_idle)]:
+            if time.monotonic() - worker.idle_since > settings.WORKER_IDLE.get():
+                self._retire_if_dispensable(worker)
+
+    def _retire_if_dispensable(self, worker: WorkerProcess) -> None:
+        since = worker.idle_since = time.monotonic()
+
+        def answered(answer: Message | None) -> None:
+            if (
+                answer == Flag(True)
+                and worker in self._idle.get(worker.key, ())
+                and worker.idle_since == since
+            ):
+                self.retire(worker)
+
+        if worker.connection is not None:
+            worker.connection.ask(IsDispensable(), answered)
+
+    def _lingers(self, worker: WorkerProcess) -> None:
+        if worker.lease is not None:
+            self._raylet.local.free_cpu(worker.lease)
+
+    def _start(self, key: Hashable, lease: Lease, tries: int) -> None:
+        slot = self._free_slots.pop() if self._free_slots else len(self.workers)
+        worker = WorkerProcess(
+            self._loop, key, lease, slot, slate.Slate(self._board, slot), self._raylet.show
+        )
+        worker.slate.clear()
+        self.workers[worker.worker_id] = worker
+        self._starting[worker.worker_id] = (lease, time.time_ns(), tries)
+        self._starting_for[key] += 1
+        if worker.env:
+            attributes = {"runtime_env": spec.digest(worker.env)}
+            lease.delay = Wait("RUNTIME_ENV", "its runtime environment is being built", attributes)
+
+        def built(problem: Failure | None) -> None:
+            lease.delay = _STARTING
+            if worker.worker_id not in self.workers:
+                return
+            if problem is None:
+                late = Failure("WORKER_DIED", "the worker did not start within OBSRAY_WORKER_START_TIMEOUT")
+                worker.timer = self._loop.later(
+                    settings.WORKER_START_TIMEOUT.get(), lambda: worker.kill(late)
+                )
+            else:
+                self._forget(worker)
+                worker.output.close()
+                self._start_failed(worker, problem)
+                self.exits.gone(worker)
+
+        config = WorkerConfig(
+            worker.worker_id, self._raylet.facts, self._raylet.token, worker.job, self._board_path, slot,
+            list(lease.allocation.gpus), worker.env,
+        )  # fmt: skip
+        config.threads = max(1, lease.allocation.amounts.get("CPU", 0) // resources.UNIT)
+        self._launcher.launch(worker, config, built)
+
+    def _end_start(self, worker: WorkerProcess) -> tuple[Lease, int, int]:
+        if worker.timer is not None:
+            worker.timer.cancel()
+        self._starting_for[worker.key] -= 1
+        if not self._starting_for[worker.key]:
+            del self._starting_for[worker.key]
+        return self._starting.pop(worker.worker_id)
+
+    def _start_failed(self, worker: WorkerProcess, failure: Failure) -> None:
+        _, _, tries = self._end_start(worker)
+        waiting = self._waiting.get(worker.key, [])
+        if self._starting_for[worker.key] >= len(waiting):
+            return
+        lease = waiting[0]
+        if tries < _START_TRIES and failure.reason != "RUNTIME_ENV":
+            self._start(worker.key, lease, tries + 1)
+        else:
+            self._stop_waiting(lease)
+            if failure.reason != "RUNTIME_ENV":
+                failure = replace(failure, message=f"no worker would start: {failure.message}")
+            self._raylet.local.worker_unavailable(lease, failure)
+
+    def _stop_waiting(self, lease: Lease) -> None:
+        key = _key(lease)
+        if lease in (waiting := self._waiting.get(key, [])):
+            waiting.remove(lease)
+            if not waiting:
+                del self._waiting[key]
+
+    def _offer(self, worker: WorkerProcess) -> None:
+        if worker.killed or worker.retiring:
+            return
+        if waiting := self._waiting.get(worker.key):
+            lease = waiting[0]
+            self._stop_waiting(lease)
+            self._assign(lease, worker)
+        elif worker.actor_id is not None:
+            self.retire(worker)
+        else:
+            worker.idle_since = time.monotonic()
+            self._idle.setdefault(worker.key, []).append(worker)
+
+    def _assign(self, lease: Lease, worker: WorkerProcess) -> None:
+        worker.lease, worker.label = lease, lease.request.label
+        self._raylet.local.worker_ready(lease, worker)
+
+    def _leave_idle(self, worker: WorkerProcess) -> None:
+        if worker in (idle := self._idle.get(worker.key, [])):
+            idle.remove(worker)
+            if not idle:
+                del self._idle[worker.key]
+
+    def _forget(self, worker: WorkerProcess) -> None:
+        self._leave_idle(worker)
+        del self.workers[worker.worker_id]
+        self._free_slots.append(worker.slot)
+
+    def _hear(self, news: Spawned | Exited | None) -> None:
+        if news is None:
+            # Its workers die with it, and nobody is left to say how.
+            self._raylet.stop(Failure("NODE_DIED", "the fork server died"))
+            for worker in list(self.workers.values()):
+                self._bury(worker, Exited(worker.worker_id, -9, 0))
+        elif (known := self.workers.get(news.worker_id)) is None:
+            return
+        elif isinstance(news, Exited):
+            self._bury(known, news)
+        else:
+            known.pid = known.output.pid = news.pid
+            if known.killed and news.pid:
+                system.kill_group(news.pid)
+
+    def _bury(self, worker: WorkerProcess, exited: Exited) -> None:
+        self._forget(worker)
+        if worker.connection is not None:
+            worker.connection.read_pending()
+            worker.connection.close()
+        worker.output.close()
+        if worker.timer is not None:
+            worker.timer.cancel()
+        by_kernel = exited.code == -9 and not worker.killed and self._kernel_killed_another()
+        failure = worker.record_death(exited, by_kernel)
+        self._launcher.release(worker)
+        if worker.worker_id in self._starting:
+            self._start_failed(worker, failure)
+        else:
+            if worker.lease is not None:
+                self._raylet.local.worker_died(worker.lease, failure)
+            self._raylet.process_gone(worker.worker_id, failure)
+        self.exits.gone(worker)
+
+    def _kernel_killed_another(self) -> bool:
+        before, self._kernel_kills = self._kernel_kills, self._raylet.memory.kernel_kills()
+        return self._kernel_kills > before
+
+
+def _key(lease: Lease) -> Hashable:
+    """An actor gets a process of its own."""
+    request = lease.request
+    if request.actor_id is not None:
+        return lease.number
+    return request.job.job_id, request.job.keeper, spec.digest(request.env), tuple(lease.allocation.gpus)

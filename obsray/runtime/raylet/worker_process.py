@@ -1,0 +1,140 @@
+"""One worker process as its raylet knows it, and the account that is given of its death."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from obsray.base import ids, system
+from obsray.runtime.raylet.leases import Lease
+from obsray.runtime.raylet.output import WorkerOutput
+from obsray.telemetry import recorder
+from obsray.telemetry.records import LogRecord
+from obsray.wire.connection import Connection
+from obsray.wire.loop import Loop, Timer
+from obsray.wire.messages.base import Failure, JobConfig, Message
+from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, Exited, Output
+from obsray.wire.slate import Slate
+
+_SIGKILL = -9
+_STACK_SECONDS = 0.5
+_ALARMING = ("WORKER_DIED", "OUT_OF_MEMORY", "RUNTIME_ENV")
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        loop: Loop,
+        key: Hashable,
+        lease: Lease,
+        slot: int,
+        slate: Slate,
+        show: Callable[[JobConfig, Output], None],
+    ) -> None:
+        request = lease.request
+        self.worker_id = ids.random_id()
+        self.key = key
+        self.stack_fd = -1
+        self._loop = loop
+        self.job = request.job
+        self.env = request.env
+        self.actor_id = request.actor_id
+        self.label = request.label
+        self.slot = slot
+        self.slate = slate
+        self.output = WorkerOutput(loop, self._describe, lambda output: show(self.job, output))
+        self.address = ""
+        self.pid = 0
+        self.connection: Connection | None = None
+        self.lease: Lease | None = None
+        self.idle_since = 0.0
+        self.retiring = False
+        self.memory = 0
+        self.timer: Timer | None = None
+        self.ending: Failure | None = None
+        """Why it was asked to exit, or killed."""
+        self.killed = False
+        self.evidence: dict[str, Any] = {}
+
+    def send(self, message: Message) -> None:
+        if self.connection is not None:
+            self.connection.send(message)
+
+    def kill(self, failure: Failure) -> None:
+        if not self.killed:
+            self.ending, self.killed = failure, True
+            if self.pid:
+                system.kill_group(self.pid)
+
+    def dump_stack(self, done: Callable[[str], None]) -> None:
+        """By a signal that `faulthandler` answers, which works even while a task holds the GIL."""
+        path = Path(f"/proc/{self.pid}/fd/{self.stack_fd}")
+
+        def read() -> None:
+            with contextlib.suppress(OSError):
+                done(
+                    path.read_text(errors="replace")[start:] or "the worker did not answer: it may be stopped"
+                )
+
+        with contextlib.suppress(OSError):
+            start = path.stat().st_size
+            os.kill(self.pid, STACK_SIGNAL)
+            self._loop.later(_STACK_SECONDS, read)
+
+    def record(self, name: str, **fields: Any) -> str | None:
+        return recorder.record(
+            name,
+            self.worker_id,
+            label=f"worker {self.pid}",
+            job_id=self.job.job_id,
+            worker_id=self.worker_id,
+            **fields,
+        )
+
+    def record_death(self, exited: Exited, killed_by_kernel: bool) -> Failure:
+        """Returns the failure of whatever it was running."""
+        how, attributes = system.describe_exit(exited.code)
+        deadline = self.slate.exit_deadline
+        overdue = deadline is not None and exited.code != 0 and time.monotonic() >= deadline
+        cut_off = overdue or (deadline is not None and self.killed and exited.code == _SIGKILL)
+        expected = cut_off or exited.code == 0 or (self.killed and exited.code == _SIGKILL)
+        failure = self.ending if expected else None
+        if exited.code == SETUP_FAILED and not self.address:
+            failure = Failure(
+                "RUNTIME_ENV", "the worker's setup hook failed:\n" + "\n".join(self.output.last_stderr)
+            )
+        if failure is None and killed_by_kernel:
+            failure = Failure("OUT_OF_MEMORY", f"worker {self.pid} {how} as the kernel ran out of memory")
+        failure = failure or Failure("WORKER_DIED", f"worker {self.pid} {how}")
+        alarming = failure.reason in _ALARMING
+        attributes |= {"pid": self.pid, "memory": self.memory or exited.peak_memory, **self.evidence}
+        message = failure.message
+        if cut_off and failure.reason != "OUT_OF_MEMORY":
+            attributes["cut_off"] = True
+            when = "at OBSRAY_EXIT_DEADLINE" if overdue else "before its deadline"
+            message += f"; it was cut off {when}, while its threads or atexit functions still ran"
+        if self.actor_id is not None:
+            attributes["actor"] = self.actor_id
+        elif self.slate.busy and (task := self.slate.last_task) is not None:
+            attributes["task"] = task[0]
+        if last_words := [line for line in self.output.last_stderr if line.strip()]:
+            attributes["stderr"] = "\n".join(last_words)
+            # A crash ends with Python's own account of it, which is in the attribute.
+            own = list(
+                itertools.takewhile(lambda line: not line.startswith("Fatal Python error"), last_words)
+            )
+            if failure.reason == "WORKER_DIED" and own:
+                message += f"; last stderr: {own[-1]}"
+        event_id = self.record(
+            "worker.dead", reason=failure.reason, message=message, caused_by=failure.caused_by,
+            severity="error" if alarming else "warning" if cut_off else None, attributes=attributes,
+        )  # fmt: skip
+        return Failure(failure.reason, message, event_id)
+
+    def _describe(self) -> tuple[str, LogRecord]:
+        task_id, attempt = self.slate.last_task or (None, None)
+        model = LogRecord(0, "", "", "info", self.job.job_id, self.worker_id, task_id, attempt, self.actor_id)
+        return self.label if self.actor_id else "", model

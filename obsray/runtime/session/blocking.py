@@ -1,0 +1,174 @@
+"""Blocking a user's thread: a task that waits gives its CPU back, and one that waits long says for what."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from obsray.base import exceptions, ids
+from obsray.runtime.owner.refs import Ref
+from obsray.runtime.owner.task import owners_of
+from obsray.telemetry import context, recorder
+from obsray.wire.messages.leases import Blocked
+
+if TYPE_CHECKING:
+    from obsray.runtime.session.session import Session
+
+REPORT_AFTER = 1.0
+_MAX_TARGETS = 100
+_KEEP_CPU_SECONDS = 0.01
+
+Describe = Callable[[], dict[str, Any]]
+
+
+class Settable(Protocol):
+    def set(self, result: object = None) -> None: ...
+
+
+class Signal:
+    """Set once, from any thread. A bare lock is the cheapest thing to wait on, and Ctrl-C interrupts it."""
+
+    __slots__ = ("_lock", "is_set", "result")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+        self.is_set = False
+        self.result: Any = None
+
+    def set(self, result: object = None) -> None:
+        if not self.is_set:
+            self.result, self.is_set = result, True
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                pass  # Another thread has set it too.
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return self.is_set or self._lock.acquire(
+            timeout=-1 if seconds is None else min(max(seconds, 0.0), 1e9)
+        )
+
+
+def lacking(refs: Sequence[Ref], needed: int, timeout: float | None, awaited: bool = False) -> dict[str, Any]:
+    """`task.blocked`'s fields, for a wait that `needed` more of these would end."""
+    missing = [ref for ref in refs if ref._value is None]
+    targets = list(dict.fromkeys(ids.maker_of(ref._id) for ref in missing[:_MAX_TARGETS]))
+    attributes: dict[str, Any] = {"targets": targets, "needed": needed, "total": len(missing)}
+    if missing and (owners := owners_of(missing, missing[0]._session.address)):
+        attributes["owners"] = owners
+    if timeout is not None:
+        attributes["timeout"] = timeout
+    if not awaited and "asyncio" in sys.modules:
+        with contextlib.suppress(RuntimeError):
+            attributes["stops_loop"] = sys.modules["asyncio"].get_running_loop().is_running()
+    return {
+        "reason": "DEPENDENCY",
+        "message": f"waits for {needed} of {len(missing)} results",
+        "attributes": attributes,
+    }
+
+
+def report_blocked(task: context.TaskContext, fields: dict[str, Any]) -> None:
+    recorder.record("task.blocked", task.task_id, label=task.label, attempt=task.attempt, **fields)
+
+
+def report_unblocked(task: context.TaskContext) -> None:
+    recorder.record("task.unblocked", task.task_id, label=task.label, attempt=task.attempt)
+
+
+class Blocking:
+    """The waits of this process's threads."""
+
+    def __init__(self, session: "Session") -> None:
+        self.signals: set[Settable] = set()
+        """Everything that is waited on, for the end of the session to set."""
+        self.lends_cpu = False
+        self._session, self._loop = session, session.loop
+        self._lending: set[Signal] = set()
+        """For the I/O thread: the waits that have given the CPU back."""
+
+    def wake_all(self) -> None:
+        for signal in self.signals.copy():
+            signal.set()
+
+    def wait_even_if_ended(self, signal: Signal, timeout: float | None) -> None:
+        if threading.get_ident() != self._loop.thread_id:
+            signal.wait(timeout)
+        elif self._loop.in_step:
+            raise exceptions.RaySystemError(
+                "this code was run by obsray's I/O thread, as a weak reference's callback, and cannot wait there"
+            )
+        else:
+            self._loop.run_until(lambda: signal.is_set, timeout)
+
+    def wait(
+        self, signal: Signal, timeout: float | None, describe: Describe | None = None, lend_cpu: bool = True
+    ) -> bool:
+        """Raises if the session ends meanwhile."""
+        session = self._session
+        try:
+            self.signals.add(signal)
+            if session.ended is None:
+                task = context.running.get()
+                if threading.get_ident() == self._loop.thread_id:
+                    self.wait_even_if_ended(signal, timeout)
+                elif not lend_cpu or (task is None and context.on_main_thread is None):
+                    signal.wait(timeout)
+                else:
+                    self._wait_in_task(
+                        signal, timeout, task if describe and task and task.recorded else None, describe
+                    )
+        finally:
+            self.signals.discard(signal)
+        if session.ended is not None:
+            session.check_alive()
+        return signal.is_set
+
+    def _wait_in_task(
+        self,
+        signal: Signal,
+        timeout: float | None,
+        task: context.TaskContext | None,
+        describe: Describe | None,
+    ) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+
+        def wait_up_to(seconds: float) -> bool:
+            return signal.wait(min(seconds, deadline - time.monotonic())) or time.monotonic() >= deadline
+
+        reported = False
+        try:
+            # Lending the CPU ends the lease, so a wait that needs no CPU is first given a moment.
+            if (
+                self.lends_cpu
+            ):  # Only the I/O thread knows whether tasks that were just submitted lack a worker.
+                self._loop.post(self._lend, signal, True)
+            if wait_up_to(_KEEP_CPU_SECONDS):
+                return
+            if self.lends_cpu:
+                self._loop.post(self._lend, signal, False)
+            if not wait_up_to(REPORT_AFTER):
+                if task is not None and describe is not None:
+                    reported = True
+                    report_blocked(task, describe())
+                wait_up_to(float("inf"))
+        finally:
+            if self.lends_cpu and (not signal.is_set or signal in self._lending):
+                self._loop.post(self._stop_lending, signal)
+            if reported and task is not None:
+                report_unblocked(task)
+
+    def _lend(self, signal: Signal, only_if_tasks_wait: bool) -> None:
+        wanted = not only_if_tasks_wait or self._session.owner.leasing.has_waiting_tasks
+        if wanted and not signal.is_set and signal not in self._lending:
+            self._lending.add(signal)
+            self._session.raylet.send(Blocked(True))
+
+    def _stop_lending(self, signal: Signal) -> None:
+        if signal in self._lending:
+            self._lending.remove(signal)
+            if not self._lending:
+                self._session.raylet.send(Blocked(False))

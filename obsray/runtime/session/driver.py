@@ -1,0 +1,90 @@
+"""A driver's joining and leaving."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from typing import Any
+
+from obsray.base import exceptions, ids, versions
+from obsray.runtime.session.blocking import Signal
+from obsray.runtime.session.session import Session
+from obsray.telemetry.recorder import clip
+from obsray.wire.endpoint import Endpoint, node_of
+from obsray.wire.loop import Loop
+from obsray.wire.messages.base import Failure, Message, Refused
+from obsray.wire.messages.control import FinishJob, StartJob
+from obsray.wire.messages.leases import Facts, GetNodeFacts, Goodbye, NodeFacts
+
+_CONNECT_SECONDS = 60.0
+_FINISH_SECONDS = 20.0
+
+
+def _raise_again() -> None:
+    raise
+
+
+def node_facts(raylet_address: str, token: str) -> NodeFacts:
+    loop = Loop()
+    loop.on_error = _raise_again
+    answers: list[Message | None] = []
+    endpoint = Endpoint(loop, token, ids.random_id(), node_of(raylet_address))
+    try:
+        raylet = endpoint.connect(raylet_address)
+        raylet.ask(GetNodeFacts(versions.OBSRAY, versions.PYTHON), answers.append)
+        loop.later(_CONNECT_SECONDS, lambda: raylet.close("it did not answer"))
+        while not answers:
+            loop.step()
+    finally:
+        endpoint.close()
+        loop.close()
+    if isinstance(answer := answers[0], Facts):
+        return answer.node
+    if isinstance(answer, Refused):
+        raise ConnectionError(answer.why)
+    if "token" in (raylet.error or ""):
+        raise exceptions.AuthenticationError("the cluster has another token than OBSRAY_TOKEN")
+    raise ConnectionError(f"cannot reach this machine's node: {raylet.error or 'it has gone'}")
+
+
+def own_paths() -> list[str]:
+    """Where this program's modules are: its `sys.path`, less what comes with the interpreter."""
+    paths = sysconfig.get_paths()
+    installed = (os.path.dirname(paths["stdlib"]) + os.sep + "python", paths["purelib"], paths["platlib"])
+    absolute = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    return [entry for entry in dict.fromkeys(absolute) if not entry.startswith(installed)]
+
+
+def announce(session: Session, attributes: dict[str, Any]) -> None:
+    """Start the job. Its config goes out with this, so it must be complete."""
+    session.post(session.raylet.send, session.hello)
+    script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else "python"
+    label = script.encode(errors="replace").decode()
+    attributes = {"pid": os.getpid(), "namespace": session.job.namespace, **attributes}
+    session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
+
+
+def _outcome(job_id: str, error: BaseException | None) -> FinishJob:
+    if error is None or isinstance(error, SystemExit):
+        return FinishJob(job_id)
+    if isinstance(error, KeyboardInterrupt):
+        return FinishJob(job_id, "STOPPED", Failure("CANCELLED", "the driver was interrupted"))
+    text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
+    return FinishJob(job_id, "FAILED", Failure("EXCEPTION", text.strip().splitlines()[-1][:2000]), clip(text))
+
+
+def leave(session: Session, uncaught: BaseException | None) -> None:
+    """Unfinished tasks are cancelled, and the job's last output is shown."""
+    reachable = session.ended is None
+    error = exceptions.RaySystemError(
+        "its cluster session has been shut down; make a new one after obsray.init()"
+    )
+    try:
+        session.post(session.end, Failure("JOB_ENDED", "its job ended"), error)
+        if reachable:
+            finished = Signal()
+            session.post(session.owner.peers.ask_gcs, _outcome(session.job_id, uncaught), finished.set)
+            session.blocking.wait_even_if_ended(finished, _FINISH_SECONDS)
+            session.post(session.raylet.send, Goodbye())
+    finally:
+        session.close()

@@ -1,0 +1,329 @@
+"""One process's membership of a cluster: its sockets, its I/O thread, and the owner's state that they serve."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from obsray.base import exceptions, ids, settings, system
+from obsray.base.layout import ClusterFolder
+from obsray.runtime.owner.state import OwnerState
+from obsray.runtime.session.blocking import Blocking, Signal
+from obsray.runtime.session.objects import Objects
+from obsray.runtime.session.refs import ObjectRef
+from obsray.runtime.session.session_loop import SessionLoop
+from obsray.runtime.session.store_client import StoreClient
+from obsray.runtime.session.submitting import Submitter
+from obsray.runtime.session.terminal import Terminal
+from obsray.runtime.session.threads import Threads
+from obsray.telemetry import recorder, setup
+from obsray.telemetry.records import Writer
+from obsray.wire import messages
+from obsray.wire.connection import Connection, HeadStart
+from obsray.wire.endpoint import CONTROL, Endpoint
+from obsray.wire.frames import frame, too_large
+from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
+from obsray.wire.loop import report_error
+from obsray.wire.messages import calls, leases
+from obsray.wire.messages.base import Failure, JobConfig, Message, Refused
+from obsray.wire.messages.control import FinishJob
+
+if TYPE_CHECKING:
+    from obsray.runtime.executor.executor import Executor
+
+T = TypeVar("T")
+
+_INLINE_TOTAL = 10 << 20
+_ENVELOPE_BYTES = 1024
+"""Room for what is wrapped around a request on its way to the GCS."""
+
+active: "Session | None" = None
+forked_from: str | None = None
+"""In a forked child: the address of the cluster that its parent is part of."""
+
+_inherited: "list[Session]" = []
+"""In a forked child: what keeps its views in place."""
+_hooks: "list[Callable[[Session], object]]" = []
+
+
+class TensorHolder(Protocol):
+    def asked(self, request: calls.TensorRequest, answer: Callable[[Message], None]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def in_every_session(hook: "Callable[[Session], object]") -> None:
+    """Call `hook` with this process's session, if it has one, and with each that it starts later."""
+    _hooks.append(hook)
+    if active is not None:
+        hook(active)
+
+
+def run_hooks(session: "Session") -> None:
+    for hook in _hooks:
+        hook(session)
+
+
+def current() -> "Session | None":
+    return active
+
+
+def require() -> "Session":
+    if active is None:
+        raise exceptions.RaySystemError("obsray has not been started here: call obsray.init() first")
+    return active
+
+
+class Session:
+    """Runs an `OwnerState` on the I/O thread, and is its `Effects`.
+
+    Any thread may call the public methods. They reach `owner` and `raylet` through `post`.
+    """
+
+    wall_ns = staticmethod(time.time_ns)
+    random_id = staticmethod(ids.random_id)
+
+    def __init__(
+        self, worker_id: str, node: leases.NodeFacts, token: str, job: JobConfig, *, driver: bool
+    ) -> None:
+        system.raise_descriptor_limit()
+        self.ended: BaseException | None = None
+        """What using the session raises, once it is over."""
+        self.worker_id, self.node, self.token, self.job = worker_id, node, token, job
+        self.job_id, self.head, self.folder = job.job_id, node.head, ClusterFolder(Path(node.history))
+        self.runtime_env = job.runtime_env
+        self.executor: Executor | None = None
+        self.tensors: list[TensorHolder] = []
+        """The first one counts, if two threads have each made one."""
+        self._callbacks = Threads(8, "obsray-futures")
+        self.task_ids = ids.TaskIds()
+        self.loop = loop = SessionLoop()
+        self.post, self.soon, self.later, self.deferred = loop.post, loop.soon, loop.later, loop.deferred
+        self.endpoint = Endpoint(loop, token, worker_id, node.node_id)
+        self.endpoint.listen(node.host, self._accept)
+        self.address, self.connect = self.endpoint.address, self.endpoint.connect
+        self.hello = leases.Hello(self.address, job, os.getpid(), driver)
+        self.raylet = self.endpoint.connect(node.raylet_address)
+        self.raylet.on_message, self.raylet.on_close = self._from_raylet, self._raylet_closed
+        self.inline_limit = min(_INLINE_TOTAL, self.raylet.limit // 4)
+        """How many bytes of values may travel inside one message."""
+        source = "driver" if driver else "worker"
+        writer = Writer(worker_id, source, node.node_id, os.getpid(), job.job_id, worker_id)
+        self.journal = recorder.open_journal(self.folder.journals(node.node_id), writer)
+        self.record, self.record_cause = self.journal.append, self.journal.append_named
+        setup.install(source)
+        self.owner = OwnerState(
+            self, self.hello, self.raylet, settings.LINEAGE_LIMIT.get(), self.inline_limit
+        )
+        self.blocking = Blocking(self)
+        self.store = StoreClient(self)
+        self.objects = Objects(self)
+        self.submit = Submitter(self).submit
+        self._terminal = Terminal() if driver else None
+        self._thread = threading.Thread(target=self._run, name="obsray-io", daemon=True)
+        if driver:
+            loop.on_error = self._handler_raised
+
+    def start(self) -> None:
+        global active
+        active = self
+        self._thread.start()
+
+    @cached_property
+    def awaiting(self) -> ModuleType:
+        from obsray.runtime.session import awaiting
+
+        return awaiting
+
+    def new_ref(self, object_id: str, owner: str) -> ObjectRef[Any]:
+        return ObjectRef(object_id, owner, self)
+
+    def check_alive(self, thing: object = None) -> None:
+        if (ended := self.ended) is not None:
+            raise type(ended)(f"{thing!r} cannot be used: {ended}" if thing is not None else str(ended))
+
+    def call(self, action: Callable[..., T], *args: Any) -> T:
+        """Run `action` on the I/O thread, after the commands that are queued, and return its result."""
+        done = Signal()
+        self.post(lambda: done.set(action(*args)))
+        self.blocking.wait(done, None, lend_cpu=False)
+        result: T = done.result
+        return result
+
+    def run_callback(self, function: Callable[..., object], *args: Any) -> None:
+        """From the I/O thread: run something that may block, or is the user's, on another."""
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no thread.
+            self._callbacks.submit(function, *args)
+
+    def tell_raylet(self, message: Message) -> None:
+        """Returns once the kernel has the message, so that this process's death cannot take it back."""
+        loop, start, sent = self.loop, HeadStart(self.raylet, frame(message)), Signal()
+        command = (self._send_rest, (start, sent))
+        if loop.post_ahead(command, start, loop.turn):
+            with contextlib.suppress(ValueError):
+                loop.inbox.remove(command)
+        elif not loop.in_step:
+            self.blocking.wait(sent, None, lend_cpu=False)
+
+    def check_size(self, request: Message, what: str) -> None:
+        """Raises on the caller's thread if the request could not be sent to the GCS."""
+        if why := too_large(frame(request), self.raylet.limit - _ENVELOPE_BYTES, what):
+            raise ValueError(why)
+
+    def call_gcs(self, request: Message, timeout: float | None = None) -> Any:
+        """Blocks. A GCS that is restarting is waited for, until the raylet gives up on it."""
+        self.check_size(request, f"this request to the cluster ({type(request).__name__})")
+        answered = Signal()
+        self.post(self.owner.peers.ask_gcs, request, answered.set)
+        return self.answer_of(answered, timeout)
+
+    def answer_of(self, answered: Signal, timeout: float | None = None) -> Any:
+        """Wait for the GCS's answer to a request."""
+        if not self.blocking.wait(answered, timeout, lend_cpu=False) or (answer := answered.result) is None:
+            raise exceptions.RaySystemError("the GCS did not answer")
+        if isinstance(answer, Refused) and answer.internal:
+            raise exceptions.RaySystemError(answer.why)
+        return answer
+
+    def upload(self, env: dict[str, Any]) -> dict[str, Any]:
+        """A runtime environment whose local files have been put where every node can get them."""
+        if env.keys() <= {"env_vars"}:
+            return env
+        from obsray.runtime.environments import packaging
+
+        return packaging.upload(env, GcsKeyValue(self.call_gcs, RUNTIME_ENV_NAMESPACE))
+
+    def end(self, failure: Failure, error: exceptions.RayError) -> None:
+        """On the I/O thread: fail whatever is unfinished, and wake whoever waits. Only the first call counts."""
+        if self.ended is None:
+            self.ended = error
+            try:
+                self.owner.end(failure, error)
+            finally:
+                self.blocking.wake_all()
+
+    def close(self) -> None:
+        """Stop the I/O thread once it has run the commands that are queued, among which is `end`."""
+        global active
+        self.post(self.loop.stop)
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join()
+        if self._terminal is not None:
+            self._terminal.close()
+        self._callbacks.close()
+        for holder in self.tensors:
+            holder.close()
+        recorder.close_journal()
+        if active is self:
+            active = None
+
+    def _run(self) -> None:
+        try:
+            self.loop.run()
+            self.raylet.on_close = int
+            self.raylet.flush()
+            self.store.close()
+            self.endpoint.close()
+            self.loop.step(block=False)
+            self.loop.close()
+        except BaseException:
+            self.loop.on_error()
+
+    def _send_rest(self, start: HeadStart, sent: Signal) -> None:
+        if not start.stop():
+            self.raylet.send_frame(start.data)
+        self.raylet.when_sent(sent.set)
+
+    def _handler_raised(self) -> None:
+        """A worker dies of this. A driver is the user's own process, so only its session and its job end."""
+        text = f"obsray had an internal error, and this driver's session has ended: {report_error()}"
+        if self.ended is None:
+            failure = Failure("EXCEPTION", text)
+            with contextlib.suppress(
+                Exception
+            ):  # The state may be what is broken. Waiters are woken all the same.
+                self.end(failure, exceptions.RaySystemError(text))
+            self.raylet.ask(leases.ForGcs(messages.raw(FinishJob(self.job_id, "FAILED", failure))))
+            self.raylet.send(leases.Goodbye())
+
+    def _accept(self, connection: Connection, channel: int) -> None:
+        if channel == CONTROL:
+            connection.on_message = partial(self._from_peer, connection)
+            connection.on_ask = partial(self._asked_by_peer, connection)
+            connection.on_close = partial(self.owner.references.borrower_gone, connection)
+        elif self.executor is not None:
+            self.executor.accept(connection, channel)
+
+    def _from_peer(self, connection: Connection, message: Message) -> None:
+        if not self.owner.hear_peer(connection, message) and self.executor is not None:
+            self.executor.told(message)
+
+    def _asked_by_peer(
+        self, connection: Connection, request: Message, answer: Callable[[Message], None]
+    ) -> None:
+        if self.owner.answer_peer(connection, request, answer):
+            return
+        if isinstance(request, calls.TensorRequest) and self.tensors:
+            self.tensors[0].asked(request, answer)
+        elif self.executor is not None:
+            self.executor.asked(request, answer)
+        else:
+            answer(Refused(f"a driver does not take {type(request).__name__}"))
+
+    def _from_raylet(self, message: Message) -> None:
+        if isinstance(message, leases.Output):
+            if self._terminal is not None:
+                self._terminal.show(message)
+        elif isinstance(message, leases.NodeDied):
+            self.owner.hear_raylet(message)
+            if message.node_id != self.node.node_id:
+                self.endpoint.disconnect_node(message.node_id)
+        elif self.ended is not None:
+            return
+        elif isinstance(message, leases.BecomeActor | leases.Retire | leases.ExitActor) and self.executor:
+            self.executor.told(message)
+        else:
+            self.owner.hear_raylet(message)
+
+    def _raylet_closed(self) -> None:
+        if self.executor is not None:
+            os._exit(1)
+        failure = self.owner.peers.dead_nodes.get(self.node.node_id) or Failure(
+            "NODE_DIED", "its raylet has gone"
+        )
+        text = (
+            f"this driver has lost its node ({failure.message}). Call obsray.shutdown(), then obsray.init()"
+        )
+        self.end(failure, exceptions.LocalRayletDiedError(text))
+
+
+def _before_fork() -> None:
+    if (session := active) is not None:
+        session.store.prepare_for_child()
+
+
+def _after_fork_in_parent() -> None:
+    if (session := active) is not None:
+        session.store.child_started()
+
+
+def _after_fork_in_child() -> None:
+    """The child frees nothing and answers nobody, and its copies of the sockets must not hide the parent's death."""
+    global active, forked_from
+    if (session := active) is not None:
+        active, forked_from = None, session.head.address
+        _inherited.append(session)
+        session.ended = exceptions.RaySystemError("it belongs to the process that this one was forked from")
+        session.endpoint.abandon()
+        session.loop.close()
+        session.loop.allow_collection()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

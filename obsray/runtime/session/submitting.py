@@ -1,0 +1,85 @@
+"""`.remote()` on the caller's thread: pack the arguments, make the task, and hand it to the owner."""
+
+from typing import TYPE_CHECKING, Any
+
+from obsray.base import ids
+from obsray.runtime.owner.refs import Ref
+from obsray.runtime.owner.streams import Stream
+from obsray.runtime.owner.task import SUBMITTED, Queue, Recipe, Task
+from obsray.runtime.session import arguments, serialization
+from obsray.runtime.session.generators import DynamicObjectRefGenerator, ObjectRefGenerator
+from obsray.runtime.session.refs import ObjectRef
+from obsray.telemetry import context, tracing
+from obsray.wire.connection import HeadStart
+from obsray.wire.frames import frame
+from obsray.wire.messages.calls import DYNAMIC, STREAMING, Value
+
+if TYPE_CHECKING:
+    from obsray.runtime.session.session import Session
+
+
+class Submitter:
+    """Holds what every submission needs, looked up once. Any thread may use it."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self._loop, self._tasks = session, session.loop, session.owner.tasks
+        self._next_id, self._admit_unsent = session.task_ids.next, self._tasks.admit
+
+    def submit(
+        self, recipe: Recipe, queue: Queue, args: Any, kwargs: dict[str, Any], anchor: Ref | None = None
+    ) -> Any:
+        """Returns what `.remote()` does."""
+        session, loop, tasks = self._session, self._loop, self._tasks
+        data, inputs, held = arguments.pack(session, args, kwargs) if args or kwargs else (b"", None, None)
+        task_id, caller = self._next_id(), context.running.get() or context.on_main_thread
+        task = Task(task_id, recipe, queue, data, tracing.outgoing(task_id, caller, recipe.label))
+        if inputs or held:
+            task.inputs, task.held = inputs, held
+        if anchor is not None:
+            task.anchor = anchor
+        if caller is not None:
+            task.parent, task.depth = caller.task_id, getattr(caller, "depth", 0) + 1
+        if recipe.returns == 1:
+            result: Any = ObjectRef(task_id + "00000001", session.address, session)
+            task.returns.append(result)
+        else:
+            result = self._unusual_returns(task)
+        if session.ended is not None:
+            session.check_alive()
+        try:
+            tasks.move(task, SUBMITTED)
+            turn = loop.turn
+            if loop.inbox or inputs or (idle := queue.idle_link(task)) is None:
+                loop.inbox.append((self._admit_unsent, (task,)))
+                if not loop.awake:
+                    loop.post(int)
+            else:
+                start = HeadStart(idle[0].channel, frame(task.first_call(idle[1])))  # type: ignore[arg-type]
+                loop.post_ahead((self._admit, (task, start)), start, turn)
+        except BaseException:
+            loop.post(tasks.disown, task)
+            raise
+        return result
+
+    def _admit(self, task: Task, start: HeadStart) -> None:
+        if start.stop():
+            self._tasks.admit_sent(task)
+        else:
+            self._tasks.admit(task)
+
+    def _unusual_returns(self, task: Task) -> Any:
+        session, count = self._session, task.recipe.returns
+        indexes = range(1, (1 if count in (STREAMING, DYNAMIC) else count) + 1)
+        task.returns = [
+            session.new_ref(ids.object_id(task.task_id, index), session.address) for index in indexes
+        ]
+        if count not in (STREAMING, DYNAMIC):
+            return list(task.returns) or None
+        owner, gather = session.owner, _gather if count == DYNAMIC else None
+        task.stream = Stream(session, owner.peers, owner.references, task, gather)
+        return ObjectRefGenerator(session, task.stream) if count == STREAMING else task.returns[0]
+
+
+def _gather(items: list[Any]) -> Value:
+    packed = serialization.pack(DynamicObjectRefGenerator(items))
+    return Value(packed.joined(), packed.inner())

@@ -1,0 +1,196 @@
+"""Serve: why a deployment has this many replicas, and why a replica is not up."""
+
+import collections
+from collections.abc import Iterable
+
+from obsray.explain import wording
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Finding, Section
+from obsray.history.times import clock
+
+SLOW_NS = 30 * 10**9
+
+_FAULTS = ("EXCEPTION", "HEALTH_CHECK_FAILED", "ACTOR_DIED")
+_SERVING = ("RUNNING", "UPDATING", "RECOVERING", "PENDING_MIGRATION")
+_FAILING = ("UNHEALTHY", "DEPLOY_FAILED")
+_ADVICE = {
+    "EXCEPTION": "Fix the error in the traceback, and deploy again.",
+    "HEALTH_CHECK_FAILED": "See what check_health tests. If it is slow, raise health_check_timeout_s.",
+}
+
+
+def _headline(message: str | None) -> str:
+    line = (message or "").partition("\n")[0].strip()
+    return line if not line or line.endswith(".") else f"{line}."
+
+
+def _details(message: str | None) -> list[Section]:
+    rest = (message or "").partition("\n")[2].strip()
+    return [Section("Traceback", text=rest)] if rest else []
+
+
+def _age(record: Record, evidence: Evidence) -> int:
+    return evidence.now - (record.started or evidence.now)
+
+
+def replica(record: Record, evidence: Evidence) -> Finding:
+    name, actor = f"Replica {record.label}", record.attributes.get("actor")
+    if record.state == "STARTING":
+        return _starting(record, evidence)
+    if record.state in _SERVING:
+        node = str(record.attributes.get("node"))[:8]
+        summary = f"{name} serves version {record.attributes.get('code_version')} on node {node}."
+        draining = record.attributes.get("node") if record.state == "PENDING_MIGRATION" else None
+        return Finding(f"{summary} {_headline(record.message)}".strip(), cause=draining, trouble=False)
+    stops = evidence.events(record.entity_id, name="replica.stopping")
+    reason, message = (stops[-1].reason, stops[-1].message) if stops else (record.reason, record.message)
+    came_up = any(step.state == "RUNNING" for step in record.transitions)
+    verb = "is stopping" if record.state == "STOPPING" else "has stopped"
+    killed = _headline(record.message) if stops and record.message != message else ""
+    return Finding(
+        " ".join(
+            filter(None, [f"{name} {verb if came_up else 'never came up'}.", _headline(message), killed])
+        ),
+        reason=reason,
+        advice=_ADVICE.get(reason or "", ""),
+        cause={"ACTOR_DIED": actor, "DRAINED": record.attributes.get("node")}.get(reason or ""),
+        sections=_details(message) if reason != "ACTOR_DIED" else [],
+        trouble=reason in _FAULTS,
+    )
+
+
+def _starting(record: Record, evidence: Evidence) -> Finding:
+    name, actor = f"Replica {record.label}", record.attributes.get("actor")
+    age = _age(record, evidence)
+    if actor is None:
+        return Finding(
+            f"{name} has waited {wording.duration(age)} for a node with room under max_replicas_per_node.",
+            reason="RESOURCES_BUSY",
+            advice="Add a node, raise max_replicas_per_node, or ask for fewer replicas.",
+            trouble=True,
+        )
+    placed = evidence.events(record.entity_id, name="replica.placed")
+    if not placed:
+        return Finding(
+            f"{name} has waited {wording.duration(age)} for its actor to start.", cause=actor, trouble=True
+        )
+    output = "\n".join(evidence.logs(actor))
+    return Finding(
+        f"{name} has been in its constructor for {wording.duration(evidence.now - placed[-1].time)}.",
+        advice=f"`obsray stack {actor[:8]}` shows what it is doing.",
+        sections=[Section("Last output", text=output)] if output else [],
+        trouble=age > SLOW_NS,
+    )
+
+
+def _why_this_many(scalings: list[Event], evidence: Evidence) -> str:
+    if not scalings:
+        return "Its target is 0, as deployed."
+    last = scalings[-1]
+    figures, held = last.attributes, last.attributes.get("held_s")
+    text = (
+        f"Its target went from {figures['from']} to {figures['to']} "
+        f"{wording.duration(evidence.now - last.time)} ago. {last.message}"
+    )
+    return f"{text} That had held for {wording.duration(int(held * 1e9))}." if held else text
+
+
+def deployment(record: Record, evidence: Evidence) -> Finding:
+    name = f"Deployment {record.label} of application {record.attributes.get('application_name')}"
+    replicas = evidence.records("replica", attributes={"deployment": record.entity_id})
+    live = [each for each in replicas if each.state != "STOPPED"]
+    scalings = evidence.events(record.entity_id, name="deployment.scaled", limit=20)
+    states = [e for e in evidence.events(record.entity_id, limit=200) if e.state is not None]
+    message, failed = (
+        (states[-1].message, states[-1].attributes.get("replica")) if states else (record.message, None)
+    )
+    counts = collections.Counter(each.state for each in live)
+    census = ", ".join(f"{count} {state}" for state, count in counts.items()) or "none"
+    if record.state == "STOPPED":
+        parts = [f"{name} has stopped.", _headline(record.message), _why_this_many(scalings, evidence)]
+    else:
+        parts = [f"{name} is {record.state}. Replicas: {census}.", _why_this_many(scalings, evidence)]
+        # A failed replica tells its own story, further down the chain.
+        parts.append(_headline(message).partition(" Its ")[0] if failed else _headline(message))
+    last = evidence.events(record.entity_id, name="deployment.policy_failed", limit=1)
+    policy_fails = (
+        bool(last) and record.state != "STOPPED" and not (scalings and scalings[-1].time > last[0].time)
+    )
+    if policy_fails:
+        parts.append(_headline(last[0].message))
+    waiting = next((each for each in live if each.state == "STARTING"), None)
+    capped = bool(scalings) and scalings[-1].attributes.get("desired", 0) > scalings[-1].attributes["to"] == (
+        scalings[-1].attributes.get("max_replicas")
+    )
+    cause = failed if record.state in _FAILING and failed else waiting and waiting.entity_id
+    return Finding(
+        " ".join(filter(None, parts)),
+        reason=states[-1].reason
+        if states and states[-1].reason
+        else scalings[-1].reason
+        if scalings
+        else None,
+        advice="Raise max_replicas if requests wait too long." if capped and not cause else "",
+        cause=cause,
+        sections=_deployment_sections(scalings, replicas[-20:]),
+        trouble=record.state in _FAILING
+        or policy_fails
+        or bool(waiting and _age(waiting, evidence) > SLOW_NS),
+    )
+
+
+def _deployment_sections(scalings: list[Event], replicas: list[Record]) -> list[Section]:
+    scaled = [[clock(e.time), e.attributes["from"], e.attributes["to"], e.message or ""] for e in scalings]
+    members = [
+        [
+            r.entity_id[:8],
+            r.state or "",
+            r.attributes.get("code_version", ""),
+            str(r.attributes.get("node") or "")[:8],
+            r.reason or "",
+        ]
+        for r in replicas
+    ]
+    sections = [
+        Section("Scaling", columns=["time", "from", "to", "because"], rows=scaled),
+        Section("Replicas", columns=["id", "state", "version", "node", "reason"], rows=members),
+    ]
+    return [section for section in sections if section.rows]
+
+
+def application(record: Record, evidence: Evidence) -> Finding:
+    deployments = evidence.records("deployment", attributes={"application": record.entity_id})
+    unsettled = [each for each in deployments if each.state not in ("HEALTHY", "STOPPED")]
+    cause = next((each for each in unsettled if each.state in _FAILING), next(iter(unsettled), None))
+    prefix = record.attributes.get("route_prefix")
+    rows = [[each.label or "", each.entity_id[:8], each.state or ""] for each in deployments]
+    return Finding(
+        f"Application {record.label}{f' (route {prefix})' if prefix else ''} is {record.state}.",
+        cause=cause.entity_id if cause and record.state != "RUNNING" else None,
+        sections=[Section("Deployments", columns=["name", "id", "state"], rows=rows)] if rows else [],
+        trouble=record.state in _FAILING,
+    )
+
+
+def proxy(record: Record, evidence: Evidence) -> Finding:
+    url, failing = record.attributes.get("url"), record.state == "UNHEALTHY"
+    summary = (
+        f"The HTTP proxy on node {str(record.node_id)[:8]}{f' ({url})' if url else ''} is {record.state}."
+    )
+    return Finding(
+        f"{summary} {_headline(record.message)}".strip(),
+        advice="Free that port, or start Serve on another."
+        if "cannot listen" in (record.message or "")
+        else "",
+        cause=record.attributes.get("actor") if record.state == "STARTING" else None,
+        trouble=failing,
+    )
+
+
+def attention(evidence: Evidence) -> Iterable[Record]:
+    yield from evidence.records("deployment", states=list(_FAILING))
+    yield from evidence.records("proxy", states=["UNHEALTHY"])
+    yield from (r for r in evidence.records("replica", states=["STARTING"]) if _age(r, evidence) > SLOW_NS)
+
+
+EXPLAINERS = {"application": application, "deployment": deployment, "replica": replica, "proxy": proxy}

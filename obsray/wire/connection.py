@@ -1,0 +1,345 @@
+"""One authenticated, framed socket. Any thread may send; its loop's thread receives."""
+
+import ctypes
+import errno
+import itertools
+import os
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from obsray.wire import messages, tls
+from obsray.wire.auth import Handshake, NoRoom
+from obsray.wire.frames import FrameReader, frame, too_large
+from obsray.wire.loop import READ, RECEIVE_BYTES, WRITE, Loop, libc, report_error
+from obsray.wire.messages.base import Answer, Ask, Message, Refused
+
+_send = libc.send
+_send.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int)
+_recv = ctypes.PyDLL(None, use_errno=True).recv
+_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
+_CUT_SHORT = "a signal's handler raised in the middle of a write"
+
+OnAnswer = Callable[[Any], object]
+"""Gets the answer, or `None` if the connection ended first."""
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class HeadStart:
+    """A frame that one thread writes, without any lock, unless the connection's own thread gets to it first."""
+
+    __slots__ = ("_fd", "_sent", "connection", "data")
+
+    def __init__(self, connection: "Connection", data: bytes) -> None:
+        self.connection, self.data = connection, data
+        self._fd = ctypes.c_int(connection.fd)
+        self._sent: list[int] = []
+
+    def go(self) -> bool:
+        """Whether the kernel took it all."""
+        data = self.data
+        # One call that holds the GIL and runs no Python code: it both writes and notes how much, or does neither.
+        self._sent.extend(itertools.starmap(_send, ((self._fd, data, len(data), _SEND_FLAGS),)))
+        return self._sent[0] == len(data)
+
+    def stop(self) -> bool:
+        """On the connection's thread, before it writes anything else. If the frame was begun, this ends it."""
+        self._fd.value = -1
+        if not self._sent or self._sent[0] <= 0:
+            return False
+        if rest := self.data[self._sent[0] :]:
+            self.connection.send_frame(rest)
+        return True
+
+
+class Connection:
+    """A socket's state: the handshake, what waits to be written, and the questions that await an answer."""
+
+    def __init__(
+        self, loop: Loop, sock: socket.socket, handshake: Handshake, limit: int, layer: tls.Layer | None
+    ) -> None:
+        self.on_open: Callable[[Connection, int], object] = _ignore
+        self.on_message: Callable[[Any], object] = _ignore
+        self.on_ask: Callable[[Any, Callable[[Message], None]], object] = _ignore
+        self.on_close: Callable[[], object] = _ignore
+        self.closed = False
+        self.error: str | None = None
+        self.refused = False
+        """It never opened, because one end had no file descriptor left."""
+        self.limit = limit
+        self.backlog = 0
+        """Bytes that the kernel has not taken."""
+        self.peer = ""
+        """The other end's address, once it is known."""
+        self.loop = self._writer = loop
+        self._sock = sock
+        self.fd = sock.fileno()
+        self._handshake: Handshake | None = handshake
+        self._tls = layer
+        self._reader = FrameReader(limit)
+        self._lock = threading.RLock()
+        self._held: list[bytes] = []  # frames that wait for the handshake, or to be sent together
+        self._unsent: deque[bytes | memoryview] = deque()  # what the kernel has had no room for
+        self._on_drained: list[Callable[[], object]] = []
+        self._asked: dict[int, OnAnswer] = {}
+        self._numbers = itertools.count(1)
+        if self.fd < 0:
+            return
+        loop.watch(self.fd, self._on_event)
+        if opening := handshake.opening():
+            self._write(opening)
+
+    @property
+    def authenticated(self) -> bool:
+        return self._handshake is None
+
+    @property
+    def idle(self) -> bool:
+        """Whether a frame could go to the kernel now, as it is."""
+        return not (self._held or self._unsent or self._tls or self._handshake or self.closed)
+
+    def send(self, message: Message) -> None:
+        """Send now, without waiting. After the connection has ended this does nothing."""
+        self.send_frame(frame(message))
+
+    def send_frame(self, data: bytes) -> None:
+        with self._lock:
+            if self._held or self._handshake is not None:
+                self._held.append(data)
+                self.flush()
+            else:
+                self._write(data)
+
+    def post(self, message: Message) -> None:
+        """Send on the loop's next turn, with whatever else piles up until then."""
+        data = frame(message)
+        with self._lock:
+            if not self._held:
+                self.loop.soon(self.flush)
+            self._held.append(data)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._held and self._handshake is None:
+                held, self._held = self._held, []
+                self._write(b"".join(held))
+
+    def wait_until_sent(self, patience: float | None = None) -> None:
+        """Until the kernel has everything, the connection ends, or the peer has read nothing for `patience` seconds."""
+        while self._unsent and not self.closed:
+            poll = select.poll()
+            poll.register(self.fd, select.POLLOUT)
+            if not poll.poll(1000 * (patience or 0.2)) and patience is not None:
+                return
+            with self._lock:
+                self._drain()
+
+    def when_sent(self, then: Callable[[], object]) -> None:
+        """Call `then`, on any thread, once the kernel has everything or the connection has ended."""
+        with self._lock:
+            self._on_drained.append(then)
+            if not self._unsent and not self._held:
+                self._drained()
+
+    def ask(self, message: Message, on_answer: OnAnswer = _ignore) -> None:
+        with self._lock:
+            if self.closed:
+                self.loop.soon(on_answer, None)
+                return
+            number = next(self._numbers)
+            self._asked[number] = on_answer
+            self.send(Ask(number, messages.raw(message)))
+
+    def move_to(self, loop: Loop) -> None:
+        """From `on_open`: have another loop read this connection. This one goes on writing what has to wait."""
+        self.loop.unwatch(self.fd)
+        self.loop = loop
+
+    def read_pending(self) -> None:
+        """On the loop's thread: handle what has already arrived."""
+        while not self.closed and self._receive():
+            pass
+
+    def hung_up(self) -> bool:
+        """Whether the other end has gone, without reading anything."""
+        poll = select.poll()
+        poll.register(self.fd, select.POLLRDHUP)
+        return self.closed or bool(poll.poll(0))
+
+    def close(self, error: str | None = None) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self.closed, self.error = True, error
+            self.loop.unwatch(self.fd)
+            self._writer.unwatch(self.fd)
+            self._sock.close()
+            self._held.clear()
+            self._drained()
+        self.loop.soon(self._closed)
+
+    def detach(self) -> socket.socket:
+        """Stop reading, and hand over the socket, still open."""
+        kept = self._sock.dup()
+        self.close()
+        return kept
+
+    def abandon(self) -> None:
+        """In a forked child: close this copy of the socket, and tell nobody."""
+        self.closed = True
+        self._lock = threading.RLock()
+        self._sock.close()
+
+    def _closed(self) -> None:
+        asked, self._asked = self._asked, {}
+        self.on_close()
+        for on_answer in asked.values():
+            on_answer(None)
+        self.on_open = self.on_message = self.on_ask = self.on_close = _ignore
+
+    def _write(self, data: bytes) -> None:
+        if self.closed:
+            return
+        try:
+            if self._tls is not None:
+                data = self._tls.wrap(data)
+            if self._unsent:
+                self._unsent.append(data)
+                self.backlog += len(data)
+            elif (sent := _send(self.fd, data, len(data), _SEND_FLAGS)) != len(data):
+                self._unsent.append(memoryview(data)[max(sent, 0) :])
+                self.backlog = len(self._unsent[0])
+                self._watch_for_room(True)
+            elif self._on_drained and not self._held:
+                self._drained()
+        except BaseException:
+            self.close(_CUT_SHORT)
+            raise
+
+    def _watch_for_room(self, wanted: bool) -> None:
+        if self._writer is self.loop:
+            self.loop.modify(self.fd, READ | WRITE if wanted else READ)
+        elif wanted:
+            self._writer.watch(self.fd, self._on_room, WRITE)
+        else:
+            self._writer.unwatch(self.fd)
+
+    def _drain(self) -> None:
+        unsent = self._unsent
+        if not unsent:
+            return
+        while unsent:
+            try:
+                sent = self._sock.sendmsg(itertools.islice(unsent, 64), (), _SEND_FLAGS)
+                self.backlog -= sent
+                while unsent and sent >= len(unsent[0]):
+                    sent -= len(unsent.popleft())
+                if sent:
+                    unsent[0] = memoryview(unsent[0])[sent:]
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.ENOTCONN):
+                    return
+                break  # What the peer said before it went is still to be read; the reader closes.
+            except BaseException:
+                self.close(_CUT_SHORT)
+                raise
+        self._watch_for_room(False)
+        self._drained()
+
+    def _drained(self) -> None:
+        self._unsent.clear()
+        self.backlog = 0
+        while self._on_drained:
+            self._on_drained.pop(0)()
+
+    def _on_room(self, mask: int) -> None:
+        # Whoever holds the lock may have been stopped by a finalizer that waits for this very thread.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drain()
+            finally:
+                self._lock.release()
+
+    def _on_event(self, mask: int) -> None:
+        if mask & WRITE:
+            self._on_room(mask)
+        if mask != WRITE:
+            self._receive()
+
+    def _receive(self) -> bool:
+        try:
+            count = _recv(self.fd, buffer := self.loop.buffer, RECEIVE_BYTES, _DONT_WAIT)
+            if count < 0:
+                if (code := ctypes.get_errno()) in (errno.EAGAIN, errno.EINTR):
+                    return False
+                raise OSError(code, os.strerror(code))
+            if not count:
+                self.close()
+            elif self._tls is None and self._handshake is None:
+                self._deliver(self._reader.feed(buffer[:count]))
+            else:
+                self._receive_wrapped(buffer[:count])
+        except (OSError, ValueError) as error:
+            self.refused = isinstance(error, NoRoom)
+            self.close(str(error))
+        return True
+
+    def _receive_wrapped(self, data: bytes) -> None:
+        with self._lock:
+            if self._tls is not None:
+                data = self._tls.unwrap(data)
+                self._write(b"")
+            handshake = self._handshake
+            if handshake is not None:
+                self._write(handshake.feed(data))
+                if not handshake.done:
+                    return
+                self._handshake, data = None, handshake.rest
+                self.flush()
+        found = self._reader.feed(data)
+        if handshake is not None:
+            loop = self.loop
+            self.on_open(self, handshake.channel or 0)
+            if self.loop is not loop:
+                self.loop.soon(self._arrive, found)
+                return
+        self._deliver(found)
+
+    def _arrive(self, found: list[Message]) -> None:
+        if not self.closed:
+            self.loop.watch(self.fd, self._on_event)
+            self._deliver(found)
+
+    def _deliver(self, found: list[Message]) -> None:
+        for message in found:
+            if type(message) is Ask:
+                self._serve(messages.decode(message.body), partial(self._answer, message.number))
+                continue
+            handler: Callable[[Any], object] = self.on_message
+            if type(message) is Answer:
+                number, message = message.number, messages.decode(message.body)
+                handler = self._asked.pop(number, _ignore)
+            try:
+                handler(message)
+            except Exception:
+                self.loop.on_error()
+
+    def _serve(self, request: Message, answer: Callable[[Message], None]) -> None:
+        try:
+            self.on_ask(request, answer)
+        except Exception:
+            answer(Refused(f"internal error in process {os.getpid()}: {report_error()}", internal=True))
+
+    def _answer(self, number: int, answer: Message) -> None:
+        data = frame(Answer(number, messages.raw(answer)))
+        if (why := too_large(data, self.limit, "the answer")) is not None:
+            data = frame(Answer(number, messages.raw(Refused(why, internal=True))))
+        self.send_frame(data)

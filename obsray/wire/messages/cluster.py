@@ -1,0 +1,186 @@
+"""Between a raylet and the GCS.
+
+Either side sends again what has had no effect, so any message may be lost, late or repeated. A
+`ticket` numbers the GCS's attempts to place one actor or group, and tells a stale message from a fresh one.
+"""
+
+import msgspec
+
+from obsray.base.layout import Process
+from obsray.wire.messages.base import Failure, Holder, Message, NodeView, Part, Wait
+from obsray.wire.messages.control import ActorSpec, Backlog
+
+
+class Holdings(Part):
+    """What a node has, for the GCS to check against its records after they have been out of touch."""
+
+    actors: dict[str, int]
+    bundles: list[tuple[str, int]]
+    jobs: list[str]
+
+
+class Report(Message):
+    """The heartbeat. The first one registers the node."""
+
+    view: NodeView
+    backlog: list[Backlog] | None = None
+    """`None` leaves the last one standing. A long one is sent seldom."""
+    idle: bool = False
+    processes: list[Process] = []
+    remaining: list[Holder] = []
+    """What a drain of this node would have to wait for."""
+    holdings: Holdings | None = None
+    """In the first report of each session."""
+
+
+class Welcome(Message):
+    """Opens each session: every node that the GCS knows."""
+
+    views: list[NodeView]
+
+
+class Views(Message):
+    views: list[NodeView]
+
+
+class Relayed(Message):
+    """A request from the raylet or one of its processes. The `Answer` has the same number."""
+
+    number: int
+    body: msgspec.Raw
+
+
+class Leave(Message):
+    """The node's last word, from its raylet or, if that has died, its supervisor."""
+
+    node_id: str
+    failure: Failure
+    remaining: list[Holder] = []
+
+
+class ProcessGone(Message):
+    worker_id: str
+    failure: Failure
+
+
+class OwnerGone(Message):
+    worker_id: str
+
+
+class EndJob(Message):
+    job_id: str
+    failure: Failure
+
+
+class JobCleared(Message):
+    job_id: str
+
+
+class ToDriver(Message):
+    """A message for a job's driver, which may be on another node."""
+
+    job_id: str
+    body: msgspec.Raw
+
+
+class StartActor(Message):
+    spec: ActorSpec
+    ticket: int
+    incarnation: int
+    attempt: int
+    """Of its constructor."""
+
+
+class StopActor(Message):
+    actor_id: str
+    ticket: int
+    failure: Failure
+    graceful: bool = False
+
+
+class ActorWaiting(Message):
+    actor_id: str
+    ticket: int
+    wait: Wait
+
+
+class ActorDeclined(Message):
+    """This node cannot start it now, and another seems able to."""
+
+    actor_id: str
+    ticket: int
+
+
+class ActorStarted(Message):
+    actor_id: str
+    ticket: int
+    address: str
+    pid: int
+
+
+class ActorStopped(Message):
+    actor_id: str
+    ticket: int
+    failure: Failure
+    restartable: bool = True
+    init_error: bytes | None = None
+    traceback: str | None = None
+
+
+ActorNews = ActorWaiting | ActorDeclined | ActorStarted | ActorStopped
+
+
+class PrepareBundles(Message):
+    group_id: str
+    ticket: int
+    bundles: dict[int, dict[str, int]]
+
+
+class BundlesPrepared(Message):
+    group_id: str
+    ticket: int
+    granted: bool
+
+
+class CommitBundles(Message):
+    group_id: str
+    ticket: int
+
+
+class BundlesCommitted(Message):
+    group_id: str
+    ticket: int
+
+
+class ReleaseBundles(Message):
+    """Give back what this ticket reserved; with `removed`, all that the group has, ending work inside it."""
+
+    group_id: str
+    ticket: int
+    removed: bool = False
+
+
+class KeepRoom(Message):
+    """Keep this much for a group that has waited long, as it comes free. It lapses unless it is repeated."""
+
+    group_id: str
+    label: str
+    amounts: dict[str, int]
+    """Empty to keep nothing any more."""
+    waited: float = 0.0
+
+
+class CannotKeepRoom(Message):
+    """So much of the node is not likely to come free."""
+
+    group_id: str
+
+
+class FindStack(Message):
+    number: int
+    worker_id: str
+
+
+class FoundStack(Message):
+    number: int
+    text: str | None

@@ -1,0 +1,232 @@
+"""Between a raylet and drivers or workers: joining, leases, the life of a worker, and output."""
+
+import signal
+from typing import Any
+
+import msgspec
+
+from obsray.base.layout import HeadInfo
+from obsray.telemetry.context import TraceParent
+from obsray.telemetry.records import LogRecord
+from obsray.wire.messages.base import Demand, Failure, JobConfig, Message, Part, Wait
+from obsray.wire.messages.control import ActorSpec
+
+STACK_SIGNAL = signal.SIGRTMIN + 3
+SETUP_FAILED = 78
+"""The exit code of a worker whose setup hook raised."""
+
+
+class NodeFacts(Part):
+    """What a process needs to take part in a node."""
+
+    node_id: str
+    host: str
+    raylet_address: str
+    history: str
+    head: HeadInfo
+    store_path: str
+    store_size: int
+
+
+class WorkerConfig(Part):
+    worker_id: str
+    node: NodeFacts
+    token: str
+    job: JobConfig
+    slate_path: str
+    slot: int
+    gpu_ids: list[str] = []
+    runtime_env: dict[str, Any] = {}
+    sys_path: list[str] = []
+    cwd: str | None = None
+    env_vars: dict[str, str] = {}
+    threads: int = 1
+
+
+class Hello(Message):
+    """The first message to a raylet, from its own workers and drivers and from other nodes' owners."""
+
+    address: str
+    job: JobConfig
+    pid: int
+    driver: bool
+    stack_fd: int = -1
+    """The file to which a worker appends its stacks at `STACK_SIGNAL`."""
+
+
+class GetNodeFacts(Message):
+    """Answered with `Facts`, or `Refused` if the versions differ."""
+
+    obsray_version: str
+    python_version: str
+
+
+class Facts(Message):
+    node: NodeFacts
+
+
+class Goodbye(Message):
+    """A driver leaves. Its connection stays open for as long as it has views of the store."""
+
+
+class ForGcs(Message):
+    """Asked. The raylet passes the body on, again after a restart of the GCS if need be."""
+
+    body: msgspec.Raw
+
+
+class RequestLease(Message):
+    request: int
+    demand: Demand
+    label: str
+    runtime_env: dict[str, Any] = {}
+    depth: int = 0
+    backlog: int = 1
+    sent_here: bool = False
+    """Another raylet chose this node."""
+    retriable: bool = True
+    trace: TraceParent | None = None
+
+
+class SetBacklog(Message):
+    request: int
+    backlog: int
+
+
+class WithdrawRequest(Message):
+    request: int
+
+
+class LeaseGranted(Message):
+    request: int
+    lease: int
+    worker: str
+    allocated: int | None
+    """When resources were found, if a worker then had to be started."""
+
+
+class LeaseSpilled(Message):
+    request: int
+    raylet: str
+
+
+class LeaseWaiting(Message):
+    request: int
+    wait: Wait
+
+
+class LeaseFailed(Message):
+    request: int
+    failure: Failure
+
+
+class ReturnLease(Message):
+    lease: int
+
+
+class LeaseWanted(Message):
+    """Others wait: return it as soon as it is idle."""
+
+    lease: int
+
+
+class RecallLease(Message):
+    """Owner to raylet: let no further call begin under this lease."""
+
+    lease: int
+
+
+class LeaseRecalled(Message):
+    """Calls after the `started`th will never run. Each of the others gets a `Reply` or `Skipped`."""
+
+    lease: int
+    started: int
+
+
+class KillLease(Message):
+    lease: int
+    failure: Failure
+    only_call: int = 0
+    """If set, kill the worker only if it is running this call."""
+
+
+class WorkerLost(Message):
+    lease: int
+    started: int
+    failure: Failure
+
+
+class NodeDied(Message):
+    node_id: str
+    failure: Failure
+
+
+class Blocked(Message):
+    """The worker's task waits, so its CPU is free; or it has stopped waiting."""
+
+    blocked: bool
+
+
+class BecomeActor(Message):
+    spec: ActorSpec
+    incarnation: int
+    attempt: int
+
+
+class ActorReady(Message):
+    pass
+
+
+class ActorEnding(Message):
+    """The actor is about to exit, and is not to be restarted."""
+
+    failure: Failure
+    init_error: bytes | None = None
+    traceback: str | None = None
+
+
+class Retire(Message):
+    """Raylet to worker: exit once nobody needs what you own. Worker to raylet: lease me no more."""
+
+
+class IsDispensable(Message):
+    """Asked of a worker, and answered with `Flag`: whether it owns nothing that others need."""
+
+
+class ExitActor(Message):
+    """Finish the calls that have arrived, then exit."""
+
+
+class Printed(Message):
+    label: str
+    records: list[LogRecord]
+    store: bool = True
+    """False for a log handler's lines, which the worker has journaled itself."""
+
+
+class Output(Message):
+    """Lines for a driver's terminal."""
+
+    prefix: str
+    stream: str
+    lines: list[str]
+
+
+class Spawn(Message):
+    """Raylet to fork server, with descriptors for the worker's config, standard output and standard error."""
+
+    worker_id: str
+    python: str | None = None
+    """If set, the worker is started afresh with this interpreter."""
+
+
+class Spawned(Message):
+    worker_id: str
+    pid: int
+
+
+class Exited(Message):
+    worker_id: str
+    code: int
+    """Negative for a signal."""
+    peak_memory: int

@@ -1,1 +1,0 @@
-"""What runs in drivers and workers: submitting, owning and executing."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from obsray.explain import endings, entities, wording
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Explanation, Finding, Link, Section
+from obsray.explain.model import Diagnosis, Explanation, Link, Section
 
 MOST_LINKS = 40
 SHOWN_IN_A_ROW = 4
@@ -16,7 +16,7 @@ _PASSED_ON = {"DEPENDENCY": "PENDING", "DEPENDENCY_FAILED": "FAILED"}
 
 
 @functools.cache
-def _explainers(entity: str) -> list[Callable[[Record, Evidence], Finding | None]]:
+def _explainers(entity: str) -> list[Callable[[Record, Evidence], Diagnosis | None]]:
     return [table[entity] for table in reversed(entities.declared("EXPLAINERS")) if entity in table]
 
 
@@ -32,8 +32,8 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
             break
         seen.add(key)
         answers = (explainer(record, evidence) for explainer in _explainers(record.entity))
-        finding = next(filter(None, answers), None) or as_recorded(record, evidence)
-        reason = record.reason if finding.reason is None else finding.reason or None
+        diagnosis = next(filter(None, answers), None) or as_recorded(record, evidence)
+        reason = record.reason if diagnosis.reason is None else diagnosis.reason or None
         chain.append(
             Link(
                 record.entity,
@@ -41,15 +41,15 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
                 record.label,
                 record.state,
                 reason,
-                finding.summary,
-                finding.trouble,
+                diagnosis.summary,
+                diagnosis.trouble,
             )
         )
-        chain += finding.through
-        _gather(sections, finding, None if record.entity_id == subject.entity_id else record)
-        advice = finding.advice if reason == "DEADLOCK" else advice or finding.advice
-        evidence = evidence if finding.as_of is None else evidence.at(finding.as_of)
-        record = evidence.record(finding.cause) if isinstance(finding.cause, str) else finding.cause
+        chain += diagnosis.through
+        _gather(sections, diagnosis, None if record.entity_id == subject.entity_id else record)
+        advice = diagnosis.advice if reason == "DEADLOCK" else advice or diagnosis.advice
+        evidence = evidence if diagnosis.as_of is None else evidence.at(diagnosis.as_of)
+        record = evidence.record(diagnosis.cause) if isinstance(diagnosis.cause, str) else diagnosis.cause
         if record is not None:
             record = _step_over(record, chain, evidence)
     first = chain[0]
@@ -67,9 +67,9 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
     )
 
 
-def _gather(sections: list[Section], finding: Finding, cause: Record | None) -> None:
+def _gather(sections: list[Section], diagnosis: Diagnosis, cause: Record | None) -> None:
     """An error that is passed along would repeat its traceback at every link."""
-    for section in finding.sections:
+    for section in diagnosis.sections:
         repeated = section.text and any(_lines(section) <= _lines(other) for other in sections)
         if (section.rows or section.text) and not repeated:
             title = f"{section.title}, of {wording.named(cause)}" if cause else section.title
@@ -117,7 +117,7 @@ def _step_over(record: Record, chain: list[Link], evidence: Evidence) -> Record:
     return end
 
 
-def as_recorded(record: Record, evidence: Evidence) -> Finding:
+def as_recorded(record: Record, evidence: Evidence) -> Diagnosis:
     """For an entity without an explainer: its state, what its last event said, and what caused that."""
     state = f"is {record.state}" if record.state else "has no state"
     said = wording.sentence(record.message)
@@ -127,7 +127,7 @@ def as_recorded(record: Record, evidence: Evidence) -> Finding:
         endings.inferred(record),
     )
     earlier = evidence.event(record.caused_by)
-    return Finding(
+    return Diagnosis(
         summary,
         advice=endings.ADVICE.get(record.reason or "", ""),
         cause=evidence.as_left_by(earlier) if earlier else None,

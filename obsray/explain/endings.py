@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from obsray.base import system
 from obsray.explain import wording
 from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 from obsray.telemetry import catalogue
 
 _LAST_LINES = 20
@@ -85,24 +85,24 @@ def _ended(entity_id: str | None, evidence: Evidence) -> Record | None:
     return record if record and record.ended is not None else None
 
 
-def until_then(finding: Finding, record: Record, evidence: Evidence) -> Finding:
+def until_then(diagnosis: Diagnosis, record: Record, evidence: Evidence) -> Diagnosis:
     """What the end of its job cut short is explained further by what it was waiting for."""
     if record.reason not in WHOLESALE or record.ended is None:
-        return finding
+        return diagnosis
     moment = evidence.before_the_end(record.job_id, record.ended)
     before = evidence.at(moment).record(record.entity_id)
     if before is None or before.ended is not None:
-        return finding
+        return diagnosis
     if (
         before.state in ("RUNNING", "ALIVE", "CREATED")
         and before.entity_id not in evidence.at(moment).blocked()
     ):
-        return finding
-    if isinstance(finding.cause, Record):
-        finding.summary = wording.paragraph(finding.summary, wording.sentence(finding.cause.message))
-    finding.summary = wording.paragraph(finding.summary, "This is how things stood just before.")
-    finding.cause, finding.as_of, finding.advice = before, moment, ""
-    return finding
+        return diagnosis
+    if isinstance(diagnosis.cause, Record):
+        diagnosis.summary = wording.paragraph(diagnosis.summary, wording.sentence(diagnosis.cause.message))
+    diagnosis.summary = wording.paragraph(diagnosis.summary, "This is how things stood just before.")
+    diagnosis.cause, diagnosis.as_of, diagnosis.advice = before, moment, ""
+    return diagnosis
 
 
 def text_section(title: str, text: str | Sequence[str] | None) -> list[Section]:

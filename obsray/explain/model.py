@@ -35,7 +35,7 @@ class Link(msgspec.Struct):
     """False for what is merely in the way, such as a healthy actor that holds a CPU."""
 
 
-class Finding(msgspec.Struct):
+class Diagnosis(msgspec.Struct):
     """What an explainer says of one entity."""
 
     summary: str

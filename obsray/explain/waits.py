@@ -7,14 +7,14 @@ from typing import Any
 from obsray.explain import deadlock, endings, entities, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.holders import from_history
-from obsray.explain.model import Finding, Link, Section
+from obsray.explain.model import Diagnosis, Link, Section
 
 _READY = ("FINISHED", "CREATED")
 """A placement group's `ready()` is a result too."""
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
-def in_deadlock(record: Record, evidence: Evidence) -> Finding | None:
+def in_deadlock(record: Record, evidence: Evidence) -> Diagnosis | None:
     cycle = evidence.once(deadlock.Deadlocks).cycle_through(record.entity_id)
     if not cycle:
         return None
@@ -24,7 +24,7 @@ def in_deadlock(record: Record, evidence: Evidence) -> Finding | None:
         for waiter in [step.wait.record]
     ]
     summary = f"Deadlock: {wording.count(len(cycle), 'wait')} in a cycle, and none can end. {cycle[0]}"
-    return Finding(summary, "DEADLOCK", deadlock.advice(cycle), through=rest)
+    return Diagnosis(summary, "DEADLOCK", deadlock.advice(cycle), through=rest)
 
 
 def lacking(task_ids: Sequence[str], evidence: Evidence) -> list[Record]:
@@ -35,12 +35,12 @@ def lacking(task_ids: Sequence[str], evidence: Evidence) -> list[Record]:
     return sorted(unfinished, key=lambda task: (task.entity_id not in stuck, task.state == "RUNNING"))
 
 
-def for_results(opening: str, tasks: Sequence[Record]) -> Finding:
+def for_results(opening: str, tasks: Sequence[Record]) -> Diagnosis:
     """A wait for other tasks. `opening` ends in `for`."""
     if len(tasks) == 1:
-        return Finding(f"{opening} the result of {wording.named(tasks[0])}.", "DEPENDENCY", cause=tasks[0])
+        return Diagnosis(f"{opening} the result of {wording.named(tasks[0])}.", "DEPENDENCY", cause=tasks[0])
     rows = [[task.entity_id, task.label, task.state] for task in tasks]
-    return Finding(
+    return Diagnosis(
         f"{opening} the results of {wording.listing(map(wording.named, tasks), 3)}.",
         "DEPENDENCY",
         cause=tasks[0],
@@ -48,11 +48,11 @@ def for_results(opening: str, tasks: Sequence[Record]) -> Finding:
     )
 
 
-def for_owners(opening: str, wait: Event) -> Finding | None:
+def for_owners(opening: str, wait: Event) -> Diagnosis | None:
     """A wait for a value that no unfinished task makes, and that another process owns."""
     if not (owners := [wording.short(owner) for owner in wait.attributes.get("owners") or ()]):
         return None
-    return Finding(
+    return Diagnosis(
         f"{opening} a value that process {' or '.join(owners[:3])} owns and has not handed over. "
         "No unfinished task on record makes it.",
         "DEPENDENCY",
@@ -61,14 +61,14 @@ def for_owners(opening: str, wait: Event) -> Finding | None:
     )
 
 
-def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool = False) -> Finding | None:
+def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool = False) -> Diagnosis | None:
     """Why calls of this actor do not start, if its state tells."""
     name = wording.named(actor)
     if actor.state == "DEAD":
-        return Finding(f"{opening} actor {name}, which has died.", "ACTOR_DIED", cause=actor)
+        return Diagnosis(f"{opening} actor {name}, which has died.", "ACTOR_DIED", cause=actor)
     if actor.state != "ALIVE":
         verb = "restart" if actor.state == "RESTARTING" else "start"
-        return Finding(f"{opening} actor {name} to {verb}.", "ACTOR_NOT_READY", cause=actor)
+        return Diagnosis(f"{opening} actor {name} to {verb}.", "ACTOR_NOT_READY", cause=actor)
     busy = calls_of(actor, evidence)
     slots = actor.attributes.get("max_concurrency", 1)
     full = deadlock.is_full(actor, [call.entity_id for call in busy], evidence.blocked())
@@ -81,14 +81,14 @@ def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool 
         advice += f" `obsray stack {wording.short(busy[0].entity_id)}` shows what it is doing."
     blocked = [call for call in busy if call.entity_id in evidence.blocked()]
     summary = f"{opening} actor {name}, which is busy with {wording.listing(map(wording.named, busy), 3)}."
-    return Finding(summary, "ACTOR_BUSY", "" if blocked else advice, cause=(blocked or busy)[0])
+    return Diagnosis(summary, "ACTOR_BUSY", "" if blocked else advice, cause=(blocked or busy)[0])
 
 
 def calls_of(actor: Record, evidence: Evidence) -> list[Record]:
     return [task for task in evidence.running() if task.attributes.get("actor") == actor.entity_id]
 
 
-def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Finding:
+def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
     """What a `waiting` event says. `opening` ends in `for`."""
     details = wait.attributes
     if wait.reason == "INFEASIBLE":
@@ -96,17 +96,17 @@ def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Finding:
     if wait.reason == "RESOURCES_BUSY":
         return _with_notes(_busy(opening, details, evidence), wait, evidence)
     if wait.reason == "PLACEMENT_GROUP" and (group := evidence.record(details.get("placement_group") or "")):
-        return Finding(f"{opening} {wording.named(group)} to be placed.", wait.reason, cause=group)
+        return Diagnosis(f"{opening} {wording.named(group)} to be placed.", wait.reason, cause=group)
     if earlier := evidence.record(details.get("behind") or ""):
         summary = f"{opening} an earlier call, {wording.named(earlier)}: one caller's calls keep their order."
-        return Finding(summary, wait.reason, cause=earlier)
+        return Diagnosis(summary, wait.reason, cause=earlier)
     actor = evidence.record(details.get("actor") or "")
-    if actor and (finding := for_actor(opening, actor, evidence, known_busy=True)):
-        return finding
+    if actor and (diagnosis := for_actor(opening, actor, evidence, known_busy=True)):
+        return diagnosis
     awaited, advice = _PLAIN.get(wait.reason or "", ("something that the record does not name", ""))
     repeats_us = wait.reason in ("RUNTIME_ENV", "WORKER_STARTING")
     summary = wording.paragraph(f"{opening} {awaited}.", "" if repeats_us else wording.sentence(wait.message))
-    return Finding(summary, wait.reason, advice, cause=endings.build_of(wait, "RUNNING", evidence))
+    return Diagnosis(summary, wait.reason, advice, cause=endings.build_of(wait, "RUNNING", evidence))
 
 
 _PLAIN = {
@@ -132,7 +132,7 @@ _PLAIN = {
 }
 
 
-def _infeasible(opening: str, details: Mapping[str, Any]) -> Finding:
+def _infeasible(opening: str, details: Mapping[str, Any]) -> Diagnosis:
     asked, objections = details.get("resources") or {}, details.get("ruled_out") or {}
     summary = wording.paragraph(
         f"{opening} a node that can run it, with {wording.resources(asked)}.", _ruled_out(objections)
@@ -144,10 +144,10 @@ def _infeasible(opening: str, details: Mapping[str, Any]) -> Finding:
     advice = (
         f"Add a node that fits, or {' or '.join(remedies or ['ask for less'])}. It starts when one joins."
     )
-    return Finding(summary, "INFEASIBLE", advice, sections=_node_table(details))
+    return Diagnosis(summary, "INFEASIBLE", advice, sections=_node_table(details))
 
 
-def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Finding:
+def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagnosis:
     asked = details.get("resources") or {}
     recorded = from_history(details, evidence) if details.get("in_line") else details.get("holders")
     kept_for = [each["label"] for each in details.get("kept_for") or ()]
@@ -185,7 +185,7 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Findi
         for holder in holders
     ]
     table = [Section("Holders", ["id", "entity", "label", "holds", "node"], rows)] if rows else []
-    return Finding(
+    return Diagnosis(
         summary,
         "RESOURCES_BUSY",
         f"{remedy} lower {_options(list(asked))}, or add a node.",
@@ -252,17 +252,17 @@ def _node_table(details: Mapping[str, Any]) -> list[Section]:
     )
 
 
-def _with_notes(finding: Finding, wait: Event, evidence: Evidence) -> Finding:
+def _with_notes(diagnosis: Diagnosis, wait: Event, evidence: Evidence) -> Diagnosis:
     for hook in entities.declared("on_placement"):
         if note := hook(wait, evidence):
-            finding.summary = wording.paragraph(finding.summary, note.summary)
-            finding.advice = note.advice or finding.advice
-    return finding
+            diagnosis.summary = wording.paragraph(diagnosis.summary, note.summary)
+            diagnosis.advice = note.advice or diagnosis.advice
+    return diagnosis
 
 
-def unexplained(subject: Record, evidence: Evidence) -> Finding:
+def unexplained(subject: Record, evidence: Evidence) -> Diagnosis:
     waited = wording.duration(evidence.now - began(subject))
-    return Finding(
+    return Diagnosis(
         f"{wording.titled(subject)} has waited {waited}. The record gives no reason: a wait is recorded once "
         "its queue has stood still for a moment.",
         reason="",

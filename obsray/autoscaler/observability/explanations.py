@@ -5,7 +5,7 @@ from typing import Any
 
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Note, Section
+from obsray.explain.model import Diagnosis, Note, Section
 
 _ADVICE = {
     "MAX_WORKERS": "Raise max_workers in the cluster file and run `obsray up` again, or wait.",
@@ -17,7 +17,7 @@ _ADVICE = {
 _WAIT = "Wait for it to join. `obsray why autoscaler` shows the autoscaler's decisions."
 
 
-def autoscaler(record: Record, evidence: Evidence) -> Finding:
+def autoscaler(record: Record, evidence: Evidence) -> Diagnosis:
     events = evidence.events(record.entity_id)
     launching, blocked = _launching(events), _blocked(evidence)
     failing = _failing(events)
@@ -26,7 +26,7 @@ def autoscaler(record: Record, evidence: Evidence) -> Finding:
     ]
     sections = [Section("Latest decisions", ["time", "event", "message"], rows)]
     if record.ended is not None:
-        return Finding("The autoscaler ended with its cluster.", sections=sections, trouble=False)
+        return Diagnosis("The autoscaler ended with its cluster.", sections=sections, trouble=False)
     serious = [entry for entry in blocked if entry["reason"] not in ("UPSCALING_SPEED", "GPU_NODES_ONLY")]
     summary = wording.paragraph(
         f"The autoscaler may run {wording.count(record.attributes.get('max_workers', 0), 'worker')}.",
@@ -40,7 +40,7 @@ def autoscaler(record: Record, evidence: Evidence) -> Finding:
     )
     reason = serious[0]["reason"] if serious else (failing and failing.reason) or ""
     sections += endings.text_section("Last failure", failing.message if failing else None)
-    return Finding(
+    return Diagnosis(
         summary, reason, _ADVICE.get(reason, ""), sections=sections, trouble=bool(serious or failing)
     )
 

@@ -134,7 +134,7 @@ def _related(record: Record, view: View) -> list[Block]:
 
 
 def _may_have_children(task: Record, view: View) -> bool:
-    """Finding them reads every task's attributes, so first ask whether its worker submitted anything."""
+    """Diagnosis them reads every task's attributes, so first ask whether its worker submitted anything."""
     began = next((step.time for step in task.transitions if step.state == "RUNNING"), None)
     window = {"since": began, "until": task.attributes.get("ended")}
     return bool(began and view.history.count_events(name="task.submitted", worker=task.worker_id, **window))

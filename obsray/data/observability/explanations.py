@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 UNASKED_NS = 25 * 10**9
 """While its consumer waits for it, a dataset reports at least every 10 s."""
@@ -63,26 +63,28 @@ def _operators_section(operators: list[Record]) -> Section:
     )
 
 
-def dataset(record: Record, evidence: Evidence) -> Finding:
+def dataset(record: Record, evidence: Evidence) -> Diagnosis:
     name, facts = wording.titled(record), record.attributes
     operators = operators_of(record, evidence)
     sections = [_operators_section(operators)]
     if record.inferred:
-        return Finding(wording.paragraph(f"{name} was cut off.", endings.inferred(record)), sections=sections)
+        return Diagnosis(
+            wording.paragraph(f"{name} was cut off.", endings.inferred(record)), sections=sections
+        )
     if record.state == "FAILED":
         cause = facts.get("failed_operator")
         summary = f"{name} failed after {_seconds(facts.get('seconds'))}."
-        return Finding(summary if cause else f"{summary} {record.message}", cause=cause, sections=sections)
+        return Diagnosis(summary if cause else f"{summary} {record.message}", cause=cause, sections=sections)
     if waiting := next(filter(is_waiting, operators), None):
         summary = f"{name} is held up by its operator {waiting.label}."
-        return Finding(summary, reason=waiting.reason, cause=waiting.entity_id, sections=sections)
+        return Diagnosis(summary, reason=waiting.reason, cause=waiting.entity_id, sections=sections)
     if record.state != "RUNNING":
         verb = "gave" if record.state == "FINISHED" else "was stopped by its consumer after"
         summary = f"{name} {verb} {_made(record)} in {_seconds(facts.get('seconds'))}."
         if "path" in facts:
             summary += f" They are in {wording.count(facts['files'], 'file')} in {facts['path']}."
     elif (silence := evidence.now - evidence.events(record.entity_id, limit=1)[-1].time) > UNASKED_NS:
-        return Finding(
+        return Diagnosis(
             f"{name} is paused: its consumer has not asked for a block in {wording.duration(silence)}.",
             advice="A dataset runs only while it is consumed. Look at the loop over it.",
             sections=sections,
@@ -92,7 +94,7 @@ def dataset(record: Record, evidence: Evidence) -> Finding:
         age = wording.duration(evidence.now - (record.started or evidence.now))
         summary = f"{name} has run for {age}, and given {_made(record)}."
     limit = f"Its bottleneck is {facts['bottleneck']}. {facts['finding']}" if facts.get("bottleneck") else ""
-    return Finding(
+    return Diagnosis(
         wording.paragraph(summary, setbacks(record), limit),
         advice=facts.get("advice") or "",
         cause=facts.get("bottleneck_operator"),
@@ -101,21 +103,21 @@ def dataset(record: Record, evidence: Evidence) -> Finding:
     )
 
 
-def operator(record: Record, evidence: Evidence) -> Finding:
+def operator(record: Record, evidence: Evidence) -> Diagnosis:
     name, facts = wording.titled(record), record.attributes
     if record.inferred:
-        return Finding(wording.paragraph(f"{name} was cut off.", endings.inferred(record)))
+        return Diagnosis(wording.paragraph(f"{name} was cut off.", endings.inferred(record)))
     if record.state == "FAILED":
         in_code = record.reason == "EXCEPTION"
-        return Finding(
+        return Diagnosis(
             wording.paragraph(f"{name} failed.", wording.sentence(record.message)),
             advice="Fix the function or the file that the error names." if in_code else "",
             cause=facts.get("task"),
         )
     if is_waiting(record):
-        return Finding(record.message or f"{name} waits.", cause=facts.get("waits_for"))
+        return Diagnosis(record.message or f"{name} waits.", cause=facts.get("waits_for"))
     if record.state == "PENDING":
-        return Finding(f"{name} waits for blocks from the operators before it.", trouble=False)
+        return Diagnosis(f"{name} waits for blocks from the operators before it.", trouble=False)
     stages = [
         [stage["name"], f"{stage['rows']:,}", wording.size(stage["bytes"]), _seconds(stage["seconds"])]
         for stage in facts.get("stages") or ()
@@ -126,7 +128,7 @@ def operator(record: Record, evidence: Evidence) -> Finding:
         summary += (
             f" It was held back for {_seconds(facts['held_back_seconds'])}, as its output was not taken."
         )
-    return Finding(
+    return Diagnosis(
         wording.paragraph(summary, setbacks(record)),
         sections=[Section("Stages", ["stage", "rows", "size", "time"], stages)],
         trouble=False,

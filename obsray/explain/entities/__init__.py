@@ -1,7 +1,8 @@
-"""One module for each of the core's kinds of entity. A library has an `observability/explanations.py`.
+"""The explainers of the core's entities, one module for each kind. A library has `observability/explanations.py`.
 
-A module defines `EXPLAINERS`, from entity to `explainer(record, evidence) -> Finding`. A library's is asked first, and
-may return `None` to leave the record to the core's. A module may also define
+An explainer is a function `(record, evidence) -> Diagnosis`. A module lists its own in `EXPLAINERS`, by kind of
+entity. A library's explainer is asked first, and may return `None` to leave the record to the core's.
+A module may also define
 `attention(evidence)`, the records that a report on the whole cluster should show, and
 `on_placement(wait, evidence)`, a `Note` on work that waits for resources. All of them read only the evidence.
 """

@@ -4,22 +4,22 @@ from collections.abc import Iterable, Sequence
 
 from obsray.explain import endings, waits, wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 
-def actor(record: Record, evidence: Evidence) -> Finding:
+def actor(record: Record, evidence: Evidence) -> Diagnosis:
     events = evidence.events(record.entity_id)
     if record.state == "ALIVE":
-        finding = _alive(record, evidence)
+        diagnosis = _alive(record, evidence)
     elif record.state == "PENDING":
-        finding = _unplaced(record, evidence) or waits.unexplained(record, evidence)
+        diagnosis = _unplaced(record, evidence) or waits.unexplained(record, evidence)
     else:
-        finding = _lost(record, events, evidence)
-    finding.sections = [*finding.sections, *_restarts(events)]
-    return finding
+        diagnosis = _lost(record, events, evidence)
+    diagnosis.sections = [*diagnosis.sections, *_restarts(events)]
+    return diagnosis
 
 
-def _alive(record: Record, evidence: Evidence) -> Finding:
+def _alive(record: Record, evidence: Evidence) -> Diagnosis:
     calls = waits.calls_of(record, evidence)
     held = record.attributes.get("resources") or {}
     restarts = record.attributes.get("restarts")
@@ -30,33 +30,33 @@ def _alive(record: Record, evidence: Evidence) -> Finding:
         f"It was restarted {wording.count(restarts, 'time')}." if restarts else "",
     )
     blocked = [call for call in calls if call.entity_id in evidence.blocked()]
-    return Finding(summary, reason="", cause=next(iter(blocked or calls), None), trouble=False)
+    return Diagnosis(summary, reason="", cause=next(iter(blocked or calls), None), trouble=False)
 
 
-def _unplaced(record: Record, evidence: Evidence) -> Finding | None:
-    if finding := waits.in_deadlock(record, evidence):
-        return finding
+def _unplaced(record: Record, evidence: Evidence) -> Diagnosis | None:
+    if diagnosis := waits.in_deadlock(record, evidence):
+        return diagnosis
     opening = waits.opening(record, evidence)
     if record.entity == "actor" and (constructor := waits.calls_of(record, evidence)):
-        return Finding(f"{opening} its constructor to return.", "ACTOR_NOT_READY", cause=constructor[0])
+        return Diagnosis(f"{opening} its constructor to return.", "ACTOR_NOT_READY", cause=constructor[0])
     if lacking := waits.lacking(record.attributes.get("arguments") or [], evidence):
         return waits.for_results(opening, lacking)
     wait = evidence.wait_of(record.entity_id)
     return waits.as_recorded(opening, wait, evidence) if wait else None
 
 
-def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Finding:
+def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagnosis:
     title, since = wording.titled(record), waits.began(record)
     name = f"actor.{(record.state or '').lower()}"
     loss = endings.last_named([event for event in events if event.time <= since], name)
     if loss is None:
-        return Finding(f"{title} is {record.state}. The record does not say why.")
+        return Diagnosis(f"{title} is {record.state}. The record does not say why.")
     still_so = not any(event.state and event.time > loss.time for event in events)
-    if record.state == "RESTARTING" and still_so and (finding := _unplaced(record, evidence)):
-        finding.summary = f"{title} is restarting{endings.because(loss.reason)} {finding.summary}"
-        return finding
+    if record.state == "RESTARTING" and still_so and (diagnosis := _unplaced(record, evidence)):
+        diagnosis.summary = f"{title} is restarting{endings.because(loss.reason)} {diagnosis.summary}"
+        return diagnosis
     if loss.reason == "EXCEPTION":
-        return Finding(
+        return Diagnosis(
             wording.paragraph(
                 f"{title} died: its constructor raised an exception.", wording.sentence(loss.message)
             ),
@@ -79,7 +79,9 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Findin
     advice = _ADVICE.get(loss.reason or "") or endings.ADVICE.get(loss.reason or "", "")
     output = [] if intended else endings.last_output(record.entity_id, evidence)
     trouble = not intended or loss.reason in ("KILLED", "OUT_OF_SCOPE")
-    return endings.until_then(Finding(summary, loss.reason, advice, cause, output, trouble), record, evidence)
+    return endings.until_then(
+        Diagnosis(summary, loss.reason, advice, cause, output, trouble), record, evidence
+    )
 
 
 _ADVICE = {
@@ -111,35 +113,37 @@ def _restarts(events: Sequence[Event]) -> list[Section]:
     return [Section("Restarts", ["time", "reason", "message"], rows[-20:])] if rows else []
 
 
-def placement_group(record: Record, evidence: Evidence) -> Finding:
+def placement_group(record: Record, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
     if record.state == "CREATED":
-        finding = Finding(
+        diagnosis = Diagnosis(
             f"{title} is placed, and keeps its resources until it is removed.", "", trouble=False
         )
     elif record.state == "REMOVED":
         ending = endings.because(record.reason) if record.reason not in (None, "KILLED") else "."
-        finding = endings.until_then(Finding(f"{title} was removed{ending}", trouble=False), record, evidence)
+        diagnosis = endings.until_then(
+            Diagnosis(f"{title} was removed{ending}", trouble=False), record, evidence
+        )
     else:
-        finding = _unplaced(record, evidence) or waits.unexplained(record, evidence)
+        diagnosis = _unplaced(record, evidence) or waits.unexplained(record, evidence)
         wait = evidence.wait_of(record.entity_id)
-        finding.summary = wording.paragraph(
-            finding.summary,
+        diagnosis.summary = wording.paragraph(
+            diagnosis.summary,
             f"That is bundle {wait.attributes['bundle']}, under {record.attributes.get('strategy')}."
             if wait and wait.attributes.get("bundle") is not None
             else "",
             "It had been placed, and lost a node." if record.state == "RESCHEDULING" else "",
         )
-        if finding.reason in ("INFEASIBLE", "RESOURCES_BUSY") and wait:
-            finding.advice += " Fewer or smaller bundles, or a looser strategy, may also fit."
+        if diagnosis.reason in ("INFEASIBLE", "RESOURCES_BUSY") and wait:
+            diagnosis.advice += " Fewer or smaller bundles, or a looser strategy, may also fit."
     bundles = record.attributes.get("bundles") or []
     nodes = record.attributes.get("bundle_nodes") if record.state == "CREATED" else None
     rows = [
         [index, wording.resources(bundle), nodes[index] if nodes else None]
         for index, bundle in enumerate(bundles)
     ]
-    finding.sections = [*finding.sections, Section("Bundles", ["bundle", "resources", "node"], rows)]
-    return finding
+    diagnosis.sections = [*diagnosis.sections, Section("Bundles", ["bundle", "resources", "node"], rows)]
+    return diagnosis
 
 
 def attention(evidence: Evidence) -> Iterable[Record]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 _NATIVE_CRASH = (
     "Native code crashed: an extension module, or a library that it calls. The worker's last lines on "
@@ -19,14 +19,14 @@ _SIGNALS = {
 }
 
 
-def worker(record: Record, evidence: Evidence) -> Finding:
+def worker(record: Record, evidence: Evidence) -> Diagnosis:
     details = record.attributes
     title = wording.titled(record)
     death = endings.last_named(evidence.events(record.entity_id), "worker.dead")
     if death is None:
         task = evidence.running_on(record.entity_id)
         doing = f"running {wording.named(task)}" if task else "and idle"
-        return Finding(f"{title} is alive, {doing}.", reason="", cause=task, trouble=False)
+        return Diagnosis(f"{title} is alive, {doing}.", reason="", cause=task, trouble=False)
     memory = (
         f"The worker was using {wording.size(details['memory'])} when last seen."
         if details.get("memory")
@@ -37,7 +37,7 @@ def worker(record: Record, evidence: Evidence) -> Finding:
         return _out_of_memory(title, details, memory, stderr)
     if death.reason not in (None, "WORKER_DIED"):
         cut_off = bool(details.get("cut_off"))
-        return Finding(
+        return Diagnosis(
             wording.paragraph(
                 f"{title} ended{endings.because(death.reason)}",
                 "It was cut off while its threads or atexit functions still ran." if cut_off else "",
@@ -59,17 +59,17 @@ def worker(record: Record, evidence: Evidence) -> Finding:
             "died, and the record has no signal or exit code.", wording.sentence(death.message)
         )
         advice = f"`obsray logs --for {wording.short(record.entity_id)}` shows its last output."
-    return Finding(wording.paragraph(f"{title} {how}", memory), "WORKER_DIED", advice, sections=stderr)
+    return Diagnosis(wording.paragraph(f"{title} {how}", memory), "WORKER_DIED", advice, sections=stderr)
 
 
-def _out_of_memory(title: str, details: Mapping[str, Any], memory: str, stderr: list[Section]) -> Finding:
+def _out_of_memory(title: str, details: Mapping[str, Any], memory: str, stderr: list[Section]) -> Diagnosis:
     used, limit = details.get("memory_used"), details.get("memory_limit")
     figures = f", with {wording.size(used)} of {wording.size(limit)} in use" if used and limit else ""
     rows = [
         [each.get("pid"), each.get("label"), wording.size(each["memory"])]
         for each in details.get("largest") or ()
     ]
-    return Finding(
+    return Diagnosis(
         wording.paragraph(f"{title} was killed because its node ran short of memory{figures}.", memory),
         "OUT_OF_MEMORY",
         "Use less memory in each task, or run fewer at once: a larger `memory` or `num_cpus` option keeps "
@@ -81,7 +81,7 @@ def _out_of_memory(title: str, details: Mapping[str, Any], memory: str, stderr: 
     )
 
 
-def node(record: Record, evidence: Evidence) -> Finding:
+def node(record: Record, evidence: Evidence) -> Diagnosis:
     title, events = wording.titled(record), evidence.events(record.entity_id)
     drain = endings.last_named(events, "node.draining")
     given = drain and drain.attributes.get("drain_reason")
@@ -91,7 +91,7 @@ def node(record: Record, evidence: Evidence) -> Finding:
         total = wording.resources(record.attributes.get("resources"))
         running = sum(task.node_id == record.entity_id for task in evidence.running())
         summary = f"{title} is alive, and runs {wording.count(running, 'task')}. It has {total}."
-        return Finding(summary, reason="", sections=sections, trouble=False)
+        return Diagnosis(summary, reason="", sections=sections, trouble=False)
     if record.state == "DRAINING":
         deadline = record.attributes.get("deadline")
         left = (
@@ -100,7 +100,7 @@ def node(record: Record, evidence: Evidence) -> Finding:
             else ""
         )
         advice = "Nothing new lands on it. Actors and owners of objects hold it until the deadline."
-        return Finding(
+        return Diagnosis(
             wording.paragraph(f"{title} is draining.", why_drained, left), advice=advice, sections=sections
         )
     what, advice = _NODE_ENDINGS.get(record.reason or "", ("", endings.ADVICE.get(record.reason or "", "")))
@@ -109,7 +109,7 @@ def node(record: Record, evidence: Evidence) -> Finding:
         why_drained if drain else wording.sentence(record.message) if record.reason != "SHUTDOWN" else "",
         endings.inferred(record),
     )
-    return Finding(summary, advice=advice, sections=sections, trouble=record.reason not in endings.INTENDED)
+    return Diagnosis(summary, advice=advice, sections=sections, trouble=record.reason not in endings.INTENDED)
 
 
 _NODE_ENDINGS = {
@@ -146,7 +146,7 @@ def _warnings(events: Sequence[Event]) -> list[Section]:
     return [Section("Warnings", ["time", "event", "message"], rows[-10:])] if rows else []
 
 
-def job(record: Record, evidence: Evidence) -> Finding:
+def job(record: Record, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
     lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
     if record.state != "FAILED":
@@ -157,7 +157,7 @@ def job(record: Record, evidence: Evidence) -> Finding:
         }.get(record.state or "", f"{title} was stopped after {lasted}.")
         said = wording.sentence(record.message) if record.state in ("PENDING", "STOPPED") else ""
         advice = "`obsray why` shows what waits or has failed, and `obsray timeline` where the time went."
-        return Finding(wording.paragraph(summary, said), advice=advice, trouble=False)
+        return Diagnosis(wording.paragraph(summary, said), advice=advice, trouble=False)
     traceback = record.attributes.get("traceback") or ""
     sections = endings.text_section("Traceback", traceback)
     if record.reason == "EXCEPTION" or traceback:
@@ -168,7 +168,7 @@ def job(record: Record, evidence: Evidence) -> Finding:
             f"{title} failed after {lasted}: its driver raised an exception.",
             wording.sentence(record.message),
         )
-        return Finding(summary, advice=advice, cause=cause, sections=sections)
+        return Diagnosis(summary, advice=advice, cause=cause, sections=sections)
     ending = endings.last_named(evidence.events(record.entity_id), "job.failed")
     cause = endings.cause_of(ending, evidence) if ending and record.reason != "DRIVER_DIED" else None
     advice = endings.ADVICE.get(record.reason or "", "")
@@ -182,7 +182,7 @@ def job(record: Record, evidence: Evidence) -> Finding:
         wording.sentence(record.message),
         endings.inferred(record),
     )
-    return Finding(summary, advice=advice, cause=cause)
+    return Diagnosis(summary, advice=advice, cause=cause)
 
 
 def attention(evidence: Evidence) -> Iterable[Record]:

@@ -2,15 +2,15 @@
 
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Finding
+from obsray.explain.model import Diagnosis
 
 
-def runtime_env(record: Record, evidence: Evidence) -> Finding:
+def runtime_env(record: Record, evidence: Evidence) -> Diagnosis:
     title = f"The runtime environment ({record.label})"
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
     lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
     if record.state == "RUNNING":
-        return Finding(
+        return Diagnosis(
             wording.sentence(f"{title} has been building{where} for {lasted}, and is now {record.message}"),
             "RUNTIME_ENV",
             "A node builds an environment once, and later work finds it ready. "
@@ -20,7 +20,7 @@ def runtime_env(record: Record, evidence: Evidence) -> Finding:
     if record.state == "FAILED":
         first, _, rest = (record.message or "").partition("\n")
         last = rest.rpartition("\n")[2].strip()
-        return Finding(
+        return Diagnosis(
             wording.paragraph(f"{title} could not be built{where}.", wording.sentence(f"{first} {last}")),
             advice="Correct the runtime_env, or what the node needs for it. The next use tries again.",
             sections=endings.text_section("The installer's last lines", rest),
@@ -30,7 +30,7 @@ def runtime_env(record: Record, evidence: Evidence) -> Finding:
         if record.state == "FINISHED"
         else f"was given up{where} after {lasted}"
     )
-    return Finding(f"{title} {what}.", trouble=False)
+    return Diagnosis(f"{title} {what}.", trouble=False)
 
 
 EXPLAINERS = {"runtime_env": runtime_env}

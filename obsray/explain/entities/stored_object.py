@@ -3,7 +3,7 @@
 from obsray.base import ids
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding
+from obsray.explain.model import Diagnosis
 
 _OBSTACLES = {
     "CHANGED": (
@@ -21,7 +21,7 @@ _OBSTACLES = {
 }  # fmt: skip
 
 
-def stored_object(record: Record, evidence: Evidence) -> Finding:
+def stored_object(record: Record, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
     events = evidence.events(record.entity_id)
     if size := next((event.attributes["size"] for event in events if event.attributes.get("size")), None):
@@ -37,7 +37,7 @@ def stored_object(record: Record, evidence: Evidence) -> Finding:
         summary = (
             f"{title} has tensors that {kind} {holder} holds for {transport}, while a reference is left."
         )
-        return Finding(summary, trouble=False)
+        return Diagnosis(summary, trouble=False)
     where = f"node {wording.short(record.node_id or '')}"
     summary = {
         "SPILLED": f"{title} was written to disk on {where}, to make room.",
@@ -47,17 +47,17 @@ def stored_object(record: Record, evidence: Evidence) -> Finding:
     }.get(record.state or "", f"{title} is in the store of {where}.")
     spilled = record.state in ("SPILLED", "RESTORED")
     advice = "Spilling is slow. Hold fewer objects at once, or raise object_store_memory." if spilled else ""
-    return Finding(summary, advice=advice, trouble=False)
+    return Diagnosis(summary, advice=advice, trouble=False)
 
 
-def _lost(title: str, loss: Event, events: list[Event], evidence: Evidence) -> Finding:
+def _lost(title: str, loss: Event, events: list[Event], evidence: Evidence) -> Diagnosis:
     created = [event for event in events if event.name == "object.created" and event.time <= loss.time]
     home = evidence.record(created[-1].node_id or "") if created else None
     owner = created[-1].attributes.get("owner") if created else None
     cause = endings.cause_of(loss, evidence, owner) or (home if home and home.state == "DEAD" else None)
     summary = f"{title} was lost{endings.because(loss.reason) if loss.reason else '.'}"
     if loss.attributes.get("will_rebuild"):
-        return Finding(f"{summary} Its task is run again.", loss.reason, cause=cause)
+        return Diagnosis(f"{summary} Its task is run again.", loss.reason, cause=cause)
     if (known := _OBSTACLES.get(loss.attributes.get("obstacle") or loss.reason or "")) is not None:
         outlook, advice = known
     elif evidence.record(loss.attributes.get("task") or ids.maker_of(loss.entity_id or "")) is None:
@@ -67,7 +67,7 @@ def _lost(title: str, loss: Event, events: list[Event], evidence: Evidence) -> F
         outlook = "It is not made again."
         advice = "An object is made again only while its task has retries left: raise max_retries."
     said = "" if cause else wording.sentence(loss.message)
-    return Finding(wording.paragraph(summary, said, outlook), loss.reason, advice, cause)
+    return Diagnosis(wording.paragraph(summary, said, outlook), loss.reason, advice, cause)
 
 
 EXPLAINERS = {"object": stored_object}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from obsray.explain import endings, timing, waits, wording
 from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 FINAL = ("task.finished", "task.failed", "task.cancelled")
 SLOW = 2.0
@@ -14,22 +14,22 @@ BLOCKED_AFTER = wording.SECOND
 """How long a wait has lasted when `task.blocked` is written."""
 
 
-def task(record: Record, evidence: Evidence) -> Finding:
+def task(record: Record, evidence: Evidence) -> Diagnosis:
     events = evidence.events(record.entity_id)
     own = [event for event in events if event.attempt == record.attempt]
     final = endings.last_named(own, *FINAL)
     if final is None:
         explain_open = _running if record.state == "RUNNING" else _pending
-        finding = waits.in_deadlock(record, evidence) or explain_open(record, own, evidence)
+        diagnosis = waits.in_deadlock(record, evidence) or explain_open(record, own, evidence)
     elif record.state == "FINISHED":
-        finding = _finished(record, final, evidence)
+        diagnosis = _finished(record, final, evidence)
     else:
-        finding = endings.until_then(_ended_badly(record, final, own, evidence), record, evidence)
-    finding.sections = [*finding.sections, *_attempts(events)]
-    return finding
+        diagnosis = endings.until_then(_ended_badly(record, final, own, evidence), record, evidence)
+    diagnosis.sections = [*diagnosis.sections, *_attempts(events)]
+    return diagnosis
 
 
-def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Finding:
+def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagnosis:
     opening = waits.opening(record, evidence)
     said = [event for event in events if event.name == "task.waiting"]
     for_arguments = [event for event in said if event.reason == "DEPENDENCY"]
@@ -37,20 +37,20 @@ def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
     if lacking := waits.lacking(arguments, evidence):
         return waits.for_results(opening, lacking)
     actor = evidence.record(record.attributes.get("actor") or "")
-    if actor and (finding := waits.for_actor(opening, actor, evidence)):
-        return finding
+    if actor and (diagnosis := waits.for_actor(opening, actor, evidence)):
+        return diagnosis
     if wait := evidence.wait_of(record.attributes.get("queue") or ""):
         return waits.as_recorded(opening, wait, evidence)
     if said and said[-1].reason != "DEPENDENCY" and not record.attributes.get("queue"):
         return waits.as_recorded(opening, said[-1], evidence)
-    if for_arguments and (finding := waits.for_owners(opening, for_arguments[-1])):
-        return finding
+    if for_arguments and (diagnosis := waits.for_owners(opening, for_arguments[-1])):
+        return diagnosis
     if for_arguments and (not arguments or len(evidence.several(arguments)) < len(arguments)):
-        return Finding(f"{opening} an argument. The record does not say what makes it.", "DEPENDENCY")
+        return Diagnosis(f"{opening} an argument. The record does not say what makes it.", "DEPENDENCY")
     return waits.unexplained(record, evidence)
 
 
-def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Finding:
+def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagnosis:
     title, ran = wording.titled(record), evidence.now - waits.began(record)
     blocked = evidence.blocked().get(record.entity_id)
     if blocked is not None:
@@ -60,7 +60,7 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
             return waits.for_results(opening, lacking)
         if blocked.reason not in (None, "DEPENDENCY"):
             return waits.as_recorded(opening, blocked, evidence)
-        unknown = Finding(f"{opening} a value. The record does not say what makes it.", "DEPENDENCY")
+        unknown = Diagnosis(f"{opening} a value. The record does not say what makes it.", "DEPENDENCY")
         return waits.for_owners(opening, blocked) or unknown
     typical = evidence.typical(record.label)
     usual = f" The median for its label is {wording.duration(typical.phases.running)}." if typical else ""
@@ -68,7 +68,7 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
     advice = "The record does not say what its code was doing. Spans or log lines in the task would."
     if evidence.live:
         advice = f"`obsray stack {wording.short(record.entity_id)}` shows what it is doing."
-    return Finding(
+    return Diagnosis(
         f"{title} has been running for {wording.duration(ran)}{where}.{usual}",
         reason="",
         advice=advice,
@@ -77,12 +77,12 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Fin
     )
 
 
-def _finished(record: Record, final: Event, evidence: Evidence) -> Finding:
+def _finished(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
     retried = f" at attempt {record.attempt + 1}" if record.attempt else ""
     spent = timing.phases(final.attributes, final.time)
     if spent is None:
-        return Finding(
+        return Diagnosis(
             f"{title} finished{retried}. The record does not say where its time went.", trouble=False
         )
     names = _CALL_PHASES if final.attributes.get("actor") else _PHASES
@@ -104,7 +104,7 @@ def _finished(record: Record, final: Event, evidence: Evidence) -> Finding:
     last_argument = (
         _last_to_finish(final.attributes.get("arguments") or [], evidence) if slow and not worst else None
     )
-    return Finding(
+    return Diagnosis(
         f"{summary}. It spent {wording.duration(spent[stands_out])} {names[stands_out]}.",
         reason="",
         advice=(_CALL_ADVICE if final.attributes.get("actor") else _ADVICE)[worst] if slow else "",
@@ -135,7 +135,7 @@ def _last_to_finish(task_ids: Sequence[str], evidence: Evidence) -> Record | Non
     return max(evidence.several(task_ids).values(), key=lambda maker: maker.ended or 0, default=None)
 
 
-def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence: Evidence) -> Finding:
+def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence: Evidence) -> Diagnosis:
     title, details = wording.titled(record), final.attributes
     retry = "It is tried again." if details.get("will_retry") else ""
     times = f" at attempt {record.attempt + 1}" if record.attempt else ""
@@ -145,9 +145,9 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     if any(event.name == "task.running" for event in events):
         sections += endings.last_output(record.entity_id, evidence)
     if final.reason == "EXCEPTION":
-        finding = _raised(record, final, evidence)
-        finding.summary, finding.sections = wording.paragraph(finding.summary, retry), sections
-        return finding
+        diagnosis = _raised(record, final, evidence)
+        diagnosis.summary, diagnosis.sections = wording.paragraph(diagnosis.summary, retry), sections
+        return diagnosis
     verb = "was cancelled" if record.state == "CANCELLED" else "failed"
     owner = next((event.id.partition(":")[0] for event in events if event.name == "task.submitted"), None)
     cause = _failed_input(final, evidence) or endings.cause_of(final, evidence, owner)
@@ -159,12 +159,12 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     advice = endings.ADVICE.get(final.reason or "", "")
     if final.reason == "JOB_ENDED":
         advice = "The driver ended while this was unfinished. Call get or wait on it first, if it is needed."
-    return Finding(
+    return Diagnosis(
         summary, final.reason, advice, cause, sections, trouble=final.reason not in endings.INTENDED
     )
 
 
-def _raised(record: Record, final: Event, evidence: Evidence) -> Finding:
+def _raised(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
     kind, message = final.attributes.get("error_type") or "an exception", wording.first_line(final.message)
     error = message if message.startswith(kind) else ": ".join(filter(None, [kind, message]))
     times = f", at attempt {record.attempt + 1}," if record.attempt else ""
@@ -172,11 +172,11 @@ def _raised(record: Record, final: Event, evidence: Evidence) -> Finding:
     children = evidence.failed_during(record, parent=record.entity_id)
     quoting = f"{final.message}\n{final.attributes.get('traceback')}"
     if cause := endings.cause_of(final, evidence) or endings.quoted_failure(quoting, children):
-        return Finding(summary, final.reason, cause=cause)
+        return Diagnosis(summary, final.reason, cause=cause)
     advice = "The error came from the task's own code; the traceback shows where."
     if not record.attempt and not final.attributes.get("will_retry"):
         advice += " If it may pass on another try, set retry_exceptions."
-    return Finding(summary, final.reason, advice)
+    return Diagnosis(summary, final.reason, advice)
 
 
 def _failed_input(final: Event, evidence: Evidence) -> Record | None:
@@ -209,10 +209,10 @@ def _attempts(events: Sequence[Event]) -> list[Section]:
     return [Section("Attempts", ["attempt", "state", "reason", "node", "message"], rows)]
 
 
-def queue(record: Record, evidence: Evidence) -> Finding:
+def queue(record: Record, evidence: Evidence) -> Diagnosis:
     wait = evidence.wait_of(record.entity_id)
     if wait is None:
-        return Finding(
+        return Diagnosis(
             f"Nothing waits in the queue of {wording.named(record)} now.", reason="", trouble=False
         )
     waited = wording.duration(evidence.now - waits.began(record))

@@ -4,10 +4,10 @@ import shlex
 
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 
-def submission(record: Record, evidence: Evidence) -> Finding | None:
+def submission(record: Record, evidence: Evidence) -> Diagnosis | None:
     """A `job` that was submitted: its cause is its build, the actor that holds its resources, or its driver."""
     if record.attributes.get("type") != "submission":
         return None
@@ -18,7 +18,7 @@ def submission(record: Record, evidence: Evidence) -> Finding | None:
         waited = wording.duration(evidence.now - record.started)
         holder = evidence.record(record.attributes["actor"]) if "actor" in record.attributes else None
         cause = holder or endings.build_of(latest, "RUNNING", evidence)
-        return Finding(
+        return Diagnosis(
             f"{title} has been pending for {waited}. {said}", cause.reason if cause else None, cause=cause
         )
     named = {"submission_id": record.attributes["submission_id"]}
@@ -32,12 +32,12 @@ def submission(record: Record, evidence: Evidence) -> Finding | None:
     if record.state != "FAILED":
         how = {"RUNNING": "is running", "SUCCEEDED": "succeeded"}.get(record.state or "", "was stopped")
         detail = said if record.reason == "SHUTDOWN" else ""
-        return Finding(wording.paragraph(f"{title} {how}.", detail), sections=sections, trouble=False)
+        return Diagnosis(wording.paragraph(f"{title} {how}.", detail), sections=sections, trouble=False)
     failed = [job for job in drivers if job.state == "FAILED"]
     cause = endings.cause_of(latest, evidence) or (failed[-1] if failed else None)
     if record.reason == "RUNTIME_ENV" and cause:
-        return Finding(f"{title} could not start.", cause=cause)
-    return Finding(
+        return Diagnosis(f"{title} could not start.", cause=cause)
+    return Diagnosis(
         wording.paragraph(f"{title} failed.", said, endings.inferred(record)),
         advice="" if cause else f"`obsray job logs {shlex.quote(record.label or '')}` shows its output.",
         cause=cause,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from obsray.explain import wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 _PHASES = ("sampling", "learning", "weight_sync", "evaluation")
 _FASTER = {
@@ -59,7 +59,7 @@ def _sections(iterations: list[Event], failures: list[Event]) -> list[Section]:
     return [section for section in both if section.rows]
 
 
-def algorithm(record: Record, evidence: Evidence) -> Finding:
+def algorithm(record: Record, evidence: Evidence) -> Diagnosis:
     def events(name: str, limit: int) -> list[Event]:
         return evidence.events(record.entity_id, name=f"algorithm.{name}", limit=limit)
 
@@ -70,7 +70,7 @@ def algorithm(record: Record, evidence: Evidence) -> Finding:
     sections = _sections(iterations, failures)
     latest = evidence.events(record.entity_id, limit=1)[-1]
     if record.inferred:
-        return Finding(
+        return Diagnosis(
             wording.paragraph(f"{name} was never stopped: its process ended.", progress),
             sections=sections,
             trouble=False,
@@ -78,19 +78,19 @@ def algorithm(record: Record, evidence: Evidence) -> Finding:
     if latest.name in ("algorithm.failed", "algorithm.errored"):
         sections.append(Section("Traceback", text=latest.attributes.get("traceback") or ""))
         summary = wording.paragraph(f"{name} failed: {wording.sentence(latest.message)}", progress, replaced)
-        return Finding(summary, reason="EXCEPTION", sections=sections)
+        return Diagnosis(summary, reason="EXCEPTION", sections=sections)
     if latest.name == "algorithm.waiting":
         summary = wording.paragraph(f"{name} waits: {wording.sentence(latest.message)}", progress)
-        return Finding(summary, cause=latest.attributes["actor"], sections=sections)
+        return Diagnosis(summary, cause=latest.attributes["actor"], sections=sections)
     if record.state == "PENDING":
         actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)
         unplaced = [actor.entity_id for actor in actors if actor.label in ("EnvRunner", "LearnerActor")]
         waited = wording.duration(evidence.now - record.started)
-        return Finding(
+        return Diagnosis(
             f"{name} has been starting for {waited}.", cause=next(iter(unplaced), None), trouble=False
         )
     running = record.state == "RUNNING"
-    return Finding(
+    return Diagnosis(
         wording.paragraph(f"{name} {'is training' if running else 'has ended'}.", progress, replaced),
         reason="",
         advice=_FASTER.get(slowest, "") if running and not failures else "",

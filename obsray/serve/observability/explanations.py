@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from obsray.explain import wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 from obsray.history.times import clock
 
 SLOW_NS = 30 * 10**9
@@ -33,7 +33,7 @@ def _age(record: Record, evidence: Evidence) -> int:
     return evidence.now - (record.started or evidence.now)
 
 
-def replica(record: Record, evidence: Evidence) -> Finding:
+def replica(record: Record, evidence: Evidence) -> Diagnosis:
     name, actor = f"Replica {record.label}", record.attributes.get("actor")
     if record.state == "STARTING":
         return _starting(record, evidence)
@@ -41,13 +41,13 @@ def replica(record: Record, evidence: Evidence) -> Finding:
         node = str(record.attributes.get("node"))[:8]
         summary = f"{name} serves version {record.attributes.get('code_version')} on node {node}."
         draining = record.attributes.get("node") if record.state == "PENDING_MIGRATION" else None
-        return Finding(f"{summary} {_headline(record.message)}".strip(), cause=draining, trouble=False)
+        return Diagnosis(f"{summary} {_headline(record.message)}".strip(), cause=draining, trouble=False)
     stops = evidence.events(record.entity_id, name="replica.stopping")
     reason, message = (stops[-1].reason, stops[-1].message) if stops else (record.reason, record.message)
     came_up = any(step.state == "RUNNING" for step in record.transitions)
     verb = "is stopping" if record.state == "STOPPING" else "has stopped"
     killed = _headline(record.message) if stops and record.message != message else ""
-    return Finding(
+    return Diagnosis(
         " ".join(
             filter(None, [f"{name} {verb if came_up else 'never came up'}.", _headline(message), killed])
         ),
@@ -59,11 +59,11 @@ def replica(record: Record, evidence: Evidence) -> Finding:
     )
 
 
-def _starting(record: Record, evidence: Evidence) -> Finding:
+def _starting(record: Record, evidence: Evidence) -> Diagnosis:
     name, actor = f"Replica {record.label}", record.attributes.get("actor")
     age = _age(record, evidence)
     if actor is None:
-        return Finding(
+        return Diagnosis(
             f"{name} has waited {wording.duration(age)} for a node with room under max_replicas_per_node.",
             reason="RESOURCES_BUSY",
             advice="Add a node, raise max_replicas_per_node, or ask for fewer replicas.",
@@ -71,11 +71,11 @@ def _starting(record: Record, evidence: Evidence) -> Finding:
         )
     placed = evidence.events(record.entity_id, name="replica.placed")
     if not placed:
-        return Finding(
+        return Diagnosis(
             f"{name} has waited {wording.duration(age)} for its actor to start.", cause=actor, trouble=True
         )
     output = "\n".join(evidence.logs(actor))
-    return Finding(
+    return Diagnosis(
         f"{name} has been in its constructor for {wording.duration(evidence.now - placed[-1].time)}.",
         advice=f"`obsray stack {actor[:8]}` shows what it is doing.",
         sections=[Section("Last output", text=output)] if output else [],
@@ -95,7 +95,7 @@ def _why_this_many(scalings: list[Event], evidence: Evidence) -> str:
     return f"{text} That had held for {wording.duration(int(held * 1e9))}." if held else text
 
 
-def deployment(record: Record, evidence: Evidence) -> Finding:
+def deployment(record: Record, evidence: Evidence) -> Diagnosis:
     name = f"Deployment {record.label} of application {record.attributes.get('application_name')}"
     replicas = evidence.records("replica", attributes={"deployment": record.entity_id})
     live = [each for each in replicas if each.state != "STOPPED"]
@@ -123,7 +123,7 @@ def deployment(record: Record, evidence: Evidence) -> Finding:
         scalings[-1].attributes.get("max_replicas")
     )
     cause = failed if record.state in _FAILING and failed else waiting and waiting.entity_id
-    return Finding(
+    return Diagnosis(
         " ".join(filter(None, parts)),
         reason=states[-1].reason
         if states and states[-1].reason
@@ -158,13 +158,13 @@ def _deployment_sections(scalings: list[Event], replicas: list[Record]) -> list[
     return [section for section in sections if section.rows]
 
 
-def application(record: Record, evidence: Evidence) -> Finding:
+def application(record: Record, evidence: Evidence) -> Diagnosis:
     deployments = evidence.records("deployment", attributes={"application": record.entity_id})
     unsettled = [each for each in deployments if each.state not in ("HEALTHY", "STOPPED")]
     cause = next((each for each in unsettled if each.state in _FAILING), next(iter(unsettled), None))
     prefix = record.attributes.get("route_prefix")
     rows = [[each.label or "", each.entity_id[:8], each.state or ""] for each in deployments]
-    return Finding(
+    return Diagnosis(
         f"Application {record.label}{f' (route {prefix})' if prefix else ''} is {record.state}.",
         cause=cause.entity_id if cause and record.state != "RUNNING" else None,
         sections=[Section("Deployments", columns=["name", "id", "state"], rows=rows)] if rows else [],
@@ -172,12 +172,12 @@ def application(record: Record, evidence: Evidence) -> Finding:
     )
 
 
-def proxy(record: Record, evidence: Evidence) -> Finding:
+def proxy(record: Record, evidence: Evidence) -> Diagnosis:
     url, failing = record.attributes.get("url"), record.state == "UNHEALTHY"
     summary = (
         f"The HTTP proxy on node {str(record.node_id)[:8]}{f' ({url})' if url else ''} is {record.state}."
     )
-    return Finding(
+    return Diagnosis(
         f"{summary} {_headline(record.message)}".strip(),
         advice="Free that port, or start Serve on another."
         if "cannot listen" in (record.message or "")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from obsray.explain import wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 _RECENT = 10
 
@@ -49,11 +49,11 @@ def _progress(reports: list[Event], checkpoints: list[Event]) -> str:
     return f"It has made {wording.count(last['reports'], 'report')}{latest}. {saved}"
 
 
-def _failed(name: str, ending: Event, progress: str, sections: list[Section]) -> Finding:
+def _failed(name: str, ending: Event, progress: str, sections: list[Section]) -> Diagnosis:
     if text := ending.attributes.get("traceback"):
         sections = [Section("Traceback", text=text), *sections]
     died = ending.reason == "ACTOR_DIED"
-    return Finding(
+    return Diagnosis(
         wording.paragraph(f"{name} failed.", wording.sentence(ending.message), progress),
         advice="" if died else "Fix the error, and run again with the same name to resume.",
         cause=ending.attributes.get("actor") if died else None,
@@ -61,7 +61,7 @@ def _failed(name: str, ending: Event, progress: str, sections: list[Section]) ->
     )
 
 
-def train_run(record: Record, evidence: Evidence) -> Finding:
+def train_run(record: Record, evidence: Evidence) -> Diagnosis:
     def events(name: str, limit: int = 1) -> list[Event]:
         return evidence.events(record.entity_id, name=f"train_run.{name}", limit=limit)
 
@@ -78,7 +78,7 @@ def train_run(record: Record, evidence: Evidence) -> Finding:
     if record.inferred or record.state == "STOPPED":
         summary = wording.paragraph(f"{name} was cut short: {wording.sentence(record.message)}", progress)
         advice = "Run it again with the same name to resume."
-        return Finding(summary, advice=advice, sections=sections, trouble=record.state == "FAILED")
+        return Diagnosis(summary, advice=advice, sections=sections, trouble=record.state == "FAILED")
     if record.state == "FAILED":
         return _failed(name, latest, progress, sections)
     if record.state == "PENDING":
@@ -86,14 +86,14 @@ def train_run(record: Record, evidence: Evidence) -> Finding:
     if latest.name == "train_run.waiting":
         stacks = [Section(f"Where rank {r} is", text=text) for r, text in latest.attributes["stacks"].items()]
         waited = wording.duration(evidence.now - latest.time)
-        return Finding(
+        return Diagnosis(
             wording.paragraph(f"{name} has waited for over {waited}: {latest.message}.", progress),
             reason="DEPENDENCY",
             advice="Every rank must make the same calls to report and to collectives. Look at where it is.",
             sections=[*stacks, *sections],
         )
     running = record.state == "RUNNING"
-    return Finding(
+    return Diagnosis(
         wording.paragraph(f"{name} {'is training' if running else 'has finished'}.", slow, progress),
         reason="",
         advice="Compare that rank's share of the data, and the load on its node." if slow else "",
@@ -102,19 +102,19 @@ def train_run(record: Record, evidence: Evidence) -> Finding:
     )
 
 
-def _pending(record: Record, evidence: Evidence, progress: str, sections: list[Section]) -> Finding:
+def _pending(record: Record, evidence: Evidence, progress: str, sections: list[Section]) -> Diagnosis:
     group = evidence.record(record.attributes["placement_group"], "placement_group")
     workers = wording.count(record.attributes["workers"], "worker")
     if group is not None and group.state != "CREATED":
         each = wording.resources(record.attributes["resources"])
         summary = f"{wording.titled(record)} waits for room for {workers} ({each} each)."
-        return Finding(
+        return Diagnosis(
             wording.paragraph(summary, progress), "PLACEMENT_GROUP", cause=group, sections=sections
         )
     actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)
     starting = next((actor for actor in actors if actor.label == "TrainWorker"), None)
     summary = wording.paragraph(f"{wording.titled(record)} is starting and joining its {workers}.", progress)
-    return Finding(summary, "WORKER_STARTING", cause=starting, sections=sections, trouble=False)
+    return Diagnosis(summary, "WORKER_STARTING", cause=starting, sections=sections, trouble=False)
 
 
 def attention(evidence: Evidence) -> Iterable[Record]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from obsray.explain import wording
 from obsray.explain.evidence import Event, Evidence, Record
-from obsray.explain.model import Finding, Section
+from obsray.explain.model import Diagnosis, Section
 
 _MOST_TRIALS = 10_000
 _RESTORE = "Carry on with Tuner.restore({path!r}, trainable=...): finished trials do not run again."
@@ -40,7 +40,7 @@ def _restore_advice(trial: Record, evidence: Evidence) -> str:
     return _RESTORE.format(path=experiment.attributes.get("path")) if experiment else ""
 
 
-def _live(record: Record, evidence: Evidence, name: str) -> Finding:
+def _live(record: Record, evidence: Evidence, name: str) -> Diagnosis:
     if record.state == "RUNNING":
         done = record.attributes.get("iteration")
         last = evidence.events(record.entity_id, name="trial.reported", limit=1)
@@ -49,22 +49,22 @@ def _live(record: Record, evidence: Evidence, name: str) -> Finding:
             if last
             else "It has not reported yet."
         )
-        return Finding(f"{name} is running. {progress}", reason="", trouble=False)
+        return Diagnosis(f"{name} is running. {progress}", reason="", trouble=False)
     if record.state == "PAUSED":
         if record.reason in ("INTERRUPTED", "FAIL_FAST"):
-            return Finding(
+            return Diagnosis(
                 f"{name} was interrupted.", advice=_restore_advice(record, evidence), trouble=False
             )
         paused = evidence.events(record.entity_id, name="trial.paused", limit=1)
-        return Finding(
+        return Diagnosis(
             f"{name} is {wording.sentence(paused[-1].message if paused else 'paused')}", trouble=False
         )
     starting = evidence.events(record.entity_id, name="trial.starting", limit=1)
     if not starting or starting[0].attributes["version"] != record.attributes["version"]:
-        return Finding(f"{name} waits for its turn.", trouble=False)
+        return Diagnosis(f"{name} waits for its turn.", trouble=False)
     asked, waited = starting[0].attributes, wording.duration(evidence.now - starting[0].time)
     wait = evidence.wait_of(asked["actor"])
-    return Finding(
+    return Diagnosis(
         f"{name} has waited {waited} for an actor, to hold {wording.resources(asked['resources'])}.",
         reason=wait.reason if wait else None,
         cause=asked["actor"],
@@ -72,11 +72,11 @@ def _live(record: Record, evidence: Evidence, name: str) -> Finding:
     )
 
 
-def _ended(record: Record, evidence: Evidence, name: str) -> Finding:
+def _ended(record: Record, evidence: Evidence, name: str) -> Diagnosis:
     iterations = wording.count(record.attributes.get("iteration", 0), "iteration")
     message = wording.sentence(record.message)
     if record.inferred:
-        return Finding(
+        return Diagnosis(
             f"{name} had done {iterations} when its driver ended.",
             cause=record.job_id,
             advice=_restore_advice(record, evidence),
@@ -86,24 +86,26 @@ def _ended(record: Record, evidence: Evidence, name: str) -> Finding:
         times = f", {failures} times in all" if failures > 1 else ""
         if record.reason == "EXCEPTION":
             advice = "Fix the cause, then run it again with Tuner.restore(..., restart_errored=True)."
-            return Finding(f"{name} failed after {iterations}{times}: {message}", advice=advice)
-        return Finding(
+            return Diagnosis(f"{name} failed after {iterations}{times}: {message}", advice=advice)
+        return Diagnosis(
             f"{name} lost its actor after {iterations}{times}.", cause=record.attributes.get("actor")
         )
     if record.reason == "OUTPERFORMED":
         verdict = f"was {message}" if message.startswith("stopped") else f"was stopped: {message}"
-        return Finding(f"{name} {verdict}", trouble=False)
+        return Diagnosis(f"{name} {verdict}", trouble=False)
     verb = "finished" if record.state == "FINISHED" else "was stopped"
-    return Finding(f"{name} {verb} after {iterations}" + (f": {message}" if message else "."), trouble=False)
+    return Diagnosis(
+        f"{name} {verb} after {iterations}" + (f": {message}" if message else "."), trouble=False
+    )
 
 
-def trial(record: Record, evidence: Evidence) -> Finding:
+def trial(record: Record, evidence: Evidence) -> Diagnosis:
     name, attributes = wording.titled(record), record.attributes
-    finding = _live(record, evidence, name) if record.ended is None else _ended(record, evidence, name)
+    diagnosis = _live(record, evidence, name) if record.ended is None else _ended(record, evidence, name)
     made = decisions(record, evidence)
     if copied := next((event for event in reversed(made) if event.name == "trial.exploited"), None):
         when = f"At iteration {copied.attributes['iteration']} it"
-        finding.summary = wording.paragraph(finding.summary, f"{when} {wording.sentence(copied.message)}")
+        diagnosis.summary = wording.paragraph(diagnosis.summary, f"{when} {wording.sentence(copied.message)}")
     sections = [
         Section(title, ["name", "value"], [[key, shown(value)] for key, value in attributes[part].items()])
         for title, part in (("Configuration", "config"), ("Last result", "metrics"))
@@ -114,11 +116,11 @@ def trial(record: Record, evidence: Evidence) -> Finding:
         sections.append(Section("Decisions", ["time", "iteration", "decision"], rows))
     if record.state == "FAILED" and record.reason == "EXCEPTION" and attributes.get("traceback"):
         sections.append(Section("Traceback", text=attributes["traceback"]))
-    finding.sections = sections
-    return finding
+    diagnosis.sections = sections
+    return diagnosis
 
 
-def experiment(record: Record, evidence: Evidence) -> Finding:
+def experiment(record: Record, evidence: Evidence) -> Diagnosis:
     trials, attributes = trials_of(record, evidence), record.attributes
     counts = Counter(each.state for each in trials)
     tally = (
@@ -155,7 +157,7 @@ def experiment(record: Record, evidence: Evidence) -> Finding:
     cause = record.job_id if record.inferred else next((each.entity_id for each in (*stuck, *failed)), None)
     cut_short = record.inferred or record.reason in ("INTERRUPTED", "FAIL_FAST")
     advice = _RESTORE.format(path=attributes.get("path")) if cut_short else ""
-    return Finding(summary, advice=advice, cause=cause, sections=sections, trouble=record.state == "FAILED")
+    return Diagnosis(summary, advice=advice, cause=cause, sections=sections, trouble=record.state == "FAILED")
 
 
 def attention(evidence: Evidence) -> Iterable[Record]:

@@ -10,11 +10,11 @@ from obsray.api import options as opts
 from obsray.api.actor_handle import ActorHandle, ActorInfo, MethodInfo, load_handle, queue_of
 from obsray.api.lifecycle import ensure_session
 from obsray.api.remote_function import pickled_code
-from obsray.base import exceptions, ids, resources
+from obsray.base import current, exceptions, ids, resources
 from obsray.runtime.executor.running import NONE, ActorExit
 from obsray.runtime.owner.refs import Finalizer, Ref
 from obsray.runtime.owner.task import makers_of
-from obsray.runtime.session import arguments, kept_arguments, serialization, session as sessions
+from obsray.runtime.session import arguments, kept_arguments, serialization
 from obsray.runtime.session.blocking import Signal
 from obsray.telemetry import context, tracing
 from obsray.wire.messages import control
@@ -198,7 +198,7 @@ def find_actor(session: "Session", name: str, namespace: str | None) -> ActorHan
 
 def exit_actor() -> NoReturn:
     """End the calling actor, which is not restarted. Its pending calls fail with `ActorDiedError`."""
-    session = sessions.active
+    session = current.session
     if session is None or session.executor is None or session.executor.actor is None:
         raise TypeError("exit_actor can only be called inside an actor")
     raise ActorExit(0)

@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from obsray.api import options as opts
-from obsray.base import exceptions
+from obsray.base import current, exceptions
 from obsray.runtime.owner.actor_queue import ActorQueue
 from obsray.runtime.owner.task import Recipe
-from obsray.runtime.session import session as sessions
 from obsray.runtime.session.identifiers import ActorID
 from obsray.runtime.session.refs import ObjectRef
 from obsray.wire.messages.calls import Callee
@@ -161,12 +160,12 @@ class ActorHandle(Generic[T]):
 
 
 def load_handle(info: ActorInfo, anchor: ObjectRef[Any] | None = None) -> ActorHandle[Any]:
-    return ActorHandle(sessions.require(), info, anchor)
+    return ActorHandle(current.require_session(), info, anchor)
 
 
 def _load_method(
     info: ActorInfo, anchor: ObjectRef[Any] | None, name: str, options: opts.Options
 ) -> ActorMethod:
-    method = ActorMethod(_Target(sessions.require(), info, anchor), name)
+    method = ActorMethod(_Target(current.require_session(), info, anchor), name)
     method._options = options
     return method

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 from obsray.api.actor import find_actor
 from obsray.api.actor_handle import ActorHandle
 from obsray.api.lifecycle import ensure_session
-from obsray.base import ids
+from obsray.base import current, ids
 from obsray.runtime.session import session as sessions, waitables
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.generators import ObjectRefGenerator
@@ -75,7 +75,7 @@ def put(value: T, *, _owner: object = None, _tensor_transport: str | None = None
         )
     if _owner is not None:
         raise ValueError("obsray does not support the option '_owner': ownership never moves")
-    session = sessions.active or ensure_session()
+    session = current.session or ensure_session()
     if session.ended is not None:
         session.check_alive()
     if _tensor_transport is None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from obsray.base import ids, layout, settings
+from obsray.base import current, ids, layout, settings
 from obsray.base.layout import NodeInfo
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
@@ -77,21 +77,15 @@ class RayContext(Mapping[str, Any]):
         shutdown()
 
 
-def _session() -> "Session | None":
-    module = sys.modules.get("obsray.runtime.session.session")
-    session: Session | None = getattr(module, "active", None)
-    return session
-
-
 def is_initialized() -> bool:
-    return _session() is not None
+    return current.session is not None
 
 
 def ensure_session() -> "Session":
     """The current session. The first use of the API starts one."""
-    if (session := _session()) is None:
+    if (session := current.session) is None:
         with _lock:
-            if _session() is None:
+            if current.session is None:
                 init()
             return ensure_session()
     return session
@@ -135,7 +129,7 @@ def init(
         parent_pid=os.getpid(),
     )  # fmt: skip
     with _lock:
-        if (session := _session()) is not None:
+        if (session := current.session) is not None:
             if ignore_reinit_error:
                 return RayContext(session)
             raise RuntimeError(
@@ -175,7 +169,6 @@ class _JobWishes:
 def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
     """A node on this machine to join through, started for the purpose if there is none."""
     global _own_node
-    forked_from = getattr(sys.modules.get("obsray.runtime.session.session"), "forked_from", None)
     sized = (
         options.num_cpus,
         options.num_gpus,
@@ -183,7 +176,7 @@ def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
         options.resources or options.labels or None,
     )
     sets_size = any(each is not None for each in sized)
-    address = address or settings.ADDRESS.get() or (None if sets_size else forked_from)
+    address = address or settings.ADDRESS.get() or (None if sets_size else current.forked_from)
     if address in (None, "auto"):
         nodes = [
             node for node in layout.running_nodes() if node.raylet_address and (node.detached or address)
@@ -260,7 +253,7 @@ def shutdown(*, wait_for_processes: bool = True) -> None:
 def _shut_down(error: BaseException | None) -> None:
     global _own_node
     with _lock:
-        session = _session()
+        session = current.session
         if session is not None and session.executor is not None:
             return
         try:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, T
 
 from obsray.api import options as opts
 from obsray.api.lifecycle import ensure_session
+from obsray.base import current, formatting
 from obsray.runtime.environments import spec
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import Function, Recipe
-from obsray.runtime.session import serialization, session as sessions
+from obsray.runtime.session import serialization
 from obsray.runtime.session.refs import ObjectRef
 from obsray.wire.messages.calls import Callee
 from obsray.wire.messages.leases import RequestLease
@@ -45,7 +46,7 @@ def pickled_code(session: "Session", code: object, name: str) -> tuple[bytes, li
         ) from error
     if len(data) > (limit := min(LARGEST_CODE, session.raylet.limit // 2)):
         raise ValueError(
-            f"{name} is {len(data) >> 20} MiB when pickled, and the limit is {limit >> 20}. "
+            f"{name} is {formatting.size(len(data))} when pickled, and the limit is {formatting.size(limit)}. "
             "It probably refers to a large object: pass that as an argument, or with obsray.put"
         )
     return data, refs
@@ -116,7 +117,7 @@ class RemoteFunction(Generic[P, R]):
         self: _Wraps[Callable[[A, B, C, D], R]], a: OrRef[A], b: OrRef[B], c: OrRef[C], d: OrRef[D], /
     ) -> ObjectRef[R]: ...
     def remote(self, *args: Any, **kwargs: Any) -> ObjectRef[R]:
-        session = sessions.active or ensure_session()
+        session = current.session or ensure_session()
         captured = opts.captured_group(session) if session.executor else None
         prepared = self._prepared
         if prepared is None or prepared[0] is not session or prepared[1] != captured:

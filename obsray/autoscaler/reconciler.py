@@ -14,9 +14,10 @@ from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, Machine
 from obsray.autoscaler.reports import Report
 from obsray.autoscaler.scheduler import Demand, Kind, Node, Plan, ResourceDemandScheduler
 from obsray.base import resources
+from obsray.base.backoff import Backoff
 from obsray.wire.messages.control import ClusterState, NodeStatus
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 2.0, 300.0
+RELAUNCH = Backoff(2.0, 300.0)
 LINGER = 15.0
 """How long a machine whose node has gone is left to ship its journals and end by itself."""
 RETRY_TERMINATION = 15.0
@@ -51,7 +52,7 @@ class _Tracked(msgspec.Struct):
     terminated: float | None = None
 
 
-class _Backoff(msgspec.Struct):
+class _LaunchFailures(msgspec.Struct):
     failures: int
     since: float
     until: float
@@ -63,7 +64,7 @@ class Reconciler:
         self.config = config
         self._new_id = new_id
         self._tracked: dict[str, _Tracked] = {}
-        self._backoff: dict[str, _Backoff] = {}
+        self._backoff: dict[str, _LaunchFailures] = {}
         self._measured: dict[str, resources.Amounts] = {}
         self._blocked: set[str] | None = None
         self._first_step = True
@@ -125,8 +126,8 @@ class Reconciler:
         # Launches that set out together and fail together are one failure.
         if backoff is None or tracked.since >= backoff.since:
             failures = backoff.failures + 1 if backoff else 1
-            pause = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2 ** min(failures - 1, 20))
-            backoff = self._backoff[machine.kind] = _Backoff(failures, now, now + pause, cause)
+            pause = RELAUNCH.delay(failures)
+            backoff = self._backoff[machine.kind] = _LaunchFailures(failures, now, now + pause, cause)
         tracked.terminated = now
         yield reports.launch_failed(machine, cause, backoff.failures, max(0.0, backoff.until - now))
 

@@ -9,7 +9,7 @@ from obsray.autoscaler import demand
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine
 from obsray.autoscaler.scheduler import Blocked, Demand
-from obsray.base import ids
+from obsray.base import formatting, ids
 from obsray.wire.messages.base import NodeView
 from obsray.wire.messages.control import NodeStatus
 
@@ -47,7 +47,7 @@ def scaled_up(kind: NodeType, machine_ids: list[str], causes: Sequence[Demand]) 
 
 def scaled_down(kind: str, status: NodeStatus, why: str) -> Report:
     idle = why == "idle"
-    state = f"idle for {status.idle_seconds:.0f} s" if idle else why
+    state = f"idle for {formatting.seconds(status.idle_seconds)}" if idle else why
     return Report(
         "autoscaler.scaled_down",
         f"draining node {ids.short(status.view.node_id)} of type {kind}: {state}",
@@ -58,7 +58,7 @@ def scaled_down(kind: str, status: NodeStatus, why: str) -> Report:
 
 
 def joined(machine: Machine, node_id: str, seconds: float) -> Report:
-    message = f"node {ids.short(node_id)} of type {machine.kind} joined after {seconds:.1f} s"
+    message = f"node {ids.short(node_id)} of type {machine.kind} joined after {formatting.seconds(seconds)}"
     attributes = {**_of(machine), "node": node_id, "seconds": seconds}
     return Report("autoscaler.node_joined", message, attributes, node_id=node_id)
 
@@ -71,7 +71,7 @@ def launch_waiting(machine: Machine) -> Report:
 def launch_failed(machine: Machine, cause: str, failures: int, pause: float) -> Report:
     return Report(
         "autoscaler.launch_failed",
-        f"a node of type {machine.kind} failed to launch, and the type rests for {pause:.0f} s: {cause}",
+        f"a node of type {machine.kind} failed to launch, and the type rests for {formatting.seconds(pause)}: {cause}",
         {**_of(machine), "cause": cause, "failures": failures, "backoff_seconds": pause},
         machine.reason or "LAUNCH_FAILED",
     )

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from obsray.base import formatting
 from obsray.base.ids import short
 from obsray.cli.output import as_text
 from obsray.history.model import Event, Record
-from obsray.history.times import clock, span
+from obsray.history.times import clock
 from obsray.telemetry import catalogue
 
 EVENT_HEADERS = ("TIME", "SEVERITY", "EVENT", "ID", "LABEL", "NODE", "DETAIL")
@@ -27,7 +28,7 @@ def _facts(name: str, entity: str, attributes: dict[str, Any]) -> str:
         return " ".join(f"{key}={as_text(value)}" for key, value in attributes.items())
     started, ended = attributes.get("started"), attributes.get("ended")
     if name == "task.finished" and isinstance(started, int) and isinstance(ended, int):
-        return f"ran {span((ended - started) / 1e9)}"
+        return f"ran {formatting.duration(ended - started)}"
     if name == "task.blocked" and isinstance(targets := attributes.get("targets"), list):
         shown = ", ".join(short(str(target)) for target in targets[:3])
         return f"waits for {shown}{', ...' * (len(targets) > 3)}"
@@ -104,7 +105,7 @@ def record_row(record: Record, now: int, with_date: bool) -> list[str]:
     elif warnings := sum(repeat.count for repeat in record.repeats):
         detail += f" ({warnings} warning{'s' * (warnings != 1)})"
     end = now if record.open else record.ended or record.started
-    took = span(max(end - record.started, 0) / 1e9) if record.open or (record.ended and record.state) else ""
+    took = formatting.duration(end - record.started) if record.open or (record.ended and record.state) else ""
     return [
         clock(record.started, with_date), short(record.entity_id or ""), record.label or "",
         record.state or record.last, took, short(record.node_id or ""), detail.strip(),

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from obsray.aggregator.component import Batch, Component, Context
+from obsray.base.backoff import Backoff
 from obsray.telemetry import logs, recorder
 
 if TYPE_CHECKING:
     from obsray.explain.deadlock import Step
 
-SHORTEST_PAUSE = 1.0
-LONGEST_PAUSE = 15.0
+PAUSE = Backoff(1.0, 15.0)
 REST_PER_SECOND_OF_WORK = 50
 
 _NEW_WAITS = ("task.blocked", "queue.waiting", "actor.waiting", "placement_group.waiting")
@@ -36,7 +36,7 @@ class DeadlockWatch(Component):
         self._blockings = int(saved is not None)
         self._ruled_out = 0
         self._fresh_rows = True
-        self._pause = SHORTEST_PAUSE
+        self._looks = 0
         self._last_look = self._rest_until = 0.0
         self._thread: threading.Thread | None = None
 
@@ -46,7 +46,7 @@ class DeadlockWatch(Component):
         if self._blockings > self._ruled_out and batch.names:
             self._fresh_rows = True
             if any(batch.names.get(name) for name in _NEW_WAITS):
-                self._pause = SHORTEST_PAUSE
+                self._looks = 0
 
     def state(self) -> bytes | None:
         if not self._blockings:
@@ -57,10 +57,10 @@ class DeadlockWatch(Component):
 
     def tick(self) -> None:
         wanted = self._blockings > self._ruled_out and (self._fresh_rows or self._suspected)
-        due = time.monotonic() >= max(self._last_look + self._pause, self._rest_until)
+        due = time.monotonic() >= max(self._last_look + PAUSE.delay(self._looks + 1), self._rest_until)
         if wanted and due and not (self._thread and self._thread.is_alive()):
             self._fresh_rows = False
-            self._pause = min(self._pause * 2, LONGEST_PAUSE)
+            self._looks += 1
             self._thread = threading.Thread(target=self._look, name="deadlock-watch", daemon=True)
             self._thread.start()
 
@@ -97,7 +97,7 @@ class DeadlockWatch(Component):
         self._reported = (self._reported | self._suspected) & cycles.keys()
         self._suspected = cycles.keys() - self._reported
         if self._suspected:
-            self._pause = SHORTEST_PAUSE
+            self._looks = 0
         else:
             self._rest_until = time.monotonic() + (time.thread_time() - began) * REST_PER_SECOND_OF_WORK
 

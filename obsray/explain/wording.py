@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Protocol
 
+from obsray.base.formatting import count as count, duration as duration, size as size
 from obsray.base.ids import TASK_ID_LENGTH, short as short
 
 SECOND = 1_000_000_000
@@ -20,30 +21,6 @@ class Named(Protocol):
     def label(self) -> str | None: ...
 
 
-def duration(nanoseconds: float) -> str:
-    """Never negative: two machines' clocks may disagree by more than a short wait."""
-    seconds = max(nanoseconds, 0) / SECOND
-    if seconds == 0:
-        return "0 s"
-    if seconds < 0.0009995:
-        return f"{seconds * 1e6:.0f} µs"
-    if seconds < 0.9995:
-        return f"{seconds * 1e3:.{1 if seconds < 0.00995 else 0}f} ms"
-    if seconds < 119.5:
-        return f"{seconds:.{1 if seconds < 9.95 else 0}f} s"
-    if seconds < 7170:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86_400:.1f} days"
-
-
-def size(number_of_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if number_of_bytes < 1024:
-            return f"{number_of_bytes:.{1 if unit != 'B' and number_of_bytes < 10 else 0}f} {unit}"
-        number_of_bytes /= 1024
-    return f"{number_of_bytes:.1f} TiB"
-
-
 def amount(resource: str, quantity: float) -> str:
     return size(quantity) if resource.endswith("memory") else f"{quantity:g}"
 
@@ -51,11 +28,6 @@ def amount(resource: str, quantity: float) -> str:
 def resources(quantities: Mapping[str, float] | None) -> str:
     listed = [f"{name}: {amount(name, value)}" for name, value in (quantities or {}).items() if value]
     return ", ".join(listed) or "no resources"
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    regular = f"{noun[:-1]}ies" if noun.endswith("y") and noun[-2:-1] not in "aeiou" else f"{noun}s"
-    return f"{number:,} {noun if number == 1 else plural or regular}"
 
 
 def listing(items: Iterable[str], most: int = 5) -> str:

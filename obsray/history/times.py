@@ -7,7 +7,7 @@ import time
 from obsray.base import settings
 from obsray.history.model import QueryError, iso
 
-__all__ = ["Time", "clock", "iso", "parse_time", "span"]
+__all__ = ["Time", "clock", "iso", "parse_time"]
 
 Time = str | int | float | dt.datetime | dt.date | dt.timedelta
 
@@ -52,17 +52,3 @@ def clock(nanoseconds: int, with_date: bool = False) -> str:
     second, fraction = divmod(nanoseconds, 10**9)
     layout = "%Y-%m-%d %H:%M:%S" if with_date else "%H:%M:%S"
     return f"{time.strftime(layout, time.localtime(second))}.{fraction // 10**6:03d}"
-
-
-def span(seconds: float) -> str:
-    for limit, unit, size in (
-        (0.001, "us", 1e-6),
-        (1, "ms", 0.001),
-        (120, "s", 1),
-        (7200, "min", 60),
-        (172800, "h", 3600),
-    ):
-        if abs(seconds) < limit:
-            amount = seconds / size
-            return f"{amount:.1f} {unit}" if abs(amount) < 10 else f"{amount:.0f} {unit}"
-    return f"{seconds / 86400:.0f} d"

@@ -5,7 +5,6 @@ import http.client
 import os
 import socket
 import ssl
-import sys
 import time
 import urllib.error
 import urllib.parse
@@ -15,7 +14,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from obsray.base import layout, settings, uris
+from obsray.base import current, layout, settings, uris
+from obsray.base.backoff import Backoff
 from obsray.base.layout import HeadInfo
 
 _TIMEOUT = 120
@@ -70,7 +70,7 @@ class Endpoint:
                     raise ConnectionError(
                         f"Failed to connect to obsray at {self.url}: {cause}. Is the head running there?"
                     ) from None
-            time.sleep(0.2 * attempt)
+            time.sleep(Backoff(0.2, 1.0).delay(attempt))
             attempt += 1
 
     def _prepared(self, method: str, path: str, body: bytes | BinaryIO | None) -> urllib.request.Request:
@@ -118,11 +118,8 @@ def _url_of(head: HeadInfo) -> str:
 def _locate(address: str | None) -> tuple[str, str | None, str]:
     """The API's URL, the token, and the `user:password` that the address had for a proxy."""
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS", "").strip() or None
-    if address is None and "obsray.runtime.session.session" in sys.modules:
-        from obsray.runtime.session import session
-
-        if connected := session.current():
-            return _url_of(connected.head), connected.token, ""
+    if address is None and (session := current.session):
+        return _url_of(session.head), session.token, ""
     rays = os.environ.get("RAY_ADDRESS", "")
     # As `host:port`, that variable names a Ray cluster that `obsray run --engine ray` joins.
     fallback = rays if rays.startswith(("http://", "https://")) else "auto"

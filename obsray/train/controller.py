@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import obsray
+from obsray.base.backoff import Backoff
 from obsray.base.terminal import safe
 from obsray.train import settings
 from obsray.train.callbacks import TrainRunContext
@@ -22,7 +23,7 @@ from obsray.train.storage import RunStorage
 _FLUSH_SECONDS = 1.0
 _FLUSH_SHARE = 0.05
 """Of the controller's time. An object store cannot append, so there a flush takes longer as a run goes on."""
-_MOST_BACKOFF_SECONDS = 10.0
+_RESTART = Backoff(0.2, 10.0)
 
 
 class _Moved(Exception):
@@ -130,7 +131,7 @@ class Controller:
             message = f"{describe(failed.failures)}\nMore: obsray why {self._run.run_id}"
             raise WorkerGroupError(message, errors) from first.error
         if self._failures_in_a_row > 1:
-            time.sleep(min(0.1 * 2 ** min(self._failures_in_a_row, 10), _MOST_BACKOFF_SECONDS))
+            time.sleep(_RESTART.delay(self._failures_in_a_row))
 
     def _attempt(self, group: WorkerGroup) -> Any:
         config = self._run.backend_config

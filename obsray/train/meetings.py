@@ -6,6 +6,7 @@ from typing import Any
 
 import obsray
 from obsray import ObjectRef
+from obsray.base.backoff import Backoff
 from obsray.base.exceptions import RayError
 from obsray.train.diagnosis import Failure, in_order, ranks
 from obsray.train.group import WorkerGroup, WorkersFailed
@@ -13,7 +14,7 @@ from obsray.train.messages import Arrival, Ended, Release, Whereabouts
 
 LATE_SECONDS = 2.0
 """Ranks are asked where they are once a meeting has taken this long, then at twice that, and so on."""
-_MOST_SECONDS_BETWEEN_LOOKS = 60.0
+_BETWEEN_LOOKS = Backoff(LATE_SECONDS, 60.0)
 _TICK_SECONDS = 0.5
 _FAILURE_GRACE_SECONDS = 0.5
 
@@ -56,8 +57,7 @@ class Meetings:
     def _as_they_come(
         self, pending: dict[ObjectRef[Any], int], arrived: dict[int, Arrival]
     ) -> Iterator[ObjectRef[Any]]:
-        interval = LATE_SECONDS
-        next_look = time.monotonic() + interval
+        rounds, next_look = 1, time.monotonic() + LATE_SECONDS
         looks: dict[int, ObjectRef[Whereabouts]] = {}
         while pending:
             ready, _ = obsray.wait(list(pending), timeout=_TICK_SECONDS)
@@ -74,8 +74,8 @@ class Meetings:
                 next_look = time.monotonic() + LATE_SECONDS
             elif looks and (time.monotonic() >= next_look or all(map(_is_ready, looks.values()))):
                 self._conclude({rank: looks[rank] for rank in pending.values()}, arrived)
-                interval = min(interval * 2, _MOST_SECONDS_BETWEEN_LOOKS)
-                looks, next_look = {}, time.monotonic() + interval
+                rounds += 1
+                looks, next_look = {}, time.monotonic() + _BETWEEN_LOOKS.delay(rounds)
 
     def _conclude(self, looks: dict[int, ObjectRef[Whereabouts]], arrived: dict[int, Arrival]) -> None:
         waiting = {rank: arrival.call for rank, arrival in arrived.items()}

@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from obsray.base import formatting
 from obsray.base.terminal import safe
 from obsray.train.files import Located
 from obsray.train.storage import flatten, lookup, number
@@ -122,7 +123,7 @@ class CLIReporter(ProgressReporter):
         trials = self._shown(experiment, min(self._rows, rows or self._rows))
         lines: list[Any] = [
             _text(
-                f"{experiment.name}: {len(experiment.trials)}{of} trials in {seconds:.0f} s ({statuses})",
+                f"{experiment.name}: {len(experiment.trials)}{of} trials in {formatting.seconds(seconds)} ({statuses})",
                 "bold",
             ),
             self._table(experiment, trials),

@@ -33,7 +33,7 @@ def _ignore(*_: object) -> None:
     pass
 
 
-class HeadStart:
+class DirectWrite:
     """A frame that one thread writes, without any lock, unless the connection's own thread gets to it first."""
 
     __slots__ = ("_fd", "_sent", "connection", "data")
@@ -43,7 +43,7 @@ class HeadStart:
         self._fd = ctypes.c_int(connection.fd)
         self._sent: list[int] = []
 
-    def go(self) -> bool:
+    def attempt(self) -> bool:
         """Whether the kernel took it all."""
         data = self.data
         # One call that holds the GIL and runs no Python code: it both writes and notes how much, or does neither.

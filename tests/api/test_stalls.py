@@ -248,10 +248,10 @@ def test_a_fault_in_a_handler_fails_the_request_that_it_served():
 def test_a_fault_in_a_drivers_own_code_ends_its_session_and_its_job(runtime, tmp_path):
     script = f"""
         import obsray
-        from obsray.runtime.session import session
+        from obsray.base import current
 
         obsray.init({runtime["address"]!r})
-        session.active.owner.tasks.finish = lambda *_: 1 / 0
+        current.session.owner.tasks.finish = lambda *_: 1 / 0
         obsray.get(obsray.remote(lambda: 1).remote())
     """
     done = run_script(script, tmp_path, check=False)

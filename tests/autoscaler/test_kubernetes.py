@@ -269,7 +269,7 @@ def test_a_conflict_is_tried_again_and_is_not_taken_for_an_object_that_exists(ap
         return real(method, path, **options)
 
     monkeypatch.setattr(client._client, "request", racing)
-    monkeypatch.setattr("obsray.autoscaler.providers.kubernetes.api._PAUSES", (0, 0))
+    monkeypatch.setattr("obsray.autoscaler.providers.kubernetes.api._RETRIES", 2)
     conflicts[:] = [True] * 3
     with pytest.raises(ProviderError, match="the object has been modified"):
         client.create({**body, "metadata": {"name": "second"}})

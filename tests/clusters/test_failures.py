@@ -219,7 +219,7 @@ def test_only_anonymous_memory_gets_a_worker_killed_and_a_retriable_one_first(sh
     wait_until(lambda: events_of(precious, "task.running"))
     assert not events_of(retriable, "task.failed")
     use(limit, 0)
-    with pytest.raises(exceptions.OutOfMemoryError, match="of 1,024 MiB"):
+    with pytest.raises(exceptions.OutOfMemoryError, match=r"of 1\.0 GiB"):
         obsray.get(precious)
     use(limit // 10, limit * 9 // 10)
     first, *_ = wait_until(

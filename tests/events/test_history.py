@@ -16,7 +16,7 @@ from obsray.history import merge
 from obsray.history.readers.history import History
 from obsray.history.store import parquet
 from obsray.history.store.files import Folder
-from obsray.history.times import iso, parse_time, span
+from obsray.history.times import iso, parse_time
 from obsray.history.writing import recovery
 from obsray.history.writing.journals import JournalReader
 from obsray.history.writing.pipeline import Pipeline
@@ -285,4 +285,3 @@ def test_times_are_relative_or_iso_and_local_without_a_zone(monkeypatch):
         time.tzset()
         assert parse_time("1970-01-02") == parse_time(dt.datetime(1970, 1, 2)) == (86400 - 7200) * second
     time.tzset()
-    assert [span(seconds) for seconds in (0.00002, 0.25, 42, 600)] == ["20 us", "250 ms", "42 s", "10 min"]

@@ -11,7 +11,7 @@ import httpx
 
 import obsray
 from obsray import serve
-from obsray.runtime.session import session
+from obsray.base import current
 from tests.support.waiting import wait_until
 
 light = functools.partial(
@@ -41,7 +41,7 @@ def wait_for_replicas(app, name, count):
 
 
 def dashboard(method, path, **options):
-    connected = session.current()
+    connected = current.session
     base = connected.head.metrics_url.removesuffix("/metrics")
     headers = {"Authorization": f"Bearer {connected.token}"}
     return httpx.request(method, base + path, **{"headers": headers, **options}, trust_env=False, timeout=60)

@@ -85,7 +85,7 @@ class FullNode(Node):
     def release(self, lease):
         if (worker := lease.worker) is not None and worker.alive:
             worker.lease = None
-            if worker.slate.busy:
+            if worker.progress.busy:
                 worker.die()
             else:
                 self._idle.append(worker)

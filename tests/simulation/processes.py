@@ -14,12 +14,12 @@ from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.state import OwnerState
 from obsray.runtime.owner.streams import FIRST_ITEM
 from obsray.runtime.session.objects import Objects
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.endpoint import CONTROL, node_of
 from obsray.wire.messages import calls, leases, objects
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.calls import Raised, Reply, Value
 from obsray.wire.messages.control import Flag
-from obsray.wire.slate import Slate
 from tests.simulation.world import JOB
 
 LINEAGE_LIMIT = 1 << 30
@@ -140,7 +140,7 @@ class Worker(Process):
     def __init__(self, node, number):
         self.worker_id, self.pid = f"{node.node_id}w{number}", number
         super().__init__(node, self.worker_id)
-        self.slate = Slate(mmap.mmap(-1, 128), 0)
+        self.progress = CallProgress(mmap.mmap(-1, 128), 0)
         self.lease = self.running = None
         self._calls = collections.deque()
         self._cancelled = set()
@@ -177,7 +177,7 @@ class Worker(Process):
     def _serve(self):
         while self._calls:
             caller, call = self._calls[0]
-            if call.ticket and not self.slate.begin(call.ticket):
+            if call.ticket and not self.progress.begin(call.ticket):
                 caller.send(calls.Skipped(call.task_id, call.ticket))
             else:
                 self.running, self._consumed, began = call.task_id, 0, self.wall_ns()
@@ -186,7 +186,7 @@ class Worker(Process):
                 caller.send(Reply(call.task_id, began, self.wall_ns(), values, raised, 0, False, borrowing))
                 self.running = None
                 if call.ticket:
-                    self.slate.finish(call.ticket)
+                    self.progress.finish(call.ticket)
             self._calls.popleft()
 
     def _run(self, caller, call):

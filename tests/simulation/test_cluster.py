@@ -13,7 +13,7 @@ SHAPES = [{"CPU": 1}, {"CPU": 2}, {"CPU": 0.5}, {"CPU": 1, "GPU": 1}, {"GPU": 0.
 LARGE = {"CPU": 16, "GPU": 8}
 
 
-def check_books(world):
+def check_resource_accounts(world):
     """No resource is granted twice, in a node or in a bundle."""
     for node in world.nodes.values():
         local = node.core.resources
@@ -35,7 +35,7 @@ class Scenario:
         self.head = self.world.add_node({"CPU": 2})
         for _ in range(3):
             self.add_node()
-        self.world.after_step = lambda: check_books(self.world)
+        self.world.after_step = lambda: check_resource_accounts(self.world)
         self.tasks, self.finished = 0, collections.Counter()
         self.actors, self.groups = [], []
 

@@ -19,10 +19,10 @@ from obsray.runtime.raylet.core import RayletCore
 from obsray.runtime.raylet.departure import Departure
 from obsray.runtime.raylet.leases import Request
 from obsray.wire import messages
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.messages import cluster
 from obsray.wire.messages.base import Answer, Failure, JobConfig, NodeView
 from obsray.wire.messages.leases import BecomeActor
-from obsray.wire.slate import Slate
 
 JOB = JobConfig("job", "", "node0")
 NODE_TIMEOUT = 8.0
@@ -185,7 +185,7 @@ class Worker:
     def __init__(self, node, lease):
         self.worker_id, self.pid = f"{node.node_id}w{lease.number}", lease.number
         self.address = f"{self.worker_id}@{node.node_id}@host:1"
-        self.slate = Slate(mmap.mmap(-1, 128), 0)
+        self.progress = CallProgress(mmap.mmap(-1, 128), 0)
         self._node, self._lease = node, lease
 
     def send(self, message):
@@ -326,12 +326,12 @@ class TaskRequest(Request):
         def finish():
             if self._node.holds(lease) and not self._over:
                 self._over = True
-                worker.slate.finish(ticket)
+                worker.progress.finish(ticket)
                 self._node.core.local.give_back(lease)
                 self._on_done(self._node.node_id)
 
         ticket = lease.number << 32 | 1
-        assert worker.slate.begin(ticket)
+        assert worker.progress.begin(ticket)
         self._node.later(self._seconds, finish)
 
     def _again(self, delay, node, sent_here=False):

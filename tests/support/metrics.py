@@ -8,11 +8,11 @@ OPENMETRICS = "application/openmetrics-text; version=1.0.0"
 
 
 def metrics_url():
-    from obsray.runtime.session import session
+    from obsray.base import current
     from obsray.telemetry import metrics
 
     metrics.flush()  # A driver writes its own on a timer.
-    return session.current().head.metrics_url
+    return current.session.head.metrics_url
 
 
 def fetch(url, accept="*/*"):

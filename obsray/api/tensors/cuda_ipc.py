@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from obsray.api.tensors import buffers
 from obsray.api.tensors.tensor_transport_manager import TensorTransportManager, TensorTransportMetadata
-from obsray.runtime.session import session as sessions
+from obsray.base import current
 
 _DEVICE = 6
 """The place of the device's index among the arguments of `rebuild_cuda_tensor`."""
@@ -38,7 +38,7 @@ class CudaIpc(TensorTransportManager):
         reduce: Any = reduce_tensor
         handles = [(_uuid(each.device.index), reduce(each.detach())[1]) for each in rdt_object]
         specs = [buffers.spec_of(each) for each in rdt_object]
-        return _Shared(list(specs), "cuda", sessions.require().node.node_id, handles)
+        return _Shared(list(specs), "cuda", current.require_session().node.node_id, handles)
 
     def recv_multiple_tensors(
         self,
@@ -50,7 +50,7 @@ class CudaIpc(TensorTransportManager):
         """Copies on the GPU, so that the result does not depend on the source staying alive."""
         shared = tensor_transport_metadata
         visible = {_uuid(index): index for index in range(torch.cuda.device_count())}
-        if shared.node_id != sessions.require().node.node_id or any(
+        if shared.node_id != current.require_session().node.node_id or any(
             g not in visible for g, _ in shared.handles
         ):
             raise ValueError(

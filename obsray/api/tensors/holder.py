@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from obsray.api.tensors import buffers
 from obsray.api.tensors.registry import Transport
-from obsray.base import ids
+from obsray.base import current, ids
 from obsray.runtime.executor.running import NONE
 from obsray.runtime.owner.refs import Finalizer
 from obsray.runtime.session import serialization, session as sessions
@@ -162,7 +162,7 @@ class Holder:
 
 
 def holder() -> Holder:
-    session = sessions.require()
+    session = current.require_session()
     if not session.tensors:
         session.tensors.append(Holder(session))
     return cast("Holder", session.tensors[0])

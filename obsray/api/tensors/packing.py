@@ -7,7 +7,8 @@ from obsray.api.actor_handle import ActorHandle
 from obsray.api.tensors import buffers, collective, receiving, registry
 from obsray.api.tensors.holder import holder
 from obsray.api.tensors.registry import Transport
-from obsray.runtime.session import serialization, session as sessions
+from obsray.base import current
+from obsray.runtime.session import serialization
 from obsray.runtime.session.serialization import Packed
 
 
@@ -25,7 +26,7 @@ def packer_for(name: str, actor: ActorHandle[Any]) -> bytes | None:
         raise ValueError(
             f"{actor} cannot use the tensor transport {name}, says its actor_has_tensor_transport"
         )
-    return serialization.dumps(partial(pack, name, sessions.require().job_id))
+    return serialization.dumps(partial(pack, name, current.require_session().job_id))
 
 
 def pack_for_put(name: str, value: object, object_id: str) -> Packed:
@@ -37,7 +38,7 @@ def pack_for_put(name: str, value: object, object_id: str) -> Packed:
 
 
 def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed:
-    transport, session = registry.find(name, job_id), sessions.require()
+    transport, session = registry.find(name, job_id), current.require_session()
     tensors: list[Any] = []
     rest = serialization.pack(value, partial(_Splitter, transport, tensors))
     if not tensors:

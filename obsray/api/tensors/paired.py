@@ -21,8 +21,8 @@ from obsray.api.tensors.tensor_transport_manager import (
     TensorTransportManager,
     TensorTransportMetadata,
 )
-from obsray.base import ids
-from obsray.runtime.session import session as sessions
+from obsray.base import current, ids
+from obsray.base.backoff import Backoff
 from obsray.telemetry.catalogue.tensors import TENSOR_TIMEOUT
 from obsray.wire.gcs_kv import GcsKeyValue
 
@@ -41,7 +41,7 @@ class _Rendezvous(Store):
 
     def __init__(self, channel: str) -> None:
         super().__init__()
-        self._table = GcsKeyValue(sessions.require().call_gcs, "obsray.tensor_channels")
+        self._table = GcsKeyValue(current.require_session().call_gcs, "obsray.tensor_channels")
         self._prefix = f"{channel}/".encode()
 
     def set(self, key: str, value: Any) -> None:
@@ -50,12 +50,11 @@ class _Rendezvous(Store):
         )
 
     def get(self, key: str) -> bytes:
-        deadline, pause = time.monotonic() + TENSOR_TIMEOUT.get(), 0.001
+        deadline, misses = time.monotonic() + TENSOR_TIMEOUT.get(), 0
         while (value := self._table.get(self._prefix + key.encode())) is None:
             if time.monotonic() > deadline:
                 raise TimeoutError("the other actor did not connect")
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.1)
+            time.sleep(Backoff(0.001, 0.1).delay(misses := misses + 1))
         return value
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
@@ -116,7 +115,7 @@ class _Paired(TensorTransportManager):
                 f"Actors {ids.short(sender_actor or '')} and {ids.short(reader_actor)} are not in one {backend} "
                 "group: call obsray.experimental.collective.create_collective_group with both."
             )
-        reader = sessions.require().worker_id
+        reader = current.require_session().worker_id
         known = self._channels.get((sender, reader))
         return _Route(sender, reader, known.name if known else ids.random_id(8))
 
@@ -179,7 +178,7 @@ class Gloo(_Paired):
     def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=sessions.require().node.host)]
+        options._devices = [gloo.create_device(hostname=current.require_session().node.host)]
         options._timeout, options._threads = timeout, 1
         return gloo(store, rank, 2, options)
 

@@ -14,7 +14,7 @@ from obsray.api.actor_handle import ActorHandle, load_handle
 from obsray.api.runtime_context import get_runtime_context
 from obsray.api.tensors import buffers, registry
 from obsray.api.tensors.holder import holder
-from obsray.base import ids
+from obsray.base import current, ids
 from obsray.base.exceptions import RayDirectTransportError, RayError
 from obsray.runtime.owner.refs import WeakTable
 from obsray.runtime.session import serialization, session as sessions
@@ -89,7 +89,7 @@ def take(index: int, requires_grad: bool) -> Any:
 
 
 def load(ticket: Ticket, metadata: bytes, rest: bytes) -> Any:
-    session = sessions.require()
+    session = current.require_session()
     if ticket.source == session.address:
         tensors = _delivered(ticket, holder().held[ticket.key].tensors)
     else:

@@ -7,6 +7,7 @@ from typing import Any
 
 from obsray.api.tensors import buffers
 from obsray.api.tensors.tensor_transport_manager import TensorTransportManager
+from obsray.base import current
 from obsray.runtime.session import serialization, session as sessions
 from obsray.wire.gcs_kv import GcsKeyValue
 
@@ -73,7 +74,7 @@ def _publish(session: sessions.Session, name: str) -> None:
 
 
 def find(name: str, job_id: str | None = None) -> Transport:
-    session, name = sessions.require(), name.upper()
+    session, name = current.require_session(), name.upper()
     job_id = "" if name in _BUILT_IN else job_id or session.job_id
     with _making:
         if (name, job_id) not in _made:

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 from obsray.api.tensors import buffers
 from obsray.api.tensors.tensor_transport_manager import TensorTransportManager, TensorTransportMetadata
-from obsray.base import system
-from obsray.runtime.session import session as sessions
+from obsray.base import current, system
 
 _ALIGNMENT = 64
 _MAPPED_FROM = 1 << 20
@@ -70,7 +69,7 @@ class SharedMemory(TensorTransportManager):
             os.close(segment.fd)
             raise
         path = f"/proc/{os.getpid()}/fd/{segment.fd}"
-        node_id = sessions.require().node.node_id
+        node_id = current.require_session().node.node_id
         self._in_use[path] = segment
         return _Placed(list(specs), "cpu", node_id, path, os.fstat(segment.fd).st_ino, offsets, size)
 
@@ -82,7 +81,7 @@ class SharedMemory(TensorTransportManager):
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
         placed = tensor_transport_metadata
-        if placed.node_id != sessions.require().node.node_id:
+        if placed.node_id != current.require_session().node.node_id:
             raise ValueError(
                 "The shm transport works within one node, and this value was made on another. "
                 "Use gloo, or read it with obsray.get(ref, _use_object_store=True)."
@@ -95,7 +94,7 @@ class SharedMemory(TensorTransportManager):
         return values if target_buffers is None else buffers.copy_into(target_buffers, values)
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: _Placed, tensors: list[Any]) -> None:
-        segment, session, key = self._in_use.pop(tensor_transport_meta.path), sessions.current(), object()
+        segment, session, key = self._in_use.pop(tensor_transport_meta.path), current.session, object()
         with self._lock:
             if session and not session.ended and segment.size >= _MAPPED_FROM and len(self._spares) < _SPARES:
                 self._spares[key] = segment

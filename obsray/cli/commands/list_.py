@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.base import layout
+from obsray.base import formatting, layout
 from obsray.cli import describe
 from obsray.cli.errors import Misuse
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
@@ -156,7 +156,7 @@ def _list_clusters(where: dict[str, list[str]], at: int | None, limit: int | Non
         rows = [
             [
                 record.entity_id or "", clock(record.started, True)[:19], record.state or "",
-                as_text(record.attributes.get("events")), f"{record.attributes['bytes'] / 1e6:.1f} MB",
+                as_text(record.attributes.get("events")), formatting.size(record.attributes["bytes"]),
                 record.message or record.attributes.get("address") or record.reason or "",
             ]
             for record in found

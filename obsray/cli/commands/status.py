@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from obsray.base import ids, layout, resources
+from obsray.base import formatting, ids, layout, resources
 from obsray.base.layout import HeadInfo
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect
@@ -127,7 +127,7 @@ def _usage(node: dict[str, Any]) -> str:
         return str(node["message"])
     used = {name: total - node["available"].get(name, 0) for name, total in node["resources"].items()}
     parts = [
-        f"{used[name] / 2**30:.1f}/{total / 2**30:.1f} GiB {name}"
+        f"{formatting.size(used[name])}/{formatting.size(total)} {name}"
         if name in _BYTES
         else f"{used[name]:g}/{total:g} {name}"
         for name, total in node["resources"].items()

@@ -137,7 +137,7 @@ class Bisection:
                 or 0 <= self._tolerance.retries_for(outcome, stage) < failed
             ):
                 return outcome
-            time.sleep(failures.pause(failed))
+            time.sleep(failures.RETRY.delay(failed))
 
     def _tell(self, call: Call | None) -> None:
         if self._witness is not None:

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
+from obsray.base import formatting
 from obsray.data.execution.stats import (
     SETBACKS,
     ExecutionStats,
     OperatorStats,
     StageStats,
-    counted,
-    size_text,
-    time_text,
 )
 
 _SMALL_READS = ("ReadCSV", "ReadJSON", "ReadText")
@@ -36,8 +34,8 @@ def find(stats: ExecutionStats) -> Bottleneck | None:
         return Bottleneck(
             "consumer",
             None,
-            f"The loop that consumes the dataset took {time_text(stats.consumer_seconds)} of "
-            f"{time_text(stats.seconds)}.",
+            f"The loop that consumes the dataset took {formatting.seconds(stats.consumer_seconds)} of "
+            f"{formatting.seconds(stats.seconds)}.",
             "The dataset keeps up. Speed up the loop, or share it among workers with streaming_split.",
         )
     if slowest is None or not load:
@@ -46,7 +44,7 @@ def find(stats: ExecutionStats) -> Bottleneck | None:
         return Bottleneck(
             slowest.name,
             slowest.id,
-            f"{slowest.name} waited {time_text(slowest.waited_seconds)} for its "
+            f"{slowest.name} waited {formatting.seconds(slowest.waited_seconds)} for its "
             f"{'actors' if slowest.limited_by == 'actors' else 'tasks'} to start.",
             "Free or add resources; if a constructor is slow, give each actor more data or reuse the result.",
         )
@@ -56,8 +54,8 @@ def find(stats: ExecutionStats) -> Bottleneck | None:
         stage = StageStats(only, seconds=slowest.busy_seconds, cpu_seconds=slowest.busy_seconds)
     share = stage.seconds / max(sum(op.busy_seconds for op in stats.operators), 1e-9)
     summary = (
-        f"{stage.name} took {time_text(stage.seconds)}, {share:.0%} of all task time, with "
-        f"{counted(_width(slowest), 'task')} at a time."
+        f"{stage.name} took {formatting.seconds(stage.seconds)}, {share:.0%} of all task time, with "
+        f"{formatting.count(_width(slowest), 'task')} at a time."
     )
     return Bottleneck(stage.name, slowest.id, summary, _advice(slowest, stage))
 
@@ -75,17 +73,17 @@ def _advice(operator: OperatorStats, stage: StageStats) -> str:
     if stage.name.startswith(_EXCHANGES):
         if operator.starting_seconds > max(1, operator.busy_seconds / _width(operator)):
             return (
-                f"Its tasks waited {time_text(operator.starting_seconds)} more for workers and inputs. If those "
-                "spilled, raise object_store_memory, or drop rows and columns before it."
+                f"Its tasks waited {formatting.seconds(operator.starting_seconds)} more for workers and inputs. "
+                "If those spilled, raise object_store_memory, or drop rows and columns before it."
             )
         return "Drop rows and columns before it, or add nodes."
     if operator.tasks < operator.slots and operator.state != "RUNNING":
         return (
-            f"It had {counted(operator.tasks, 'block')} for {operator.slots} slots: read with "
+            f"It had {formatting.count(operator.tasks, 'block')} for {operator.slots} slots: read with "
             f"override_num_blocks={2 * operator.slots}, split the files, or repartition before it."
         )
     if operator.limited_by == "actors":
-        return f"Its pool has {counted(operator.slots, 'actor')}: raise concurrency, or the pool's size."
+        return f"Its pool has {formatting.count(operator.slots, 'actor')}: raise concurrency, or the pool's size."
     if operator.limited_by == "concurrency":
         return f"concurrency={operator.slots} holds it back: raise it, or leave it out."
     if operator.limited_by == "borrowing":
@@ -106,22 +104,25 @@ def describe(stats: ExecutionStats) -> str:
     lines = []
     for number, op in enumerate(stats.operators, 1):
         lines.append(
-            f"Operator {number} {op.name}: {counted(op.tasks, 'task')}, {counted(op.blocks, 'block')}, "
-            f"{counted(op.rows, 'row')}, {size_text(op.nbytes)} in {time_text(op.seconds)}"
+            f"Operator {number} {op.name}: {formatting.count(op.tasks, 'task')}, "
+            f"{formatting.count(op.blocks, 'block')}, "
+            f"{formatting.count(op.rows, 'row')}, {formatting.size(op.nbytes)} in {formatting.seconds(op.seconds)}"
         )
         lines += [
-            f"  {s.name}: {time_text(s.seconds)} (CPU {time_text(s.cpu_seconds)}), "
-            f"{counted(s.rows, 'row')} and {size_text(s.nbytes)} out"
+            f"  {s.name}: {formatting.seconds(s.seconds)} (CPU {formatting.seconds(s.cpu_seconds)}), "
+            f"{formatting.count(s.rows, 'row')} and {formatting.size(s.nbytes)} out"
             for s in op.stages
         ]
         lines += [
-            f"  {counted(count, SETBACKS[name][0])} {SETBACKS[name][1]}"
+            f"  {formatting.count(count, SETBACKS[name][0])} {SETBACKS[name][1]}"
             for name, count in op.setbacks().items()
             if count
         ]
         if op.held_back_seconds >= 0.05:
-            lines.append(f"  held back for {time_text(op.held_back_seconds)}, as its output was not taken")
-    lines.append(f"Dataset {stats.id[:8]}: {time_text(stats.seconds)}")
+            lines.append(
+                f"  held back for {formatting.seconds(op.held_back_seconds)}, as its output was not taken"
+            )
+    lines.append(f"Dataset {stats.id[:8]}: {formatting.seconds(stats.seconds)}")
     if found := find(stats):
         lines += [f"Bottleneck: {found.summary}", found.advice]
     return "\n".join(lines)

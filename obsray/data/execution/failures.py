@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import cloudpickle
 
 from obsray.base import exceptions
+from obsray.base.backoff import Backoff
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
@@ -109,6 +110,5 @@ def is_crash(error: Exception) -> bool:
     return isinstance(error, _CRASHES) and not isinstance(error, _NO_CRASHES)
 
 
-def pause(failures: int) -> float:
-    """Seconds to wait before retrying an exception, which may come from an overloaded service."""
-    return float(min(30, 0.1 * 2 ** min(failures - 1, 10)))
+RETRY = Backoff(0.1, 30.0)
+"""The wait before retrying an exception, which may come from an overloaded service."""

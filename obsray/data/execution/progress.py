@@ -4,9 +4,9 @@ import sys
 import threading
 from typing import Any
 
-from obsray.base import terminal
+from obsray.base import formatting, terminal
 from obsray.data.execution import bottleneck
-from obsray.data.execution.stats import ExecutionStats, OperatorStats, counted, size_text, time_text
+from obsray.data.execution.stats import ExecutionStats, OperatorStats
 
 _BARS_AFTER, _BARS_EVERY = 1.0, 0.2
 _LINES_AFTER, _LINES_EVERY = 5.0, 10.0
@@ -18,8 +18,8 @@ _terminal = threading.Lock()
 def _status(operator: OperatorStats) -> str:
     if operator.wait:
         return operator.wait.message
-    tasks = f", {counted(operator.running, 'task')} running" if operator.running else ""
-    return f"{counted(operator.rows, 'row')}, {size_text(operator.nbytes)}{tasks}"
+    tasks = f", {formatting.count(operator.running, 'task')} running" if operator.running else ""
+    return f"{formatting.count(operator.rows, 'row')}, {formatting.size(operator.nbytes)}{tasks}"
 
 
 class Progress:
@@ -46,7 +46,8 @@ class Progress:
             self._due = clock + _LINES_EVERY
             running = [op for op in stats.operators if op.state == "RUNNING"]
             self._say(
-                f"{time_text(stats.seconds)}: " + "; ".join(f"{op.name}: {_status(op)}" for op in running)
+                f"{formatting.seconds(stats.seconds)}: "
+                + "; ".join(f"{op.name}: {_status(op)}" for op in running)
             )
 
     def _start_bars(self) -> bool:
@@ -84,5 +85,6 @@ class Progress:
         if self._shown and state == "FINISHED":
             found = bottleneck.find(self._stats)
             self._say(
-                f"finished in {time_text(self._stats.seconds)}." + (f" {found.summary}" if found else "")
+                f"finished in {formatting.seconds(self._stats.seconds)}."
+                + (f" {found.summary}" if found else "")
             )

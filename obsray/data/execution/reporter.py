@@ -9,7 +9,7 @@ from opentelemetry import trace
 
 import obsray
 import obsray.events
-from obsray.base import terminal
+from obsray.base import formatting, terminal
 from obsray.base.exceptions import RayActorError, RayTaskError, WorkerCrashedError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.progress import Progress
@@ -18,9 +18,6 @@ from obsray.data.execution.stats import (
     ExecutionStats,
     OperatorStats,
     Wait,
-    counted,
-    size_text,
-    time_text,
 )
 from obsray.util.metrics import instrument
 from obsray.util.tracing import get_tracer
@@ -119,7 +116,7 @@ class Reporter:
             self._dataset("borrowing", message=message)
 
     def committed(self, path: str, files: int, replaced: int) -> None:
-        message = f"It wrote {counted(files, 'file')} to {path}, and removed {replaced:,}."
+        message = f"It wrote {formatting.count(files, 'file')} to {path}, and removed {replaced:,}."
         self._dataset("committed", message=message, path=path, files=files, replaced_files=replaced)
 
     def added(self, operator: OperatorStats) -> None:
@@ -207,11 +204,13 @@ class Reporter:
             for name in ("bad_rows", "errored_blocks"):
                 if count := getattr(operator, name):
                     noun, fate = SETBACKS[name]
-                    _log.warning("%s", terminal.safe(f"{operator.name}: {counted(count, noun)} {fate}."))
+                    _log.warning(
+                        "%s", terminal.safe(f"{operator.name}: {formatting.count(count, noun)} {fate}.")
+                    )
         if self._progress:
             self._progress.close(state)
 
 
 def _made(operator: OperatorStats, seconds: float | None = None) -> str:
-    took = time_text(operator.seconds if seconds is None else seconds)
-    return f"{counted(operator.rows, 'row')}, {size_text(operator.nbytes)} in {took}"
+    took = formatting.seconds(operator.seconds if seconds is None else seconds)
+    return f"{formatting.count(operator.rows, 'row')}, {formatting.size(operator.nbytes)} in {took}"

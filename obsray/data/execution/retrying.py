@@ -34,7 +34,7 @@ def decide(task: Task, attempt: Attempt, error: Exception, losses: Losses) -> Fa
     if not failures.is_crash(error):
         verdict = failures.verdict_on(error)
         if _spend(task, "errors", verdict.retries):
-            task.not_before = time.monotonic() + failures.pause(task.failures["errors"])
+            task.not_before = time.monotonic() + failures.RETRY.delay(task.failures["errors"])
             return Fate.RETRY
         dropped = verdict.droppable and not task.rebuilds and losses.may_drop_block(task.lane)
         return Fate.DROP if dropped else Fate.FAIL

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 import obsray
+from obsray.base import formatting
 from obsray.base.exceptions import RayError
 from obsray.data.execution import digests, provenance, retrying
 from obsray.data.execution.attempts import Attempt, Task
@@ -20,7 +21,7 @@ from obsray.data.execution.operators import Allowance, Operator
 from obsray.data.execution.pieces import LANE_BITS, Piece, Work
 from obsray.data.execution.reporter import error_text
 from obsray.data.execution.retrying import Fate
-from obsray.data.execution.stats import Incident, StageStats, counted
+from obsray.data.execution.stats import Incident, StageStats
 from obsray.data.execution.task import Assignment, Report, written
 
 _QUIET_WAIT = 2.0
@@ -312,7 +313,9 @@ class TaskOperator(Operator):
             self.stats.bad_rows += len(bad_rows)
             first = bad_rows[0]
             where = f" from {first.path}" if first.path else ""
-            message = f"{counted(len(bad_rows), 'row')} failed. The first{where}: {first.error[:1000]}"
+            message = (
+                f"{formatting.count(len(bad_rows), 'row')} failed. The first{where}: {first.error[:1000]}"
+            )
             self.stats.untold.append(Incident("bad_rows", message))
             self._losses.add(bad_rows, task.lane)
         (self.emit if task.lineage.final else self._feed.collect)(pieces)

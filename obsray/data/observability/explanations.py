@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from obsray.base import formatting
 from obsray.explain import endings, wording
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.model import Diagnosis, Section
@@ -28,7 +29,7 @@ def is_waiting(operator: Record) -> bool:
 
 
 def _seconds(seconds: float | None) -> str:
-    return wording.duration(int((seconds or 0) * 1e9))
+    return formatting.seconds(seconds or 0)
 
 
 def _made(record: Record) -> str:

@@ -7,9 +7,10 @@ roots: the reads, existing blocks and exchanges that only maps and unions separa
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from obsray.base import formatting
 from obsray.data.blocks import tables
 from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
-from obsray.data.execution.stats import Incident, OperatorStats, counted
+from obsray.data.execution.stats import Incident, OperatorStats
 from obsray.data.plan.hashing import Hasher
 
 _INDEX_BITS = 28
@@ -76,7 +77,9 @@ class Lanes:
             else:
                 left += [replace(work, lane=lane), Work(lane=lane, closes=(lane,))]
         if stats.resumed_inputs:
-            message = f"An earlier run wrote {stats.resumed_inputs:,} of {counted(len(works), 'input')}."
+            message = (
+                f"An earlier run wrote {stats.resumed_inputs:,} of {formatting.count(len(works), 'input')}."
+            )
             stats.untold.append(Incident("resumed", message))
         return left
 

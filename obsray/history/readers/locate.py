@@ -1,11 +1,10 @@
 """Which cluster's history is meant, and where it is."""
 
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from obsray.base import hosts, layout
+from obsray.base import current, hosts, layout
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.history.model import HistoryError, QueryError
 
@@ -66,9 +65,7 @@ def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder |
 
 
 def place_of(cluster: str | os.PathLike[str] | None) -> "ClusterFolder | RemoteStore":
-    # A process that has not loaded the runtime is not connected, and need not load it to find that out.
-    runtime = sys.modules.get("obsray.runtime.session.session")
-    session = runtime.current() if runtime and cluster is None else None
+    session = current.session if cluster is None else None
     return find_folder(cluster) if session is None else reach(session.folder, session.head, session.token)
 
 

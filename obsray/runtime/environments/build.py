@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from obsray.base import ids
+from obsray.base import formatting, ids
 from obsray.runtime.environments import spec
 from obsray.telemetry import recorder
 
@@ -109,7 +109,7 @@ class Build:
         seconds = (time.time_ns() - self._started) / 1e9
         if error is None:
             state = "finished"
-            self._record("runtime_env.finished", f"built in {seconds:.1f} s")
+            self._record("runtime_env.finished", f"built in {formatting.seconds(seconds)}")
         elif self._cancelled.is_set():
             state = "stopped"
             self._record("runtime_env.stopped", str(error), "SHUTDOWN")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _IDLE_CHECK_SECONDS = 0.02
 
 
-class Lane(Protocol):
+class Runner(Protocol):
     """Where one concurrency group's calls run."""
 
     def submit(self, running: Running, find: Callable[[], Callable[..., Any]]) -> None: ...
@@ -55,7 +55,7 @@ class ActorHost:
         self.instance: Any = None
         self._last_event: str | None = None
         self._executor = executor
-        self._lanes: dict[str | None, Lane] = {}
+        self._runners: dict[str | None, Runner] = {}
         self._finders: dict[str, Callable[[], Callable[..., Any]]] = {}
 
     def serve(self) -> None:
@@ -65,26 +65,26 @@ class ActorHost:
         output.label = spec.name or spec.class_name
         executor.loop.stopped = False
         if spec.is_async:
-            from obsray.runtime.executor import async_lane
+            from obsray.runtime.executor import async_runner
 
             for name, count in spec.concurrency_groups.items():
-                self._lanes[name] = async_lane.on_new_thread(executor, count, name)
-            self._lanes[None] = lane = async_lane.AsyncLane(executor, spec.max_concurrency)
-            lane.run_on_main_thread(self._construct)
+                self._runners[name] = async_runner.on_new_thread(executor, count, name)
+            self._runners[None] = runner = async_runner.AsyncRunner(executor, spec.max_concurrency)
+            runner.run_on_main_thread(self._construct)
             return
-        self._lanes = {
+        self._runners = {
             name: _Threads(executor, count, name) for name, count in spec.concurrency_groups.items()
         }
         if spec.max_concurrency > 1:
-            self._lanes[None] = _Threads(executor, spec.max_concurrency, "actor")
+            self._runners[None] = _Threads(executor, spec.max_concurrency, "actor")
         self._construct()
         executor.loop.run()
 
     def dispatch(self, running: Running) -> None:
         name = running.callee.target
         find = self._finders.get(name) or self._finders.setdefault(name, partial(self._method, name))
-        if self._lanes and (lane := self._lanes.get(running.callee.group)) is not None:
-            lane.submit(running, find)
+        if self._runners and (runner := self._runners.get(running.callee.group)) is not None:
+            runner.submit(running, find)
         else:
             context.on_main_thread = running
             self._executor.run(running, find)

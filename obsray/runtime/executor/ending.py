@@ -13,6 +13,7 @@ import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from obsray.base import exceptions, settings
+from obsray.base.backoff import Backoff
 from obsray.runtime.executor import output
 from obsray.runtime.executor.running import ActorExit
 from obsray.wire.messages.base import Failure
@@ -21,8 +22,7 @@ from obsray.wire.messages.leases import ActorEnding
 if TYPE_CHECKING:
     from obsray.runtime.executor.executor import Executor
 
-_CHECK_SECONDS = 0.05
-_LONGEST_CHECK = 1.0
+_RECHECK = Backoff(0.05, 1.0)
 _FILES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 _HURRIED_SECONDS = 2.0
 """The deadline of a worker that exits with an error. Its task is retried only once it has gone."""
@@ -48,13 +48,13 @@ class Ending:
             executor.running or executor.replies.handoffs or session.loop.inbox or session.owner.is_needed
         )
 
-    def retire(self, pause: float = _CHECK_SECONDS) -> None:
+    def retire(self, checks: int = 1) -> None:
         """On the I/O thread."""
         self.retiring = True
-        if not self._executor.slate.busy and self.is_dispensable():
+        if not self._executor.progress.busy and self.is_dispensable():
             self.request(0)
         else:
-            self._executor.session.later(pause, lambda: self.retire(min(pause * 2, _LONGEST_CHECK)))
+            self._executor.session.later(_RECHECK.delay(checks), lambda: self.retire(checks + 1))
 
     def request(self, code: int) -> None:
         """Have the main thread end the process, once it is between calls."""
@@ -62,7 +62,7 @@ class Ending:
             return
         self.retiring, self.code = True, code
         deadline = settings.EXIT_DEADLINE.get()
-        self._executor.slate.begin_exit(deadline)
+        self._executor.progress.begin_exit(deadline)
         # Its stacks go to the worker's output, and say what held it up.
         faulthandler.dump_traceback_later(min(max(deadline, 0.01), 1e8), exit=True, file=2)
         if code:

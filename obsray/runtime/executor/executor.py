@@ -30,6 +30,7 @@ from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import arguments, serialization
 from obsray.runtime.session.blocking import Signal
 from obsray.telemetry import context, tracing
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.connection import Connection
 from obsray.wire.endpoint import CALLS
 from obsray.wire.loop import Loop
@@ -37,7 +38,6 @@ from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Done, Message, Refused
 from obsray.wire.messages.calls import Call, Callee, Raised, Value
 from obsray.wire.messages.control import Flag
-from obsray.wire.slate import Slate
 
 if TYPE_CHECKING:
     from obsray.runtime.executor.actor_host import ActorHost
@@ -62,9 +62,9 @@ class Caller:
 class Executor:
     """This worker's callers, and the calls that it is running for them."""
 
-    def __init__(self, session: "Session", slate: Slate, gpu_ids: list[str]) -> None:
+    def __init__(self, session: "Session", progress: CallProgress, gpu_ids: list[str]) -> None:
         self.session = session
-        self.slate = slate
+        self.progress = progress
         self.gpu_ids = gpu_ids
         self.loop = Loop()
         self.actor: ActorHost | None = None
@@ -137,7 +137,7 @@ class Executor:
         self.running[running.task_id] = running
         if self._cancelled and running.task_id in self._cancelled:
             return False
-        self.slate.note(running.task_id, running.attempt)
+        self.progress.note(running.task_id, running.attempt)
         record_start(self.session, running)
         return True
 
@@ -176,9 +176,9 @@ class Executor:
                         self._resume(caller)
                 else:
                     actor.dispatch(running)
-            elif not self.ending.retiring and self.slate.begin(message.ticket):
+            elif not self.ending.retiring and self.progress.begin(message.ticket):
                 self._run_task(running_for(message, callee, connection, None), caller)
-                self.slate.finish(message.ticket)
+                self.progress.finish(message.ticket)
             else:
                 connection.post(calls.Skipped(message.task_id, message.ticket))
         elif isinstance(message, calls.DefineFunction):

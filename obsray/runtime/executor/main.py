@@ -16,7 +16,7 @@ from obsray.runtime.environments import setup_hook
 from obsray.runtime.executor import output
 from obsray.runtime.executor.executor import Executor
 from obsray.runtime.session.session import Session
-from obsray.wire import slate
+from obsray.wire import call_progress
 from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, WorkerConfig
 
 _RAY_ALIAS = "/obsray/bridge/path"
@@ -27,7 +27,7 @@ _PRELOADED = (
     "obsray.api.runtime_context",
     "obsray.telemetry.bridges.stdlib_logging",
     "obsray.runtime.executor.actor_host",
-    "obsray.runtime.executor.async_lane",
+    "obsray.runtime.executor.async_runner",
 )
 
 
@@ -46,7 +46,11 @@ def run(config: WorkerConfig) -> NoReturn:
     _enter_environment(config)
     session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
     session.runtime_env = config.runtime_env
-    executor = Executor(session, slate.Slate(slate.map_board(config.slate_path), config.slot), config.gpu_ids)
+    executor = Executor(
+        session,
+        call_progress.CallProgress(call_progress.map_table(config.progress_path), config.slot),
+        config.gpu_ids,
+    )
     session.hello.stack_fd = system.memory_file("obsray-stacks")
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)

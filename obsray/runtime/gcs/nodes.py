@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from obsray.base import ids, resources
+from obsray.base import formatting, ids, resources
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.retention import Retention
 from obsray.runtime.scheduling.outcomes import describe_holder
@@ -156,7 +156,9 @@ class NodeTable:
             self._heard = {node_id: heard + stalled for node_id, heard in self._heard.items()}
         for node_id, heard in list(self._heard.items()):
             if now - heard > self._timeout and not self.views.live[node_id].head:
-                self.end(node_id, Failure("HEARTBEAT_LOST", f"no heartbeat for {now - heard:.0f} s"))
+                self.end(
+                    node_id, Failure("HEARTBEAT_LOST", f"no heartbeat for {formatting.seconds(now - heard)}")
+                )
 
     @property
     def has_news(self) -> bool:

@@ -8,6 +8,7 @@ since a raylet forgets a request that is not repeated.
 from collections.abc import Callable, Iterator, Mapping
 
 from obsray.base import ids, resources
+from obsray.base.backoff import Backoff
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.group_queue import Entry, GroupQueue
 from obsray.runtime.scheduling.bundles import fit, unplaced_room
@@ -15,7 +16,7 @@ from obsray.runtime.scheduling.outcomes import CLAIM_AFTER
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
 from obsray.wire.messages.cluster import KeepRoom
 
-_LONGEST_PAUSE = 30.0
+_AFTER_REFUSAL = Backoff(CLAIM_AFTER, 30.0)
 
 
 class RoomKeeper:
@@ -34,7 +35,7 @@ class RoomKeeper:
         self._queue = queue
         self._waited = waited
         self._amounts: dict[str, dict[str, int]] = {}
-        self._refusals: dict[str, dict[str, tuple[float, float]]] = {}
+        self._refusals: dict[str, dict[str, tuple[float, int]]] = {}
         """By group and node: until when it is not asked again, and how long that pause is."""
 
     def renew(self) -> None:
@@ -49,8 +50,8 @@ class RoomKeeper:
     def refused(self, group_id: str, node_id: str) -> None:
         if self.entry is not None and self.entry.spec.group_id == group_id:
             refusals = self._refusals.setdefault(group_id, {})
-            pause = min(2 * refusals[node_id][1], _LONGEST_PAUSE) if node_id in refusals else CLAIM_AFTER
-            refusals[node_id] = (self._effects.now() + pause, pause)
+            count = refusals[node_id][1] + 1 if node_id in refusals else 1
+            refusals[node_id] = (self._effects.now() + _AFTER_REFUSAL.delay(count), count)
             self.release()
 
     def forget(self, group_id: str) -> None:

@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from obsray.base import hosts, layout, settings, system
+from obsray.base.backoff import Backoff
 from obsray.base.layout import NodeInfo, Process
 from obsray.runtime.node import daemons, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
@@ -29,7 +30,7 @@ from obsray.wire.messages.cluster import Leave
 _SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _PARENT_CHECK_SECONDS = 0.5
 _READY_SECONDS = 90
-_LONGEST_BACKOFF = 10.0
+_RESTART = Backoff(0.05, 10.0)
 _STOP_SECONDS = {"autoscaler": 30.0, "raylet": 20.0, "gcs": 10.0, "relay": 20.0, "aggregator": 60.0}
 
 
@@ -38,7 +39,7 @@ class Supervisor:
         self._plan = plan
         self._pids: dict[str, int] = {}
         self._born: dict[str, float] = {}
-        self._backoff: dict[str, float] = {}
+        self._crashes: dict[str, int] = {}
         self._restart_at: dict[str, float] = {}
         self._raylet_address = ""
         self.raylet_code: int | None = None
@@ -187,12 +188,8 @@ class Supervisor:
             self.raylet_code = code
         elif role != "fork-server" and not self._stopping:
             lived = time.monotonic() - self._born[role]
-            delay = (
-                0.05
-                if lived > _LONGEST_BACKOFF
-                else min(self._backoff.get(role, 0.025) * 2, _LONGEST_BACKOFF)
-            )
-            self._backoff[role], self._restart_at[role] = delay, time.monotonic() + delay
+            self._crashes[role] = 1 if lived > _RESTART.longest else self._crashes.get(role, 0) + 1
+            self._restart_at[role] = time.monotonic() + _RESTART.delay(self._crashes[role])
             how, attributes = system.describe_exit(code)
             if recorder.journal() is None:
                 daemons.open_journal(self._plan, "supervisor")

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from obsray.base import formatting
 from obsray.runtime.objects.writing import write_at
 from obsray.wire.loop import Loop
 
@@ -27,8 +28,9 @@ def folder_for(capacity: int, shm: Path, fallback: Path) -> tuple[Path, str | No
     if free >= capacity:
         return shm, None
     return fallback, (
-        f"{shm} has {free >> 20} MiB free and the object store needs {capacity >> 20} MiB, so the store is on "
-        f"disk, which is slower. Enlarge {shm} (docker run --shm-size) or lower object_store_memory."
+        f"{shm} has {formatting.size(free)} free and the object store needs {formatting.size(capacity)}, "
+        "so the store is on disk, which is slower. "
+        f"Enlarge {shm} (docker run --shm-size) or lower object_store_memory."
     )
 
 

@@ -1,4 +1,4 @@
-"""The books of one node's object store: who has what open, and what must go to make room. No I/O.
+"""Decides for one node's object store: who has what open, and what must go to make room. No I/O.
 
 An extent's memory is reused only when nobody has it open. Each writer gets an extent of its own, so one that
 stalls holds up nobody. Two copies of one name are the same value, and the first that is sealed stays.

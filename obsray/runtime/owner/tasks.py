@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from obsray.base import exceptions, ids
+from obsray.base.backoff import Backoff
 from obsray.runtime.owner import failures
 from obsray.runtime.owner.effects import Effects
 from obsray.runtime.owner.events import Events
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from obsray.runtime.owner.links import Link
 
 _CANCEL = Failure("CANCELLED", "cancel was called")
-_LONGEST_OOM_BACKOFF = 30.0
+_AFTER_OUT_OF_MEMORY = Backoff(1.0, 30.0)
 
 
 class IllegalTransition(Exception):
@@ -224,7 +225,7 @@ class Tasks:
         self.move(task, RETRYING, reply, failure, details)
         self._next_attempt(task)
         if failure.reason == "OUT_OF_MEMORY" and task.queue.actor_id is None:
-            delay = min(0.5 * 2 ** min(task.attempt, 8), _LONGEST_OOM_BACKOFF)
+            delay = _AFTER_OUT_OF_MEMORY.delay(task.attempt)
             self._effects.later(delay, lambda: self.admit(task) if task.state is SUBMITTED else None)
         else:
             self.admit(task)

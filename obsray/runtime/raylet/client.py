@@ -135,7 +135,7 @@ class Client:
             local.give_back(lease)
             return
         local.recall(lease)
-        running = lease.worker.slate.started(lease.number) if lease.worker else 0
+        running = lease.worker.progress.started(lease.number) if lease.worker else 0
         if (
             isinstance(message, leases.KillLease)
             and message.only_call in (0, running)

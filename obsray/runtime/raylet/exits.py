@@ -14,7 +14,7 @@ _SLACK_SECONDS = 2.0
 
 
 class Exits:
-    """Watches the workers that are to exit. Each notes in its slate when it begins to."""
+    """Watches the workers that are to exit. Each notes in its `CallProgress` when it begins to."""
 
     def __init__(self, loop: Loop, on_lingering: Callable[[WorkerProcess], None]) -> None:
         self._loop = loop
@@ -33,7 +33,7 @@ class Exits:
 
     def is_due(self, worker: WorkerProcess) -> bool:
         """Whether it will be gone by a deadline. One that only retires stays while others need what it owns."""
-        return self._begin_by.get(worker, math.inf) < math.inf or worker.slate.exit_deadline is not None
+        return self._begin_by.get(worker, math.inf) < math.inf or worker.progress.exit_deadline is not None
 
     def when_gone(self, workers: set[WorkerProcess], then: Callable[[], None]) -> None:
         if workers:
@@ -52,7 +52,7 @@ class Exits:
         now = time.monotonic()
         for worker, begin_by in list(self._begin_by.items()):
             assert worker.ending is not None
-            deadline = worker.slate.exit_deadline
+            deadline = worker.progress.exit_deadline
             if now > (begin_by if deadline is None else deadline + _SLACK_SECONDS):
                 worker.kill(worker.ending)
             elif deadline is not None:

@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 from obsray.runtime.raylet.local_resources import Allocation
 from obsray.telemetry.context import TraceParent
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.messages.base import Demand, Failure, Holder, JobConfig, Message, NodeView, Wait
-from obsray.wire.slate import Slate
 
 
 class Worker(Protocol):
     worker_id: str
     address: str
     pid: int
-    slate: Slate
+    progress: CallProgress
 
     def send(self, message: Message) -> None: ...
 
@@ -103,7 +103,7 @@ class Lease:
 
     def age(self, now: float) -> float:
         """For how long, at least, its actor has lived or its present task has run."""
-        if self.worker is None or self.kind == "actor" or self.worker.slate.started(self.number) <= 1:
+        if self.worker is None or self.kind == "actor" or self.worker.progress.started(self.number) <= 1:
             return now - self.since
         return 0.0 if self.wanted_at is None else now - self.wanted_at
 

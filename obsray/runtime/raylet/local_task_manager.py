@@ -51,7 +51,7 @@ class LocalTaskManager:
 
     def worker_ready(self, lease: Lease, worker: Worker) -> None:
         lease.worker, lease.since = worker, self._now()
-        worker.slate.grant(lease.number)
+        worker.progress.grant(lease.number)
         self._on_change()
         lease.request.granted(lease, worker)
 
@@ -61,12 +61,12 @@ class LocalTaskManager:
 
     def worker_died(self, lease: Lease, failure: Failure) -> None:
         if self._end(lease) and lease.worker is not None:
-            lease.request.lost(lease, lease.worker.slate.started(lease.number), failure)
+            lease.request.lost(lease, lease.worker.progress.started(lease.number), failure)
 
     def give_back(self, lease: Lease) -> None:
         if self._end(lease):
             if lease.worker is not None:
-                lease.worker.slate.revoke(lease.number)
+                lease.worker.progress.revoke(lease.number)
             self._workers.release(lease)
 
     def set_blocked(self, lease: Lease, blocked: bool) -> None:
@@ -88,8 +88,8 @@ class LocalTaskManager:
             return
         if not lease.recalled:
             lease.recalled = True
-            lease.request.recalled(lease, lease.worker.slate.revoke(lease.number))
-        if not lease.worker.slate.busy:
+            lease.request.recalled(lease, lease.worker.progress.revoke(lease.number))
+        if not lease.worker.progress.busy:
             self.give_back(lease)
 
     def terminate(self, lease: Lease, failure: Failure, grace: float = 0.0) -> None:
@@ -115,7 +115,7 @@ class LocalTaskManager:
                 lease.wanted_at = now
                 lease.request.wanted(lease)
             # A lease that has run nothing yet gets longer: its owner may still be connecting.
-            if now - lease.since > TIME_SLICE * (1 if lease.worker.slate.started(lease.number) else 20):
+            if now - lease.since > TIME_SLICE * (1 if lease.worker.progress.started(lease.number) else 20):
                 self.recall(lease)
 
     def review(self) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import time
 from pathlib import Path
 
-from obsray.base import processes, settings, system
+from obsray.base import formatting, processes, settings, system
 from obsray.runtime.raylet.memory_policy import Candidate, Pressure, choose_victim
 from obsray.runtime.raylet.worker_pool import WorkerPool
 from obsray.runtime.raylet.worker_process import WorkerProcess
@@ -19,10 +19,6 @@ _SETTLE_SECONDS = 0.5
 """After a kill, how long the node's figure gets to come down."""
 _TIME_SHARE = 0.1
 """Of the raylet's time, the most that goes on measuring processes while the pressure lasts."""
-
-
-def _mib(size: int) -> str:
-    return f"{size / (1 << 20):,.0f} MiB"
 
 
 class MemoryMonitor:
@@ -88,10 +84,11 @@ class MemoryMonitor:
             "children": len(children),
             "largest": [{"pid": each.pid, "label": each.label, "memory": each.memory} for each in largest],
         }
-        own = _mib(worker.memory) + (" with its child processes" if children else "")
+        own = formatting.size(worker.memory) + (" with its child processes" if children else "")
         message = (
             f"worker {worker.pid}, which used {own}, was killed because the node used {self._figures()}. "
-            "Largest: " + ", ".join(f"{each.label} (pid {each.pid}, {_mib(each.memory)})" for each in largest)
+            "Largest: "
+            + ", ".join(f"{each.label} (pid {each.pid}, {formatting.size(each.memory)})" for each in largest)
         )
         self._pool.kill_all(Failure("OUT_OF_MEMORY", message), lambda each: each is worker)
         system.kill_all(children)  # Some may have left its process group.
@@ -104,10 +101,11 @@ class MemoryMonitor:
             pid: processes.name_of(pid) for pid in sorted(others, key=lambda pid: -others[pid])[:_LISTED]
         }
         largest = [{"pid": pid, "label": label, "memory": others[pid]} for pid, label in labels.items()]
-        names = [f"{label} (pid {pid}, {_mib(others[pid])})" for pid, label in labels.items()]
+        names = [f"{label} (pid {pid}, {formatting.size(others[pid])})" for pid, label in labels.items()]
         message = (
             f"the node uses {self._figures()}, and no worker is killed because they are not the cause: they "
-            f"use {_mib(workers_use)}. Shared memory, with the object store, is {_mib(self._memory.shared())}."
+            f"use {formatting.size(workers_use)}. "
+            f"Shared memory, with the object store, is {formatting.size(self._memory.shared())}."
         )
         recorder.record(
             "node.warning", self._node_id,
@@ -119,7 +117,7 @@ class MemoryMonitor:
         )  # fmt: skip
 
     def _figures(self) -> str:
-        return f"{_mib(self.used)} of {_mib(self._memory.limit)}"
+        return f"{formatting.size(self.used)} of {formatting.size(self._memory.limit)}"
 
     def _sample_some(self) -> None:
         self._unsampled = self._unsampled or [
@@ -132,6 +130,6 @@ class MemoryMonitor:
 
 def _candidate(worker: WorkerProcess) -> Candidate:
     lease = worker.lease
-    if lease is None or (lease.request.actor_id is None and not worker.slate.busy):
+    if lease is None or (lease.request.actor_id is None and not worker.progress.busy):
         return Candidate(worker.worker_id, worker.memory, None, False)
     return Candidate(worker.worker_id, worker.memory, lease.since, lease.request.retriable)

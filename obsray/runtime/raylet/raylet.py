@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from obsray.base import layout, resources, settings, system, versions
+from obsray.base import formatting, layout, resources, settings, system, versions
 from obsray.base.layout import ClusterFolder, HeadInfo, NodeInfo
 from obsray.runtime.objects.arena import Arena
 from obsray.runtime.objects.service import StoreService
@@ -203,7 +203,7 @@ class Raylet:
             if worker.actor_id is not None:
                 found.append(Holder("actor", worker.actor_id, f"actor {worker.label}"))
             elif worker.lease is not None:
-                task = worker.slate.last_task if worker.slate.busy else None
+                task = worker.progress.last_task if worker.progress.busy else None
                 found.append(
                     Holder("task", task[0], worker.label)
                     if task
@@ -279,7 +279,8 @@ class Raylet:
         silence = time.monotonic() - self._link.heard_at
         if silence > settings.GCS_TIMEOUT.get() + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
             self.departure.stop(
-                Failure("HEARTBEAT_LOST", f"the GCS has been silent for {silence:.0f} s"), tell_gcs=False
+                Failure("HEARTBEAT_LOST", f"the GCS has been silent for {formatting.seconds(silence)}"),
+                tell_gcs=False,
             )
             self._depart_soon()
         elif silence > _PING_AFTER_SECONDS:

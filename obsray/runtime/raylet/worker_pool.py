@@ -16,7 +16,7 @@ from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
 from obsray.runtime.raylet.worker_process import WorkerProcess
 from obsray.telemetry import metrics, spans
-from obsray.wire import slate
+from obsray.wire import call_progress
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure, JobConfig, Message, Wait
@@ -59,8 +59,8 @@ class WorkerPool:
         self._raylet = raylet
         self._launcher = launcher
         self._kept_idle = kept_idle
-        self._board_path = f"/proc/{os.getpid()}/fd/{slate.create_board()}"
-        self._board = slate.map_board(self._board_path)
+        self._progress_table_path = f"/proc/{os.getpid()}/fd/{call_progress.create_table()}"
+        self._progress_table = call_progress.map_table(self._progress_table_path)
         self._free_slots: list[int] = []
         self._idle: dict[Hashable, list[WorkerProcess]] = {}
         self._waiting: dict[Hashable, list[Lease]] = {}
@@ -108,7 +108,7 @@ class WorkerPool:
                 continue
             if worker.actor_id is None:
                 self.retire(worker, why)
-            if worker.actor_id is None and worker.slate.busy:
+            if worker.actor_id is None and worker.progress.busy:
                 # Not at once: it may have sent its last result, and not yet have noted that.
                 self.exits.expect(worker, why, 0.0)
             else:
@@ -173,9 +173,14 @@ class WorkerPool:
     def _start(self, key: Hashable, lease: Lease, tries: int) -> None:
         slot = self._free_slots.pop() if self._free_slots else len(self.workers)
         worker = WorkerProcess(
-            self._loop, key, lease, slot, slate.Slate(self._board, slot), self._raylet.show
+            self._loop,
+            key,
+            lease,
+            slot,
+            call_progress.CallProgress(self._progress_table, slot),
+            self._raylet.show,
         )
-        worker.slate.clear()
+        worker.progress.clear()
         self.workers[worker.worker_id] = worker
         self._starting[worker.worker_id] = (lease, time.time_ns(), tries)
         self._starting_for[key] += 1
@@ -199,7 +204,7 @@ class WorkerPool:
                 self.exits.gone(worker)
 
         config = WorkerConfig(
-            worker.worker_id, self._raylet.facts, self._raylet.token, worker.job, self._board_path, slot,
+            worker.worker_id, self._raylet.facts, self._raylet.token, worker.job, self._progress_table_path, slot,
             list(lease.allocation.gpus), worker.env,
         )  # fmt: skip
         config.threads = max(1, lease.allocation.amounts.get("CPU", 0) // resources.UNIT)

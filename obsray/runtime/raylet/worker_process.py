@@ -13,11 +13,11 @@ from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.output import WorkerOutput
 from obsray.telemetry import recorder
 from obsray.telemetry.records import LogRecord
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop, Timer
 from obsray.wire.messages.base import Failure, JobConfig, Message
 from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, Exited, Output
-from obsray.wire.slate import Slate
 
 _SIGKILL = -9
 _STACK_SECONDS = 0.5
@@ -31,7 +31,7 @@ class WorkerProcess:
         key: Hashable,
         lease: Lease,
         slot: int,
-        slate: Slate,
+        progress: CallProgress,
         show: Callable[[JobConfig, Output], None],
     ) -> None:
         request = lease.request
@@ -44,7 +44,7 @@ class WorkerProcess:
         self.actor_id = request.actor_id
         self.label = request.label
         self.slot = slot
-        self.slate = slate
+        self.progress = progress
         self.output = WorkerOutput(loop, self._describe, lambda output: show(self.job, output))
         self.address = ""
         self.pid = 0
@@ -97,7 +97,7 @@ class WorkerProcess:
     def record_death(self, exited: Exited, killed_by_kernel: bool) -> Failure:
         """Returns the failure of whatever it was running."""
         how, attributes = system.describe_exit(exited.code)
-        deadline = self.slate.exit_deadline
+        deadline = self.progress.exit_deadline
         overdue = deadline is not None and exited.code != 0 and time.monotonic() >= deadline
         cut_off = overdue or (deadline is not None and self.killed and exited.code == _SIGKILL)
         expected = cut_off or exited.code == 0 or (self.killed and exited.code == _SIGKILL)
@@ -118,7 +118,7 @@ class WorkerProcess:
             message += f"; it was cut off {when}, while its threads or atexit functions still ran"
         if self.actor_id is not None:
             attributes["actor"] = self.actor_id
-        elif self.slate.busy and (task := self.slate.last_task) is not None:
+        elif self.progress.busy and (task := self.progress.last_task) is not None:
             attributes["task"] = task[0]
         if last_words := [line for line in self.output.last_stderr if line.strip()]:
             attributes["stderr"] = "\n".join(last_words)
@@ -135,6 +135,6 @@ class WorkerProcess:
         return Failure(failure.reason, message, event_id)
 
     def _describe(self) -> tuple[str, LogRecord]:
-        task_id, attempt = self.slate.last_task or (None, None)
+        task_id, attempt = self.progress.last_task or (None, None)
         model = LogRecord(0, "", "", "info", self.job.job_id, self.worker_id, task_id, attempt, self.actor_id)
         return self.label if self.actor_id else "", model

@@ -6,6 +6,7 @@ So the large arguments of its constructor are copied to the GCS, which keeps the
 import pickle
 from typing import Any
 
+from obsray.base import current
 from obsray.runtime.owner.failures import OnLoad
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import Inputs
@@ -31,7 +32,7 @@ def provide(session: sessions.Session, actor_id: str, data: bytes, inputs: Input
 
 
 def load(object_id: str, chunks: int) -> Any:
-    table = GcsKeyValue(sessions.require().call_gcs, ARGUMENTS_NAMESPACE)
+    table = GcsKeyValue(current.require_session().call_gcs, ARGUMENTS_NAMESPACE)
     return serialization.loads(b"".join(table.get(_key(object_id, chunk)) or b"" for chunk in range(chunks)))
 
 

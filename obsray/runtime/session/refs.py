@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from obsray.base import ids
+from obsray.base import current, ids
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session.identifiers import TaskID
 
@@ -73,6 +73,4 @@ class ObjectRef(Ref, Generic[T_co]):
 
 
 def _load(object_id: str, owner: str) -> Ref:
-    from obsray.runtime.session import session
-
-    return session.require().owner.references.adopt(object_id, owner)
+    return current.require_session().owner.references.adopt(object_id, owner)

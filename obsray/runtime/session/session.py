@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from obsray.base import exceptions, ids, settings, system
+from obsray.base import current, exceptions, ids, settings, system
 from obsray.base.layout import ClusterFolder
 from obsray.runtime.owner.state import OwnerState
 from obsray.runtime.session.blocking import Blocking, Signal
@@ -24,7 +24,7 @@ from obsray.runtime.session.threads import Threads
 from obsray.telemetry import recorder, setup
 from obsray.telemetry.records import Writer
 from obsray.wire import messages
-from obsray.wire.connection import Connection, HeadStart
+from obsray.wire.connection import Connection, DirectWrite
 from obsray.wire.endpoint import CONTROL, Endpoint
 from obsray.wire.frames import frame, too_large
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
@@ -42,10 +42,6 @@ _INLINE_TOTAL = 10 << 20
 _ENVELOPE_BYTES = 1024
 """Room for what is wrapped around a request on its way to the GCS."""
 
-active: "Session | None" = None
-forked_from: str | None = None
-"""In a forked child: the address of the cluster that its parent is part of."""
-
 _inherited: "list[Session]" = []
 """In a forked child: what keeps its views in place."""
 _hooks: "list[Callable[[Session], object]]" = []
@@ -60,23 +56,13 @@ class TensorHolder(Protocol):
 def in_every_session(hook: "Callable[[Session], object]") -> None:
     """Call `hook` with this process's session, if it has one, and with each that it starts later."""
     _hooks.append(hook)
-    if active is not None:
-        hook(active)
+    if current.session is not None:
+        hook(current.session)
 
 
 def run_hooks(session: "Session") -> None:
     for hook in _hooks:
         hook(session)
-
-
-def current() -> "Session | None":
-    return active
-
-
-def require() -> "Session":
-    if active is None:
-        raise exceptions.RaySystemError("obsray has not been started here: call obsray.init() first")
-    return active
 
 
 class Session:
@@ -130,8 +116,7 @@ class Session:
             loop.on_error = self._handler_raised
 
     def start(self) -> None:
-        global active
-        active = self
+        current.session = self
         self._thread.start()
 
     @cached_property
@@ -162,9 +147,9 @@ class Session:
 
     def tell_raylet(self, message: Message) -> None:
         """Returns once the kernel has the message, so that this process's death cannot take it back."""
-        loop, start, sent = self.loop, HeadStart(self.raylet, frame(message)), Signal()
-        command = (self._send_rest, (start, sent))
-        if loop.post_ahead(command, start, loop.turn):
+        loop, write, sent = self.loop, DirectWrite(self.raylet, frame(message)), Signal()
+        command = (self._send_rest, (write, sent))
+        if loop.post_and_write(command, write, loop.turn):
             with contextlib.suppress(ValueError):
                 loop.inbox.remove(command)
         elif not loop.in_step:
@@ -209,7 +194,6 @@ class Session:
 
     def close(self) -> None:
         """Stop the I/O thread once it has run the commands that are queued, among which is `end`."""
-        global active
         self.post(self.loop.stop)
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
@@ -219,8 +203,8 @@ class Session:
         for holder in self.tensors:
             holder.close()
         recorder.close_journal()
-        if active is self:
-            active = None
+        if current.session is self:
+            current.session = None
 
     def _run(self) -> None:
         try:
@@ -234,9 +218,9 @@ class Session:
         except BaseException:
             self.loop.on_error()
 
-    def _send_rest(self, start: HeadStart, sent: Signal) -> None:
-        if not start.stop():
-            self.raylet.send_frame(start.data)
+    def _send_rest(self, write: DirectWrite, sent: Signal) -> None:
+        if not write.stop():
+            self.raylet.send_frame(write.data)
         self.raylet.when_sent(sent.set)
 
     def _handler_raised(self) -> None:
@@ -303,20 +287,19 @@ class Session:
 
 
 def _before_fork() -> None:
-    if (session := active) is not None:
+    if (session := current.session) is not None:
         session.store.prepare_for_child()
 
 
 def _after_fork_in_parent() -> None:
-    if (session := active) is not None:
+    if (session := current.session) is not None:
         session.store.child_started()
 
 
 def _after_fork_in_child() -> None:
     """The child frees nothing and answers nobody, and its copies of the sockets must not hide the parent's death."""
-    global active, forked_from
-    if (session := active) is not None:
-        active, forked_from = None, session.head.address
+    if (session := current.session) is not None:
+        current.session, current.forked_from = None, session.head.address
         _inherited.append(session)
         session.ended = exceptions.RaySystemError("it belongs to the process that this one was forked from")
         session.endpoint.abandon()

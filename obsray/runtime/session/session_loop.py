@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from obsray.wire.connection import HeadStart
+from obsray.wire.connection import DirectWrite
 from obsray.wire.loop import Command, Loop
 
 _NO_COLLECTION = 20_000_003
@@ -45,8 +45,8 @@ class SessionLoop(Loop):
         steps = (partial(self.inbox.append, (action, (argument,))), self._ring)
         return partial(list, map(operator.call, steps))
 
-    def post_ahead(self, command: Command, start: HeadStart, turn: object) -> bool:
-        """Queue a command that begins with `start.stop()`, and write its frame from this thread if that is safe.
+    def post_and_write(self, command: Command, write: DirectWrite, turn: object) -> bool:
+        """Queue a command that begins with `write.stop()`, and write its frame from this thread if that is safe.
 
         It is safe if no step has run since `turn` was read and no other command comes first: then the state from
         which the frame was made is the state that the command will find. If the whole frame is written, the
@@ -55,8 +55,8 @@ class SessionLoop(Loop):
         written = False
         try:
             self.inbox.append(command)
-            if len(self.inbox) == 1 and start.connection.idle and turn is self.turn is not None:
-                written = start.go()
+            if len(self.inbox) == 1 and write.connection.idle and turn is self.turn is not None:
+                written = write.attempt()
         finally:
             if not written:
                 self._ring()

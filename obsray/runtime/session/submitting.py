@@ -10,7 +10,7 @@ from obsray.runtime.session import arguments, serialization
 from obsray.runtime.session.generators import DynamicObjectRefGenerator, ObjectRefGenerator
 from obsray.runtime.session.refs import ObjectRef
 from obsray.telemetry import context, tracing
-from obsray.wire.connection import HeadStart
+from obsray.wire.connection import DirectWrite
 from obsray.wire.frames import frame
 from obsray.wire.messages.calls import DYNAMIC, STREAMING, Value
 
@@ -54,15 +54,15 @@ class Submitter:
                 if not loop.awake:
                     loop.post(int)
             else:
-                start = HeadStart(idle[0].channel, frame(task.first_call(idle[1])))  # type: ignore[arg-type]
-                loop.post_ahead((self._admit, (task, start)), start, turn)
+                write = DirectWrite(idle[0].channel, frame(task.first_call(idle[1])))  # type: ignore[arg-type]
+                loop.post_and_write((self._admit, (task, write)), write, turn)
         except BaseException:
             loop.post(tasks.disown, task)
             raise
         return result
 
-    def _admit(self, task: Task, start: HeadStart) -> None:
-        if start.stop():
+    def _admit(self, task: Task, write: DirectWrite) -> None:
+        if write.stop():
             self._tasks.admit_sent(task)
         else:
             self._tasks.admit(task)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from obsray.base.backoff import Backoff
 from obsray.serve.context import DeploymentID
 from obsray.serve.control import status
 from obsray.serve.control.records import SERVING, Deployment, Recorder, Replica
@@ -16,7 +17,7 @@ from obsray.serve.spec import DeploymentSpec
 
 ROOM_WAIT_S = 2.0
 """How long a new version's replica waits for resources before an old replica gives up its own."""
-MAX_BACKOFF_S = 30.0
+RESTART = Backoff(0.1, 30.0)
 
 STARTING, RUNNING, UPDATING = ReplicaState.STARTING, ReplicaState.RUNNING, ReplicaState.UPDATING
 MIGRATING, STOPPING = ReplicaState.PENDING_MIGRATION, ReplicaState.STOPPING
@@ -121,7 +122,7 @@ class DeploymentState:
         stored.fault_event = self._stop(replica, reason, message, severity="error")
         if starting and replica.spec.version == self.goal.version:
             stored.failures += 1
-            stored.retry_at = now + min(MAX_BACKOFF_S, 0.1 * 2 ** min(stored.failures - 1, 20))
+            stored.retry_at = now + RESTART.delay(stored.failures)
             if status.out_of_tries(stored) and not stored.proven:
                 self._give_up()
 

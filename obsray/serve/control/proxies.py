@@ -8,6 +8,7 @@ from typing import Any
 
 import obsray
 from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
+from obsray.base.backoff import Backoff
 from obsray.serve import wire
 from obsray.serve.control.records import Recorder, Settings
 from obsray.serve.control.runner import UNLIMITED, ask
@@ -16,7 +17,7 @@ from obsray.serve.proxy.actor import CLOSE_TIMEOUT_S, ServeProxy
 from obsray.serve.schema import ProxyStatus
 from obsray.serve.spec import digest
 
-MAX_BACKOFF_S = 10.0
+RESTART = Backoff(0.1, 10.0)
 STOP_TIMEOUT_S = 20 * CLOSE_TIMEOUT_S
 
 _Actor: Any = obsray.remote(max_concurrency=UNLIMITED, enable_task_events=False)(ServeProxy)
@@ -58,7 +59,7 @@ class Proxy:
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
 
     async def _live(self) -> None:
-        backoff = 0.1
+        failures = 1
         while True:
             began = time.monotonic()
             try:
@@ -66,8 +67,8 @@ class Proxy:
             except Exception as error:
                 fault, self._actor = f"The proxy died: {error}", None
             self._move(ProxyStatus.UNHEALTHY, fault)
-            backoff = 0.1 if time.monotonic() - began > MAX_BACKOFF_S else min(2 * backoff, MAX_BACKOFF_S)
-            await asyncio.sleep(backoff)
+            failures = 1 if time.monotonic() - began > RESTART.longest else failures + 1
+            await asyncio.sleep(RESTART.delay(failures))
 
     async def _serve(self) -> str:
         http = self._owner.settings.http

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable
 
+from obsray.base import formatting
 from obsray.explain import wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
 _RECENT = 10
-
-
-def _seconds(seconds: float) -> str:
-    return wording.duration(seconds * wording.SECOND)
 
 
 def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
@@ -20,7 +17,13 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
     last = reports[-1].attributes
     steps = zip(actors, last["step_seconds"], last["own_seconds"], strict=False)
     rows = [
-        [rank, wording.short(actor), _seconds(whole), _seconds(own), _seconds(max(whole - own, 0))]
+        [
+            rank,
+            wording.short(actor),
+            formatting.seconds(whole),
+            formatting.seconds(own),
+            formatting.seconds(max(whole - own, 0)),
+        ]
         for rank, (actor, whole, own) in enumerate(steps)
     ]
     sections = [Section("Time between reports", ["rank", "actor", "step", "working", "waiting"], rows)]
@@ -29,8 +32,8 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
         return "", sections
     others = [seconds for rank, seconds in enumerate(last["own_seconds"]) if rank != slow]
     text = (
-        f"Rank {slow} is the straggler: it works for {_seconds(last['own_seconds'][slow])} in each step, "
-        f"and no other rank for more than {_seconds(max(others))}."
+        f"Rank {slow} is the straggler: it works for {formatting.seconds(last['own_seconds'][slow])} in each step, "
+        f"and no other rank for more than {formatting.seconds(max(others))}."
     )
     return text, sections
 

@@ -33,7 +33,7 @@ class WorkerConfig(Part):
     node: NodeFacts
     token: str
     job: JobConfig
-    slate_path: str
+    progress_path: str
     slot: int
     gpu_ids: list[str] = []
     runtime_env: dict[str, Any] = {}

@@ -82,7 +82,7 @@ class Rig:
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
-    monkeypatch.setattr(pacing, "FIRST_DELAY", 0.005)
+    monkeypatch.setattr(pacing, "RETRY", pacing.RETRY._replace(first=0.005))
     monkeypatch.setattr(lanes, "_LINGER", 0)
     made = Rig(tmp_path / "cluster")
     yield made

@@ -1,4 +1,4 @@
-"""The allocator and the store's books, on an arena and a disk that are only bytes in this process."""
+"""The allocator and the store's decisions, on an arena and a disk that are only bytes in this process."""
 
 import itertools
 

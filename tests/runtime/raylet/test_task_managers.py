@@ -10,8 +10,8 @@ from obsray.base.resources import to_units
 from obsray.runtime.raylet.core import RayletCore
 from obsray.runtime.raylet.leases import Request
 from obsray.runtime.raylet.local_task_manager import PATIENCE, TIME_SLICE
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.messages.base import Demand, Failure, JobConfig, NodeView
-from obsray.wire.slate import Slate
 
 
 class Heard(Request):
@@ -71,7 +71,7 @@ class Raylet:
         self.time += seconds
         self.core.schedule()
         while self.starting:
-            worker = SimpleNamespace(worker_id="w", slate=Slate(mmap.mmap(-1, 128), 0))
+            worker = SimpleNamespace(worker_id="w", progress=CallProgress(mmap.mmap(-1, 128), 0))
             self.core.local.worker_ready(self.starting.pop(), worker)
 
 
@@ -81,7 +81,7 @@ def raylet():
 
 
 def begin(request, number=1):
-    return request.lease.worker.slate.begin(request.lease.number << 32 | number)
+    return request.lease.worker.progress.begin(request.lease.number << 32 | number)
 
 
 def test_infeasible_work_is_told_once_counted_as_demand_and_sent_to_a_node_that_joins(raylet):
@@ -128,7 +128,7 @@ def test_a_lease_is_asked_for_then_recalled_and_ends_with_its_running_call(rayle
     assert holder.heard == ["granted", "wanted", "recalled after 1"]
     assert not begin(holder, 2)
     assert "granted" not in other.heard
-    holder.lease.worker.slate.finish(holder.lease.number << 32 | 1)
+    holder.lease.worker.progress.finish(holder.lease.number << 32 | 1)
     raylet.step()
     raylet.step()
     assert other.heard[-1] == "granted"

@@ -14,11 +14,11 @@ from obsray.runtime.gcs.core import Gcs
 from obsray.runtime.raylet.core import RayletCore
 from obsray.runtime.raylet.leases import Request
 from obsray.wire import messages
+from obsray.wire.call_progress import CallProgress
 from obsray.wire.messages import cluster, control
 from obsray.wire.messages.base import Answer, Demand, Failure, JobConfig, NodeView
 from obsray.wire.messages.calls import Arguments
 from obsray.wire.messages.leases import BecomeActor
-from obsray.wire.slate import Slate
 
 JOB = JobConfig("job", "", "node0")
 NODE_TIMEOUT = 8.0
@@ -132,7 +132,7 @@ class Worker:
     def __init__(self, node, lease):
         self.worker_id, self.pid = f"w{lease.number}", lease.number
         self.address = f"{self.worker_id}@{node.node_id}@host:1"
-        self.slate = Slate(mmap.mmap(-1, 128), 0)
+        self.progress = CallProgress(mmap.mmap(-1, 128), 0)
         self._lease = lease
 
     def send(self, message):
@@ -224,7 +224,7 @@ class Task(Request):
 
     def granted(self, lease, worker):
         self.began = self._rig.time
-        assert worker.slate.begin(lease.number << 32 | 1)
+        assert worker.progress.begin(lease.number << 32 | 1)
         if self._seconds is not None:
             self._rig.later(self._seconds, self.finish)
         self.on_start()
@@ -234,6 +234,6 @@ class Task(Request):
 
     def finish(self):
         self.done = True
-        self.lease.worker.slate.finish(self.lease.number << 32 | 1)
+        self.lease.worker.progress.finish(self.lease.number << 32 | 1)
         self.node.core.local.give_back(self.lease)
         self._then(self)

@@ -7,11 +7,12 @@ import time
 from typing import Any
 
 from obsray.autoscaler.machines import ProviderError
+from obsray.base.backoff import Backoff
 
 Object = dict[str, Any]
 
 _TIMEOUT = 20
-_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+_RETRY, _RETRIES = Backoff(0.075, 5.0, jitter=2 / 3), 7
 _PASSING = ("Conflict", "TooManyRequests", "ServerTimeout")
 """Refusals after which nothing was done. A `Conflict` is a 409 too: pods that race for a quota get it."""
 
@@ -66,7 +67,7 @@ class Api:
 
         group = "/apis/rbac.authorization.k8s.io/v1" if kind.startswith("Role") else "/api/v1"
         path = f"{group}/namespaces/{self._namespace}/{kind.lower()}s/{name}".rstrip("/")
-        pauses = iter(_PAUSES)
+        failures = 0
         while True:
             try:
                 response = self._client.request(
@@ -77,12 +78,12 @@ class Api:
                 reason, message = _refusal(error)
                 if tolerated and reason == tolerated:
                     return None
-                if reason not in _PASSING or (pause := next(pauses, None)) is None:
+                if reason not in _PASSING or (failures := failures + 1) > _RETRIES:
                     raise ProviderError(f"Kubernetes refused to {method} {kind}: {message}") from None
             except (urllib3.exceptions.HTTPError, OSError) as error:
                 cause = getattr(error, "reason", None) or error
                 raise ProviderError(f"cannot reach Kubernetes at {self._host}: {cause}") from None
-            time.sleep(pause * random.uniform(0.5, 1.5))
+            time.sleep(_RETRY.delay(failures, random.random()))
 
 
 def _refusal(error: Any) -> tuple[str, str]:

@@ -22,21 +22,21 @@ _TASK = slice(32, 64)
 _EXIT_DEADLINE = 8
 
 
-def create_board() -> int:
-    """A descriptor of the memory for all of a node's slates. Untouched pages cost nothing."""
-    fd = system.memory_file("obsray-slates")
+def create_table() -> int:
+    """A descriptor of the memory for the `CallProgress` of all of a node's workers. Untouched pages cost nothing."""
+    fd = system.memory_file("obsray-call-progress")
     os.ftruncate(fd, SLOTS * _SLOT_BYTES)
     return fd
 
 
-def map_board(path: str) -> mmap.mmap:
+def map_table(path: str) -> mmap.mmap:
     with open(path, "r+b") as file:
         return mmap.mmap(file.fileno(), 0)
 
 
-class Slate:
-    def __init__(self, board: mmap.mmap, slot: int) -> None:
-        self._bytes = memoryview(board)[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES]
+class CallProgress:
+    def __init__(self, table: mmap.mmap, slot: int) -> None:
+        self._bytes = memoryview(table)[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES]
         self._words = self._bytes.cast("Q")
         # Taking a lock is an atomic instruction, which keeps the write before it ahead of the read after.
         self._fence = threading.Lock()

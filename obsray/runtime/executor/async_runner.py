@@ -33,7 +33,7 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-class AsyncLane:
+class AsyncRunner:
     """One event loop, the calls that run on it, and those that wait for their turn."""
 
     def __init__(self, executor: "Executor", limit: int) -> None:
@@ -186,14 +186,14 @@ async def _asynchronously(items: Any) -> Any:
         yield item
 
 
-def on_new_thread(executor: "Executor", limit: int, name: str) -> AsyncLane:
-    lane = AsyncLane(executor, limit)
+def on_new_thread(executor: "Executor", limit: int, name: str) -> AsyncRunner:
+    runner = AsyncRunner(executor, limit)
 
     def run() -> None:
-        asyncio.set_event_loop(lane.loop)
-        lane.run()
+        asyncio.set_event_loop(runner.loop)
+        runner.run()
 
     thread = HostThread(run, name)
     thread.start()
-    lane.thread_id = thread.ident or 0
-    return lane
+    runner.thread_id = thread.ident or 0
+    return runner

@@ -1,4 +1,4 @@
-"""The controller's door for the dashboard, whose process is no driver and cannot call an actor.
+"""How the dashboard reaches the controller. Its process is no driver, so it cannot call an actor.
 
 One JSON line each way, on a loopback port. The port and its secret are in the cluster's key-value store,
 which only holders of the cluster's token can read.
@@ -16,7 +16,9 @@ import msgspec
 TIMEOUT_S = 30.0
 
 
-class Door(msgspec.Struct):
+class Address(msgspec.Struct):
+    """Where the controller listens for the dashboard, and the secret that it asks for."""
+
     port: int
     secret: str
 
@@ -30,7 +32,7 @@ class Request(msgspec.Struct):
     secret: str = ""
 
 
-async def open_door(answer: Callable[[Request], tuple[int, Any]]) -> tuple[asyncio.Server, Door]:
+async def listen(answer: Callable[[Request], tuple[int, Any]]) -> tuple[asyncio.Server, Address]:
     secret = secrets.token_hex(16)
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -46,14 +48,16 @@ async def open_door(answer: Callable[[Request], tuple[int, Any]]) -> tuple[async
             writer.close()
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
-    return server, Door(server.sockets[0].getsockname()[1], secret)
+    return server, Address(server.sockets[0].getsockname()[1], secret)
 
 
-def knock(stored_door: bytes, request: Request) -> tuple[int, Any]:
+def ask(stored: bytes, request: Request) -> tuple[int, Any]:
     """An HTTP status and its body. Raises `OSError` if no controller answers."""
-    door = msgspec.json.decode(stored_door, type=Door)
-    with socket.create_connection(("127.0.0.1", door.port), TIMEOUT_S) as connection:
-        connection.sendall(msgspec.json.encode(msgspec.structs.replace(request, secret=door.secret)) + b"\n")
+    address = msgspec.json.decode(stored, type=Address)
+    with socket.create_connection(("127.0.0.1", address.port), TIMEOUT_S) as connection:
+        connection.sendall(
+            msgspec.json.encode(msgspec.structs.replace(request, secret=address.secret)) + b"\n"
+        )
         with connection.makefile("rb") as reader:
             try:
                 return msgspec.json.decode(reader.readline(), type=tuple[int, Any])

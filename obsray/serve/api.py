@@ -9,6 +9,7 @@ from typing import Any
 
 import obsray
 from obsray.serve import client, config, context
+from obsray.serve.build import Plan, build
 from obsray.serve.config import AutoscalingPolicy, HTTPOptions, ProxyLocation
 from obsray.serve.context import DEFAULT_APP, DeploymentID
 from obsray.serve.deployments import Application
@@ -62,8 +63,6 @@ def run_many(
     wait_for_applications_running: bool = True,
 ) -> list[DeploymentHandle[Any]]:
     """Deploy several applications at once."""
-    from obsray.serve.build import Plan, build
-
     if len({target.name for target in targets}) < len(targets):
         raise ValueError("Each application needs a name of its own.")
     client.connect()

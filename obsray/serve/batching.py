@@ -21,6 +21,8 @@ _END = object()
 
 @dataclasses.dataclass
 class _Limits:
+    """The options of one `@serve.batch`. The user may change them while it runs."""
+
     max_batch_size: int
     batch_wait_timeout_s: float
     max_concurrent_batches: int
@@ -42,6 +44,8 @@ class _Limits:
 
 @dataclasses.dataclass(eq=False)
 class _Entry:
+    """One caller's arguments, and the queue through which its results come back."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     span: trace.Span
@@ -64,6 +68,8 @@ class _Entry:
 
 
 class _Batcher:
+    """Gathers waiting calls into batches and runs them. Only its event loop may touch it."""
+
     def __init__(self, function: Callable[..., Any], name: str, limits: _Limits, streams: bool) -> None:
         self.loop = asyncio.get_running_loop()
         self._function = function

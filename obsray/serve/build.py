@@ -89,6 +89,8 @@ class _Pickler(pickling.Pickler):  # type: ignore[misc]
 
 
 class _Builder:
+    """Collects the deployments of one application, each with its name and its pickled code."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.specs: list[DeploymentSpec] = []

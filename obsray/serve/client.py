@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import obsray
+from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obsray.base.terminal import safe
-from obsray.serve import telemetry, wire
+from obsray.serve import wire
 from obsray.serve.config import HTTPOptions
+from obsray.serve.control.controller import ServeController, read_nodes
+from obsray.serve.control.records import Settings
+from obsray.serve.control.runner import UNLIMITED
 from obsray.serve.exceptions import RayServeException
-from obsray.serve.routing.link import NOT_RUNNING, Link
+from obsray.serve.observability.catalogue import PACK
+from obsray.serve.routing.link import NOT_RUNNING, ControllerLink
 from obsray.serve.schema import ApplicationStatus
 from obsray.serve.spec import Build
 
@@ -64,13 +69,8 @@ def start(http: HTTPOptions | None) -> None:
 
 
 def _create_controller(http: HTTPOptions) -> None:
-    from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
-    from obsray.serve.control.controller import ServeController, read_nodes
-    from obsray.serve.control.records import Settings
-    from obsray.serve.control.runner import UNLIMITED
-
     head = next(node for node in read_nodes().values() if node.head)
-    settings = Settings(id=os.urandom(8).hex(), http=http, pack=telemetry.setting("SERVE_PACK"))
+    settings = Settings(id=os.urandom(8).hex(), http=http, pack=PACK.get())
     obsray.remote(enable_task_events=False)(ServeController).options(
         name=wire.CONTROLLER,
         namespace=wire.NAMESPACE,
@@ -113,4 +113,4 @@ def shutdown() -> None:
     if obsray.is_initialized() and (controller := wire.find_controller()) is not None:
         ask("shutdown")
         obsray.kill(controller)
-    Link.close_current()
+    ControllerLink.close_current()

@@ -31,6 +31,8 @@ class ReplicaRank:
 
 @dataclasses.dataclass
 class ReplicaContext:
+    """What `serve.get_replica_context()` returns."""
+
     replica_id: ReplicaID
     rank: ReplicaRank
     world_size: int
@@ -56,6 +58,8 @@ class Cancellable(Protocol):
 
 @dataclasses.dataclass(slots=True)
 class RequestContext:
+    """What is known of the request that the current code serves."""
+
     request_id: str = ""
     route: str = ""
     multiplexed_model_id: str = ""

@@ -16,8 +16,8 @@ from obsray.serve import context
 from obsray.serve.context import DEFAULT_APP, DeploymentID
 from obsray.serve.exceptions import RayServeException, RequestCancelledError
 from obsray.serve.routing.call import Call
-from obsray.serve.routing.link import Link
-from obsray.serve.routing.router import Router
+from obsray.serve.routing.link import ControllerLink
+from obsray.serve.routing.router import Router, wake
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class DeploymentHandle(Generic[T]):
     def remote(self, *args: Any, **kwargs: Any) -> Any:
         """A `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
         if self._router is None or self._router.closed:
-            self._router = Link.current().router(self.deployment_id)
+            self._router = ControllerLink.current().router(self.deployment_id)
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
         return kind(self._router, self._method, self._model, args, kwargs)
 
@@ -100,7 +100,7 @@ class DeploymentHandle(Generic[T]):
         return f"DeploymentHandle(deployment={self.deployment_name!r}, app={self.app_name!r})"
 
 
-class _Flight:
+class _PendingCall:
     """The task that sees a call through: on the caller's loop if it has one, else on the link's."""
 
     def __init__(self, router: Router, entry: str, method: str, model: str) -> None:
@@ -120,7 +120,7 @@ class _Flight:
             try:
                 self.call.begin(args, kwargs)
             except BaseException as error:
-                self._land(error, None)
+                self._finish(error, None)
                 if isinstance(error, RayServeException):
                     return
                 raise
@@ -133,7 +133,7 @@ class _Flight:
         async def resolve(value: Any) -> Any:
             if isinstance(value, DeploymentResponseGenerator):
                 raise TypeError("A streaming response cannot be an argument of another call. Pass its items.")
-            return await value._flight.wait() if isinstance(value, DeploymentResponse) else value
+            return await value._pending.wait() if isinstance(value, DeploymentResponse) else value
 
         self.call.begin(
             [await resolve(arg) for arg in args], {k: await resolve(v) for k, v in kwargs.items()}
@@ -141,24 +141,24 @@ class _Flight:
         return await work()
 
     def _spawn(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
-        self._task = self.loop.create_task(self._fly(work))
+        self._task = self.loop.create_task(self._run(work))
         self._task.add_done_callback(self._ended)
-        _flying.add(self)
+        _unfinished.add(self)
 
-    async def _fly(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         try:
             value = await work()
         except Exception as error:
-            self._land(error, None)
+            self._finish(error, None)
         else:
-            self._land(None, value)
+            self._finish(None, value)
 
     def _ended(self, _: object) -> None:
-        _flying.discard(self)
+        _unfinished.discard(self)
         if not self.outcome.done():
-            self._land(RequestCancelledError(self.call.request_id), None)
+            self._finish(RequestCancelledError(self.call.request_id), None)
 
-    def _land(self, error: BaseException | None, value: Any) -> None:
+    def _finish(self, error: BaseException | None, value: Any) -> None:
         if self._parent is not None:
             self._parent.calls.discard(self)
         try:
@@ -174,7 +174,7 @@ class _Flight:
         if not self.outcome.done():
             loop = asyncio.get_running_loop()
             woken = loop.create_future()
-            self.outcome.add_done_callback(lambda _: _wake(woken))
+            self.outcome.add_done_callback(lambda _: wake(woken))
             await woken
         return self.outcome.result()
 
@@ -187,16 +187,8 @@ class _Flight:
         return self.outcome.done() and type(self.outcome.exception()) is RequestCancelledError
 
 
-_flying: set[_Flight] = set()
+_unfinished: set[_PendingCall] = set()
 """A loop holds its tasks weakly, and a call goes on when its response is dropped."""
-
-
-def _wake(future: "asyncio.Future[None]") -> None:
-    if future.get_loop() is not asyncio._get_running_loop():
-        with contextlib.suppress(RuntimeError):
-            future.get_loop().call_soon_threadsafe(_wake, future)
-    elif not future.done():
-        future.set_result(None)
 
 
 def _refuse_on_loop(instead: str) -> None:
@@ -205,18 +197,20 @@ def _refuse_on_loop(instead: str) -> None:
 
 
 class _Response:
-    _flight: _Flight
+    """What single and streamed responses share: an id, and cancellation."""
+
+    _pending: _PendingCall
 
     @property
     def request_id(self) -> str:
-        return self._flight.call.request_id
+        return self._pending.call.request_id
 
     def cancel(self) -> None:
         """Take it out of the queue, or cancel the replica's coroutine and the calls that it made."""
-        self._flight.cancel()
+        self._pending.cancel()
 
     def cancelled(self) -> bool:
-        return self._flight.cancelled()
+        return self._pending.cancelled()
 
     def __reduce__(self) -> NoReturn:
         raise RayServeException(
@@ -225,27 +219,29 @@ class _Response:
 
 
 class DeploymentResponse(_Response, Generic[T]):
+    """The result of a handle call, once it comes. Await it, or call `result()` from any thread."""
+
     def __init__(self, router: Router, method: str, model: str, args: Any, kwargs: dict[str, Any]) -> None:
-        self._flight = flight = _Flight(router, "call", method, model)
-        flight.start(flight.call.reply, args, kwargs)
+        self._pending = pending = _PendingCall(router, "call", method, model)
+        pending.start(pending.call.reply, args, kwargs)
 
     def result(self, *, timeout_s: float | None = None) -> Any:
         """Block for the result. A `TimeoutError` leaves the request running."""
-        outcome = self._flight.outcome
+        outcome = self._pending.outcome
         if not outcome.done():
             _refuse_on_loop("await response")
             try:
                 outcome.exception(timeout_s)
             except TimeoutError:
                 where = (
-                    "is running" if self._flight.call.actor else "still waits for a replica or an argument"
+                    "is running" if self._pending.call.actor else "still waits for a replica or an argument"
                 )
                 raise TimeoutError(f"No result after {timeout_s} s: the request {where}.") from None
         return outcome.result()
 
     def __await__(self) -> Generator[Any, None, Any]:
         try:
-            return (yield from self._flight.wait().__await__())
+            return (yield from self._pending.wait().__await__())
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -258,7 +254,7 @@ class DeploymentResponse(_Response, Generic[T]):
 
 
 class _Buffer:
-    """Items on their way from the flight's loop to a reader on any thread or loop."""
+    """Items on their way from the pending's loop to a reader on any thread or loop."""
 
     def __init__(self, call: Call) -> None:
         self.items: collections.deque[tuple[bool, Any]] = collections.deque()
@@ -284,12 +280,12 @@ class _Buffer:
         with self.changed:
             self.changed.notify_all()
             while self.waiters:
-                _wake(self.waiters.pop())
+                wake(self.waiters.pop())
 
     def pop(self) -> Any:
         pickled, item = self.items.popleft()
         if (room := self._room) is not None and len(self.items) <= STREAM_BUFFER // 2 and not room.done():
-            _wake(room)
+            wake(room)
         return cloudpickle.loads(item) if pickled else item
 
 
@@ -297,18 +293,18 @@ class DeploymentResponseGenerator(_Response, Generic[T]):
     """Iterate it with `for` or `async for`. Dropping it cancels the request."""
 
     def __init__(self, router: Router, method: str, model: str, args: Any, kwargs: dict[str, Any]) -> None:
-        self._flight = flight = _Flight(router, "stream", method, model)
-        self._buffer = _Buffer(flight.call)
-        flight.outcome.add_done_callback(self._buffer.notify)
-        flight.start(self._buffer.fill, args, kwargs)
+        self._pending = pending = _PendingCall(router, "stream", method, model)
+        self._buffer = _Buffer(pending.call)
+        pending.outcome.add_done_callback(self._buffer.notify)
+        pending.start(self._buffer.fill, args, kwargs)
 
     def _ready(self) -> bool:
-        return self._flight.outcome.done() or bool(self._buffer.items)
+        return self._pending.outcome.done() or bool(self._buffer.items)
 
     def _next(self, end: type[Exception]) -> Any:
         if self._buffer.items and not self.cancelled():
             return self._buffer.pop()
-        self._flight.outcome.result()
+        self._pending.outcome.result()
         raise end
 
     def __iter__(self) -> Self:
@@ -340,5 +336,5 @@ class DeploymentResponseGenerator(_Response, Generic[T]):
         raise TypeError("A streaming response cannot be awaited. Use `async for`.")
 
     def __del__(self) -> None:
-        if hasattr(self, "_flight"):
-            self._flight.cancel()
+        if hasattr(self, "_pending"):
+            self._pending.cancel()

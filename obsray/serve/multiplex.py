@@ -14,6 +14,8 @@ from obsray.serve.replica.reporting import announce_models
 
 
 class _Models:
+    """The models that one replica has loaded or is loading. Only the replica's event loop may touch it."""
+
     def __init__(self, load: Callable[[str], Awaitable[Any]], limit: int) -> None:
         self._load = load
         self._limit = limit
@@ -31,11 +33,11 @@ class _Models:
             self._loaded.move_to_end(model_id)
             return self._loaded[model_id]
         if model_id not in self._loading:
-            self._loading[model_id] = asyncio.create_task(self._bring_in(model_id))
+            self._loading[model_id] = asyncio.create_task(self._load_and_keep(model_id))
         # Requests share one load, so it goes on when one of them is cancelled.
         return await asyncio.shield(self._loading[model_id])
 
-    async def _bring_in(self, model_id: str) -> Any:
+    async def _load_and_keep(self, model_id: str) -> Any:
         context.request.set(context.RequestContext(multiplexed_model_id=model_id))
         try:
             # One at a time, and the old one out first: the limit is there because memory is short.

@@ -13,6 +13,8 @@ def digest(*values: object) -> str:
 
 
 class Policy(Struct):
+    """A user's autoscaling policy."""
+
     name: str
     pickled: bytes
     """The callable and its keyword arguments."""
@@ -20,6 +22,8 @@ class Policy(Struct):
 
 
 class DeploymentSpec(Struct, kw_only=True):
+    """One deployment: its code, its options, and digests that show what has changed."""
+
     name: str
     code: str
     """Names the pickled class and its arguments, which are stored apart."""
@@ -35,6 +39,8 @@ class DeploymentSpec(Struct, kw_only=True):
 
 
 class ApplicationSpec(Struct, kw_only=True):
+    """An application's route and deployments."""
+
     name: str
     route_prefix: str | None
     ingress: str
@@ -46,5 +52,7 @@ class ApplicationSpec(Struct, kw_only=True):
 
 
 class Build(Struct):
+    """An application, with the pickled code that its deployments name."""
+
     spec: ApplicationSpec
     code: dict[str, bytes]

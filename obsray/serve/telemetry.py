@@ -1,7 +1,5 @@
 """Serve's tracer and instruments. They are declared in the catalogue's `serve` area."""
 
-from typing import Any
-
 from obsray.serve import context
 from obsray.serve.context import DeploymentID
 from obsray.util.metrics import instrument
@@ -30,9 +28,3 @@ def own_labels(**more: str) -> dict[str, str]:
     """This replica's labels; empty ones for code that runs outside Serve."""
     replica = context.replica
     return labels(replica.replica_id.deployment_id if replica else DeploymentID("", ""), **more)
-
-
-def setting(name: str) -> Any:
-    from obsray.events import catalogue
-
-    return catalogue.settings()[f"OBSRAY_{name}"].get()

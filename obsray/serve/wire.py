@@ -6,6 +6,7 @@ from msgspec import Struct
 
 import obsray
 from obsray.serve.config import BackpressureConfig
+from obsray.serve.series import Series
 
 NAMESPACE = "serve"
 CONTROLLER = "SERVE_CONTROLLER_ACTOR"
@@ -24,6 +25,8 @@ STREAM_LEASE_S = 60.0
 
 
 class Endpoint(Struct):
+    """A replica that takes requests."""
+
     id: str
     actor: Any
     node_id: str | None
@@ -45,7 +48,19 @@ class Table(Struct):
     """The interval and look-back period of load reports, if it autoscales."""
 
 
+class Report(Struct):
+    """One sender's whole look-back period, with times relative to when it was sent."""
+
+    sender: str
+    from_replica: bool
+    running: Series
+    queued: Series = []
+    custom: dict[str, Series] = {}
+
+
 class Route(Struct, frozen=True):
+    """A path prefix, and the deployment that gets its requests."""
+
     prefix: str
     app: str
     deployment: str

@@ -4,7 +4,7 @@ from hypothesis import given, strategies as st
 from obsray.serve import series
 from obsray.serve.config import AutoscalingPolicy
 from obsray.serve.context import DeploymentID
-from obsray.serve.control.autoscaling import Report
+from obsray.serve.wire import Report
 from tests.serve.world import World, model
 
 KEY = DeploymentID("Model", "app")
@@ -21,7 +21,7 @@ def autoscaled(**config):
 def load(world, seconds, running, queued=0):
     for _ in range(seconds):
         report = Report("caller", False, [(-30, running), (0, running)], [(-30, queued), (0, queued)])
-        world.fleet.scaler.report(KEY, report, world.now)
+        world.reconciler.scaler.report(KEY, report, world.now)
         world.run(1)
     return world.state().stored.wanted
 
@@ -69,7 +69,7 @@ def test_a_decision_records_its_figures():
 
 def test_requests_that_both_ends_report_are_counted_once():
     world = autoscaled()
-    world.fleet.scaler.report(KEY, Report("replica", True, [(-30, 6), (0, 6)]), world.now)
+    world.reconciler.scaler.report(KEY, Report("replica", True, [(-30, 6), (0, 6)]), world.now)
     assert load(world, 2, running=6) == 3
 
 
@@ -92,7 +92,9 @@ def test_zero_is_reached_from_one_and_left_without_delay():
         downscale_to_zero_delay_s=9,
     )
     assert [load(world, seconds, 0) for seconds in (3, 5, 5)] == [1, 1, 0]
-    world.fleet.scaler.report(KEY, Report("caller", False, [(-30, 0), (0, 0)], [(-30, 0), (0, 1)]), world.now)
+    world.reconciler.scaler.report(
+        KEY, Report("caller", False, [(-30, 0), (0, 0)], [(-30, 0), (0, 1)]), world.now
+    )
     world.step()
     assert world.state().stored.wanted == 1
 
@@ -110,7 +112,7 @@ def test_a_silent_caller_stops_counting():
     assert load(world, 1, running=8) == 4
     world.run(12)
     assert world.state().stored.wanted == 1
-    assert world.fleet.next_due() is None
+    assert world.reconciler.next_due() is None
 
 
 def test_a_custom_policy_keeps_its_state_gets_custom_metrics_and_stays_in_bounds():
@@ -121,7 +123,7 @@ def test_a_custom_policy_keeps_its_state_gets_custom_metrics_and_stays_in_bounds
         }
 
     world = autoscaled(policy={"policy_function": by_memory, "policy_kwargs": {"step": 4}})
-    world.fleet.scaler.report(
+    world.reconciler.scaler.report(
         KEY, Report("replica", True, [], custom={"memory": [(-1, 3), (0, 3)]}), world.now
     )
     world.run(2)

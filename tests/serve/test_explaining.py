@@ -45,7 +45,7 @@ def test_a_failed_deploy_leads_to_the_exception():
     world, story = narrated()
     world.deploy(model(version="broken"))
     world.run(10)
-    why = story.why(world.fleet.applications["app"].id)
+    why = story.why(world.reconciler.applications["app"].id)
     assert [link.reason for link in why.chain[1:]] == ["REPLICA_STARTUP_FAILED", "EXCEPTION"]
     assert "never came up. Its constructor raised OSError: no weights" in why.chain[-1].summary
 

@@ -227,7 +227,7 @@ def test_distinct_paths_make_no_new_series_and_no_events(url):
     def series():
         return {tuple(labels.values()) for labels, _ in samples(DURATION)}
 
-    def visit(numbers):
+    def request(numbers):
         for n in numbers:
             for method, path in (("GET", f"/shop/things/{n}"), ("GET", f"/shop/{n}"), ("PURGE", f"/{n}")):
                 connection.request(method, path)
@@ -236,9 +236,9 @@ def test_distinct_paths_make_no_new_series_and_no_events(url):
         wait_until(lambda: total(DURATION, http_request_method="_OTHER") == numbers.stop)
 
     with contextlib.closing(http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc)) as connection:
-        visit(range(1))
+        request(range(1))
         before, cursor = series(), list(obsray.events.query(limit=1))[-1].cursor
-        visit(range(1, 700))
+        request(range(1, 700))
     assert series() == before
     assert [
         event.name for event in obsray.events.query(after=cursor) if event.entity in ("task", "queue")
@@ -297,11 +297,11 @@ def test_clients_that_hang_up_at_any_moment_leave_nothing_behind(clean, client, 
         await asyncio.sleep(randomness.choice([0, 0.001, 0.01, 0.03, 0.1, 0.3]))
         writer.close()
 
-    async def crowd():
+    async def per_node():
         await asyncio.gather(*(visitor(random.Random(seed)) for seed in range(200)))
 
     serve.run(Crowded.bind(), name="crowded")
-    asyncio.run(crowd())
+    asyncio.run(per_node())
     wait_until(lambda: total(DURATION, application="crowded") == 200)
     assert total(DURATION, application="crowded", http_response_status_code="499") > 100
     for gauge in (

@@ -6,7 +6,7 @@ from hypothesis import given, settings, strategies as st
 
 from obsray.serve.context import DeploymentID
 from obsray.serve.control import store
-from obsray.serve.control.fleet import ScaleRefused
+from obsray.serve.control.reconciler import ScaleRefused
 from obsray.serve.control.records import Application, Deployment, Settings
 from obsray.serve.exceptions import RayServeException
 from tests.serve.world import World, model
@@ -18,7 +18,7 @@ def running(cpus=(100,), **options):
     world = World(cpus)
     world.deploy(model(version="1", **options))
     world.run(5)
-    assert world.fleet.overview("app").status == "RUNNING"
+    assert world.reconciler.overview("app").status == "RUNNING"
     return world
 
 
@@ -36,14 +36,14 @@ def test_a_broken_version_is_given_up_and_touches_no_old_replica():
     old = set(world.state().stored.replicas)
     world.deploy(model(version="broken", num_replicas=2))
     world.run()
-    overview = world.fleet.overview("app")
+    overview = world.reconciler.overview("app")
     assert overview.status == "DEPLOY_FAILED"
     assert "previous one serves on" in overview.message and "no weights" in overview.message
     assert set(world.state().stored.replicas) == old
     assert (
         len([event for event in world.named("replica.stopping") if event.fields["severity"] == "error"]) == 6
     )
-    assert world.fleet.next_due() is None
+    assert world.reconciler.next_due() is None
 
 
 def test_after_a_failed_update_a_lost_replica_is_replaced_by_the_old_version():
@@ -52,7 +52,7 @@ def test_after_a_failed_update_a_lost_replica_is_replaced_by_the_old_version():
     world.run()
     state = world.state()
     state.failed(state.serving()[0], "ACTOR_DIED", "It died.", world.now)
-    world.fleet.dirty.add(state.key)
+    world.reconciler.dirty.add(state.key)
     world.run()
     assert world.versions() == ["1"]
 
@@ -71,7 +71,7 @@ def test_a_version_that_fits_nowhere_stops_nothing_and_says_what_it_lacks():
     world.deploy(model(version="2", ray_actor_options={"num_gpus": 1}))
     world.run()
     assert world.versions() == ["1"]
-    assert "none that takes work has CPU: 1, GPU: 1" in world.fleet.overview("app").message
+    assert "none that takes work has CPU: 1, GPU: 1" in world.reconciler.overview("app").message
 
 
 def test_a_new_user_config_restarts_nothing_and_a_broken_one_is_tried_once_and_undone():
@@ -127,25 +127,25 @@ def test_the_old_ingress_keeps_the_route_until_a_new_one_is_up():
     world = running()
     world.deploy(model(name="Front", version="broken"))
     world.run()
-    assert [route.deployment for route in world.fleet.routes()] == ["Model"]
+    assert [route.deployment for route in world.reconciler.routes()] == ["Model"]
     assert world.versions() == ["1"]
     world.deploy(model(name="Front", version="2"))
     world.run()
-    assert [route.deployment for route in world.fleet.routes()] == ["Front"]
-    assert list(world.fleet.overview("app").deployments) == ["Front"]
+    assert [route.deployment for route in world.reconciler.routes()] == ["Front"]
+    assert list(world.reconciler.overview("app").deployments) == ["Front"]
 
 
 def test_an_application_is_deleted_ingress_first_and_cannot_be_scaled_meanwhile():
     world = World()
     world.deploy(model(model(name="Back")), external_scaler_enabled=True)
     world.run(5)
-    world.fleet.delete("app")
+    world.reconciler.delete("app")
     world.step()
     with pytest.raises(ScaleRefused, match="being deleted"):
-        world.fleet.scale(DeploymentID("Back", "app"), 3)
+        world.reconciler.scale(DeploymentID("Back", "app"), 3)
     world.run(5)
     assert [event.fields["label"] for event in world.named("deployment.stopped")] == ["Model", "Back"]
-    assert not world.fleet.applications and not world.fleet.deployments
+    assert not world.reconciler.applications and not world.reconciler.deployments
 
 
 def test_settled_deployments_are_not_looked_at():
@@ -154,7 +154,7 @@ def test_settled_deployments_are_not_looked_at():
         options = {"autoscaling_config": {"max_replicas": 3}} if number % 2 else {}
         world.deploy(model(**options), name=f"app{number}")
     world.run(3)
-    assert world.fleet.next_due() is None
+    assert world.reconciler.next_due() is None
     assert not world.step(3600).deployments
     world.deploy(model(num_replicas=2), name="app0")
     assert list(world.step(1).deployments) == [DeploymentID("Model", "app0")]
@@ -184,7 +184,7 @@ def test_whatever_happens_the_last_good_target_is_reached_and_the_controller_res
             state, replica = replicas[args[0] % len(replicas)]
             if kind == "crash":
                 state.failed(replica, "ACTOR_DIED", "It died.", world.now)
-                world.fleet.dirty.add(state.key)
+                world.reconciler.dirty.add(state.key)
             else:
                 world.advance(state, replica)
         elif kind == "run":
@@ -194,13 +194,13 @@ def test_whatever_happens_the_last_good_target_is_reached_and_the_controller_res
         elif kind == "drain":
             world.deadlines.setdefault("n1", world.now + 30)
         elif kind == "delete":
-            world.fleet.delete("app")
+            world.reconciler.delete("app")
         world.step(3 if kind == "wait" else 0.1)
     world.deploy(model(version="2", num_replicas=3, user_config="a"))
     world.run(30)
     assert world.versions() == ["2"] * 3
-    assert world.fleet.overview("app").status == "RUNNING"
-    assert world.fleet.next_due() is None
+    assert world.reconciler.overview("app").status == "RUNNING"
+    assert world.reconciler.next_due() is None
     assert len(world.named("replica.starting")) - len(world.named("replica.stopped")) == 3
     latest = {}
     for event in world.events:
@@ -214,9 +214,9 @@ def test_state_stored_in_format_1_is_carried_on_from():
         return store.decode((FIXTURES / f"{name}-1.json").read_bytes(), kind)
 
     world = World()
-    world.fleet.restore([load("application", Application)], [load("deployment", Deployment)])
+    world.reconciler.restore([load("application", Application)], [load("deployment", Deployment)])
     world.run(2)
-    assert world.fleet.overview("app").deployments["Model"].replica_states == {"RUNNING": 1}
+    assert world.reconciler.overview("app").deployments["Model"].replica_states == {"RUNNING": 1}
     assert not world.named("replica.starting")
     assert load("settings", Settings).http.port == 8000
     with pytest.raises(RayServeException, match="format 2"):

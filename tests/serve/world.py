@@ -11,7 +11,7 @@ from obsray.serve.build import Plan, build
 from obsray.serve.context import DeploymentID
 from obsray.serve.control import store
 from obsray.serve.control.controller import _load_policy
-from obsray.serve.control.fleet import Fleet
+from obsray.serve.control.reconciler import Reconciler
 from obsray.serve.control.records import Application, Deployment
 from obsray.serve.control.scaler import Scaler
 from obsray.serve.control.scheduling import Node, covers
@@ -41,11 +41,11 @@ class World:
         self.on_event = lambda event: None
         self._ids = (f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}" for number in itertools.count(1))
         self._pack = pack
-        self.fleet = self._fleet()
+        self.reconciler = self._reconciler()
         self.step()
 
-    def _fleet(self):
-        return Fleet(self._record, lambda: next(self._ids), Scaler(_load_policy), self._pack)
+    def _reconciler(self):
+        return Reconciler(self._record, lambda: next(self._ids), Scaler(_load_policy), self._pack)
 
     def _record(self, name, entity_id, **fields):
         assert set(fields["attributes"]) <= set(catalogue.events()[name].attributes)
@@ -56,25 +56,27 @@ class World:
         return self.on_event(self.events[-1]) or f"writer:{len(self.events)}"
 
     def deploy(self, app, name="app", **plan):
-        self.fleet.deploy(build(app, Plan(name, **{"route_prefix": f"/{name}", **plan})).spec, self.now)
+        self.reconciler.deploy(build(app, Plan(name, **{"route_prefix": f"/{name}", **plan})).spec, self.now)
         self.step()
 
     def restart_controller(self):
         def stored(record, kind):
             return store.decode(msgspec.json.encode(record), kind)
 
-        applications = [stored(app, Application) for app in self.fleet.applications.values()]
-        deployments = [stored(state.stored, Deployment) for state in self.fleet.deployments.values()]
-        self.fleet = self._fleet()
-        self.fleet.restore(applications, deployments)
+        applications = [stored(app, Application) for app in self.reconciler.applications.values()]
+        deployments = [stored(state.stored, Deployment) for state in self.reconciler.deployments.values()]
+        self.reconciler = self._reconciler()
+        self.reconciler.restore(applications, deployments)
         self.step()
 
     def state(self, name="Model", app="app"):
-        return self.fleet.deployments[DeploymentID(name, app)]
+        return self.reconciler.deployments[DeploymentID(name, app)]
 
     def replicas(self):
         return [
-            (state, r) for state in self.fleet.deployments.values() for r in state.stored.replicas.values()
+            (state, r)
+            for state in self.reconciler.deployments.values()
+            for r in state.stored.replicas.values()
         ]
 
     def nodes(self):
@@ -92,8 +94,8 @@ class World:
 
     def step(self, seconds=0.0):
         self.now += seconds
-        self.fleet.set_nodes(self.nodes())
-        changes = self.fleet.step(self.now)
+        self.reconciler.set_nodes(self.nodes())
+        changes = self.reconciler.step(self.now)
         for state in changes.deployments.values():
             state.moved.clear()
         return changes
@@ -123,7 +125,7 @@ class World:
             state.ready(replica)
         else:
             return
-        self.fleet.dirty.add(state.key)
+        self.reconciler.dirty.add(state.key)
 
     def run(self, seconds=60, check=lambda: None):
         for _ in range(int(seconds * 2)):

@@ -5,27 +5,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
-
 from obsray.serve import series
 from obsray.serve.autoscaling_policy import AutoscalingContext, TimeStampedValue
 from obsray.serve.config import AutoscalingConfig
 from obsray.serve.context import DeploymentID, ReplicaID
 from obsray.serve.series import Series
-
-
-class Report(Struct):
-    """One sender's whole look-back period, with times relative to when it was sent."""
-
-    sender: str
-    from_replica: bool
-    running: Series
-    queued: Series = []
-    custom: dict[str, Series] = {}
+from obsray.serve.wire import Report
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
+    """A new number of replicas, with the figures that led to it."""
+
     replicas: int
     message: str
     figures: dict[str, Any]

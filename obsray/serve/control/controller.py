@@ -1,4 +1,4 @@
-"""The controller actor: feeds the fleet, stores what changed, and only then acts on it.
+"""The controller actor: feeds the reconciler, stores what changed, and only then acts on it.
 
 It is on no request's path. If it dies, the runtime restarts it and it reads its records back.
 """
@@ -23,10 +23,9 @@ import msgspec
 import obsray
 from obsray.serve import admin, schema, telemetry, wire
 from obsray.serve.context import DeploymentID
-from obsray.serve.control.autoscaling import Report
 from obsray.serve.control.deployment import DeploymentState
-from obsray.serve.control.fleet import Changes, Fleet, ScaleRefused
 from obsray.serve.control.proxies import Proxies
+from obsray.serve.control.reconciler import Changes, Reconciler, ScaleRefused
 from obsray.serve.control.records import Application, Deployment, Settings
 from obsray.serve.control.runner import Runner
 from obsray.serve.control.scaler import Scaler
@@ -36,6 +35,8 @@ from obsray.serve.control.tables import Tables, table_of
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.schema import ApplicationStatus, ProxyStatus, ReplicaState
 from obsray.serve.spec import Build, Policy
+from obsray.serve.wire import Report
+from obsray.telemetry.recorder import record
 
 NODE_POLL_S = 0.5
 ROUTES_TIMEOUT_S = 10.0
@@ -73,13 +74,15 @@ def _once_there_is_room(storing: Callable[[], None]) -> None:
 
 
 class ServeController:
-    def __init__(self, settings: Settings) -> None:
-        from obsray.events import record
+    """The actor that runs Serve. All of its state belongs to its event loop."""
 
+    def __init__(self, settings: Settings) -> None:
         self._store = Store()
         self._settings = next(iter(self._store.load(Settings)), settings)
         _once_there_is_room(lambda: self._store.save(self._settings))
-        self._fleet = Fleet(record, lambda: os.urandom(8).hex(), Scaler(_load_policy), self._settings.pack)
+        self._reconciler = Reconciler(
+            record, lambda: os.urandom(8).hex(), Scaler(_load_policy), self._settings.pack
+        )
         self._tables = Tables()
         self._proxies = Proxies(self._settings, record, self._announce)
         self._runners: dict[str, Runner] = {}
@@ -87,15 +90,15 @@ class ServeController:
         self._nodes_read = 0.0
         self._closing = False
         self._wake, self._news = asyncio.Event(), asyncio.Event()
-        self._fleet.restore(self._store.load(Application), self._store.load(Deployment))
+        self._reconciler.restore(self._store.load(Application), self._store.load(Deployment))
         _once_there_is_room(self._step)
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
     async def _run(self) -> None:
-        self._server, door = await admin.open_door(self._answer)
-        _once_there_is_room(lambda: self._store.put(wire.ADMIN_KEY, msgspec.json.encode(door)))
+        self._server, address = await admin.listen(self._answer)
+        _once_there_is_room(lambda: self._store.put(wire.ADMIN_KEY, msgspec.json.encode(address)))
         while True:
-            due, now = self._fleet.next_due(), time.time()
+            due, now = self._reconciler.next_due(), time.time()
             timer = asyncio.get_running_loop().call_later(
                 NODE_POLL_S if due is None else min(NODE_POLL_S, max(0.01, due - now)), self._wake.set
             )
@@ -109,30 +112,32 @@ class ServeController:
                 await asyncio.sleep(1)
 
     def _step(self) -> None:
-        fleet, now = self._fleet, time.time()
+        reconciler, now = self._reconciler, time.time()
         # Placing a replica needs to know what is free now.
-        if fleet.dirty or not 0 <= now - self._nodes_read < NODE_POLL_S / 2:
-            fleet.set_nodes(read_nodes())
+        if reconciler.dirty or not 0 <= now - self._nodes_read < NODE_POLL_S / 2:
+            reconciler.set_nodes(read_nodes())
             self._nodes_read = now
-        changes, fresh = self._unsaved, fleet.step(now)
+        changes, fresh = self._unsaved, reconciler.step(now)
         changes.applications |= fresh.applications
         changes.deployments |= fresh.deployments
         if changes.applications or changes.deployments:
             self._save(changes)
             self._unsaved = Changes()
-            self._proxies.set_routes(fleet.routes())
+            self._proxies.set_routes(reconciler.routes())
             for state in changes.deployments.values():
                 self._act(state)
             self._announce()
-        self._proxies.set_nodes(fleet.nodes)
+        self._proxies.set_nodes(reconciler.nodes)
 
     def _save(self, changes: Changes) -> None:
-        fleet = self._fleet
+        reconciler = self._reconciler
         for name, app in changes.applications.items():
-            (self._store.save if fleet.applications.get(name) is app else self._store.remove)(app)
+            (self._store.save if reconciler.applications.get(name) is app else self._store.remove)(app)
         for key, state in changes.deployments.items():
-            (self._store.save if fleet.deployments.get(key) is state else self._store.remove)(state.stored)
-        records = [state.stored for state in fleet.deployments.values()]
+            (self._store.save if reconciler.deployments.get(key) is state else self._store.remove)(
+                state.stored
+            )
+        records = [state.stored for state in reconciler.deployments.values()]
         specs = (
             s for r in records for s in (r.spec, r.good, *(replica.spec for replica in r.replicas.values()))
         )
@@ -143,7 +148,7 @@ class ServeController:
         for replica in moved.values():
             if replica.state is ReplicaState.STOPPED:
                 self._runners.pop(replica.id, None)
-                self._fleet.scaler.forget_sender(state.key, replica.id)
+                self._reconciler.scaler.forget_sender(state.key, replica.id)
                 continue
             if replica.id not in self._runners:
                 self._runners[replica.id] = Runner(state, replica, functools.partial(self._touch, state.key))
@@ -152,7 +157,7 @@ class ServeController:
         _measure(state)
 
     def _touch(self, key: DeploymentID) -> None:
-        self._fleet.dirty.add(key)
+        self._reconciler.dirty.add(key)
         self._wake.set()
 
     def _announce(self) -> None:
@@ -173,23 +178,25 @@ class ServeController:
 
     async def deploy(self, builds: list[Build], exclusive: bool) -> str | None:
         """Returns why not, if it is refused. `exclusive` deletes the other applications of config files."""
-        fleet, specs = self._fleet, [build.spec for build in builds]
+        reconciler, specs = self._reconciler, [build.spec for build in builds]
         names = {spec.name for spec in specs}
         leaving = [
-            n for n, app in fleet.applications.items() if exclusive and app.spec.source and n not in names
+            n
+            for n, app in reconciler.applications.items()
+            if exclusive and app.spec.source and n not in names
         ]
         if self._closing:
             return "Serve is shutting down."
         try:
-            fleet.check_routes(specs, leaving)
+            reconciler.check_routes(specs, leaving)
         except RayServeException as error:
             return str(error)
         for build in builds:
             self._store.add_code(build.code)
         for name in leaving:
-            fleet.delete(name)
+            reconciler.delete(name)
         for spec in specs:
-            fleet.deploy(spec, time.time())
+            reconciler.deploy(spec, time.time())
         self._step()
         self._wake.set()
         return None
@@ -198,7 +205,7 @@ class ServeController:
         """An application's status and message, once they differ from `known`. `None` if it is gone."""
 
         def current() -> tuple[str, str] | None:
-            app = self._fleet.applications.get(name)
+            app = self._reconciler.applications.get(name)
             return None if app is None else (app.status, app.message)
 
         await self._until(lambda: current() != known or known is None, 30)
@@ -207,15 +214,17 @@ class ServeController:
         return found
 
     async def delete(self, name: str) -> None:
-        self._fleet.delete(name)
+        self._reconciler.delete(name)
         self._step()
 
     async def shutdown(self) -> None:
         self._closing = True
-        for name in self._fleet.applications:
-            self._fleet.delete(name)
+        for name in self._reconciler.applications:
+            self._reconciler.delete(name)
         self._step()
-        await self._until(lambda: not self._fleet.applications and not self._fleet.deployments, None)
+        await self._until(
+            lambda: not self._reconciler.applications and not self._reconciler.deployments, None
+        )
         self._proxies.close()
         await self._until(lambda: not self._proxies.running, None)
         self._task.cancel()
@@ -228,7 +237,7 @@ class ServeController:
 
     def _status(self) -> schema.ServeStatus:
         proxies = {node_id: proxy.status for node_id, proxy in self._proxies.running.items()}
-        overviews = ((name, self._fleet.overview(name)) for name in self._fleet.applications)
+        overviews = ((name, self._reconciler.overview(name)) for name in self._reconciler.applications)
         return schema.ServeStatus(proxies, {name: overview for name, overview in overviews if overview})
 
     async def proxy_urls(self) -> dict[str, str]:
@@ -237,23 +246,23 @@ class ServeController:
         }
 
     async def ingress(self, name: str) -> str | None:
-        app = self._fleet.applications.get(name)
+        app = self._reconciler.applications.get(name)
         return app.serving if app else None
 
     async def exists(self, key: DeploymentID) -> bool:
-        return key in self._fleet.deployments
+        return key in self._reconciler.deployments
 
     async def table(self, key: DeploymentID, known: tuple[int, int] | None) -> wire.Table:
         return await self._tables.get(key, known)
 
     async def report(self, key: DeploymentID, report: Report) -> None:
-        state = self._fleet.deployments.get(key)
+        state = self._reconciler.deployments.get(key)
         current = state is not None and (not report.from_replica or report.sender in state.stored.replicas)
-        if current and self._fleet.scaler.report(key, report, time.time()):
+        if current and self._reconciler.scaler.report(key, report, time.time()):
             self._wake.set()
 
     async def hold_models(self, key: DeploymentID, replica_id: str, models: list[str]) -> None:
-        state = self._fleet.deployments.get(key)
+        state = self._reconciler.deployments.get(key)
         if state is not None and replica_id in state.stored.replicas:
             state.stored.replicas[replica_id].models = models
             self._tables.publish(key, table_of(state, self._runners))
@@ -262,7 +271,7 @@ class ServeController:
         if not request.deployment:
             return 200, self._status()
         try:
-            self._fleet.scale(DeploymentID(request.deployment, request.application), request.replicas)
+            self._reconciler.scale(DeploymentID(request.deployment, request.application), request.replicas)
         except ScaleRefused as refusal:
             return refusal.status, {"error": str(refusal)}
         self._step()

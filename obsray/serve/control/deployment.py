@@ -32,6 +32,8 @@ def demand_of(deployment_id: str, spec: DeploymentSpec) -> Demand:
 
 
 class DeploymentState:
+    """Decides which replicas of one deployment start, change and stop."""
+
     def __init__(self, stored: Deployment, record: Recorder, new_id: Callable[[], str]) -> None:
         self.stored = stored
         self.key = DeploymentID(stored.spec.name, stored.app)
@@ -108,7 +110,7 @@ class DeploymentState:
         stored = self.stored
         if replica.state is STARTING and replica.spec.version == self.goal.version:
             stored.failures, stored.retry_at = 0, 0.0
-        replica.served, replica.tainted = True, False
+        replica.served, replica.config_unknown = True, False
         if (replica.spec.version, replica.spec.config) == (stored.spec.version, stored.spec.config):
             stored.proven = True
         self._move(replica, RUNNING)
@@ -131,12 +133,12 @@ class DeploymentState:
         if replica.state is not UPDATING:
             return
         if replica.spec.config != self.goal.config:
-            replica.tainted = True
+            replica.config_unknown = True
             self._move(replica, RUNNING, message, reason="EXCEPTION", severity="error")
         elif stored.given_up or stored.good is None or stored.good.config == replica.spec.config:
             self.failed(replica, "EXCEPTION", message, now)
         else:
-            replica.tainted = True
+            replica.config_unknown = True
             stored.fault, stored.fault_replica = message, replica.id
             stored.fault_event = self._move(replica, RUNNING, message, reason="EXCEPTION", severity="error")
             self._give_up()
@@ -150,10 +152,10 @@ class DeploymentState:
             severity = "warning" if message else None
             self._move(replica, ReplicaState.STOPPED, message, reason=replica.reason, severity=severity)
 
-    def reconcile(self, now: float, nodes: Mapping[str, Node], crowd: Mapping[str, int]) -> float | None:
+    def reconcile(self, now: float, nodes: Mapping[str, Node], per_node: Mapping[str, int]) -> float | None:
         """Take the next steps. Returns when to look again if nothing happens first; `None` for never.
 
-        `crowd` counts the replicas of all deployments on each node.
+        `per_node` counts the replicas of all deployments on each node.
         """
         stored, goal = self.stored, self.goal
         self._leave_draining_nodes(now, nodes)
@@ -169,7 +171,7 @@ class DeploymentState:
                 self._stop(replica, "REPLACED", f"Version {goal.version} is wanted instead.")
             else:
                 outdated.append(replica)
-        self._stop_surplus(current, outdated, nodes, crowd)
+        self._stop_surplus(current, outdated, nodes, per_node)
         self._start_missing(current, outdated, now)
         self._make_room(current, outdated, now, nodes)
         self._reconfigure(current)
@@ -199,13 +201,13 @@ class DeploymentState:
         current: list[Replica],
         outdated: list[Replica],
         nodes: Mapping[str, Node],
-        crowd: Mapping[str, int],
+        per_node: Mapping[str, int],
     ) -> None:
         def worth(replica: Replica) -> tuple[float, ...]:
             node = nodes.get(replica.node_id or "")
             on_head = node is not None and node.head
             keeps = replica.state not in (STARTING, MIGRATING)
-            return keeps, node is not None, on_head, crowd.get(replica.node_id or "", 0), -replica.created
+            return keeps, node is not None, on_head, per_node.get(replica.node_id or "", 0), -replica.created
 
         wanted = self.stored.wanted
         current.sort(key=worth, reverse=True)
@@ -290,7 +292,7 @@ class DeploymentState:
             if (
                 room > 0
                 and replica.state is RUNNING
-                and (replica.tainted or replica.spec.config != goal.config)
+                and (replica.config_unknown or replica.spec.config != goal.config)
             ):
                 replica.spec = goal
                 self._move(replica, UPDATING, "Its config is changed in place. It serves meanwhile.")

@@ -35,6 +35,8 @@ def _find(node_id: str) -> Any:
 
 
 class Proxy:
+    """Keeps one node's proxy actor running, on the controller's event loop."""
+
     def __init__(self, node: Node, owner: "Proxies") -> None:
         self.node = node
         self.status = ProxyStatus.STARTING
@@ -89,7 +91,7 @@ class Proxy:
         self._move(ProxyStatus.HEALTHY)
         updates = asyncio.create_task(self._send_routes())
         try:
-            await ask(self._actor, "outlive")
+            await ask(self._actor, "wait_for_exit")
         finally:
             updates.cancel()
         obsray.kill(self._actor)
@@ -143,6 +145,8 @@ class Proxy:
 
 
 class Proxies:
+    """Decides which nodes have a proxy, and holds the routes that each must be told."""
+
     def __init__(self, settings: Settings, record: Recorder, changed: Callable[[], None]) -> None:
         self.settings = settings
         self.record = record

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from obsray.serve.config import HTTPOptions
 from obsray.serve.schema import ApplicationStatus, DeploymentStatus, DeploymentStatusTrigger, ReplicaState
@@ -35,6 +35,8 @@ class Recorder(Protocol):
 
 
 class Replica(Struct, kw_only=True):
+    """One replica's state, stored inside its deployment's record."""
+
     id: str
     spec: DeploymentSpec
     """What it runs or, while it starts or updates, is about to."""
@@ -48,7 +50,7 @@ class Replica(Struct, kw_only=True):
     pid: int | None = None
     served: bool = False
     """Whether it has been given traffic, and so must be drained before it stops."""
-    tainted: bool = False
+    config_unknown: bool = field(default=False, name="tainted")
     """Its `reconfigure` raised, so its config is unknown."""
     stop_by: float | None = None
     reason: str | None = None
@@ -57,6 +59,8 @@ class Replica(Struct, kw_only=True):
 
 
 class Deployment(Struct, kw_only=True):
+    """One deployment's target, status and replicas."""
+
     id: str
     app: str
     app_id: str
@@ -85,6 +89,8 @@ class Deployment(Struct, kw_only=True):
 
 
 class Application(Struct, kw_only=True):
+    """One application's target and status."""
+
     id: str
     spec: ApplicationSpec
     deployed: float
@@ -97,6 +103,8 @@ class Application(Struct, kw_only=True):
 
 
 class Settings(Struct, kw_only=True):
+    """What Serve was started with."""
+
     id: str
     http: HTTPOptions
     pack: bool = False

@@ -35,6 +35,8 @@ async def ask(actor: Any, method: str, *args: Any) -> Any:
 
 
 class Runner:
+    """Starts, checks, reconfigures and stops one replica's actor, on the controller's event loop."""
+
     def __init__(self, state: DeploymentState, replica: Replica, changed: Callable[[], None]) -> None:
         self.actor: Any = None
         self._state = state
@@ -130,7 +132,7 @@ class Runner:
             state.ready(replica)
         self._changed()
         self._begin("health", self._check_health)
-        await ask(self.actor, "outlive")
+        await ask(self.actor, "wait_for_exit")
 
     async def _check_health(self) -> None:
         failures, fault = 0, None

@@ -7,9 +7,10 @@ from typing import Any
 
 from obsray.serve.autoscaling_policy import AutoscalingContext, replica_queue_length_autoscaling_policy
 from obsray.serve.context import DeploymentID
-from obsray.serve.control.autoscaling import Autoscaler, Report, consult
+from obsray.serve.control.autoscaling import Autoscaler, consult
 from obsray.serve.control.deployment import DeploymentState
 from obsray.serve.spec import ApplicationSpec, Policy
+from obsray.serve.wire import Report
 
 PERIOD_S = 0.25
 
@@ -28,6 +29,8 @@ class _Group:
 
 
 class Scaler:
+    """Holds each autoscaled deployment's reports, and the time at which its policy runs next."""
+
     def __init__(self, load: LoadPolicy) -> None:
         self.due: dict[_Group, float] = {}
         self._load = load

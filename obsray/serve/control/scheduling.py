@@ -11,6 +11,8 @@ _FIRST = ("GPU", "CPU", "memory")
 
 @dataclasses.dataclass
 class Node:
+    """A node's resources and labels, as the controller last read them."""
+
     id: str
     total: Resources
     free: Resources
@@ -23,6 +25,8 @@ class Node:
 
 @dataclasses.dataclass(frozen=True)
 class Demand:
+    """What one replica needs of a node."""
+
     deployment: str
     resources: Resources
     selector: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -30,7 +30,7 @@ def out_of_tries(stored: Deployment) -> bool:
 def at_target(stored: Deployment) -> bool:
     wanted = (ReplicaState.RUNNING, stored.spec.version, stored.spec.config, False)
     return len(stored.replicas) == stored.wanted and all(
-        (replica.state, replica.spec.version, replica.spec.config, replica.tainted) == wanted
+        (replica.state, replica.spec.version, replica.spec.config, replica.config_unknown) == wanted
         for replica in stored.replicas.values()
     )
 

@@ -32,6 +32,8 @@ def code_key(code: str) -> bytes:
 
 
 class Store:
+    """Reads and writes records and code. It skips a write that would change nothing."""
+
     def __init__(self) -> None:
         self._written: dict[bytes, int] = {}
         self._code = set(self._keys(b"code/"))

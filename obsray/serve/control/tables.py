@@ -38,6 +38,8 @@ def table_of(state: DeploymentState, runners: Mapping[str, Runner]) -> Table:
 
 
 class Tables:
+    """Numbers each change of a routing table, and wakes the callers that wait for it."""
+
     def __init__(self) -> None:
         self._epoch = time.time_ns()
         self._count = 0
@@ -64,9 +66,8 @@ class Tables:
             waiting.set()
 
     def _now(self, key: DeploymentID) -> Table:
-        return self._tables.get(key) or Table(
-            (self._epoch, self._last_removal), unavailable=f"There is no {key}."
-        )
+        missing = f"There is no {key}. `obsray serve status` lists those that exist."
+        return self._tables.get(key) or Table((self._epoch, self._last_removal), unavailable=missing)
 
     async def get(self, key: DeploymentID, known: tuple[int, int] | None) -> Table:
         """At once, unless the caller already knows this version."""

@@ -1,7 +1,5 @@
 """Serve's REST routes: scaling from outside, and the status."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -9,9 +7,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from obsray.explain.pages.site import Site
-
-if TYPE_CHECKING:
-    from obsray.serve.admin import Request as Order
+from obsray.serve import admin, config, wire
+from obsray.wire.gcs_client import GcsClient
+from obsray.wire.messages.control import Blob, KvGet
 
 MAX_BODY = 4096
 
@@ -24,18 +22,14 @@ def _error(status: int, text: str) -> Response:
     return JSONResponse({"error": text}, status)
 
 
-def _forward(site: Site, order: "Order") -> Response:
-    from obsray.serve import admin, wire
-    from obsray.wire.gcs_client import GcsClient
-    from obsray.wire.messages.control import Blob, KvGet
-
+def _forward(site: Site, order: admin.Request) -> Response:
     assert site.config is not None
     try:
         with GcsClient(site.config.head.address, site.token) as gcs:
-            door = gcs.call(KvGet(wire.NAMESPACE, wire.ADMIN_KEY), Blob).value
-        if door is None:
+            address = gcs.call(KvGet(wire.NAMESPACE, wire.ADMIN_KEY), Blob).value
+        if address is None:
             return _error(503, "Serve is not running on this cluster.")
-        status, body = admin.knock(door, order)
+        status, body = admin.ask(address, order)
     except OSError as error:
         return _error(503, f"Serve's controller cannot be reached, and may be restarting: {error}")
     return JSONResponse(body, status)
@@ -43,8 +37,6 @@ def _forward(site: Site, order: "Order") -> Response:
 
 def routes(site: Site) -> list[BaseRoute]:
     async def scale(request: Request) -> Response:
-        from obsray.serve import admin, config
-
         body = b""
         async for chunk in request.stream():
             body += chunk
@@ -60,8 +52,6 @@ def routes(site: Site) -> list[BaseRoute]:
         return await run_in_threadpool(_forward, site, order)
 
     def status(request: Request) -> Response:
-        from obsray.serve import admin
-
         return _forward(site, admin.Request())
 
     if site.config is None:

@@ -7,8 +7,8 @@ import threading
 from typing import Any
 
 from obsray.base.lingering import Lingering
-from obsray.serve import telemetry
 from obsray.serve.config import HTTPOptions
+from obsray.serve.observability.catalogue import PROXY_DRAIN
 from obsray.serve.proxy.app import ProxyApp
 from obsray.serve.wire import Route
 from obsray.util import metrics
@@ -18,6 +18,8 @@ CLOSE_TIMEOUT_S = 30
 
 
 class ServeProxy:
+    """The actor that runs uvicorn, on a thread of its own, and passes it the routes."""
+
     def __init__(self, options: HTTPOptions) -> None:
         self._options = options
         self._app = ProxyApp(options)
@@ -74,7 +76,7 @@ class ServeProxy:
     async def set_routes(self, routes: list[Route]) -> None:
         self._app.set_routes(routes)
 
-    async def outlive(self) -> None:
+    async def wait_for_exit(self) -> None:
         """Returns only if the server has stopped."""
         while self._thread.is_alive():
             await asyncio.sleep(5)
@@ -83,7 +85,7 @@ class ServeProxy:
         """Finish the requests in progress. With `announce`, first give load balancers time to turn away."""
         self._app.draining = True
         if self._server is not None:
-            await asyncio.sleep(telemetry.setting("SERVE_PROXY_DRAIN") if announce else 0)
+            await asyncio.sleep(PROXY_DRAIN.get() if announce else 0)
             self._server.should_exit = True
             await asyncio.to_thread(self._thread.join)
         metrics.flush()

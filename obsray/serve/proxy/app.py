@@ -10,9 +10,9 @@ from typing import Any
 from obsray.serve.config import HTTPOptions
 from obsray.serve.context import DeploymentID
 from obsray.serve.exceptions import BackPressureError, DeploymentUnavailableError
-from obsray.serve.proxy.visit import HUNG_UP, Visit
+from obsray.serve.proxy.request import HUNG_UP, ProxiedRequest
 from obsray.serve.routing.call import Call
-from obsray.serve.routing.link import Link
+from obsray.serve.routing.link import ControllerLink
 from obsray.serve.routing.router import Router
 from obsray.serve.wire import Route
 
@@ -45,6 +45,8 @@ class _TooLarge(Exception):
 
 
 class ProxyApp:
+    """Serves requests on uvicorn's thread. The actor's thread only replaces the routes."""
+
     def __init__(self, options: HTTPOptions) -> None:
         self.draining = False
         self._options = options
@@ -71,28 +73,28 @@ class ProxyApp:
         if path in ("/-/healthz", "/-/routes") and scope["type"] == "http":
             return await self._describe(path, send)
         route = self.match(path)
-        visit = Visit(scope, send, route)
+        request = ProxiedRequest(scope, send, route)
         try:
             if route is None:
-                await visit.refuse(
+                await request.refuse(
                     404, "No application serves this path. /-/routes lists those that are served."
                 )
             else:
-                await self._serve(scope, receive, visit, route)
+                await self._serve(scope, receive, request, route)
         except _TooLarge:
             limit = self._options.max_request_body_bytes
-            await visit.refuse(413, f"The body is over {limit} bytes (max_request_body_bytes).", close=True)
+            await request.refuse(413, f"The body is over {limit} bytes (max_request_body_bytes).", close=True)
         except BackPressureError as error:
             wait = error.retry_after_s
-            await visit.refuse(
+            await request.refuse(
                 error.status_code, str(error), error, None if wait is None else math.ceil(wait)
             )
         except DeploymentUnavailableError as error:
-            await visit.refuse(503, "The deployment is unavailable. `obsray serve status` says why.", error)
+            await request.refuse(503, "The deployment is unavailable. `obsray serve status` says why.", error)
         except Exception as error:
-            await visit.refuse(500, "Internal Server Error", error)
+            await request.refuse(500, "Internal Server Error", error)
         finally:
-            visit.end()
+            request.end()
 
     async def _describe(self, path: str, send: Callable[[Message], Awaitable[None]]) -> None:
         status, kind, body = 200, b"text/plain", b"success"
@@ -110,45 +112,47 @@ class ProxyApp:
     def _router(self, route: Route) -> Router:
         if (router := self._routers.get(route)) is None:
             key = DeploymentID(route.deployment, route.app)
-            router = self._routers[route] = Link.current().router(key, prefer_local=True)
+            router = self._routers[route] = ControllerLink.current().router(key, prefer_local=True)
         return router
 
-    async def _serve(self, scope: Message, receive: Receive, visit: Visit, route: Route) -> None:
+    async def _serve(self, scope: Message, receive: Receive, request: ProxiedRequest, route: Route) -> None:
         loop, task, timeout = (
             asyncio.get_running_loop(),
             asyncio.current_task(),
             self._options.request_timeout_s,
         )
         assert task is not None
-        call = Call(self._router(route), loop, "http", "__call__", visit.model, route.prefix)
-        call.request_id = visit.request_id = visit.request_id or call.id
+        call = Call(self._router(route), loop, "http", "__call__", request.model, route.prefix)
+        call.request_id = request.request_id = request.request_id or call.id
         websocket = scope["type"] == "websocket"
         pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
         verdict = 0
 
         def interrupt(status: int) -> None:
             nonlocal verdict
-            if not verdict and (status == HUNG_UP or not (websocket and visit.status)):
+            if not verdict and (status == HUNG_UP or not (websocket and request.status)):
                 verdict = status
                 task.cancel()
 
         def watch() -> None:
             listener = (
-                _forward(receive, call, visit, interrupt) if websocket else _await_hang_up(receive, interrupt)
+                _forward(receive, call, request, interrupt)
+                if websocket
+                else _await_hang_up(receive, interrupt)
             )
             pending.append(loop.create_task(listener))
 
         try:
             if timeout:
                 pending.append(loop.call_later(timeout, interrupt, 408))
-            body = b"" if websocket else await self._read(receive, visit)
+            body = b"" if websocket else await self._read(receive, request)
             if body is None:
-                return visit.hung_up()
+                return request.hung_up()
             call.begin((self._forwarded(scope, route), body), {})
             pending.append(loop.call_later(0 if websocket else WATCH_AFTER_S, watch))
             messages = await call.reply()
             while True:
-                await visit.relay(messages)
+                await request.relay(messages)
                 if not call.more:
                     break
                 messages = await call.pull()
@@ -159,20 +163,20 @@ class ProxyApp:
         finally:
             for waiting in pending:
                 waiting.cancel()
-            visit.queued = call.queued
+            request.queued = call.queued
             call.close()
         if verdict == 408:
-            await visit.refuse(
+            await request.refuse(
                 408, f"The request took over {timeout:g} s (request_timeout_s).", TimeoutError()
             )
         elif verdict:
-            visit.hung_up()
+            request.hung_up()
 
-    async def _read(self, receive: Receive, visit: Visit) -> bytes | None:
+    async def _read(self, receive: Receive, request: ProxiedRequest) -> bytes | None:
         limit, parts, size = self._options.max_request_body_bytes, [], 0
-        if visit.length > limit:
+        if request.length > limit:
             raise _TooLarge
-        if not visit.length:
+        if not request.length:
             return b""
         while True:
             message = await receive()
@@ -202,14 +206,16 @@ async def _await_hang_up(receive: Receive, interrupt: Callable[[int], None]) -> 
     interrupt(HUNG_UP)
 
 
-async def _forward(receive: Receive, call: Call, visit: Visit, interrupt: Callable[[int], None]) -> None:
+async def _forward(
+    receive: Receive, call: Call, request: ProxiedRequest, interrupt: Callable[[int], None]
+) -> None:
     """A WebSocket's messages, one at a time, so that a slow handler slows its client."""
     await receive()  # websocket.connect, which the replica makes for itself
     with contextlib.suppress(Exception):  # A lost replica is reported by the other direction.
         while (message := await receive())["type"] != "websocket.disconnect":
             await call.actor.push.remote(call.id, message)
         if call.more:
-            visit.client_left = True
+            request.client_left = True
             call.actor.push.remote(call.id, message)
             await asyncio.sleep(GOODBYE_S)
         interrupt(HUNG_UP)

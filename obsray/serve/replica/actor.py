@@ -23,11 +23,11 @@ from obsray.serve.config import LoggingConfig
 from obsray.serve.context import ReplicaContext, ReplicaID, ReplicaRank
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.replica import reporting
-from obsray.serve.replica.exchange import Exchange
-from obsray.serve.replica.gate import Gate
-from obsray.serve.replica.http import Site
+from obsray.serve.replica.http import HttpHandler
 from obsray.serve.replica.observer import Observed, Observer, log
+from obsray.serve.replica.reply_stream import ReplyStream
 from obsray.serve.replica.servable import Servable, is_stream
+from obsray.serve.replica.slots import Slots
 from obsray.serve.spec import DeploymentSpec
 from obsray.util import metrics
 
@@ -48,14 +48,16 @@ async def _fault_of(what: str, work: Awaitable[Any]) -> str | None:
 
 
 class ServeReplica:
+    """Runs the user's code for each request that gets a slot."""
+
     def __init__(self, replica_id: ReplicaID, rank: int, world_size: int, version: str) -> None:
         self._context = context.replica = ReplicaContext(replica_id, ReplicaRank(rank), world_size, version)
         self._servable = Servable()
-        self._site = Site(self._servable)
-        self._gate = Gate(replica_id.deployment_id)
+        self._http = HttpHandler(self._servable)
+        self._slots = Slots(replica_id.deployment_id)
         self._observer = Observer(replica_id)
-        self._reporter = reporting.Reporter(replica_id, self._gate, self._servable)
-        self._exchanges: dict[str, Exchange] = {}
+        self._reporter = reporting.Reporter(replica_id, self._slots, self._servable)
+        self._streams: dict[str, ReplyStream] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._starting: asyncio.Task[str | None] | None = None
         self._user_config: bytes | None = None
@@ -65,7 +67,7 @@ class ServeReplica:
         return obsray.get_runtime_context().get_node_id(), os.getpid()
 
     @obsray.method(concurrency_group=CONTROL)
-    async def outlive(self) -> None:
+    async def wait_for_exit(self) -> None:
         """Never returns, so its caller hears of this process's death at once."""
         await asyncio.Event().wait()
 
@@ -98,13 +100,13 @@ class ServeReplica:
             raise RayServeException("Its code is no longer stored: a newer version has replaced it.")
         definition, args, kwargs = pickle.loads(code)
         await self._servable.construct(definition, args, kwargs, self._context)
-        await self._site.start(ingress_app.app_of(self._servable.instance))
+        await self._http.start(ingress_app.app_of(self._servable.instance))
 
     async def reconfigure(self, spec: DeploymentSpec, world_size: int) -> str | None:
         options, scaling = spec.options, spec.options.autoscaling_config
         self._context.world_size = world_size
         self._servable.allow_threads(options.max_ongoing_requests)
-        self._gate.configure(options.max_ongoing_requests, scaling.look_back_period_s if scaling else None)
+        self._slots.configure(options.max_ongoing_requests, scaling.look_back_period_s if scaling else None)
         self._reporter.configure(scaling)
         self._configure_logging(options.logging_config or LoggingConfig())
         if spec.user_config is None or spec.user_config == self._user_config:
@@ -125,12 +127,12 @@ class ServeReplica:
 
     async def drain(self, quiet: float) -> None:
         """Hand new requests back, finish the others, and return once no caller has tried for a moment."""
-        self._gate.close()
+        self._slots.close()
         quiet = min(quiet, MAX_QUIET_S)
-        while self._gate.ongoing or self._exchanges or time.monotonic() - self._gate.last_arrival < quiet:
+        while self._slots.ongoing or self._streams or time.monotonic() - self._slots.last_arrival < quiet:
             await asyncio.sleep(0.02)
         for what, step in (
-            ("Its shutdown", self._site.stop()),
+            ("Its shutdown", self._http.stop()),
             ("__del__", self._servable.call_hook("__del__")),
         ):
             if fault := await _fault_of(what, step):
@@ -138,8 +140,8 @@ class ServeReplica:
         metrics.flush()
 
     async def call(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
-        gate = self._gate
-        if not gate.try_enter() and not await gate.wait_in_line(header[6]):
+        slots = self._slots
+        if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
         try:
             with Observed(self._observer, header):
@@ -149,11 +151,11 @@ class ServeReplica:
                         f"{header[2]} is a generator. Call it through handle.options(stream=True)."
                     )
         finally:
-            gate.leave()
-        return wire.DONE, gate.ongoing, result
+            slots.leave()
+        return wire.DONE, slots.ongoing, result
 
     async def stream(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
-        async def produce(exchange: Exchange) -> None:
+        async def produce(replies: ReplyStream) -> None:
             source = await self._servable.call(self._servable.method(header[2]), args, kwargs)
             if not is_stream(source):
                 raise TypeError(f"{header[2]} is not a generator. Call it without stream=True.")
@@ -162,93 +164,93 @@ class ServeReplica:
                     # Pickled now: the generator may change the object before it is sent.
                     plain = type(item) in _IMMUTABLE or isinstance(item, obsray.ObjectRef)
                     item = item if plain else pickling.dumps(item)
-                    await exchange.put((not plain, item), len(item) if isinstance(item, str | bytes) else 0)
+                    await replies.put((not plain, item), len(item) if isinstance(item, str | bytes) else 0)
 
         return await self._open(header, produce)
 
     async def http(self, header: wire.Header, scope: dict[str, Any], body: bytes) -> wire.Reply:
-        return await self._open(header, lambda exchange: self._site.handle(scope, body, exchange))
+        return await self._open(header, lambda replies: self._http.handle(scope, body, replies))
 
     async def _open(
-        self, header: wire.Header, produce: Callable[[Exchange], Coroutine[Any, Any, None]]
+        self, header: wire.Header, produce: Callable[[ReplyStream], Coroutine[Any, Any, None]]
     ) -> wire.Reply:
-        gate = self._gate
-        if not gate.try_enter() and not await gate.wait_in_line(header[6]):
+        slots = self._slots
+        if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
-        exchange = self._exchanges[header[0]] = Exchange()
-        exchange.start(self._produce(header, produce, exchange))
-        self._tasks.add(exchange.task)
-        exchange.task.add_done_callback(self._produced)
+        replies = self._streams[header[0]] = ReplyStream()
+        replies.start(self._produce(header, produce, replies))
+        self._tasks.add(replies.task)
+        replies.task.add_done_callback(self._produced)
         reply = await self.pull(header[0])
         if reply[0] == wire.MORE:
-            exchange.heard = time.monotonic()
+            replies.heard = time.monotonic()
             self._expire(header[0])
         return reply
 
     async def _produce(
         self,
         header: wire.Header,
-        produce: Callable[[Exchange], Coroutine[Any, Any, None]],
-        exchange: Exchange,
+        produce: Callable[[ReplyStream], Coroutine[Any, Any, None]],
+        replies: ReplyStream,
     ) -> None:
         try:
             with Observed(self._observer, header):
-                await produce(exchange)
+                await produce(replies)
         except Exception as error:
-            exchange.finish(error)
+            replies.finish(error)
         except asyncio.CancelledError:
-            exchange.finish(RayServeException("The request was cancelled inside its replica."))
-        exchange.finish()
+            replies.finish(RayServeException("The request was cancelled inside its replica."))
+        replies.finish()
 
     def _produced(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
-        self._gate.leave()
+        self._slots.leave()
 
     async def pull(self, call_id: str) -> wire.Reply:
-        if (exchange := self._exchanges.get(call_id)) is None:
+        if (replies := self._streams.get(call_id)) is None:
             raise RayServeException(
                 f"The stream was ended: its caller was silent for {wire.STREAM_LEASE_S:.0f} s."
             )
         try:
-            items, more = await exchange.take()
+            items, more = await replies.take()
         except BaseException:
             await self.hang_up(call_id)
             raise
         if not more:
-            self._exchanges.pop(call_id, None)
+            self._streams.pop(call_id, None)
         # A task that has just ended gives its slot back on the loop's next turn.
         return (
             wire.MORE if more else wire.DONE,
-            self._gate.ongoing - (not more and exchange.task in self._tasks),
+            self._slots.ongoing - (not more and replies.task in self._tasks),
             items,
         )
 
     async def push(self, call_id: str, message: Any) -> None:
-        if (exchange := self._exchanges.get(call_id)) is not None:
-            delivery = asyncio.ensure_future(exchange.inbox.put(message))
-            await asyncio.wait((delivery, exchange.task), return_when=asyncio.FIRST_COMPLETED)
+        if (replies := self._streams.get(call_id)) is not None:
+            delivery = asyncio.ensure_future(replies.inbox.put(message))
+            await asyncio.wait((delivery, replies.task), return_when=asyncio.FIRST_COMPLETED)
             delivery.cancel()
 
     async def hang_up(self, call_id: str) -> None:
         self._end(call_id)
 
     def _end(self, call_id: str) -> None:
-        if (exchange := self._exchanges.pop(call_id, None)) is not None:
-            exchange.finish(RayServeException("The request was cancelled."))
-            exchange.task.cancel()
+        if (replies := self._streams.pop(call_id, None)) is not None:
+            replies.finish(RayServeException("The request was cancelled."))
+            replies.task.cancel()
 
     @obsray.method(concurrency_group=CONTROL)
     async def renew(self, call_ids: list[str]) -> None:
         for call_id in call_ids:
-            if (exchange := self._exchanges.get(call_id)) is not None:
-                exchange.heard = time.monotonic()
+            if (replies := self._streams.get(call_id)) is not None:
+                replies.heard = time.monotonic()
 
     def _expire(self, call_id: str) -> None:
-        if (exchange := self._exchanges.get(call_id)) is not None:
-            if time.monotonic() - exchange.heard > wire.STREAM_LEASE_S:
+        if (replies := self._streams.get(call_id)) is not None:
+            if time.monotonic() - replies.heard > wire.STREAM_LEASE_S:
                 self._end(call_id)
             else:
                 self._loop.call_later(wire.STREAM_LEASE_S / 2, self._expire, call_id)
 
     def _refusal(self) -> wire.Reply:
-        return wire.LEAVING if self._gate.closed else wire.BUSY, self._gate.ongoing, None
+        return wire.LEAVING if self._slots.closed else wire.BUSY, self._slots.ongoing, None

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.serve.replica.exchange import Exchange
+from obsray.serve.replica.reply_stream import ReplyStream
 from obsray.serve.replica.servable import Servable, is_stream
 
 Message = MutableMapping[str, Any]
@@ -38,26 +38,26 @@ def _encode(value: Any) -> tuple[bytes, bytes]:
     return (b"", _TEXT) if value is None else (_json(value), b"application/json")
 
 
-class Conversation:
+class AsgiChannel:
     """The ASGI `receive` and `send` of one request."""
 
-    __slots__ = ("_body", "_exchange", "_scope", "started")
+    __slots__ = ("_body", "_replies", "_scope", "started")
 
-    def __init__(self, scope: Message, body: bytes | None, exchange: Exchange) -> None:
+    def __init__(self, scope: Message, body: bytes | None, replies: ReplyStream) -> None:
         self.started = False
         self._scope = scope
         self._body = body
-        self._exchange = exchange
+        self._replies = replies
 
     async def __call__(self) -> Message:
         body, self._body = self._body, None
         if self._scope["type"] == "websocket":
-            return {"type": "websocket.connect"} if body is not None else await self._exchange.inbox.get()
+            return {"type": "websocket.connect"} if body is not None else await self._replies.inbox.get()
         if body is not None:
             return {"type": "http.request", "body": body, "more_body": False}
         # A client that hangs up cancels the task, so the only end left to report is our own.
-        if not self._exchange.finished:
-            await self._exchange.inbox.get()
+        if not self._replies.finished:
+            await self._replies.inbox.get()
         return {"type": "http.disconnect"}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,22 +65,22 @@ class Conversation:
         return _replay, (self._body or b"",)
 
     async def send(self, message: Message) -> None:
-        kind, exchange = message["type"], self._exchange
-        if exchange.finished:
+        kind, replies = message["type"], self._replies
+        if replies.finished:
             return
         if not self.started:
             self.started = True
             message = {**message, "route": self._template()}
         if kind == "http.response.start":
-            exchange.add(message)
+            replies.add(message)
         elif kind == "websocket.close" or (kind.endswith("response.body") and not message.get("more_body")):
-            exchange.add(message)
-            exchange.finish()
+            replies.add(message)
+            replies.finish()
             if kind != "websocket.close":
-                exchange.inbox.put_nowait(None)
+                replies.inbox.put_nowait(None)
         else:
             payload = message.get("body") or message.get("bytes") or message.get("text") or b""
-            await exchange.put(message, len(payload))
+            await replies.put(message, len(payload))
 
     def _template(self) -> str | None:
         """The matched route's pattern, never the path itself: labels must stay few."""
@@ -96,9 +96,9 @@ class Conversation:
             "route": self._template(),
         }
         self.started = True
-        self._exchange.add(start)
-        self._exchange.add({"type": "http.response.body", "body": body})
-        self._exchange.finish()
+        self._replies.add(start)
+        self._replies.add({"type": "http.response.body", "body": body})
+        self._replies.finish()
 
 
 def _replay(body: bytes) -> Any:
@@ -108,7 +108,9 @@ def _replay(body: bytes) -> Any:
     return receive
 
 
-class Site:
+class HttpHandler:
+    """Passes HTTP requests to the user's code, and runs its ASGI application's lifespan."""
+
     def __init__(self, servable: Servable) -> None:
         self._servable = servable
         self._app: Any = None
@@ -139,41 +141,41 @@ class Site:
         if answer is not None and answer["type"].endswith(".failed"):
             raise RuntimeError(f"The ASGI application's {kind} failed: {answer.get('message', '')}")
 
-    async def handle(self, scope: Message, body: bytes, exchange: Exchange) -> None:
-        conversation = Conversation(scope, body, exchange)
+    async def handle(self, scope: Message, body: bytes, replies: ReplyStream) -> None:
+        channel = AsgiChannel(scope, body, replies)
         try:
             if self._app is not None:
                 # The proxy has already counted this request. FastAPI would do so again, under the same name.
                 scope.update({"state": dict(self._state), "fastapi.telemetry": None})
-                await self._app(scope, conversation, conversation.send)
+                await self._app(scope, channel, channel.send)
             elif scope["type"] == "websocket":
-                await conversation.send({"type": "websocket.close", "code": 1003})
+                await channel.send({"type": "websocket.close", "code": 1003})
             else:
-                await self._call(scope, conversation)
-            if scope["type"] == "http" and not exchange.finished:
+                await self._call(scope, channel)
+            if scope["type"] == "http" and not replies.finished:
                 raise RuntimeError("The application returned without finishing its response.")
         except Exception:
-            if scope["type"] == "http" and not conversation.started:
-                conversation.respond(500, b"Internal Server Error", _TEXT)
+            if scope["type"] == "http" and not channel.started:
+                channel.respond(500, b"Internal Server Error", _TEXT)
             raise
 
-    async def _call(self, scope: Message, conversation: Conversation) -> None:
+    async def _call(self, scope: Message, channel: AsgiChannel) -> None:
         from starlette.exceptions import HTTPException
         from starlette.requests import Request
         from starlette.responses import JSONResponse, Response, StreamingResponse
 
         method = self._servable.method("__call__")
         try:
-            args = (Request(scope, conversation),) if method.takes_arguments else ()
+            args = (Request(scope, channel),) if method.takes_arguments else ()
             result = await self._servable.call(method, args, {})
         except HTTPException as error:
             result = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
         if is_stream(result):
             result = StreamingResponse(self._chunks(result), media_type="text/plain")
         if isinstance(result, Response):
-            await result(scope, conversation, conversation.send)
+            await result(scope, channel, channel.send)
         else:
-            conversation.respond(200, *_encode(result))
+            channel.respond(200, *_encode(result))
 
     async def _chunks(self, source: Any) -> AsyncIterator[bytes]:
         async for item in self._servable.iterate(source):

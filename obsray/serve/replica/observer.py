@@ -15,6 +15,8 @@ OUTCOMES = ("ok", "error", "cancelled")
 
 
 class Observer:
+    """The labels and metric series that all of a replica's requests share."""
+
     def __init__(self, replica: ReplicaID) -> None:
         key = replica.deployment_id
         self.name = key.name

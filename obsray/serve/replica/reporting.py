@@ -7,21 +7,23 @@ import time
 from obsray.serve import context
 from obsray.serve.config import AutoscalingConfig
 from obsray.serve.context import ReplicaID
-from obsray.serve.control.autoscaling import Report
-from obsray.serve.replica.gate import Gate
 from obsray.serve.replica.observer import log
 from obsray.serve.replica.servable import Servable
-from obsray.serve.routing.link import Link
+from obsray.serve.replica.slots import Slots
+from obsray.serve.routing.link import ControllerLink
 from obsray.serve.series import Series
+from obsray.serve.wire import Report
 
 HOOK = "record_autoscaling_stats"
 HOOK_TIMEOUT_S = 10.0
 
 
 class Reporter:
-    def __init__(self, replica: ReplicaID, gate: Gate, servable: Servable) -> None:
+    """Sends an autoscaled replica's load to the controller, from the controller link's thread."""
+
+    def __init__(self, replica: ReplicaID, slots: Slots, servable: Servable) -> None:
         self._replica = replica
-        self._gate = gate
+        self._slots = slots
         self._servable = servable
         self._config: AutoscalingConfig | None = None
         self._running = False
@@ -31,15 +33,15 @@ class Reporter:
         self._config = config
         if config is not None and not self._running:
             self._running = True
-            link = Link.current()
+            link = ControllerLink.current()
             link.spawn(self._run(link, asyncio.get_running_loop()))
 
-    async def _run(self, link: Link, user_loop: asyncio.AbstractEventLoop) -> None:
+    async def _run(self, link: ControllerLink, user_loop: asyncio.AbstractEventLoop) -> None:
         was_loaded = False
         while (config := self._config) is not None:
             await asyncio.sleep(config.metrics_interval_s)
             custom = await self._custom(user_loop, config) if self._servable.has(HOOK) else {}
-            running = self._gate.load()
+            running = self._slots.load()
             loaded = bool(custom) or any(value for _, value in running)
             if loaded or was_loaded:
                 report = Report(self._replica.unique_id, True, running, custom=custom)
@@ -70,5 +72,5 @@ class Reporter:
 def announce_models(models: list[str]) -> None:
     """So that every caller learns where a model is loaded."""
     if context.replica is not None:
-        link, replica = Link.current(), context.replica.replica_id
+        link, replica = ControllerLink.current(), context.replica.replica_id
         link.spawn(link.ask("hold_models", replica.deployment_id, replica.unique_id, models))

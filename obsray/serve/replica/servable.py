@@ -19,6 +19,8 @@ _END = object()
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Method:
+    """One of the user's methods, and how it must be called."""
+
     name: str
     function: Callable[..., Any]
     blocking: bool
@@ -30,6 +32,8 @@ async def _settled(result: Any) -> Any:
 
 
 class Servable:
+    """Holds the user's object, and the threads that run its plain `def` methods."""
+
     def __init__(self) -> None:
         self.instance: Any = None
         self._is_function = False

@@ -11,6 +11,8 @@ from obsray.serve.wire import Endpoint
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Target:
+    """A replica, with what this caller knows of its load."""
+
     id: str
     actor: Any
     local: bool
@@ -35,6 +37,8 @@ class Ticket:
 
 
 class Balancer:
+    """Gives each request a replica, or a place in the queue. Its router's lock guards it."""
+
     def __init__(self, randomness: random.Random, home: str | None = None) -> None:
         self.targets: list[Target] = []
         self.queue: collections.OrderedDict[Ticket, None] = collections.OrderedDict()

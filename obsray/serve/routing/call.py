@@ -122,7 +122,7 @@ class Call:
         except Exception as error:
             self._ref, self.more = None, False
             if wire.actor_is_lost(error, target.actor):
-                self._router.shun(target)
+                self._router.avoid(target)
             raise
         self._ref, self.more = None, status == wire.MORE
         if self.more:

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import obsray
 from obsray.serve import wire
 from obsray.serve.context import DeploymentID
-from obsray.serve.control.autoscaling import Report
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.routing.router import Router
+from obsray.serve.wire import Report
 
 RETRY_S = 0.2
 NOT_RUNNING = "Serve is not running on this cluster."
@@ -24,17 +24,19 @@ def _session() -> tuple[int, str] | None:
     return (os.getpid(), obsray.get_runtime_context().get_worker_id()) if obsray.is_initialized() else None
 
 
-class Link:
-    _current: ClassVar["Link | None"] = None
+class ControllerLink:
+    """Holds this process's routers and the thread that updates them. Any thread may call it."""
+
+    _current: ClassVar["ControllerLink | None"] = None
     _guard: ClassVar[threading.Lock] = threading.Lock()
 
     @classmethod
-    def current(cls) -> "Link":
+    def current(cls) -> "ControllerLink":
         if (session := _session()) is None:
             raise RayServeException("This process is not connected to a cluster. Call obsray.init() first.")
         with cls._guard:
             if cls._current is None or cls._current._closed or cls._current._session != session:
-                cls._current = Link(session)
+                cls._current = ControllerLink(session)
             return cls._current
 
     @classmethod
@@ -86,7 +88,7 @@ class Link:
         with self._lock:
             if key not in self._routers:
                 home = obsray.get_runtime_context().get_node_id() if prefer_local else None
-                self._routers[key] = _Follower(self, key, home).router
+                self._routers[key] = _TableUpdater(self, key, home).router
                 if self._closed:
                     self._routers[key].close(NOT_RUNNING)
             return self._routers[key]
@@ -121,13 +123,13 @@ class Link:
                 actor.renew.remote(call_ids)
 
 
-class _Follower:
+class _TableUpdater:
     """Keeps one router current."""
 
-    def __init__(self, link: Link, key: DeploymentID, home: str | None) -> None:
-        self.router = Router(key, home, link.loop, self._on_starved)
+    def __init__(self, link: ControllerLink, key: DeploymentID, home: str | None) -> None:
+        self.router = Router(key, home, link.loop, self._on_no_replica)
         self._link = link
-        self._listening = self._reporting = self._attending = self._again = False
+        self._listening = self._reporting = self._asking = self._again = False
         self._reported_load = False
         link.spawn(self._listen())
 
@@ -150,13 +152,13 @@ class _Follower:
         finally:
             self._listening = False
 
-    def _on_starved(self) -> None:
+    def _on_no_replica(self) -> None:
         self._again = True
-        if not self._attending:
-            self._attending = True
-            self._link.spawn(self._attend())
+        if not self._asking:
+            self._asking = True
+            self._link.spawn(self._ask_for_replica())
 
-    async def _attend(self) -> None:
+    async def _ask_for_replica(self) -> None:
         """Requests wait and there is no replica: ask for one, or fail them if none will come.
 
         The table that we hold may be stale, so only a fresh one can fail a request.
@@ -164,7 +166,7 @@ class _Follower:
         router = self.router
         while self._again and not router.closed:
             self._again = False
-            if not (tickets := router.starving()):
+            if not (tickets := router.without_replica()):
                 break
             table = await self._link.ask("table", router.key, None)
             if table is None or (table.unavailable and not table.endpoints):
@@ -174,9 +176,9 @@ class _Follower:
                 self._link.spawn(self._listen())
                 await self._report()
             await asyncio.sleep(0.05 if table is None or table.unavailable else 0.5)
-        self._attending = False
+        self._asking = False
         if self._again and not router.closed:
-            self._on_starved()
+            self._on_no_replica()
 
     async def _keep_reporting(self) -> None:
         while reporting := self.router.table.reporting:

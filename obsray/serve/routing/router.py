@@ -20,27 +20,33 @@ AVOID_S = 2.0
 """How long a replica that refused us or could not be reached is left alone. By then the controller knows."""
 
 
-def _resolve(future: "asyncio.Future[None]") -> None:
-    if not future.done():
+def wake(future: "asyncio.Future[None]") -> None:
+    """Resolve a future from any thread."""
+    if future.get_loop() is not asyncio._get_running_loop():
+        with contextlib.suppress(RuntimeError):  # A loop that closes has cancelled its requests.
+            future.get_loop().call_soon_threadsafe(wake, future)
+    elif not future.done():
         future.set_result(None)
 
 
 class Router:
+    """Puts a lock, wake-ups and metrics around a balancer. Any thread may call it."""
+
     def __init__(
         self,
         key: DeploymentID,
         home: str | None,
         loop: asyncio.AbstractEventLoop,
-        starved: Callable[[], None],
+        on_no_replica: Callable[[], None],
     ) -> None:
-        """`loop` is the link's. `starved` is called, on any thread, when requests have no replica."""
+        """`loop` is the link's. `on_no_replica` is called, on any thread, when requests have no replica."""
         self.key = key
         self.loop = loop
         self.table = Table()
         self.closed = False
         self.streams: dict[str, Any] = {}
         """The actor of each open stream, whose lease is to be renewed."""
-        self._starved = starved
+        self._on_no_replica = on_no_replica
         self._lock = threading.RLock()
         self._balancer = Balancer(random.Random(), home)
         self._avoid: set[str] = set()
@@ -71,7 +77,7 @@ class Router:
         """Its replica did not take the request. It goes to the front of the queue."""
         with self._lock:
             if avoid and ticket.target is not None:
-                self._shun(ticket.target)
+                self._begin_avoiding(ticket.target)
             self._balancer.release(ticket)
             ticket.waker = loop.create_future()
             self._balancer.queue[ticket] = None
@@ -83,17 +89,17 @@ class Router:
             self._balancer.release(ticket)
             self._settle()
 
-    def shun(self, target: Target) -> None:
+    def avoid(self, target: Target) -> None:
         with self._lock:
-            self._shun(target)
+            self._begin_avoiding(target)
 
-    def _shun(self, target: Target) -> None:
+    def _begin_avoiding(self, target: Target) -> None:
         if target.id not in self._avoid and not self.closed:
             self._avoid.add(target.id)
             self._balancer.update(self.table.endpoints, self._avoid)
-            self.loop.call_soon_threadsafe(self.loop.call_later, AVOID_S, self._pardon, target.id)
+            self.loop.call_soon_threadsafe(self.loop.call_later, AVOID_S, self._stop_avoiding, target.id)
 
-    def _pardon(self, replica_id: str) -> None:
+    def _stop_avoiding(self, replica_id: str) -> None:
         with self._lock:
             self._avoid.discard(replica_id)
             self.update(self.table)
@@ -115,7 +121,7 @@ class Router:
                     self._fail(ticket, self._refusal())
                 self._settle()
 
-    def starving(self) -> list[Ticket]:
+    def without_replica(self) -> list[Ticket]:
         with self._lock:
             return [] if self._balancer.targets else list(self._balancer.queue)
 
@@ -142,21 +148,13 @@ class Router:
     def _fail(self, ticket: Ticket, error: Exception) -> None:
         self._balancer.release(ticket)
         ticket.error = error
-        self._wake(ticket)
-
-    def _wake(self, ticket: Ticket) -> None:
-        loop = ticket.waker.get_loop()
-        if loop is asyncio._get_running_loop():
-            _resolve(ticket.waker)
-        else:
-            with contextlib.suppress(RuntimeError):  # A loop that closes has cancelled its requests.
-                loop.call_soon_threadsafe(_resolve, ticket.waker)
+        wake(ticket.waker)
 
     def _settle(self) -> None:
         balancer = self._balancer
         if balancer.queue:
             for ticket in balancer.advance():
-                self._wake(ticket)
+                wake(ticket.waker)
             while self.closed and balancer.queue:
                 self._fail(next(iter(balancer.queue)), DeploymentUnavailableError(self.table.unavailable))
         if len(balancer.queue) != self._queued:
@@ -167,4 +165,4 @@ class Router:
             self._meters[0].set(now, balancer.sent)
             self._meters[1].set(now, self._queued)
         if self._queued and not balancer.targets:
-            self._starved()
+            self._on_no_replica()

@@ -47,7 +47,9 @@ def _active(app: str, method: str, scheme: str) -> Any:
     )
 
 
-class Visit:
+class ProxiedRequest:
+    """Sends one client its response, and records the request's span and metrics."""
+
     __slots__ = (
         "_active",
         "_app",

@@ -10,7 +10,9 @@ from obsray.serve.context import DeploymentID
 from obsray.serve.series import LoadMeter, Series
 
 
-class Gate:
+class Slots:
+    """Counts running requests, and keeps the others in line. It belongs to the replica's event loop."""
+
     def __init__(self, key: DeploymentID) -> None:
         self.limit = 1
         self.ongoing = 0

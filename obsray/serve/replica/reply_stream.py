@@ -13,7 +13,9 @@ MAX_ITEMS = 256
 MAX_BYTES = 1 << 20
 
 
-class Exchange:
+class ReplyStream:
+    """The parts of one reply that the caller has not yet pulled. It belongs to the replica's event loop."""
+
     __slots__ = ("_bytes", "_error", "_inbox", "_items", "_ready", "_room", "finished", "heard", "task")
 
     def __init__(self) -> None:

@@ -25,6 +25,8 @@ RETIRE_S = 1.0
 
 
 class ScaleRefused(Exception):
+    """An external scaler's request cannot be met. `status` is the HTTP status to answer with."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -32,13 +34,15 @@ class ScaleRefused(Exception):
 
 @dataclasses.dataclass
 class Changes:
-    """What to store, and then to act on. Those that are no longer in the fleet are to be forgotten."""
+    """What to store, and then to act on. Those that are no longer in the reconciler are to be forgotten."""
 
     deployments: dict[DeploymentID, DeploymentState] = dataclasses.field(default_factory=dict)
     applications: dict[str, Application] = dataclasses.field(default_factory=dict)
 
 
-class Fleet:
+class Reconciler:
+    """Moves every application toward its target, and says what to store and act on."""
+
     def __init__(
         self, record: Recorder, new_id: Callable[[], str], scaler: Scaler, pack: bool = False
     ) -> None:
@@ -179,13 +183,13 @@ class Fleet:
         return changes
 
     def _reconcile(self, states: Sequence[DeploymentState], now: float, changes: Changes) -> None:
-        crowd = (
+        per_node = (
             collections.Counter(replica.node_id or "" for _, replica in self._replicas()) if states else {}
         )
         for state in states:
             key = state.key
             self._timers.pop(key, None)
-            if (due := state.reconcile(now, self.nodes, crowd)) is not None:
+            if (due := state.reconcile(now, self.nodes, per_node)) is not None:
                 self._timers[key] = due
             if state.gone:
                 del self.deployments[key], self._members[key.app_name][key.name]

@@ -1,5 +1,6 @@
 """A distributed Python runtime with Ray's API, built around observability."""
 
+from obsray import exceptions as exceptions  # Pickling an error imports it, which may be impossible by then.
 from obsray.base import lazy as _lazy
 from obsray.telemetry.setup import watch_opentelemetry as _watch_opentelemetry
 

@@ -49,6 +49,8 @@ _STOCK_START = re.compile(
 
 
 class NodeType(msgspec.Struct, frozen=True):
+    """One kind of machine that the autoscaler may launch, and how many of it."""
+
     name: str
     resources: dict[str, float]
     labels: dict[str, str] = {}
@@ -63,6 +65,8 @@ class NodeType(msgspec.Struct, frozen=True):
 
 
 class ProviderConfig(msgspec.Struct, frozen=True):
+    """Where machines come from, and how the head is reached there."""
+
     type: str = "local"
     port: int | None = None
     dashboard_port: int | None = None
@@ -75,6 +79,8 @@ class ProviderConfig(msgspec.Struct, frozen=True):
 
 
 class Auth(msgspec.Struct, frozen=True):
+    """How `ssh` logs in to a machine."""
+
     user: str = ""
     private_key: str = ""
     port: int | None = None
@@ -83,6 +89,8 @@ class Auth(msgspec.Struct, frozen=True):
 
 
 class ClusterConfig(msgspec.Struct, frozen=True):
+    """A whole cluster file, after it has been checked."""
+
     name: str
     head: NodeType
     workers: dict[str, NodeType]

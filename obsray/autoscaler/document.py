@@ -131,6 +131,8 @@ def parse(text: str, path: str) -> Value:
 
 
 class _Converter:
+    """Turns YAML's nodes into values that remember their key and line."""
+
     def __init__(self, loader: yaml.SafeLoader) -> None:
         self._loader = loader
         self._budget = _MAX_VALUES

@@ -22,6 +22,8 @@ _BLOCKING = ("MAX_WORKERS", "NO_NODE_TYPE", "GPU_NODES_ONLY", "BACKING_OFF", "UP
 
 
 class Monitor:
+    """Does the reconciler's I/O: reads the cluster and the provider, and launches, drains and ends machines."""
+
     def __init__(self, daemon: DaemonConfig, path: str) -> None:
         self._path = path
         self._modified = os.stat(path).st_mtime_ns

@@ -33,6 +33,8 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 class Bin:
+    """One node, with the resources that are still free on it."""
+
     def __init__(self, name: str, room: Mapping[str, int], labels: Mapping[str, str]) -> None:
         self.name = name
         self.room = dict(room)

@@ -26,11 +26,15 @@ SURPLUS = "beyond the cluster file's limits"
 
 
 class Launch(msgspec.Struct, frozen=True):
+    """An instruction to start a machine of one node type."""
+
     machine_id: str
     kind: str
 
 
 class Drain(msgspec.Struct, frozen=True):
+    """An instruction to let a node finish its work and take no more."""
+
     node_id: str
     why: str
     report: Report
@@ -38,6 +42,8 @@ class Drain(msgspec.Struct, frozen=True):
 
 
 class Terminate(msgspec.Struct, frozen=True):
+    """An instruction to end a machine."""
+
     machine_id: str
 
 
@@ -45,6 +51,8 @@ Instruction = Launch | Drain | Terminate | Report
 
 
 class _Tracked(msgspec.Struct):
+    """What the reconciler remembers of a machine between steps."""
+
     machine: Machine
     since: float
     joined: bool = False
@@ -53,6 +61,8 @@ class _Tracked(msgspec.Struct):
 
 
 class _LaunchFailures(msgspec.Struct):
+    """The failed launches of one node type, and when it may be tried again."""
+
     failures: int
     since: float
     until: float
@@ -60,6 +70,8 @@ class _LaunchFailures(msgspec.Struct):
 
 
 class Reconciler:
+    """Compares the machines that exist with those that are needed, and says what to do."""
+
     def __init__(self, config: ClusterConfig, new_id: Callable[[], str]) -> None:
         self.config = config
         self._new_id = new_id

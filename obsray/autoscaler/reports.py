@@ -20,6 +20,8 @@ _LISTED, _NAMED = 50, 3
 
 
 class Report(msgspec.Struct, frozen=True):
+    """One event for the monitor to write."""
+
     name: str
     message: str
     attributes: dict[str, Any] = {}

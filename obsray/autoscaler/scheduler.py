@@ -41,6 +41,8 @@ class Node(msgspec.Struct, frozen=True):
 
 
 class Demand(msgspec.Struct, frozen=True):
+    """Equal requests for resources, and who makes them."""
+
     shape: Shape
     count: int = 1
     source: str = "work"
@@ -61,12 +63,16 @@ class Group(msgspec.Struct, frozen=True):
 
 
 class Launch(msgspec.Struct):
+    """How many machines of one node type to start, and for which demands."""
+
     kind: str
     count: int = 0
     demands: list[Demand] = []
 
 
 class Blocked(msgspec.Struct, frozen=True):
+    """A demand for which no machine can be started, and why."""
+
     demand: Demand
     reason: str
     """MAX_WORKERS, NO_NODE_TYPE, GPU_NODES_ONLY, BACKING_OFF or UPSCALING_SPEED."""
@@ -75,6 +81,8 @@ class Blocked(msgspec.Struct, frozen=True):
 
 
 class Plan(msgspec.Struct):
+    """What to launch, what stays blocked, and where each demand would go."""
+
     launches: dict[str, Launch] = {}
     blocked: list[Blocked] = []
     new_nodes: dict[str, str] = {}
@@ -89,6 +97,8 @@ class Plan(msgspec.Struct):
 
 
 class ResourceDemandScheduler:
+    """Makes a `Plan` within the limits of one cluster file."""
+
     def __init__(self, kinds: Iterable[Kind], max_workers: int, upscaling_speed: float = 1.0) -> None:
         self.kinds = {kind.name: kind for kind in kinds}
         self.max_workers = max_workers
@@ -119,6 +129,8 @@ class ResourceDemandScheduler:
 
 
 class _Planner:
+    """The state of one plan while it is being made."""
+
     def __init__(
         self, limits: ResourceDemandScheduler, nodes: Sequence[Node], backing_off: Collection[str]
     ) -> None:

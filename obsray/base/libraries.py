@@ -5,8 +5,9 @@ A package of obsray registers by having a folder `observability/`, with any of t
 - `catalogue`: its `EVENTS`, `METRICS`, `REASONS` and settings. See `obsray.telemetry.catalogue`.
 - `explanations`: its `EXPLAINERS`, which answer `why`. See `obsray.explain.entities`.
 - `pages`: its `PAGES` and `PANELS` on the dashboard. See `obsray.explain.pages.page`.
-- `routes`: its REST API, as `routes(site)`. See `obsray.explain.pages.site`.
 - `component`: its part in the aggregator, as `create(context)`. See `obsray.aggregator.component`.
+
+A library with a REST API has `routes.py` beside that folder. See `obsray.explain.pages.site`.
 
 Daemons import these, perhaps without the library's own dependencies installed. So they import nothing heavy,
 and the library's `__init__.py` imports nothing at all: see `obsray.base.lazy`.
@@ -21,10 +22,11 @@ _ROOT = os.path.dirname(os.path.dirname(__file__))
 
 def registered(part: str) -> dict[str, str]:
     """The name of that module in each library that has one, by the library's name."""
+    path = (part,) if part == "routes" else ("observability", part)
     return {
-        library: f"obsray.{library}.observability.{part}"
+        library: ".".join(("obsray", library, *path))
         for library in sorted(os.listdir(_ROOT))
-        if os.path.isfile(os.path.join(_ROOT, library, "observability", f"{part}.py"))
+        if os.path.isfile(os.path.join(_ROOT, library, *path) + ".py")
     }
 
 

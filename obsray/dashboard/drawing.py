@@ -18,12 +18,16 @@ _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10
 
 
 class Tick(NamedTuple):
+    """A labelled mark on an axis."""
+
     percent: float
     text: str
     nanoseconds: int | None = None
 
 
 class Line(NamedTuple):
+    """One series of a chart, as SVG paths."""
+
     name: str
     colour: str
     path: str
@@ -32,6 +36,8 @@ class Line(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """A chart's lines and both of its axes."""
+
     lines: list[Line]
     across: list[Tick]
     up: list[Tick]
@@ -117,6 +123,8 @@ def _across(left: float, right: float, is_time: bool) -> list[Tick]:
 
 
 class Slice(NamedTuple):
+    """One attempt's bar on the timeline."""
+
     attempt: Attempt
     percent: float
     width: float
@@ -124,7 +132,9 @@ class Slice(NamedTuple):
     colour: str
 
 
-class Lane(NamedTuple):
+class WorkerRow(NamedTuple):
+    """One worker's bars on the timeline. Attempts that overlap are on different tracks."""
+
     worker_id: str
     node_id: str
     title: str
@@ -133,7 +143,9 @@ class Lane(NamedTuple):
 
 
 class Gantt(NamedTuple):
-    lanes: list[Lane]
+    """A timeline's rows, axis and legend."""
+
+    workers: list[WorkerRow]
     across: list[Tick]
     legend: dict[str, str]
 
@@ -145,7 +157,7 @@ def gantt(timeline: Timeline) -> Gantt:
     for attempt in sorted(timeline.attempts, key=lambda attempt: attempt.started):
         legend.setdefault(attempt.label, f"c{len(legend) % COLOURS}")
         by_worker.setdefault((attempt.node_id, attempt.worker_id), []).append(attempt)
-    lanes = []
+    workers = []
     for (node_id, worker_id), own in sorted(by_worker.items(), key=lambda item: item[0][0]):
         slices = []
         for attempt, track in zip(own, _tracks(own), strict=True):
@@ -155,10 +167,10 @@ def gantt(timeline: Timeline) -> Gantt:
             slices.append(Slice(attempt, min(percent, 99.85), max(width, 0.15), track, colour))
         owner = own[0].label.partition(".")[0] if own[0].actor else "worker"
         tracks = max(each.track for each in slices) + 1
-        lanes.append(Lane(worker_id, node_id, f"{owner} {short(worker_id)}", tracks, slices))
+        workers.append(WorkerRow(worker_id, node_id, f"{owner} {short(worker_id)}", tracks, slices))
     step = time_step(span / 8)
     across = [Tick(100 * offset / span, wording.duration(offset)) for offset in range(0, span, step)]
-    return Gantt(lanes, across, dict(list(legend.items())[: 2 * COLOURS]))
+    return Gantt(workers, across, dict(list(legend.items())[: 2 * COLOURS]))
 
 
 def _tracks(attempts: Iterable[Attempt]) -> Iterable[int]:

@@ -29,6 +29,8 @@ _HIGH = 2**32
 
 
 class Aggregation:
+    """A summary of one column, computed as a state for each block, and then by combining states."""
+
     name: str
     on: str | None
     ignore_nulls: bool

@@ -60,6 +60,8 @@ class ActorPoolStrategy:
 
 @dataclass(frozen=True)
 class Compute:
+    """The checked choice of tasks or actors for one operator, with the resources of each."""
+
     options: Mapping[str, Any] = field(default_factory=dict)
     """For `.options()` of the task or actor."""
     max_tasks: int | None = None

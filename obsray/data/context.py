@@ -40,6 +40,8 @@ class ExecutionResources:
 
 @dataclass
 class ExecutionOptions:
+    """Limits on the resources of an execution, and whether it keeps the order of blocks."""
+
     resource_limits: ExecutionResources = field(default_factory=ExecutionResources)
     preserve_order: bool = False
     """Whether iterators give blocks in order, rather than as they are ready."""
@@ -50,6 +52,8 @@ class ExecutionOptions:
 
 @dataclass
 class DataContext:
+    """The settings that new datasets start from. `get_current()` gives this process's."""
+
     target_max_block_size: int | None = 128 << 20
     """Blocks are cut at this many bytes, or at fewer where the object store is small."""
     target_min_block_size: int = 1 << 20

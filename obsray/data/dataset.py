@@ -14,12 +14,12 @@ from obsray.data.blocks import tables, types
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
 from obsray.data.execution import bottleneck
-from obsray.data.execution.execution import Execution
 from obsray.data.execution.losses import Losses
-from obsray.data.execution.pieces import Piece
-from obsray.data.execution.stats import ExecutionId
 from obsray.data.plan import nodes, pushdown
+from obsray.data.runs.execution import Execution
 from obsray.data.schema import Schema
+from obsray.data.work.pieces import Piece
+from obsray.data.work.stats import ExecutionId
 
 
 class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods, WritingMethods):

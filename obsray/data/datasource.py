@@ -32,6 +32,8 @@ class SaveMode(enum.StrEnum):
 
 @dataclass(frozen=True)
 class FileShuffleConfig:
+    """Reads files in a random order, which a seed makes repeatable."""
+
     seed: int | None = None
 
 

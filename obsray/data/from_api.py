@@ -13,9 +13,9 @@ from obsray.data.blocks import batches, frames, snapshots, tables
 from obsray.data.context import DataContext
 from obsray.data.dataset import Dataset, MaterializedDataset
 from obsray.data.execution.executor import cluster_totals, sizing_for
-from obsray.data.execution.pieces import INLINE_BYTES, Piece, Sizing
 from obsray.data.io.source import Range
 from obsray.data.plan import nodes
+from obsray.data.work.pieces import INLINE_BYTES, Piece, Sizing
 
 
 def range(

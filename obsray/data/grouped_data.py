@@ -7,12 +7,13 @@ import pyarrow as pa
 
 from obsray.data import arguments
 from obsray.data.aggregate import Aggregation, Count, Max, Mean, Min, Std, Sum
-from obsray.data.api.base import Base
-from obsray.data.api.mapping import Function, user_function
-from obsray.data.blocks import batches, types
-from obsray.data.exchange import exchanges, keys
+from obsray.data.blocks import batches, keys, types
+from obsray.data.exchange import exchanges
 from obsray.data.exchange.combiner import Combine, Combiner
-from obsray.data.plan import nodes, udf_stages
+from obsray.data.plan import nodes
+from obsray.data.runs.base import Base
+from obsray.data.work import udf_stages
+from obsray.data.work.udf_stages import Function, user_function
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from obsray.data import arguments
-from obsray.data.api.base import Base
 from obsray.data.blocks import batches, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.blocks.tables import Chunk
 from obsray.data.execution import bottleneck
+from obsray.data.runs.base import Base
 from obsray.data.schema import Schema
 
 if TYPE_CHECKING:
@@ -185,6 +185,8 @@ def _placed(value: Any, device: Any, pin: bool) -> Any:
 
 
 class DatasetIterator(DataIterator):
+    """Iterates over a whole dataset, and runs it again for each pass."""
+
     def __init__(self, dataset: "Dataset", origin: Base) -> None:
         self._dataset = dataset
         self._origin = origin

@@ -6,6 +6,8 @@ from obsray.data.blocks.types import ObjectType, describe
 
 
 class Schema:
+    """The names and types of a dataset's columns."""
+
     def __init__(self, base_schema: pa.Schema) -> None:
         self.base_schema = base_schema
 

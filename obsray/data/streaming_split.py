@@ -13,13 +13,13 @@ import pyarrow as pa
 import obsray
 from obsray.base.exceptions import ObjectStoreFullError, RayError
 from obsray.data.execution import bottleneck
-from obsray.data.execution.dealer import Dealer
-from obsray.data.execution.execution import Execution
 from obsray.data.execution.launchers import beside_me, remote
-from obsray.data.execution.lineage import Block
-from obsray.data.execution.pieces import Piece
+from obsray.data.execution.sharing import Sharing
 from obsray.data.iterator import DataIterator
+from obsray.data.runs.execution import Execution
 from obsray.data.schema import Schema
+from obsray.data.work.lineage import Block
+from obsray.data.work.pieces import Piece
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset, MaterializedDataset
@@ -30,13 +30,15 @@ _BLOCKS_BEHIND = 4
 
 
 class _Epoch:
+    """One pass over the dataset, and what each consumer has taken of it."""
+
     def __init__(self, dataset: "Dataset", consumers: int, equal: bool) -> None:
         context = dataset.context.copy()
         context.preserve_order = True
         self.execution = Execution(dataset._plan, context, dataset.name, iterated=True)
         self.gone: set[int] = set()
         self._pieces = self.execution.pieces()
-        self._dealer = Dealer(consumers, equal)
+        self._sharing = Sharing(consumers, equal)
         self._changed = threading.Condition()
         self._asked = [time.monotonic()] * consumers
         self._taken = [0] * consumers
@@ -46,9 +48,9 @@ class _Epoch:
         self._error: Exception | None = None
 
     def next(self, consumer: int) -> Piece | None:
-        hand = self._dealer.hands[consumer]
+        hand = self._sharing.queues[consumer]
         with self._changed:
-            while not hand and not self._dealer.finished and consumer not in self.gone:
+            while not hand and not self._sharing.finished and consumer not in self.gone:
                 if self._error is not None:
                     raise self._error
                 if self._dealing or self._someone_is_behind():
@@ -79,7 +81,7 @@ class _Epoch:
         now, budget = time.monotonic(), self.execution.sizing.store_bytes / 4 / len(self._asked)
         return any(
             len(hand) > _BLOCKS_BEHIND and hand.nbytes > budget and now - asked < _PATIENCE
-            for hand, asked in zip(self._dealer.hands, self._asked, strict=True)
+            for hand, asked in zip(self._sharing.queues, self._asked, strict=True)
         )
 
     @contextlib.contextmanager
@@ -101,9 +103,9 @@ class _Epoch:
         with self._using_execution():
             piece = next(self._pieces, None)
         if piece is None:
-            self._dealer.finish()
+            self._sharing.finish()
         else:
-            self._dealer.add(piece)
+            self._sharing.add(piece)
         self._tidy()
 
     def leave(self, consumer: int) -> None:
@@ -114,7 +116,7 @@ class _Epoch:
 
     def _tidy(self) -> None:
         for consumer in self.gone:
-            self._dealer.hands[consumer].drain()
+            self._sharing.queues[consumer].drain()
             self._unread[consumer].clear()
         if len(self.gone) == len(self._asked) and not self._dealing:
             self.execution.close()
@@ -184,6 +186,8 @@ class SplitCoordinator:
 
 
 class SplitIterator(DataIterator):
+    """One consumer's share of a `streaming_split`. It can be sent to another process."""
+
     def __init__(self, coordinator: Any, index: int) -> None:
         self._coordinator = coordinator
         self._index = index

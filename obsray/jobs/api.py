@@ -73,6 +73,8 @@ async def _receive(request: Request, file: BinaryIO, limit: int, name: str) -> N
 
 
 class JobsApi:
+    """The handlers of the Jobs REST API."""
+
     def __init__(self, config: DaemonConfig, history: Callable[[], "History"]) -> None:
         self._config = config
         self._history = history

@@ -24,6 +24,8 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class RequestRefused(RuntimeError):
+    """The REST API answered with an error."""
+
     def __init__(self, status: int, text: str) -> None:
         super().__init__(f"Request failed with status code {status}: {text}")
         self.status = status
@@ -31,6 +33,8 @@ class RequestRefused(RuntimeError):
 
 
 class Endpoint:
+    """The URL of one cluster's REST API, with the token for it."""
+
     def __init__(self, address: str | None, headers: Mapping[str, str], verify: bool | str) -> None:
         self.url, token, login = _locate(address)
         self._headers = {name.title(): value.strip() for name, value in headers.items()}

@@ -13,6 +13,8 @@ from obsray.telemetry import recorder
 
 
 class JobEntrypoint:
+    """Starts a job's command, reads its output, and stops it."""
+
     def __init__(self) -> None:
         self._keeper: subprocess.Popen[bytes] | None = None
 

@@ -38,6 +38,8 @@ _LONGEST_ARGUMENT = 120_000
 
 
 class JobManager:
+    """Submits, lists, stops and deletes the jobs of one cluster."""
+
     def __init__(self, config: DaemonConfig, history: Callable[[], "History"]) -> None:
         self._config = config
         self._history = history

@@ -40,6 +40,8 @@ class JobErrorType(enum.StrEnum):
 
 
 class JobRequest(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """The body of a request to submit a job."""
+
     entrypoint: str
     submission_id: str | None = None
     job_id: str | None = None
@@ -59,6 +61,8 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class DriverInfo(msgspec.Struct):
+    """Which driver a job started, and where."""
+
     id: str
     node_ip_address: str
     pid: str

@@ -13,6 +13,8 @@ def _segments(folder: Path) -> list[tuple[int, Path]]:
 
 
 class OutputWriter:
+    """Appends to a job's output, and deletes the oldest when there is too much."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
         self._segment_size = max(1, limit // _SEGMENTS)

@@ -15,6 +15,8 @@ HOLDER_NAMESPACE = "_obsray_job_resources"
 
 
 class JobFailed(Exception):
+    """A job cannot start or go on, for the reason that its event will give."""
+
     def __init__(self, message: str, reason: str, error_type: JobErrorType, cause: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason
@@ -23,6 +25,8 @@ class JobFailed(Exception):
 
 
 class Place(Protocol):
+    """Where a job's command runs."""
+
     actor_id: str | None
 
     def started(self, timeout: float) -> str | None:
@@ -41,6 +45,8 @@ def _setup_failure(error: Exception) -> JobFailed:
 
 
 class OnHead:
+    """Runs the command as a child of the runner."""
+
     actor_id: str | None = None
 
     def __init__(self, config: DaemonConfig, state: State, variables: Mapping[str, str]) -> None:

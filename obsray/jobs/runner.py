@@ -23,6 +23,8 @@ _LAST_LINES = 15
 
 
 class Runner:
+    """Starts one job, keeps its output, and records how it ends."""
+
     def __init__(self, config: DaemonConfig, submission: Submission, state: State) -> None:
         self._config = config
         self._submission = submission

@@ -19,6 +19,8 @@ from obsray.telemetry import metrics, recorder, spans
 
 
 class State(msgspec.Struct):
+    """What is stored of a submitted job."""
+
     submission_id: str
     entity_id: str
     """Its id in events."""
@@ -34,6 +36,8 @@ class State(msgspec.Struct):
 
 
 class Submission:
+    """Reads and changes the stored state of one submitted job."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.lock_path = folder / "lock"

@@ -11,6 +11,8 @@ from obsray.train.data_config import DataConfig
 
 @dataclass(frozen=True)
 class TrainRunContext:
+    """What a callback is told of its run."""
+
     run_id: str
     """The `train_run`'s id in events, and for `obsray why`."""
     run_config: RunConfig

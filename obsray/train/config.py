@@ -97,6 +97,8 @@ class CheckpointConfig:
 
 @dataclass
 class FailureConfig:
+    """How many failures a run or a trial may recover from."""
+
     max_failures: int = 0
     """How often a run or trial is restarted from its latest checkpoint; -1 for always."""
     fail_fast: bool | str = False

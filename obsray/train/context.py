@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TrainContext:
+    """A worker's ranks and its run's name, as `train.get_context()` gives them."""
+
     experiment_name: str
     world_rank: int
     world_size: int

@@ -34,6 +34,8 @@ class _Moved(Exception):
 
 
 class Controller:
+    """Runs the attempts of one `fit`, on the thread that called it."""
+
     def __init__(
         self,
         run: TrainRunContext,

@@ -21,6 +21,8 @@ _TUNABLE = ("train_loop_config", "scaling_config", "datasets")
 
 
 class DataParallelTrainer:
+    """A training function with its settings. `fit()` runs it on a group of workers."""
+
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],
@@ -107,6 +109,8 @@ class DataParallelTrainer:
 
 
 class _ToTrial(UserCallback):
+    """Passes a run's reports on to the Tune trial that it runs in."""
+
     def __init__(self, trial: TrialSession) -> None:
         self._trial = trial
 

@@ -12,6 +12,8 @@ _NOTICEABLE_SECONDS = 0.01
 
 
 class Failure(NamedTuple):
+    """One rank's error, and when it was seen."""
+
     rank: int
     error: BaseException
     time: float = math.inf

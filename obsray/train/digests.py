@@ -9,8 +9,9 @@ import numpy as np
 
 import obsray
 from obsray.data import Dataset
-from obsray.data.plan import fingerprint, nodes
+from obsray.data.plan import nodes
 from obsray.data.plan.hashing import Hasher
+from obsray.data.runs import fingerprint
 from obsray.train.checkpoint import Checkpoint
 
 _MOST_BYTES_READ = 64 << 20

@@ -21,6 +21,8 @@ _KILL_SECONDS = 10
 
 
 class WorkersFailed(Exception):
+    """Some ranks failed, so the attempt ends."""
+
     def __init__(self, failures: list[Failure]) -> None:
         self.failures = failures
 

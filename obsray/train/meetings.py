@@ -23,6 +23,8 @@ OnLate = Callable[[dict[int, str], dict[int, str]], None]
 
 
 class Meetings:
+    """The calls that the ranks of one attempt must all make, and who has made the next one."""
+
     def __init__(self, group: WorkerGroup, on_late: OnLate, on_tick: Callable[[], None]) -> None:
         self._group = group
         self._on_late = on_late

@@ -30,6 +30,8 @@ class ReportedCheckpointStatus(enum.Enum):
 
 @dataclass(frozen=True)
 class ReportedCheckpoint:
+    """A checkpoint with the metrics that were reported with it."""
+
     checkpoint: Checkpoint
     metrics: dict[str, Any]
     status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED
@@ -44,6 +46,8 @@ class Step(NamedTuple):
 
 @dataclass
 class Arrival:
+    """A worker's word that it has reached a call that all ranks must make."""
+
     call: str
     """`report`, `barrier` or `broadcast_from_rank_zero`."""
     value: Any = None
@@ -55,6 +59,8 @@ class Arrival:
 
 
 class Release(NamedTuple):
+    """The controller's answer, once all ranks have reached that call."""
+
     value: Any = None
     kept: list[ReportedCheckpoint] | None = None
     """Every checkpoint that is kept, if that has changed."""
@@ -67,5 +73,7 @@ class Ended(NamedTuple):
 
 
 class Whereabouts(NamedTuple):
+    """Where a worker that has not reached the call is now."""
+
     stack: str
     in_collective: bool

@@ -34,6 +34,8 @@ def describe(failures: list[Failure]) -> str:
 
 
 class Recorder:
+    """Writes one run's telemetry as its state changes."""
+
     def __init__(self, run: TrainRunContext, name: str, path: str) -> None:
         if tuning.trial and name.startswith("."):  # A trial's scratch folder.
             name = tuning.trial.trial_name

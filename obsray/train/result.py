@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Result:
+    """The last metrics, the checkpoints and the error, if any, of a run or a trial."""
+
     metrics: dict[str, Any] | None
     """The last that were reported."""
     checkpoint: Checkpoint | None

@@ -20,6 +20,8 @@ MAX_QUEUED_REPORTS = 64
 
 
 class Session:
+    """The state behind `train.report` and the like, in one worker."""
+
     def __init__(
         self,
         context: TrainContext,

@@ -47,6 +47,8 @@ class StorageError(RuntimeError):
 
 @dataclass(frozen=True)
 class Committed:
+    """A checkpoint that is completely stored, with what was reported with it."""
+
     checkpoint: Checkpoint
     index: int
     """Counts a run's checkpoints from 0, across restarts."""

@@ -24,12 +24,16 @@ _COLLECTIVES = os.path.join("torch", "distributed", "")
 
 
 class Location(NamedTuple):
+    """A worker's node, address and GPUs."""
+
     node_id: str
     address: str
     gpu_ids: list[str]
 
 
 class TrainWorker:
+    """Runs the training function of one rank, and answers the controller meanwhile."""
+
     def __init__(self) -> None:
         self._thread: int | None = None
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class ExperimentAnalysis:
+    """The trials of a search, as `tune.run` returns them."""
+
     def __init__(self, grid: ResultGrid) -> None:
         self._grid = grid
         self.trials = grid._trials

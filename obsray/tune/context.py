@@ -8,6 +8,8 @@ from obsray.tune.resources import PlacementGroupFactory
 
 @dataclass(frozen=True)
 class TuneContext:
+    """A trial's id, name, resources and folder, as `tune.get_context()` gives them."""
+
     trial_id: str
     trial_name: str
     experiment_name: str

@@ -13,11 +13,11 @@ from obsray.base.terminal import safe
 from obsray.train.storage import RunStorage, flatten
 from obsray.tune.context import TuneContext
 from obsray.tune.experiment import Experiment
-from obsray.tune.ledger import Ledger, Outcome
 from obsray.tune.schedulers.base import Decision, TrialScheduler
 from obsray.tune.session import Report
 from obsray.tune.slots import Slot, Slots
 from obsray.tune.trial import Trial
+from obsray.tune.updates import Outcome, TrialUpdates
 from obsray.tune.wrappers import Workload
 
 _TICK = 0.2
@@ -50,8 +50,10 @@ class Attempt:
 
 
 class Controller:
-    def __init__(self, experiment: Experiment, workload: Workload, ledger: Ledger) -> None:
-        self._experiment, self._workload, self._ledger = experiment, workload, ledger
+    """Runs the trials of one search, on the thread that called `fit`."""
+
+    def __init__(self, experiment: Experiment, workload: Workload, updates: TrialUpdates) -> None:
+        self._experiment, self._workload, self._updates = experiment, workload, updates
         self._code = obsray.put(workload.code)
         self._slots = Slots(workload.name, experiment.runtime_env)
         self._attempts: dict[Trial, Attempt] = {}
@@ -73,7 +75,7 @@ class Controller:
     @property
     def has_waiting_trials(self) -> bool:
         idle = any(
-            t not in self._attempts or not self._attempts[t].started for t in self._ledger.live.values()
+            t not in self._attempts or not self._attempts[t].started for t in self._updates.live.values()
         )
         return idle or not self._experiment.exhausted
 
@@ -81,10 +83,10 @@ class Controller:
         return list(self._experiment.trials)
 
     def get_live_trials(self) -> list[Trial]:
-        return list(self._ledger.live.values())
+        return list(self._updates.live.values())
 
     def get_trial(self, trial_id: str) -> Trial:
-        return self._ledger.by_id[trial_id]
+        return self._updates.by_id[trial_id]
 
     def can_resume(self, trial: Trial) -> bool:
         return self._workload.saves_on_request or not (
@@ -105,11 +107,11 @@ class Controller:
     def clone_trial(self, trial: Trial, donor: Trial, config: dict[str, Any], decision: Decision) -> None:
         if attempt := self._attempts.get(trial):
             attempt.unsaved = False
-        self._ledger.clone(trial, donor, config, decision)
+        self._updates.clone(trial, donor, config, decision)
         self.pause_trial(trial, Decision(PAUSE, f"paused, to resume from the checkpoint of {donor}"))
 
     def explain(self, trial: Trial, decision: Decision) -> None:
-        self._ledger.continued(trial, decision)
+        self._updates.continued(trial, decision)
 
     # The loop.
 
@@ -120,11 +122,11 @@ class Controller:
         finally:
             for attempt in list(self._attempts.values()):
                 self._leave(attempt, reusable=False)
-                self._ledger.settle(self, attempt.trial, attempt.outcome or _INTERRUPTED)
+                self._updates.settle(self, attempt.trial, attempt.outcome or _INTERRUPTED)
             self._slots.release_idle()
 
     def _turn(self) -> bool:
-        self._ledger.begin_turn()
+        self._updates.begin_turn()
         if self.ending is None and (ending := self._reason_to_end()):
             self.ending = ending
             for trial in self.get_live_trials():
@@ -135,18 +137,18 @@ class Controller:
         self._slots.release_idle()
         if self._attempts:
             self._receive()
-        elif self.ending or (self._experiment.exhausted and not self._ledger.live):
+        elif self.ending or (self._experiment.exhausted and not self._updates.live):
             return False
         else:
             self._stall()
-        self._ledger.end_turn()
+        self._updates.end_turn()
         return True
 
     def _reason_to_end(self) -> Outcome | None:
         experiment = self._experiment
         if self.interrupted:
             return _INTERRUPTED
-        if experiment.failures.fail_fast and (failed := self._ledger.first_failure):
+        if experiment.failures.fail_fast and (failed := self._updates.first_failure):
             # The other trials are not over: a restore carries on with them.
             text = f"{failed} failed, and fail_fast is set"
             return Outcome(Trial.PENDING, "FAIL_FAST", Decision(PAUSE, text))
@@ -189,9 +191,9 @@ class Controller:
                 self._launch(trial)
             elif self._declined:
                 return
-            elif self._ledger.create(self) is None:
+            elif self._updates.create(self) is None:
                 self._declined = True
-            if time.monotonic() - self._ledger.turn_began > 1 and self._attempts:
+            if time.monotonic() - self._updates.turn_began > 1 and self._attempts:
                 return  # A slow searcher must not keep running trials waiting.
 
     def _demands(self) -> list[dict[str, float]]:
@@ -219,15 +221,15 @@ class Controller:
                 stacklevel=1,
             )
         queued = not self._slots.fit([*self._demands(), demand])
-        self._ledger.launched(trial)
-        with self._ledger.recorder.within(trial):
+        self._updates.launched(trial)
+        with self._updates.recorder.within(trial):
             attempt = self._attempts[trial] = Attempt(trial, self._slots.acquire(request), demand, queued)
         self._launched = time.monotonic()
         self._begin(attempt)
 
     def _begin(self, attempt: Attempt) -> None:
         trial, storage = attempt.trial, attempt.trial.storage
-        self._ledger.recorder.event(
+        self._updates.recorder.event(
             "trial.starting", trial, actor=attempt.slot.actor_id, resources=attempt.demand
         )
         folder = RunStorage(storage.filesystem, storage.path, storage.config)
@@ -238,7 +240,7 @@ class Controller:
         self._call(attempt, "begin", self._began, self._code, trial.config, context, change_directory)
 
     def _call(self, attempt: Attempt, method: str, then: Callable[[Attempt, Any], None], *args: Any) -> None:
-        with self._ledger.recorder.within(attempt.trial):
+        with self._updates.recorder.within(attempt.trial):
             attempt.ref, attempt.then = getattr(attempt.slot.actor, method).remote(*args), then
 
     def _receive(self) -> None:
@@ -252,7 +254,7 @@ class Controller:
         for attempt in list(self._attempts.values()):
             if attempt.outcome and attempt.deadline is not None and time.monotonic() > attempt.deadline:
                 self._leave(attempt, reusable=False)
-                self._ledger.settle(self, attempt.trial, attempt.outcome)
+                self._updates.settle(self, attempt.trial, attempt.outcome)
 
     def _handle(self, attempt: Attempt) -> None:
         ref, then, attempt.ref = attempt.ref, attempt.then, None
@@ -262,7 +264,7 @@ class Controller:
         except RayError as error:
             self._leave(attempt, reusable=False)
             died = isinstance(error, RayActorError) and not isinstance(error, RayTaskError)
-            self._ledger.fail(
+            self._updates.fail(
                 self, attempt.trial, error, "ACTOR_DIED" if died else "EXCEPTION", attempt.slot.actor_id
             )
         else:
@@ -270,7 +272,7 @@ class Controller:
 
     def _began(self, attempt: Attempt, _: None) -> None:
         attempt.started = True
-        self._ledger.running(attempt.trial)
+        self._updates.running(attempt.trial)
         self._next(attempt)
 
     def _next(self, attempt: Attempt) -> None:
@@ -295,7 +297,7 @@ class Controller:
             decision = Decision(STOP, experiment.stopper.explain(trial.trial_id, result), complete=True)
             attempt.outcome, result["done"] = Outcome(Trial.TERMINATED, "STOP_CONDITION", decision), True
         attempt.unsaved = report.staged is None
-        self._ledger.reported(trial, result, report)
+        self._updates.reported(trial, result, report)
         answer = CONTINUE if attempt.outcome else experiment.scheduler.on_trial_result(self, trial, result)
         experiment.searcher.on_trial_result(trial.trial_id, flatten(result))
         self._obey(attempt, answer)
@@ -317,7 +319,7 @@ class Controller:
 
     def _saved(self, attempt: Attempt, report: Report) -> None:
         attempt.unsaved = False
-        self._ledger.commit(attempt.trial, report)
+        self._updates.commit(attempt.trial, report)
         self._next(attempt)
 
     def _close(self, trial: Trial, outcome: Outcome) -> None:
@@ -331,15 +333,15 @@ class Controller:
         if attempt is not None:
             self._leave(attempt, reusable=False)
         if not trial.is_finished() and trial.status != outcome.status:
-            self._ledger.settle(self, trial, outcome)
+            self._updates.settle(self, trial, outcome)
 
     def _ended(self, attempt: Attempt, reply: tuple[Report | None, bool]) -> None:
         saved, clean = reply
         assert attempt.outcome is not None
         if saved is not None:
-            self._ledger.commit(attempt.trial, saved)
+            self._updates.commit(attempt.trial, saved)
         self._leave(attempt, reusable=clean and self._experiment.tune.reuse_actors)
-        self._ledger.settle(self, attempt.trial, attempt.outcome)
+        self._updates.settle(self, attempt.trial, attempt.outcome)
 
     def _leave(self, attempt: Attempt, *, reusable: bool) -> None:
         del self._attempts[attempt.trial]

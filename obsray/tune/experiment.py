@@ -40,6 +40,8 @@ def _agreed(name: str, config: TuneConfig) -> str | None:
 
 
 class Experiment:
+    """All of a search that is saved, and from which it can be restored."""
+
     filesystem: "FileSystem"
     path: str
 

@@ -82,6 +82,8 @@ def set_aside_earlier(experiment: Experiment) -> None:
 
 
 class Saver:
+    """Writes an experiment and its trials to their folder as they change."""
+
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self._due = 0.0

@@ -13,6 +13,8 @@ AUTOMATIC = frozenset({
 
 
 class Progress:
+    """Counts a trial's iterations and time, across restores."""
+
     def __init__(self, trial_id: str = "default", state: Mapping[str, Any] | None = None) -> None:
         self.trial_id = trial_id
         self.iteration: int = state["training_iteration"] if state else 0

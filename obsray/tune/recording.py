@@ -30,6 +30,8 @@ def reported_numbers(result: dict[str, Any]) -> dict[str, float]:
 
 
 class Recorder:
+    """Writes the telemetry of one search and of its trials."""
+
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         # A restored search is a new entity, since the last one has had its ending.

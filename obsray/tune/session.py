@@ -30,6 +30,8 @@ def new_token(iteration: int) -> str:
 
 
 class Report(NamedTuple):
+    """One result of a trial, with its checkpoint if it has one."""
+
     result: dict[str, Any] | None
     """`None` once the function has returned."""
     staged: str | None = None
@@ -38,6 +40,8 @@ class Report(NamedTuple):
 
 
 class FunctionSession:
+    """Runs a function trainable one `report` at a time."""
+
     def __init__(
         self, function: Callable[[dict[str, Any]], Any], config: dict[str, Any], trial: TuneContext
     ) -> None:

@@ -20,6 +20,8 @@ _CLOSE_SECONDS = 30
 
 @dataclass(eq=False)
 class Slot:
+    """An actor that can run a trial, with the resources that it holds."""
+
     actor: Any
     request: PlacementGroupFactory
     group: Any = None
@@ -30,6 +32,8 @@ class Slot:
 
 
 class Slots:
+    """The actors of one search: it starts them, reuses them and ends them."""
+
     def __init__(self, name: str, runtime_env: dict[str, Any] | None) -> None:
         # Named after the trainable, so that its output and its calls are labelled with a name that the
         # user knows.

@@ -46,6 +46,8 @@ class Thresholds(Stopper):
 
 
 class FunctionStopper(Stopper):
+    """Stops a trial when a function of its id and result returns true."""
+
     def __init__(self, function: Callable[[str, dict[str, Any]], bool]) -> None:
         self._function = function
 
@@ -141,6 +143,8 @@ class ExperimentPlateauStopper(Stopper):
 
 
 class CombinedStopper(Stopper):
+    """Stops when any of several stoppers does."""
+
     def __init__(self, *stoppers: Stopper) -> None:
         self._stoppers = stoppers
         self._fired: list[Stopper] = []

@@ -19,6 +19,8 @@ _DICTIONARY = "dict_checkpoint.pkl"
 
 
 class Saved(NamedTuple):
+    """A checkpoint of a trainable, with its last metrics."""
+
     checkpoint: Checkpoint
     metrics: dict[str, Any]
 

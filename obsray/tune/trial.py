@@ -7,6 +7,8 @@ from obsray.train.storage import RunStorage
 
 
 class Trial:
+    """One configuration of a search, with its status, results and checkpoints."""
+
     PENDING = "PENDING"
     RUNNING = "RUNNING"
     PAUSED = "PAUSED"

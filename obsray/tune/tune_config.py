@@ -12,6 +12,8 @@ from obsray.tune.trial import Trial
 
 @dataclass
 class TuneConfig:
+    """The metric to optimise, the searcher, the scheduler and the number of trials."""
+
     mode: str | None = None
     metric: str | None = None
     search_alg: Searcher | None = None

@@ -16,10 +16,10 @@ from obsray.train.config import RunConfig
 from obsray.tune import persistence, registry, restoring
 from obsray.tune.controller import Controller
 from obsray.tune.experiment import Experiment
-from obsray.tune.ledger import Ledger
 from obsray.tune.result_grid import ResultGrid
 from obsray.tune.trial import Trial
 from obsray.tune.tune_config import TuneConfig
+from obsray.tune.updates import TrialUpdates
 from obsray.tune.wrappers import Workload, workload
 
 if TYPE_CHECKING:
@@ -79,6 +79,8 @@ def _showing(experiment: Experiment) -> contextlib.AbstractContextManager[Callab
 
 
 class Tuner:
+    """A hyperparameter search. `fit()` runs it, and `restore()` carries on one that was interrupted."""
+
     def __init__(
         self,
         trainable: Any = None,
@@ -153,16 +155,16 @@ class Tuner:
         with persistence.claim(experiment):
             self._prepare()
             self._prepare, self._has_results = lambda: None, True
-            ledger = Ledger(experiment)
-            controller = Controller(experiment, self._workload, ledger)
-            ledger.open()
+            updates = TrialUpdates(experiment)
+            controller = Controller(experiment, self._workload, updates)
+            updates.open()
             try:
                 with _gentle_interrupt(controller), _showing(experiment) as each_turn:
                     controller.run(each_turn)
             except BaseException as error:
-                ledger.close(controller.ending, error)
+                updates.close(controller.ending, error)
                 raise
-            ledger.close(controller.ending, None)
+            updates.close(controller.ending, None)
         if controller.interrupted:
             uri = files.Located(experiment.path, experiment.filesystem).uri
             print(f"Interrupted. Carry on with Tuner.restore({uri!r}, trainable=...)", file=sys.stderr)

@@ -76,6 +76,8 @@ def _run_trainer(trainer: tuning.TunableTrainer, config: dict[str, Any]) -> None
 
 @dataclass
 class Workload:
+    """A trainable's code and the resources of each of its trials."""
+
     name: str
     code: Any
     request: Callable[[dict[str, Any]], PlacementGroupFactory]

@@ -1,8 +1,8 @@
 """Runs a read's tasks in this process, so that tests of files need no cluster."""
 
 from obsray.data.blocks import batches, tables
-from obsray.data.execution.pieces import Sizing
 from obsray.data.io.source import ReadRequest
+from obsray.data.work.pieces import Sizing
 
 SMALL_BLOCKS = Sizing(
     cpus=2, store_bytes=1 << 30, block_bytes=64 << 10, min_block_bytes=64 << 10, partition_bytes=1 << 20

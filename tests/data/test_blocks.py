@@ -12,9 +12,9 @@ from obsray.data import expressions
 from obsray.data.blocks import batches, building, columns, tables
 from obsray.data.exceptions import SchemaError
 from obsray.data.execution import bottleneck
-from obsray.data.execution.dealer import Dealer
-from obsray.data.execution.pieces import Piece
-from obsray.data.execution.stats import ExecutionStats, OperatorStats, StageStats, Wait
+from obsray.data.execution.sharing import Sharing
+from obsray.data.work.pieces import Piece
+from obsray.data.work.stats import ExecutionStats, OperatorStats, StageStats, Wait
 
 TABLE = pa.table(
     {
@@ -76,13 +76,13 @@ def test_blocks_are_cut_by_bytes_even_where_rows_differ():
 
 @given(st.lists(st.integers(0, 30), max_size=12), st.integers(1, 5), st.booleans())
 def test_a_deal_gives_no_row_twice_and_drops_fewer_than_one_each(sizes, consumers, equal):
-    dealer, total = Dealer(consumers, equal), 0
+    sharing, total = Sharing(consumers, equal), 0
     for size in sizes:
         table = pa.table({"id": np.arange(total, total := total + size)})
-        dealer.add(Piece.of(table))
-    dealer.finish()
+        sharing.add(Piece.of(table))
+    sharing.finish()
     hands = [
-        [row for piece in hand.drain() for row in piece.fetch()["id"].to_pylist()] for hand in dealer.hands
+        [row for piece in hand.drain() for row in piece.fetch()["id"].to_pylist()] for hand in sharing.queues
     ]
     kept = total - total % consumers if equal else total
     assert sorted(row for hand in hands for row in hand) == list(range(kept))

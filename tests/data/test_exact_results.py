@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, strategies as st
 
 from obsray.data.aggregate import AbsMax, Count, Max, Mean, Min, Sum
-from obsray.data.blocks import batches, tables
+from obsray.data.blocks import batches, keys, tables
 from obsray.data.exceptions import SchemaError
-from obsray.data.exchange import keys
 from obsray.data.exchange.combiner import Combiner
 from obsray.data.exchange.join import Join
 from obsray.data.expressions import col

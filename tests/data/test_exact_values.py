@@ -13,7 +13,7 @@ from hypothesis import given, strategies as st
 
 from obsray.data.blocks import batches, building, columns, tables, types
 from obsray.data.exceptions import SchemaError
-from obsray.data.plan.udf_stages import AddColumn, FlatMap, MapBatches, MapRows, Udf
+from obsray.data.work.udf_stages import AddColumn, FlatMap, MapBatches, MapRows, Udf
 from tests.data import generated
 from tests.data.generated import ROUNDS, contents
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, strategies as st
 
 from obsray import data
+from obsray.data.blocks import digests, provenance
 from obsray.data.blocks.tables import Chunk
-from obsray.data.execution import digests, provenance
-from obsray.data.plan import fingerprint
+from obsray.data.runs import fingerprint
 from tests.support.programs import run_script
 
 COLUMNS = [

@@ -254,7 +254,7 @@ PLANS = {
 )
 def test_every_kind_of_plan_resumes(tmp_path, plan, options):
     numbered_files(tmp_path / "in", 10)
-    step = Stopping(tmp_path, at=90)
+    step = Stopping(tmp_path, at=90, not_before="out/**/units_*")
     dataset = PLANS[plan](lambda: data.read_parquet(tmp_path / "in"), step)
     with pytest.raises(UserCodeException):
         dataset.write_parquet(tmp_path / "out", resume=True, **options)
@@ -271,7 +271,7 @@ def test_every_kind_of_plan_resumes(tmp_path, plan, options):
     assert min(sizes[:-1]) >= options.get("min_rows_per_file", 1)
 
 
-def test_lanes_behind_an_exchange_that_came_out_differently_are_written_again(tmp_path):
+def test_units_behind_an_exchange_that_came_out_differently_are_written_again(tmp_path):
     def keyed(batch):
         return {"id": batch["id"], "key": np.random.default_rng().random(len(batch["id"]))}
 
@@ -335,7 +335,7 @@ def test_checkpoint_config_resumes_and_keeps_its_records_where_it_says(tmp_path)
     dataset.context.checkpoint_config = CheckpointConfig("id", str(tmp_path / "records"))
     with pytest.raises(UserCodeException):
         dataset.write_csv(tmp_path / "out")
-    assert list(tmp_path.glob("records/*/lanes_*"))
+    assert list(tmp_path.glob("records/*/units_*"))
     step.carry_on()
     dataset.write_csv(tmp_path / "out")
     assert duckdb.sql(f"select count(*), count(distinct id) from '{tmp_path}/out/*.csv'").fetchall() == [

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
 from obsray import data
+from tests.support.waiting import wait_until
 
 
 def ids(folder, filesystem=None):
@@ -33,12 +34,15 @@ class Stopping:
     folder: Path
     at: float
     column: str = "id"
+    not_before: str = "*"
+    """It fails only once a file in the folder matches this."""
 
     def __call__(self, batch):
         if (self.folder / "computed").exists():
             with (self.folder / "computed").open("a") as log:
                 print(*batch["id"], file=log)
         elif batch[self.column].max() >= self.at:
+            wait_until(lambda: any(self.folder.glob(self.not_before)))
             raise RuntimeError("the night is over")
         return batch
 

@@ -17,32 +17,32 @@ def command(
     history = open_history(cluster, address)
     from obsray.history.readers.audit import is_clean
 
-    books = history.audit()
+    audit = history.audit()
     if format == Format.table:
-        _print_books(books, is_clean(books))
+        _print_audit(audit, is_clean(audit))
     else:
-        print_object(books, format)
-    if not is_clean(books):
+        print_object(audit, format)
+    if not is_clean(audit):
         raise typer.Exit(1)
 
 
-def _print_books(books: dict[str, Any], clean: bool) -> None:
-    logs, spans = books["logs"], books["spans"]
+def _print_audit(audit: dict[str, Any], clean: bool) -> None:
+    logs, spans = audit["logs"], audit["spans"]
     print(
-        "Events  {written} written = {stored} stored + {pending} pending + {lost} lost".format_map(books)
-        + _also(books, "expired")
+        "Events  {written} written = {stored} stored + {pending} pending + {lost} lost".format_map(audit)
+        + _also(audit, "expired")
     )
     print(f"Logs    {logs['stored']} stored{_also(logs, 'cut')}{_also(logs, 'expired')}")
     print(f"Spans   {spans['stored']} stored, apart from those of tasks{_also(spans, 'expired')}")
-    for writer in books["unsealed_writers"]:
+    for writer in audit["unsealed_writers"]:
         write(
             safe(f"Unknown tail: {writer['source']} {short(writer['id'])} on node {short(writer['node_id'])}")
         )
-    if books["sinks"]:
+    if audit["sinks"]:
         print()
         rows = [
             [sink["name"], signal, *(str(counts[key]) for key in _SINK_COUNTS), sink.get("error") or ""]
-            for sink in books["sinks"]
+            for sink in audit["sinks"]
             for signal, counts in (
                 ("events", sink),
                 *((key, sink.get(key)) for key in ("logs", "spans", "metrics")),

@@ -81,12 +81,12 @@ function togglePause() {
 }
 
 addEventListener("pointerdown", (event) => {
-  const lane = event.target.closest?.(".gantt svg");
-  if (!lane || event.button !== 0) return;
+  const row = event.target.closest?.(".gantt svg");
+  if (!row || event.button !== 0) return;
   event.preventDefault();
-  const gantt = lane.closest(".gantt");
+  const gantt = row.closest(".gantt");
   const band = gantt.appendChild(Object.assign(document.createElement("div"), { className: "selection" }));
-  drag = { gantt, band, box: lane.getBoundingClientRect(), from: event.clientX };
+  drag = { gantt, band, box: row.getBoundingClientRect(), from: event.clientX };
 });
 
 addEventListener("pointermove", (event) => {

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from obsray.data import arguments
 from obsray.data.aggregate import Aggregation, Count, Max, Mean, Min, Std, Sum
-from obsray.data.api.base import Base
 from obsray.data.blocks import batches, columns, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.exceptions import SchemaError
@@ -16,6 +15,7 @@ from obsray.data.exchange.combiner import Combine, Combiner
 from obsray.data.grouped_data import GroupedData, On, columns_to_aggregate
 from obsray.data.iterator import DataIterator, DatasetIterator
 from obsray.data.plan import nodes
+from obsray.data.runs.base import Base
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from obsray.data import arguments
-from obsray.data.api.base import Base
-from obsray.data.exchange import exchanges, keys
+from obsray.data.blocks import keys
+from obsray.data.exchange import exchanges
 from obsray.data.exchange.join import JOIN_TYPES, Join
 from obsray.data.grouped_data import GroupedData
 from obsray.data.plan import nodes
+from obsray.data.runs.base import Base
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset

@@ -5,28 +5,19 @@ or actor: `num_cpus`, `num_gpus`, `memory`, `resources` and the like. Those that
 take `fn_args` and `fn_kwargs`, and for a class `fn_constructor_args` and `fn_constructor_kwargs`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from obsray.data import arguments, compute, expressions
-from obsray.data.api.base import Base
 from obsray.data.blocks import batches
 from obsray.data.expressions import Expr
-from obsray.data.plan import nodes, stages, udf_stages
-from obsray.data.plan.udf_stages import Udf
+from obsray.data.plan import nodes
+from obsray.data.runs.base import Base
+from obsray.data.work import stages, udf_stages
+from obsray.data.work.udf_stages import Function, user_function
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset
-
-Function = Callable[..., Any]
-
-
-def user_function(fn: Function, options: dict[str, Any]) -> tuple[Udf, compute.Compute]:
-    extra = [
-        options.pop(name, None)
-        for name in ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
-    ]
-    return Udf(fn, *extra), compute.resolve(fn, **options)
 
 
 class BlockMethods(Base):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from obsray.data import arguments, streaming_split
-from obsray.data.api.base import Base
 from obsray.data.blocks import tables
-from obsray.data.execution.pieces import PieceQueue
 from obsray.data.iterator import DataIterator
+from obsray.data.runs.base import Base
+from obsray.data.work.pieces import PieceQueue
 
 if TYPE_CHECKING:
     from obsray.data.dataset import MaterializedDataset

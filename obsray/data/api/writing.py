@@ -9,17 +9,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from obsray.data import arguments, compute
-from obsray.data.api.base import Base
 from obsray.data.datasource import SaveMode
 from obsray.data.io import encoders, paths
 from obsray.data.io.commits import Folder
 from obsray.data.io.sink import Sink
-from obsray.data.io.writer import Writer
+from obsray.data.runs.base import Base
+from obsray.data.runs.writer import Writer
 
 _UNSUPPORTED = ("filename_provider", "catalog", "min_bytes_per_file", "pandas_json_args_fn")
 
 
 class WritingMethods(Base):
+    """The `write_*` methods of a dataset."""
+
     def write_parquet(
         self, path: paths.Path, *, partition_cols: Sequence[str] | None = None, **options: Any
     ) -> None:

@@ -41,6 +41,8 @@ _MIXES = {
 
 
 class _NoOneTypeError(Exception):
+    """No Arrow type holds all the values of a column."""
+
     def __init__(self, problem: str) -> None:
         self.problem = problem
         self.path = ""

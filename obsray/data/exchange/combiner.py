@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.data.aggregate import Aggregation, Column, Kernel
-from obsray.data.blocks import columns, tables
-from obsray.data.exchange import dense, keys
-from obsray.data.plan.stages import Needed, Stage
+from obsray.data.blocks import columns, keys, tables
+from obsray.data.exchange import dense
+from obsray.data.work.stages import Needed, Stage
 
 _HELD_BYTES = 8 << 20
 

@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from obsray.data.blocks import tables
+from obsray.data.blocks import keys, provenance, tables
 from obsray.data.blocks.tables import Chunk
-from obsray.data.exchange import keys, rounds
+from obsray.data.exchange import rounds
 from obsray.data.exchange.combiner import Combiner
 from obsray.data.exchange.join import Join
 from obsray.data.exchange.partitioners import AtRandom, ByRange
 from obsray.data.exchange.rounds import Step
-from obsray.data.execution import provenance
 from obsray.data.execution.feeds import Rounds
-from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
-from obsray.data.plan.stages import Needed
+from obsray.data.work.pieces import Piece, PieceQueue, Sizing, Work
+from obsray.data.work.stages import Needed
 
 
 class Exchange:
+    """An operation that needs all the blocks of its inputs before it gives any."""
+
     name: str
     keeps_rows = True
     """Its rows and columns are its input's, rearranged."""
@@ -58,6 +59,8 @@ def _sorted(schema: pa.Schema, order: keys.Order, chunks: list[Chunk]) -> Iterat
 
 @dataclass
 class Sort(Exchange):
+    """Sends rows to partitions by ranges of their keys, and sorts each partition."""
+
     order: keys.Order
     boundaries: Sequence[Any] | None = None
     partitions: int | None = None
@@ -118,6 +121,8 @@ def _shuffled(schema: pa.Schema, seed: Sequence[int], chunks: list[Chunk]) -> It
 
 @dataclass
 class Shuffle(Exchange):
+    """Puts all rows in a random order."""
+
     seed: int | None
     blocks: int | None = None
     name: str = "RandomShuffle"
@@ -173,6 +178,8 @@ class Gather(Exchange):
 
 @dataclass
 class ShuffleBlocks(Exchange):
+    """Puts whole blocks in a random order."""
+
     seed: int | None
     name = "RandomizeBlockOrder"
 
@@ -225,6 +232,8 @@ def _join(join: Join, schemas: Sequence[pa.Schema], lefts: int, chunks: list[Chu
 
 @dataclass
 class JoinSides(Exchange):
+    """Sends both sides' rows to partitions by their keys, and joins each partition."""
+
     join: Join
     partitions: int | None
     name = "Join"

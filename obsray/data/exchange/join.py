@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import columns, tables
+from obsray.data.blocks import columns, keys, tables
 from obsray.data.exceptions import SchemaError
-from obsray.data.exchange import keys
 
 JOIN_TYPES = (
     "inner", "left_outer", "right_outer", "full_outer", "left_semi", "right_semi", "left_anti", "right_anti",
@@ -19,6 +18,8 @@ _ROWS_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True)
 class Join:
+    """The kind of a join, its keys, and the suffixes for columns that both sides have."""
+
     kind: str
     on: Sequence[str]
     right_on: Sequence[str]

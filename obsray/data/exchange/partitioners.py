@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from obsray.data.blocks import columns, tables, types
-from obsray.data.exchange import keys
+from obsray.data.blocks import columns, keys, tables, types
 
 
 class Partitioner(Protocol):
@@ -51,6 +50,8 @@ class ByRange:
 
 
 class AtRandom:
+    """Gives each row a random partition."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
 

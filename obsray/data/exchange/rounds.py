@@ -10,11 +10,10 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from obsray.data.blocks import tables
+from obsray.data.blocks import keys, tables
 from obsray.data.blocks.tables import Chunk
-from obsray.data.exchange import keys
 from obsray.data.exchange.partitioners import Partitioner, divide
-from obsray.data.execution.pieces import Piece, Sizing, Work, bundles
+from obsray.data.work.pieces import Piece, Sizing, Work, bundles
 
 T = TypeVar("T")
 Step = Generator[list[Work], list[Piece], T]

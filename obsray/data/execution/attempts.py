@@ -7,13 +7,15 @@ from typing import Any
 
 from obsray.data.exceptions import ExecutionError
 from obsray.data.execution.bisection import BadRow
-from obsray.data.execution.lineage import Block, Lineage
-from obsray.data.execution.pieces import Piece
 from obsray.data.execution.task import Report
+from obsray.data.work.lineage import Block, Lineage
+from obsray.data.work.pieces import Piece
 
 
 @dataclass(eq=False)
 class Attempt:
+    """One run of a task, and how much of its stream has been read."""
+
     stream: Any
     sent: list[Any]
     """The values that the input blocks had when it was launched."""
@@ -46,7 +48,7 @@ class Task:
     lineage: Lineage
     inputs: list[Block]
     divide: int = 1
-    lane: int | None = None
+    unit: int | None = None
     rebuilds: bool = False
     """It has run before, and only replaces lost blocks."""
     attempt: Attempt | None = None
@@ -75,7 +77,7 @@ class Task:
             if not self.rebuilds:
                 block = lineage.add(value, piece.block.digest)
                 self.held += (
-                    replace(p, lane=self.lane) for p in replace(piece, block=block).divided(self.divide)
+                    replace(p, unit=self.unit) for p in replace(piece, block=block).divided(self.divide)
                 )
                 self.held_bytes += piece.nbytes
                 self.bad_rows = self.attempt.bad_rows[:]

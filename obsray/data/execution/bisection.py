@@ -15,18 +15,19 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 import obsray
-from obsray.data.blocks import batches, tables
+from obsray.data.blocks import batches, digests, keys, provenance, tables
 from obsray.data.blocks.tables import Chunk
-from obsray.data.exchange import keys
-from obsray.data.execution import digests, failures, provenance
+from obsray.data.execution import failures
 from obsray.data.execution.failures import Tolerance
-from obsray.data.plan.stages import Stage
+from obsray.data.work.stages import Stage
 
 _PARTS_AFTER_A_CRASH = 64
 """A crash costs a new worker, and a call costs little."""
 
 
 class BadRow(NamedTuple):
+    """A row that was left out, where it came from, and the error."""
+
     operator: str
     path: str | None
     row: str

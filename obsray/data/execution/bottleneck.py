@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from obsray.base import formatting
-from obsray.data.execution.stats import (
+from obsray.data.work.stats import (
     SETBACKS,
     ExecutionStats,
     OperatorStats,
@@ -16,6 +16,8 @@ _EXCHANGES = ("Sort", "RandomShuffle", "Repartition", "Join", "Group", "Aggregat
 
 @dataclass(frozen=True)
 class Bottleneck:
+    """What limits an execution, in words for the user."""
+
     name: str
     """A stage, a whole operator if its tasks have not reported yet, or `consumer`."""
     operator_id: str | None

@@ -11,14 +11,14 @@ from obsray.data.context import DataContext
 from obsray.data.execution import rebuilding
 from obsray.data.execution.feeds import OpenFeed
 from obsray.data.execution.launchers import Job, PoolLauncher
-from obsray.data.execution.lineage import Block
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import Allowance, Operator
-from obsray.data.execution.pieces import Piece, Sizing
 from obsray.data.execution.rebuilding import Rebuilder
 from obsray.data.execution.reporter import Reporter
-from obsray.data.execution.stats import ExecutionStats
 from obsray.data.execution.task_operator import TaskOperator
+from obsray.data.work.lineage import Block
+from obsray.data.work.pieces import Piece, Sizing
+from obsray.data.work.stats import ExecutionStats
 
 _STEP = 0.1
 _STALL, _LONG_STALL = 1.0, 10.0
@@ -60,6 +60,8 @@ def _upstream_first(operator: Operator) -> Iterator[Operator]:
 
 
 class Executor:
+    """Advances a plan's operators, and hands out the last one's blocks. One thread at a time may use it."""
+
     _starved_lately = False
     """The last execution of this process had to borrow, as each epoch of a training run will."""
 

@@ -11,7 +11,7 @@ from obsray.base.backoff import Backoff
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
-from obsray.data.plan.stages import Stage
+from obsray.data.work.stages import Stage
 
 _DEFAULT_RETRIES = 3
 _IO_RETRIES = 9

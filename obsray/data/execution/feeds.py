@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 
 from obsray.data.execution.operators import Operator
-from obsray.data.execution.pieces import Piece, PieceQueue, Work
+from obsray.data.work.pieces import Piece, PieceQueue, Work
 
 Rounds = Generator[list[Work], list[Piece], Iterable[Work]]
 """Yields rounds of work and gets their blocks, in order. Returns the work that makes the result."""
@@ -64,7 +64,7 @@ class OpenFeed(Feed):
 
 
 class BlockFeed(Feed):
-    """A task for each block. With a batch size, tasks get whole batches, so only a lane's last is short."""
+    """A task for each block. With a batch size, tasks get whole batches, so only a unit's last is short."""
 
     def __init__(self, upstream: Operator, batch_size: int | None) -> None:
         super().__init__()
@@ -77,29 +77,29 @@ class BlockFeed(Feed):
         while not self._works and upstream.outputs:
             piece = upstream.outputs.pop()
             if piece.closes:
-                self._flush(piece.lane)
-                self._works.append(Work(lane=piece.lane, closes=piece.closes))
+                self._flush(piece.unit)
+                self._works.append(Work(unit=piece.unit, closes=piece.closes))
             elif size is None:
-                self._works.append(Work(inputs=[piece], lane=piece.lane))
+                self._works.append(Work(inputs=[piece], unit=piece.unit))
             elif piece.rows:
-                held = self._held.setdefault(piece.lane, PieceQueue())
+                held = self._held.setdefault(piece.unit, PieceQueue())
                 held.extend([piece])
                 if rows := held.rows // size * size:
-                    self._works.append(Work(inputs=held.take(rows), lane=piece.lane))
+                    self._works.append(Work(inputs=held.take(rows), unit=piece.unit))
         if upstream.drained:
             self._flush(None)
 
-    def _flush(self, lane: int | None) -> None:
-        if held := self._held.pop(lane, None):
-            self._works.append(Work(inputs=held.drain(), lane=lane))
+    def _flush(self, unit: int | None) -> None:
+        if held := self._held.pop(unit, None):
+            self._works.append(Work(inputs=held.drain(), unit=unit))
 
     @property
     def exhausted(self) -> bool:
         return not self._works and not self._held and self.inputs[0].drained
 
 
-class WholeLanesFeed(Feed):
-    """A task for as many whole lanes as have `rows` rows together. The blocks must come lane by lane."""
+class WholeUnitsFeed(Feed):
+    """A task for as many whole units as have `rows` rows together. The blocks must come unit by unit."""
 
     def __init__(self, upstream: Operator, rows: int, root_of: Callable[[int], int]) -> None:
         super().__init__()
@@ -107,31 +107,31 @@ class WholeLanesFeed(Feed):
         self._rows = rows
         self._root_of = root_of
         self._held = PieceQueue()
-        self._lanes: list[int] = []
+        self._units: list[int] = []
 
     def poll(self, idle: bool) -> None:
         upstream = self.inputs[0]
         while not self._works and upstream.outputs:
-            # Lanes of two roots never share a file, since a later run may keep one root's and redo the other's.
-            if self._lanes and self._root_of(upstream.outputs.first.lane or 0) != self._root_of(
-                self._lanes[0]
+            # Units of two roots never share a file, since a later run may keep one root's and redo the other's.
+            if self._units and self._root_of(upstream.outputs.first.unit or 0) != self._root_of(
+                self._units[0]
             ):
                 self._flush()
             piece = upstream.outputs.pop()
             self._held.extend([piece] if piece.rows else [])
-            self._lanes += piece.closes
+            self._units += piece.closes
             if piece.closes and self._held.rows >= self._rows:
                 self._flush()
-        if self._lanes and upstream.drained:
+        if self._units and upstream.drained:
             self._flush()
 
     def _flush(self) -> None:
-        lanes, self._lanes = tuple(self._lanes), []
-        self._works += [Work(inputs=self._held.drain(), lane=lanes[0]), Work(lane=lanes[0], closes=lanes)]
+        units, self._units = tuple(self._units), []
+        self._works += [Work(inputs=self._held.drain(), unit=units[0]), Work(unit=units[0], closes=units)]
 
     @property
     def exhausted(self) -> bool:
-        return not self._works and not self._lanes and self.inputs[0].drained
+        return not self._works and not self._units and self.inputs[0].drained
 
 
 class ExchangeFeed(Feed):

@@ -17,8 +17,8 @@ from obsray.data.context import DataContext
 from obsray.data.exceptions import ExecutionError, UserCodeException
 from obsray.data.execution import failures
 from obsray.data.execution.operators import Allowance
-from obsray.data.execution.stats import Wait
 from obsray.data.execution.task import Assignment, MapWorker, Recipe, run_task
+from obsray.data.work.stats import Wait
 
 _RETRY_OPTIONS = ("max_retries", "max_task_retries", "retry_exceptions", "max_restarts")
 _BORROWED_TASKS = 2
@@ -129,6 +129,8 @@ class Launcher:
 
 @dataclass(eq=False)
 class _Member:
+    """One actor of a pool, and the tasks that it has been given."""
+
     handle: Any
     starting: Any
     """A reference that is ready when the actor is; `None` from then on."""

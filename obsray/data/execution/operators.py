@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from obsray.data.execution.lineage import Block
-from obsray.data.execution.pieces import Piece, PieceQueue
-from obsray.data.execution.stats import OperatorStats
+from obsray.data.work.lineage import Block
+from obsray.data.work.pieces import Piece, PieceQueue
+from obsray.data.work.stats import OperatorStats
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Allowance:
 
 
 class Operator:
+    """One step of a running plan, with the blocks that it has made and not yet passed on."""
+
     def __init__(self, name: str, inputs: Sequence["Operator"] = ()) -> None:
         self.inputs = inputs
         self.outputs = PieceQueue()
@@ -51,8 +53,8 @@ class Operator:
         return self.ended and not self.outputs
 
     def is_ahead(self, allowance: Allowance) -> bool:
-        """Rows in lanes are safe only once written, so no operator runs far ahead of the next."""
-        waiting = len(self.outputs) > 1 and self.outputs.first.lane is not None
+        """Rows in units are safe only once written, so no operator runs far ahead of the next."""
+        waiting = len(self.outputs) > 1 and self.outputs.first.unit is not None
         return waiting and allowance.queue_bytes != float("inf")
 
     def advance(self, allowance: Allowance) -> None:
@@ -88,6 +90,8 @@ class Operator:
 
 
 class InputOperator(Operator):
+    """Gives blocks that exist already."""
+
     def __init__(self, name: str, pieces: Sequence[Piece]) -> None:
         super().__init__(name)
         self._pieces = pieces
@@ -98,6 +102,8 @@ class InputOperator(Operator):
 
 
 class UnionOperator(Operator):
+    """Passes on the blocks of several operators."""
+
     def __init__(self, inputs: Sequence[Operator], ordered: bool) -> None:
         super().__init__("Union", inputs)
         self._ordered = ordered
@@ -118,6 +124,8 @@ class UnionOperator(Operator):
 
 
 class LimitOperator(Operator):
+    """Passes on the first rows, and then stops the operators before it."""
+
     def __init__(self, upstream: Operator, rows: int) -> None:
         super().__init__("Limit", [upstream])
         self._rows = rows

@@ -6,7 +6,7 @@ from typing import Any
 
 from obsray.base import formatting, terminal
 from obsray.data.execution import bottleneck
-from obsray.data.execution.stats import ExecutionStats, OperatorStats
+from obsray.data.work.stats import ExecutionStats, OperatorStats
 
 _BARS_AFTER, _BARS_EVERY = 1.0, 0.2
 _LINES_AFTER, _LINES_EVERY = 5.0, 10.0
@@ -23,6 +23,8 @@ def _status(operator: OperatorStats) -> str:
 
 
 class Progress:
+    """Shows one execution's progress, once it has lasted long enough."""
+
     def __init__(self, stats: ExecutionStats) -> None:
         self._stats = stats
         # Bars would fight with whatever the user's own loop prints.

@@ -6,8 +6,8 @@ import obsray
 from obsray.data.exceptions import ExecutionError
 from obsray.data.execution.attempts import Task
 from obsray.data.execution.launchers import Job
-from obsray.data.execution.lineage import Block, Lineage
 from obsray.data.execution.task_operator import TaskOperator
+from obsray.data.work.lineage import Block, Lineage
 
 _MOST_REBUILDS = 20
 

@@ -13,7 +13,7 @@ from obsray.base import formatting, terminal
 from obsray.base.exceptions import RayActorError, RayTaskError, WorkerCrashedError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.progress import Progress
-from obsray.data.execution.stats import (
+from obsray.data.work.stats import (
     SETBACKS,
     ExecutionStats,
     OperatorStats,
@@ -63,6 +63,8 @@ def _reason(error: BaseException) -> str:
 
 
 class Reporter:
+    """Writes the events, metrics and span of one execution as its figures change."""
+
     def __init__(self, stats: ExecutionStats, show_progress: bool) -> None:
         self._stats = stats
         self._span = _tracer.start_span(f"dataset {stats.label}", attributes={"obsray.entity_id": stats.id})

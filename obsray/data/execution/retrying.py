@@ -10,9 +10,9 @@ from obsray.data.execution import failures
 from obsray.data.execution.attempts import Attempt, Task
 from obsray.data.execution.bisection import Witness
 from obsray.data.execution.launchers import beside_me, remote
-from obsray.data.execution.lineage import Block
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.reporter import error_text
+from obsray.data.work.lineage import Block
 
 _UNSTARTED_RETRIES = 30
 """A task that was only queued behind a crash uses none of its retries. But it may be what crashes."""
@@ -36,7 +36,7 @@ def decide(task: Task, attempt: Attempt, error: Exception, losses: Losses) -> Fa
         if _spend(task, "errors", verdict.retries):
             task.not_before = time.monotonic() + failures.RETRY.delay(task.failures["errors"])
             return Fate.RETRY
-        dropped = verdict.droppable and not task.rebuilds and losses.may_drop_block(task.lane)
+        dropped = verdict.droppable and not task.rebuilds and losses.may_drop_block(task.unit)
         return Fate.DROP if dropped else Fate.FAIL
     recipe = task.lineage.job.recipe
     searches = recipe.tolerance.sets_rows_aside and task.lineage.final

@@ -13,17 +13,16 @@ from typing import Any
 import pyarrow as pa
 
 import obsray
-from obsray.data.blocks import tables
+from obsray.data.blocks import digests, provenance, tables
+from obsray.data.blocks.provenance import Files
 from obsray.data.blocks.tables import Chunk
 from obsray.data.exceptions import ReadError, SchemaError, UserCodeException
-from obsray.data.execution import digests, provenance
 from obsray.data.execution.bisection import BadRow, Bisection, Crashes, TooManyBadRows
 from obsray.data.execution.failures import Tolerance, can_carry_verdict
-from obsray.data.execution.lineage import Block
-from obsray.data.execution.pieces import INLINE_BYTES, Piece, Source
-from obsray.data.execution.provenance import Files
-from obsray.data.execution.stats import StageStats
-from obsray.data.plan.stages import Stage
+from obsray.data.work.lineage import Block
+from obsray.data.work.pieces import INLINE_BYTES, Piece, Source
+from obsray.data.work.stages import Stage
+from obsray.data.work.stats import StageStats
 
 
 @dataclass
@@ -44,6 +43,8 @@ class Recipe:
 
 @dataclass
 class Assignment:
+    """What one task is to read, and how it is to return its blocks."""
+
     index: int
     source: Source | None
     windows: list[tuple[int, int, Files]]
@@ -60,6 +61,8 @@ class Assignment:
 
 @dataclass
 class Report:
+    """What a task tells its operator: the blocks that it has made, and its figures."""
+
     pieces: list[Piece] = field(default_factory=list)
     stages: list[StageStats] = field(default_factory=list)
     """Since the task started."""
@@ -90,6 +93,8 @@ class _Clock:
 
 
 class _Run:
+    """One task while it runs on a worker."""
+
     def __init__(self, recipe: Recipe, assignment: Assignment) -> None:
         self._recipe = recipe
         self._assignment = assignment

@@ -11,25 +11,26 @@ import pyarrow as pa
 import obsray
 from obsray.base import formatting
 from obsray.base.exceptions import RayError
-from obsray.data.execution import digests, provenance, retrying
+from obsray.data.blocks import digests, provenance
+from obsray.data.execution import retrying
 from obsray.data.execution.attempts import Attempt, Task
 from obsray.data.execution.feeds import Feed
 from obsray.data.execution.launchers import Job
-from obsray.data.execution.lineage import Block, Lineage
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import Allowance, Operator
-from obsray.data.execution.pieces import LANE_BITS, Piece, Work
 from obsray.data.execution.reporter import error_text
 from obsray.data.execution.retrying import Fate
-from obsray.data.execution.stats import Incident, StageStats
 from obsray.data.execution.task import Assignment, Report, written
+from obsray.data.work.lineage import Block, Lineage
+from obsray.data.work.pieces import UNIT_BITS, Piece, Work
+from obsray.data.work.stats import Incident, StageStats
 
 _QUIET_WAIT = 2.0
 """A shorter wait for resources is not worth a word."""
 
 
 class TaskOperator(Operator):
-    """`ordered` gives all blocks in the order of their tasks. Without it, those of one lane still are."""
+    """`ordered` gives all blocks in the order of their tasks. Without it, those of one unit still are."""
 
     def __init__(
         self,
@@ -92,24 +93,24 @@ class TaskOperator(Operator):
 
     def _start(self, work: Work) -> None:
         if work.closes:
-            self._queues.setdefault(self._queue_of(work.lane), deque()).append(Piece.closing(work.closes))
-            self._release(self._queue_of(work.lane))
+            self._queues.setdefault(self._queue_of(work.unit), deque()).append(Piece.closing(work.closes))
+            self._release(self._queue_of(work.unit))
             return
         final, inputs = self._feed.final, [piece.block for piece in work.inputs]
-        task = Task(Lineage(self._job, self._assign(work), inputs, final), inputs, work.divide, work.lane)
-        self._finals[work.lane] += final
+        task = Task(Lineage(self._job, self._assign(work), inputs, final), inputs, work.divide, work.unit)
+        self._finals[work.unit] += final
         self.stats.tasks += 1
-        self._queues.setdefault(self._queue_of(task.lane, task), deque()).append(task)
+        self._queues.setdefault(self._queue_of(task.unit, task), deque()).append(task)
         if task.can_start:
             self._launch(task)
         else:
             self._waiting.append(task)
 
     def _assign(self, work: Work) -> Assignment:
-        final, recipe, number = self._feed.final, self._job.recipe, self._finals[work.lane]
+        final, recipe, number = self._feed.final, self._job.recipe, self._finals[work.unit]
         repeatable = not final or (recipe.repeatable and not recipe.stages)
         return Assignment(
-            index=number if work.lane is None else work.lane + (number << LANE_BITS),
+            index=number if work.unit is None else work.unit + (number << UNIT_BITS),
             source=work.source,
             windows=[(p.offset, p.rows, provenance.window(p.files, p.offset, p.rows)) for p in work.inputs],
             whole=not final or recipe.writes or (work.whole and not recipe.stages),
@@ -118,10 +119,10 @@ class TaskOperator(Operator):
             inputs_digest=digests.of_text(work.identity()) if repeatable else None,
         )
 
-    def _queue_of(self, lane: int | None, task: Task | None = None) -> object:
+    def _queue_of(self, unit: int | None, task: Task | None = None) -> object:
         if self._ordered or (task is not None and not task.lineage.final):
             return None
-        return task if lane is None else lane
+        return task if unit is None else unit
 
     def _launch(self, task: Task) -> None:
         values, lineage = [block.value for block in task.inputs], task.lineage
@@ -223,7 +224,7 @@ class TaskOperator(Operator):
             self._abandon(attempt).done = True
         self._held_bytes += task.held_bytes - before
         if not task.rebuilds:
-            self._release(self._queue_of(task.lane, task))
+            self._release(self._queue_of(task.unit, task))
         self.stats.failed_task = None
 
     def _read(self, task: Task, attempt: Attempt, ref: Any) -> None:
@@ -317,7 +318,7 @@ class TaskOperator(Operator):
                 f"{formatting.count(len(bad_rows), 'row')} failed. The first{where}: {first.error[:1000]}"
             )
             self.stats.untold.append(Incident("bad_rows", message))
-            self._losses.add(bad_rows, task.lane)
+            self._losses.add(bad_rows, task.unit)
         (self.emit if task.lineage.final else self._feed.collect)(pieces)
 
     def _count(self, piece: Piece) -> None:

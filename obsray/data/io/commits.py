@@ -29,6 +29,8 @@ _MOST_LISTINGS = 50
 
 
 class Record(msgspec.Struct, kw_only=True):
+    """A small, versioned file that a write keeps in its folder."""
+
     version: int = _VERSION
 
 
@@ -45,6 +47,8 @@ class Commit(Record):
 
 
 class Files(Record):
+    """A record that lists data files."""
+
     names: list[str]
 
 
@@ -81,6 +85,8 @@ def write_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder that is written to, and the records of its writes."""
+
     filesystem: pafs.FileSystem
     path: str
 

@@ -16,7 +16,7 @@ from obsray.data.exceptions import ReadError
 from obsray.data.io import csv_layout, csv_quotes, decoding, files
 from obsray.data.io.csv_options import CsvOptions
 from obsray.data.io.csv_values import BadValueError, ColumnReader
-from obsray.data.plan.stages import Needed
+from obsray.data.work.stages import Needed
 
 _SENTINEL = "\x1eend"
 """Appended to each chunk as a row. Arrow accepts a quote that is never closed, and then swallows it."""
@@ -27,6 +27,8 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 
 
 class Csv(files.Format):
+    """The CSV format, with the options of one read."""
+
     name = "CSV"
     bytes_per_row = 500
 

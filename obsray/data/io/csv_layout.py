@@ -22,6 +22,8 @@ _QUOTE, _BREAK = "\x02", "\x03"
 
 @dataclass(frozen=True)
 class Layout:
+    """How one CSV file is laid out."""
+
     delimiter: str
     width: int
     header: range
@@ -42,6 +44,8 @@ class _Line(NamedTuple):
 
 
 class _Sniffed(NamedTuple):
+    """The layout that DuckDB proposes for a file."""
+
     delimiter: str
     skipped: int
     has_header: bool

@@ -23,6 +23,8 @@ def column_types(given: Mapping[str, Any] | pa.Schema | None) -> dict[str, pa.Da
 
 @dataclass
 class CsvOptions:
+    """The checked options of one read."""
+
     delimiter: str | None = None
     encoding: str | None = None
     skip_rows: int | None = None

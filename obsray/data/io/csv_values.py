@@ -32,6 +32,8 @@ _GROUPINGS = ((",", ",", r",\d{3}\."), (" ", "[\u00a0\u202f]", "[\u00a0\u202f]")
 
 
 class BadValueError(Exception):
+    """A field cannot be read as its column's type."""
+
     def __init__(self, value: str, problem: str) -> None:
         self.value = value
         self.problem = problem

@@ -46,6 +46,8 @@ def _check_seconds(array: pa.Array) -> None:
 
 
 class Encoder:
+    """Writes tables to one open file, in one format."""
+
     name: str
     extension: str
 
@@ -60,6 +62,8 @@ class Encoder:
 
 
 class ParquetEncoder(Encoder):
+    """Writes one Parquet file."""
+
     name, extension = "Parquet", "parquet"
     _ROW_GROUP_BYTES = 4 << 20
 
@@ -103,6 +107,8 @@ class ParquetEncoder(Encoder):
 
 
 class CsvEncoder(Encoder):
+    """Writes one CSV file, with its header."""
+
     name, extension = "CSV", "csv"
 
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:
@@ -167,6 +173,8 @@ class AsciiJsonEncoder(JsonEncoder):
 
 
 class NumpyEncoder(Encoder):
+    """Writes one column as one `.npy` file."""
+
     name, extension = "Numpy", "npy"
 
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:

@@ -13,10 +13,10 @@ from obsray.data.blocks import tables
 from obsray.data.blocks.tables import Chunk
 from obsray.data.datasource import FileShuffleConfig, Partitioning
 from obsray.data.exceptions import ReadError
-from obsray.data.execution.pieces import Work
 from obsray.data.io.paths import File
 from obsray.data.io.source import ReadRequest, Source
-from obsray.data.plan.stages import Needed
+from obsray.data.work.pieces import Work
+from obsray.data.work.stages import Needed
 
 T = TypeVar("T")
 
@@ -34,6 +34,8 @@ class Part:
 
 
 class Format:
+    """Turns one file into tables."""
+
     name: str
     compression: str | None = "detect"
     bytes_per_row = 0
@@ -102,6 +104,8 @@ class Reader:
 
 
 class FileSource(Source):
+    """A list of files of one format, which it divides among tasks."""
+
     def __init__(
         self,
         format: Format,

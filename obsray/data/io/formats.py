@@ -12,11 +12,13 @@ from obsray.data.blocks import building, columns as converting
 from obsray.data.exceptions import ReadError
 from obsray.data.io import decoding
 from obsray.data.io.files import Format, Part
-from obsray.data.plan.stages import Needed
+from obsray.data.work.stages import Needed
 
 
 @dataclass
 class Text(Format):
+    """A row for each line of text."""
+
     encoding: str | None
     drop_empty_lines: bool
     name = "Text"
@@ -43,6 +45,8 @@ class Binary(Format):
 
 @dataclass
 class Numpy(Format):
+    """A row for each item of a `.npy` file's array."""
+
     allow_pickle: bool
     name = "Numpy"
 
@@ -57,6 +61,8 @@ class Numpy(Format):
 
 @dataclass
 class Images(Format):
+    """A row for each image, decoded."""
+
     size: tuple[int, int] | None
     mode: str | None
     name = "Images"

@@ -10,10 +10,10 @@ import pyarrow as pa
 from obsray.data.blocks import tables
 from obsray.data.blocks.types import describe
 from obsray.data.exceptions import ReadError, SchemaError
-from obsray.data.execution.pieces import Work
 from obsray.data.io import files
 from obsray.data.io.source import ReadRequest
-from obsray.data.plan.stages import Needed
+from obsray.data.work.pieces import Work
+from obsray.data.work.stages import Needed
 
 _SURVEYED_FILES = 16
 _SURVEYED_BYTES = 64 << 10
@@ -67,6 +67,8 @@ def column_types_remedy(name: str) -> str:
 
 
 class _Widening(files.Format):
+    """Wraps a format, to give the tables of all its files the same types."""
+
     def __init__(self, inner: files.Format, surveyed: pa.Schema) -> None:
         self.name = inner.name
         self._inner = inner.beside(surveyed)

@@ -15,7 +15,7 @@ from obsray.data.blocks import building, columns, tables, types
 from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.io import decoding, files
 from obsray.data.io.inferred import column_types_remedy
-from obsray.data.plan.stages import Needed
+from obsray.data.work.stages import Needed
 
 _GAP = re.compile(r"[\s\ufeff]*")
 _KINDS = {
@@ -43,6 +43,8 @@ class _Spelled(float):
 
 
 class Json(files.Format):
+    """The JSON format, with the options of one read."""
+
     name = "JSON"
     bytes_per_row = 2000
 

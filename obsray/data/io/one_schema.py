@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from obsray.data.blocks import building, tables, types
 from obsray.data.blocks.tables import Chunk
-from obsray.data.execution.pieces import Work
 from obsray.data.io import encoders, sink
 from obsray.data.io.sink import Sink, Written
 from obsray.data.io.source import ReadRequest, Source
+from obsray.data.work.pieces import Work
 
 
 def odd_files(files: Sequence[Written], encoder: type[encoders.Encoder]) -> tuple[pa.Schema, list[Written]]:

@@ -12,18 +12,20 @@ import pyarrow.parquet as pq
 
 from obsray.data.blocks import frames, tables, types
 from obsray.data.exceptions import ReadError, SchemaError
-from obsray.data.execution.pieces import Work
 from obsray.data.io import files
 from obsray.data.io.inferred import Agreement
 from obsray.data.io.paths import File
 from obsray.data.io.source import ReadRequest
-from obsray.data.plan.stages import Needed
+from obsray.data.work.pieces import Work
+from obsray.data.work.stages import Needed
 
 _INDEX = "__index_level_"
 
 
 @dataclass
 class Parquet(files.Format):
+    """The Parquet format, with the filter and the schema of one read."""
+
     filter: Any = None
     given_schema: pa.Schema | None = None
     allow_pickle: bool = False

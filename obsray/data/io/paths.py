@@ -28,6 +28,8 @@ _COMPRESSIONS = {
 
 @dataclass(frozen=True)
 class File:
+    """One file that was listed, with its size and time at that moment."""
+
     filesystem: pafs.FileSystem
     path: str
     size: int

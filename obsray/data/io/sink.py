@@ -15,15 +15,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from obsray.data.blocks import tables
+from obsray.data.blocks import keys, tables
 from obsray.data.datasource import HIVE_NULL
 from obsray.data.exceptions import SchemaError
-from obsray.data.exchange import keys
-from obsray.data.execution.pieces import LANE_BITS
 from obsray.data.io import partitions, storage
 from obsray.data.io.commits import Folder
 from obsray.data.io.encoders import Encoder
-from obsray.data.plan.stages import Stage
+from obsray.data.work.pieces import UNIT_BITS
+from obsray.data.work.stages import Stage
 
 _MOST_OPEN_FILES = 64
 _SUFFIXES = {"gzip": ".gz", "bz2": ".bz2", "zstd": ".zst", "lz4": ".lz4", "brotli": ".br"}
@@ -64,6 +63,8 @@ def listed(table: pa.Table) -> list[Written]:
 
 @dataclass
 class Sink:
+    """Where and how the tasks of one write make their files."""
+
     folder: Folder
     encoder: type[Encoder]
     options: Mapping[str, Any]
@@ -75,9 +76,9 @@ class Sink:
 
     def name(self, partition: str, task: int, number: int) -> str:
         """Names sort in the order of the rows. The random part keeps attempts apart."""
-        in_lane, lane = divmod(task, 1 << LANE_BITS)
+        in_unit, unit = divmod(task, 1 << UNIT_BITS)
         ending = self.encoder.extension + _SUFFIXES.get(self.compression or "", "")
-        return f"{partition}{self.id}_{lane:010x}_{in_lane:06}_{number:06}_{os.urandom(6).hex()}.{ending}"
+        return f"{partition}{self.id}_{unit:010x}_{in_unit:06}_{number:06}_{os.urandom(6).hex()}.{ending}"
 
     def renamed(self, name: str) -> str:
         """Another name for the same place in the order."""
@@ -103,12 +104,16 @@ class Sink:
 
 @dataclass
 class _OpenFile:
+    """A file that a task is still writing."""
+
     encoder: Encoder
     written: Written
     schema: pa.Schema
 
 
 class _TaskFiles:
+    """The files of one attempt, with at most one open for each partition."""
+
     def __init__(self, sink: Sink, task: int) -> None:
         self._sink = sink
         self._task = task

@@ -11,12 +11,14 @@ import pyarrow as pa
 
 from obsray.data.blocks import columns, tables
 from obsray.data.blocks.tables import Chunk
-from obsray.data.execution.pieces import Sizing, Work
-from obsray.data.plan.stages import Needed
+from obsray.data.work.pieces import Sizing, Work
+from obsray.data.work.stages import Needed
 
 
 @dataclass(frozen=True)
 class ReadRequest:
+    """What the plan needs of a read: which columns, how many rows, and in how many blocks."""
+
     columns: Needed
     """A source may give more than these."""
     limit: int | None
@@ -32,6 +34,8 @@ class ReadRequest:
 
 
 class Source:
+    """Where a read's rows come from. It divides itself into work for tasks."""
+
     name: str
 
     def works(self, request: ReadRequest) -> list[Work]:
@@ -73,6 +77,8 @@ def _range(
 
 @dataclass
 class Range(Source):
+    """The whole numbers from zero, as rows or as tensors."""
+
     size: int
     shape: tuple[int, ...] | None = None
     name = "ReadRange"

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 import obsray
-from obsray.data.execution import digests
+from obsray.data.blocks import digests
 from obsray.data.io.paths import File
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})

@@ -9,13 +9,15 @@ import pyarrow as pa
 from obsray.data.blocks import tables
 from obsray.data.compute import Compute
 from obsray.data.exchange.exchanges import Exchange
-from obsray.data.execution.pieces import Piece
 from obsray.data.io.source import Source
-from obsray.data.plan.stages import Needed, Stage
+from obsray.data.work.pieces import Piece
+from obsray.data.work.stages import Needed, Stage
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One step of a logical plan, with the steps that feed it."""
+
     inputs: tuple["Node", ...]
 
     @property
@@ -25,6 +27,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Read(Node):
+    """Reads a source."""
+
     source: Source
     compute: Compute = field(default_factory=Compute)
     blocks: int | None = None
@@ -52,6 +56,8 @@ class Input(Node):
 
 @dataclass(frozen=True, eq=False)
 class Map(Node):
+    """Applies one stage to each block."""
+
     stage: Stage
     compute: Compute = field(default_factory=Compute)
 
@@ -62,6 +68,8 @@ class Map(Node):
 
 @dataclass(frozen=True, eq=False)
 class Limit(Node):
+    """Keeps the first rows."""
+
     rows: int
 
 
@@ -72,6 +80,8 @@ class Union(Node):
 
 @dataclass(frozen=True, eq=False)
 class AllToAll(Node):
+    """Applies an exchange to all blocks."""
+
     exchange: Exchange
 
     @property

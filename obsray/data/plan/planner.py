@@ -12,19 +12,19 @@ from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
 from obsray.data.exchange.exchanges import Gather
 from obsray.data.execution.failures import Tolerance
-from obsray.data.execution.feeds import BlockFeed, ExchangeFeed, Feed, Rounds, WholeLanesFeed
+from obsray.data.execution.feeds import BlockFeed, ExchangeFeed, Feed, Rounds, WholeUnitsFeed
 from obsray.data.execution.launchers import Job
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import InputOperator, LimitOperator, Operator, UnionOperator
-from obsray.data.execution.pieces import Piece, Sizing, Work
-from obsray.data.execution.stats import Incident
 from obsray.data.execution.task import Recipe
 from obsray.data.execution.task_operator import TaskOperator
 from obsray.data.io.files import FileSource
 from obsray.data.io.source import ReadRequest
 from obsray.data.plan import nodes, pushdown, unreadable
-from obsray.data.plan.lanes import Lanes, root_of
-from obsray.data.plan.stages import Head, Stage
+from obsray.data.plan.units import Units, root_of
+from obsray.data.work.pieces import Piece, Sizing, Work
+from obsray.data.work.stages import Head, Stage
+from obsray.data.work.stats import Incident
 
 _FEW_TASKS, _MOST_TASKS = 64, 1024
 
@@ -61,13 +61,15 @@ def _shared(earlier: Compute, later: Compute, stage: Stage) -> Compute | None:
 
 @dataclass
 class _Planner:
+    """The settings that hold while one plan is turned into operators."""
+
     context: DataContext
     sizing: Sizing
     ordered: bool
     seeds: random.Random
     losses: Losses
-    lanes: Lanes | None = None
-    in_lanes: bool = False
+    units: Units | None = None
+    in_units: bool = False
     """What it builds now lies between a root and a write that can be resumed."""
 
     def build(self, node: nodes.Node, width: int = 0) -> Operator:
@@ -83,7 +85,7 @@ class _Planner:
                 asked = (pool.max_size or pool.min_size) if pool else group.compute.max_tasks or 0
                 cpus = group.compute.needs.get("CPU") or 1
                 width = max(width, asked, int(self.sizing.cpus / cpus), 1)
-        if self.in_lanes and isinstance(node, nodes.Limit):
+        if self.in_units and isinstance(node, nodes.Limit):
             node = nodes.AllToAll((node,), Gather())
         if isinstance(node, nodes.Read):
             operator = self._read(node, groups, width)
@@ -97,19 +99,19 @@ class _Planner:
             operator = UnionOperator([self.build(upstream, width) for upstream in node.inputs], self.ordered)
         for group in groups:
             feed: Feed = BlockFeed(operator, group.batch_size)
-            if self.in_lanes and group.stages[0].writes and group.batch_size:
-                feed = WholeLanesFeed(operator, group.batch_size, root_of)
+            if self.in_units and group.stages[0].writes and group.batch_size:
+                feed = WholeUnitsFeed(operator, group.batch_size, root_of)
             operator = self._operator(None, feed, group)
         return operator
 
     def _input(self, node: nodes.Input) -> Operator:
-        pieces = self.lanes.recut(node.pieces) if self.lanes else list(node.pieces)
+        pieces = self.units.recut(node.pieces) if self.units else list(node.pieces)
         operator = InputOperator(node.name, pieces)
-        if self.lanes and self.in_lanes:
+        if self.units and self.in_units:
             works = [Work(inputs=[piece]) for piece in pieces]
             pieces[:] = [
-                Piece.closing(work.closes) if work.closes else replace(work.inputs[0], lane=work.lane)
-                for work in self.lanes.divide(self.lanes.new_root(), works, operator.stats, computed=False)
+                Piece.closing(work.closes) if work.closes else replace(work.inputs[0], unit=work.unit)
+                for work in self.units.divide(self.units.new_root(), works, operator.stats, computed=False)
             ]
         return operator
 
@@ -120,7 +122,7 @@ class _Planner:
             compute = _shared(groups[-1].compute, node.compute, stage) if groups else None
             if (
                 groups
-                and self.in_lanes
+                and self.in_units
                 and stage.writes
                 and not stage.stands_alone
                 and node.compute == Compute()
@@ -147,13 +149,13 @@ class _Planner:
         blocks, source = node.blocks or 2 * max(width, self.sizing.parallelism), node.source
         # A task is what a killed job redoes and what an error drops, so each file gets its own,
         # unless that would make many short batches.
-        if (self.in_lanes or self.context.max_errored_blocks) and not node.blocks:
+        if (self.in_units or self.context.max_errored_blocks) and not node.blocks:
             full = source.rows_at_least() // batch_size if batch_size else _MOST_TASKS
             if isinstance(source, FileSource):
                 blocks = max(blocks, min(len(source.parts()), max(_FEW_TASKS, full), _MOST_TASKS))
             else:
                 blocks = max(blocks, min(_FEW_TASKS, full))
-        return self.lanes.blocks(blocks) if self.lanes else blocks
+        return self.units.blocks(blocks) if self.units else blocks
 
     def _read(self, node: nodes.Read, groups: list[_Group], width: int) -> Operator:
         errors: list[ReadError] = []
@@ -177,28 +179,28 @@ class _Planner:
             cuts = [(blocks * i) // len(works) for i in range(len(works) + 1)]
             works = [replace(work, divide=cuts[i + 1] - cuts[i]) for i, work in enumerate(works)]
         short = batch_size and node.source.rows_at_least() < 8 * batch_size * len(works)
-        short_batches = short and not self.in_lanes
+        short_batches = short and not self.in_units
         apart = short_batches or (too_few and (width or node.blocks))
         group = _Group(node.compute) if apart else self._fused(node.compute, groups)
-        feed = Feed(() if self.in_lanes else works)
+        feed = Feed(() if self.in_units else works)
         operator = self._operator(node.name, feed, group, node.source.file_check())
         operator.stats.errored_blocks += len(errors)
         operator.stats.untold += (Incident("errored_block", str(error)) for error in errors)
-        if self.lanes and self.in_lanes:
-            feed.extend(self.lanes.divide(self.lanes.new_root(), works, operator.stats, computed=False))
+        if self.units and self.in_units:
+            feed.extend(self.units.divide(self.units.new_root(), works, operator.stats, computed=False))
         return operator
 
     def _exchange(self, node: nodes.AllToAll, groups: list[_Group]) -> Operator:
-        seed, lanes = self.seeds.getrandbits(63), self.lanes if self.in_lanes else None
-        root = lanes.new_root() if lanes else 0
+        seed, units = self.seeds.getrandbits(63), self.units if self.in_units else None
+        root = units.new_root() if units else 0
         start = functools.partial(node.exchange.rounds, sizing=self.sizing, seed=seed)
 
-        def divided(lanes: Lanes, inputs: list[list[Piece]]) -> Rounds:
-            return lanes.divide(root, list((yield from start(inputs))), operator.stats, computed=True)
+        def divided(units: Units, inputs: list[list[Piece]]) -> Rounds:
+            return units.divide(root, list((yield from start(inputs))), operator.stats, computed=True)
 
-        before = replace(self, in_lanes=False, ordered=True) if lanes else self
+        before = replace(self, in_units=False, ordered=True) if units else self
         inputs = [before.build(upstream) for upstream in node.inputs]
-        feed = ExchangeFeed(inputs, functools.partial(divided, lanes) if lanes else start)
+        feed = ExchangeFeed(inputs, functools.partial(divided, units) if units else start)
         apart = not groups or groups[0].batch_size or groups[0].compute.pool
         group = _Group(Compute()) if apart else self._fused(Compute(), groups)
         operator = self._operator(node.name, feed, group, repeatable=node.exchange.repeatable)
@@ -227,11 +229,11 @@ def build(
     ordered: bool,
     seed: int,
     losses: Losses,
-    lanes: Lanes | None = None,
+    units: Units | None = None,
 ) -> Operator:
     """The last operator, whose `inputs` lead to the others."""
-    if lanes:
-        # Each lane goes at its own pace, unless files have a least size and so take rows from several.
+    if units:
+        # Each unit goes at its own pace, unless files have a least size and so take rows from several.
         ordered = isinstance(plan, nodes.Map) and plan.stage.batch_size is not None
-    planner = _Planner(context, sizing, ordered, random.Random(seed), losses, lanes, lanes is not None)
+    planner = _Planner(context, sizing, ordered, random.Random(seed), losses, units, units is not None)
     return planner.build(pushdown.optimize(plan, context.may_drop_rows))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from obsray.data.plan.nodes import AllToAll, Limit, Map, Node, Read, Union
-from obsray.data.plan.stages import Head, Needed
+from obsray.data.work.stages import Head, Needed
 
 
 def optimize(plan: Node, lossy: bool = False) -> Node:

@@ -11,7 +11,8 @@ import torch
 from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from obsray.rllib.algorithms.recording import Recorder
 from obsray.rllib.callbacks.callbacks import Callbacks
-from obsray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
+from obsray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID, batches, checkpoints
+from obsray.rllib.core.batches import Array, Batch
 from obsray.rllib.core.learner.learner_group import LearnerGroup
 from obsray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from obsray.rllib.env import making
@@ -19,8 +20,6 @@ from obsray.rllib.env.env_context import EnvContext
 from obsray.rllib.env.env_runner import EnvRunner
 from obsray.rllib.env.env_runner_group import EnvRunnerGroup
 from obsray.rllib.env.episode_stats import EpisodeStats
-from obsray.rllib.utils import batches, checkpoints
-from obsray.rllib.utils.batches import Array, Batch
 from obsray.tune.progress import Progress
 from obsray.tune.resources import PlacementGroupFactory
 from obsray.tune.trainable import Trainable

@@ -9,7 +9,7 @@ from obsray.rllib.algorithms.options import ONLY_VALUE, SECTIONS
 from obsray.rllib.callbacks.callbacks import check_hooks
 from obsray.rllib.core.learner.learner import Learner
 from obsray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec, as_dict
-from obsray.rllib.utils.schedules import Schedule, check_schedule
+from obsray.rllib.core.schedules import Schedule, check_schedule
 from obsray.train.config import require_count
 
 if TYPE_CHECKING:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Section(NamedTuple):
+    """The options that one builder method uses, and those that it accepts without effect."""
+
     taken: str
     ignored: str = ""
     """Options that only tune RLlib's internals."""

@@ -25,6 +25,8 @@ _failures = instrument("obsray_rllib_env_runner_failures_total")
 
 
 class Recorder:
+    """Writes one algorithm's telemetry, and times the phases of its current iteration."""
+
     def __init__(self, name: str, config: Any, *, many_short_steps: bool) -> None:
         self.id = ids.random_id(8)
         self.progress = {"iteration": 0, "env_steps": 0}

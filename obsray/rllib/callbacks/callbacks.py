@@ -31,6 +31,8 @@ def check_hooks(names: Any) -> None:
 
 
 class Callbacks:
+    """Calls all the hooks that a configuration names."""
+
     def __init__(self, classes: Any, functions: Mapping[str, Any]) -> None:
         self._hooks: dict[str, list[Callable[..., None]]] = {name: [] for name in HOOKS}
         for callback in (kind() for kind in _listed(classes)):

@@ -44,6 +44,8 @@ class Distribution:
 
 
 class Deterministic(Distribution):
+    """Always gives the same action."""
+
     def __init__(self, logits: Tensor) -> None:
         self._value = logits
 
@@ -54,6 +56,8 @@ class Deterministic(Distribution):
 
 
 class TorchCategorical(Distribution):
+    """One choice among several actions, from logits."""
+
     def __init__(self, logits: Tensor) -> None:
         self._logits = logits
 
@@ -104,6 +108,8 @@ class TorchDiagGaussian(Distribution):
 
 
 class TorchMultiCategorical(Distribution):
+    """Several independent choices, from their logits side by side."""
+
     sizes: Sequence[int] = ()
 
     def __init__(self, logits: Tensor) -> None:

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from gymnasium import vector
 
+from obsray.rllib.core.batches import Array, Batch
 from obsray.rllib.core.columns import Columns
 from obsray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from obsray.rllib.env import making
 from obsray.rllib.env.env_context import EnvContext
-from obsray.rllib.utils.batches import Array, Batch
 
 if TYPE_CHECKING:
     from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 
 class Episode(NamedTuple):
+    """The return, length and duration of an episode that has ended."""
+
     total: float
     """Its return: the sum of its rewards, before any clipping."""
     length: int
@@ -28,6 +30,8 @@ class Episode(NamedTuple):
 
 
 class Rollout(NamedTuple):
+    """The steps that a runner has sampled, and the episodes that ended among them."""
+
     batch: Batch
     episodes: list[Episode]
     """Those that ended in it."""

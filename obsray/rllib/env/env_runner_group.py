@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import obsray
+from obsray.rllib.core.batches import Array
 from obsray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from obsray.rllib.env.env_runner import EnvRunner
 from obsray.rllib.env.making import Creator
-from obsray.rllib.utils.batches import Array
 
 if TYPE_CHECKING:
     from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -30,6 +30,8 @@ class Witness(Protocol):
 
 @dataclass(eq=False)
 class _Runner:
+    """One runner's actor, and its failures so far."""
+
     index: int
     actor: Any = None
     busy: Any = None
@@ -43,6 +45,8 @@ class _Runner:
 
 
 class EnvRunnerGroup:
+    """Sends calls and weights to an algorithm's runners, and replaces those that die."""
+
     def __init__(
         self, config: "AlgorithmConfig", creator: Creator, spec: RLModuleSpec, witness: Witness
     ) -> None:

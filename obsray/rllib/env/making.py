@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from obsray.rllib.core.batches import Array
 from obsray.rllib.env.env_context import EnvContext
-from obsray.rllib.utils.batches import Array
 from obsray.tune import registry
 
 Creator = Callable[[EnvContext], Any]

@@ -22,6 +22,8 @@ _listener: socket.socket | None = None
 
 @dataclass
 class TorchConfig(BackendConfig):
+    """The backend and time-out of the workers' PyTorch process group."""
+
     backend: str | None = None
     """By default NCCL with `use_gpu`, and gloo without."""
     init_method: str = "env"

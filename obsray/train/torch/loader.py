@@ -52,6 +52,8 @@ def _divide(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[A
 
 
 class _OnDevice:
+    """A DataLoader whose batches are moved to this worker's device."""
+
     def __init__(self, loader: DataLoader[Any], device: torch.device, non_blocking: bool) -> None:
         self._loader, self._device, self._non_blocking = loader, device, non_blocking
 

@@ -21,6 +21,8 @@ def plan(max_t: float, eta: float) -> list[list[tuple[int, float]]]:
 
 @dataclass
 class Bracket:
+    """A group of trials that compete, and the round that they are in."""
+
     number: int
     rungs: list[tuple[int, float]]
     members: list[str] = field(default_factory=list)

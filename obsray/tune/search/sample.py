@@ -95,6 +95,8 @@ class Range(Domain):
 
 
 class Normal(Domain):
+    """A normal distribution."""
+
     def __init__(self, mean: float, sd: float, q: float | None = None) -> None:
         if not sd > 0 or (q is not None and not q > 0):
             raise ValueError(f"`sd` and `q` must be above 0; got {sd} and {q}")

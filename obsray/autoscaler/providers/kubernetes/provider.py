@@ -10,6 +10,8 @@ from obsray.base.daemon import DaemonConfig
 
 
 class KubernetesProvider:
+    """Launches, lists and deletes the pods of one cluster."""
+
     def __init__(self, config: ClusterConfig, daemon: DaemonConfig) -> None:
         self._config = config
         self._address = daemon.head.address

@@ -18,6 +18,8 @@ _GRACE = 20.0
 
 
 class _Noted(msgspec.Struct):
+    """What is written down about a launched process, to find it again."""
+
     kind: str
     pid: int
     birth: int | None
@@ -34,6 +36,8 @@ class _Noted(msgspec.Struct):
 
 
 class LocalProvider:
+    """Launches, lists and ends nodes on this machine."""
+
     def __init__(self, daemon: DaemonConfig) -> None:
         self._daemon = daemon
         self._folder = layout.make_private(daemon.folder.private / "machines")

@@ -20,11 +20,15 @@ KEY_FILE = "ssh_key"
 
 
 class _InUse(msgspec.Struct):
+    """What is written down about a host that runs a node."""
+
     kind: str
     host: str
 
 
 class SshProvider:
+    """Starts and stops nodes on the hosts of the cluster file."""
+
     def __init__(self, config: ClusterConfig, daemon: DaemonConfig) -> None:
         key = Path(daemon.autoscaling_config or "").with_name(KEY_FILE)
         auth = msgspec.structs.replace(config.auth, private_key=str(key)) if key.exists() else config.auth

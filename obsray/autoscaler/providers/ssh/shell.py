@@ -18,6 +18,8 @@ from obsray.autoscaler.machines import ProviderError, last_lines
 
 
 class Shell:
+    """Runs scripts on other machines, and copies files to them, with one login's settings."""
+
     def __init__(self, auth: Auth, timeout: float) -> None:
         self._auth = auth
         self._timeout = timeout

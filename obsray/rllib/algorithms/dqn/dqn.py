@@ -9,20 +9,22 @@ from obsray.rllib.algorithms.algorithm import Algorithm
 from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from obsray.rllib.algorithms.dqn.learner import TD_ERROR, DQNTorchLearner
 from obsray.rllib.algorithms.dqn.module import DefaultDQNTorchRLModule
+from obsray.rllib.core import batches
 from obsray.rllib.core.rl_module.rl_module import RLModuleSpec
-from obsray.rllib.utils import batches
+from obsray.rllib.core.schedules import Schedule, check_schedule, value_at
 from obsray.rllib.utils.replay_buffers.buffers import (
     EpisodeReplayBuffer,
     NStep,
     PrioritizedEpisodeReplayBuffer,
 )
-from obsray.rllib.utils.schedules import Schedule, check_schedule, value_at
 from obsray.train.config import require_count
 
 _BUFFERS = {kind.__name__: kind for kind in (EpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer)}
 
 
 class DQNConfig(AlgorithmConfig):
+    """The settings of DQN. `build_algo()` makes the algorithm."""
+
     own_training_options = (
         "target_network_update_freq replay_buffer_config store_buffer_in_checkpoints epsilon "
         "adam_epsilon tau "
@@ -73,6 +75,8 @@ class DQNConfig(AlgorithmConfig):
 
 
 class DQN(Algorithm):
+    """Deep Q-learning, from a replay buffer."""
+
     many_short_steps = True
 
     @classmethod

@@ -15,6 +15,8 @@ TD_ERROR = "td_error"
 
 
 class DQNTorchLearner(Learner):
+    """Trains a Q-network, and keeps the target network that follows it."""
+
     config: Any
 
     def build(self) -> None:

@@ -9,10 +9,12 @@ from obsray.rllib.core.columns import Columns
 from obsray.rllib.core.rl_module import networks
 from obsray.rllib.core.rl_module.apis import QNetAPI
 from obsray.rllib.core.rl_module.rl_module import RLModule, Tensors
-from obsray.rllib.utils.schedules import value_at
+from obsray.rllib.core.schedules import value_at
 
 
 class DefaultDQNTorchRLModule(RLModule, QNetAPI):
+    """A network that gives a value for each action."""
+
     def setup(self) -> None:
         config = networks.settings(self.model_config, also=("dueling", "epsilon"))
         self.encoder, width = networks.encoder(self.observation_space, config)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from obsray.rllib.utils.batches import Array
+from obsray.rllib.core.batches import Array
 
 
 def run_ends(episode_ids: Array) -> Array:

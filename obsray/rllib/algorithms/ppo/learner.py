@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from obsray.rllib.algorithms.ppo.advantages import advantages, run_ends
+from obsray.rllib.core.batches import Array
 from obsray.rllib.core.columns import Columns
 from obsray.rllib.core.learner.learner import Learner
 from obsray.rllib.core.rl_module.rl_module import Tensors
-from obsray.rllib.utils.batches import Array
-from obsray.rllib.utils.schedules import value_at
+from obsray.rllib.core.schedules import value_at
 
 _VALUE_CHUNK = 4096
 _UNUSED = (Columns.NEXT_OBS, Columns.EPS_ID)
 
 
 class PPOTorchLearner(Learner):
+    """Trains a policy and a value function, and keeps the coefficient of the penalty."""
+
     config: Any
 
     def build(self) -> None:

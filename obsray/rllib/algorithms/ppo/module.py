@@ -13,6 +13,8 @@ from obsray.rllib.core.rl_module.rl_module import RLModule, Tensors
 
 
 class DefaultPPOTorchRLModule(RLModule, ValueFunctionAPI):
+    """Networks that give a distribution of actions and a state's value."""
+
     def setup(self) -> None:
         config = networks.settings(self.model_config)
         kind, inputs = distributions.for_space(self.action_space)

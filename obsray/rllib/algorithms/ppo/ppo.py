@@ -7,10 +7,12 @@ from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from obsray.rllib.algorithms.ppo.learner import PPOTorchLearner
 from obsray.rllib.algorithms.ppo.module import DefaultPPOTorchRLModule
 from obsray.rllib.core.rl_module.rl_module import RLModuleSpec
-from obsray.rllib.utils.schedules import Schedule, check_schedule
+from obsray.rllib.core.schedules import Schedule, check_schedule
 
 
 class PPOConfig(AlgorithmConfig):
+    """The settings of PPO. `build_algo()` makes the algorithm."""
+
     own_training_options = (
         "lambda_ use_kl_loss kl_coeff kl_target vf_loss_coeff entropy_coeff clip_param vf_clip_param"
     )

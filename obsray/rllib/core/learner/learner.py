@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from obsray.rllib.core import DEFAULT_MODULE_ID
+from obsray.rllib.core.batches import Array, Batch, size
 from obsray.rllib.core.rl_module.rl_module import RLModuleSpec, Tensors
-from obsray.rllib.utils.batches import Array, Batch, size
-from obsray.rllib.utils.schedules import value_at
+from obsray.rllib.core.schedules import value_at
 
 if TYPE_CHECKING:
     from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 
 import obsray
+from obsray.rllib.core.batches import Array, Batch, shards
 from obsray.rllib.core.learner.learner import Learner, Update
 from obsray.rllib.core.rl_module.rl_module import RLModuleSpec
-from obsray.rllib.utils.batches import Array, Batch, shards
 
 if TYPE_CHECKING:
     from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 
 class LearnerActor:
+    """One learner of a group, as an actor."""
+
     def __init__(
         self, config: "AlgorithmConfig", spec: RLModuleSpec, weights: dict[str, Array], rank: int
     ) -> None:
@@ -41,6 +43,8 @@ class LearnerActor:
 
 
 class LearnerGroup:
+    """An algorithm's learners, which all hold the same weights."""
+
     def __init__(self, config: "AlgorithmConfig", spec: RLModuleSpec, weights: dict[str, Array]) -> None:
         self._local = None if config.num_learners else LearnerActor(config, spec, weights, 0)
         self._actors: list[Any] = []

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class DefaultModelConfig:
+    """The sizes and activations of the default networks' layers."""
+
     fcnet_hiddens: list[int] = field(default_factory=lambda: [256, 256])
     fcnet_activation: str = "tanh"
     fcnet_use_layernorm: bool = False

@@ -50,6 +50,8 @@ def _dense(sizes: Sequence[int], activation: str, layernorm: bool = False) -> li
 
 
 class _Input(nn.Module):
+    """Prepares observations for a network's first layer."""
+
     def __init__(self, image: bool, bytes_: bool) -> None:
         super().__init__()
         self._image, self._bytes = image, bytes_

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from obsray.rllib.core import distributions
+from obsray.rllib.core import checkpoints, distributions
+from obsray.rllib.core.batches import Array
 from obsray.rllib.core.distributions import Distribution
-from obsray.rllib.utils import checkpoints
-from obsray.rllib.utils.batches import Array
 
 Tensors = dict[str, Any]
 

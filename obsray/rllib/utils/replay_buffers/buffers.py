@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from obsray.rllib.core.batches import Array, Batch, size
 from obsray.rllib.core.columns import Columns
-from obsray.rllib.utils.batches import Array, Batch, size
 from obsray.rllib.utils.replay_buffers.segment_tree import SumSegmentTree
 
 _LEAST_PRIORITY = 1e-6
@@ -43,6 +43,8 @@ class NStep:
 
 
 class EpisodeReplayBuffer:
+    """Keeps the latest transitions, and samples them evenly."""
+
     def __init__(self, capacity: int = 10_000, *, seed: int | None = None) -> None:
         if capacity < 1:
             raise ValueError(f"A replay buffer's `capacity` must be at least 1; got {capacity}")

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from obsray.rllib.utils.batches import Array
+from obsray.rllib.core.batches import Array
 
 
 class SumSegmentTree:

@@ -14,6 +14,8 @@ Needed = frozenset[str] | None
 
 
 class Stage:
+    """One transformation of blocks. A task runs several in a row."""
+
     name: str
     batch_size: int | None = None
     """If set, `run` gets tables of this many rows."""
@@ -56,6 +58,8 @@ class Stage:
 
 
 class Select(Stage):
+    """Keeps some columns."""
+
     name = "Select"
     keeps_rows = True
 
@@ -84,6 +88,8 @@ class Drop(Select):
 
 
 class Rename(Stage):
+    """Renames columns."""
+
     name = "Rename"
     keeps_rows = True
 
@@ -107,6 +113,8 @@ class Rename(Stage):
 
 
 class Where(Stage):
+    """Keeps the rows for which an expression is true."""
+
     name = "Filter"
 
     def __init__(self, condition: Expr) -> None:
@@ -120,6 +128,8 @@ class Where(Stage):
 
 
 class WithColumn(Stage):
+    """Adds or replaces a column with an expression's values."""
+
     name = "WithColumn"
     keeps_rows = True
 
@@ -155,6 +165,8 @@ class Head(Stage):
 
 
 class Sample(Stage):
+    """Keeps each row with a given probability."""
+
     name = "RandomSample"
     seeded = True
 

@@ -24,7 +24,9 @@ class Outcome(NamedTuple):
     decision: Decision
 
 
-class Ledger:
+class TrialUpdates:
+    """Makes each change to a search's trials, and knows which have not ended."""
+
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self.saver = Saver(experiment)

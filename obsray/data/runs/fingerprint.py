@@ -4,19 +4,20 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from obsray.data.blocks import tables
+from obsray.data.blocks import digests, tables
 from obsray.data.context import DataContext
-from obsray.data.execution import digests
-from obsray.data.execution.execution import Execution
-from obsray.data.execution.pieces import PieceQueue
 from obsray.data.plan import nodes
 from obsray.data.plan.hashing import Hasher
+from obsray.data.runs.execution import Execution
+from obsray.data.work.pieces import PieceQueue
 
 _ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """Digests of a plan's steps and of its inputs."""
+
     steps: list[tuple[str, str]]
     """The name and digest of each step. Resources and concurrency are left out: they change no row."""
     inputs: dict[str, str]

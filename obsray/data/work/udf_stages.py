@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from obsray.data.blocks import batches, snapshots, tables
+from obsray.data import compute
+from obsray.data.blocks import batches, keys, snapshots, tables
 from obsray.data.blocks.batches import Row
-from obsray.data.exchange import keys
-from obsray.data.plan.stages import Stage
+from obsray.data.work.stages import Stage
 
 _ROWS_AT_ONCE = 1024
 
@@ -80,6 +80,8 @@ def _in_lists(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
 
 
 class UdfStage(Stage):
+    """A stage that calls a user's function, or an instance of a user's class."""
+
     kind: str
     calls_user = True
     has_schema = False
@@ -153,6 +155,8 @@ class FilterRows(UdfStage):
 
 
 class MapBatches(UdfStage):
+    """Replaces each batch with what the function returns or yields."""
+
     kind = "MapBatches"
 
     def __init__(self, udf: Udf, batch_format: str, writable: bool, batch_size: int | None = None) -> None:
@@ -184,6 +188,8 @@ class MapGroups(MapBatches):
 
 
 class AddColumn(UdfStage):
+    """Adds a column that the function computes from each batch."""
+
     kind = "AddColumn"
     keeps_rows = True
 
@@ -208,3 +214,14 @@ class AddColumn(UdfStage):
         if len(column) != len(table):
             raise ValueError(f"it returned {len(column)} values for {len(table)} rows")
         yield tables.with_column(table, self.column, column)
+
+
+Function = Callable[..., Any]
+
+
+def user_function(fn: Function, options: dict[str, Any]) -> tuple[Udf, compute.Compute]:
+    extra = [
+        options.pop(name, None)
+        for name in ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
+    ]
+    return Udf(fn, *extra), compute.resolve(fn, **options)

@@ -26,6 +26,8 @@ def new_id() -> str:
 
 @dataclass
 class StageStats:
+    """The rows, bytes and time of one stage, summed over its tasks."""
+
     name: str
     rows_in: int = 0
     rows: int = 0
@@ -62,6 +64,8 @@ class Incident:
 
 @dataclass
 class OperatorStats:
+    """The state and figures of one operator."""
+
     name: str
     id: str = field(default_factory=new_id)
     state: str = "PENDING"
@@ -128,6 +132,8 @@ class OperatorStats:
 
 @dataclass
 class ExecutionStats:
+    """The figures of one execution and of its operators."""
+
     label: str
     operators: list[OperatorStats] = field(default_factory=list)
     id: str = field(default_factory=new_id)

@@ -10,12 +10,12 @@ import pyarrow as pa
 import obsray
 from obsray.data.blocks import tables
 from obsray.data.blocks.tables import Chunk
-from obsray.data.execution.lineage import Block
+from obsray.data.work.lineage import Block
 
 INLINE_BYTES = 32 << 10
 """Smaller blocks travel with their description, and are no objects of their own."""
-LANE_BITS = 40
-"""In a lane, a task's index has the lane in these low bits, and its number within the lane above them."""
+UNIT_BITS = 40
+"""In a unit, a task's index has the unit in these low bits, and its number within the unit above them."""
 
 Source = Callable[[list[Chunk]], Iterable[Chunk]]
 
@@ -32,10 +32,10 @@ class Piece:
     """Of the whole block."""
     part: int = 0
     offset: int = 0
-    lane: int | None = None
+    unit: int | None = None
     """In a write that can be resumed, the input that its rows came from."""
     closes: tuple[int, ...] = ()
-    """If set, it has no rows, and says that these lanes have no more."""
+    """If set, it has no rows, and says that these units have no more."""
 
     @staticmethod
     def of(table: pa.Table) -> "Piece":
@@ -44,8 +44,8 @@ class Piece:
         return Piece(block, len(table), size, table.schema)
 
     @staticmethod
-    def closing(lanes: tuple[int, ...]) -> "Piece":
-        return replace(Piece.of(tables.nothing()), lane=lanes[0], closes=lanes)
+    def closing(units: tuple[int, ...]) -> "Piece":
+        return replace(Piece.of(tables.nothing()), unit=units[0], closes=units)
 
     def cut(self, start: int, stop: int) -> "Piece":
         rows = stop - start
@@ -66,6 +66,8 @@ class Piece:
 
 
 class PieceQueue:
+    """Blocks in order, from which any number of rows can be taken."""
+
     def __init__(self, pieces: Iterable[Piece] = ()) -> None:
         self._pieces: deque[Piece] = deque()
         self.rows = self.nbytes = 0
@@ -135,9 +137,9 @@ class Work:
     """Into how many pieces to cut each resulting block."""
     inline: bool = False
     """The executor itself reads the result, so it travels with its description and cannot be lost."""
-    lane: int | None = None
+    unit: int | None = None
     closes: tuple[int, ...] = ()
-    """If set, there is nothing to run: the operator passes on `Piece.closing` after the lane's blocks."""
+    """If set, there is nothing to run: the operator passes on `Piece.closing` after the unit's blocks."""
 
     def identity(self) -> list[tuple[int | None, int, int]]:
         return [(piece.block.digest, piece.offset, piece.rows) for piece in self.inputs]

@@ -11,16 +11,17 @@ from obsray.data.compute import Compute
 from obsray.data.context import DataContext
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
-from obsray.data.execution.execution import Execution, new_seed, sizing_of
 from obsray.data.execution.losses import Losses
-from obsray.data.execution.stats import ExecutionStats
-from obsray.data.io import one_schema, partitions, resumption, sink, transaction
-from obsray.data.io.resumption import Done, Plan, Progress
+from obsray.data.io import one_schema, partitions, sink
 from obsray.data.io.sink import Sink, Write, Written
-from obsray.data.io.transaction import Owner, Transaction
-from obsray.data.plan import fingerprint, nodes
-from obsray.data.plan.fingerprint import Fingerprint
-from obsray.data.plan.lanes import Lanes, Layout
+from obsray.data.plan import nodes
+from obsray.data.plan.units import Layout, Units
+from obsray.data.runs import fingerprint, resumption, transaction
+from obsray.data.runs.execution import Execution, new_seed, sizing_of
+from obsray.data.runs.fingerprint import Fingerprint
+from obsray.data.runs.resumption import Done, Plan, Progress
+from obsray.data.runs.transaction import Owner, Transaction
+from obsray.data.work.stats import ExecutionStats
 
 _log = logging.getLogger("obsray.data")
 
@@ -70,11 +71,11 @@ class Writer:
         raise ValueError(f"{folder.path} exists already; set mode='append' or mode='overwrite'")
 
     def _execution(
-        self, write: Transaction, lanes: Lanes | None = None, losses: Losses | None = None
+        self, write: Transaction, units: Units | None = None, losses: Losses | None = None
     ) -> Execution:
         plan = nodes.Map((self.plan,), Write(replace(self.sink, id=write.id)), self.compute)
         losses = losses or Losses(self.context, write.bad_rows_name)
-        execution = Execution(plan, self.context, self.label, lanes=lanes, losses=losses)
+        execution = Execution(plan, self.context, self.label, units=units, losses=losses)
         self.started(execution.stats)
         write.executions.append(execution)
         return execution
@@ -108,7 +109,7 @@ class Writer:
         progress = Progress(folder, write.id, checkpoint)
         try:
             write.open(resumable=True)
-            self._run_lanes(write, plan, progress)
+            self._run_units(write, plan, progress)
         except BaseException:
             with contextlib.suppress(OSError):
                 write.let_go()
@@ -141,18 +142,18 @@ class Writer:
             now, Layout(sizing_of(planned, self.context), new_seed())
         )
 
-    def _run_lanes(self, write: Transaction, plan: Plan, progress: Progress) -> None:
+    def _run_units(self, write: Transaction, plan: Plan, progress: Progress) -> None:
         earlier, checkpoint = progress.done(), self.context.checkpoint_config
         forgets = checkpoint is not None and checkpoint.delete_checkpoint_on_success
-        lanes = Lanes(plan.layout, {(lane, done.stamp) for done in earlier for lane in done.lanes})
+        units = Units(plan.layout, {(unit, done.stamp) for done in earlier for unit in done.units})
         losses = Losses(self.context, write.bad_rows_name)
-        losses.forget_all_but([lane for done in earlier for lane in done.lanes])
+        losses.forget_all_but([unit for done in earlier for unit in done.units])
         losses.bad_rows = sum(done.bad_rows for done in earlier)
         losses.errored_blocks = sum(done.errored_blocks for done in earlier)
-        with self._execution(write, lanes, losses) as execution:
+        with self._execution(write, units, losses) as execution:
             progress.save_plan(plan)
-            now = list(_recorded(execution, lanes, losses, progress))
-            kept = [done for done in earlier if lanes.stamp(done.lanes[0]) == done.stamp]
+            now = list(_recorded(execution, units, losses, progress))
+            kept = [done for done in earlier if units.stamp(done.units[0]) == done.stamp]
             files = self._with_one_schema(write, [file for done in (*kept, *now) for file in done.files])
             if not forgets:
                 resumption.mark_finished(write.folder, write.id, plan.fingerprint, files)
@@ -161,13 +162,13 @@ class Writer:
             progress.delete()
 
 
-def _recorded(execution: Execution, lanes: Lanes, losses: Losses, progress: Progress) -> Iterator[Done]:
+def _recorded(execution: Execution, units: Units, losses: Losses, progress: Progress) -> Iterator[Done]:
     pending: dict[int | None, list[Written]] = defaultdict(list)
     for piece in execution.uncommitted():
         if piece.closes:
-            files, lost = pending.pop(piece.lane, []), losses.close_lanes(piece.closes)
-            done = Done(list(piece.closes), lanes.stamp(piece.closes[0]), files, *lost)
+            files, lost = pending.pop(piece.unit, []), losses.close_units(piece.closes)
+            done = Done(list(piece.closes), units.stamp(piece.closes[0]), files, *lost)
             progress.save(done)
             yield done
         else:
-            pending[piece.lane] += sink.listed(piece.fetch())
+            pending[piece.unit] += sink.listed(piece.fetch())

@@ -1,7 +1,8 @@
 """How a write that can be resumed divides its plan. No I/O.
 
-A lane is one input task with everything that is made from it, up to its files. Lanes start at the plan's
-roots: the reads, existing blocks and exchanges that only maps and unions separate from the write.
+The unit in which such a write is recorded as finished is one input task with everything that is made from it,
+up to its files. Units start at the plan's roots: the reads, existing blocks and exchanges that only maps and unions
+separate from the write.
 """
 
 from collections.abc import Sequence
@@ -9,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from obsray.base import formatting
 from obsray.data.blocks import tables
-from obsray.data.execution.pieces import Piece, PieceQueue, Sizing, Work
-from obsray.data.execution.stats import Incident, OperatorStats
 from obsray.data.plan.hashing import Hasher
+from obsray.data.work.pieces import Piece, PieceQueue, Sizing, Work
+from obsray.data.work.stats import Incident, OperatorStats
 
 _INDEX_BITS = 28
 
@@ -28,11 +29,11 @@ class Layout:
     """For each set of existing blocks, the rows of each."""
 
 
-class Lanes:
-    """Numbers the lanes of one run, and leaves out those that earlier runs finished."""
+class Units:
+    """Numbers the units of one run, and leaves out those that earlier runs finished."""
 
     def __init__(self, layout: Layout, finished: set[tuple[int, str]]) -> None:
-        """`finished` has each finished lane, with the stamp that its root had."""
+        """`finished` has each finished unit, with the stamp that its root had."""
         self.layout = layout
         self._finished = finished
         self._stamps: dict[int, str] = {}
@@ -55,14 +56,14 @@ class Lanes:
         queue = PieceQueue(pieces)
         return [Piece.of(tables.concat([p.fetch() for p in queue.take(rows)])) for rows in counts if rows]
 
-    def stamp(self, lane: int) -> str:
-        return self._stamps[root_of(lane)]
+    def stamp(self, unit: int) -> str:
+        return self._stamps[root_of(unit)]
 
     def divide(self, root: int, works: Sequence[Work], stats: OperatorStats, computed: bool) -> list[Work]:
-        """The work that is left, each in its lane and followed by that lane's closing.
+        """The work that is left, each in its unit and followed by that unit's closing.
 
-        The root's stamp covers what each lane starts from. An exchange's input is computed anew by each run, and
-        if it came out differently rows may have moved between lanes, so no earlier lane of that root counts.
+        The root's stamp covers what each unit starts from. An exchange's input is computed anew by each run, and
+        if it came out differently rows may have moved between units, so no earlier unit of that root counts.
         """
         hasher = Hasher()
         for work in works:
@@ -71,11 +72,11 @@ class Lanes:
         stamp = self._stamps[root] = hasher.digest()
         left: list[Work] = []
         for index, work in enumerate(works):
-            lane = (root << _INDEX_BITS) + index
-            if (lane, stamp) in self._finished:
+            unit = (root << _INDEX_BITS) + index
+            if (unit, stamp) in self._finished:
                 stats.resumed_inputs += 1
             else:
-                left += [replace(work, lane=lane), Work(lane=lane, closes=(lane,))]
+                left += [replace(work, unit=unit), Work(unit=unit, closes=(unit,))]
         if stats.resumed_inputs:
             message = (
                 f"An earlier run wrote {stats.resumed_inputs:,} of {formatting.count(len(works), 'input')}."
@@ -84,5 +85,5 @@ class Lanes:
         return left
 
 
-def root_of(lane: int) -> int:
-    return lane >> _INDEX_BITS
+def root_of(unit: int) -> int:
+    return unit >> _INDEX_BITS

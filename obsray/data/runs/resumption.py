@@ -1,6 +1,6 @@
 """The records from which a write with `resume=True` carries on.
 
-`plan` says what the write is and how it was cut into lanes. Each `lanes_*` lists the files of lanes that are done.
+`plan` says what the write is and how it was cut into units. Each `units_*` lists the files of units that are done.
 They are in the write's `_writing_<id>` folder, or under the `checkpoint_path`.
 """
 
@@ -12,19 +12,21 @@ from obsray.data.exceptions import ExecutionError
 from obsray.data.io import commits, paths, storage
 from obsray.data.io.commits import Folder, Record
 from obsray.data.io.sink import Written
-from obsray.data.plan.fingerprint import Fingerprint
-from obsray.data.plan.lanes import Layout
+from obsray.data.plan.units import Layout
+from obsray.data.runs.fingerprint import Fingerprint
 
 
 class Plan(Record):
+    """The record of what a write is, and of how it was divided."""
+
     fingerprint: Fingerprint
     layout: Layout
 
 
 class Done(Record):
-    """Lanes whose rows are all in these files."""
+    """Units whose rows are all in these files."""
 
-    lanes: list[int]
+    units: list[int]
     stamp: str
     files: list[Written]
     bad_rows: int
@@ -32,6 +34,8 @@ class Done(Record):
 
 
 class Finished(Record):
+    """The record of a write that is complete, with its files."""
+
     fingerprint: Fingerprint
     files: list[str]
 
@@ -61,22 +65,22 @@ class Progress:
 
     def save(self, done: Done) -> None:
         commits.save(
-            self._home.filesystem, self._home.at(f"lanes_{done.lanes[0]}_{os.urandom(4).hex()}"), done
+            self._home.filesystem, self._home.at(f"units_{done.units[0]}_{os.urandom(4).hex()}"), done
         )
 
     def done(self) -> list[Done]:
-        """No lane is in two of them. Those whose files are gone are deleted, so that the lanes run again."""
+        """No unit is in two of them. Those whose files are gone are deleted, so that the units run again."""
         filesystem = self._home.filesystem
         found = [
-            e.path for e in storage.entries(filesystem, self._home.path) if e.base_name.startswith("lanes_")
+            e.path for e in storage.entries(filesystem, self._home.path) if e.base_name.startswith("units_")
         ]
         loaded = storage.each(filesystem, lambda path: commits.load(filesystem, path, Done), found)
         present, kept = self._data.files_of(self._write), []
         seen: set[tuple[int, str]] = set()
         for path, done in zip(found, loaded, strict=True):
-            lanes = {(lane, done.stamp) for lane in done.lanes} if done else set()
-            if done and not lanes & seen and all(file.staged in present for file in done.files):
-                seen |= lanes
+            units = {(unit, done.stamp) for unit in done.units} if done else set()
+            if done and not units & seen and all(file.staged in present for file in done.files):
+                seen |= units
                 kept.append(done)
             else:
                 storage.delete(filesystem, path)

@@ -16,10 +16,10 @@ import obsray
 from obsray.base.exceptions import RayError, RayTaskError, TaskCancelledError
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
-from obsray.data.execution.execution import Execution
 from obsray.data.io import commits, partitions, storage
 from obsray.data.io.commits import Commit, Folder, Record
 from obsray.data.io.sink import Written
+from obsray.data.runs.execution import Execution
 
 _CANCEL_SECONDS = 10
 

@@ -4,16 +4,18 @@ from typing import TYPE_CHECKING, Any
 
 from obsray.data.blocks import frames
 from obsray.data.context import DataContext
-from obsray.data.execution.execution import Execution
-from obsray.data.execution.pieces import Piece
-from obsray.data.execution.stats import ExecutionStats
 from obsray.data.plan import nodes
+from obsray.data.runs.execution import Execution
+from obsray.data.work.pieces import Piece
+from obsray.data.work.stats import ExecutionStats
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset, MaterializedDataset
 
 
 class Base:
+    """A dataset's plan and settings, and the figures of its last execution."""
+
     def __init__(self, plan: nodes.Node, context: DataContext | None = None, name: str | None = None) -> None:
         self._plan = plan
         self._context = (context or DataContext.get_current()).copy()

@@ -20,10 +20,10 @@ from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.execution.executor import Executor, cluster_totals, sizing_for
 from obsray.data.execution.losses import Losses
-from obsray.data.execution.pieces import Piece, Sizing
-from obsray.data.execution.stats import ExecutionStats
 from obsray.data.plan import nodes, planner
-from obsray.data.plan.lanes import Lanes
+from obsray.data.plan.units import Units
+from obsray.data.work.pieces import Piece, Sizing
+from obsray.data.work.stats import ExecutionStats
 
 
 def sizing_of(plan: nodes.Node, context: DataContext) -> Sizing:
@@ -45,15 +45,15 @@ class Execution:
         context: DataContext,
         label: str | None,
         iterated: bool = False,
-        lanes: Lanes | None = None,
+        units: Units | None = None,
         losses: Losses | None = None,
     ) -> None:
-        self.sizing = lanes.layout.sizing if lanes else sizing_of(plan, context)
+        self.sizing = units.layout.sizing if units else sizing_of(plan, context)
         self._context = context
         losses = losses or Losses(context)
         ordered = not iterated or context.preserve_order or nodes.needs_order(plan)
-        seed = lanes.layout.seed if lanes else new_seed()
-        last = planner.build(plan, context, self.sizing, ordered, seed, losses, lanes)
+        seed = units.layout.seed if units else new_seed()
+        last = planner.build(plan, context, self.sizing, ordered, seed, losses, units)
         self.stats = ExecutionStats(label or nodes.label(plan), iterated=iterated)
         self._executor = Executor(last, self.stats, context, cluster_totals(context), losses)
 

@@ -1,0 +1,1 @@
+"""Running a whole plan: for a consumer, or into a folder as one transaction."""

@@ -11,7 +11,6 @@ from obsray.telemetry.records import Writer
 
 def main() -> None:
     config = daemon.read_config()
-    assert config.autoscaling_config is not None
     writer = Writer(ids.random_id(), "autoscaler", config.node_id, os.getpid())
     recorder.open_journal(config.folder.journals(config.node_id), writer)
     setup.install("autoscaler")
@@ -19,7 +18,7 @@ def main() -> None:
     # From a thread, since the handler may interrupt the main thread while that holds the event's lock.
     daemon.on_stop(lambda: threading.Thread(target=stop.set).start())
     try:
-        Monitor(config, config.autoscaling_config).run(stop)
+        Monitor(config, config.daemons["autoscaler"]).run(stop)
     finally:
         recorder.close_journal()
 

@@ -1,4 +1,4 @@
-"""What the supervisor tells a daemon that it starts afresh: the aggregator, a relay or the autoscaler.
+"""What the supervisor tells a daemon that it starts afresh: the aggregator, a relay or a library's.
 
 The daemon runs as `python -m obsray.<role>.main`, with the node's environment, and reads its
 `DaemonConfig` as JSON from standard input. SIGTERM asks it to finish its work and exit with 0; it is
@@ -30,8 +30,8 @@ class DaemonConfig(msgspec.Struct):
     """A listening socket for `/metrics` and the dashboard. The supervisor keeps it open across restarts."""
     include_dashboard: bool = True
     ingest_only: bool = False
-    autoscaling_config: str | None = None
-    """Path of the cluster file that the autoscaler follows."""
+    daemons: dict[str, str] = {}
+    """The libraries' daemons on this node, each with the text that its starter gave it."""
 
     @property
     def folder(self) -> ClusterFolder:

@@ -11,8 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from obsray.aggregator.component import Batch, Component, Context
+from obsray.aggregator.component import Component, Context
 from obsray.base.backoff import Backoff
+from obsray.history.writing.incoming import Batch
 from obsray.telemetry import logs, recorder
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class DeadlockWatch(Component):
             return
         began, blockings = time.thread_time(), self._blockings
         evidence = Evidence(History(self._context.snapshot()))
-        evidence.autoscaled = self._context.config.autoscaling_config is not None
+        evidence.autoscaled = "autoscaler" in self._context.config.daemons
         blocked = evidence.blocked()
         cycles = {
             frozenset((key, blocked[key].id if key in blocked else "") for key in _members(cycle)): cycle

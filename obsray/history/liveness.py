@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from obsray.base.layout import ClusterFolder
-from obsray.history import doorbell
+from obsray.history import catch_up_requests
+from obsray.history.journals import JournalReader
 from obsray.history.store.lock import StoreLock
-from obsray.history.writing.journals import JournalReader
 
 CATCH_UP_SECONDS = 60.0
 _CHECK_EVERY = 0.05
@@ -49,7 +49,7 @@ def catch_up(folder: ClusterFolder, timeout: float = CATCH_UP_SECONDS) -> bool |
         return None
     started = checked = time.monotonic()
     try:
-        with doorbell.Ask(folder) as ask:
+        with catch_up_requests.Request(folder) as ask:
             while (stored := ask.answer()) is None and (now := time.monotonic()) - started < timeout:
                 if now - checked > _CHECK_EVERY:
                     checked = now

@@ -47,8 +47,8 @@ def far_node(paper, machine):
 def test_an_aggregator_that_starts_late_stores_every_event_with_its_own_time(paper):
     paper.announce()
     tasks, written = [paper.task() for _ in range(100)], paper.now()
-    books = History.open(paper.folder, catch_up=False).audit()
-    assert (books["stored"], books["pending"], books["written"]) == (0, 303, 303)
+    report = History.open(paper.folder, catch_up=False).audit()
+    assert (report["stored"], report["pending"], report["written"]) == (0, 303, 303)
 
     starter = threading.Timer(0.3, paper.start_daemon)
     starter.start()
@@ -82,8 +82,8 @@ def test_a_relay_and_its_aggregator_are_both_killed_and_nothing_is_lost_or_repea
     assert list(folder.journals(worker.node_id).iterdir()) == []
     history = paper.shut_down().history()
     assert finished(history) == tasks
-    books = history.audit()
-    assert (books["written"], books["lost"], books["unsealed"]) == (books["stored"], 0, 0)
+    report = history.audit()
+    assert (report["written"], report["lost"], report["unsealed"]) == (report["stored"], 0, 0)
 
 
 def test_a_node_that_was_declared_dead_still_has_its_events_taken(paper, tmp_path):
@@ -109,7 +109,7 @@ def test_a_node_that_has_shipped_everything_and_left_takes_no_room_in_the_manife
     task = worker.task(worker)
     paper.start_daemon()
     relay = paper.start_daemon("relay", worker.node_id, folder)
-    assert worker.id in paper.history().snapshot.manifest.ledger.accounts
+    assert worker.id in paper.history().snapshot.manifest.sequences.writers
     if declared_dead_first:
         paper.gcs.event("node.dead", worker.node_id, node_id=worker.node_id, reason="DRAINED")
         assert paper.history().lookup(worker.node_id)[0].state == "DEAD"
@@ -118,7 +118,7 @@ def test_a_node_that_has_shipped_everything_and_left_takes_no_room_in_the_manife
     assert relay.wait(60) == 0
     later = paper.task()
     history = paper.history()
-    assert worker.id not in history.snapshot.manifest.ledger.accounts
+    assert worker.id not in history.snapshot.manifest.sequences.writers
     assert finished(history) == [task, later]
 
 

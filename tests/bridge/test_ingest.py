@@ -148,6 +148,6 @@ def test_the_secret_adds_events_and_does_nothing_else(head):
             post(refused, data)
     assert json.loads(post(url, body(7, defined("a")))) == {"accepted": 1, "skipped": 0, "bad": 1}
     assert json.loads(post(url, b"\xff not JSON"))["bad"] == 1
-    books = history().audit()
-    assert (books["lost"], books["written"]) == (2, books["stored"] + 2)
+    report = history().audit()
+    assert (report["lost"], report["written"]) == (2, report["stored"] + 2)
     assert [task["label"] for task in listed("task")] == ["a"]

@@ -52,18 +52,20 @@ def of_the_history(collector, disk_was_full):
     history = obsray.events.open_history()
     events = list(history.events())
     yield from _one_ending_each(events)
-    books = history.audit()
-    if books["written"] != books["stored"] + books["pending"] + books["lost"] or books["pending"]:
-        yield f"the audit does not balance: {books}"
-    if books["lost"] and not any(event.name == "telemetry.gap" for event in events):
-        yield f"{books['lost']} records are lost, and no gap says so"
-    excused = books["lost"] if disk_was_full else 0
-    if not audit.is_clean({**books, "lost": books["lost"] - excused, "written": books["written"] - excused}):
-        yield f"the audit is not clean: {books}"
+    report = history.audit()
+    if report["written"] != report["stored"] + report["pending"] + report["lost"] or report["pending"]:
+        yield f"the audit does not balance: {report}"
+    if report["lost"] and not any(event.name == "telemetry.gap" for event in events):
+        yield f"{report['lost']} records are lost, and no gap says so"
+    excused = report["lost"] if disk_was_full else 0
+    if not audit.is_clean(
+        {**report, "lost": report["lost"] - excused, "written": report["written"] - excused}
+    ):
+        yield f"the audit is not clean: {report}"
     received = {item.attributes["log.record.uid"] for item in collector.events()}
     folded = ("task.submitted", "task.running")
     missing = [event for event in events if event.id not in received and event.name not in folded]
-    if len(missing) > sum(sink["waiting"] for sink in books["sinks"]):
+    if len(missing) > sum(sink["waiting"] for sink in report["sinks"]):
         yield f"the collector lacks {len(missing)} events that the audit calls delivered, such as {missing[0]}"
 
 

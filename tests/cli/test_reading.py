@@ -131,9 +131,9 @@ def test_sql_prints_numbers_times_and_repeated_names(obsray, paper):
 
 
 def test_audit_passes_when_the_books_balance(obsray, paper):
-    (books,) = obsray.json("audit")
-    assert books["written"] == books["stored"] == len(obsray.json("events"))
-    assert (books["pending"], books["lost"], books["unsealed"], books["sinks"]) == (0, 0, 0, [])
+    (report,) = obsray.json("audit")
+    assert report["written"] == report["stored"] == len(obsray.json("events"))
+    assert (report["pending"], report["lost"], report["unsealed"], report["sinks"]) == (0, 0, 0, [])
     assert "Nothing is lost" in obsray("audit")
 
 
@@ -143,8 +143,8 @@ def test_a_cut_record_fails_the_audit_and_marks_the_history_incomplete(obsray, h
     (segment,) = paper.crash().driver.segments()
     os.truncate(segment, len(segment.read_bytes().rstrip(b"\0")) - 40)
     assert "task.running" in obsray("events") and "incomplete" in obsray.err
-    (books,) = obsray.json("audit", status=1)
-    assert (books["lost"], books["unsealed"], books["written"] - books["stored"]) == (1, 1, 1)
+    (report,) = obsray.json("audit", status=1)
+    assert (report["lost"], report["unsealed"], report["written"] - report["stored"]) == (1, 1, 1)
     assert f"Unknown tail: driver {paper.driver.id[:8]}" in obsray("audit", status=1)
 
 

@@ -103,9 +103,9 @@ def main(folder):
     obsray.shutdown()
     run_cli("stop")
 
-    (books,) = cli_json("audit", check=False)
-    assert books["written"] == books["stored"] + books["pending"] + books["lost"], books
-    assert {writer["node_id"] for writer in books["unsealed_writers"]} == {killed}, books
+    (report,) = cli_json("audit", check=False)
+    assert report["written"] == report["stored"] + report["pending"] + report["lost"], report
+    assert {writer["node_id"] for writer in report["unsealed_writers"]} == {killed}, report
     assert any(gap["node_id"] == killed for gap in cli_json("events", "--name", "telemetry.gap"))
     assert not [task for task in cli_json("list", "tasks") if task["state"] in ("PENDING", "RUNNING")]
 

@@ -164,8 +164,10 @@ def test_a_journal_that_cannot_grow_stops_no_task_and_leaves_a_gap(tmp_path):
     """
     assert run_script(source, tmp_path).stdout == "1000\n"
     history = obsray.events.open_history()
-    gaps, books = list(history.events(name="telemetry.gap")), history.audit()
+    gaps, report = list(history.events(name="telemetry.gap")), history.audit()
     assert {gap.reason for gap in gaps} == {"NO_ROOM"}
-    assert sum(gap.attributes["count"] for gap in gaps) == books["lost"] == books["written"] - books["stored"]
+    assert (
+        sum(gap.attributes["count"] for gap in gaps) == report["lost"] == report["written"] - report["stored"]
+    )
     assert history.name_counts()["user.room.again"] == 1
     assert list(history.records("task", open=True)) == []

@@ -13,12 +13,12 @@ import pytest
 
 from obsray.events import HistoryError, QueryError
 from obsray.history import merge
+from obsray.history.journals import JournalReader
 from obsray.history.readers.history import History
 from obsray.history.store import parquet
 from obsray.history.store.files import Folder
 from obsray.history.times import iso, parse_time
 from obsray.history.writing import recovery
-from obsray.history.writing.journals import JournalReader
 from obsray.history.writing.pipeline import Pipeline
 from tests.aggregator.histories import Paper
 

@@ -87,8 +87,12 @@ def test_killing_the_aggregator_mid_job_loses_nothing():
     names = history.event_table(["name"], label="through")["name"].to_pylist()
     # A task that is kept waiting, as on a busy machine, has further events.
     assert [names.count(f"task.{step}") for step in ("submitted", "running", "finished")] == [3000] * 3
-    books = history.audit()
-    assert (books["written"], books["lost"], books["unsealed"]) == (books["stored"] + books["pending"], 0, 0)
+    report = history.audit()
+    assert (report["written"], report["lost"], report["unsealed"]) == (
+        report["stored"] + report["pending"],
+        0,
+        0,
+    )
     assert [event.attributes["role"] for event in history.events(name="node.daemon_restarted")] == [
         "aggregator"
     ]

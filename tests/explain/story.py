@@ -41,7 +41,7 @@ class Story:
         self._write(LogRecord(self.now, line, stream, **fields))
 
     def _write(self, record):
-        self._pipeline.intake.submit(self._writer, [record])
+        self._pipeline.incoming.submit(self._writer, [record])
         self._written += 1
         self.now += 1000
         return f"{DRIVER}:{self._written}"

@@ -14,7 +14,7 @@ class Aggregator:
 
     def __init__(self, monkeypatch):
         self.story, self.seconds, self.looks, self.alarms, self.kept = Story(), 0.0, 0, [], None
-        self.config = SimpleNamespace(autoscaling_config=None)
+        self.config = SimpleNamespace(daemons={})
         self.behind = False
         clock = SimpleNamespace(monotonic=lambda: self.seconds, thread_time=lambda: 0.0)
         monkeypatch.setattr(component, "time", clock)

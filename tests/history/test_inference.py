@@ -3,10 +3,10 @@ import time
 import pytest
 
 from obsray.aggregator.ingest.relays import Relays
+from obsray.history.journals import JournalReader
 from obsray.history.readers.history import History
 from obsray.history.store.files import Folder
 from obsray.history.writing import recovery
-from obsray.history.writing.journals import JournalReader
 from obsray.history.writing.pipeline import Pipeline
 from tests.aggregator.histories import Paper
 

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 from hypothesis import given, strategies as st
 
+from obsray.history.journals import JournalReader
+from obsray.history.store.sequences import Sequences
 from obsray.history.writing import columns
-from obsray.history.writing.journals import JournalReader
-from obsray.history.writing.ledger import Ledger
 from obsray.telemetry.journal import FRAME, HEADER, Journal, framed
 from obsray.telemetry.records import EventRecord, Writer
 from tests.aggregator.histories import Paper
@@ -106,12 +106,12 @@ def test_damage_loses_only_the_records_that_it_touches_and_never_silently(damage
             with open(segments[offset // 32768], "r+b") as file:
                 os.pwrite(file.fileno(), data, offset % 32768)
         chunks = read_all(JournalReader(Path(folder)))
-    ledger = Ledger()
-    assert sum(ledger.take(WRITER, chunk.first, len(chunk.records))[0] for chunk in chunks) == 0
+    sequences = Sequences()
+    assert sum(sequences.take(WRITER, chunk.first, len(chunk.records))[0] for chunk in chunks) == 0
     times = [time for _, time in numbered(chunks)]
     assert times == sorted(set(times))
     assert len(times) >= 300 - 2 * len(damage)
-    assert len(times) + ledger.lost >= 300 or chunks[-1].uncertain
+    assert len(times) + sequences.lost >= 300 or chunks[-1].uncertain
 
 
 def test_one_damaged_payload_leaves_later_ids_as_they_were(tmp_path):
@@ -132,8 +132,8 @@ def test_dropped_records_leave_a_hole_of_their_size(home):
     (gap,) = history.events(name="telemetry.gap")
     assert (gap.reason, gap.attributes["count"], gap.attributes["writer"]) == ("NO_ROOM", 2, paper.driver.id)
     assert history.event(after).name == "user.after"
-    books = history.audit()
-    assert (books["lost"], books["written"] - books["stored"], books["unsealed"]) == (2, 2, 0)
+    report = history.audit()
+    assert (report["lost"], report["written"] - report["stored"], report["unsealed"]) == (2, 2, 0)
 
 
 @pytest.mark.parametrize(
@@ -156,8 +156,8 @@ def test_a_record_that_makes_no_sense_is_counted_and_its_neighbours_are_stored(h
     assert [event.name for event in history.events(entity="user")] == ["user.before", "user.after"]
     assert history.event(after).name == "user.after"
     assert [gap.reason for gap in history.events(name="telemetry.gap")] == ["UNREADABLE"]
-    books = history.audit()
-    assert (books["lost"], books["written"] - books["stored"]) == (1, 1)
+    report = history.audit()
+    assert (report["lost"], report["written"] - report["stored"]) == (1, 1)
 
 
 def test_attributes_that_json_lacks_do_not_lose_their_event(home):
@@ -170,12 +170,14 @@ def test_attributes_that_json_lacks_do_not_lose_their_event(home):
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 8)), max_size=12))
-def test_the_ledger_takes_each_number_once(chunks):
-    ledger, taken = Ledger(), []
+def test_each_sequence_number_is_taken_once(chunks):
+    sequences, taken = Sequences(), []
     for first, count in chunks:
-        repeats, _ = ledger.take(WRITER, first, count)
+        repeats, _ = sequences.take(WRITER, first, count)
         taken += range(first + repeats, first + count)
     assert taken == sorted(set(taken))
     assert (
-        len(taken) + ledger.lost == ledger.numbered == max((first + n - 1 for first, n in chunks), default=0)
+        len(taken) + sequences.lost
+        == sequences.numbered
+        == max((first + n - 1 for first, n in chunks), default=0)
     )

@@ -17,15 +17,15 @@ def test_a_dead_nodes_account_is_closed_only_once_neither_reader_nor_relay_can_r
     worker.task(worker)
     worker.die()
     pipeline = Pipeline(Folder(paper.folder.history), paper.id)
-    journals = LocalJournals(paper.folder, paper.node_id, pipeline.ledger)
+    journals = LocalJournals(paper.folder, paper.node_id, pipeline.sequences)
     assert journals.follow_the_dead(()) == []
     (reader,) = journals.follow_the_dead([node])
     recovery.drain(pipeline, [reader], release=False)
 
     journals.shipped(node, frozenset([worker.id] * relay_still_has_it), last=True)
-    assert pipeline.ledger.accounts[worker.id].sealed
+    assert pipeline.sequences.writers[worker.id].sealed
     reader.release()
     assert journals.follow_the_dead([node]) == []
     assert reader not in list(journals)
-    assert (worker.id in pipeline.ledger.accounts) == relay_still_has_it
+    assert (worker.id in pipeline.sequences.writers) == relay_still_has_it
     paper.crash()

@@ -11,6 +11,7 @@ import pytest
 from obsray.base import layout
 from obsray.base.layout import ClusterFolder
 from obsray.history import pruning
+from obsray.history.journals import JournalReader
 from obsray.history.model import HistoryError
 from obsray.history.readers import statements
 from obsray.history.readers.history import History
@@ -18,7 +19,6 @@ from obsray.history.store import writer
 from obsray.history.store.files import Folder
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import recovery
-from obsray.history.writing.journals import JournalReader
 from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry.records import SpanRecord
 from tests.aggregator.histories import Paper
@@ -178,8 +178,8 @@ def test_a_noisy_worker_is_cut_and_reported_while_200_others_keep_their_lines(ho
     assert (len(list(history.logs(for_id="noisy"))), len(list(history.logs(for_id="quiet")))) == (1000, 200)
     (gap,) = history.events(name="telemetry.gap")
     assert (gap.reason, gap.worker_id, gap.attributes["count"]) == ("LOG_BUDGET", "noisy", 4000)
-    books = history.audit()
-    assert (books["logs"]["cut"], books["lost"], books["written"]) == (4000, 0, books["stored"])
+    report = history.audit()
+    assert (report["logs"]["cut"], report["lost"], report["written"]) == (4000, 0, report["stored"])
 
 
 def test_logs_have_a_size_limit_of_their_own(home, monkeypatch):

@@ -31,7 +31,7 @@ def frames(data):
 
 def journal(data):
     """As a segment's body, and as payloads with right checksums: what is read can be stored."""
-    from obsray.history.writing.journals import JournalReader
+    from obsray.history.journals import JournalReader
     from obsray.telemetry.journal import FRAME, HEADER, Journal
     from obsray.telemetry.records import Writer
 
@@ -55,18 +55,18 @@ def journal(data):
 
 def _store(chunks):
     from obsray.history.model import events_of
-    from obsray.history.writing.intake import Intake
-    from obsray.history.writing.ledger import Ledger
+    from obsray.history.store.sequences import Sequences
+    from obsray.history.writing.incoming import Incoming
     from obsray.history.writing.log_budget import LogBudget
     from obsray.telemetry.records import Writer
 
-    ledger = Ledger()
-    intake = Intake(ledger, Writer("own", "aggregator", "n1", 2), LogBudget(1 << 20), lambda: 1)
+    sequences = Sequences()
+    incoming = Incoming(sequences, Writer("own", "aggregator", "n1", 2), LogBudget(1 << 20), lambda: 1)
     for chunk in chunks:
-        intake.take(chunk)
-    batch = intake.drain(lambda _: 1)
-    stored = len(batch.events) + len(batch.logs) + len(batch.spans) + ledger.metric_updates
-    assert stored + ledger.lost == ledger.numbered
+        incoming.take(chunk)
+    batch = incoming.drain(lambda _: 1)
+    stored = len(batch.events) + len(batch.logs) + len(batch.spans) + sequences.metric_updates
+    assert stored + sequences.lost == sequences.numbered
     assert all(event.to_dict() for event in events_of(batch.events))
 
 

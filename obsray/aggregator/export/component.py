@@ -3,10 +3,12 @@
 from typing import Any
 
 from obsray.aggregator.component import Component, Context
-from obsray.aggregator.export import accounts, books, sinks
+from obsray.aggregator.export import sinks
 from obsray.aggregator.export.interface import Batch, Exporter, Unavailable
 from obsray.aggregator.export.sinks import Sink
 from obsray.base.settings import SettingError
+from obsray.history import sink_progress
+from obsray.history.readers import sink_accounts
 
 
 class _Unusable(Exporter):
@@ -21,18 +23,18 @@ class _Unusable(Exporter):
 
 class Export(Component):
     def __init__(self, context: Context, configured: list[Sink]) -> None:
-        from obsray.aggregator.export import delivery, leftovers
+        from obsray.aggregator.export import delivery, saved
 
         self._context = context
         self._sinks = configured
         self._delivery = delivery.Delivery(context.folder, context.snapshot)
-        leftovers.save_sinks(context.folder, configured)
+        saved.save_sinks(context.folder, configured)
         for sink in configured:
             try:
                 exporter = sink.create()
             except SettingError as error:
                 exporter = _Unusable(str(error))
-            self._delivery.add(sink, exporter, books.load(context.folder, sink.name), self._metrics)
+            self._delivery.add(sink, exporter, sink_progress.load(context.folder, sink.name), self._metrics)
 
     def committed(self) -> None:
         self._delivery.wake()
@@ -44,15 +46,15 @@ class Export(Component):
         return self._delivery.accounts()
 
     def close(self) -> str | None:
-        from obsray.aggregator.export import leftovers
+        from obsray.aggregator.export import saved
 
         folder = self._context.folder
         self._delivery.finish(store_more=self._context.catch_up)
         rows = self.accounts()
-        owed = {row["name"] for row in rows if accounts.amounts(row, "waiting")}
-        leftovers.save_sinks(folder, [sink for sink in self._sinks if sink.name in owed])
+        owed = {row["name"] for row in rows if sink_accounts.amounts(row, "waiting")}
+        saved.save_sinks(folder, [sink for sink in self._sinks if sink.name in owed])
         if any(row["metrics"] for row in rows) and (totals := self._metrics()):
-            leftovers.save_metrics(folder, totals)
+            saved.save_metrics(folder, totals)
         return "\n".join(line for row in rows for line in _last_words(row, folder.history.name)) or None
 
     def _metrics(self) -> bytes | None:
@@ -64,16 +66,16 @@ class Export(Component):
 def _last_words(row: dict[str, Any], cluster: str) -> list[str]:
     lines = []
     why = f" ({row['error']})" if row["error"] else ""
-    if waiting := accounts.amounts(row, "waiting"):
+    if waiting := sink_accounts.amounts(row, "waiting"):
         lines.append(
             f"Still waiting for the sink {row['name']}: {waiting}{why or ' (it was too slow)'}. "
             f"Deliver them later with: obsray export --cluster {cluster}"
         )
-    if rejected := accounts.amounts(row, "rejected"):
+    if rejected := sink_accounts.amounts(row, "rejected"):
         lines.append(
             f"The sink {row['name']} rejected {rejected}{why}. See: obsray audit --cluster {cluster}"
         )
-    if expired := accounts.amounts(row, "expired"):
+    if expired := sink_accounts.amounts(row, "expired"):
         lines.append(f"The sink {row['name']} missed {expired}, which expired from the history first.")
     return lines
 

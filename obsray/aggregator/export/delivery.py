@@ -7,14 +7,16 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from obsray.aggregator.export import accounts, batches, books, pacing, resource
-from obsray.aggregator.export.books import Book, Position
+from obsray.aggregator.export import batches, pacing, resource
 from obsray.aggregator.export.interface import Exporter
-from obsray.aggregator.export.lanes import Lane, Outlet, RowLane
-from obsray.aggregator.export.ledger import Ledger
-from obsray.aggregator.export.metrics_lane import MetricsLane, MetricSource
+from obsray.aggregator.export.metrics_sender import MetricSource, MetricsSender
+from obsray.aggregator.export.senders import Destination, RowSender, Sender
 from obsray.aggregator.export.sinks import Sink
+from obsray.aggregator.export.tracker import Tracker
 from obsray.base.layout import ClusterFolder
+from obsray.history import sink_progress
+from obsray.history.readers import sink_accounts
+from obsray.history.sink_progress import Position, SinkProgress
 
 if TYPE_CHECKING:
     from obsray.history.store.snapshot import Snapshot
@@ -27,63 +29,77 @@ class Delivery:
         self._folder = folder
         self._snapshot = snapshot
         self._changed = threading.Event()
-        self._sinks: list[tuple[Outlet, list[Lane]]] = []
-        self._lanes: list[Lane] = []
+        self._sinks: list[tuple[Destination, list[Sender]]] = []
+        self._senders: list[Sender] = []
 
     def add(
-        self, sink: Sink, exporter: Exporter, book: Book, metrics: MetricSource | None, keep: bool = True
+        self,
+        sink: Sink,
+        exporter: Exporter,
+        progress: SinkProgress,
+        metrics: MetricSource | None,
+        keep: bool = True,
     ) -> None:
-        """Begin from where the book stands. Without `keep`, it is not saved until something is delivered."""
+        """Begin from where the progress stands. Without `keep`, it is not saved until something is delivered."""
         routes = [route for route in batches.routes(sink.detail) if route.signal in exporter.signals]
         metrics = metrics if "metrics" in exporter.signals else None
         for name in [route.name for route in routes] + ["metrics"] * (metrics is not None):
-            book.lanes.setdefault(name, Position())
+            progress.routes.setdefault(name, Position())
         turns = {signal: threading.Lock() for signal in exporter.signals}
-        outlet = Outlet(exporter, Ledger(self._folder, sink, book, keep), turns, self._changed)
+        destination = Destination(exporter, Tracker(self._folder, sink, progress, keep), turns, self._changed)
         info = self._folder.info()
         cluster_id = info.cluster_id if info else self._folder.history.name
         resources = functools.lru_cache(4096)(
             functools.partial(resource.attributes, cluster_id, env=sink.env)
         )
-        lanes: list[Lane] = [RowLane(route, outlet, self._snapshot, resources) for route in routes]
+        senders: list[Sender] = [RowSender(route, destination, self._snapshot, resources) for route in routes]
         if metrics is not None:
-            lanes.append(
-                MetricsLane(outlet, metrics, sink.env, books.path_of(self._folder, sink.name, ".pb"))
+            senders.append(
+                MetricsSender(
+                    destination, metrics, sink.env, sink_progress.path_of(self._folder, sink.name, ".pb")
+                )
             )
-        self._sinks.append((outlet, lanes))
-        self._lanes += lanes
-        for lane in lanes:
-            lane.thread.start()
+        self._sinks.append((destination, senders))
+        self._senders += senders
+        for sender in senders:
+            sender.thread.start()
 
     def wake(self) -> None:
-        for lane in self._lanes:
-            lane.wake()
+        for sender in self._senders:
+            sender.wake()
 
     def report(self, everything: bool = False) -> None:
-        for outlet, _ in self._sinks:
-            outlet.ledger.report(everything)
+        for destination, _ in self._sinks:
+            destination.tracker.report(everything)
 
     def accounts(self) -> list[dict[str, Any]]:
         """As in the audit, with `lag`: the age in seconds of the oldest row that is on its way."""
         snapshot, now = self._snapshot(), time.time_ns()
         rows = []
-        for outlet, lanes in self._sinks:
-            oldest = min((lane.oldest or now for lane in lanes if isinstance(lane, RowLane)), default=now)
-            rows.append({**accounts.account(outlet.ledger.book, snapshot), "lag": max(0, now - oldest) / 1e9})
+        for destination, senders in self._sinks:
+            oldest = min(
+                (sender.oldest or now for sender in senders if isinstance(sender, RowSender)), default=now
+            )
+            rows.append(
+                {
+                    **sink_accounts.account(destination.tracker.progress, snapshot),
+                    "lag": max(0, now - oldest) / 1e9,
+                }
+            )
         return rows
 
     def finish(self, limit: float = pacing.EXIT_WAIT, store_more: Callable[[], object] | None = None) -> None:
-        """Wait for each lane while it gets somewhere, up to `limit` seconds, and then stop them all.
+        """Wait for each sender while it gets somewhere, up to `limit` seconds, and then stop them all.
 
         `store_more` stores what has been recorded meanwhile, such as a sink's recovery, so that it goes too.
         """
         began = time.monotonic()
-        pushers = [lane for lane in self._lanes if isinstance(lane, MetricsLane)]
+        pushers = [sender for sender in self._senders if isinstance(sender, MetricsSender)]
         try:
             for pusher in pushers:
                 pusher.push()
-            for lane in self._lanes:
-                lane.hurry()
+            for sender in self._senders:
+                sender.hurry()
             self._wait(began, limit)
             if store_more is not None:
                 self.report(everything=True)
@@ -102,26 +118,27 @@ class Delivery:
         while True:
             self._changed.clear()
             now, deadlines = time.monotonic(), []
-            for lane in self._lanes:
-                if lane.owes():
-                    deadlines.append(pacing.give_up_at(began, lane.progress, limit))
+            for sender in self._senders:
+                if sender.owes():
+                    deadlines.append(pacing.give_up_at(began, sender.advanced_at, limit))
                 else:
-                    lane.progress = now
+                    sender.advanced_at = now
             if max(deadlines, default=now) <= now:
                 return
             self._changed.wait(min(max(deadlines) - now, 1.0))
 
     def _stop(self) -> None:
         """A sink that hangs, in `export` or in `close`, is left behind."""
-        for lane in self._lanes:
-            lane.stop()
+        for sender in self._senders:
+            sender.stop()
         closers = [
-            threading.Thread(target=_close, args=(outlet.exporter,), daemon=True) for outlet, _ in self._sinks
+            threading.Thread(target=_close, args=(destination.exporter,), daemon=True)
+            for destination, _ in self._sinks
         ]
         for closer in closers:
             closer.start()
         deadline = time.monotonic() + _CLOSE_WAIT
-        for thread in (*closers, *(lane.thread for lane in self._lanes)):
+        for thread in (*closers, *(sender.thread for sender in self._senders)):
             thread.join(max(0.0, deadline - time.monotonic()))
 
 

@@ -25,7 +25,7 @@ def give_up_at(began: float, last_progress: float, limit: float = EXIT_WAIT) -> 
 
 
 class BatchLimit:
-    """Remembers what size one lane's sink has refused, so that it is not offered that size again.
+    """Remembers what size one sender's sink has refused, so that it is not offered that size again.
 
     The limit grows again slowly, since the cause may have been one record, or a setting that has changed.
     """

@@ -10,6 +10,7 @@ from typing import Any
 
 from obsray.aggregator.export.fitting import with_usable_keys
 from obsray.base.version import __version__
+from obsray.telemetry import catalogue
 
 Resources = Callable[[str, str | None], Mapping[str, str]]
 """From a component and a node id to attributes."""
@@ -17,7 +18,6 @@ Resources = Callable[[str, str | None], Mapping[str, str]]
 VARIABLES = ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES", "OTEL_EXPERIMENTAL_RESOURCE_DETECTORS")
 
 _INSTANCE_NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
-_ON_THE_HEAD = ("aggregator", "autoscaler", "gcs")
 _OF_ONE_MACHINE = ("host.", "os.", "container.", "k8s.pod.", "k8s.node.", "k8s.container.")
 _NOT_OURS = ("process.", "telemetry.sdk.")
 _environment_lock = threading.Lock()
@@ -27,7 +27,7 @@ def attributes(
     cluster_id: str, component: str, node_id: str | None, env: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
     given, detected = _from_the_sdk(tuple(env.get(name, "").strip() for name in VARIABLES))
-    if component not in _ON_THE_HEAD:
+    if component not in catalogue.listed("HEAD_SOURCES"):
         detected = {key: value for key, value in detected.items() if not key.startswith(_OF_ONE_MACHINE)}
     return {
         "service.name": f"obsray-{component}",

@@ -11,7 +11,7 @@ import grpc
 import msgspec
 
 from obsray.base import terminal
-from obsray.history.writing.journals import Chunk, JournalReader, Mark
+from obsray.history.journals import Chunk, JournalReader, Mark
 from obsray.wire import rpc
 from obsray.wire.protos import events_pb2, events_pb2_grpc
 

@@ -15,15 +15,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from obsray.aggregator.component import Batch, Component, Stats
+from obsray.aggregator.component import Component
 from obsray.aggregator.ingest.relays import Relays
 from obsray.base import terminal
 from obsray.base.daemon import DaemonConfig
-from obsray.history import doorbell, liveness
+from obsray.history import catch_up_requests, liveness
+from obsray.history.journals import Chunk, JournalReader, Mark
 from obsray.history.store.files import Folder
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import inference, recovery
-from obsray.history.writing.journals import Chunk, JournalReader, Mark
+from obsray.history.writing.incoming import Batch
 from obsray.history.writing.local_journals import LocalJournals
 from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry.records import Record, Writer
@@ -75,13 +76,13 @@ class Service:
         self._pipeline = Pipeline(Folder(self.folder.history), config.head.cluster_id)
         self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
         self._pipeline.before_commit = self._show_components
-        self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.ledger)
+        self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.sequences)
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiters: list[_Waiter] = []
         self._after_commit: list[Callable[[OSError | None], None]] = []
         self._held: list[tuple[float, Shipment]] = []
-        self._counts, self._stats = self._pipeline.counts(), self._pipeline.stats()
+        self._counts = self._pipeline.counts()
         self._thread = threading.current_thread()
         self._stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
@@ -89,7 +90,7 @@ class Service:
         self._selector = selectors.DefaultSelector()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._selector.register(self._wake, selectors.EVENT_READ, lambda: os.eventfd_read(self._wake))
-        self._door = doorbell.Door(self.folder, lambda: os.eventfd_write(self._wake, 1))
+        self._requests = catch_up_requests.Inbox(self.folder, lambda: os.eventfd_write(self._wake, 1))
 
     def saved(self, name: str) -> bytes | None:
         state = self.snapshot().manifest.components.get(name)
@@ -100,9 +101,6 @@ class Service:
 
     def counts(self) -> dict[tuple[str, str], int]:
         return self._counts
-
-    def stats(self) -> Stats:
-        return self._stats
 
     def catch_up(self, timeout: float = 10.0) -> bool:
         if threading.current_thread() is self._thread:
@@ -124,7 +122,7 @@ class Service:
         def take() -> None:
             if self._failure is not None:
                 return done.set_exception(self._failure)
-            self._pipeline.intake.submit(writer, records, inferred, lost)
+            self._pipeline.incoming.submit(writer, records, inferred, lost)
             self._after_commit.append(
                 lambda error: done.set_exception(error) if error else done.set_result(None)
             )
@@ -166,7 +164,7 @@ class Service:
         """Store what is left, close the components, and return what the user should be told."""
         self._await_last_shipments()
         self._finished = True
-        self._attempt(self._close_the_books)
+        self._attempt(self._end_cluster)
         notes = [self._guarded(name, component.close) for name, component in self._in_closing_order()]
         self._release_receipts(float("inf"))
         return [note for note in notes if note]
@@ -179,7 +177,7 @@ class Service:
             self._readers.forget_own_dead()
             self._pipeline.commit(finish=True)
             self._pipeline.apply_limits()
-            if self._pipeline.intake.changed:
+            if self._pipeline.incoming.changed:
                 self._pipeline.commit(finish=True)
 
         self._attempt(last_commit)
@@ -223,8 +221,8 @@ class Service:
         """One pass. Returns how long to wait before the next."""
         before, now = self.snapshot(), time.monotonic()
         ticks = now - self._ticked_at >= _TICK
-        if asks := self._door.new_asks():
-            self._add_waiter(lambda stored: self._door.answer(asks, stored))
+        if asks := self._requests.new_requests():
+            self._add_waiter(lambda stored: self._requests.answer(asks, stored))
         self._release_receipts(now)
         while not self._inbox.empty():
             self._inbox.get()()
@@ -256,7 +254,7 @@ class Service:
                 waiter.marks.append((reader, reader.mark()))
         for reader in self._readers:
             for chunk in reader.poll(thorough=ticks or bool(self._waiters)):
-                pipeline.intake.take(chunk)
+                pipeline.incoming.take(chunk)
         pipeline.commit()
         for reader in self._readers:
             reader.release()
@@ -279,7 +277,7 @@ class Service:
                 _log(f"cannot write {self.folder.history}: {error}; trying again")
             self._failure = error
         if self.snapshot() is not before:
-            self._counts, self._stats = self._pipeline.counts(), self._pipeline.stats()
+            self._counts = self._pipeline.counts()
             for name, component in self.components.items():
                 self._guarded(name, component.committed)
         return self._failure is None
@@ -307,7 +305,7 @@ class Service:
         if self._failure is not None:
             return shipment.receipt.set_exception(self._failure)
         for chunk in shipment.chunks:
-            self._pipeline.intake.take(chunk)
+            self._pipeline.incoming.take(chunk)
         self._readers.shipped(shipment.node_id, shipment.present, shipment.last)
 
         def committed(error: OSError | None) -> None:
@@ -359,7 +357,7 @@ class Service:
                 return
             self._wait(0.05)
 
-    def _close_the_books(self) -> None:
+    def _end_cluster(self) -> None:
         pipeline = self._pipeline
         recovery.drain(pipeline, list(self._readers))
         live = [writer for reader in self._readers for writer in reader.live_writers()]

@@ -5,8 +5,8 @@ import msgspec
 
 from obsray.aggregator.ingest import sharing
 from obsray.aggregator.ingest.service import Service, Shipment
+from obsray.history.journals import Chunk
 from obsray.history.liveness import CATCH_UP_SECONDS
-from obsray.history.writing.journals import Chunk
 from obsray.telemetry.records import Writer
 from obsray.wire import rpc
 from obsray.wire.protos import events_pb2, events_pb2_grpc

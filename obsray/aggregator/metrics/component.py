@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
-from obsray.aggregator.component import Batch, Component, Context
+from obsray.aggregator.component import Component, Context
 from obsray.aggregator.metrics.family import Reading, Series
 from obsray.aggregator.metrics.lifecycles import Lifecycles, Tally
 from obsray.aggregator.metrics.registry import Registry, describe
+from obsray.history.writing.incoming import Batch
 from obsray.telemetry import catalogue, recorder
 from obsray.telemetry.catalogue.runtime_metrics import METRIC_SERIES, METRIC_TOTAL_SERIES
 from obsray.telemetry.metrics import Labels
@@ -95,18 +96,18 @@ class Metrics(Component):
         return [*computed.values(), *(it for it in readings if it.description.name not in computed)], now
 
     def _pipeline(self) -> Iterator[tuple[str, Labels, float]]:
-        stats = self._context.stats()
-        yield "obsray_events_lost_total", (), stats.lost
-        yield "obsray_history_bytes", (), stats.bytes
+        manifest = self._context.snapshot().manifest
+        yield "obsray_events_lost_total", (), manifest.sequences.lost
+        yield "obsray_history_bytes", (), sum(table.bytes for table in manifest.tables.values())
         export: Any = self._context.components.get("export")
         for account in export.accounts() if export is not None else ():
             sink = (("sink", account["name"]),)
-            books = [account, *(account[signal] for signal in ("logs", "spans") if account.get(signal))]
+            signals = [account, *(account[signal] for signal in ("logs", "spans") if account.get(signal))]
             yield "obsray_sink_up", sink, bool(account["up"])
-            yield "obsray_sink_backlog", sink, sum(book.get("waiting", 0) for book in books)
+            yield "obsray_sink_backlog", sink, sum(counts.get("waiting", 0) for counts in signals)
             yield "obsray_sink_lag_seconds", sink, self._lag(account)
             for outcome in _OUTCOMES:
-                total = sum(book.get(outcome, 0) for book in books)
+                total = sum(counts.get(outcome, 0) for counts in signals)
                 yield "obsray_sink_records_total", (("outcome", outcome), *sink), total
 
     def _lag(self, account: dict[str, Any]) -> float:

@@ -9,6 +9,8 @@ _CAUSE = {"cause": "What the provider knows."}
 _NODE = {"node": "The node."}
 _DEMAND = "`source`, `label`, `resources`, `selector` and `count` of up to 50 kinds of demand"
 
+HEAD_SOURCES = ("autoscaler",)
+
 EVENTS = (
     EventSpec("autoscaler.running", "RUNNING", "info", "It started, or read a changed cluster file.", {
         "provider": "Where nodes come from.", "max_workers": "The limit on all workers.",

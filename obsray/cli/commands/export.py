@@ -23,7 +23,8 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Deliver what an ended cluster still owes its sinks, or replay its history to a new one."""
-    from obsray.aggregator.export import accounts, later, sinks
+    from obsray.aggregator.export import offline, sinks
+    from obsray.history.readers import sink_accounts
     from obsray.history.readers.history import History
 
     chosen = None if to is None else _checked(sinks.at(to))
@@ -37,11 +38,11 @@ def command(
             "The cluster is running, and delivers to its own sinks. See `obsray audit`, or use --to URL."
         )
     try:
-        rows = later.deliver(folder, history.snapshot, targets, from_start)
-    except later.Busy:
+        rows = offline.deliver(folder, history.snapshot, targets, from_start)
+    except offline.Busy:
         raise Failure("Another `obsray export` is at work on this cluster. Let it finish.") from None
     if not history.live:
-        later.forget_settled(folder, history.snapshot)
+        offline.forget_settled(folder, history.snapshot)
     if not rows and not unknown:
         note("This cluster owes nothing to any sink. To replay its history, use --to URL.")
     failed = False
@@ -49,7 +50,9 @@ def command(
         news = _since(row, row.pop("before"))
         del row["lag"]
         print_object(row, format, _in_words(row, news))
-        failed = failed or bool(accounts.amounts(row, "waiting") or accounts.amounts(news, "rejected"))
+        failed = failed or bool(
+            sink_accounts.amounts(row, "waiting") or sink_accounts.amounts(news, "rejected")
+        )
     if unknown:
         raise Failure(
             f"The settings of {', '.join(unknown)} are not at hand. "
@@ -70,20 +73,23 @@ def _checked(sink: "Sink") -> "Sink":
 
 
 def _saved(history: "History") -> list["Sink"]:
-    from obsray.aggregator.export import leftovers
+    from obsray.aggregator.export import saved
 
     assert history.folder is not None
-    return leftovers.saved_sinks(history.folder)
+    return saved.saved_sinks(history.folder)
 
 
 def _own_sinks(history: "History", from_start: bool) -> tuple[list["Sink"], list[str]]:
     """The sinks to deliver to, and the names of those that are wanted but cannot be reached from here."""
-    from obsray.aggregator.export import accounts, later
+    from obsray.aggregator.export import offline
+    from obsray.history.readers import sink_accounts
 
     assert history.folder is not None
-    known = later.known_sinks(history.folder)
-    rows = accounts.accounts(history.folder, history.snapshot)
-    wanted = [row["name"] for row in rows if (from_start and not known) or accounts.amounts(row, "waiting")]
+    known = offline.known_sinks(history.folder)
+    rows = sink_accounts.accounts(history.folder, history.snapshot)
+    wanted = [
+        row["name"] for row in rows if (from_start and not known) or sink_accounts.amounts(row, "waiting")
+    ]
     return list(known.values()), [name for name in wanted if name not in known]
 
 
@@ -99,7 +105,7 @@ def _since(row: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
 
 
 def _in_words(row: dict[str, Any], news: dict[str, Any]) -> str:
-    from obsray.aggregator.export.accounts import amounts
+    from obsray.history.readers.sink_accounts import amounts
 
     parts = [
         f"{label} {amount}"

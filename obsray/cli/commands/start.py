@@ -101,8 +101,8 @@ def command(
         memory=_size("--memory", memory), object_store_memory=_size("--object-store-memory", object_store_memory),
         resources=_mapping("--resources", resources, (int, float), '{"disk": 2}'),
         labels=_mapping("--labels", labels, (str,), '{"zone": "a"}'),
-        autoscaling_config=str(autoscaling_config.absolute()) if autoscaling_config else None, ingest_only=ingest_only,
-        detached=True, parent_pid=os.getpid() if block else None,
+        daemons={"autoscaler": str(autoscaling_config.absolute())} if autoscaling_config else {},
+        ingest_only=ingest_only, detached=True, parent_pid=os.getpid() if block else None,
     )  # fmt: skip
     if block:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

@@ -36,12 +36,12 @@ def load(
 
 
 def notes_on(snapshot: Snapshot, behind: bool) -> list[str]:
-    ledger, faults = snapshot.manifest.ledger, []
+    sequences, faults = snapshot.manifest.sequences, []
     if snapshot.manifest.ended == "CLUSTER_LOST":
         faults.append("the cluster ended without shutting down, so endings marked CLUSTER_LOST are inferred")
-    if ledger.lost:
-        faults.append(f"{ledger.lost} {'record was' if ledger.lost == 1 else 'records were'} lost")
-    if unsealed := ledger.unsealed():
+    if sequences.lost:
+        faults.append(f"{sequences.lost} {'record was' if sequences.lost == 1 else 'records were'} lost")
+    if unsealed := sequences.unsealed():
         faults.append(f"the last records of {unsealed} process{'es' * (unsealed != 1)} may be missing")
     notes = [f"This history is incomplete: {'; '.join(faults)}. See `obsray audit`."] if faults else []
     if behind:

@@ -11,7 +11,7 @@ Format 1, in a cluster's history folder:
 
 Invariants:
 
-- Rows, the ledger and components' state change together, in one manifest. Files that it does not
+- Rows, the sequence numbers and the metrics' totals change together, in one manifest. Files that it does not
   name, and bytes past the length that it gives, mean nothing.
 - Each table's cursors count from 1 without holes. Those up to `Table.expired` are gone, except for
   events of entities that outlived them, which are in the segment marked `kept`.
@@ -21,7 +21,7 @@ import msgspec
 
 from obsray.history.model import HistoryError
 from obsray.history.store.files import Readable
-from obsray.history.writing.ledger import Ledger
+from obsray.history.store.sequences import Sequences
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -64,7 +64,7 @@ class Manifest(msgspec.Struct):
     format: int = FORMAT
     generation: int = 0
     tables: dict[str, Table] = msgspec.field(default_factory=lambda: dict.fromkeys(TABLES, Table()))
-    ledger: Ledger = msgspec.field(default_factory=Ledger)
+    sequences: Sequences = msgspec.field(default_factory=Sequences, name="ledger")
     open_from: int | None = None
     """No event of an unfinished task is before this cursor. `None` if every task has ended."""
     ended: str | None = None

@@ -137,10 +137,10 @@ def _describe(rows: pa.Table, names: dict[str, int]) -> Segment:
 
 def _copy(manifest: Manifest) -> Manifest:
     """One that later changes to `manifest` do not reach."""
-    accounts = {key: replace(account) for key, account in manifest.ledger.accounts.items()}
+    writers = {key: replace(progress) for key, progress in manifest.sequences.writers.items()}
     return replace(
         manifest,
         tables=dict(manifest.tables),
-        ledger=replace(manifest.ledger, accounts=accounts),
+        sequences=replace(manifest.sequences, writers=writers),
         components=dict(manifest.components),
     )

@@ -22,8 +22,6 @@ _FIELDS = {
     "spans": SpanRecord.__struct_fields__,
 }
 _JSON_FIELDS = ("attributes", "events", "links")
-_BOOKKEEPERS = ("gcs", "aggregator", "autoscaler", "ray")
-"""They write about other nodes, so their own says nothing about an event."""
 _BY_EXECUTOR = ("task.running", "task.blocked", "task.unblocked")
 _NO_TEXT = pa.scalar(None, pa.string())
 
@@ -127,7 +125,8 @@ def rows_of(table: str, runs: Sequence[Run], first_cursor: int) -> pa.Table:
     columns["job_id"] = pc.coalesce(columns["job_id"], by_run([writer.job_id for writer in writers]))
     workers = by_run([writer.worker_id for writer in writers])
     if table == "events":
-        nodes = by_run([None if writer.source in _BOOKKEEPERS else writer.node_id for writer in writers])
+        on_head = catalogue.listed("HEAD_SOURCES")  # Their own node says nothing about their events.
+        nodes = by_run([None if writer.source in on_head else writer.node_id or None for writer in writers])
         columns["node_id"] = pc.coalesce(columns["node_id"], nodes)
         columns["inferred"] = pa.array([run.inferred for run in runs]).take(of_run)
         _add_event_columns(columns, workers)

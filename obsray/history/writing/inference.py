@@ -1,4 +1,4 @@
-"""Survivors speak for the dead: what was left open, when to close it, and why. No I/O and no clock."""
+"""What dead processes left open, when to close it, and why. No I/O and no clock."""
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
@@ -14,9 +14,6 @@ SHIPPING_GRACE = 2.0
 """Seconds that a dead node's journals get to arrive before its tasks are closed."""
 _REMEMBERED_ENDINGS = 2000
 _ORDERLY = ("SHUTDOWN", "JOB_ENDED")
-_KEPT_BY_THE_GCS = ("node", "job", "actor", "placement_group")
-_KEPT_BY_SERVE = ("application", "deployment", "replica", "proxy")
-_OUTLIVE_THEIR_WRITER = (*_KEPT_BY_THE_GCS, "worker", "object", *_KEPT_BY_SERVE)
 _CARRIED_OVER = ("parent", "actor", "arguments", "parent_span", "links", "sampled")
 
 
@@ -136,7 +133,7 @@ class OpenEntities:
             writer = Writer(event.writer, event.source, event.node_id or "", 0, event.job_id)
             if cause := self.fate_of(writer, is_sealed(event.writer), now):
                 found["object", object_id] = cause
-        for entity in self.open.keys() - _OUTLIVE_THEIR_WRITER:
+        for entity in self.open.keys() - catalogue.listed("LASTING_ENTITIES"):
             for entity_id, event in self.open[entity].items():
                 # A library may go on from a new process, but not once its job has ended.
                 job_has_ended = event.job_id in self._ended["job"]

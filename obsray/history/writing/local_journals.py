@@ -1,20 +1,20 @@
-"""The journals that the aggregator reads for itself, and when a writer's account can be closed.
+"""The journals that the aggregator reads for itself, and when a writer can be forgotten.
 
 They are the head's, and those that a dead node left on this machine, since its relay may have died with it.
-A relay that did not can be shipping the same files, so an account stays until neither side has them.
+A relay that did not can be shipping the same files, so a writer is remembered until neither side has them.
 """
 
 from collections.abc import Collection, Iterator
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
-from obsray.history.writing.journals import JournalReader
-from obsray.history.writing.ledger import Ledger
+from obsray.history.journals import JournalReader
+from obsray.history.store.sequences import Sequences
 
 
 class LocalJournals:
-    def __init__(self, folder: ClusterFolder, head_id: str, ledger: Ledger) -> None:
-        self._folder, self._head_id, self._ledger = folder, head_id, ledger
+    def __init__(self, folder: ClusterFolder, head_id: str, sequences: Sequences) -> None:
+        self._folder, self._head_id, self._sequences = folder, head_id, sequences
         self._readers = {head_id: JournalReader(folder.journals(head_id))}
         self._last_shipped: dict[str, frozenset[str]] = {}
 
@@ -28,7 +28,7 @@ class LocalJournals:
             if node_id in dead and not self._readers[node_id].writers():
                 del self._readers[node_id]
                 if node_id in self._last_shipped:
-                    self._ledger.forget(node_id, self._last_shipped.pop(node_id))
+                    self._sequences.forget(node_id, self._last_shipped.pop(node_id))
         return self._adopt(left)
 
     def adopt_all(self) -> None:
@@ -37,12 +37,12 @@ class LocalJournals:
     def shipped(self, node_id: str, present: frozenset[str], last: bool) -> None:
         """A relay has said which writers still have files."""
         reader = self._readers.get(node_id)
-        self._ledger.forget(node_id, present.union(reader.writers() if reader else ()))
+        self._sequences.forget(node_id, present.union(reader.writers() if reader else ()))
         if reader and last:
             self._last_shipped[node_id] = present
 
     def forget_own_dead(self) -> None:
-        self._ledger.forget(self._head_id, self._readers[self._head_id].writers())
+        self._sequences.forget(self._head_id, self._readers[self._head_id].writers())
 
     def _adopt(self, nodes: set[str]) -> list[JournalReader]:
         new = {node: JournalReader(self._folder.journals(node)) for node in nodes - self._readers.keys()}

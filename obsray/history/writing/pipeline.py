@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable
 
 import pyarrow.compute as pc
 
-from obsray.aggregator.component import Batch, Stats
 from obsray.base import settings
 from obsray.history import lookup, merge, open_tasks
 from obsray.history.model import events_of
@@ -21,8 +20,8 @@ from obsray.history.store.manifest import TABLES
 from obsray.history.store.selection import Selection, Test, strings
 from obsray.history.store.writer import Store, count_names
 from obsray.history.writing import inference
+from obsray.history.writing.incoming import Batch, Incoming
 from obsray.history.writing.inference import Cause, OpenEntities
-from obsray.history.writing.intake import Intake
 from obsray.history.writing.log_budget import LogBudget
 from obsray.telemetry.catalogue import history
 from obsray.telemetry.records import EventRecord, Writer
@@ -39,7 +38,7 @@ class Pipeline:
 
     def __init__(self, files: Folder, cluster_id: str, clock: Callable[[], int] = time.time_ns) -> None:
         self.store = Store(files)
-        self.ledger = self.store.next.ledger
+        self.sequences = self.store.next.sequences
         self.tasks = OpenTasks()
         self.entities = OpenEntities(explanation_grace=settings.NODE_TIMEOUT.get() + 4)
         self.before_commit: Callable[[Batch], None] = lambda batch: None
@@ -51,15 +50,14 @@ class Pipeline:
         # Any run that stored an event moved the cursor, so this id is new; and every copy agrees on it.
         seed = f"{cluster_id}:{self.store.snapshot.last('events')}".encode()
         own = Writer(hashlib.blake2b(seed, digest_size=8).hexdigest(), "aggregator", "", 0)
-        self.intake = Intake(self.ledger, own, self._budget, clock)
-        self._lag = 0.0
+        self.incoming = Incoming(self.sequences, own, self._budget, clock)
         self._last_doubt = (0.0, 0)
         self._recall()
 
     def commit(self, finish: bool = False) -> bool:
         """Returns whether there was anything to commit."""
-        if self.intake.changed:
-            self._stage(self.intake.drain(self.store.next_cursor))
+        if self.incoming.changed:
+            self._stage(self.incoming.drain(self.store.next_cursor))
         if not (self.uncommitted or finish):
             return False
         self.uncommitted = True
@@ -71,7 +69,7 @@ class Pipeline:
 
     def settle(self, now: float) -> None:
         """Close what the dead left open, as far as the reason is known."""
-        self.intake.report_cuts(now)
+        self.incoming.report_cuts(now)
         if not self.store.next.infers:
             return
         for keeper in list(self.tasks.keepers.values()):
@@ -83,10 +81,10 @@ class Pipeline:
         """Work for about once a second."""
         self._budget.refill(now)
         self._drop_late_starts(now)
-        nodes = {account.writer.node_id for account in self.ledger.accounts.values()}
+        nodes = {progress.writer.node_id for progress in self.sequences.writers.values()}
         for node_id in nodes if self.store.next.infers else ():
             if self.entities.node_is_gone(node_id, now, _TAIL_GRACE):
-                self._give_up(self.ledger.give_up_on(node_id), "its node died")
+                self._give_up(self.sequences.give_up_on(node_id), "its node died")
         if retention.has_stale_open_segment(self.store.snapshot.manifest, self._limits, self._clock()):
             self.commit(finish=True)
         self.apply_limits()
@@ -96,20 +94,20 @@ class Pipeline:
         for expiry in retention.choose(self.store.snapshot.manifest, self._limits, self._clock()):
             retention.expire(self.store, expiry, self._limits, self._open_ids)
             count = expiry.last - expiry.first + 1
-            self.intake.gap(
+            self.incoming.gap(
                 "RETENTION", f"the oldest {count} {expiry.table} were removed, to keep within {expiry.limit}",
                 kind=expiry.table, count=count, first=expiry.first, last=expiry.last,
             )  # fmt: skip
 
     def end_cluster(self, cause: Cause, still_writing: Collection[str] = ()) -> None:
         """Close everything. `still_writing` are journals on this machine that a later reader can finish."""
-        self.intake.report_cuts(0, everything=True)
+        self.incoming.report_cuts(0, everything=True)
         self.commit()
         if self.store.next.infers:
             self.settle(time.monotonic())
             self._close_tasks(self.tasks.keys(), cause)
             self._close_entities(dict.fromkeys(self.entities.keys(), cause))
-            self._give_up(self.ledger.give_up_on(None, sparing=still_writing), "the cluster ended first")
+            self._give_up(self.sequences.give_up_on(None, sparing=still_writing), "the cluster ended first")
         self.store.next.ended = cause.reason
         self.uncommitted = True
 
@@ -117,20 +115,11 @@ class Pipeline:
         tasks = {("task", state): count for state, count in self.tasks.by_state().items()}
         return {**+self.entities.states, **tasks}
 
-    def stats(self) -> Stats:
-        snapshot, ledger = self.store.snapshot, self.ledger
-        return Stats(
-            stored=snapshot.last("events"), lost=ledger.lost, logs_cut=ledger.logs_cut, lag=self._lag,
-            unsealed=ledger.unsealed(), bytes=sum(table.bytes for table in snapshot.manifest.tables.values()),
-            writers=frozenset(k for k, a in ledger.accounts.items() if not (a.sealed or a.unreachable)),
-        )  # fmt: skip
-
     def _stage(self, batch: Batch) -> None:
         self.uncommitted = True
         if len(batch.events):
             batch.names = count_names(batch.events)
             self._follow(batch)
-            self._lag = max(0.0, (self._clock() - pc.min(batch.events["time"]).as_py()) / 1e9)
         for table in TABLES:
             self.store.stage(table, getattr(batch, table))
         self.before_commit(batch)
@@ -146,7 +135,7 @@ class Pipeline:
             self.entities.observe(events_of(others), time.monotonic())
         if batch.names["node.dead"]:
             dead = self.entities.dead_nodes
-            batch.ended += [a.writer for a in self.ledger.accounts.values() if a.writer.node_id in dead]
+            batch.ended += [a.writer for a in self.sequences.writers.values() if a.writer.node_id in dead]
 
     def _recall(self) -> None:
         """Work out from the store what is open."""
@@ -168,16 +157,16 @@ class Pipeline:
                 self.tasks.observe(rows)
 
     def _is_sealed(self, writer_id: str) -> bool:
-        account = self.ledger.accounts.get(writer_id)
-        return account is None or account.sealed
+        progress = self.sequences.writers.get(writer_id)
+        return progress is None or progress.sealed
 
     def _open_ids(self) -> Iterable[str]:
         return itertools.chain(map(open_tasks.task_of, self.tasks.keys()), *self.entities.open.values())
 
     def _give_up(self, writers: Iterable[Writer], why: str) -> None:
         for writer in writers:
-            self.intake.ended(writer)
-            self.intake.report_unknown_tail(writer, why)
+            self.incoming.ended(writer)
+            self.incoming.report_unknown_tail(writer, why)
 
     def _close_tasks(self, keys: list[str], cause: Cause) -> None:
         for start in range(0, len(keys), _CLOSED_AT_ONCE):
@@ -205,7 +194,7 @@ class Pipeline:
                 self.entities.discard(*key)
 
     def _write_endings(self, endings: Iterable[EventRecord | None]) -> None:
-        self.intake.write([ending for ending in endings if ending is not None], inferred=True)
+        self.incoming.write([ending for ending in endings if ending is not None], inferred=True)
 
     def _drop_late_starts(self, now: float) -> None:
         """An attempt that has had no owner for a while may have ended long before its start was read."""
@@ -222,7 +211,7 @@ class Pipeline:
             self.uncommitted |= bool(len(rows))
 
     def _set_aside(self) -> None:
-        damage, self.intake.damage = self.intake.damage, []
+        damage, self.incoming.damage = self.incoming.damage, []
         room = _MOST_SET_ASIDE - len(self.store.files.names("unreadable")) if damage else 0
         for name, data in damage[: max(room, 0)]:
             with contextlib.suppress(OSError):

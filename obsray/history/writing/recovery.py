@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
+from obsray.history.journals import JournalReader
 from obsray.history.model import HistoryError
 from obsray.history.store.files import Folder, Overlay
 from obsray.history.store.lock import StoreLock
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import inference
-from obsray.history.writing.journals import JournalReader
 from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry.records import Record, Writer
 
@@ -46,7 +46,10 @@ def _recover(folder: ClusterFolder, files: Folder) -> Snapshot:
     finally:
         for reader in readers:
             reader.close()
-    if before.manifest.ended is None or pipeline.store.snapshot.manifest.ledger != before.manifest.ledger:
+    if (
+        before.manifest.ended is None
+        or pipeline.store.snapshot.manifest.sequences != before.manifest.sequences
+    ):
         lost = (
             before.manifest.ended != "SHUTDOWN" and not pipeline.entities.shut_down and before.manifest.infers
         )
@@ -63,7 +66,7 @@ def drain(pipeline: Pipeline, readers: Sequence[JournalReader], release: bool = 
     while unfinished := [reader for reader, mark in marks if not reader.reached(mark)]:
         for reader in unfinished:
             for chunk in reader.poll(thorough=True):
-                pipeline.intake.take(chunk)
+                pipeline.incoming.take(chunk)
         pipeline.commit()
         for reader in unfinished if release else ():
             reader.release()
@@ -76,7 +79,7 @@ class Importer:
     def submit(
         self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
     ) -> None:
-        self._pipeline.intake.submit(writer, records, inferred, lost)
+        self._pipeline.incoming.submit(writer, records, inferred, lost)
         self._pipeline.commit()
 
     def snapshot(self) -> Snapshot:

@@ -135,7 +135,7 @@ def run_afresh(plan: Plan, role: str) -> None:
     options = plan.options
     config = DaemonConfig(
         str(plan.folder.history), plan.node_id, plan.head, plan.token, http_fd,
-        options.include_dashboard, options.ingest_only, options.autoscaling_config,
+        options.include_dashboard, options.ingest_only, options.daemons,
     )  # fmt: skip
     os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
     if http_fd is not None:

@@ -28,7 +28,8 @@ class NodeOptions(msgspec.Struct, kw_only=True):
     """If it is given, it must be free. Otherwise 8265 is tried, and then any."""
     include_dashboard: bool = True
     spill_folder: str | None = None
-    autoscaling_config: str | None = None
+    daemons: dict[str, str] = {}
+    """Libraries whose `main` module runs as a daemon of this node, each with a text that it is given."""
     ingest_only: bool = False
     detached: bool = False
     """Started as by `obsray start`: `init()` without an address joins it."""

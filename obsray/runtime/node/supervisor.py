@@ -31,7 +31,7 @@ _SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _PARENT_CHECK_SECONDS = 0.5
 _READY_SECONDS = 90
 _RESTART = Backoff(0.05, 10.0)
-_STOP_SECONDS = {"autoscaler": 30.0, "raylet": 20.0, "gcs": 10.0, "relay": 20.0, "aggregator": 60.0}
+_STOP_SECONDS = {"raylet": 20.0, "gcs": 10.0, "relay": 20.0, "aggregator": 60.0}
 
 
 class Supervisor:
@@ -50,8 +50,8 @@ class Supervisor:
         if not plan.options.ingest_only:
             self._start_runtime()
         self._start("aggregator" if plan.is_head else "relay")
-        if plan.options.autoscaling_config:
-            self._start("autoscaler")
+        for role in plan.options.daemons:
+            self._start(role)
         return self._publish()
 
     def watch(self) -> None:
@@ -76,9 +76,10 @@ class Supervisor:
         """The aggregator or the relay goes last, when nothing more can be written."""
         self._reap()
         self._stopping = True
-        for role in [role for role in self._restart_at if role != "autoscaler"]:
+        for role in [role for role in self._restart_at if role not in self._plan.options.daemons]:
             self._start(role)
-        self._end("autoscaler")
+        for role in self._plan.options.daemons:
+            self._end(role)
         self._end("raylet", signal.SIGINT)
         self._kill_descendants(spare=[pid for role, pid in self._pids.items() if role != "fork-server"])
         if self.raylet_code and self._raylet_address:
@@ -200,7 +201,7 @@ class Supervisor:
             )  # fmt: skip
 
     def _end(self, role: str, number: signal.Signals = signal.SIGTERM) -> None:
-        patience = _STOP_SECONDS[role] + (settings.EXIT_DEADLINE.get() if role == "raylet" else 0)
+        patience = _STOP_SECONDS.get(role, 30.0) + (settings.EXIT_DEADLINE.get() if role == "raylet" else 0)
         for each, seconds in ((number, patience), (signal.SIGKILL, 10.0)):
             if role in self._pids:
                 os.kill(self._pids[role], each)

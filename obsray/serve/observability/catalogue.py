@@ -3,6 +3,8 @@
 from obsray.base.settings import Setting, duration, flag
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, ReasonSpec
 
+LASTING_ENTITIES = ("application", "deployment", "replica", "proxy")
+
 PACK = Setting(
     "SERVE_PACK",
     "false",

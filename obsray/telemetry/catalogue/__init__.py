@@ -2,12 +2,18 @@
 
 Each module of this package covers one area of the core, and each library has an `observability/catalogue.py`.
 Such a module may define `EVENTS`, `METRICS`, `REASONS` and `Setting` objects.
+It may also list names, which `listed` gathers:
+
+- `HEAD_SOURCES`: kinds of process that run on the head and write about other nodes.
+- `LASTING_ENTITIES`: entities that go on when their writer and its job have ended.
+- `WATCHED_EVENTS`: events that start the watcher, the process that looks for trouble.
+
 It imports nothing but `kinds` and `obsray.base`.
 """
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from obsray.base import libraries, settings as core_settings
 from obsray.base.settings import Setting
@@ -16,7 +22,7 @@ from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec, 
 
 __all__ = [
     "SEVERITIES", "EventSpec", "MetricSpec", "ReasonSpec", "Severity",
-    "events", "metrics", "reasons", "require", "settings",
+    "events", "listed", "metrics", "reasons", "require", "settings",
 ]  # fmt: skip
 
 _CORE_NAMES = frozenset(spec.name for spec in core.EVENTS)
@@ -44,6 +50,11 @@ def metrics() -> dict[str, MetricSpec]:
 @functools.cache
 def reasons() -> dict[str, ReasonSpec]:
     return _declared("REASONS")
+
+
+@functools.cache
+def listed(table: Literal["HEAD_SOURCES", "LASTING_ENTITIES", "WATCHED_EVENTS"]) -> frozenset[str]:
+    return frozenset(name for area in _areas() for name in getattr(area, table, ()))
 
 
 def settings() -> dict[str, Setting[Any]]:

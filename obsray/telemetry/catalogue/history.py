@@ -3,6 +3,10 @@
 from obsray.base.settings import Setting, duration, size
 from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
 
+HEAD_SOURCES = ("gcs", "aggregator", "exporter", "dashboard", "watcher")
+LASTING_ENTITIES = ("node", "job", "actor", "placement_group", "worker", "object")
+WATCHED_EVENTS = ("task.blocked",)
+
 EVENTS = (
     EventSpec("telemetry.gap", None, "warning", "Records were lost, cut or removed. The reason says which.", {
         "count": "How many; 0 if that cannot be known.",

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from obsray.aggregator.export import accounts, books, lanes, pacing
-from obsray.aggregator.export.books import Book, Position
+from obsray.aggregator.export import pacing, senders
 from obsray.aggregator.export.delivery import Delivery
 from obsray.aggregator.export.sinks import Sink
 from obsray.base.layout import ClusterFolder
 from obsray.events.exporter import Exporter, Refused, TooLarge, Unavailable
+from obsray.history import sink_progress
+from obsray.history.readers import sink_accounts
+from obsray.history.sink_progress import Position, SinkProgress
 from obsray.telemetry import recorder
 from tests.aggregator.export.rows import Store, ending, event, task
 from tests.support.otlp import MESSAGES, items_of
@@ -56,7 +58,7 @@ class Rig:
         self.delivery = Delivery(self.folder, lambda: self.store)
 
     def sink(self, exporter, url="test://a", detail="merged", metrics=None, **env):
-        self.delivery.add(Sink(url, detail, env), exporter, books.load(self.folder, url), metrics)
+        self.delivery.add(Sink(url, detail, env), exporter, sink_progress.load(self.folder, url), metrics)
         return exporter
 
     def add(self, rows, kind="events"):
@@ -68,7 +70,7 @@ class Rig:
         self.delivery = Delivery(self.folder, lambda: self.store)
 
     def account(self, index=0):
-        row = accounts.accounts(self.folder, self.store)[index]
+        row = sink_accounts.accounts(self.folder, self.store)[index]
         assert row["stored"] == sum(row[key] for key in KEYS) == self.store.last("events")
         return row
 
@@ -76,14 +78,14 @@ class Rig:
         return {key: count for key, count in self.account(index).items() if key in KEYS and count}
 
     def settled(self):
-        wait_until(lambda: not accounts.amounts(self.account(), "waiting"))
+        wait_until(lambda: not sink_accounts.amounts(self.account(), "waiting"))
         return self.counts()
 
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(pacing, "RETRY", pacing.RETRY._replace(first=0.005))
-    monkeypatch.setattr(lanes, "_LINGER", 0)
+    monkeypatch.setattr(senders, "_LINGER", 0)
     made = Rig(tmp_path / "cluster")
     yield made
     made.delivery.finish(limit=0)
@@ -255,19 +257,19 @@ def positions(draw):
 
 @settings(max_examples=200)
 @given(st.dictionaries(st.sampled_from(["events", "task_spans"]), positions()), st.integers(0, 25), st.data())
-def test_an_account_always_balances(by_lane, last, data):
+def test_an_account_always_balances(by_route, last, data):
     gone = data.draw(st.integers(0, last))
     snapshot = type("Sizes", (), {"last": lambda table: last, "expired": lambda table: gone})
-    row = accounts.account(Book("a", by_lane), snapshot)
+    row = sink_accounts.account(SinkProgress("a", by_route), snapshot)
     assert row["stored"] == sum(row[key] for key in KEYS)
     assert min(row[key] for key in KEYS) >= 0
 
 
 def test_a_book_of_format_1_is_read(rig):
-    shutil.copytree(Path(__file__).with_name("fixtures") / "books-1", books.folder_of(rig.folder))
+    shutil.copytree(Path(__file__).with_name("fixtures") / "progress-1", sink_progress.folder_of(rig.folder))
     rig.add([row for number in range(4) for row in task(number)])
     assert rig.counts() == {"delivered": 2, "folded": 6, "rejected": 1, "waiting": 3}
-    assert books.load(rig.folder, "otlp").lanes["events"].cursor == 9
+    assert sink_progress.load(rig.folder, "otlp").routes["events"].cursor == 9
 
 
 def totals(count):

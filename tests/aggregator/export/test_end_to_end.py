@@ -59,12 +59,12 @@ def stored(detail="merged"):
     return [event for event in cli_json("events") if detail == "all" or event["name"] not in FOLDED]
 
 
-def sink_books(check=True):
-    (books,) = cli_json("audit", check=check)
-    for sink in books["sinks"]:
+def sink_report(check=True):
+    (report,) = cli_json("audit", check=check)
+    for sink in report["sinks"]:
         parts = (sink[key] for key in ("delivered", "folded", "waiting", "rejected", "expired"))
-        assert sum(parts) == sink["stored"] == books["stored"]
-    return books["sinks"]
+        assert sum(parts) == sink["stored"] == report["stored"]
+    return report["sinks"]
 
 
 @pytest.mark.parametrize(("protocol", "detail"), [("http/protobuf", "merged"), ("grpc", "all")])
@@ -76,7 +76,7 @@ def test_a_program_that_exits_at_once_has_exported_everything(protocol, detail, 
     assert (counts["task.finished"], counts["job.succeeded"], len(receiver.spans("work"))) == (100, 1, 100)
     assert counts["task.running"] == (100 if detail == "all" else 0)
     assert uids(receiver) == Counter(event["id"] for event in stored(detail))
-    (sink,) = sink_books()
+    (sink,) = sink_report()
     assert (sink["name"], sink["waiting"], sink["delivered"]) == ("otlp", 0, len(receiver.events()))
     points = next(m for name, m in receiver.metrics().items() if name.startswith("obsray_task_attempts")).sum
     assert sum(point.as_double or point.as_int for point in points.data_points) == 100
@@ -116,7 +116,7 @@ def test_traces_logs_and_events_pass_through_a_real_collector(rotel, tmp_path):
         lambda: uids(receiver) == wanted and len(receiver.spans("pipeline")) == 2 and receiver.metrics()
     )
     wait_until(lambda: len(receiver.spans("flaky")) == 4 and len(receiver.spans("load")) == 2)
-    assert [sink["rejected"] + sink["waiting"] for sink in sink_books()] == [0, 0]
+    assert [sink["rejected"] + sink["waiting"] for sink in sink_report()] == [0, 0]
     parent, load = receiver.spans("pipeline")[0], receiver.spans("load")[0]
     tries = {span.attributes["obsray.attempt"]: span for span in receiver.spans("flaky")}
     family = {(span.trace_id, span.parent_span_id) for span in (load, *tries.values())}
@@ -162,7 +162,7 @@ def test_a_file_a_webhook_and_the_documented_plug_in(tmp_path):
     assert [event for request in hook.requests for event in json.loads(request.body)] == wanted
     with closing(sqlite3.connect(tmp_path / "e.db")) as db:
         assert [json.loads(text) for (text,) in db.execute("select json from events")] == wanted
-    assert [sink["delivered"] for sink in sink_books()] == [len(wanted)] * 3
+    assert [sink["delivered"] for sink in sink_report()] == [len(wanted)] * 3
 
 
 def files_holding(secret, folder):
@@ -177,7 +177,7 @@ def test_what_a_cluster_owes_is_said_at_exit_and_delivered_later(home, tmp_path)
         env = receiver.env() | {"OTEL_EXPORTER_OTLP_HEADERS": "api-key=hunter2"}
         note = run_script(HUNDRED, tmp_path, env=env).stderr
         assert re.search(r"waiting for the sink otlp: [\d,]+ events.*503.*obsray export", note)
-        (sink,) = sink_books()
+        (sink,) = sink_report()
         assert (sink["up"], sink["delivered"]) == (False, 0)
         assert "hunter2" not in note + json.dumps([sink, stored()])
         assert files_holding("hunter2", home) == ["sinks.json"]
@@ -190,7 +190,7 @@ def test_what_a_cluster_owes_is_said_at_exit_and_delivered_later(home, tmp_path)
         assert receiver.requests[-1].headers["api-key"] == "hunter2"
         assert files_holding("hunter2", home) == []
         assert "owes nothing" in run_cli("export").stderr
-    assert sink_books()[0]["waiting"] == 0
+    assert sink_report()[0]["waiting"] == 0
 
 
 def test_a_history_is_replayed_to_a_new_sink(tmp_path):
@@ -206,7 +206,7 @@ def test_a_history_is_replayed_to_a_new_sink(tmp_path):
         refused = run_cli("export", "--to", f"otlp+{receiver.url}", check=False)
     assert refused.returncode == 1
     assert "401" in refused.stdout
-    assert [sink["name"] for sink in sink_books()] == [path.as_uri()]
+    assert [sink["name"] for sink in sink_report()] == [path.as_uri()]
 
 
 def test_a_refusal_is_counted_and_reported(tmp_path):
@@ -223,7 +223,7 @@ def test_a_refusal_is_counted_and_reported(tmp_path):
     count = sum(len(scope.log_records) for group in refused[0].resource_logs for scope in group.scope_logs)
     assert f"rejected {count} event" in note
     assert run_cli("audit", check=False).returncode == 1
-    (sink,) = sink_books(check=False)
+    (sink,) = sink_report(check=False)
     assert (sink["rejected"], sink["waiting"], sink["delivered"]) == (count, 0, len(receiver.events()))
     (gap,) = receiver.events("telemetry.gap")
     assert gap.attributes["obsray.attributes"]["count"] == count

@@ -11,10 +11,11 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
-from obsray.aggregator.export import books, pacing, resource, sinks
+from obsray.aggregator.export import pacing, resource, sinks
 from obsray.aggregator.export.delivery import Delivery
 from obsray.base.layout import ClusterFolder
 from obsray.events.exporter import Unavailable
+from obsray.history import sink_progress
 from obsray_exporters import otlp
 from obsray_exporters.otlp.settings import destinations
 from tests.aggregator.export.rows import Store, ending, event
@@ -30,7 +31,7 @@ def deliver(tmp_path, sink, rows, metrics=None):
     folder, store = ClusterFolder(tmp_path / "cluster"), Store()
     store.add("events", rows)
     delivery = Delivery(folder, lambda: store)
-    delivery.add(sink, sink.create(), books.load(folder, sink.name), metrics)
+    delivery.add(sink, sink.create(), sink_progress.load(folder, sink.name), metrics)
     delivery.finish(limit=120)
     return delivery.accounts()[0]
 

@@ -66,9 +66,9 @@ def kill_aggregator():
 
 
 def assert_books_balance():
-    (books,) = cli_json("audit")
-    (sink,) = books["sinks"]
-    assert books["written"] == books["stored"] == sink["delivered"] + sink["folded"]
+    (report,) = cli_json("audit")
+    (sink,) = report["sinks"]
+    assert report["written"] == report["stored"] == sink["delivered"] + sink["folded"]
     return sink
 
 

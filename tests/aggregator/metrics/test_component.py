@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 
-from obsray.aggregator.component import Batch, Stats
 from obsray.aggregator.metrics.component import Metrics
 from obsray.history.store import schema
+from obsray.history.store.manifest import Manifest
+from obsray.history.writing.incoming import Batch
 from obsray.telemetry import catalogue
 from obsray.telemetry.records import Writer
 from tests.support.metrics import OPENMETRICS, Scrape
@@ -22,7 +23,7 @@ def aggregator(saved=None, open_now=None, **more):
     context = {
         "saved": lambda name: saved,
         "counts": lambda: open_now or {},
-        "stats": Stats,
+        "snapshot": lambda: SimpleNamespace(manifest=Manifest()),
         "components": {},
     }
     return Metrics(SimpleNamespace(**context | more))
@@ -104,7 +105,9 @@ def test_a_sinks_lag_is_the_age_of_the_first_event_that_it_lacks():
     rows = {6: table(event("job.running", time=time.time_ns() - 300 * SECOND))}
     metrics = aggregator(
         components={"export": SimpleNamespace(accounts=lambda: [account])},
-        snapshot=lambda: SimpleNamespace(read_after=lambda name, cursor, limit: rows[cursor]),
+        snapshot=lambda: SimpleNamespace(
+            manifest=Manifest(), read_after=lambda name, cursor, limit: rows[cursor]
+        ),
     )
     scrape = feed(metrics)
     assert (scrape.total("obsray_sink_backlog"), scrape.total("obsray_sink_up")) == (6, 0)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from obsray.history.journals import JournalReader
 from obsray.history.writing import columns
-from obsray.history.writing.journals import JournalReader
 from obsray.runtime.gcs.storage import Storage
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer

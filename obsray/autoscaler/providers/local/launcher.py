@@ -74,6 +74,6 @@ def _head_options(config: ClusterConfig) -> launch.NodeOptions:
         labels={**config.head.labels, TYPE_LABEL: config.head.name},
         port=config.provider.port or 0,
         dashboard_port=config.provider.dashboard_port,
-        autoscaling_config=str(_copy(config)),
+        daemons={"autoscaler": str(_copy(config))},
         detached=True,
     )

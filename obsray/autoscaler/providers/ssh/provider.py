@@ -30,7 +30,7 @@ class SshProvider:
     """Starts and stops nodes on the hosts of the cluster file."""
 
     def __init__(self, config: ClusterConfig, daemon: DaemonConfig) -> None:
-        key = Path(daemon.autoscaling_config or "").with_name(KEY_FILE)
+        key = Path(daemon.daemons.get("autoscaler", "")).with_name(KEY_FILE)
         auth = msgspec.structs.replace(config.auth, private_key=str(key)) if key.exists() else config.auth
         self._config = config
         self._daemon = daemon

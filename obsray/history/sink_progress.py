@@ -1,6 +1,6 @@
 """Each sink's cursors and counts: `export/<name>.json` in the history, format 1. No credentials.
 
-A book is saved after the sink has acknowledged, so a crash repeats records and never skips any. Cursor
+Progress is saved after the sink has acknowledged, so a crash repeats records and never skips any. Cursor
 and counts are saved together, so `cursor = delivered + folded + rejected + expired` always holds.
 """
 
@@ -17,6 +17,8 @@ FORMAT = 1
 
 
 class Position(msgspec.Struct):
+    """How far one kind of record has gone to a sink, and what became of the rows so far."""
+
     cursor: int = 0
     delivered: int = 0
     folded: int = 0
@@ -28,13 +30,17 @@ class Position(msgspec.Struct):
 
 
 class Outage(msgspec.Struct):
+    """When a sink went down, and the id of the event that said so."""
+
     since: int
     event: str | None
 
 
-class Book(msgspec.Struct):
+class SinkProgress(msgspec.Struct):
+    """All that is remembered about the delivery to one sink."""
+
     name: str
-    lanes: dict[str, Position] = {}
+    routes: dict[str, Position] = msgspec.field(default_factory=dict, name="lanes")
     outage: Outage | None = None
     error: str | None = None
     """Why the sink fails now, or else `refusal`."""
@@ -54,19 +60,22 @@ def path_of(folder: ClusterFolder, name: str, suffix: str = ".json") -> Path:
     return folder_of(folder) / f"{readable}-{digest}{suffix}"
 
 
-def load(folder: ClusterFolder, name: str) -> Book:
-    """A book that is missing or unreadable starts again from the beginning."""
-    book = read_json(path_of(folder, name), Book)
-    return book if book is not None and book.format == FORMAT else Book(name)
+def load(folder: ClusterFolder, name: str) -> SinkProgress:
+    """Progress that is missing or unreadable starts again from the beginning."""
+    progress = read_json(path_of(folder, name), SinkProgress)
+    return progress if progress is not None and progress.format == FORMAT else SinkProgress(name)
 
 
-def load_all(folder: ClusterFolder) -> list[Book]:
-    found = (read_json(path, Book) for path in folder_of(folder).glob("[!.]*.json"))
-    return sorted((book for book in found if book and book.format == FORMAT), key=lambda book: book.name)
+def load_all(folder: ClusterFolder) -> list[SinkProgress]:
+    found = (read_json(path, SinkProgress) for path in folder_of(folder).glob("[!.]*.json"))
+    return sorted(
+        (progress for progress in found if progress and progress.format == FORMAT),
+        key=lambda progress: progress.name,
+    )
 
 
-def save(folder: ClusterFolder, book: Book) -> None:
+def save(folder: ClusterFolder, progress: SinkProgress) -> None:
     """A full or read-only disk stops no delivery. It only means repeats after a restart."""
     with contextlib.suppress(OSError):
         make_private(folder_of(folder))
-        write_json(path_of(folder, book.name), book)
+        write_json(path_of(folder, progress.name), progress)

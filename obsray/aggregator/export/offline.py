@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsray.aggregator.export import accounts, books, leftovers, resource, sinks
-from obsray.aggregator.export.books import Book
+from obsray.aggregator.export import resource, saved, sinks
 from obsray.aggregator.export.delivery import Delivery
 from obsray.aggregator.export.sinks import Sink
 from obsray.base.layout import ClusterFolder, make_private
+from obsray.history import sink_progress
+from obsray.history.readers import sink_accounts
+from obsray.history.sink_progress import SinkProgress
 
 if TYPE_CHECKING:
     from obsray.history.store.snapshot import Snapshot
@@ -23,12 +25,12 @@ class Busy(Exception):
 
 def known_sinks(folder: ClusterFolder) -> dict[str, Sink]:
     """Sinks by name. This process's settings win, so that a wrong address or key can be put right."""
-    known = {sink.name: sink for sink in leftovers.saved_sinks(folder)}
+    known = {sink.name: sink for sink in saved.saved_sinks(folder)}
     for sink in sinks.configured():
-        saved = known.get(sink.name, sink)
+        earlier = known.get(sink.name, sink)
         # What shapes the records is kept, so that a repeat is identical. Keys are not, for a new address.
-        shape = {name: saved.env[name] for name in resource.VARIABLES if name in saved.env}
-        known[sink.name] = Sink(sink.url, saved.detail, sink.env | shape)
+        shape = {name: earlier.env[name] for name in resource.VARIABLES if name in earlier.env}
+        known[sink.name] = Sink(sink.url, earlier.detail, sink.env | shape)
     return known
 
 
@@ -37,20 +39,24 @@ def deliver(
 ) -> list[dict[str, Any]]:
     """Go on while the sinks take records. Returns their accounts, each with its earlier one as `before`."""
     exporters = [sink.create() for sink in targets]
-    totals = leftovers.saved_metrics(folder)
+    totals = saved.saved_metrics(folder)
     with _alone(folder):
         delivery = Delivery(folder, lambda: snapshot)
         before = []
         for sink, exporter in zip(targets, exporters, strict=True):
-            book = Book(sink.name) if from_start else books.load(folder, sink.name)
+            progress = SinkProgress(sink.name) if from_start else sink_progress.load(folder, sink.name)
             if from_start:
                 with contextlib.suppress(OSError):
-                    books.path_of(folder, sink.name, ".pb").unlink()
-            before.append(accounts.account(book, snapshot) if book.lanes else {})
-            send_metrics = totals is not None and (book.metrics_owed or "metrics" not in book.lanes)
+                    sink_progress.path_of(folder, sink.name, ".pb").unlink()
+            before.append(sink_accounts.account(progress, snapshot) if progress.routes else {})
+            send_metrics = totals is not None and (progress.metrics_owed or "metrics" not in progress.routes)
             # A mistyped URL must not stay in the audit, nor a failed replay undo a finished delivery.
             delivery.add(
-                sink, exporter, book, (lambda: totals) if send_metrics else None, keep=bool(book.lanes)
+                sink,
+                exporter,
+                progress,
+                (lambda: totals) if send_metrics else None,
+                keep=bool(progress.routes),
             )
         delivery.finish(limit=math.inf)
         rows = delivery.accounts()
@@ -60,20 +66,22 @@ def deliver(
 def forget_settled(folder: ClusterFolder, snapshot: "Snapshot") -> None:
     """Delete the saved credentials of the sinks that are owed nothing."""
     settled = {
-        row["name"] for row in accounts.accounts(folder, snapshot) if not accounts.amounts(row, "waiting")
+        row["name"]
+        for row in sink_accounts.accounts(folder, snapshot)
+        if not sink_accounts.amounts(row, "waiting")
     }
-    leftovers.save_sinks(folder, [sink for sink in leftovers.saved_sinks(folder) if sink.name not in settled])
+    saved.save_sinks(folder, [sink for sink in saved.saved_sinks(folder) if sink.name not in settled])
 
 
 @contextlib.contextmanager
 def _alone(folder: ClusterFolder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            fd = os.open(make_private(books.folder_of(folder)), os.O_RDONLY)
+            fd = os.open(make_private(sink_progress.folder_of(folder)), os.O_RDONLY)
             stack.callback(os.close, fd)
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Busy from None
         except OSError:
-            pass  # A read-only history has no books to fight over.
+            pass  # A read-only history has no cursors to fight over.
         yield

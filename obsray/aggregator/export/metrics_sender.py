@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from obsray.aggregator.export.lanes import Lane, Outlet
+from obsray.aggregator.export.senders import Destination, Sender
 
 if TYPE_CHECKING:
     from obsray.aggregator.export.metric_batches import MetricBatch
@@ -26,9 +26,11 @@ def interval_of(env: Mapping[str, str]) -> float:
     return _DEFAULT_INTERVAL
 
 
-class MetricsLane(Lane):
-    def __init__(self, outlet: Outlet, source: MetricSource, env: Mapping[str, str], baseline: Path) -> None:
-        super().__init__("metrics", "metrics", outlet)
+class MetricsSender(Sender):
+    def __init__(
+        self, destination: Destination, source: MetricSource, env: Mapping[str, str], baseline: Path
+    ) -> None:
+        super().__init__("metrics", "metrics", destination)
         self._source = source
         self._interval = interval_of(env)
         # An early first push gives `rate()` a sample from before the work.
@@ -43,7 +45,7 @@ class MetricsLane(Lane):
     def push(self) -> None:
         """Ask for a push of the totals as they are from now on."""
         self._wanted += 1
-        self._ledger.owe_metrics(True)
+        self._tracker.owe_metrics(True)
         self._woken.set()
 
     def wake(self) -> None:
@@ -72,7 +74,7 @@ class MetricsLane(Lane):
             rejected = self._send(batch, batch.size(), divisible=len(batch) > 1)
             self._pending[-1:] = reversed(batch.halves()) if rejected is None else []
             if rejected is not None:
-                self._ledger.advance(
+                self._tracker.advance(
                     self.name, cursor=1, delivered=int(not rejected), rejected=int(rejected > 0)
                 )
         self._settle()
@@ -93,7 +95,7 @@ class MetricsLane(Lane):
             replace_file(self._baseline, self._totals)
         self._due = time.monotonic() + self._interval
         self.failures = 0
-        self._ledger.owe_metrics(self._taken < self._wanted)
+        self._tracker.owe_metrics(self._taken < self._wanted)
         self._done = self._taken
 
 

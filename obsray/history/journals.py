@@ -1,7 +1,7 @@
 """Reading one node's journals, the dead's too.
 
 A reader keeps its place in memory only. A new one starts from the oldest file that is left, and the
-ledger drops what it has seen; so a file may be deleted only once its records are stored.
+store drops the numbers that it has seen; so a file may be deleted only once its records are stored.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.history.writing import frames
+from obsray.history import frames
 from obsray.telemetry import journal
 from obsray.telemetry.journal import HEADER
 from obsray.telemetry.records import Writer

@@ -1,19 +1,20 @@
 """Between two commits: drop duplicates, count what is missing, and sort the rest by kind. No I/O."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-from obsray.aggregator.component import Batch
 from obsray.base import ids
+from obsray.history.journals import Chunk
 from obsray.history.store import schema
 from obsray.history.store.manifest import TABLES
+from obsray.history.store.sequences import Sequences
 from obsray.history.writing import columns
 from obsray.history.writing.columns import Run
-from obsray.history.writing.journals import Chunk
-from obsray.history.writing.ledger import Ledger
 from obsray.history.writing.log_budget import LogBudget
 from obsray.telemetry.records import EventRecord, LogRecord, MetricRecord, Record, SpanRecord, Writer
 
@@ -24,12 +25,29 @@ _LOSSES = {
 }
 
 
-class Intake:
-    def __init__(self, ledger: Ledger, own: Writer, budget: LogBudget, clock: Callable[[], int]) -> None:
+@dataclass
+class Batch:
+    """Records that are about to be committed, each for the first and only time."""
+
+    events: pa.Table
+    logs: pa.Table
+    spans: pa.Table
+    metrics: list[tuple[Writer, MetricRecord]] = field(default_factory=list)
+    ended: list[Writer] = field(default_factory=list)
+    """Writers that were sealed, or whose node died. One may be named again in a later batch."""
+    names: Counter[str] = field(default_factory=Counter)
+
+
+class Incoming:
+    """The records that have been taken since the last commit."""
+
+    def __init__(
+        self, sequences: Sequences, own: Writer, budget: LogBudget, clock: Callable[[], int]
+    ) -> None:
         self.damage: list[tuple[str, bytes]] = []
         """Bytes that could not be read, each with a name, for the caller to set aside."""
         self.changed = False
-        self._ledger, self._own, self._budget, self._clock = ledger, own, budget, clock
+        self._sequences, self._own, self._budget, self._clock = sequences, own, budget, clock
         self._own_next = 1
         self._runs: dict[str, list[Run]] = {table: [] for table in TABLES}
         self._metrics: list[tuple[Writer, MetricRecord]] = []
@@ -38,7 +56,7 @@ class Intake:
     def take(self, chunk: Chunk) -> None:
         self.changed = True
         writer = chunk.writer
-        repeats, lost = self._ledger.take(writer, chunk.first, len(chunk.records))
+        repeats, lost = self._sequences.take(writer, chunk.first, len(chunk.records))
         if lost:
             self._report_loss(writer, chunk.first - lost, lost, chunk.loss or "UNREADABLE", chunk.damage)
         if payloads := chunk.records[repeats:]:
@@ -47,7 +65,7 @@ class Intake:
             self._sort(writer, first, records)
             if not all(records):
                 self._reject(writer, [(first + i, payloads[i]) for i, r in enumerate(records) if r is None])
-        if chunk.sealed and self._ledger.seal(writer, chunk.uncertain):
+        if chunk.sealed and self._sequences.seal(writer, chunk.uncertain):
             self.ended(writer)
             if chunk.uncertain:
                 self.report_unknown_tail(writer, "the end of its journal is damaged")
@@ -57,9 +75,9 @@ class Intake:
     ) -> None:
         """Records that come from no journal, and so are numbered here. `lost` others were unreadable."""
         self.changed = True
-        account = self._ledger.accounts.get(writer.id)
-        first = account.next if account else 1
-        self._ledger.take(writer, first + lost, len(records))
+        progress = self._sequences.writers.get(writer.id)
+        first = progress.next if progress else 1
+        self._sequences.take(writer, first + lost, len(records))
         self._sort(writer, first + lost, records, inferred)
 
     def write(self, events: Sequence[EventRecord], inferred: bool = False) -> None:
@@ -68,7 +86,7 @@ class Intake:
             self.changed = True
             numbers = range(self._own_next, self._own_next + len(events))
             self._own_next = numbers.stop
-            self._ledger.numbered += len(events)
+            self._sequences.numbered += len(events)
             self._runs["events"].append(Run(self._own, numbers, events, inferred))
 
     def ended(self, writer: Writer) -> None:
@@ -145,20 +163,20 @@ class Intake:
             if kind is MetricRecord:
                 updates = [(writer, record) for record in records if isinstance(record, MetricRecord)]
                 self._metrics += updates
-                self._ledger.metric_updates += len(updates)
+                self._sequences.metric_updates += len(updates)
             elif kind is LogRecord:
                 admitted = [
                     isinstance(line, LogRecord) and self._budget.admits(line.worker_id or writer.id, line)
                     for line in records
                 ]
-                self._ledger.logs_cut += kinds.count(LogRecord) - sum(admitted)
+                self._sequences.logs_cut += kinds.count(LogRecord) - sum(admitted)
                 self._keep("logs", run, admitted)
             elif kind in _TABLE_OF:
                 self._keep(_TABLE_OF[kind], run, [found is kind for found in kinds])
 
     def _reject(self, writer: Writer, rejected: Sequence[tuple[int, bytes]]) -> None:
         if rejected:
-            self._ledger.lost += len(rejected)
+            self._sequences.lost += len(rejected)
             damage = b"".join(payload for _, payload in rejected[:16])
             self._report_loss(writer, rejected[0][0], len(rejected), "UNREADABLE", damage, rejected[-1][0])
 

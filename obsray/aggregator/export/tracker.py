@@ -1,4 +1,4 @@
-"""One sink's book while it is being delivered to, and the events that tell how that goes."""
+"""One sink's progress while it is being delivered to, and the events that tell how that goes."""
 
 import threading
 import time
@@ -6,11 +6,11 @@ from collections import Counter
 
 import msgspec
 
-from obsray.aggregator.export import books
-from obsray.aggregator.export.books import Book, Outage, Position
 from obsray.aggregator.export.interface import Signal
 from obsray.aggregator.export.sinks import Sink
 from obsray.base.layout import ClusterFolder
+from obsray.history import sink_progress
+from obsray.history.sink_progress import Outage, Position, SinkProgress
 from obsray.telemetry import recorder
 
 _FAILURES_FOR_AN_OUTAGE = 2
@@ -18,11 +18,11 @@ _FAILURES_FOR_AN_OUTAGE = 2
 _REPORT_SECONDS = 60.0
 
 
-class Ledger:
-    """Shared by the sink's lanes. `book` is replaced and never changed, so anyone may read it."""
+class Tracker:
+    """Shared by the sink's senders. `progress` is replaced and never changed, so anyone may read it."""
 
-    def __init__(self, folder: ClusterFolder, sink: Sink, book: Book, keep: bool) -> None:
-        self.book = book
+    def __init__(self, folder: ClusterFolder, sink: Sink, progress: SinkProgress, keep: bool) -> None:
+        self.progress = progress
         self._folder = folder
         self._sink = sink
         self._keep = keep
@@ -33,37 +33,37 @@ class Ledger:
         self._reported: dict[tuple[str, Signal], float] = {}
         self._update()
 
-    def advance(self, lane: str, **amounts: int) -> None:
+    def advance(self, route: str, **amounts: int) -> None:
         with self._lock:
-            old = self.book.lanes[lane]
+            old = self.progress.routes[route]
             new = Position(**{key: getattr(old, key) + amounts.get(key, 0) for key in old.__struct_fields__})
             self._keep = self._keep or new.delivered > 0
-            self._update(lanes={**self.book.lanes, lane: new})
+            self._update(routes={**self.progress.routes, route: new})
 
     def owe_metrics(self, owed: bool) -> None:
         with self._lock:
-            if owed != self.book.metrics_owed:
+            if owed != self.progress.metrics_owed:
                 self._update(metrics_owed=owed)
 
-    def failed(self, lane: str, signal: Signal, failures: int, error: str) -> None:
-        error, name = self._sink.scrub(error), self.book.name
+    def failed(self, route: str, signal: Signal, failures: int, error: str) -> None:
+        error, name = self._sink.scrub(error), self.progress.name
         with self._lock:
-            outage = self.book.outage
+            outage = self.progress.outage
             if failures >= _FAILURES_FOR_AN_OUTAGE:
-                self._failing.add(lane)
+                self._failing.add(route)
                 if outage is None:
                     event = recorder.record(
                         "telemetry.sink_down", None, label=name, attributes={"sink": name, "kind": signal},
                         message=f"{name} is down, and its records wait in the history: {error}",
                     )  # fmt: skip
                     outage = Outage(time.time_ns(), event)
-            if (outage, error) != (self.book.outage, self.book.error):
+            if (outage, error) != (self.progress.outage, self.progress.error):
                 self._update(outage=outage, error=error)
 
-    def answered(self, lane: str) -> None:
+    def answered(self, route: str) -> None:
         with self._lock:
-            self._failing.discard(lane)
-            outage, name = self.book.outage, self.book.name
+            self._failing.discard(route)
+            outage, name = self.progress.outage, self.progress.name
             if self._failing:
                 return
             if outage is not None:
@@ -72,8 +72,8 @@ class Ledger:
                     "telemetry.sink_up", None, label=name, message=f"{name} is back after {seconds} s",
                     caused_by=outage.event, attributes={"sink": name, "seconds": seconds},
                 )  # fmt: skip
-            if outage is not None or self.book.error not in (None, self.book.refusal):
-                self._update(outage=None, error=self.book.refusal)
+            if outage is not None or self.progress.error not in (None, self.progress.refusal):
+                self._update(outage=None, error=self.progress.refusal)
 
     def refused(self, signal: Signal, count: int, why: str, report: bool) -> None:
         why = self._sink.scrub(why)
@@ -90,7 +90,7 @@ class Ledger:
 
     def report(self, everything: bool = False) -> None:
         """The first drop of a kind is told at once, and later ones are added up for a minute."""
-        now, name = time.monotonic(), self.book.name
+        now, name = time.monotonic(), self.progress.name
         with self._lock:
             for key in list(self._unreported):
                 if everything or now - self._reported.get(key, -_REPORT_SECONDS) >= _REPORT_SECONDS:
@@ -102,6 +102,6 @@ class Ledger:
                     )  # fmt: skip
 
     def _update(self, **changes: object) -> None:
-        self.book = msgspec.structs.replace(self.book, **changes)
+        self.progress = msgspec.structs.replace(self.progress, **changes)
         if self._keep:
-            books.save(self._folder, self.book)
+            sink_progress.save(self._folder, self.progress)

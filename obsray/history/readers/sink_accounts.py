@@ -2,33 +2,33 @@
 
 from typing import TYPE_CHECKING, Any
 
-from obsray.aggregator.export import books
-from obsray.aggregator.export.books import Book, Position
 from obsray.base.layout import ClusterFolder
+from obsray.history import sink_progress
+from obsray.history.sink_progress import Position, SinkProgress
 
 if TYPE_CHECKING:
     from obsray.history.store.snapshot import Snapshot
 
 
 def accounts(folder: ClusterFolder, snapshot: "Snapshot") -> list[dict[str, Any]]:
-    return [account(book, snapshot) for book in books.load_all(folder)]
+    return [account(progress, snapshot) for progress in sink_progress.load_all(folder)]
 
 
-def account(book: Book, snapshot: "Snapshot") -> dict[str, Any]:
+def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
     """The top level counts events. Log lines, recorded spans and metric pushes stand beside them."""
 
     def beside(table: str) -> dict[str, int] | None:
-        return _counts(book.lanes[table], snapshot, table) if table in book.lanes else None
+        return _counts(progress.routes[table], snapshot, table) if table in progress.routes else None
 
     metrics = None
-    if pushes := book.lanes.get("metrics"):
-        waiting = int(book.metrics_owed)
+    if pushes := progress.routes.get("metrics"):
+        waiting = int(progress.metrics_owed)
         metrics = {
             "stored": pushes.cursor + waiting, "delivered": pushes.delivered, "folded": 0, "waiting": waiting,
             "rejected": pushes.rejected, "expired": 0,
         }  # fmt: skip
     return {
-        "name": book.name, **_events(book, snapshot), "up": book.outage is None, "error": book.error,
+        "name": progress.name, **_events(progress, snapshot), "up": progress.outage is None, "error": progress.error,
         "logs": beside("logs"), "spans": beside("spans"), "metrics": metrics,
     }  # fmt: skip
 
@@ -42,7 +42,7 @@ def amounts(row: dict[str, Any], key: str) -> str:
 
 
 def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, int]:
-    stored = max(snapshot.last(table), position.cursor)  # The book may be newer than the snapshot.
+    stored = max(snapshot.last(table), position.cursor)  # The progress may be newer than the snapshot.
     missed = max(0, snapshot.expired(table) - position.cursor)
     return {
         "stored": stored, "delivered": position.delivered, "folded": position.folded,
@@ -51,9 +51,9 @@ def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, i
     }  # fmt: skip
 
 
-def _events(book: Book, snapshot: "Snapshot") -> dict[str, int]:
+def _events(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, int]:
     """A task's final event counts as delivered once its span is too."""
-    records, spans = book.lanes.get("events"), book.lanes.get("task_spans")
+    records, spans = progress.routes.get("events"), progress.routes.get("task_spans")
     if records is None or spans is None:
         last = snapshot.last("events")
         return _counts(records or spans or Position(last, folded=last), snapshot, "events")

@@ -1,4 +1,4 @@
-"""A lane takes one kind of record to one sink, on a thread and with retries of its own."""
+"""A sender takes one kind of record to one sink, on a thread and with retries of its own."""
 
 import random
 import threading
@@ -13,9 +13,9 @@ import pyarrow as pa
 from obsray.aggregator.export import pacing
 from obsray.aggregator.export.batches import Route, RowBatch, Unencodable
 from obsray.aggregator.export.interface import Batch, Exporter, Refused, Signal, TooLarge, Unavailable
-from obsray.aggregator.export.ledger import Ledger
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
+from obsray.aggregator.export.tracker import Tracker
 
 if TYPE_CHECKING:
     from obsray.history.store.snapshot import Snapshot
@@ -27,25 +27,25 @@ _HURRIED_DELAY = 0.25
 
 
 @dataclass(frozen=True)
-class Outlet:
-    """What the lanes of a sink share."""
+class Destination:
+    """What the senders of a sink share."""
 
     exporter: Exporter
-    ledger: Ledger
+    tracker: Tracker
     turns: dict[Signal, threading.Lock]
     changed: threading.Event
-    """Set at each step, for whoever waits for the lanes to finish."""
+    """Set at each step, for whoever waits for the senders to finish."""
 
 
-class Lane(ABC):
-    def __init__(self, name: str, signal: Signal, outlet: Outlet) -> None:
+class Sender(ABC):
+    def __init__(self, name: str, signal: Signal, destination: Destination) -> None:
         self.name = name
         self.signal = signal
-        self.progress = 0.0
+        self.advanced_at = 0.0
         """When it last got somewhere, by the monotonic clock."""
         self.failures = 0
-        self._outlet = outlet
-        self._ledger = outlet.ledger
+        self._destination = destination
+        self._tracker = destination.tracker
         self._limit = pacing.BatchLimit()
         self._woken, self._hurried, self._stopped = threading.Event(), threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"export-{name}", daemon=True)
@@ -77,14 +77,16 @@ class Lane(ABC):
                 if self._stopped.is_set():
                     return
                 self.failures += 1
-                self._ledger.failed(self.name, self.signal, self.failures, describe(error, plain=Unavailable))
+                self._tracker.failed(
+                    self.name, self.signal, self.failures, describe(error, plain=Unavailable)
+                )
                 asked = error.retry_after if isinstance(error, Unavailable) else None
                 delay = pacing.retry_delay(self.failures, asked, jitter.random())
                 if asked:
                     self._stopped.wait(delay)
                 elif self._hurried.wait(delay):
                     self._stopped.wait(min(delay, _HURRIED_DELAY))
-            self._outlet.changed.set()
+            self._destination.changed.set()
 
     def _send(self, batch: Batch, size: int, divisible: bool, report: bool = True) -> int | None:
         """How many records the sink refused, or `None` if the batch is to be halved."""
@@ -92,32 +94,32 @@ class Lane(ABC):
             return None
         refusal: Refused | None = None
         try:
-            with self._outlet.turns[self.signal]:
-                self._outlet.exporter.export(batch)
+            with self._destination.turns[self.signal]:
+                self._destination.exporter.export(batch)
         except TooLarge as error:
             if divisible:
                 if not isinstance(error, Unencodable):
                     self._limit.refused(size)
-                self.progress = time.monotonic()
+                self.advanced_at = time.monotonic()
                 return None
             refusal = Refused(f"one record is too much: {error}")
         except Refused as error:
             refusal = error
-        self.failures, self.progress = 0, time.monotonic()
-        self._ledger.answered(self.name)
+        self.failures, self.advanced_at = 0, time.monotonic()
+        self._tracker.answered(self.name)
         if refusal is None:
             self._limit.accepted()
             return 0
         count = len(batch) if refusal.count is None else max(0, min(refusal.count, len(batch)))
-        self._ledger.refused(self.signal, count, str(refusal), report)
+        self._tracker.refused(self.signal, count, str(refusal), report)
         return count
 
 
-class RowLane(Lane):
+class RowSender(Sender):
     def __init__(
-        self, route: Route, outlet: Outlet, snapshot: Callable[[], "Snapshot"], resources: Resources
+        self, route: Route, destination: Destination, snapshot: Callable[[], "Snapshot"], resources: Resources
     ) -> None:
-        super().__init__(route.name, route.signal, outlet)
+        super().__init__(route.name, route.signal, destination)
         self.oldest: int | None = None
         """The time of the first row in hand."""
         self._route = route
@@ -128,7 +130,7 @@ class RowLane(Lane):
         """Rows that have been read, the next to go last, each with the records that they give."""
 
     def owes(self) -> bool:
-        return self._ledger.book.lanes[self.name].cursor < self._snapshot().last(self._route.table)
+        return self._tracker.progress.routes[self.name].cursor < self._snapshot().last(self._route.table)
 
     def _step(self) -> None:
         if not self._pending and not self._read():
@@ -142,12 +144,12 @@ class RowLane(Lane):
             half = len(rows) // 2
             self._pending[-1:] = [self._prepared(rows.slice(half)), self._prepared(rows.slice(0, half))]
             return
-        self._ledger.advance(
+        self._tracker.advance(
             self.name, cursor=len(rows), delivered=len(batch) - rejected, rejected=rejected,
             folded=len(rows) - len(batch), attempts=batch.attempts(),
         )  # fmt: skip
         self._pending.pop()
-        self.progress = time.monotonic()
+        self.advanced_at = time.monotonic()
 
     def _read(self) -> bool:
         self.oldest = None
@@ -158,13 +160,13 @@ class RowLane(Lane):
         if self._stopped.is_set():
             return False
         snapshot, table = self._snapshot(), self._route.table
-        cursor = self._ledger.book.lanes[self.name].cursor
+        cursor = self._tracker.progress.routes[self.name].cursor
         if (missed := snapshot.expired(table) - cursor) > 0:
-            if self.name != "task_spans" or "events" not in self._ledger.book.lanes:
-                self._ledger.dropped(
+            if self.name != "task_spans" or "events" not in self._tracker.progress.routes:
+                self._tracker.dropped(
                     "SINK_BEHIND", self.signal, missed, "left the history before it had them"
                 )
-            self._ledger.advance(self.name, cursor=missed, expired=missed)
+            self._tracker.advance(self.name, cursor=missed, expired=missed)
             return False
         if cursor >= snapshot.last(table):
             del snapshot  # It may hold files that have since been deleted.

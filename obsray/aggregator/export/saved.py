@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from obsray.aggregator.export import books
-from obsray.aggregator.export.metrics_lane import replace_file
+from obsray.aggregator.export.metrics_sender import replace_file
 from obsray.aggregator.export.sinks import Sink
 from obsray.base.layout import ClusterFolder, make_private, read_json, write_json
+from obsray.history import sink_progress
 
 
 class _Saved(msgspec.Struct):
@@ -31,11 +31,11 @@ def saved_sinks(folder: ClusterFolder) -> list[Sink]:
 
 
 def save_metrics(folder: ClusterFolder, totals: bytes) -> None:
-    replace_file(books.folder_of(folder) / "last-metrics.pb", totals)
+    replace_file(sink_progress.folder_of(folder) / "last-metrics.pb", totals)
 
 
 def saved_metrics(folder: ClusterFolder) -> bytes | None:
     try:
-        return (books.folder_of(folder) / "last-metrics.pb").read_bytes()
+        return (sink_progress.folder_of(folder) / "last-metrics.pb").read_bytes()
     except FileNotFoundError:
         return None

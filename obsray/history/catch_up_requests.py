@@ -19,13 +19,13 @@ def _folder(cluster: ClusterFolder) -> Path:
     return cluster.private / "asks"
 
 
-class Ask(contextlib.AbstractContextManager["Ask"]):
+class Request(contextlib.AbstractContextManager["Request"]):
     def __init__(self, cluster: ClusterFolder) -> None:
         self._path = layout.make_private(_folder(cluster)) / ids.random_id()
         self._fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
 
     def answer(self) -> bool | None:
-        """Whether all that was written before the ask is stored; `None` if there is no answer yet."""
+        """Whether all that was written before the request is stored; `None` if there is no answer yet."""
         return None if self._path.exists() else os.fstat(self._fd).st_mtime != 0
 
     def __exit__(self, *_: object) -> None:
@@ -33,20 +33,20 @@ class Ask(contextlib.AbstractContextManager["Ask"]):
         self._path.unlink(missing_ok=True)
 
 
-class Door:
+class Inbox:
     """The aggregator's side. Make it on the main thread."""
 
-    def __init__(self, cluster: ClusterFolder, on_ring: Callable[[], None]) -> None:
+    def __init__(self, cluster: ClusterFolder, on_request: Callable[[], None]) -> None:
         self._folder = layout.make_private(_folder(cluster))
         self._seen: set[str] = set()
-        signal.signal(signal.SIGIO, lambda *_: on_ring())
-        # Where the kernel cannot signal this, asks are still found at the next poll.
+        signal.signal(signal.SIGIO, lambda *_: on_request())
+        # Where the kernel cannot signal this, requests are still found at the next poll.
         with contextlib.suppress(OSError):
             fcntl.fcntl(
                 os.open(self._folder, os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT
             )
 
-    def new_asks(self) -> list[str]:
+    def new_requests(self) -> list[str]:
         try:
             present = set(os.listdir(self._folder))
         except OSError:
@@ -54,8 +54,8 @@ class Door:
         fresh, self._seen = present - self._seen, present
         return list(fresh)
 
-    def answer(self, asks: list[str], stored: bool) -> None:
-        for name in asks:
+    def answer(self, requests: list[str], stored: bool) -> None:
+        for name in requests:
             with contextlib.suppress(OSError):
                 if not stored:
                     os.utime(self._folder / name, (0, 0))

@@ -1,8 +1,9 @@
 """What obsray raises. The names and the hierarchy are Ray's, so `except` clauses written for Ray hold."""
 
 import contextlib
-import pickle
 from typing import Any
+
+from obsray.base import stored
 
 _PUBLIC_MODULE = "obsray.exceptions"
 """Where tracebacks and events say that these classes are."""
@@ -123,7 +124,7 @@ def _load_task_error(
     name: str, text: str, pickled: bytes, pid: int | None, ip: str | None, dual: bool
 ) -> BaseException:
     try:
-        cause = pickle.loads(pickled)
+        cause = stored.loads(pickled)
     except Exception:
         cause = UnserializableException(f"the exception could not be carried between processes:\n{text}")
     error = RayTaskError(name, text, cause, pid=pid, ip=ip)

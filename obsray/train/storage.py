@@ -26,6 +26,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from obsray.base.stored import loads as load_stored
 from obsray.train import files
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import CheckpointConfig
@@ -266,7 +267,7 @@ class RunStorage(files.Located):
         if data is None:
             return None
         try:
-            error: BaseException = pickle.loads(data)
+            error: BaseException = load_stored(data)
         except Exception:  # Its class may not be importable here.
             error = RuntimeError((files.read(self.filesystem, self.file("error.txt")) or b"").decode())
         return error

@@ -19,7 +19,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsray.base import pickling
+from obsray.base import pickling, stored
 from obsray.base.terminal import safe
 from obsray.train import files
 from obsray.train.storage import RunStorage, StorageError
@@ -51,7 +51,7 @@ def _read(filesystem: "FileSystem", path: str) -> dict[str, Any] | None:
     try:
         version = json.loads(header)["format"]
         if version == FORMAT:
-            return dict(pickle.loads(body))
+            return dict(stored.loads(body))
     except Exception as error:
         raise StorageError(f"{path} cannot be read: {error!r}") from error
     raise StorageError(f"{path} has format {version}; this obsray reads {FORMAT}")
@@ -156,7 +156,7 @@ def load(filesystem: "FileSystem", path: str) -> tuple[Experiment, Seen]:
         try:
             if isinstance(part, str):
                 raise pickle.PicklingError(part)
-            setattr(experiment, name, pickle.loads(part))
+            setattr(experiment, name, stored.loads(part))
         except Exception as error:
             if name not in _DISPENSABLE:
                 raise StorageError(f"The {name} of {path} cannot be restored: {error!r}") from error

@@ -2,12 +2,12 @@
 
 import json
 import os
-import pickle
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from obsray.base import stored
 from obsray.train import files
 from obsray.train.checkpoint import Checkpoint
 from obsray.tune import context
@@ -100,7 +100,7 @@ class Trainable:
             dictionary, progress = Path(name, _DICTIONARY), Path(name, _PROGRESS)
             if progress.exists():
                 self._progress = Progress(self.trial_id, json.loads(progress.read_text()))
-            self.load_checkpoint(pickle.loads(dictionary.read_bytes()) if dictionary.exists() else name)
+            self.load_checkpoint(stored.loads(dictionary.read_bytes()) if dictionary.exists() else name)
 
     def reset(self, new_config: dict[str, Any]) -> bool:
         old, self.config = self.config, new_config

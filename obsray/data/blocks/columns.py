@@ -3,7 +3,6 @@
 import decimal
 import itertools
 import math
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from obsray.base import pickling
+from obsray.base import pickling, stored
 from obsray.data.blocks import times, types
 from obsray.data.blocks.types import ObjectType, RaggedTensorType, is_tensor
 
@@ -185,7 +184,7 @@ def to_values(column: pa.Array | pa.ChunkedArray, *, lists_as_arrays: bool = Fal
     if kind.id in _DTYPES and not array.null_count:
         values = to_numpy(array).tolist()
     elif isinstance(kind, ObjectType):
-        values = [None if data is None else pickle.loads(data) for data in array.storage.to_pylist()]
+        values = [None if data is None else stored.loads(data) for data in array.storage.to_pylist()]
     elif is_tensor(kind):
         values = _around_nulls(array, _present_tensors(array.drop_null() if array.null_count else array))
     elif pa.types.is_struct(kind):

@@ -11,7 +11,7 @@ import posixpath
 import tempfile
 from typing import Any
 
-from obsray.base import pickling
+from obsray.base import pickling, stored
 from obsray.train import files
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.storage import StorageError
@@ -63,6 +63,6 @@ def read(place: Checkpoint, kind: str) -> dict[str, Any]:
             raise StorageError(f"{place.path} has format {described['format']}; this obsray reads {FORMAT}")
         if described["kind"] != kind:
             raise StorageError(f"{place.path} holds a saved {described['kind']}, and not a saved {kind}")
-        return dict(pickle.loads(state))
+        return dict(stored.loads(state))
     except (ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
         raise StorageError(f"The checkpoint in {place.path} is damaged: {error!r}") from error

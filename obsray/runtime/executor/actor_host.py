@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from msgspec.structs import replace
 
-from obsray.base import system
+from obsray.base import stored, system
 from obsray.runtime.executor import output
 from obsray.runtime.executor.running import ActorExit, Running, describe_error, running_for
-from obsray.runtime.session import serialization
 from obsray.runtime.session.threads import Threads
 from obsray.telemetry import context, recorder, tracing
 from obsray.wire.messages.calls import Arguments, Call, Callee, Raised
@@ -132,7 +131,7 @@ class ActorHost:
         context.on_main_thread = running
         token, entered, raised = context.running.set(running), tracing.enter(running), None
         try:
-            kind = serialization.loads(spec.code)
+            kind = stored.loads(spec.code)
             args, kwargs = executor.arguments_of(running)
             self.instance = kind(*args, **kwargs)
         except SystemExit as request:

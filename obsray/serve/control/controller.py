@@ -12,7 +12,6 @@ import inspect
 import itertools
 import logging
 import os
-import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from typing import Any
 import msgspec
 
 import obsray
+from obsray.base import stored
 from obsray.serve import admin, schema, telemetry, wire
 from obsray.serve.context import DeploymentID
 from obsray.serve.control.deployment import DeploymentState
@@ -57,7 +57,7 @@ def read_nodes() -> dict[str, Node]:
 
 def _load_policy(policy: Policy) -> Callable[[Any], Any]:
     sys.path.extend(path for path in policy.sys_path if path not in sys.path)
-    function, kwargs = pickle.loads(policy.pickled)
+    function, kwargs = stored.loads(policy.pickled)
     ready: Any = function(**kwargs) if inspect.isclass(function) else functools.partial(function, **kwargs)
     return ready  # type: ignore[no-any-return]
 

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import pickle
 import sys
 import time
 import traceback
@@ -17,6 +16,7 @@ from typing import Any
 
 import obsray
 from obsray.base import pickling
+from obsray.base.stored import loads as load_stored
 from obsray.experimental import internal_kv
 from obsray.serve import context, ingress_app, wire
 from obsray.serve.config import LoggingConfig
@@ -98,7 +98,7 @@ class ServeReplica:
         code = internal_kv._internal_kv_get(code_key, namespace=wire.NAMESPACE)
         if code is None:
             raise RayServeException("Its code is no longer stored: a newer version has replaced it.")
-        definition, args, kwargs = pickle.loads(code)
+        definition, args, kwargs = load_stored(code)
         await self._servable.construct(definition, args, kwargs, self._context)
         await self._http.start(ingress_app.app_of(self._servable.instance))
 
@@ -117,7 +117,7 @@ class ServeReplica:
         return fault
 
     async def _apply(self, user_config: bytes) -> None:
-        await self._servable.reconfigure(pickle.loads(user_config), self._context)
+        await self._servable.reconfigure(load_stored(user_config), self._context)
 
     def _configure_logging(self, config: LoggingConfig) -> None:
         self._observer.access_log = config.enable_access_log

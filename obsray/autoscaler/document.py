@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from obsray.runtime.environments import files, yaml_files
+from obsray.base import files, yaml_files
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 40

@@ -18,7 +18,8 @@ def json_object(option: str, text: str | None) -> dict[str, Any]:
 
 
 def runtime_env(file: Path | None, text: str | None, working_dir: str | None) -> dict[str, Any]:
-    from obsray.runtime.environments import spec, yaml_files
+    from obsray.base import yaml_files
+    from obsray.runtime.environments import spec
 
     if file and text:
         raise Misuse("Give --runtime-env or --runtime-env-json, not both.")

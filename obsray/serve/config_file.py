@@ -13,8 +13,7 @@ import msgspec
 from msgspec import Struct
 
 import obsray
-from obsray.base import signatures
-from obsray.runtime.environments import yaml_files
+from obsray.base import signatures, yaml_files
 from obsray.serve import client, config
 from obsray.serve.build import Plan, build, import_attribute
 from obsray.serve.config import AutoscalingPolicy, HTTPOptions, LoggingConfig, ProxyLocation

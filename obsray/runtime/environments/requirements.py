@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from obsray.runtime.environments import files
+from obsray.base import files
 
 _WORKING_DIR = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
 _COMMENT = re.compile(r"(^|\s+)#.*")

@@ -200,7 +200,7 @@ def _conda(where: str, value: Any, working_dir: str | None) -> str | Env:
         name = _text(where, value)
         if not name.endswith((".yml", ".yaml")):
             return name
-        from obsray.runtime.environments import yaml_files
+        from obsray.base import yaml_files
 
         value, folder = yaml_files.read(where, name, ("name", "channels/*")), Path(name).expanduser().parent
 

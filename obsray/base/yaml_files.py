@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from obsray.runtime.environments import files
+from obsray.base import files
 
 MAX_VALUES = 1_000_000
 

@@ -40,7 +40,7 @@ def _imports(node, in_function=False):
         elif isinstance(child, ast.ImportFrom):
             for alias in child.names:
                 whole = f"{child.module}.{alias.name}"
-                yield (whole if whole in SOURCE else child.module), in_function
+                yield (whole if whole in SOURCE else child.module or ""), in_function
         elif isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING":
             continue
         elif isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from obsray.cli.errors import Misuse
+from obsray.runtime.environments import spec
 
 
 def json_object(option: str, text: str | None) -> dict[str, Any]:
@@ -19,7 +20,6 @@ def json_object(option: str, text: str | None) -> dict[str, Any]:
 
 def runtime_env(file: Path | None, text: str | None, working_dir: str | None) -> dict[str, Any]:
     from obsray.base import yaml_files
-    from obsray.runtime.environments import spec
 
     if file and text:
         raise Misuse("Give --runtime-env or --runtime-env-json, not both.")

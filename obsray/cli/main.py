@@ -1,5 +1,6 @@
 """The `obsray` command. Each subcommand is a module of `obsray.cli.commands`, imported only if it is run."""
 
+import difflib
 import importlib
 import os
 import pkgutil
@@ -54,8 +55,6 @@ def _dispatch(arguments: list[str]) -> int:
     if name in modules:
         modules = {name: modules[name]}
     elif not name.startswith("-"):
-        import difflib
-
         close = difflib.get_close_matches(name, modules, 1)
         remedy = f"Did you mean `obsray {close[0]}`?" if close else "`obsray --help` lists them."
         raise Misuse(f"there is no command {name!r}. {remedy}")

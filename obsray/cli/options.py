@@ -8,7 +8,9 @@ import typer
 from obsray.base import layout, settings
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.cli.errors import Failure, Misuse
+from obsray.cli.output import note
 from obsray.history.readers import locate
+from obsray.wire.messages.control import ClusterState, GetClusterState
 
 if TYPE_CHECKING:
     from obsray.history.readers.history import History
@@ -63,7 +65,6 @@ def _ask_head(address: str) -> tuple[HeadInfo, str]:
             f"no cluster at {address} was started from {layout.home()}. Set OBSRAY_TOKEN to its token."
         )
     from obsray.wire.gcs_client import GcsClient, GcsRefused
-    from obsray.wire.messages.control import ClusterState, GetClusterState
 
     try:
         with GcsClient(address, token) as gcs:
@@ -92,7 +93,6 @@ def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
 
 def open_history(cluster: str | None, address: str | None) -> "History":
     """Caught up. Whatever is missing from it is said on standard error."""
-    from obsray.cli.output import note
     from obsray.history.readers.history import History
 
     # A machine that runs only other nodes has no history of its own.

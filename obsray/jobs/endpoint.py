@@ -17,6 +17,7 @@ import msgspec
 from obsray.base import current, layout, settings, uris
 from obsray.base.backoff import Backoff
 from obsray.base.layout import HeadInfo
+from obsray.wire.messages.control import ClusterState, GetClusterState
 
 _TIMEOUT = 120
 _ATTEMPTS = 4
@@ -166,7 +167,6 @@ def _behind(address: str, token: str | None) -> str:
     except (OSError, http.client.HTTPException) as error:
         if not isinstance(getattr(error, "reason", None), ConnectionRefusedError | socket.gaierror):
             from obsray.wire.gcs_client import GcsClient
-            from obsray.wire.messages.control import ClusterState, GetClusterState
 
             with GcsClient(address, token or "") as gcs:
                 return _url_of(gcs.call(GetClusterState(), ClusterState).head)

@@ -17,7 +17,6 @@ import msgspec
 from obsray.base import ids, layout
 from obsray.base.daemon import DaemonConfig
 from obsray.jobs import details, output
-from obsray.jobs.kv import GcsKeyValue
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, NoSuchJob, Output
 from obsray.jobs.submission import State, Submission
 from obsray.runtime.environments import spec
@@ -26,6 +25,7 @@ from obsray.runtime.environments.store import PackageStore
 from obsray.runtime.scheduling import labels
 from obsray.telemetry import recorder
 from obsray.wire.gcs_client import GcsClient
+from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 from obsray.wire.messages.control import ExpectStop
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class JobManager:
         self._history = history
         self._root = config.folder.private / "jobs"
         self._gcs = GcsClient(config.head.address, config.token, timeout=60)
-        self._packages = PackageStore(GcsKeyValue(self._gcs))
+        self._packages = PackageStore(GcsKeyValue(self._gcs.call, RUNTIME_ENV_NAMESPACE))
         self._changing = threading.Lock()
 
     def has_package(self, name: str) -> bool:

@@ -5,10 +5,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+import obsray
+from obsray.base import exceptions
 from obsray.base.daemon import DaemonConfig
 from obsray.jobs.entrypoint import JobEntrypoint
 from obsray.jobs.model import JobErrorType
 from obsray.jobs.submission import State
+from obsray.runtime.environments.builder import Builder
+from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 
 HOLDER_NAMESPACE = "_obsray_job_resources"
 """Of the drivers that only hold an entrypoint's resources."""
@@ -62,11 +66,9 @@ class OnHead:
 
     def _build(self, config: DaemonConfig, env: dict[str, Any], job_id: str) -> None:
         """In the head's own cache, so that the job's workers there find it built. It is pinned until exit."""
-        from obsray.jobs.kv import GcsKeyValue
-        from obsray.runtime.environments.builder import Builder
         from obsray.wire.gcs_client import GcsClient
 
-        kv = GcsKeyValue(GcsClient(config.head.address, config.token, timeout=60))
+        kv = GcsKeyValue(GcsClient(config.head.address, config.token, timeout=60).call, RUNTIME_ENV_NAMESPACE)
         self._builder = Builder(config.folder.node(config.node_id), kv)
 
         def build() -> None:
@@ -111,7 +113,6 @@ class InActor:
     """The scheduler chooses the node, and the autoscaler sees the demand."""
 
     def __init__(self, config: DaemonConfig, state: State, variables: Mapping[str, str]) -> None:
-        import obsray
 
         obsray.init(address=config.head.address, namespace=HOLDER_NAMESPACE, log_to_driver=False)
         options = {"num_cpus": 0, "runtime_env": state.request.runtime_env, **state.request.placement()}
@@ -137,7 +138,6 @@ class InActor:
         self._call("stop")
 
     def close(self) -> None:
-        import obsray
 
         obsray.shutdown()
 
@@ -145,8 +145,6 @@ class InActor:
         return getattr(self._actor, method).options(enable_task_events=False).remote(*args)
 
     def _result(self, ref: Any, timeout: float) -> Any:
-        import obsray
-        from obsray.base import exceptions
 
         try:
             return obsray.get(ref) if obsray.wait([ref], timeout=timeout)[0] else None

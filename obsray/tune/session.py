@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
@@ -139,7 +140,6 @@ def _as_metrics(output: Any) -> Mapping[str, Any]:
 
 
 def _warn_outside(name: str) -> None:
-    import warnings
 
     warnings.warn(f"tune.{name} does nothing outside a function that a Tuner runs", stacklevel=3)
 

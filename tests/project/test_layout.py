@@ -13,6 +13,7 @@ SLOW_OR_OPTIONAL = {
     "httptools", "hyperopt", "jinja2", "kubernetes", "nevergrad", "numpy", "opentelemetry", "optuna", "pandas",
     "pathspec", "prometheus_client", "psutil", "pyarrow", "pynvml", "ray", "rich", "sqlite3", "ssl", "starlette",
     "structlog", "torch", "urllib3", "uvicorn", "uvloop", "websockets", "yaml",
+    "annotationlib", "importlib.metadata", "obsray.wire.protos",
 }  # fmt: skip
 """Each is an extra, or takes over about 10 ms to import. Their submodules count one by one."""
 SLOW_LINES = 2000
@@ -68,11 +69,8 @@ def loaded_with(module):
 def is_slow(name, importer):
     added = loaded_with(name) - loaded_with(importer)
     lines = sum(SOURCE.get(each, "").count("\n") for each in added)
-    return (
-        lines > SLOW_LINES
-        or "obsray.wire.protos" in added
-        or any(each.partition(".")[0] in SLOW_OR_OPTIONAL for each in added)
-    )
+    outside = added | {each.partition(".")[0] for each in added}
+    return lines > SLOW_LINES or not SLOW_OR_OPTIONAL.isdisjoint(outside)
 
 
 def test_an_import_inside_a_function_is_of_something_slow_or_optional():

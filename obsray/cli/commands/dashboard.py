@@ -10,6 +10,7 @@ from obsray.cli.errors import Failure
 from obsray.cli.options import ClusterOption, select_folder
 from obsray.cli.output import is_watched, note
 from obsray.dashboard import tickets
+from obsray.explain.pages.site import Site
 
 
 def command(
@@ -29,7 +30,6 @@ def command(
         print(f"http://{urlsplit(head.dashboard_url).netloc}/?token={token}")
         return
     from obsray.dashboard import standalone
-    from obsray.explain.pages.site import Site
 
     site = Site(folder, secrets.token_hex(16))
     site.history()

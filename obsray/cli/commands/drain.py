@@ -8,6 +8,7 @@ from obsray.base import settings
 from obsray.base.terminal import safe
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import AddressOption, ClusterOption, connect
+from obsray.wire.messages.control import DrainNode
 
 
 def command(
@@ -21,7 +22,6 @@ def command(
 ) -> None:
     """Let a node finish its work, copy its objects off, and exit."""
     from obsray.wire.gcs_client import GcsClient, GcsRefused
-    from obsray.wire.messages.control import DrainNode
 
     try:
         seconds = None if deadline is None else settings.duration(deadline)

@@ -2,9 +2,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from obsray.aggregator.export import sinks
+from obsray.base.settings import SettingError
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import ClusterOption, Format, FormatOption, select_folder
 from obsray.cli.output import note, print_object
+from obsray.history.readers import sink_accounts
+from obsray.history.readers.sink_accounts import amounts
 
 if TYPE_CHECKING:
     from obsray.aggregator.export.sinks import Sink
@@ -23,8 +27,7 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Deliver what an ended cluster still owes its sinks, or replay its history to a new one."""
-    from obsray.aggregator.export import offline, sinks
-    from obsray.history.readers import sink_accounts
+    from obsray.aggregator.export import offline
     from obsray.history.readers.history import History
 
     chosen = None if to is None else _checked(sinks.at(to))
@@ -63,7 +66,6 @@ def command(
 
 
 def _checked(sink: "Sink") -> "Sink":
-    from obsray.base.settings import SettingError
 
     try:
         sink.create().close()
@@ -82,7 +84,6 @@ def _saved(history: "History") -> list["Sink"]:
 def _own_sinks(history: "History", from_start: bool) -> tuple[list["Sink"], list[str]]:
     """The sinks to deliver to, and the names of those that are wanted but cannot be reached from here."""
     from obsray.aggregator.export import offline
-    from obsray.history.readers import sink_accounts
 
     assert history.folder is not None
     known = offline.known_sinks(history.folder)
@@ -105,7 +106,6 @@ def _since(row: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
 
 
 def _in_words(row: dict[str, Any], news: dict[str, Any]) -> str:
-    from obsray.history.readers.sink_accounts import amounts
 
     parts = [
         f"{label} {amount}"

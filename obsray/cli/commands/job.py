@@ -16,6 +16,7 @@ from obsray.cli.environments import json_object
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import note, print_object, print_rows
+from obsray.history.times import clock
 
 if TYPE_CHECKING:
     from obsray.job_submission import JobDetails, JobSubmissionClient
@@ -183,7 +184,6 @@ def list_(
     verify: Verify = "true",
 ) -> None:
     """List submitted jobs, and drivers that connected by themselves."""
-    from obsray.history.times import clock
 
     with _client(address, headers, verify) as client:
         rows = [details.to_dict() for details in client.list_jobs()]

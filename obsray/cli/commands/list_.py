@@ -9,7 +9,10 @@ from obsray.cli import describe
 from obsray.cli.errors import Misuse
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import as_text, note, print_rows, print_table
+from obsray.history import liveness, merge, pruning
 from obsray.history.model import HistoryError, Record
+from obsray.history.store import manifest
+from obsray.history.store.files import Folder
 from obsray.history.times import clock, parse_time
 
 if TYPE_CHECKING:
@@ -43,7 +46,6 @@ def command(
     if kind.lower() in ("clusters", "cluster"):
         return _list_clusters(where, moment, limit, format)
     history = open_history(cluster, address)
-    from obsray.history import merge
     from obsray.history.readers import filters, records
 
     word = kind.lower().replace("-", "_")
@@ -106,9 +108,6 @@ def _borrow_reasons_of_queues(history: "History", records: list[Record], at: int
 
 
 def _clusters() -> Iterator[Record]:
-    from obsray.history import liveness, pruning
-    from obsray.history.store import manifest
-    from obsray.history.store.files import Folder
 
     for folder in layout.clusters():
         if (info := folder.info()) is None:

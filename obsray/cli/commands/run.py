@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from obsray.bridge import running
 from obsray.cli.errors import Failure, Misuse
+from obsray.runtime.node.launch import NodeStartError
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -29,8 +31,6 @@ def command(
     ] = None,
 ) -> None:
     """Run a Ray program unchanged on obsray; or, with --engine ray, an obsray program on Ray, recorded."""
-    from obsray.bridge import running
-    from obsray.runtime.node.launch import NodeStartError
 
     if not module and not os.path.exists(program[0]):
         raise Misuse(f"there is no file {program[0]!r}. For a module, use `obsray run -m MODULE`.")

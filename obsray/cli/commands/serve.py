@@ -7,13 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
+import obsray
+from obsray import serve
 from obsray.base.terminal import safe
 from obsray.cli import environments
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import note, print_object, print_rows
+from obsray.serve.config import HTTPOptions
+from obsray.serve.exceptions import RayServeException
 
 if TYPE_CHECKING:
     from obsray.serve.config_file import ServeConfig
@@ -43,10 +48,8 @@ def _config(
     target: str, arguments: list[str] | None, env: dict[str, Any], http: dict[str, Any], **fields: str | None
 ) -> tuple["ServeConfig", bool]:
     """The config, and whether it came from a file."""
-    import msgspec
 
     from obsray.serve import config_file
-    from obsray.serve.config import HTTPOptions
 
     given = {name: value for name, value in fields.items() if value is not None}
     is_file = target.endswith((".yaml", ".yml", ".json")) or (
@@ -77,8 +80,6 @@ def _config(
 
 @contextlib.contextmanager
 def _connected(address: str | None, may_start: bool = False) -> Iterator[None]:
-    import obsray
-    from obsray.serve.exceptions import RayServeException
 
     if address and "://" in address:
         raise Misuse(
@@ -94,7 +95,6 @@ def _connected(address: str | None, may_start: bool = False) -> Iterator[None]:
 
 
 def _wait(config: "ServeConfig") -> None:
-    from obsray import serve
     from obsray.serve import client
 
     for entry in config.applications:
@@ -123,7 +123,6 @@ def run(
     blocking: Annotated[bool, typer.Option("--blocking/--non-blocking", help="Stay until Ctrl-C.")] = True,
 ) -> None:
     """Run applications until Ctrl-C, on the running cluster or on one of their own."""
-    from obsray import serve
     from obsray.serve import config_file
 
     env = environments.runtime_env(runtime_env, runtime_env_json, working_dir)
@@ -180,9 +179,6 @@ def deploy(
 @app.command()
 def status(address: Address = None, name: Name = None, format: FormatOption = Format.table) -> None:
     """Show each application's deployments, and why any is not healthy."""
-    import msgspec
-
-    from obsray import serve
 
     with _connected(address):
         found = serve.status()
@@ -219,7 +215,6 @@ def shutdown(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
     """Delete every application, and stop the proxies and the controller."""
-    from obsray import serve
 
     if not yes and not typer.confirm("Delete every Serve application on the cluster?"):
         raise Failure("Nothing was shut down.")

@@ -7,6 +7,9 @@ from obsray.base.system import is_own_frame
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect, open_history
 from obsray.cli.output import print_object
+from obsray.explain import subjects, waits, wording
+from obsray.explain.evidence import Evidence
+from obsray.wire.messages.control import GetStack, Stack
 
 if TYPE_CHECKING:
     from obsray.explain.evidence import Evidence, Record
@@ -21,10 +24,7 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Show the Python stack of a running task, actor or worker."""
-    from obsray.explain import wording
-    from obsray.explain.evidence import Evidence
     from obsray.wire.gcs_client import GcsClient, GcsRefused
-    from obsray.wire.messages.control import GetStack, Stack
 
     head, token = connect(cluster, address)
     record, worker_id = _at_work(subject, Evidence(open_history(cluster, address)))
@@ -58,7 +58,6 @@ def _users_part(text: str) -> str:
 
 
 def _at_work(subject: str, evidence: "Evidence") -> "tuple[Record, str]":
-    from obsray.explain import subjects, waits, wording
 
     record = next((task for task in evidence.running() if task.label == subject), None)
     record = record or subjects.resolve(subjects.name_of(subject), evidence)[0]

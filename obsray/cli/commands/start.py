@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from obsray.base import settings
+from obsray.bridge import ray_variables
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import dashboard_link
+from obsray.runtime.node import launch
+from obsray.runtime.node.options import NodeOptions
 
 if TYPE_CHECKING:
     from obsray.base.layout import NodeInfo
@@ -77,8 +80,6 @@ def command(
     disable_usage_stats: Annotated[bool, typer.Option("--disable-usage-stats", hidden=True)] = False,
 ) -> None:
     """Start a node, and return once it is ready."""
-    from obsray.runtime.node import launch
-    from obsray.runtime.node.options import NodeOptions
     from obsray.wire.endpoint import split_host
 
     if head == (address is not None):
@@ -116,7 +117,6 @@ def command(
 
 
 def _directions(node: "NodeInfo", host: str) -> str:
-    from obsray.runtime.node import launch
 
     head, folder = node.head, launch.folder_of(node)
     if node.node_id != head.node_id:
@@ -129,8 +129,6 @@ def _directions(node: "NodeInfo", host: str) -> str:
         hint = "   (`obsray dashboard` prints a link that opens it)" if link == head.dashboard_url else ""
         dashboard = [f"  Dashboard:    {link}{hint}"]
     if not node.raylet_address:
-        from obsray.bridge import ray_variables
-
         exports = [
             f"export {name}={shlex.quote(value)}" for name, value in ray_variables(head, token).items()
         ]
@@ -149,7 +147,6 @@ def _directions(node: "NodeInfo", host: str) -> str:
 
 
 def _stay(node: "NodeInfo") -> None:
-    from obsray.runtime.node import launch
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: launch.signal_node(node, signal.Signals(received)))

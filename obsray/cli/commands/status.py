@@ -10,6 +10,7 @@ from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect
 from obsray.cli.output import dashboard_link, print_object, print_table
 from obsray.history.times import iso
+from obsray.wire.messages.control import ClusterState, GetClusterState
 
 if TYPE_CHECKING:
     from obsray.wire.messages.base import NodeView
@@ -74,7 +75,6 @@ def _describe(head: HeadInfo, token: str) -> dict[str, Any]:
 
 def _ask(head: HeadInfo, token: str) -> "ClusterState":
     from obsray.wire.gcs_client import GcsClient, GcsRefused
-    from obsray.wire.messages.control import ClusterState, GetClusterState
 
     with GcsClient(head.address, token) as gcs:
         try:

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from obsray.base import layout
+from obsray.runtime.node import launch
 
 
 def command(force: Annotated[bool, typer.Option("--force", "-f", hidden=True)] = False) -> None:
     """Stop the nodes started from this OBSRAY_HOME, and nothing else."""
-    from obsray.runtime.node import launch
 
     nodes = layout.running_nodes()
     heads = [node for node in nodes if node.node_id == node.head.node_id]

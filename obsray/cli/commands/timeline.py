@@ -6,6 +6,10 @@ import typer
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import note, print_rows, print_table
+from obsray.explain import attempts, critical_path, perfetto, wording
+from obsray.explain.evidence import Evidence
+from obsray.explain.wording import count, duration, short
+from obsray.history.times import iso
 
 if TYPE_CHECKING:
     from obsray.explain.critical_path import Stretch
@@ -25,9 +29,6 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Write a trace that Perfetto opens, and print the job's critical path."""
-    from obsray.explain import attempts, critical_path, perfetto, wording
-    from obsray.explain.evidence import Evidence
-    from obsray.history.times import iso
 
     evidence = Evidence(open_history(cluster, address))
     chosen = job and attempts.job_named(job, evidence)
@@ -61,8 +62,6 @@ def command(
 
 
 def _print_path(path: "list[Stretch]", job_id: str | None) -> None:
-    from obsray.explain import critical_path
-    from obsray.explain.wording import count, duration, short
 
     waited, ran = sum(each.waited for each in path), sum(each.ran for each in path)
     print(

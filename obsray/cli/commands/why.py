@@ -5,6 +5,8 @@ import typer
 
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import paint, print_object, print_rows
+from obsray.explain import render, subjects
+from obsray.explain.evidence import Evidence
 
 if TYPE_CHECKING:
     from obsray.explain.model import Explanation, Report
@@ -21,8 +23,7 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Say why something waits, failed or was slow; with no argument, what is wrong in the cluster."""
-    from obsray.explain import render, subjects, survey
-    from obsray.explain.evidence import Evidence
+    from obsray.explain import survey
 
     evidence = Evidence(open_history(cluster, address))
     answer = (

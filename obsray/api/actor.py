@@ -15,7 +15,6 @@ from obsray.runtime.executor.running import NONE, ActorExit
 from obsray.runtime.owner.refs import Finalizer, Ref
 from obsray.runtime.owner.task import makers_of
 from obsray.runtime.session import arguments, kept_arguments, serialization
-from obsray.runtime.session.blocking import Signal
 from obsray.telemetry import context, tracing
 from obsray.wire.messages import control
 from obsray.wire.messages.base import Failure, Refused
@@ -122,7 +121,7 @@ class ActorClass(Generic[P, T]):
             spec.kept_arguments = [ref._id for _, ref in inputs]
         session.check_size(control.RegisterActor(spec), f"the description of actor {info.class_name}")
         session.check_alive()
-        actors, queue, registered, anchor = session.owner.actors, queue_of(session, info), Signal(), None
+        actors, queue, anchor = session.owner.actors, queue_of(session, info), None
         # The anchor comes first, so that the actor is ended even if this is interrupted.
         if not spec.detached:
             anchor = session.objects.new_ref()
@@ -132,12 +131,10 @@ class ActorClass(Generic[P, T]):
                 session, actors.kill, control.KillActor(info.actor_id, failure, graceful=True)
             )
         refs = [*(ref for _, ref in inputs), *(held or ()), *self._blueprint.pickled(session)[1]]
-        session.post(
-            actors.create, queue, spec, None if spec.kept_arguments else (data, inputs), refs, registered.set
-        )
-        if (spec.name is not None or spec.detached) and isinstance(
-            answer := session.answer_of(registered), Refused
-        ):
+        creation = (queue, spec, None if spec.kept_arguments else (data, inputs), refs)
+        if spec.name is None and not spec.detached:
+            session.post(actors.create, *creation)
+        elif isinstance(answer := session.request(actors.create, *creation), Refused):
             raise exceptions.ActorAlreadyExistsError(answer.why)
         if spec.kept_arguments:
             kept_arguments.provide(session, info.actor_id, data, inputs)

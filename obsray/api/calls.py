@@ -8,7 +8,6 @@ from obsray.api.actor_handle import ActorHandle
 from obsray.api.lifecycle import ensure_session
 from obsray.base import current, ids
 from obsray.runtime.session import session as sessions, waitables
-from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.generators import ObjectRefGenerator
 from obsray.runtime.session.refs import ObjectRef
 from obsray.wire.messages.base import Failure
@@ -147,9 +146,7 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     request = KillActor(
         actor_id, Failure("KILLED", "obsray.kill was called"), not no_restart, request_id=ids.random_id()
     )
-    session.post(session.owner.actors.kill, request, (killed := Signal()).set)
-    if not session.loop.in_step:
-        session.answer_of(killed)
+    (session.post if session.loop.in_step else session.request)(session.owner.actors.kill, request)
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:

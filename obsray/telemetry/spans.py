@@ -28,7 +28,6 @@ def new_span_id() -> str:
 def record_span(
     name: str,
     started_ns: int,
-    *,
     parent: TraceParent | None = None,
     attributes: Mapping[str, Any] | None = None,
     error: str | None = None,

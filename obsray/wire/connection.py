@@ -17,6 +17,7 @@ from obsray.wire.auth import Handshake, NoRoom
 from obsray.wire.frames import FrameReader, frame, too_large
 from obsray.wire.loop import READ, RECEIVE_BYTES, WRITE, Loop, libc, report_error
 from obsray.wire.messages.base import Answer, Ask, Message, Refused
+from obsray.wire.requests import OnAnswer, Requests, Respond, answer_to, ignore
 
 _send = libc.send
 _send.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int)
@@ -24,13 +25,6 @@ _recv = ctypes.PyDLL(None, use_errno=True).recv
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _CUT_SHORT = "a signal's handler raised in the middle of a write"
-
-OnAnswer = Callable[[Any], object]
-"""Gets the answer, or `None` if the connection ended first."""
-
-
-def _ignore(*_: object) -> None:
-    pass
 
 
 class DirectWrite:
@@ -61,15 +55,15 @@ class DirectWrite:
 
 
 class Connection:
-    """A socket's state: the handshake, what waits to be written, and the questions that await an answer."""
+    """A socket's state: the handshake, what waits to be written, and the requests that await an answer."""
 
     def __init__(
         self, loop: Loop, sock: socket.socket, handshake: Handshake, limit: int, layer: tls.Layer | None
     ) -> None:
-        self.on_open: Callable[[Connection, int], object] = _ignore
-        self.on_message: Callable[[Any], object] = _ignore
-        self.on_ask: Callable[[Any, Callable[[Message], None]], object] = _ignore
-        self.on_close: Callable[[], object] = _ignore
+        self.on_open: Callable[[Connection, int], object] = ignore
+        self.on_message: Callable[[Any], object] = ignore
+        self.on_ask: Callable[[Any, Respond], object] = ignore
+        self.on_close: Callable[[], object] = ignore
         self.closed = False
         self.error: str | None = None
         self.refused = False
@@ -89,17 +83,12 @@ class Connection:
         self._held: list[bytes] = []  # frames that wait for the handshake, or to be sent together
         self._unsent: deque[bytes | memoryview] = deque()  # what the kernel has had no room for
         self._on_drained: list[Callable[[], object]] = []
-        self._asked: dict[int, OnAnswer] = {}
-        self._numbers = itertools.count(1)
+        self._requests = Requests(self.send)
         if self.fd < 0:
             return
         loop.watch(self.fd, self._on_event)
         if opening := handshake.opening():
             self._write(opening)
-
-    @property
-    def authenticated(self) -> bool:
-        return self._handshake is None
 
     @property
     def idle(self) -> bool:
@@ -149,14 +138,12 @@ class Connection:
             if not self._unsent and not self._held:
                 self._drained()
 
-    def ask(self, message: Message, on_answer: OnAnswer = _ignore) -> None:
+    def ask(self, message: Message, on_answer: OnAnswer = ignore) -> None:
         with self._lock:
             if self.closed:
                 self.loop.soon(on_answer, None)
-                return
-            number = next(self._numbers)
-            self._asked[number] = on_answer
-            self.send(Ask(number, messages.raw(message)))
+            else:
+                self._requests.ask(message, on_answer)
 
     def move_to(self, loop: Loop) -> None:
         """From `on_open`: have another loop read this connection. This one goes on writing what has to wait."""
@@ -199,11 +186,9 @@ class Connection:
         self._sock.close()
 
     def _closed(self) -> None:
-        asked, self._asked = self._asked, {}
         self.on_close()
-        for on_answer in asked.values():
-            on_answer(None)
-        self.on_open = self.on_message = self.on_ask = self.on_close = _ignore
+        self._requests.fail_all()
+        self.on_open = self.on_message = self.on_ask = self.on_close = ignore
 
     def _write(self, data: bytes) -> None:
         if self.closed:
@@ -325,21 +310,21 @@ class Connection:
                 continue
             handler: Callable[[Any], object] = self.on_message
             if type(message) is Answer:
-                number, message = message.number, messages.decode(message.body)
-                handler = self._asked.pop(number, _ignore)
+                handler = partial(self._requests.answered, message.number)
+                message = messages.decode(message.body)
             try:
                 handler(message)
             except Exception:
                 self.loop.on_error()
 
-    def _serve(self, request: Message, answer: Callable[[Message], None]) -> None:
+    def _serve(self, request: Message, answer: Respond) -> None:
         try:
             self.on_ask(request, answer)
         except Exception:
             answer(Refused(f"internal error in process {os.getpid()}: {report_error()}", internal=True))
 
     def _answer(self, number: int, answer: Message) -> None:
-        data = frame(Answer(number, messages.raw(answer)))
+        data = frame(answer_to(number, answer))
         if (why := too_large(data, self.limit, "the answer")) is not None:
-            data = frame(Answer(number, messages.raw(Refused(why, internal=True))))
+            data = frame(answer_to(number, Refused(why, internal=True)))
         self.send_frame(data)

@@ -70,6 +70,7 @@ class Loop:
         self._watchers: dict[int, Callable[[int], object]] = {}
         self._ready: deque[Command] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
+        self._due: set[Callable[[], object]] = set()
         self._order = itertools.count()
         self.awake = False
         """It will look at its queues again without being rung."""
@@ -97,6 +98,20 @@ class Loop:
         timer = Timer(callback)
         self.soon(heapq.heappush, self._timers, (time.monotonic() + delay, next(self._order), timer))
         return timer
+
+    def once(self, delay: float, callback: Callable[[], object]) -> None:
+        """On the loop's thread: run `callback` after `delay`, unless an earlier call has made it due already."""
+
+        def run() -> None:
+            self._due.discard(callback)
+            callback()
+
+        if callback not in self._due:
+            self._due.add(callback)
+            if delay:
+                self.later(delay, run)
+            else:
+                self.soon(run)
 
     def every(self, interval: float, callback: Callable[[], object]) -> None:
         def tick() -> None:

@@ -111,7 +111,7 @@ def test_a_copy_is_freed_though_its_maker_died_with_the_news(shared, node):
     shared.remove_node(reader)
 
 
-def test_a_dead_owners_objects_are_freed_without_word_from_the_gcs(shared, node):
+def test_a_dead_owners_objects_are_freed_on_other_nodes_even_while_the_gcs_is_stopped(shared, node):
     make = obsray.remote(scheduling_strategy=on(shared.head_node))(lambda: np.ones(100_000))
 
     def own_one():

@@ -4,15 +4,11 @@ Between nodes they are delayed, held up while a node is cut off, and lost when a
 """
 
 import collections
-import itertools
 
 from obsray.wire import messages
 from obsray.wire.endpoint import node_of
 from obsray.wire.messages.base import Answer, Ask
-
-
-def _ignore(*_):
-    pass
+from obsray.wire.requests import Requests, answer_to, ignore
 
 
 class Network:
@@ -41,7 +37,7 @@ class Network:
         """A process's last words reach its peers. A machine's may not, and its peers may never notice."""
         del self.listeners[address]
         for end in list(self.ends.pop(address)):
-            end.on_close, end.asked = _ignore, {}
+            end.on_close, end.requests = ignore, Requests(ignore)
             if with_its_machine and end.far is not None:
                 end.far.inbound.clear()
                 if self.world.rng.random() < 0.5:
@@ -70,11 +66,10 @@ class End:
         self.here, self.there, self.peer = here, there, there
         self.is_remote = node_of(here) != node_of(there)
         self.closed, self.error, self.far = False, None, None
-        self.on_message = self.on_ask = self.on_close = _ignore
+        self.on_message = self.on_ask = self.on_close = ignore
         self.inbound = collections.deque()
-        self.asked = {}
+        self.requests = Requests(self.send)
         self._network, self._world = network, network.world
-        self._numbers = itertools.count(1)
         self._clear_at = 0.0
         network.ends[here][self] = None
 
@@ -87,12 +82,11 @@ class End:
     def flush(self):
         pass
 
-    def ask(self, message, on_answer=_ignore):
+    def ask(self, message, on_answer=ignore):
         if self.closed:
             self._world.later(0, lambda: on_answer(None))
         else:
-            self.asked[number := next(self._numbers)] = on_answer
-            self.send(Ask(number, messages.raw(message)))
+            self.requests.ask(message, on_answer)
 
     def read_pending(self):
         """Within a node, all that was sent is in the reader's socket already."""
@@ -130,18 +124,14 @@ class End:
         if data is None:
             self.close()
         elif isinstance(message := messages.decode(data), Answer):
-            self.asked.pop(message.number)(messages.decode(message.body))
+            self.requests.answered(message.number, messages.decode(message.body))
         elif isinstance(message, Ask):
             number = message.number
-            self.on_ask(
-                messages.decode(message.body), lambda answer: self.send(Answer(number, messages.raw(answer)))
-            )
+            self.on_ask(messages.decode(message.body), lambda answer: self.send(answer_to(number, answer)))
         else:
             self.on_message(message)
 
     def _closed(self):
-        asked, self.asked = self.asked, {}
         self.on_close()
-        for on_answer in asked.values():
-            on_answer(None)
-        self.on_message = self.on_ask = self.on_close = _ignore
+        self.requests.fail_all()
+        self.on_message = self.on_ask = self.on_close = ignore

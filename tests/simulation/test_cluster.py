@@ -40,7 +40,7 @@ class Scenario:
         self.actors, self.groups = [], []
 
     def ask(self, request):
-        self.head.core.outbox.ask(request)
+        self.head.core.gcs.ask(request)
 
     def demand(self):
         return Demand(resources.to_units(self.rng.choice(SHAPES)), self.rng.choice(["DEFAULT", "SPREAD"]))

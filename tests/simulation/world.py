@@ -220,7 +220,7 @@ class Node:
 
     def session_opened(self):
         self.report(opening=True)
-        self.core.outbox.send_again()
+        self.core.gcs.send_again()
 
     def now(self):
         return self.world.time
@@ -284,7 +284,7 @@ class Node:
         return not self.core.local.leases
 
     def leave(self, failure, remaining, then):
-        self.core.outbox.ask(cluster.Leave(self.node_id, failure, remaining), lambda _: then())
+        self.core.gcs.ask(cluster.Leave(self.node_id, failure, remaining), lambda _: then())
 
     def exit(self, failure=None):
         """Also a crash. Owners find their connections closed."""

@@ -3,7 +3,6 @@
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -15,8 +14,8 @@ from obsray.runtime.owner.refs import Finalizer
 from obsray.runtime.session import serialization, session as sessions
 from obsray.runtime.session.refs import ObjectRef
 from obsray.telemetry import context, metrics, recorder
-from obsray.wire.messages.base import Message
 from obsray.wire.messages.calls import TensorAnswer, TensorRequest
+from obsray.wire.requests import Respond
 
 _held_bytes = metrics.instrument("obsray_tensor_held_bytes")
 
@@ -67,7 +66,7 @@ class Holder:
         )
         return held, anchor
 
-    def asked(self, request: TensorRequest, answer: Callable[[Message], None]) -> None:
+    def asked(self, request: TensorRequest, answer: Respond) -> None:
         """On the I/O thread, which must not block."""
         with self.changed:
             if (held := self.held.get(request.key)) is None or not held.uses:
@@ -92,7 +91,7 @@ class Holder:
             if not transport.job_id and (close := getattr(transport.manager, "close", None)):
                 close()
 
-    def _serve(self, held: Held, request: TensorRequest, answer: Callable[[Message], None]) -> None:
+    def _serve(self, held: Held, request: TensorRequest, answer: Respond) -> None:
         try:
             reply = self._send(held, request.payload) if request.action == "send" else self._copy(held)
         except Exception as error:

@@ -19,11 +19,10 @@ import msgspec
 from obsray.runtime.environments import archives, downloads, installers, setup_hook, spec
 from obsray.runtime.environments.build import Build, SetupFailed, without_secrets
 from obsray.runtime.environments.cache import Cache
-from obsray.runtime.environments.store import KeyValue, PackageStore
-from obsray.telemetry import recorder
+from obsray.runtime.environments.store import PackageStore
+from obsray.telemetry import metrics, recorder
 from obsray.telemetry.catalogue.runtime_env import CACHE_LIMIT
-
-__all__ = ["Builder", "Launch", "SetupFailed"]
+from obsray.wire.gcs_kv import GcsKeyValue
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)", re.ASCII)
 
@@ -50,7 +49,7 @@ class _Held:
 class Builder:
     """Thread-safe. Several on one node folder share what they build."""
 
-    def __init__(self, node_folder: Path, kv: KeyValue) -> None:
+    def __init__(self, node_folder: Path, kv: GcsKeyValue) -> None:
         self._cache = Cache(node_folder / "runtime_env")
         self._store = PackageStore(kv)
         self._lock = threading.Lock()
@@ -181,8 +180,6 @@ class Builder:
         return pins.enter_context(self._cache.use(f"{tool}-{key}", fill, build.check))
 
     def _evict(self) -> None:
-        from obsray.telemetry import metrics
-
         limit = CACHE_LIMIT.get()
         for key, size in self._cache.evict(limit).items():
             message = (

@@ -1,20 +1,15 @@
 """The submitting side: local folders and files become packages in the cluster, named by their content."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from obsray.runtime.environments import spec
+from obsray.runtime.environments.store import PackageStore
+from obsray.wire.gcs_kv import GcsKeyValue
 
-if TYPE_CHECKING:
-    from obsray.runtime.environments.store import KeyValue
 
-
-def upload(env: spec.Env, kv: "KeyValue") -> spec.Env:
+def upload(env: spec.Env, kv: GcsKeyValue) -> spec.Env:
     """`env` with URIs in place of local paths."""
-    if "working_dir" not in env and "py_modules" not in env and "excludes" not in env:
-        return env
-    from obsray.runtime.environments.store import PackageStore
-
     store = PackageStore(kv)
     return upload_with(env, store.has, store.put)
 

@@ -1,20 +1,14 @@
 """Packages in the cluster's key-value store: chunks first, then the manifest that makes them visible."""
 
 import hashlib
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import msgspec
 
 from obsray.telemetry.catalogue.runtime_env import PACKAGE_LIMIT
+from obsray.wire.gcs_kv import GcsKeyValue
 
 _CHUNK = 4 << 20
-
-
-class KeyValue(Protocol):
-    def get(self, key: bytes, /) -> bytes | None: ...
-    def put(self, key: bytes, value: bytes, /) -> object: ...
-    def exists(self, key: bytes, /) -> bool: ...
-    def delete(self, key: bytes, /) -> object: ...
 
 
 class Manifest(msgspec.Struct):
@@ -33,7 +27,7 @@ def _chunk_key(sha256: str, index: int) -> bytes:
 
 
 class PackageStore:
-    def __init__(self, kv: KeyValue) -> None:
+    def __init__(self, kv: GcsKeyValue) -> None:
         self._kv = kv
 
     def has(self, name: str) -> bool:

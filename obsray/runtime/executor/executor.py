@@ -38,6 +38,7 @@ from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Done, Message, Refused
 from obsray.wire.messages.calls import Call, Callee, Raised, Value
 from obsray.wire.messages.control import Flag
+from obsray.wire.requests import Respond
 
 if TYPE_CHECKING:
     from obsray.runtime.executor.actor_host import ActorHost
@@ -105,7 +106,7 @@ class Executor:
         elif isinstance(message, leases.ExitActor):
             self.ending.request(0)
 
-    def asked(self, request: Message, answer: Callable[[Message], None]) -> None:
+    def asked(self, request: Message, answer: Respond) -> None:
         if isinstance(request, leases.IsDispensable):
             answer(Flag(self.ending.is_dispensable()))
         elif isinstance(request, calls.Consumed):

@@ -3,12 +3,13 @@
 import collections
 from typing import Any, Literal
 
-from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.watches import Watches
 from obsray.telemetry.recorder import event
 from obsray.wire.endpoint import name_of
 from obsray.wire.messages.base import Failure, Part, Wait
 from obsray.wire.messages.control import ActorSpec, ActorStatus
+from obsray.wire.requests import Respond
 
 State = Literal["PENDING", "ALIVE", "RESTARTING", "DEAD"]
 
@@ -123,7 +124,7 @@ class ActorRecords:
         self.watches.fire(spec.actor_id)
         return event_id
 
-    def watch(self, actor_id: str, after: int, reply: Reply) -> None:
+    def watch(self, actor_id: str, after: int, reply: Respond) -> None:
         """An unknown actor is waited for: its handle may have outrun its registration."""
         status = self.status(actor_id)
         if self.knows(actor_id) and (status.version > after or status.state == "DEAD"):

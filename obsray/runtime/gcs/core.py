@@ -1,12 +1,11 @@
 """The GCS's decisions: messages in, effects out."""
 
-import itertools
 import random
 
 from obsray.base import versions
 from obsray.base.layout import HeadInfo
 from obsray.runtime.gcs.actors import ActorManager
-from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.groups import GroupManager
 from obsray.runtime.gcs.jobs import JobTable
 from obsray.runtime.gcs.nodes import NodeTable
@@ -14,6 +13,7 @@ from obsray.runtime.gcs.watches import Watches
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
 from obsray.wire.messages import cluster, control
 from obsray.wire.messages.base import Done, Failure, Message, Refused
+from obsray.wire.requests import Requests, Respond
 
 _STACK_SECONDS = 5.0
 
@@ -31,8 +31,8 @@ class Gcs:
         self.actors = ActorManager(effects, views, scheduler, self.jobs.warn, self._actor_died)
         self.groups = GroupManager(effects, views, self.jobs.warn, self.actors.group_removed)
         self._stack_watches = Watches(effects, _STACK_SECONDS)
-        self._stacks: dict[int, str] = {}
-        self._stack_numbers = itertools.count()
+        self.raylets = Requests(self.nodes.broadcast)
+        """Requests that go to every raylet, and that the first answer settles."""
         self._closed = False
 
     def report(self, report: cluster.Report) -> None:
@@ -46,7 +46,7 @@ class Gcs:
         if changed:
             self._place_waiting()
 
-    def request(self, node_id: str, request: Message, reply: Reply) -> None:
+    def request(self, node_id: str, request: Message, reply: Respond) -> None:
         """`node_id` is the raylet that it came through; empty for a command."""
         if node_id and node_id not in self.nodes.views.live:
             reply(Refused("this node has been declared dead"))
@@ -59,7 +59,7 @@ class Gcs:
             case control.FinishJob():
                 self.jobs.finish(request, reply)
             case control.GetStack():
-                self._find_stack(request.worker_id, reply)
+                self._find_stack(request, reply)
             case _:
                 reply(self._query(request) or self._change(node_id, request) or Done())
 
@@ -148,17 +148,14 @@ class Gcs:
             case cluster.JobCleared():
                 self.jobs.cleared(request.job_id, node_id)
             case cluster.ProcessGone():
-                self._process_gone(request)
+                self.jobs.process_gone(request.worker_id, request.failure)
+                self.actors.owner_died(request.worker_id, request.failure)
             case control.DrainNode():
                 return self.nodes.drain(request)
             case cluster.Leave() if request.node_id == self._head.node_id:
                 self.shut_down(request.failure)
             case cluster.Leave():
                 self.nodes.end(request.node_id, request.failure, request.remaining)
-            case cluster.FoundStack() if request.text is not None:
-                self._stacks[request.number] = request.text
-                self._stack_watches.fire(str(request.number))
-                del self._stacks[request.number]
             case _:
                 return Refused(f"the GCS does not take {type(request).__name__}")
         return None
@@ -181,12 +178,6 @@ class Gcs:
         self.groups.place_waiting()
         self.actors.place_waiting(changes)
 
-    def _process_gone(self, gone: cluster.ProcessGone) -> None:
-        self.jobs.process_gone(gone.worker_id, gone.failure)
-        self.actors.owner_died(gone.worker_id, gone.failure)
-        if len(self.nodes.views.live) > 1:
-            self.nodes.broadcast(cluster.OwnerGone(gone.worker_id))
-
     def _node_died(self, node_id: str, failure: Failure) -> None:
         self.groups.node_died(node_id, failure)
         self.actors.node_died(node_id, failure)
@@ -205,12 +196,7 @@ class Gcs:
         failure = Failure("OWNER_DIED", "the detached actor that created it died", cause.caused_by)
         self.groups.keeper_died(actor_id, failure)
 
-    def _find_stack(self, worker_id: str, reply: Reply) -> None:
-        number = next(self._stack_numbers)
-
-        def answer() -> None:
-            text = self._stacks.get(number)
-            reply(control.Stack(text, None if text else f"no live node has worker {worker_id}"))
-
-        self._stack_watches.add(str(number), answer)
-        self.nodes.broadcast(cluster.FindStack(number, worker_id))
+    def _find_stack(self, request: control.GetStack, reply: Respond) -> None:
+        number = self.raylets.ask(request, reply)
+        nobody = control.Stack(None, f"no live node has worker {request.worker_id}")
+        self._stack_watches.add(str(number), lambda: self.raylets.answered(number, nobody))

@@ -1,6 +1,6 @@
 """All that the GCS's deciding code can do to the world. The server supplies it; so does the simulation."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from obsray.telemetry.context import TraceParent
@@ -8,7 +8,6 @@ from obsray.telemetry.records import EventRecord
 from obsray.wire.messages.base import Message
 
 T = TypeVar("T")
-Reply = Callable[[Message], None]
 
 
 class Effects(Protocol):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal
 
 from obsray.base import ids, resources
-from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.group_queue import Entry, GroupQueue, Kind
 from obsray.runtime.gcs.room import RoomKeeper
 from obsray.runtime.gcs.watches import Watches
@@ -20,6 +20,7 @@ from obsray.telemetry.recorder import event
 from obsray.wire.messages import cluster
 from obsray.wire.messages.base import Done, Failure, Message, NodeView, Part, Refused, Wait
 from obsray.wire.messages.control import GroupSpec, GroupStatus, PendingGroup
+from obsray.wire.requests import Respond
 
 State = Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
 
@@ -196,7 +197,7 @@ class GroupManager:
                 )
                 self._admit(group)
 
-    def watch(self, group_id: str, after: int, reply: Reply) -> None:
+    def watch(self, group_id: str, after: int, reply: Respond) -> None:
         group = self._live.get(group_id) or self._removed.get(group_id)
         if group is None:
             reply(GroupStatus(GroupSpec(group_id, "", []), after + 1, "REMOVED", []))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from obsray.runtime.gcs.effects import Effects, Reply
+from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.nodes import NodeTable
 from obsray.runtime.gcs.retention import Retention
 from obsray.runtime.gcs.watches import Watches
@@ -13,6 +13,7 @@ from obsray.wire.messages.base import Done, Failure, Part
 from obsray.wire.messages.cluster import EndJob, ToDriver
 from obsray.wire.messages.control import FinishJob, StartJob
 from obsray.wire.messages.leases import Output
+from obsray.wire.requests import Respond
 
 _CLEAR_SECONDS = 3.0
 
@@ -74,7 +75,7 @@ class JobTable:
                 job.stopping = True
                 self._effects.save("jobs", job.job_id, job)
 
-    def finish(self, request: FinishJob, reply: Reply | None = None) -> None:
+    def finish(self, request: FinishJob, reply: Respond | None = None) -> None:
         job = self._jobs.get(request.job_id)
         if job is not None and not job.ended:
             job.ended = True

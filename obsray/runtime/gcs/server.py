@@ -7,8 +7,8 @@ import random
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import grpc
 import msgspec
@@ -16,18 +16,17 @@ import msgspec
 from obsray.base import ids, settings
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.gcs.core import Gcs
-from obsray.runtime.gcs.effects import Reply
 from obsray.runtime.gcs.requests import fault_in
 from obsray.runtime.gcs.storage import KvRequest, Storage
 from obsray.telemetry import metrics, recorder, spans
-from obsray.telemetry.context import TraceParent
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer
 from obsray.wire import messages, rpc
 from obsray.wire.loop import Loop, report_error
 from obsray.wire.messages import cluster, control
-from obsray.wire.messages.base import Answer, Failure, Message, Refused
+from obsray.wire.messages.base import Answer, Ask, Failure, Message, Refused
 from obsray.wire.protos import gcs_pb2, gcs_pb2_grpc
+from obsray.wire.requests import Respond, answer_to
 from obsray.wire.stream import Outgoing
 
 _TICK_SECONDS = 0.5
@@ -44,13 +43,15 @@ class _Session(Outgoing):
 
 
 class GcsServer(gcs_pb2_grpc.GcsServicer):
+    span = staticmethod(spans.record_span)
+
     def __init__(self, loop: Loop, folder: ClusterFolder, head: HeadInfo) -> None:
         self._loop = loop
         writer = Writer(ids.random_id(), "gcs", head.node_id, os.getpid())
         self._storage = Storage(folder.private / "gcs.sqlite", Journal(folder.journals(head.node_id), writer))
         self._sessions: dict[str, _Session] = {}
         self._unsent: list[tuple[Callable[[bytes], object], bytes]] = []
-        self._flushing = self._gossiping = self._disk_failing = False
+        self._disk_failing = False
         self._latency = metrics.instrument("obsray_rpc_duration_seconds")
         self.now, self.wall_ns = time.monotonic, time.time_ns
         self.load, self.save = self._storage.load, self._storage.save
@@ -80,16 +81,6 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
     def send(self, node_id: str, message: Message) -> None:
         if (session := self._sessions.get(node_id)) is not None:
             self._unsent.append((session.put, messages.encode(message)))
-
-    def span(
-        self,
-        name: str,
-        started_ns: int,
-        parent: TraceParent | None,
-        attributes: Mapping[str, Any],
-        error: str | None,
-    ) -> None:
-        spans.record_span(name, started_ns, parent=parent, attributes=dict(attributes), error=error)
 
     def Session(
         self, batches: Iterator[gcs_pb2.Batch], context: grpc.ServicerContext
@@ -128,22 +119,23 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
                         earlier.close()
                     self._sessions[session.node_id] = session
                 self._gcs.report(message)
-            elif isinstance(message, cluster.Relayed):
-                self._request(session.node_id, message.body, self._replier(session, message.number))
-        self._flush_soon()
+            elif isinstance(message, Ask):
+                self._request(session.node_id, message.body, partial(self._answer, session, message.number))
+            elif isinstance(message, Answer):
+                with contextlib.suppress(msgspec.DecodeError):
+                    self._gcs.raylets.answered(message.number, messages.decode(message.body))
+        self._loop.once(0, self._flush)
 
-    def _replier(self, session: _Session, number: int) -> Reply:
-        return lambda answer: self._unsent.append(
-            (session.put, messages.encode(Answer(number, messages.raw(answer))))
-        )
+    def _answer(self, session: _Session, number: int, answer: Message) -> None:
+        self._unsent.append((session.put, messages.encode(answer_to(number, answer))))
 
-    def _request(self, node_id: str, body: bytes | msgspec.Raw, reply: Reply) -> None:
+    def _request(self, node_id: str, body: bytes | msgspec.Raw, reply: Respond) -> None:
         began = time.perf_counter()
         try:
             request = messages.decode(body)
         except msgspec.DecodeError as error:
             reply(Refused(f"the GCS cannot read the request: {error}"))
-            self._flush_soon()
+            self._loop.once(0, self._flush)
             return
         if isinstance(request, KvRequest):
             reply(self._key_values(request))
@@ -160,7 +152,7 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._latency.observe(
             time.perf_counter() - began, {"service": "gcs", "method": type(request).__name__}
         )
-        self._flush_soon()
+        self._loop.once(0, self._flush)
 
     def _key_values(self, request: KvRequest) -> Message:
         if (
@@ -195,17 +187,10 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._flush()
 
     def _gossip(self) -> None:
-        self._gossiping = False
         self._gcs.nodes.gossip()
         self._flush()
 
-    def _flush_soon(self) -> None:
-        if not self._flushing:
-            self._flushing = True
-            self._loop.soon(self._flush)
-
     def _flush(self) -> None:
-        self._flushing = False
         try:
             while forgotten := self._gcs.jobs.forgotten:
                 self._delete_keys(control.JOB_NAMESPACE, forgotten[-1])
@@ -222,6 +207,5 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         unsent, self._unsent = self._unsent, []
         for put, data in unsent:
             put(data)
-        if self._gcs.nodes.has_news and not self._gossiping:
-            self._gossiping = True
-            self._loop.later(_GOSSIP_SECONDS, self._gossip)
+        if self._gcs.nodes.has_news:
+            self._loop.once(_GOSSIP_SECONDS, self._gossip)

@@ -1,4 +1,8 @@
-"""Frees objects whose owner's death this node missed: the GCS's word of it can be lost, or come before the object."""
+"""Frees the objects whose owner has died on another node.
+
+With each heartbeat, a node asks the nodes of its objects' owners which of them have ended. Asking, unlike being
+told, also finds an object that was stored after its owner's death, and survives a lost message.
+"""
 
 import collections
 import functools
@@ -10,7 +14,6 @@ from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages.base import Message
 from obsray.wire.messages.objects import Owners
 
-SWEEP_SECONDS = 5.0
 _REMEMBERED = 10_000
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from obsray.base import ids
 from obsray.runtime.objects.arena import Arena
-from obsray.runtime.objects.orphans import SWEEP_SECONDS, Orphans
+from obsray.runtime.objects.orphans import Orphans
 from obsray.runtime.objects.store import Copy, ObjectStore
 from obsray.runtime.objects.transfer import Peers, Transfers
 from obsray.telemetry import metrics, recorder
@@ -19,14 +19,14 @@ from obsray.wire.endpoint import name_of
 from obsray.wire.loop import Loop
 from obsray.wire.messages import objects
 from obsray.wire.messages.base import Done, Message, Refused
+from obsray.wire.requests import Respond, ignore, insist
 
-Answer = Callable[[Message], None]
 Drop = objects.DropCopies | objects.AbandonResults
 
 _SPARE_BYTES = 64 << 20
 _SPARE_SECONDS = 30.0
 _HANDOVERS_AT_ONCE = 8
-_RETRY_SECONDS = _CHILD_SECONDS = 0.5
+_CHILD_SECONDS = 0.5
 _NEWS_SECONDS = 10.0
 
 
@@ -34,7 +34,6 @@ class StoreService:
     def __init__(self, loop: Loop, arena: Arena, capacity: int, peers: Peers) -> None:
         self.store = ObjectStore(capacity, arena, self._record)
         self.orphans = Orphans(self.store, peers)
-        loop.every(SWEEP_SECONDS, self.orphans.sweep)
         self._loop, self._arena = loop, arena
         self._peers = peers
         self._transfers = Transfers(loop, self.store, arena.fd, peers)
@@ -42,7 +41,7 @@ class StoreService:
         self._handing_over: set[str] = set()
         self._handovers = 0
 
-    def ask(self, client: Connection, job_id: str | None, request: Message, answer: Answer) -> None:
+    def ask(self, client: Connection, job_id: str | None, request: Message, answer: Respond) -> None:
         match request:
             case objects.CreateObject():
                 copy = Copy(request.object_id, request.size, request.owner, None, job_id)
@@ -127,7 +126,7 @@ class StoreService:
             self._handing_over.add(copy.object_id)
             link.ask(objects.TakeOver(copy.object_id, self._peers.node_id), answered)
 
-    def _keep(self, object_id: str, answer: Answer) -> None:
+    def _keep(self, object_id: str, answer: Respond) -> None:
         copy = self.store.copies.get(object_id)
         if copy is not None:
             copy.source = None
@@ -145,7 +144,7 @@ class StoreService:
         else:
             pull_if_absent()
 
-    def _open_all(self, client: Connection, wanted: list[tuple[str, str]], answer: Answer) -> None:
+    def _open_all(self, client: Connection, wanted: list[tuple[str, str]], answer: Respond) -> None:
         extents: list[objects.Extent | None] = [None] * len(wanted)
         missing = len(wanted)
 
@@ -190,27 +189,24 @@ class StoreService:
         for node_id, object_ids in onward.items():
             self._deliver(node_id, objects.DropCopies(object_ids), functools.partial(answered, node_id))
 
-    def _deliver(self, node_id: str, message: Drop, then: Callable[[], object] | None) -> None:
-        """Say it again until that node has answered or is dead. With `then`, its death has all the others told."""
+    def _deliver(self, node_id: str, message: Drop, then: Callable[[], object]) -> None:
+        """Repeat the message until that node has answered. If it is dead, tell all the others instead."""
 
         def answered(answer: Message | None) -> None:
-            if answer is None:
-                self._loop.later(_RETRY_SECONDS, lambda: self._deliver(node_id, message, then))
-            elif then is not None:
+            if answer is not None:
                 then()
-
-        if (link := self._peers.link(node_id)) is not None:
-            link.ask(message, answered)
-        elif then is not None:
+                return
             self._drop(message)
             told = self._tell_all(message, but=[])
             # A node that took over its objects may be so new that this one has not heard of it yet.
             self._loop.later(_NEWS_SECONDS, lambda: (self._tell_all(message, but=told), then()))
 
+        insist(functools.partial(self._peers.link, node_id), self._loop.later, message, answered)
+
     def _tell_all(self, message: Drop, but: list[str]) -> list[str]:
         nodes = self._peers.others()
         for node_id in sorted(set(nodes) - set(but)):
-            self._deliver(node_id, message, None)
+            insist(functools.partial(self._peers.link, node_id), self._loop.later, message, ignore)
         return nodes
 
     def _record(self, name: str, copy: Copy, fields: dict[str, Any]) -> None:

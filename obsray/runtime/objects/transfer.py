@@ -11,8 +11,9 @@ from obsray.runtime.objects.writing import write_at
 from obsray.telemetry import metrics, spans
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
-from obsray.wire.messages.base import Message, Refused
+from obsray.wire.messages.base import Refused
 from obsray.wire.messages.objects import Chunk, Extent, ReadChunk
+from obsray.wire.requests import Respond
 
 CHUNK_BYTES = 2 << 20
 _WINDOW = 3
@@ -55,7 +56,7 @@ class Transfers:
         if (pull := self._pulls.get(object_id)) is not None:
             pull.overtaken = True
 
-    def serve(self, request: ReadChunk, answer: Callable[[Message], None]) -> None:
+    def serve(self, request: ReadChunk, answer: Respond) -> None:
         copy = self.store.copies.get(request.object_id)
         if copy is None:
             answer(Refused("no copy here"))

@@ -1,6 +1,5 @@
 """The actors that this process has created or calls."""
 
-from collections.abc import Callable
 from functools import partial
 
 from obsray.runtime.owner.actor_queue import ActorQueue
@@ -15,8 +14,7 @@ from obsray.runtime.owner.tasks import Tasks
 from obsray.wire.messages import control
 from obsray.wire.messages.base import Failure, Message, Refused
 from obsray.wire.messages.calls import Arguments
-
-OnAnswer = Callable[[Message | None], object]
+from obsray.wire.requests import OnAnswer, ignore
 
 
 class Actors:
@@ -50,7 +48,7 @@ class Actors:
         spec: control.ActorSpec,
         arguments: tuple[bytes, Inputs] | None,
         held: list[Ref],
-        on_answer: OnAnswer = bool,
+        on_answer: OnAnswer = ignore,
     ) -> None:
         """Without `arguments`, the actor waits for `provide`."""
 
@@ -70,7 +68,7 @@ class Actors:
                 [ref for _, ref in arguments[1]], partial(self.provide, spec.actor_id, *arguments)
             )
 
-    def provide(self, actor_id: str, data: bytes, inputs: Inputs, on_answer: OnAnswer = bool) -> None:
+    def provide(self, actor_id: str, data: bytes, inputs: Inputs, on_answer: OnAnswer = ignore) -> None:
         """Its constructor's arguments are ready, or one has failed."""
         for _, ref in inputs:
             if ref._value is not None and (cause := ref._value.failure) is not None:
@@ -81,7 +79,7 @@ class Actors:
         arguments = Arguments(data, self.references.wire(inputs) or None)
         self.peers.ask_gcs(control.ProvideArguments(actor_id, arguments), on_answer)
 
-    def kill(self, request: control.KillActor, on_answer: OnAnswer = bool) -> None:
+    def kill(self, request: control.KillActor, on_answer: OnAnswer = ignore) -> None:
         def answered(status: Message | None) -> None:
             if isinstance(status, control.ActorStatus) and (queue := self._queues.get(request.actor_id)):
                 queue.learn(status)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from obsray.telemetry.records import EventRecord
 from obsray.wire.messages.base import Message
+from obsray.wire.requests import OnAnswer
 
 if TYPE_CHECKING:
     from obsray.runtime.owner.refs import Ref
@@ -28,7 +29,7 @@ class Channel(Protocol):
 
     def flush(self) -> None: ...
 
-    def ask(self, message: Message, on_answer: Callable[[Any], object] = ...) -> None:
+    def ask(self, message: Message, on_answer: OnAnswer = ...) -> None:
         """`on_answer` gets `None` if the connection ends first."""
 
     def read_pending(self) -> None:

@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import msgspec
 
 from obsray.runtime.owner.effects import Channel, Effects
 from obsray.wire import messages
@@ -12,9 +9,9 @@ from obsray.wire.endpoint import CONTROL, node_of
 from obsray.wire.messages.base import Failure, Message
 from obsray.wire.messages.calls import Introduce
 from obsray.wire.messages.leases import ForGcs
+from obsray.wire.requests import OnAnswer, ignore, insist
 
 _DEAD_NODES_KEPT = 10_000
-_ASK_AGAIN_SECONDS = 0.5
 
 
 class Peers:
@@ -44,26 +41,13 @@ class Peers:
         return channel
 
     def insist(
-        self,
-        address: str,
-        request: Message,
-        needed: Callable[[], bool],
-        on_answer: Callable[[Any], object] = bool,
+        self, address: str, request: Message, needed: Callable[[], bool], then: OnAnswer = ignore
     ) -> None:
-        """Ask again whenever the connection breaks first, for as long as the request is `needed`."""
+        """Ask another worker, and again whenever the connection breaks first, while the request is `needed`."""
+        insist(partial(self.to, address), self._effects.later, request, then, needed)
 
-        def answered(answer: Message | None) -> None:
-            if answer is not None:
-                on_answer(answer)
-            elif needed():
-                self._effects.later(
-                    _ASK_AGAIN_SECONDS, partial(self.insist, address, request, needed, on_answer)
-                )
-
-        self.to(address).ask(request, answered)
-
-    def ask_gcs(self, request: Message | msgspec.Raw, on_answer: Callable[[Any], object] = bool) -> None:
-        self.raylet.ask(ForGcs(messages.raw(request) if isinstance(request, Message) else request), on_answer)
+    def ask_gcs(self, request: Message, on_answer: OnAnswer = ignore) -> None:
+        self.raylet.ask(ForGcs(messages.raw(request)), on_answer)
 
     def node_died(self, node_id: str, failure: Failure) -> None:
         self.dead_nodes[node_id] = failure

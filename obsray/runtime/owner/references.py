@@ -20,6 +20,7 @@ from obsray.runtime.owner.task import Inputs
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages.base import Failure, Message
 from obsray.wire.messages.calls import Borrow, Borrows, Fetch, Fetched, Input, Release, Value
+from obsray.wire.requests import Respond
 
 _SUCCESSOR_SECONDS = 1.0
 """How long a departed borrower's references are kept for a process that it has just passed them to."""
@@ -221,7 +222,7 @@ class References:
         if borrower in self._lent:
             self._effects.later(_SUCCESSOR_SECONDS, partial(self._lent.pop, borrower, None))
 
-    def serve(self, ref: Ref | None, object_id: str, answer: Callable[[Message], None]) -> None:
+    def serve(self, ref: Ref | None, object_id: str, answer: Respond) -> None:
         if ref is None:
             answer(Fetched(_freed(object_id)))
             return

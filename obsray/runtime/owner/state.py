@@ -1,7 +1,5 @@
 """The owner's decisions, joined up: messages and commands come in, and `Effects` go out."""
 
-from collections.abc import Callable
-
 from obsray.base import exceptions, ids
 from obsray.runtime.owner import failures
 from obsray.runtime.owner.actors import Actors
@@ -16,8 +14,7 @@ from obsray.runtime.owner.task import WAITING, Task, makers_of, owners_of
 from obsray.runtime.owner.tasks import Tasks
 from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Done, Failure, Message
-
-Answer = Callable[[Message], None]
+from obsray.wire.requests import Respond
 
 
 class OwnerState:
@@ -63,7 +60,7 @@ class OwnerState:
             return False
         return True
 
-    def answer_peer(self, peer: Channel, request: Message, answer: Answer) -> bool:
+    def answer_peer(self, peer: Channel, request: Message, answer: Respond) -> bool:
         """False if the request is not for an owner."""
         if isinstance(request, calls.Borrow):
             self.references.lend(peer, request)
@@ -122,7 +119,7 @@ class OwnerState:
             state = f"waits for its arguments (DEPENDENCY), and so for {task.recipe.label}, which {state}"
         return f"{first.recipe.label} {state}. {failures.see_why(first.task_id)}"
 
-    def _serve(self, peer: Channel, request: calls.Fetch, answer: Answer) -> None:
+    def _serve(self, peer: Channel, request: calls.Fetch, answer: Respond) -> None:
         ref = self.references.known.get(request.object_id)
         if ref is not None and request.lost_run is not None:
             self.references.report_missing(ref, request.lost_run)

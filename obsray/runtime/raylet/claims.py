@@ -40,7 +40,7 @@ class Claims:
         on_change: Callable[[], None],
     ) -> None:
         self.wish: Wish | None = None
-        self.on_hopeless_wish: Callable[[str], None] = lambda _: None
+        self.on_hopeless_wish: Callable[[str], object] = lambda _: None
         self._waiting = waiting
         self._local = local
         self._now = now

@@ -1,6 +1,5 @@
 """One process's connection to the raylet: a driver, a worker, an owner on another node, or another raylet."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from obsray.base import settings, versions
@@ -13,6 +12,7 @@ from obsray.wire.connection import Connection
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages import control, leases
 from obsray.wire.messages.base import Failure, JobConfig, Message, NodeView, Refused, Wait
+from obsray.wire.requests import Respond
 
 if TYPE_CHECKING:
     from obsray.runtime.raylet.raylet import Raylet
@@ -79,14 +79,14 @@ class Client:
             self._lines_withheld = 0
         self.send(output)
 
-    def _asked(self, request: Message, answer: Callable[[Message], None]) -> None:
+    def _asked(self, request: Message, answer: Respond) -> None:
         raylet = self._raylet
         if isinstance(request, leases.ForGcs):
             inner = messages.decode(request.body)
             if isinstance(inner, control.GetClusterState):
                 raylet.report(whole=True)
             watching = isinstance(inner, control.WatchActor | control.WatchGroup)
-            raylet.core.outbox.ask(request.body, answer, self if watching else None)
+            raylet.core.gcs.ask(request.body, answer, self if watching else None)
         elif isinstance(request, leases.GetNodeFacts):
             why = versions.mismatch(request.obsray_version, request.python_version)
             answer(Refused(why) if why else leases.Facts(raylet.facts))
@@ -192,7 +192,7 @@ class Client:
             return
         self._left = True
         raylet.residents.discard(self)
-        raylet.core.outbox.forget(self)
+        raylet.core.gcs.forget(self)
         for request in [request for request in self.requests.values() if request.lease is None]:
             raylet.core.withdraw(request)
             request.failed(failure)

@@ -13,12 +13,13 @@ from obsray.runtime.raylet.hosted_actors import HostedActors
 from obsray.runtime.raylet.leases import Request, Workers
 from obsray.runtime.raylet.local_resources import Claim, LocalResources
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
-from obsray.runtime.raylet.outbox import Outbox
 from obsray.runtime.scheduling.outcomes import CLAIM
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
+from obsray.wire import messages
 from obsray.wire.messages import cluster
 from obsray.wire.messages.base import Answer, Failure, Holder, Message, NodeView
+from obsray.wire.requests import Requests
 
 _HOLDERS_SHOWN = 40
 _RELEASES_KEPT = 20_000
@@ -45,17 +46,16 @@ class RayletCore:
         self.view = view
         self.nodes = ClusterResourceManager()
         self.nodes.update(view)
-        self.outbox = Outbox(world.send_to_gcs)
+        self.gcs = Requests(world.send_to_gcs)
+        """Requests to the GCS, which are sent again on each new connection until they are answered."""
         self.resources = LocalResources(view.total, gpu_ids)
         self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
         scheduler = ClusterResourceScheduler(self.nodes, rng)
         self.queue = ClusterTaskManager(
             view.node_id, self.nodes, scheduler, self.local, world.now, self.refresh_view, self._changed
         )
-        self.queue.claims.on_hopeless_wish = lambda group_id: self.outbox.ask(
-            cluster.CannotKeepRoom(group_id)
-        )
-        self.actors = HostedActors(self.queue, self.local, self.outbox.ask)
+        self.queue.claims.on_hopeless_wish = lambda group_id: self.gcs.ask(cluster.CannotKeepRoom(group_id))
+        self.actors = HostedActors(self.queue, self.local, self.gcs.ask)
         self._world = world
         self._stale = False
         self._released: dict[str, float] = {}
@@ -64,7 +64,7 @@ class RayletCore:
         """False if the message is not about scheduling."""
         match message:
             case Answer():
-                self.outbox.answered(message)
+                self.gcs.answered(message.number, messages.decode(message.body))
                 return True
             case cluster.Welcome() | cluster.Views():
                 if isinstance(message, cluster.Welcome):
@@ -199,7 +199,7 @@ class RayletCore:
         self._changed()
         self.refresh_view()
         self._world.report()
-        self.outbox.ask(answer)
+        self.gcs.ask(answer)
 
     def _release(self, message: cluster.ReleaseBundles) -> None:
         self._note_released(message.group_id, float("inf") if message.removed else message.ticket)

@@ -20,22 +20,19 @@ class Exits:
         self._loop = loop
         self._on_lingering = on_lingering
         self._begin_by: dict[WorkerProcess, float] = {}
-        self._waiters: list[tuple[set[WorkerProcess], Callable[[], None]]] = []
-        self._reviewing = False
+        self._waiters: list[tuple[set[WorkerProcess], Callable[[], object]]] = []
 
     def expect(self, worker: WorkerProcess, why: Failure, within: float = math.inf) -> None:
         """Unless it has begun to exit `within` that many seconds, it is busy, and is killed."""
         worker.retiring, worker.ending = True, worker.ending or why
         self._begin_by[worker] = min(self._begin_by.get(worker, math.inf), time.monotonic() + within)
-        if not self._reviewing:
-            self._reviewing = True
-            self._loop.later(_REVIEW_SECONDS, self._review)
+        self._loop.once(_REVIEW_SECONDS, self._review)
 
     def is_due(self, worker: WorkerProcess) -> bool:
         """Whether it will be gone by a deadline. One that only retires stays while others need what it owns."""
         return self._begin_by.get(worker, math.inf) < math.inf or worker.progress.exit_deadline is not None
 
-    def when_gone(self, workers: set[WorkerProcess], then: Callable[[], None]) -> None:
+    def when_gone(self, workers: set[WorkerProcess], then: Callable[[], object]) -> None:
         if workers:
             self._waiters.append((workers, then))
         else:
@@ -57,6 +54,5 @@ class Exits:
                 worker.kill(worker.ending)
             elif deadline is not None:
                 self._on_lingering(worker)
-        self._reviewing = bool(self._begin_by)
-        if self._reviewing:
-            self._loop.later(_REVIEW_SECONDS, self._review)
+        if self._begin_by:
+            self._loop.once(_REVIEW_SECONDS, self._review)

@@ -15,7 +15,7 @@ _TICKETS_KEPT = 20_000
 
 class ActorRequest(Request):
     def __init__(
-        self, start: cluster.StartActor, tell_gcs: Callable[[Message], None], on_end: Callable[[], object]
+        self, start: cluster.StartActor, tell_gcs: Callable[[Message], object], on_end: Callable[[], object]
     ) -> None:
         spec = start.spec
         super().__init__(spec.actor_id, spec.demand, spec.name or spec.class_name, spec.job, spec.runtime_env)
@@ -67,7 +67,7 @@ class ActorRequest(Request):
 
 class HostedActors:
     def __init__(
-        self, queue: ClusterTaskManager, local: LocalTaskManager, tell_gcs: Callable[[Message], None]
+        self, queue: ClusterTaskManager, local: LocalTaskManager, tell_gcs: Callable[[Message], object]
     ) -> None:
         self.requests: dict[tuple[str, int], ActorRequest] = {}
         self._queue = queue

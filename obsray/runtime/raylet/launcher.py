@@ -16,13 +16,13 @@ import msgspec
 from obsray.base import system
 from obsray.runtime.raylet.worker_process import WorkerProcess
 from obsray.wire import messages
+from obsray.wire.gcs_kv import GcsKeyValue
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.leases import Exited, Spawn, Spawned, WorkerConfig
 
 if TYPE_CHECKING:
     from obsray.runtime.environments.builder import Builder, Launch
-    from obsray.runtime.environments.store import KeyValue
 
 _FORKS_AT_ONCE = 8
 _SPARE_DESCRIPTORS = 16
@@ -32,7 +32,7 @@ OnBuilt = Callable[[Failure | None], None]
 
 
 class Launcher:
-    def __init__(self, loop: Loop, fork_server: socket.socket, node_folder: Path, kv: "KeyValue") -> None:
+    def __init__(self, loop: Loop, fork_server: socket.socket, node_folder: Path, kv: GcsKeyValue) -> None:
         self.on_news: Callable[[Spawned | Exited | None], None] = lambda _: None
         """`None` means that the fork server has gone."""
         self.starting: Sized = ()

@@ -37,10 +37,6 @@ class MemoryMonitor:
         self._look_at = 0.0
         self._warned = self._killed_a_large_one = False
 
-    def check_if_working(self) -> None:
-        if any(worker.lease for worker in self._pool.workers.values()):
-            self.check()
-
     def check(self) -> None:
         self.used = self._memory.used()
         workers = [worker for worker in self._pool.workers.values() if worker.address]

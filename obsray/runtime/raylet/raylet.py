@@ -31,13 +31,13 @@ from obsray.wire.endpoint import Endpoint
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 from obsray.wire.loop import Loop
 from obsray.wire.messages import cluster, control, leases
-from obsray.wire.messages.base import Failure, Holder, JobConfig, Message, NodeView
+from obsray.wire.messages.base import Ask, Failure, Holder, JobConfig, Message, NodeView
+from obsray.wire.requests import answer_to
 
 _HEARTBEAT_SECONDS = 1.0
 _REPORT_SECONDS = 0.05
 _RETRY_SECONDS = 0.1
 _MEMORY_SECONDS = 0.25
-"""Between looks at memory while a worker is leased. Otherwise each heartbeat looks."""
 _PING_AFTER_SECONDS = 5.0
 _EXIT_SECONDS_AT_STOP = 5.0
 _SHORT_QUEUE = 32
@@ -76,8 +76,6 @@ class Raylet:
         self._loop = loop
         self._config = config
         self._on_ready: Callable[[str], None] | None = on_ready
-        self._due: set[Callable[[], None]] = set()
-        self._reported: object = None
         self._backlog: list[control.Backlog] = []
         self._backlog_at = 0.0
         self._processes: list[layout.Process] = []
@@ -111,7 +109,7 @@ class Raylet:
     def run(self) -> None:
         self._link.start(self._config.head.address, self.token)
         self._loop.every(_HEARTBEAT_SECONDS, self._heartbeat)
-        self._loop.every(_MEMORY_SECONDS, self._monitor.check_if_working)
+        self._loop.every(_MEMORY_SECONDS, self._monitor.check)
         self._loop.run()
         self._launcher.close()
 
@@ -122,7 +120,7 @@ class Raylet:
             request.failed(Failure("DRAINED", "the node is leaving"))
 
     def schedule_soon(self) -> None:
-        self._once(0, self._schedule)
+        self._loop.once(0, self._schedule)
 
     def report(self, opening: bool = False, only_news: bool = False, whole: bool = False) -> None:
         self.core.refresh_view()
@@ -136,13 +134,7 @@ class Raylet:
         with contextlib.suppress(OSError):
             node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
             self._processes = node.processes if node else []
-        report = cluster.Report(
-            self.core.view,
-            backlog,
-            idle,
-            self._processes,
-            remaining[:20],
-        )
+        report = cluster.Report(self.core.view, backlog, idle, self._processes, remaining[:20])
         if opening:
             report.holdings = self.core.holdings(
                 sorted({worker.job.job_id for worker in self.pool.workers.values()})
@@ -155,9 +147,7 @@ class Raylet:
         if not job.log_to_driver:
             return
         if job.driver_node != self.node_id:
-            self._link.send(
-                cluster.Relayed(0, messages.raw(cluster.ToDriver(job.job_id, messages.raw(output))))
-            )
+            self._link.send(Ask(0, messages.raw(cluster.ToDriver(job.job_id, messages.raw(output)))))
         elif (driver := self.drivers.get(job.job_id)) is not None:
             driver.show(output)
 
@@ -167,7 +157,7 @@ class Raylet:
             worker_id=worker_id, reason="JOB_ENDED" if failure.reason == "JOB_ENDED" else "OWNER_DIED"
         )
         if self.departure.phase in ("SERVING", "DRAINING") or failure.reason == "DRIVER_DIED":
-            self.core.outbox.ask(cluster.ProcessGone(worker_id, failure))
+            self.core.gcs.ask(cluster.ProcessGone(worker_id, failure))
         self._depart_soon()
 
     def node_died(self, view: NodeView) -> None:
@@ -187,7 +177,7 @@ class Raylet:
 
     def ask_to_drain(self) -> None:
         """On SIGTERM. The node leaves by the deadline even if the GCS never answers."""
-        self.core.outbox.ask(control.DrainNode(self.node_id, "SIGTERM"))
+        self.core.gcs.ask(control.DrainNode(self.node_id, "SIGTERM"))
         self._loop.later(
             _PING_AFTER_SECONDS,
             lambda: self.drain_began(replace(self.core.view, drain_seconds=settings.DRAIN_DEADLINE.get())),
@@ -233,48 +223,32 @@ class Raylet:
         return not any(worker.pid for worker in self.pool.workers.values())
 
     def leave(self, failure: Failure, remaining: list[Holder], then: Callable[[], None]) -> None:
-        self.core.outbox.ask(cluster.Leave(self.node_id, failure, remaining[:20]), lambda _: then())
+        self.core.gcs.ask(cluster.Leave(self.node_id, failure, remaining[:20]), lambda _: then())
 
     def exit(self, failure: Failure) -> None:
         for driver in self.drivers.values():
             driver.send(leases.NodeDied(self.node_id, failure))
         self._loop.stop()
 
-    def _once(self, delay: float, callback: Callable[[], None]) -> None:
-        """Run `callback` after `delay`, unless it is already due."""
-
-        def run() -> None:
-            self._due.discard(callback)
-            callback()
-
-        if callback not in self._due:
-            self._due.add(callback)
-            if delay:
-                self._loop.later(delay, run)
-            else:
-                self._loop.soon(run)
-
     def _schedule(self) -> None:
         if self.core.schedule():
-            self._once(_RETRY_SECONDS, self.schedule_soon)
-        if self._reported != (news := (self.core.view.version, bool(self.core.queue))):
-            self._reported = news
-            self._once(_REPORT_SECONDS, self.report)
+            self._loop.once(_RETRY_SECONDS, self.schedule_soon)
+        self._loop.once(_REPORT_SECONDS, self.report)
 
     def _depart_soon(self) -> None:
         if self.departure.phase != "SERVING":
-            self._once(0, self._depart)
+            self._loop.once(0, self._depart)
 
     def _depart(self) -> None:
         self.departure.step()
-        self._once(_RETRY_SECONDS, self._depart_soon)
+        self._loop.once(_RETRY_SECONDS, self._depart_soon)
 
     def _heartbeat(self) -> None:
         # The head is never declared dead, so without news it need not wake the GCS.
         self.report(only_news=self.core.view.head)
-        self._monitor.check()
         self.pool.trim()
         self.objects.trim()
+        self.objects.orphans.sweep()
         self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)
         silence = time.monotonic() - self._link.heard_at
         if silence > settings.GCS_TIMEOUT.get() + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
@@ -285,15 +259,13 @@ class Raylet:
             self._depart_soon()
         elif silence > _PING_AFTER_SECONDS:
             self._pings += 1
-            self._link.send(
-                cluster.Relayed(0, messages.raw(control.GetHead(versions.OBSRAY, versions.PYTHON)))
-            )
+            self._link.send(Ask(0, messages.raw(control.GetHead(versions.OBSRAY, versions.PYTHON))))
         else:
             self._pings = 0
 
     def _session_opened(self) -> None:
         self.report(opening=True)
-        self.core.outbox.send_again()
+        self.core.gcs.send_again()
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, cluster.StartActor) and self.departure.phase not in ("SERVING", "DRAINING"):
@@ -304,16 +276,14 @@ class Raylet:
                 self._on_ready(self.facts.raylet_address)
                 self._on_ready = None
                 self._gauges.update(self._backlog, self.memory.used(), self.memory.limit)
-            case cluster.OwnerGone():
-                self.objects.store.owner_gone(worker_id=message.worker_id)
             case cluster.EndJob():
                 self._end_job(message)
             case cluster.ToDriver() if message.job_id in self.drivers:
                 with contextlib.suppress(msgspec.DecodeError):
                     if isinstance(output := messages.decode(message.body), leases.Output):
                         self.drivers[message.job_id].show(output)
-            case cluster.FindStack():
-                self._find_stack(message)
+            case Ask() if isinstance(request := messages.decode(message.body), control.GetStack):
+                self._find_stack(request.worker_id, message.number)
 
     def _end_job(self, message: cluster.EndJob) -> None:
         def belongs(job: JobConfig) -> bool:
@@ -332,14 +302,15 @@ class Raylet:
         # What they print as they end is still the driver's to show.
         self.pool.exits.when_gone(
             {worker for worker in workers if not worker.killed},
-            lambda: self.core.outbox.ask(cluster.JobCleared(message.job_id)),
+            lambda: self.core.gcs.ask(cluster.JobCleared(message.job_id)),
         )
 
-    def _find_stack(self, message: cluster.FindStack) -> None:
-        if (worker := self.pool.workers.get(message.worker_id)) is not None and worker.address:
-            worker.dump_stack(lambda text: self.core.outbox.ask(cluster.FoundStack(message.number, text)))
+    def _find_stack(self, worker_id: str, number: int) -> None:
+        """The GCS asks every node, and only the one that has the worker answers."""
+        if (worker := self.pool.workers.get(worker_id)) is not None and worker.address:
+            worker.dump_stack(lambda text: self._link.send(answer_to(number, control.Stack(text))))
 
     def _ask_gcs_from_thread(self, request: Message) -> Message:
         answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._loop.soon(self.core.outbox.ask, request, answers.put)
+        self._loop.soon(self.core.gcs.ask, request, answers.put)
         return answers.get()

@@ -11,7 +11,6 @@ from obsray.runtime.owner.failures import OnLoad
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import Inputs
 from obsray.runtime.session import serialization, session as sessions
-from obsray.runtime.session.blocking import Signal
 from obsray.wire.gcs_kv import GcsKeyValue
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.calls import Value
@@ -37,12 +36,11 @@ def load(object_id: str, chunks: int) -> Any:
 
 
 def _copy_all(session: sessions.Session, actor_id: str, data: bytes, inputs: Inputs) -> None:
-    actors, provided = session.owner.actors, Signal()
+    actors = session.owner.actors
     try:
         if not any(ref._value is not None and ref._value.failure for _, ref in inputs):
             inputs = [(position, _copy(session, ref)) for position, ref in inputs]
-        session.post(actors.provide, actor_id, data, inputs, provided.set)
-        session.answer_of(provided)
+        session.request(actors.provide, actor_id, data, inputs)
     except BaseException as error:
         why = f"its constructor's arguments could not be copied to the GCS: {error!r}"
         session.post(actors.kill, KillActor(actor_id, Failure("DEPENDENCY_FAILED", why)))

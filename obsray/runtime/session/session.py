@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from obsray.base import current, exceptions, ids, settings, system
 from obsray.base.layout import ClusterFolder
+from obsray.runtime.environments import packaging
 from obsray.runtime.owner.state import OwnerState
 from obsray.runtime.session.blocking import Blocking, Signal
 from obsray.runtime.session.objects import Objects
@@ -23,7 +24,6 @@ from obsray.runtime.session.terminal import Terminal
 from obsray.runtime.session.threads import Threads
 from obsray.telemetry import recorder, setup
 from obsray.telemetry.records import Writer
-from obsray.wire import messages
 from obsray.wire.connection import Connection, DirectWrite
 from obsray.wire.endpoint import CONTROL, Endpoint
 from obsray.wire.frames import frame, too_large
@@ -32,6 +32,7 @@ from obsray.wire.loop import report_error
 from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Failure, JobConfig, Message, Refused
 from obsray.wire.messages.control import FinishJob
+from obsray.wire.requests import Respond
 
 if TYPE_CHECKING:
     from obsray.runtime.executor.executor import Executor
@@ -48,7 +49,7 @@ _hooks: "list[Callable[[Session], object]]" = []
 
 
 class TensorHolder(Protocol):
-    def asked(self, request: calls.TensorRequest, answer: Callable[[Message], None]) -> None: ...
+    def asked(self, request: calls.TensorRequest, answer: Respond) -> None: ...
 
     def close(self) -> None: ...
 
@@ -160,27 +161,24 @@ class Session:
         if why := too_large(frame(request), self.raylet.limit - _ENVELOPE_BYTES, what):
             raise ValueError(why)
 
-    def call_gcs(self, request: Message, timeout: float | None = None) -> Any:
+    def call_gcs(self, request: Message) -> Any:
         """Blocks. A GCS that is restarting is waited for, until the raylet gives up on it."""
         self.check_size(request, f"this request to the cluster ({type(request).__name__})")
-        answered = Signal()
-        self.post(self.owner.peers.ask_gcs, request, answered.set)
-        return self.answer_of(answered, timeout)
+        return self.request(self.owner.peers.ask_gcs, request)
 
-    def answer_of(self, answered: Signal, timeout: float | None = None) -> Any:
-        """Wait for the GCS's answer to a request."""
-        if not self.blocking.wait(answered, timeout, lend_cpu=False) or (answer := answered.result) is None:
-            raise exceptions.RaySystemError("the GCS did not answer")
+    def request(self, ask: Callable[..., object], *args: Any) -> Any:
+        """Have the I/O thread call `ask(*args, on_answer)`, which asks the GCS, and wait for the answer."""
+        self.post(ask, *args, (answered := Signal()).set)
+        if not self.blocking.wait(answered, None, lend_cpu=False) or (answer := answered.result) is None:
+            raise exceptions.RaySystemError(
+                "the cluster's head did not answer, because this node has lost it"
+            )
         if isinstance(answer, Refused) and answer.internal:
             raise exceptions.RaySystemError(answer.why)
         return answer
 
     def upload(self, env: dict[str, Any]) -> dict[str, Any]:
         """A runtime environment whose local files have been put where every node can get them."""
-        if env.keys() <= {"env_vars"}:
-            return env
-        from obsray.runtime.environments import packaging
-
         return packaging.upload(env, GcsKeyValue(self.call_gcs, RUNTIME_ENV_NAMESPACE))
 
     def end(self, failure: Failure, error: exceptions.RayError) -> None:
@@ -228,11 +226,10 @@ class Session:
         text = f"obsray had an internal error, and this driver's session has ended: {report_error()}"
         if self.ended is None:
             failure = Failure("EXCEPTION", text)
-            with contextlib.suppress(
-                Exception
-            ):  # The state may be what is broken. Waiters are woken all the same.
+            # The state may be what is broken. Waiters are woken all the same.
+            with contextlib.suppress(Exception):
                 self.end(failure, exceptions.RaySystemError(text))
-            self.raylet.ask(leases.ForGcs(messages.raw(FinishJob(self.job_id, "FAILED", failure))))
+            self.owner.peers.ask_gcs(FinishJob(self.job_id, "FAILED", failure))
             self.raylet.send(leases.Goodbye())
 
     def _accept(self, connection: Connection, channel: int) -> None:
@@ -247,9 +244,7 @@ class Session:
         if not self.owner.hear_peer(connection, message) and self.executor is not None:
             self.executor.told(message)
 
-    def _asked_by_peer(
-        self, connection: Connection, request: Message, answer: Callable[[Message], None]
-    ) -> None:
+    def _asked_by_peer(self, connection: Connection, request: Message, answer: Respond) -> None:
         if self.owner.answer_peer(connection, request, answer):
             return
         if isinstance(request, calls.TensorRequest) and self.tensors:

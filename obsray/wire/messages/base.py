@@ -14,7 +14,7 @@ class Message(msgspec.Struct, array_like=True, tag=True):
 
 
 class Ask(Message):
-    """A message that wants an `Answer` with the same number."""
+    """A message that wants an `Answer` with the same number. No request has the number 0, so that answer is dropped."""
 
     number: int
     body: msgspec.Raw

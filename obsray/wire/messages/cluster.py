@@ -43,13 +43,6 @@ class Views(Message):
     views: list[NodeView]
 
 
-class Relayed(Message):
-    """A request from the raylet or one of its processes. The `Answer` has the same number."""
-
-    number: int
-    body: msgspec.Raw
-
-
 class Leave(Message):
     """The node's last word, from its raylet or, if that has died, its supervisor."""
 
@@ -61,10 +54,6 @@ class Leave(Message):
 class ProcessGone(Message):
     worker_id: str
     failure: Failure
-
-
-class OwnerGone(Message):
-    worker_id: str
 
 
 class EndJob(Message):
@@ -174,13 +163,3 @@ class CannotKeepRoom(Message):
     """So much of the node is not likely to come free."""
 
     group_id: str
-
-
-class FindStack(Message):
-    number: int
-    worker_id: str
-
-
-class FoundStack(Message):
-    number: int
-    text: str | None

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from obsray.runtime.environments import packaging, spec
-from obsray.runtime.environments.builder import Builder, SetupFailed
+from obsray.runtime.environments.build import SetupFailed
+from obsray.runtime.environments.builder import Builder
 from obsray.runtime.environments.store import PackageStore
 from tests.runtime.environments.packages import wheel
 

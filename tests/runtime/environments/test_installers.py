@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from obsray.runtime.environments import layers, packaging, spec
-from obsray.runtime.environments.builder import Builder, SetupFailed
+from obsray.runtime.environments.build import SetupFailed
+from obsray.runtime.environments.builder import Builder
 from tests.runtime.environments.packages import conda_channel, offline, wheel
 from tests.support.leaks import is_gone
 from tests.support.programs import require_program

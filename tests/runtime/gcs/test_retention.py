@@ -36,7 +36,7 @@ def test_a_dead_node_is_forgotten_and_cannot_come_back():
     assert (list(rig.tables["nodes"]), len(rig.gcs.nodes.statuses())) == (["node0"], 1)
     lost.in_touch, answers = True, []
     lost.report(opening=True)
-    lost.core.outbox.ask(cluster.ProcessGone("worker", Failure("WORKER_DIED", "")), answers.append)
+    lost.core.gcs.ask(cluster.ProcessGone("worker", Failure("WORKER_DIED", "")), answers.append)
     rig.run(0.1)
     assert (lost.deaths[0].node_id, list(rig.gcs.nodes.views.live)) == ("node1", ["node0"])
     assert "dead" in answers[0].why

@@ -64,7 +64,7 @@ class Rig:
         return until()
 
     def ask(self, request):
-        self.nodes["node0"].core.outbox.ask(request)
+        self.nodes["node0"].core.gcs.ask(request)
 
     def task(self, amounts, seconds=0.01, then=lambda task: None, who=None, depth=0, at="node0", **demand):
         task = Task(self, Demand(to_units(amounts), **demand), seconds, then, who, depth)

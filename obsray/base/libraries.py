@@ -3,7 +3,7 @@
 A package of obsray registers by having a folder `observability/`, with any of these modules in it:
 
 - `catalogue`: its `EVENTS`, `METRICS`, `REASONS` and settings. See `obsray.telemetry.catalogue`.
-- `explanations`: its `EXPLAINERS`, which answer `why`. See `obsray.explain.entities`.
+- `explanations`: its `EXPLAINERS`, which answer `why`. See `obsray.explain.hooks`.
 - `pages`: its `PAGES` and `PANELS` on the dashboard. See `obsray.explain.pages.page`.
 - `component`: its part in the aggregator, as `create(context)`. See `obsray.aggregator.component`.
 

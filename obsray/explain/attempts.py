@@ -14,22 +14,15 @@ if TYPE_CHECKING:
 
 FINAL = ["task.finished", "task.failed", "task.cancelled"]
 _COLUMNS = [
-    "entity_id",
-    "attempt",
-    "label",
-    "state",
-    "reason",
-    "job_id",
-    "node_id",
-    "worker_id",
-    "time",
-    "attributes",
+    "entity_id", "attempt", "label", "state", "reason", "job_id", "node_id", "worker_id", "time", "attributes",
     "corrects",
-]
+]  # fmt: skip
 _CURSORS_AT_ONCE = 200_000
 
 
 class _Times(msgspec.Struct, gc=False):
+    """The attributes of a final event that a timeline needs."""
+
     submitted: int | None = None
     started: int | None = None
     ended: int | None = None
@@ -39,6 +32,8 @@ class _Times(msgspec.Struct, gc=False):
 
 
 class Attempt(NamedTuple):
+    """One run of a task on a worker. Times are nanoseconds since the epoch."""
+
     task_id: str
     attempt: int
     label: str
@@ -78,7 +73,7 @@ def job_named(name: str, evidence: Evidence) -> str:
         j for j in jobs if j.entity_id.startswith(name.lower())
     ]
     if len(named) != 1:
-        raise HistoryError(f"{name!r} names {len(named) or 'no'} jobs. `obsray list jobs` shows them.")
+        raise HistoryError(f"{name!r} names {len(named) or 'no'} jobs. `obsray list jobs` shows all jobs.")
     return named[0].entity_id
 
 

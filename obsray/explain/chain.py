@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 
-from obsray.explain import endings, entities, wording
+from obsray.explain import endings, hooks, wording
+from obsray.explain.answers import Explanation
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Diagnosis, Explanation, Link, Section
+from obsray.explain.model import Diagnosis, Link, Section
 
 MOST_LINKS = 40
 SHOWN_IN_A_ROW = 4
@@ -17,7 +18,7 @@ _PASSED_ON = {"DEPENDENCY": "PENDING", "DEPENDENCY_FAILED": "FAILED"}
 
 @functools.cache
 def _explainers(entity: str) -> list[Callable[[Record, Evidence], Diagnosis | None]]:
-    return [table[entity] for table in reversed(entities.declared("EXPLAINERS")) if entity in table]
+    return [table[entity] for table in reversed(hooks.declared("EXPLAINERS")) if entity in table]
 
 
 def explain(subject: Record, evidence: Evidence) -> Explanation:
@@ -28,23 +29,16 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
     record: Record | None = subject
     while record is not None and (key := (record.entity_id, record.attempt, record.state)) not in seen:
         if len(chain) >= MOST_LINKS:
-            advice = f"The chain goes on: see `obsray why {record.entity_id}`."
+            advice = (
+                f"There are more causes than fit here. Run `obsray why {record.entity_id}` to follow them."
+            )
             break
         seen.add(key)
         answers = (explainer(record, evidence) for explainer in _explainers(record.entity))
         diagnosis = next(filter(None, answers), None) or as_recorded(record, evidence)
         reason = record.reason if diagnosis.reason is None else diagnosis.reason or None
-        chain.append(
-            Link(
-                record.entity,
-                record.entity_id,
-                record.label,
-                record.state,
-                reason,
-                diagnosis.summary,
-                diagnosis.trouble,
-            )
-        )
+        who = (record.entity, record.entity_id, record.label, record.state)
+        chain.append(Link(*who, reason, diagnosis.summary, diagnosis.trouble))
         chain += diagnosis.through
         _gather(sections, diagnosis, None if record.entity_id == subject.entity_id else record)
         advice = diagnosis.advice if reason == "DEADLOCK" else advice or diagnosis.advice
@@ -54,25 +48,16 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
             record = _step_over(record, chain, evidence)
     first = chain[0]
     advice = advice or _default_advice(chain)
-    return Explanation(
-        first.entity,
-        first.entity_id,
-        first.label,
-        first.state,
-        first.reason,
-        first.summary,
-        advice,
-        chain,
-        sections,
-    )
+    who = (first.entity, first.entity_id, first.label, first.state)
+    return Explanation(*who, first.reason, first.summary, advice, chain, sections)
 
 
 def _gather(sections: list[Section], diagnosis: Diagnosis, cause: Record | None) -> None:
-    """An error that is passed along would repeat its traceback at every link."""
+    """Leave out what is empty, and a traceback that an earlier link has shown."""
     for section in diagnosis.sections:
         repeated = section.text and any(_lines(section) <= _lines(other) for other in sections)
         if (section.rows or section.text) and not repeated:
-            title = f"{section.title}, of {wording.named(cause)}" if cause else section.title
+            title = f"{section.title}, for {wording.named(cause)}" if cause else section.title
             sections.append(Section(title, section.columns, section.rows, section.text))
 
 
@@ -82,9 +67,9 @@ def _lines(section: Section) -> set[str]:
 
 def _default_advice(chain: list[Link]) -> str:
     if not any(link.trouble for link in chain):
-        return "Nothing needs to be done."
+        return "No problem was found. Its history was checked for stuck waits and for failures."
     last = wording.brief_id(chain[-1].entity, chain[-1].entity_id)
-    return f"The record says no more. `obsray events --for {last}` shows all that it has."
+    return f"The history shows no further cause. Run `obsray events --for {last}` to see all of its events."
 
 
 def _step_over(record: Record, chain: list[Link], evidence: Evidence) -> Record:
@@ -96,36 +81,31 @@ def _step_over(record: Record, chain: list[Link], evidence: Evidence) -> Record:
     alike = evidence.records(
         "task", states=[_PASSED_ON[reason]], job_id=record.job_id, limit=MOST_STEPPED_OVER
     )
-    untrodden = {task.entity_id: task for task in alike}
+    unvisited = {task.entity_id: task for task in alike}
     end, steps = record, 0
-    while untrodden.pop(end.entity_id, None) and end.reason == reason:
+    while unvisited.pop(end.entity_id, None) and end.reason == reason:
         inputs = (
             [end.attributes["dependency"]]
             if "dependency" in end.attributes
             else end.attributes.get("arguments")
         )
-        further = next((untrodden[key] for key in inputs or () if key in untrodden), None)
+        further = next((unvisited[key] for key in inputs or () if key in unvisited), None)
         if further is None:
             break
         end, steps = further, steps + 1
     if steps < 2:
         return record
-    summary = f"So do {steps:,} more tasks in a line, from {wording.named(record)} on."
-    if reason == "DEPENDENCY_FAILED":
-        summary = summary.replace("So do", "So did", 1)
+    fate = "waits for the next" if reason == "DEPENDENCY" else "failed because the next one did"
+    summary = f"There are {steps:,} more tasks in this chain, from {wording.named(record)} on. Each {fate}."
     chain.append(Link("task", record.entity_id, record.label, record.state, reason, summary))
     return end
 
 
 def as_recorded(record: Record, evidence: Evidence) -> Diagnosis:
     """For an entity without an explainer: its state, what its last event said, and what caused that."""
-    state = f"is {record.state}" if record.state else "has no state"
-    said = wording.sentence(record.message)
-    summary = wording.paragraph(
-        f"{wording.titled(record)} {state}{endings.because(record.reason) if record.reason else '.'}",
-        said,
-        endings.inferred(record),
-    )
+    ending = endings.because(record.reason) if record.reason else "."
+    opening = f"{wording.titled(record)} {wording.state(record.state)}{ending}"
+    summary = wording.paragraph(opening, wording.sentence(record.message), endings.inferred(record))
     earlier = evidence.event(record.caused_by)
     return Diagnosis(
         summary,

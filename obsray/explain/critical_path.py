@@ -19,6 +19,8 @@ AFTER = {
 
 
 class Stretch(NamedTuple):
+    """One attempt's part of the critical path."""
+
     attempt: Attempt
     after: str
     """What it came after: a key of `AFTER`."""
@@ -57,7 +59,7 @@ def longest(path: list[Stretch], most: int) -> list[Stretch]:
 
 
 class _Graph:
-    """Attempts are known by their place in the order of ending."""
+    """Finds what each attempt came after. An attempt is known by its index in the order of ending."""
 
     def __init__(self, ordered: list[Attempt]) -> None:
         self._ordered = ordered

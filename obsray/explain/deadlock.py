@@ -33,10 +33,12 @@ class Situation(Protocol):
         """The `waiting` event of a queue, actor or placement group, while it holds."""
 
     def may_grow(self) -> bool:
-        """Whether an autoscaler may yet add a node."""
+        """Whether something may still add a node."""
 
 
 class Wait(NamedTuple):
+    """One entity's wait, and the ids of those that it waits for (`on`), which are called its blockers."""
+
     record: Record
     kind: str
     """`resources`, or a key of `_VERBS`."""
@@ -47,6 +49,8 @@ class Wait(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One wait in a cycle, and the blocker through which the cycle goes on. It prints as a sentence."""
+
     wait: Wait
     blocker: Record
 
@@ -62,7 +66,7 @@ _VERBS = {
     "blocked": "is blocked, waiting for the result of",
     "argument": "needs as an argument the result of",
     "actor": "waits for its actor, which is busy with",
-    "behind": "must keep its place behind the earlier call",
+    "behind": "may not start before an earlier call from the same caller,",
     "start": "waits for the start of its actor,",
     "constructor": "is still in its constructor,",
     "group": "waits for its placement group,",
@@ -94,7 +98,7 @@ class Deadlocks:
         return steps[::-1]
 
     def cycles(self) -> list[list[Step]]:
-        """One for each knot, beginning at a blocked task."""
+        """One for each set of waiters that hold one another up, beginning at a blocked task."""
         found: list[list[Step]] = []
         covered: set[str] = set()
         for waiter in sorted(self.stuck):
@@ -127,15 +131,15 @@ def advice(cycle: Sequence[Step]) -> str:
     kinds = {step.wait.kind for step in cycle}
     if "resources" in kinds:
         return (
-            "Work that waits holds what the awaited work needs. Let the waiter ask for less, pass the "
-            "reference on instead of calling get, or add a node."
+            "The work that waits holds resources that the awaited work needs. Make the waiting work ask for less, "
+            "have it return the reference instead of calling get, or add a node."
         )
     if "actor" in kinds:
         return (
             "An actor cannot take a call while it is blocked in another. Return the reference instead of "
             "calling get, await it in an async method, or raise max_concurrency."
         )
-    return "Break the cycle: cancel one of these tasks, and let one of them not wait for the other."
+    return "Cancel one of these tasks to break the cycle. Then change the code so that they do not wait for each other."
 
 
 def _never_ending(waits: Mapping[str, Wait]) -> set[str]:
@@ -159,16 +163,18 @@ def _needing(record: Record, kind: str, on: Sequence[str], spare: int = 0) -> Wa
 
 
 class _WaitGraph:
+    """Finds who waits for whom, starting from the blocked tasks."""
+
     def __init__(self, situation: Situation) -> None:
         self._situation = situation
         self._blocked = situation.blocked()
         self._calls: dict[str, list[Record]] = defaultdict(list)
-        self._sleepers: list[Record] = []
+        self._blocked_tasks: list[Record] = []
         for task in situation.running():
             if actor := task.attributes.get("actor"):
                 self._calls[actor].append(task)
             if task.entity_id in self._blocked:
-                self._sleepers.append(task)
+                self._blocked_tasks.append(task)
         self._actors = dict(situation.several(list(self._calls)))
 
     def explore(self) -> dict[str, Wait]:
@@ -242,7 +248,7 @@ class _WaitGraph:
 
     def _holdings(self, asked: Collection[str]) -> Iterable[tuple[Record, str, Mapping[str, float]]]:
         """Each blocked task, what holds resources because of it, and those resources."""
-        for task in self._sleepers:
+        for task in self._blocked_tasks:
             if actor := self._actors.get(task.attributes.get("actor") or ""):
                 holder, held = actor.entity_id, actor.attributes.get("resources") or {}
             else:
@@ -278,14 +284,14 @@ class _WaitGraph:
     def _within_group(self, record: Record, event: Event) -> Wait | None:
         asked = event.attributes.get("resources") or {}
         holders = [holder["entity_id"] for holder in event.attributes.get("holders") or ()]
-        sleeper_of = {
+        blocked_task_of = {
             key: task.entity_id
             for task, holder, _ in self._holdings(asked)
             for key in (holder, self._blocked[task.entity_id].worker_id)
         }
-        if not 0 < len(holders) < LISTED_HOLDERS or any(holder not in sleeper_of for holder in holders):
+        if not 0 < len(holders) < LISTED_HOLDERS or any(holder not in blocked_task_of for holder in holders):
             return None
-        on = [sleeper_of[holder] for holder in holders]
+        on = [blocked_task_of[holder] for holder in holders]
         return _needing(record, "resources", on, spare=len(on) - 1)._replace(resources=asked)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from obsray.base import system
 from obsray.explain import wording
-from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
+from obsray.explain.evidence import JOB_WIDE_ENDINGS, Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 from obsray.telemetry import catalogue
 
@@ -15,14 +15,14 @@ OF_THE_WORKER = ("WORKER_DIED", "OUT_OF_MEMORY")
 INTENDED = ("KILLED", "CANCELLED", "OUT_OF_SCOPE", "JOB_ENDED", "DRAINED", "IDLE", "SHUTDOWN")
 
 ADVICE = {
-    "CLUSTER_LOST": "Every process ended without a word, as when a machine stops or all are sent SIGKILL. "
-    "The record cannot say which. `obsray audit` shows how much of the history is certain.",
+    "CLUSTER_LOST": "Every process ended without recording why, as when a machine stops or all get SIGKILL. "
+    "Run `obsray audit` to see how much of the history is complete.",
     "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
-    "With soft=True, node affinity falls back to another node.",
+    "With soft=True, work that is tied to a missing node runs on another.",
     "OUT_OF_DESCRIPTORS": "Close files that are not needed, or raise the hard limit (`ulimit -Hn`, `LimitNOFILE`).",
-    "RUNTIME_ENV": "Correct the runtime_env option. The message has the last lines of the installer.",
-    "OWNER_DIED": "What a process creates ends with it. Create it from the driver or a long-lived actor, "
-    'or give an actor lifetime="detached".',
+    "RUNTIME_ENV": "Correct the runtime_env option. The error message ends with the installer's last lines.",
+    "OWNER_DIED": "A task, actor or object ends with the process that created it. Create it from the "
+    'driver or a long-lived actor, or give an actor lifetime="detached".',
     "OBJECT_STORE_FULL": "Drop references that are no longer needed, or raise object_store_memory.",
 }
 
@@ -30,7 +30,7 @@ ADVICE = {
 def because(reason: str | None) -> str:
     """The catalogue's own sentence for a reason, as the end of ours."""
     if reason is None:
-        return ". The record gives no reason."
+        return ". The history gives no reason."
     spec = catalogue.reasons().get(reason)
     return f": {spec.doc[0].lower()}{spec.doc[1:]}" if spec else f" ({reason})."
 
@@ -53,11 +53,13 @@ def last_named(events: Sequence[Event], *names: str) -> Event | None:
 
 
 def inferred(record: Record) -> str:
-    return "Nobody saw this ending; it is inferred." if record.inferred else ""
+    return (
+        "No process recorded this ending, so obsray inferred it from other events." if record.inferred else ""
+    )
 
 
 def cause_of(ending: Event, evidence: Evidence, owner: str | None = None) -> Record | None:
-    """The entity whose own ending explains this one. It counts only if the record shows that it ended."""
+    """The entity whose own ending explains this one. It counts only if the history shows that it ended."""
     if (earlier := evidence.event(ending.caused_by)) and earlier.entity_id not in (None, ending.entity_id):
         return evidence.as_left_by(earlier)
     if ending.reason in OF_THE_WORKER:
@@ -87,7 +89,7 @@ def _ended(entity_id: str | None, evidence: Evidence) -> Record | None:
 
 def until_then(diagnosis: Diagnosis, record: Record, evidence: Evidence) -> Diagnosis:
     """What the end of its job cut short is explained further by what it was waiting for."""
-    if record.reason not in WHOLESALE or record.ended is None:
+    if record.reason not in JOB_WIDE_ENDINGS or record.ended is None:
         return diagnosis
     moment = evidence.before_the_end(record.job_id, record.ended)
     before = evidence.at(moment).record(record.entity_id)
@@ -100,7 +102,7 @@ def until_then(diagnosis: Diagnosis, record: Record, evidence: Evidence) -> Diag
         return diagnosis
     if isinstance(diagnosis.cause, Record):
         diagnosis.summary = wording.paragraph(diagnosis.summary, wording.sentence(diagnosis.cause.message))
-    diagnosis.summary = wording.paragraph(diagnosis.summary, "This is how things stood just before.")
+    diagnosis.summary = wording.paragraph(diagnosis.summary, "What follows describes it just before that.")
     diagnosis.cause, diagnosis.as_of, diagnosis.advice = before, moment, ""
     return diagnosis
 

@@ -1,10 +1,11 @@
-"""A history as explainers see it: at one moment, in bounded questions, each asked of the store once."""
+"""The questions that explainers may ask of a history."""
 
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from obsray.explain import hooks
 from obsray.explain.timing import Phases, phases
 from obsray.history.model import Event, Record
 
@@ -17,25 +18,29 @@ T = TypeVar("T")
 
 MEDIAN_OF = 2000
 """A label's median is over its latest finished attempts."""
-WHOLESALE = ("JOB_ENDED", "DRIVER_DIED", "SHUTDOWN", "CLUSTER_LOST")
+JOB_WIDE_ENDINGS = ("JOB_ENDED", "DRIVER_DIED", "SHUTDOWN", "CLUSTER_LOST")
 """Endings that come to everything in a job at once, whatever it was doing."""
 _LONGEST_ENDING = 60 * 10**9
 
 
 class Typical(NamedTuple):
+    """The median times of the latest finished attempts that share a label."""
+
     attempts: int
     total: int
     phases: Phases
 
 
 class Evidence:
+    """A history as it stood at one moment. It remembers its answers, so only one thread may use it."""
+
     def __init__(self, history: "History", now: int | None = None, *, as_of: int | None = None) -> None:
         """`now` defaults to the clock while the cluster runs, and to its last event once it has ended."""
         self.history = history
         self.live = history.live and as_of is None
         self.as_of = as_of
-        self.autoscaled = False
-        """Set by whoever knows that there is an autoscaler, even one that has not acted yet."""
+        self.configured_to_grow = False
+        """Set by a caller who knows that nodes may be added, though the history does not show it yet."""
         self.now = as_of or now or (time.time_ns() if history.live else _last_time(history))
         self._until = None if as_of is None else as_of + 1
         self._records: dict[str, Record | None] = {}
@@ -175,9 +180,13 @@ class Evidence:
         return self._remember("nodes", lambda: self.records("node", states=["ALIVE"], limit=None))
 
     def may_grow(self) -> bool:
-        """Whether there is an autoscaler whose last word was not that it can add nothing."""
-        decisions = self.events(name="autoscaler.*", limit=1) if self.has("autoscaler.") else []
-        return decisions[-1].name != "autoscaler.blocked" if decisions else self.autoscaled
+        """Whether something may still add a node to the cluster."""
+        known = [said for hook in hooks.declared("may_add_nodes") if (said := hook(self)) is not None]
+        return any(known) if known else self.configured_to_grow
+
+    def lasted(self, record: Record) -> int:
+        """Nanoseconds from its start to its end, or to now."""
+        return (record.ended or self.now) - (record.started or self.now)
 
     def typical(self, label: str | None) -> Typical | None:
         return self._remember(("typical", label), lambda: self._read_typical(label)) if label else None
@@ -195,7 +204,7 @@ class Evidence:
 
         def read() -> int:
             window = {"since": ended - _LONGEST_ENDING, "until": ended + 1}
-            reasons = [*WHOLESALE, "OWNER_DIED"]
+            reasons = [*JOB_WIDE_ENDINGS, "OWNER_DIED"]
             table = self.history.event_table(["time", "job_id"], reason=reasons, **window)
             firsts = table.group_by("job_id").aggregate([("time", "min")]).to_pylist()
             times = [row["time_min"] for row in firsts if job_id is None or row["job_id"] in (job_id, None)]

@@ -1,11 +1,10 @@
-"""Who holds resources, for a wait whose event does not say: only the front of a line is kept up to date."""
+"""Works out who holds resources. A `waiting` event names them only for the work that is first in line."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from obsray.explain.deadlock import LISTED_HOLDERS
 from obsray.explain.evidence import Evidence, Record
-
-_LISTED = 20
 
 
 def from_history(wait: Mapping[str, Any], evidence: Evidence) -> list[dict[str, Any]]:
@@ -20,7 +19,7 @@ def from_history(wait: Mapping[str, Any], evidence: Evidence) -> list[dict[str, 
         if record.attributes.get("placement_group") == wait.get("placement_group")
         and objections.get(node_id, "busy").endswith("busy")
         and any(held.get(name) for name in asked)
-    ][:_LISTED]  # fmt: skip
+    ][:LISTED_HOLDERS]  # fmt: skip
 
 
 def _holdings(evidence: Evidence) -> Iterator[tuple[Record, str | None, Mapping[str, float]]]:

@@ -1,4 +1,4 @@
-"""What an explainer finds, and the answers that are built from it."""
+"""What an explainer returns, and the parts that an answer is built from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,8 @@ class Section(msgspec.Struct):
 
 
 class Note(msgspec.Struct):
+    """What a library adds to a diagnosis. Its advice, if it has any, replaces that of the diagnosis."""
+
     summary: str
     advice: str = ""
 
@@ -53,37 +55,6 @@ class Diagnosis(msgspec.Struct):
     """Explain the cause from the history up to this time."""
 
 
-class Explanation(msgspec.Struct):
-    """The answer for one entity. `chain` begins with it and ends at the root cause."""
-
-    entity: str
-    entity_id: str
-    label: str | None
-    state: str | None
-    reason: str | None
-    summary: str
-    advice: str
-    chain: list[Link]
-    sections: list[Section]
-
-    @property
-    def root(self) -> Link:
-        """The last link at which something is wrong."""
-        return next((link for link in reversed(self.chain) if link.trouble), self.chain[0])
-
-    def to_dict(self) -> dict[str, Any]:
-        result: dict[str, Any] = msgspec.to_builtins(self)
-        return result
-
-    def __getitem__(self, key: str) -> Any:
-        return self.to_dict()[key]
-
-    def __str__(self) -> str:
-        from obsray.explain.render import plain
-
-        return plain(self)
-
-
 class Problem(msgspec.Struct):
     """Everything that has one root cause."""
 
@@ -96,24 +67,8 @@ class Problem(msgspec.Struct):
 
 
 class Affected(msgspec.Struct):
+    """Entities of one kind that suffer from a problem in the same way."""
+
     number: int
     example: Link
     """The latest of them, which is the one that was traced to the root."""
-
-
-class Report(msgspec.Struct):
-    """What is wrong in a cluster, the worst first."""
-
-    cluster_id: str
-    live: bool
-    summary: str
-    problems: list[Problem]
-
-    def to_dict(self) -> dict[str, Any]:
-        result: dict[str, Any] = msgspec.to_builtins(self)
-        return result
-
-    def __str__(self) -> str:
-        from obsray.explain.render import plain
-
-        return plain(self)

@@ -1,32 +1,16 @@
-"""An answer as lines of text. Whatever came from a user is made harmless to a terminal."""
+"""The parts of an answer as text. Whatever came from a user is made harmless to a terminal."""
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from obsray.base import terminal
 from obsray.explain import wording
-from obsray.explain.model import Affected, Explanation, Link, Problem, Report, Section
-
-Paint = Callable[[str, str], str]
-"""Text and its role (a severity, `ok` or `bold`) to coloured text."""
+from obsray.explain.model import Affected, Link, Section
 
 MOST_ROWS = 20
 _ID_COLUMNS = ("id", "task", "node", "actor")
-
-
-def plain(answer: Explanation | Report) -> str:
-    return text(answer, lambda words, _: words)
-
-
-def text(answer: Explanation | Report, paint: Paint, width: int = 100) -> str:
-    lines = (
-        _explanation(answer, paint, width)
-        if isinstance(answer, Explanation)
-        else _report(answer, paint, width)
-    )
-    return "\n".join(lines)
 
 
 def harmless(words: str) -> str:
@@ -39,46 +23,31 @@ def tone(link: Link) -> str:
     return "error" if link.state in ("FAILED", "DEAD", "LOST") or link.reason == "DEADLOCK" else "warning"
 
 
+def codes(**values: str | None) -> str:
+    """` (state FAILED, reason EXCEPTION)`: the names to use in a filter, shown beside the words."""
+    listed = ", ".join(f"{name} {value}" for name, value in values.items() if value)
+    return f" ({listed})" if listed else ""
+
+
 def affected(group: Affected) -> str:
-    """`12 load tasks failed`, of which `group.example` is one."""
-    link = group.example
+    """`12 load tasks failed`, or `deployment Api failed to start` when there is only one."""
+    link, several = group.example, group.number != 1
     kind = "task" if link.entity == "queue" else wording.noun(link.entity)
-    things = wording.count(
-        group.number, wording.paragraph(wording.first_line(wording.own_label(link), 80), kind)
-    )
-    return wording.paragraph(things, "stuck" if link.reason == "DEADLOCK" else (link.state or "").lower())
+    label = wording.first_line(wording.own_label(link), 80)
+    what = "is stuck" if link.reason == "DEADLOCK" else wording.state(link.state)
+    if several:
+        return f"{wording.count(group.number, wording.paragraph(label, kind))} {wording.for_several(what)}"
+    return wording.paragraph(kind, label or wording.brief_id(link.entity, link.entity_id), what)
 
 
-def _wrapped(words: str, width: int, first: str = "", rest: str | None = None) -> list[str]:
+def wrapped(words: str, width: int, opening: str = "") -> list[str]:
     return textwrap.wrap(
-        harmless(words), width, initial_indent=first, subsequent_indent=first if rest is None else rest,
+        harmless(words), width, initial_indent=opening, subsequent_indent=" " * len(opening),
         break_long_words=False, break_on_hyphens=False,
     )  # fmt: skip
 
 
-def _explanation(answer: Explanation, paint: Paint, width: int) -> Iterator[str]:
-    first, *causes = answer.chain
-    verdict = harmless(" · ".join(filter(None, [first.state, first.reason])))
-    heading = harmless(
-        wording.paragraph(wording.noun(first.entity), wording.own_label(first), first.entity_id)
-    )
-    yield f"{paint(heading, 'bold')}  {paint(verdict, tone(first))}"
-    yield ""
-    yield from _wrapped(first.summary, width)
-    for link in causes:
-        yield from _wrapped(
-            link.summary + (f" [{link.reason}]" if link.reason else ""), width, "  ← ", "    "
-        )
-    for section in answer.sections:
-        yield ""
-        yield paint(harmless(section.title), "bold")
-        yield from (f"  {line}".rstrip() for line in _section(section))
-    yield ""
-    yield paint("Advice", "bold")
-    yield from _wrapped(answer.advice, width, "  ")
-
-
-def _section(section: Section) -> Iterator[str]:
+def section_lines(section: Section) -> Iterator[str]:
     yield from map(harmless, section.text.split("\n") if section.text else ())
     if section.rows:
         cells = [
@@ -88,7 +57,7 @@ def _section(section: Section) -> Iterator[str]:
         widths = [max(len(row[index]) for row in cells if index < len(row)) for index in range(len(cells[0]))]
         yield from ("  ".join(map(str.ljust, row, widths)) for row in cells)
     if len(section.rows) > MOST_ROWS:
-        yield f"({len(section.rows) - MOST_ROWS:,} more rows; --format json has them all)"
+        yield f"This is {MOST_ROWS} of {len(section.rows):,} rows. Use --format json to see them all."
 
 
 def _cell(column: str, value: Any) -> str:
@@ -99,21 +68,3 @@ def _cell(column: str, value: Any) -> str:
 
 def is_id(value: Any) -> bool:
     return isinstance(value, str) and re.fullmatch("[0-9a-f]{16,64}", value) is not None
-
-
-def _report(report: Report, paint: Paint, width: int) -> Iterator[str]:
-    yield paint(f"Cluster {report.cluster_id} ({'running' if report.live else 'ended'})", "bold")
-    yield from _wrapped(report.summary, width)
-    for problem in report.problems:
-        yield ""
-        yield from _problem(problem, paint, width)
-
-
-def _problem(problem: Problem, paint: Paint, width: int) -> Iterator[str]:
-    heading = paint(harmless(problem.reason or problem.root.state or problem.severity), problem.severity)
-    yield f"{heading}  {harmless(wording.listing(map(affected, problem.affected)))}".rstrip()
-    yield from _wrapped(problem.summary, width, "  ")
-    yield from _wrapped(problem.advice, width, "  → ", "    ")
-    if problem.affected:
-        example = problem.affected[0].example
-        yield f"  More: obsray why {harmless(wording.brief_id(example.entity, example.entity_id))}"

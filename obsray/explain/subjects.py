@@ -6,8 +6,9 @@ from typing import Any
 from obsray.base import ids
 from obsray.events import HistoryError
 from obsray.explain import chain, wording
+from obsray.explain.answers import Explanation
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Explanation, Section
+from obsray.explain.model import Section
 
 _MOST_ALIKE = 10
 _PRINTED_ID = 8
@@ -40,7 +41,7 @@ def explain(name: str, evidence: Evidence) -> Explanation:
     answer = chain.explain(record, evidence)
     if len(alike) > 1:
         rows = [[other.entity_id, other.entity, other.state, other.reason] for other in alike]
-        title = "Also with this label" if len(alike) < _MOST_ALIKE else "The latest with this label"
+        title = f"{'Everything' if len(alike) < _MOST_ALIKE else 'The latest'} with this label"
         answer.sections.append(Section(title, ["id", "entity", "state", "reason"], rows))
     return answer
 
@@ -61,7 +62,7 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
     distinct = {record.entity_id: record for record in found or evidence.history.find(name, _MOST_ALIKE)}
     if len(distinct) > 1:
         candidates = wording.listing((f"{each.entity} {each.entity_id}" for each in distinct.values()), 4)
-        raise HistoryError(f"{name!r} begins several ids: {candidates}. Give more of it.")
+        raise HistoryError(f"{name!r} begins several ids: {candidates}. Give more of the id.")
     if record := evidence.record(next(iter(distinct), "")):
         return record, []
     raise HistoryError(

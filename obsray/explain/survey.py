@@ -8,9 +8,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.explain import chain, deadlock, entities, wording
+from obsray.explain import chain, deadlock, hooks, wording
+from obsray.explain.answers import Explanation, Report
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Affected, Explanation, Link, Problem, Report
+from obsray.explain.model import Affected, Link, Problem
 
 RECENT = 3600 * wording.SECOND
 """While a cluster runs, older failures are no longer what is wrong with it now."""
@@ -25,17 +26,13 @@ _KIND = r"[A-Z][\w.]+:|SIG[A-Z]+|code -?\d+"
 """An exception's class, a signal or an exit code."""
 _SEVERITIES = ("error", "warning", "info")
 _ENDS_BY_ITSELF = (
-    None,
-    "DEPENDENCY",
-    "RESOURCES_BUSY",
-    "WORKER_STARTING",
-    "ACTOR_NOT_READY",
-    "ACTOR_BUSY",
-    "RUNTIME_ENV",
-)
+    None, "DEPENDENCY", "RESOURCES_BUSY", "WORKER_STARTING", "ACTOR_NOT_READY", "ACTOR_BUSY", "RUNTIME_ENV",
+)  # fmt: skip
 
 
 class _Symptom(NamedTuple):
+    """A number of waits or failures that are alike. Only `record` is traced to its cause."""
+
     number: int
     record: Record
     evidence: Evidence
@@ -61,22 +58,21 @@ def survey(evidence: Evidence) -> Report:
 
 def _summary(problems: list[Problem], left_out: int, evidence: Evidence) -> str:
     serious = sum(problem.severity != "info" for problem in problems)
-    scope = (
-        "now, or has failed in the last hour"
-        if evidence.live
-        else "when the cluster ended, and nothing failed"
-    )
     if serious:
-        verdict = f"{wording.count(serious, 'problem')}, grouped by cause."
+        verdict = (
+            f"It has {wording.count(serious, 'problem')}. Waits and failures are grouped by their cause."
+        )
     elif problems:
-        verdict = "Nothing has failed. Some work waits its turn." if evidence.live else "Nothing failed."
+        verdict = "Nothing has failed. Some work is waiting its turn." if evidence.live else "Nothing failed."
+    elif evidence.live:
+        verdict = "No problem was found. Nothing is stuck now, and nothing has failed in the last hour."
     else:
-        verdict = f"Nothing {'is' if evidence.live else 'was'} stuck {scope}."
+        verdict = "No problem was found. Nothing was stuck when the cluster ended, and nothing failed."
     past = not evidence.live and any(problem.severity != "error" for problem in problems)
     return wording.paragraph(
         verdict,
-        "Waits are as they stood just before the end." if past else "",
-        f"{left_out:,} more waits or kinds of failure are left out." if left_out else "",
+        "Waits are described as they were just before the cluster ended." if past else "",
+        f"{left_out:,} more waits or kinds of failure are not shown." if left_out else "",
     )
 
 
@@ -89,7 +85,7 @@ def _waits(evidence: Evidence) -> Iterator[_Symptom]:
     for cycle in then.once(deadlock.Deadlocks).cycles():
         yield _Symptom(1, cycle[0].wait.record, then)
     yield from _queues(then)
-    for attention in entities.declared("attention"):
+    for attention in hooks.declared("attention"):
         yield from (_Symptom(1, record, then) for record in attention(then))
 
 
@@ -132,9 +128,8 @@ def _failures(evidence: Evidence) -> list[tuple[int, int]]:
         groups = grouped.aggregate([("cursor", "count"), ("cursor", "max")])
         if groups.num_rows <= MOST_TRACED:
             break
-    return sorted(zip(groups["cursor_count"].to_pylist(), groups["cursor_max"].to_pylist(), strict=True))[
-        ::-1
-    ]
+    counted = zip(groups["cursor_count"].to_pylist(), groups["cursor_max"].to_pylist(), strict=True)
+    return sorted(counted, reverse=True)
 
 
 def _traced(failures: list[tuple[int, int]], evidence: Evidence) -> Iterator[_Symptom]:
@@ -150,21 +145,15 @@ def _add(problems: dict[object, Problem], symptom: _Symptom, explanation: Explan
     root = explanation.root
     key: object = root.entity_id
     if root.reason == "DEADLOCK":
-        knot = [link for link in explanation.chain if link.reason == "DEADLOCK"]
-        root, key = knot[0], frozenset(link.entity_id for link in knot)
+        cycle = [link for link in explanation.chain if link.reason == "DEADLOCK"]
+        root, key = cycle[0], frozenset(link.entity_id for link in cycle)
     elif root.entity in ("task", "worker") or (root.entity == "actor" and root.state == "PENDING"):
         kind = re.search(_KIND, root.summary)
         key = (root.entity, wording.own_label(root), root.reason, kind and kind[0], explanation.advice)
-    if symptom.failed or root.reason == "DEADLOCK":
-        severity = "error"
-    else:
-        severity = (
-            "info"
-            if root.reason in _ENDS_BY_ITSELF and root.state in ("PENDING", "WAITING", "RUNNING")
-            else "warning"
-        )
-    whole_story = [link for link in explanation.chain if link.reason == "DEADLOCK"] or [root]
-    summary = " ".join(link.summary for link in whole_story)
+    passing = root.reason in _ENDS_BY_ITSELF and root.state in ("PENDING", "WAITING", "RUNNING")
+    severity = "error" if symptom.failed or root.reason == "DEADLOCK" else "info" if passing else "warning"
+    told = [link for link in explanation.chain if link.reason == "DEADLOCK"] or [root]
+    summary = " ".join(link.summary for link in told)
     problem = problems.setdefault(key, Problem(severity, root.reason, summary, explanation.advice, root, []))
     problem.severity = min(problem.severity, severity, key=_SEVERITIES.index)
     if all(each.example.entity_id != explanation.entity_id for each in problem.affected):
@@ -182,4 +171,11 @@ def _telemetry(evidence: Evidence) -> Iterator[Problem]:
         if event.severity in ("warning", "error"):
             summary = wording.sentence(event.message or event.name)
             link = Link(event.entity, event.entity_id or "", event.label, event.state, event.reason, summary)
-            yield Problem("warning", event.reason, summary, "`obsray audit` has the figures.", link, [])
+            yield Problem(
+                "warning",
+                event.reason,
+                summary,
+                "Run `obsray audit` to see how many records were lost or not exported.",
+                link,
+                [],
+            )

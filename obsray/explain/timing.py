@@ -7,7 +7,7 @@ TIMES = ("submitted", "ready", "leased", "sent", "started", "ended")
 
 
 class Phases(NamedTuple):
-    """Nanoseconds."""
+    """The nanoseconds that an attempt waited for arguments, resources and a worker, and then ran."""
 
     arguments: int
     resources: int

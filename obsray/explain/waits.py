@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from obsray.explain import deadlock, endings, entities, wording
+from obsray.explain import deadlock, endings, hooks, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.holders import from_history
 from obsray.explain.model import Diagnosis, Link, Section
 
 _READY = ("FINISHED", "CREATED")
 """A placement group's `ready()` is a result too."""
+_MORE_CALLS = "Raise the actor's max_concurrency, or use more actors."
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
@@ -23,7 +24,7 @@ def in_deadlock(record: Record, evidence: Evidence) -> Diagnosis | None:
         for step in cycle[1:]
         for waiter in [step.wait.record]
     ]
-    summary = f"Deadlock: {wording.count(len(cycle), 'wait')} in a cycle, and none can end. {cycle[0]}"
+    summary = f"This is a deadlock: a cycle of {wording.count(len(cycle), 'wait')} can never end. {cycle[0]}"
     return Diagnosis(summary, "DEADLOCK", deadlock.advice(cycle), through=rest)
 
 
@@ -44,7 +45,7 @@ def for_results(opening: str, tasks: Sequence[Record]) -> Diagnosis:
         f"{opening} the results of {wording.listing(map(wording.named, tasks), 3)}.",
         "DEPENDENCY",
         cause=tasks[0],
-        sections=[Section("Results that it lacks", ["task", "label", "state"], rows)],
+        sections=[Section("Results that it still needs", ["task", "label", "state"], rows)],
     )
 
 
@@ -54,9 +55,9 @@ def for_owners(opening: str, wait: Event) -> Diagnosis | None:
         return None
     return Diagnosis(
         f"{opening} a value that process {' or '.join(owners[:3])} owns and has not handed over. "
-        "No unfinished task on record makes it.",
+        "The history shows no unfinished task that produces it.",
         "DEPENDENCY",
-        advice="An owner cannot answer while it is paused, cut off, or in code that holds the GIL. "
+        advice="That process cannot answer while it is paused, unreachable, or in code that holds the GIL. "
         f"`obsray stack {owners[0]}` shows what it is doing.",
     )
 
@@ -74,9 +75,7 @@ def for_actor(opening: str, actor: Record, evidence: Evidence, known_busy: bool 
     full = deadlock.is_full(actor, [call.entity_id for call in busy], evidence.blocked())
     if not busy or not (known_busy or full):
         return None
-    advice = (
-        f"The actor runs {wording.count(slots, 'call')} at a time. Raise its max_concurrency, or use more."
-    )
+    advice = f"The actor runs {wording.count(slots, 'call')} at a time. {_MORE_CALLS}"
     if evidence.live:
         advice += f" `obsray stack {wording.short(busy[0].entity_id)}` shows what it is doing."
     blocked = [call for call in busy if call.entity_id in evidence.blocked()]
@@ -98,12 +97,12 @@ def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
     if wait.reason == "PLACEMENT_GROUP" and (group := evidence.record(details.get("placement_group") or "")):
         return Diagnosis(f"{opening} {wording.named(group)} to be placed.", wait.reason, cause=group)
     if earlier := evidence.record(details.get("behind") or ""):
-        summary = f"{opening} an earlier call, {wording.named(earlier)}: one caller's calls keep their order."
+        summary = f"{opening} an earlier call, {wording.named(earlier)}. One caller's calls run in order."
         return Diagnosis(summary, wait.reason, cause=earlier)
     actor = evidence.record(details.get("actor") or "")
     if actor and (diagnosis := for_actor(opening, actor, evidence, known_busy=True)):
         return diagnosis
-    awaited, advice = _PLAIN.get(wait.reason or "", ("something that the record does not name", ""))
+    awaited, advice = _PLAIN.get(wait.reason or "", ("something that the history does not name", ""))
     repeats_us = wait.reason in ("RUNTIME_ENV", "WORKER_STARTING")
     summary = wording.paragraph(f"{opening} {awaited}.", "" if repeats_us else wording.sentence(wait.message))
     return Diagnosis(summary, wait.reason, advice, cause=endings.build_of(wait, "RUNNING", evidence))
@@ -113,37 +112,30 @@ _PLAIN = {
     "DEPENDENCY": ("its arguments", ""),
     "PLACEMENT_GROUP": ("its placement group to be placed", ""),
     "ACTOR_NOT_READY": ("its actor to start", ""),
-    "ACTOR_BUSY": (
-        "its actor to finish other calls",
-        "Raise the actor's max_concurrency, or use more actors.",
-    ),
+    "ACTOR_BUSY": ("its actor to finish other calls", _MORE_CALLS),
     "RUNTIME_ENV": (
         "its runtime environment to be built",
         "An environment is built once on each node and then kept, so later work starts at once.",
     ),
     "WORKER_STARTING": (
         "a worker process to start",
-        "If this lasts, the node is overloaded or the worker is stuck while it starts: see `obsray logs`.",
+        "If this lasts, the node is overloaded or the worker is stuck. `obsray logs` shows its output.",
     ),
-    "OBJECT_STORE_FULL": (
-        "room in the object store",
-        "Drop references and arrays that are no longer needed, or raise object_store_memory.",
-    ),
+    "OBJECT_STORE_FULL": ("room in the object store", endings.ADVICE["OBJECT_STORE_FULL"]),
 }
 
 
 def _infeasible(opening: str, details: Mapping[str, Any]) -> Diagnosis:
     asked, objections = details.get("resources") or {}, details.get("ruled_out") or {}
     summary = wording.paragraph(
-        f"{opening} a node that can run it, with {wording.resources(asked)}.", _ruled_out(objections)
+        f"{opening} a node that can run it. It needs {wording.resources(asked)}.", _ruled_out(objections)
     )
     short_of = [name for name in asked if any(name in objection.split() for objection in objections)]
     remedies = [f"lower {_options(short_of)}"] if short_of else []
     if any(objection.startswith("label") for objection in objections):
         remedies.append("loosen its label_selector")
-    advice = (
-        f"Add a node that fits, or {' or '.join(remedies or ['ask for less'])}. It starts when one joins."
-    )
+    remedy = " or ".join(remedies or ["ask for less"])
+    advice = f"Add a node that fits, or {remedy}. The work starts as soon as such a node joins."
     return Diagnosis(summary, "INFEASIBLE", advice, sections=_node_table(details))
 
 
@@ -163,34 +155,36 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagn
         if holders
         else ""
         if kept_for
-        else "The record does not say who holds them.",
-        f"What is free is kept for {wording.listing(kept_for)}, which has waited longer." if kept_for else "",
+        else "The history does not say who holds them.",
+        f"What is free is reserved for {wording.listing(kept_for)}, which has waited longer."
+        if kept_for
+        else "",
         "Earlier work waits for the same resources." if details.get("in_line") else "",
     )
     kinds = {holder["entity"] for holder in holders}
     if "actor" in kinds:
-        remedy = "Actors keep their resources for life. Kill one, create them with less,"
+        remedy = "An actor keeps its resources until it ends. Kill an actor, give the actors less,"
     elif "placement_group" in kinds:
-        remedy = "A placement group keeps its resources until it is removed. Remove one, run inside it,"
+        remedy = "A placement group keeps its resources until it is removed. Remove it, run inside it,"
     else:
-        remedy = "It starts as running work ends. To start sooner,"
+        remedy = "The work will start when running tasks end. To start it sooner,"
     rows = [
         [
-            holder["entity_id"],
-            holder["entity"],
-            holder["label"],
-            wording.resources(holder["resources"]),
-            holder["node_id"],
+            each["entity_id"],
+            each["entity"],
+            each["label"],
+            wording.resources(each["resources"]),
+            each["node_id"],
         ]
-        for holder in holders
+        for each in holders
     ]
-    table = [Section("Holders", ["id", "entity", "label", "holds", "node"], rows)] if rows else []
+    table = Section("Who holds the resources", ["id", "entity", "label", "holds", "node"], rows)
     return Diagnosis(
         summary,
         "RESOURCES_BUSY",
         f"{remedy} lower {_options(list(asked))}, or add a node.",
         cause=holders[0]["entity_id"] if holders else None,
-        sections=[*table, *_node_table(details)],
+        sections=[table, *_node_table(details)],
     )
 
 
@@ -208,12 +202,16 @@ def _held_by(holders: Sequence[Mapping[str, Any]], asked: Mapping[str, float]) -
     for holder in holders:
         for name in asked:
             held[holder["entity"], holder["label"]][name] += holder["resources"].get(name, 0)
-    parts = [
-        wording.paragraph(wording.noun(entity), label, f"x{number}" if number > 1 else "")
-        + f" ({wording.resources(held[entity, label])})"
-        for (entity, label), number in numbers.items()
-    ]
-    return f"Held by {wording.listing(parts)}."
+    parts = []
+    for (entity, label), number in numbers.items():
+        kind = wording.noun(entity)
+        who = (
+            wording.count(number, wording.paragraph(label, kind))
+            if number > 1
+            else wording.paragraph(kind, label)
+        )
+        parts.append(f"{who} ({wording.resources(held[entity, label])})")
+    return f"The resources are held by {wording.listing(parts)}."
 
 
 def _ruled_out(objections: Mapping[str, int]) -> str:
@@ -247,13 +245,16 @@ def _options(resources: Sequence[str]) -> str:
 
 def _node_table(details: Mapping[str, Any]) -> list[Section]:
     nodes = details.get("nodes") or {}
+    rows = [[node, _objection(text, 1)] for node, text in nodes.items()]
     return (
-        [Section("Nodes", ["node", "objection"], list(nodes.items()))] if len(set(nodes.values())) > 1 else []
+        [Section("Why each node cannot take it", ["node", "problem"], rows)]
+        if len(set(nodes.values())) > 1
+        else []
     )
 
 
 def _with_notes(diagnosis: Diagnosis, wait: Event, evidence: Evidence) -> Diagnosis:
-    for hook in entities.declared("on_placement"):
+    for hook in hooks.declared("on_placement"):
         if note := hook(wait, evidence):
             diagnosis.summary = wording.paragraph(diagnosis.summary, note.summary)
             diagnosis.advice = note.advice or diagnosis.advice
@@ -263,8 +264,8 @@ def _with_notes(diagnosis: Diagnosis, wait: Event, evidence: Evidence) -> Diagno
 def unexplained(subject: Record, evidence: Evidence) -> Diagnosis:
     waited = wording.duration(evidence.now - began(subject))
     return Diagnosis(
-        f"{wording.titled(subject)} has waited {waited}. The record gives no reason: a wait is recorded once "
-        "its queue has stood still for a moment.",
+        f"{wording.titled(subject)} has waited {waited}. The history gives no reason yet: one is "
+        "recorded only after the work has made no progress for a moment.",
         reason="",
         advice="Ask again in a second. If no reason comes, `obsray audit` shows whether events were lost.",
         trouble=False,

@@ -83,7 +83,7 @@ class DeadlockWatch(Component):
             return
         began, blockings = time.thread_time(), self._blockings
         evidence = Evidence(History(self._context.snapshot()))
-        evidence.autoscaled = "autoscaler" in self._context.config.daemons
+        evidence.configured_to_grow = "autoscaler" in self._context.config.daemons
         blocked = evidence.blocked()
         cycles = {
             frozenset((key, blocked[key].id if key in blocked else "") for key in _members(cycle)): cycle

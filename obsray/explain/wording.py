@@ -6,13 +6,21 @@ from typing import Protocol
 
 from obsray.base.formatting import count as count, duration as duration, size as size
 from obsray.base.ids import TASK_ID_LENGTH, short as short
+from obsray.explain import hooks
 
 SECOND = 1_000_000_000
 
 _PLAIN_OPENINGS = ("a", "an", "every", "it", "its", "needs", "no", "node", "the", "this", "waits", "worker")
+_STATES = {
+    "PENDING": "is waiting", "DEAD": "died", "FAILED": "failed", "FINISHED": "finished", "SUCCEEDED": "succeeded",
+    "RESCHEDULING": "is waiting to be placed again", "CANCELLED": "was cancelled", "STOPPED": "was stopped",
+    "LOST": "was lost", "REMOVED": "was removed", None: "has no recorded state",
+}  # fmt: skip
 
 
 class Named(Protocol):
+    """Anything that stands for an entity: a record, an event or a link."""
+
     @property
     def entity(self) -> str: ...
     @property
@@ -39,6 +47,18 @@ def listing(items: Iterable[str], most: int = 5) -> str:
 
 def noun(entity: str) -> str:
     return entity.replace("_", " ")
+
+
+def state(name: str | None) -> str:
+    """A state as the words that follow an entity's name: `failed`, `is waiting`."""
+    known = (table[name] for table in (_STATES, *hooks.declared("STATES")) if name in table)
+    return next(known, f"is {noun(name or '').lower()}")
+
+
+def for_several(words: str) -> str:
+    """`is waiting` becomes `are waiting`."""
+    verb, _, rest = words.partition(" ")
+    return paragraph({"is": "are", "was": "were", "has": "have", "does": "do"}.get(verb, verb), rest)
 
 
 def brief_id(entity: str, entity_id: str) -> str:

@@ -9,12 +9,12 @@ from obsray.explain.model import Diagnosis, Note, Section
 
 _ADVICE = {
     "MAX_WORKERS": "Raise max_workers in the cluster file and run `obsray up` again, or wait.",
-    "NO_NODE_TYPE": "Add a node type that can hold it to the cluster file, or ask for less.",
+    "NO_NODE_TYPE": "Add a large enough node type to the cluster file, or ask for less.",
     "GPU_NODES_ONLY": "Add a node type without GPUs to the cluster file, or wait for running work to end.",
-    "BACKING_OFF": "Fix what makes the launches fail; `obsray why autoscaler` lists them.",
+    "BACKING_OFF": "Fix what makes the launches fail. `obsray why autoscaler` lists the failures.",
     "UPSCALING_SPEED": "Wait for the launching nodes, or raise upscaling_speed.",
 }
-_WAIT = "Wait for it to join. `obsray why autoscaler` shows the autoscaler's decisions."
+_WAIT = "Wait for the new node to join. `obsray why autoscaler` shows the autoscaler's decisions."
 
 
 def autoscaler(record: Record, evidence: Evidence) -> Diagnosis:
@@ -29,14 +29,16 @@ def autoscaler(record: Record, evidence: Evidence) -> Diagnosis:
         return Diagnosis("The autoscaler ended with its cluster.", sections=sections, trouble=False)
     serious = [entry for entry in blocked if entry["reason"] not in ("UPSCALING_SPEED", "GPU_NODES_ONLY")]
     summary = wording.paragraph(
-        f"The autoscaler may run {wording.count(record.attributes.get('max_workers', 0), 'worker')}.",
+        f"The autoscaler may run up to {wording.count(record.attributes.get('max_workers', 0), 'worker node')}.",
         _launching_sentence(launching, events, evidence.now),
         *(
-            f"No launch for {wording.resources(entry['resources'])}: {wording.sentence(entry['why'])}"
+            wording.sentence(
+                f"It adds no node for work that needs {wording.resources(entry['resources'])}: {entry['why']}"
+            )
             for entry in blocked[:3]
         ),
         wording.sentence(f"Its last attempt failed: {failing.message}") if failing and not serious else "",
-        "" if launching or blocked or failing else "No demand waits for a node.",
+        "" if launching or blocked or failing else "No work is waiting for a new node.",
     )
     reason = serious[0]["reason"] if serious else (failing and failing.reason) or ""
     sections += endings.text_section("Last failure", failing.message if failing else None)
@@ -70,17 +72,21 @@ def on_placement(wait: Event, evidence: Evidence) -> Note | None:
         return Note(wording.paragraph(sentence, why_not), _ADVICE[entry["reason"]])
     if not launching and (failing := _failing(events)):
         return Note(
-            wording.sentence(f"The autoscaler is in trouble: {failing.message}"), _ADVICE["BACKING_OFF"]
+            wording.sentence(f"The autoscaler's last attempt failed: {failing.message}"),
+            _ADVICE["BACKING_OFF"],
         )
     return Note(sentence, _WAIT) if launching else None
 
 
+def may_add_nodes(evidence: Evidence) -> bool | None:
+    """True unless the autoscaler's last decision was that it can add nothing."""
+    decisions = evidence.events(name="autoscaler.*", limit=1) if evidence.has("autoscaler.") else []
+    return decisions[-1].name != "autoscaler.blocked" if decisions else None
+
+
 def attention(evidence: Evidence) -> Iterable[Record]:
-    return [
-        record
-        for record in evidence.records("autoscaler", states=["RUNNING"])
-        if autoscaler(record, evidence).trouble
-    ]
+    running = evidence.records("autoscaler", states=["RUNNING"])
+    return [record for record in running if autoscaler(record, evidence).trouble]
 
 
 def _is(demand: Mapping[str, Any], asked: Mapping[str, float], group: str | None) -> bool:
@@ -109,13 +115,15 @@ def _launching_sentence(launching: Mapping[str, Event], events: Sequence[Event],
     kinds = wording.listing(sorted({event.attributes["node_type"] for event in launching.values()}))
     age = wording.duration(now - min(event.time for event in launching.values()))
     subject = (
-        "A node is launching" if len(launching) == 1 else f"A node is launching, one of {len(launching)}"
+        f"A node of type {kinds} has"
+        if len(launching) == 1
+        else f"{len(launching)} nodes of type {kinds} have"
     )
     held = [
         e for e in events if e.name == "autoscaler.launch_waiting" and e.attributes["machine"] in launching
     ]
-    cause = wording.sentence(f"It has not started: {held[-1].attributes['cause']}") if held else ""
-    return wording.paragraph(f"{subject} (type {kinds}, for {age}).", cause)
+    cause = wording.sentence(f"A machine has not started: {held[-1].attributes['cause']}") if held else ""
+    return wording.paragraph(f"{subject} been launching for {'up to ' * (len(launching) > 1)}{age}.", cause)
 
 
 def _blocked(evidence: Evidence) -> list[Mapping[str, Any]]:

@@ -5,11 +5,11 @@ import typer
 
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import paint, print_object, print_rows
-from obsray.explain import render, subjects
+from obsray.explain import subjects
 from obsray.explain.evidence import Evidence
 
 if TYPE_CHECKING:
-    from obsray.explain.model import Explanation, Report
+    from obsray.explain.answers import Explanation, Report
 
 _WIDEST = 120
 
@@ -34,7 +34,7 @@ def command(
     elif format is Format.csv:
         print_rows(_rows(answer), format)
     else:
-        print(render.text(answer, paint, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)))
+        print(*answer.lines(paint, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)), sep="\n")
 
 
 def _rows(answer: "Explanation | Report") -> list[dict[str, Any]]:

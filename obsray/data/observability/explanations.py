@@ -59,9 +59,7 @@ def _operators_section(operators: list[Record]) -> Section:
         ]
         for op in operators
     ]
-    return Section(
-        "Operators", ["operator", "state", "rows", "size", "tasks", "task time", "held back"], rows
-    )
+    return Section("Operators", ["operator", "state", "rows", "size", "tasks", "task time", "paused"], rows)
 
 
 def dataset(record: Record, evidence: Evidence) -> Diagnosis:
@@ -69,9 +67,7 @@ def dataset(record: Record, evidence: Evidence) -> Diagnosis:
     operators = operators_of(record, evidence)
     sections = [_operators_section(operators)]
     if record.inferred:
-        return Diagnosis(
-            wording.paragraph(f"{name} was cut off.", endings.inferred(record)), sections=sections
-        )
+        return Diagnosis(f"{name} did not finish. {endings.inferred(record)}", sections=sections)
     if record.state == "FAILED":
         cause = facts.get("failed_operator")
         summary = f"{name} failed after {_seconds(facts.get('seconds'))}."
@@ -80,20 +76,20 @@ def dataset(record: Record, evidence: Evidence) -> Diagnosis:
         summary = f"{name} is held up by its operator {waiting.label}."
         return Diagnosis(summary, reason=waiting.reason, cause=waiting.entity_id, sections=sections)
     if record.state != "RUNNING":
-        verb = "gave" if record.state == "FINISHED" else "was stopped by its consumer after"
+        verb = "produced" if record.state == "FINISHED" else "was stopped early, after it had produced"
         summary = f"{name} {verb} {_made(record)} in {_seconds(facts.get('seconds'))}."
         if "path" in facts:
             summary += f" They are in {wording.count(facts['files'], 'file')} in {facts['path']}."
     elif (silence := evidence.now - evidence.events(record.entity_id, limit=1)[-1].time) > UNASKED_NS:
         return Diagnosis(
-            f"{name} is paused: its consumer has not asked for a block in {wording.duration(silence)}.",
-            advice="A dataset runs only while it is consumed. Look at the loop over it.",
+            f"{name} is paused: the code that reads it has not asked for a block in {wording.duration(silence)}.",
+            advice="A dataset runs only while something reads it. Look at what the loop over it is doing.",
             sections=sections,
             trouble=False,
         )
     else:
-        age = wording.duration(evidence.now - (record.started or evidence.now))
-        summary = f"{name} has run for {age}, and given {_made(record)}."
+        age = wording.duration(evidence.lasted(record))
+        summary = f"{name} has run for {age}, and has produced {_made(record)}."
     limit = f"Its bottleneck is {facts['bottleneck']}. {facts['finding']}" if facts.get("bottleneck") else ""
     return Diagnosis(
         wording.paragraph(summary, setbacks(record), limit),
@@ -107,7 +103,7 @@ def dataset(record: Record, evidence: Evidence) -> Diagnosis:
 def operator(record: Record, evidence: Evidence) -> Diagnosis:
     name, facts = wording.titled(record), record.attributes
     if record.inferred:
-        return Diagnosis(wording.paragraph(f"{name} was cut off.", endings.inferred(record)))
+        return Diagnosis(f"{name} did not finish. {endings.inferred(record)}")
     if record.state == "FAILED":
         in_code = record.reason == "EXCEPTION"
         return Diagnosis(
@@ -116,19 +112,19 @@ def operator(record: Record, evidence: Evidence) -> Diagnosis:
             cause=facts.get("task"),
         )
     if is_waiting(record):
-        return Diagnosis(record.message or f"{name} waits.", cause=facts.get("waits_for"))
+        return Diagnosis(record.message or f"{name} is waiting.", cause=facts.get("waits_for"))
     if record.state == "PENDING":
         return Diagnosis(f"{name} waits for blocks from the operators before it.", trouble=False)
     stages = [
         [stage["name"], f"{stage['rows']:,}", wording.size(stage["bytes"]), _seconds(stage["seconds"])]
         for stage in facts.get("stages") or ()
     ]
-    verb = {"RUNNING": "has given", "FINISHED": "gave"}.get(record.state or "", "was no longer needed after")
+    verb = {"RUNNING": "has produced", "FINISHED": "produced"}.get(
+        record.state or "", "was stopped after producing"
+    )
     summary = f"{name} {verb} {_made(record)} from {wording.count(facts.get('tasks', 0), 'task')}."
     if facts.get("held_back_seconds", 0) >= 0.1:
-        summary += (
-            f" It was held back for {_seconds(facts['held_back_seconds'])}, as its output was not taken."
-        )
+        summary += f" It was paused for {_seconds(facts['held_back_seconds'])} because its output was not read fast enough."
     return Diagnosis(
         wording.paragraph(summary, setbacks(record)),
         sections=[Section("Stages", ["stage", "rows", "size", "time"], stages)],

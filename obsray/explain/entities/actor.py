@@ -15,7 +15,7 @@ def actor(record: Record, evidence: Evidence) -> Diagnosis:
         diagnosis = _unplaced(record, evidence) or waits.unexplained(record, evidence)
     else:
         diagnosis = _lost(record, events, evidence)
-    diagnosis.sections = [*diagnosis.sections, *_restarts(events)]
+    diagnosis.sections = [*diagnosis.sections, _restarts(events)]
     return diagnosis
 
 
@@ -50,7 +50,7 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagno
     name = f"actor.{(record.state or '').lower()}"
     loss = endings.last_named([event for event in events if event.time <= since], name)
     if loss is None:
-        return Diagnosis(f"{title} is {record.state}. The record does not say why.")
+        return Diagnosis(f"{title} {wording.state(record.state)}. The history does not say why.")
     still_so = not any(event.state and event.time > loss.time for event in events)
     if record.state == "RESTARTING" and still_so and (diagnosis := _unplaced(record, evidence)):
         diagnosis.summary = f"{title} is restarting{endings.because(loss.reason)} {diagnosis.summary}"
@@ -61,7 +61,7 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagno
                 f"{title} died: its constructor raised an exception.", wording.sentence(loss.message)
             ),
             loss.reason,
-            "The error came from the class's __init__; the traceback shows where.",
+            "The error came from the class's __init__. The traceback shows where.",
             sections=endings.text_section("Traceback", loss.attributes.get("traceback")),
         )
     cause = endings.cause_of(loss, evidence, record.attributes.get("owner"))
@@ -93,24 +93,23 @@ _ADVICE = {
 
 def _restart_budget(record: Record, loss: Event) -> str:
     budget = record.attributes.get("max_restarts")
-    if (
-        record.state != "DEAD"
-        or budget is None
-        or loss.reason not in (*endings.OF_THE_WORKER, *endings.OF_THE_NODE)
-    ):
+    restartable = loss.reason in (*endings.OF_THE_WORKER, *endings.OF_THE_NODE)
+    if record.state != "DEAD" or budget is None or not restartable:
         return ""
     return (
-        f"It has used all of max_restarts={budget}." if budget else "Its max_restarts is 0, so it stays dead."
+        f"It has no restart left (max_restarts={budget})."
+        if budget
+        else "Its max_restarts is 0, so it stays dead."
     )
 
 
-def _restarts(events: Sequence[Event]) -> list[Section]:
+def _restarts(events: Sequence[Event]) -> Section:
     rows = [
         [wording.clock(event.time), event.reason, wording.first_line(event.message, 100)]
         for event in events
         if event.name == "actor.restarting"
     ]
-    return [Section("Restarts", ["time", "reason", "message"], rows[-20:])] if rows else []
+    return Section("Restarts", ["time", "reason", "message"], rows[-20:])
 
 
 def placement_group(record: Record, evidence: Evidence) -> Diagnosis:
@@ -129,10 +128,10 @@ def placement_group(record: Record, evidence: Evidence) -> Diagnosis:
         wait = evidence.wait_of(record.entity_id)
         diagnosis.summary = wording.paragraph(
             diagnosis.summary,
-            f"That is bundle {wait.attributes['bundle']}, under {record.attributes.get('strategy')}."
+            f"Bundle {wait.attributes['bundle']} does not fit with the strategy {record.attributes.get('strategy')}."
             if wait and wait.attributes.get("bundle") is not None
             else "",
-            "It had been placed, and lost a node." if record.state == "RESCHEDULING" else "",
+            "It was placed before, but one of its nodes has gone." if record.state == "RESCHEDULING" else "",
         )
         if diagnosis.reason in ("INFEASIBLE", "RESOURCES_BUSY") and wait:
             diagnosis.advice += " Fewer or smaller bundles, or a looser strategy, may also fit."

@@ -8,14 +8,14 @@ from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
 _NATIVE_CRASH = (
-    "Native code crashed: an extension module, or a library that it calls. The worker's last lines on "
-    "standard error have the Python call that it was in."
+    "Native code crashed, in an extension module or a library that it calls. The worker's last lines on "
+    "standard error show the Python call that it was in."
 )
-_CUT_OFF_ADVICE = "Let its threads end, make them daemons, or raise OBSRAY_EXIT_DEADLINE."
+_CUT_OFF_ADVICE = "End its threads sooner, make them daemon threads, or raise OBSRAY_EXIT_DEADLINE."
 _SIGNALS = {
     **dict.fromkeys(("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"), _NATIVE_CRASH),
-    "SIGKILL": "The record does not say who sent SIGKILL; obsray's memory monitor did not. The kernel's "
-    "out-of-memory killer would show in `dmesg` on that node.",
+    "SIGKILL": "The history does not say who sent SIGKILL, but it was not obsray's memory monitor. "
+    "Run `dmesg` on that node to see whether the kernel killed it for lack of memory.",
 }
 
 
@@ -27,11 +27,8 @@ def worker(record: Record, evidence: Evidence) -> Diagnosis:
         task = evidence.running_on(record.entity_id)
         doing = f"running {wording.named(task)}" if task else "and idle"
         return Diagnosis(f"{title} is alive, {doing}.", reason="", cause=task, trouble=False)
-    memory = (
-        f"The worker was using {wording.size(details['memory'])} when last seen."
-        if details.get("memory")
-        else ""
-    )
+    used = details.get("memory")
+    memory = f"The worker was using {wording.size(used)} of memory when it was last seen." if used else ""
     stderr = endings.text_section("Last lines on standard error", details.get("stderr"))
     if death.reason == "OUT_OF_MEMORY":
         return _out_of_memory(title, details, memory, stderr)
@@ -40,7 +37,7 @@ def worker(record: Record, evidence: Evidence) -> Diagnosis:
         return Diagnosis(
             wording.paragraph(
                 f"{title} ended{endings.because(death.reason)}",
-                "It was cut off while its threads or atexit functions still ran." if cut_off else "",
+                "It was killed while its threads or atexit functions still ran." if cut_off else "",
                 endings.inferred(record),
             ),
             advice=_CUT_OFF_ADVICE if cut_off else endings.ADVICE.get(death.reason or "", ""),
@@ -50,13 +47,15 @@ def worker(record: Record, evidence: Evidence) -> Diagnosis:
         )
     if signal := details.get("signal"):
         how = f"was killed by {signal}."
-        advice = _SIGNALS.get(signal, f"The record does not say who sent {signal}.")
+        advice = _SIGNALS.get(signal, f"The history does not say who sent {signal}.")
     elif details.get("exit_code") is not None:
         how = f"exited with code {details['exit_code']}."
-        advice = "Its code ended the process, as os._exit or a native library can. Raise an error instead."
+        advice = (
+            "Its own code ended the process, with os._exit or in a native library. Raise an error instead."
+        )
     else:
         how = wording.paragraph(
-            "died, and the record has no signal or exit code.", wording.sentence(death.message)
+            "died, and the history has no signal or exit code.", wording.sentence(death.message)
         )
         advice = f"`obsray logs --for {wording.short(record.entity_id)}` shows its last output."
     return Diagnosis(wording.paragraph(f"{title} {how}", memory), "WORKER_DIED", advice, sections=stderr)
@@ -72,12 +71,9 @@ def _out_of_memory(title: str, details: Mapping[str, Any], memory: str, stderr: 
     return Diagnosis(
         wording.paragraph(f"{title} was killed because its node ran short of memory{figures}.", memory),
         "OUT_OF_MEMORY",
-        "Use less memory in each task, or run fewer at once: a larger `memory` or `num_cpus` option keeps "
-        "them apart. OBSRAY_MEMORY_THRESHOLD sets the share at which a worker is killed.",
-        sections=[
-            *([Section("Largest processes", ["pid", "label", "memory"], rows)] if rows else []),
-            *stderr,
-        ],
+        "Use less memory in each task, or run fewer at once by raising their `memory` or `num_cpus` option. "
+        "OBSRAY_MEMORY_THRESHOLD sets how full a node's memory may get before a worker is killed.",
+        sections=[Section("Largest processes", ["pid", "label", "memory"], rows), *stderr],
     )
 
 
@@ -85,8 +81,8 @@ def node(record: Record, evidence: Evidence) -> Diagnosis:
     title, events = wording.titled(record), evidence.events(record.entity_id)
     drain = endings.last_named(events, "node.draining")
     given = drain and drain.attributes.get("drain_reason")
-    why_drained = wording.sentence(f"The reason given for the drain: {given}") if given else ""
-    sections = [*_remaining(record), *_warnings(events)]
+    why_drained = wording.sentence(f"It was drained for this reason: {given}") if given else ""
+    sections = [_remaining(record), _warnings(events)]
     if record.state == "ALIVE":
         total = wording.resources(record.attributes.get("resources"))
         running = sum(task.node_id == record.entity_id for task in evidence.running())
@@ -95,11 +91,13 @@ def node(record: Record, evidence: Evidence) -> Diagnosis:
     if record.state == "DRAINING":
         deadline = record.attributes.get("deadline")
         left = (
-            f"What still runs there is stopped in {wording.duration(deadline - evidence.now)}."
+            f"What still runs there will be stopped in {wording.duration(deadline - evidence.now)}."
             if deadline
             else ""
         )
-        advice = "Nothing new lands on it. Actors and owners of objects hold it until the deadline."
+        advice = (
+            "It takes no new work. Actors, and processes that own objects, keep it up until the deadline."
+        )
         return Diagnosis(
             wording.paragraph(f"{title} is draining.", why_drained, left), advice=advice, sections=sections
         )
@@ -117,11 +115,11 @@ _NODE_ENDINGS = {
     "SHUTDOWN": ("was shut down.", ""),
     "PREEMPTED": (
         "was preempted: its drain reached the deadline with work still on it.",
-        "Give drains a longer deadline, or let the work move, with max_retries and max_restarts.",
+        "Give drains a longer deadline, or set max_retries and max_restarts so that work moves to another node.",
     ),
     "HEARTBEAT_LOST": (
-        "fell silent, and was declared dead.",
-        "The record does not say whether the machine, its processes or the network failed. "
+        "stopped sending heartbeats, and was declared dead.",
+        "The history does not say whether the machine, its processes or the network failed. "
         "With max_retries and max_restarts, work moves to another node.",
     ),
     "NODE_DIED": (
@@ -131,24 +129,21 @@ _NODE_ENDINGS = {
 }
 
 
-def _remaining(record: Record) -> list[Section]:
-    if record.state != "DRAINING" and record.reason != "PREEMPTED":
-        return []
-    rows = [
-        [each["entity_id"], each["entity"], each.get("label")]
-        for each in record.attributes.get("remaining") or ()
-    ]
-    return [Section("Remaining work", ["id", "entity", "label"], rows)] if rows else []
+def _remaining(record: Record) -> Section:
+    cut_short = record.state == "DRAINING" or record.reason == "PREEMPTED"
+    work = record.attributes.get("remaining") if cut_short else None
+    rows = [[each["entity_id"], each["entity"], each.get("label")] for each in work or ()]
+    return Section("Work still on the node", ["id", "entity", "label"], rows)
 
 
-def _warnings(events: Sequence[Event]) -> list[Section]:
+def _warnings(events: Sequence[Event]) -> Section:
     rows = [[wording.clock(event.time), event.name, event.message] for event in events if event.state is None]
-    return [Section("Warnings", ["time", "event", "message"], rows[-10:])] if rows else []
+    return Section("Warnings", ["time", "event", "message"], rows[-10:])
 
 
 def job(record: Record, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
-    lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
+    lasted = wording.duration(evidence.lasted(record))
     if record.state != "FAILED":
         summary = {
             "PENDING": f"{title} has waited {lasted} for its driver to start.",
@@ -163,7 +158,7 @@ def job(record: Record, evidence: Evidence) -> Diagnosis:
     if record.reason == "EXCEPTION" or traceback:
         failed = evidence.failed_during(record)
         cause = endings.quoted_failure(f"{record.message}\n{traceback}", failed)
-        advice = "" if cause else "The error came from the driver's own code; the traceback shows where."
+        advice = "" if cause else "The error came from the driver's own code. The traceback shows where."
         summary = wording.paragraph(
             f"{title} failed after {lasted}: its driver raised an exception.",
             wording.sentence(record.message),
@@ -174,7 +169,7 @@ def job(record: Record, evidence: Evidence) -> Diagnosis:
     advice = endings.ADVICE.get(record.reason or "", "")
     if record.reason == "DRIVER_DIED":
         advice = (
-            "The driver is not obsray's child, so the record has no signal or exit code. Ask what started it."
+            "obsray did not start the driver, so it has no signal or exit code. Look at whatever started it."
         )
     summary = wording.paragraph(
         f"{title} failed after {lasted}"

@@ -8,13 +8,13 @@ from obsray.explain.model import Diagnosis
 def runtime_env(record: Record, evidence: Evidence) -> Diagnosis:
     title = f"The runtime environment ({record.label})"
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
-    lasted = wording.duration((record.ended or evidence.now) - (record.started or evidence.now))
+    lasted = wording.duration(evidence.lasted(record))
     if record.state == "RUNNING":
         return Diagnosis(
             wording.sentence(f"{title} has been building{where} for {lasted}, and is now {record.message}"),
             "RUNTIME_ENV",
             "A node builds an environment once, and later work finds it ready. "
-            "config={'setup_timeout_seconds': ...} bounds the wait.",
+            "To limit the wait, set config={'setup_timeout_seconds': ...} in the runtime_env.",
             trouble=False,
         )
     if record.state == "FAILED":
@@ -22,15 +22,12 @@ def runtime_env(record: Record, evidence: Evidence) -> Diagnosis:
         last = rest.rpartition("\n")[2].strip()
         return Diagnosis(
             wording.paragraph(f"{title} could not be built{where}.", wording.sentence(f"{first} {last}")),
-            advice="Correct the runtime_env, or what the node needs for it. The next use tries again.",
+            advice="Correct the runtime_env, or install what the node lacks. The next use builds it again.",
             sections=endings.text_section("The installer's last lines", rest),
         )
-    what = (
-        f"was built{where} in {lasted}"
-        if record.state == "FINISHED"
-        else f"was given up{where} after {lasted}"
-    )
-    return Diagnosis(f"{title} {what}.", trouble=False)
+    if record.state == "FINISHED":
+        return Diagnosis(f"{title} was built{where} in {lasted}.", trouble=False)
+    return Diagnosis(f"{title} was not finished{where}: its build was stopped after {lasted}.", trouble=False)
 
 
 EXPLAINERS = {"runtime_env": runtime_env}

@@ -7,17 +7,17 @@ from obsray.explain.model import Diagnosis
 
 _OBSTACLES = {
     "CHANGED": (
-        "Its task was run again and gave other bytes or fewer items. The first value may have been read, "
-        "so it stays lost.",
-        "Make the task give the same result each time, for example with a seed. Or submit it anew.",
+        "Its task was run again and gave other bytes or fewer items. The program may have read the first value, "
+        "so obsray does not use the new one.",
+        "Make the task give the same result each time, for example with a seed. Or submit a new task.",
     ),
-    "TASK_ENDED": ("Its task could not make it again: it failed or was cancelled.", "Submit the task anew."),
-    "LINEAGE_LIMIT": ("Its owner had no room to keep its task.", "Raise OBSRAY_LINEAGE_LIMIT."),
+    "TASK_ENDED": ("Its task could not make it again: it failed or was cancelled.", "Submit a new task."),
+    "LINEAGE_LIMIT": ("Its owner had no room to remember how it was made.", "Raise OBSRAY_LINEAGE_LIMIT."),
     "STILL_RUNNING": (
         "Its generator is still running and has passed that item, so it cannot be run again for it.",
         "Read each item soon after it is yielded.",
     ),
-    "OWNER_DIED": ("An object ends with its owner.", "Create it in a process that lives longer, such as the driver."),
+    "OWNER_DIED": ("An object ends with the process that created it.", "Create it in one that lives longer."),
 }  # fmt: skip
 
 
@@ -35,18 +35,18 @@ def stored_object(record: Record, evidence: Evidence) -> Diagnosis:
         holder = wording.short(record.attributes.get("actor") or record.worker_id or "")
         kind = "actor" if record.attributes.get("actor") else "process"
         summary = (
-            f"{title} has tensors that {kind} {holder} holds for {transport}, while a reference is left."
+            f"{title} has tensors that {kind} {holder} holds for {transport} until no reference is left."
         )
         return Diagnosis(summary, trouble=False)
     where = f"node {wording.short(record.node_id or '')}"
     summary = {
         "SPILLED": f"{title} was written to disk on {where}, to make room.",
-        "RESTORED": f"{title} was spilled to disk, and is back in the store of {where}.",
+        "RESTORED": f"{title} was written to disk to make room, and is back in the store of {where}.",
         "RECONSTRUCTED": f"{title} was lost, and its task made it again.",
         "FREED": f"{title} was freed{endings.because(record.reason or 'OUT_OF_SCOPE')}",
     }.get(record.state or "", f"{title} is in the store of {where}.")
     spilled = record.state in ("SPILLED", "RESTORED")
-    advice = "Spilling is slow. Hold fewer objects at once, or raise object_store_memory." if spilled else ""
+    advice = "The disk is slow. Hold fewer objects at once, or raise object_store_memory." if spilled else ""
     return Diagnosis(summary, advice=advice, trouble=False)
 
 
@@ -57,14 +57,14 @@ def _lost(title: str, loss: Event, events: list[Event], evidence: Evidence) -> D
     cause = endings.cause_of(loss, evidence, owner) or (home if home and home.state == "DEAD" else None)
     summary = f"{title} was lost{endings.because(loss.reason) if loss.reason else '.'}"
     if loss.attributes.get("will_rebuild"):
-        return Diagnosis(f"{summary} Its task is run again.", loss.reason, cause=cause)
+        return Diagnosis(f"{summary} Its task is being run again to replace it.", loss.reason, cause=cause)
     if (known := _OBSTACLES.get(loss.attributes.get("obstacle") or loss.reason or "")) is not None:
         outlook, advice = known
     elif evidence.record(loss.attributes.get("task") or ids.maker_of(loss.entity_id or "")) is None:
-        outlook = "No task on record made it, and what `put` stores cannot be made again."
-        advice = "Return the value from a task that has retries, which can be run again."
+        outlook = "The history shows no task that made it, and a value from `put` cannot be made again."
+        advice = "Return the value from a task that has retries, so that obsray can make it again."
     else:
-        outlook = "It is not made again."
+        outlook = "It will not be made again."
         advice = "An object is made again only while its task has retries left: raise max_retries."
     said = "" if cause else wording.sentence(loss.message)
     return Diagnosis(wording.paragraph(summary, said, outlook), loss.reason, advice, cause)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from obsray.explain import endings, timing, waits, wording
-from obsray.explain.evidence import WHOLESALE, Event, Evidence, Record
+from obsray.explain.attempts import FINAL
+from obsray.explain.evidence import JOB_WIDE_ENDINGS, Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
-FINAL = ("task.finished", "task.failed", "task.cancelled")
 SLOW = 2.0
-"""Times its label's median."""
+"""An attempt is slow if it took this many times the median of its label."""
 NOTICEABLE = wording.SECOND // 10
 BLOCKED_AFTER = wording.SECOND
 """How long a wait has lasted when `task.blocked` is written."""
@@ -25,7 +25,7 @@ def task(record: Record, evidence: Evidence) -> Diagnosis:
         diagnosis = _finished(record, final, evidence)
     else:
         diagnosis = endings.until_then(_ended_badly(record, final, own, evidence), record, evidence)
-    diagnosis.sections = [*diagnosis.sections, *_attempts(events)]
+    diagnosis.sections = [*diagnosis.sections, _attempts(events)]
     return diagnosis
 
 
@@ -46,7 +46,9 @@ def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Dia
     if for_arguments and (diagnosis := waits.for_owners(opening, for_arguments[-1])):
         return diagnosis
     if for_arguments and (not arguments or len(evidence.several(arguments)) < len(arguments)):
-        return Diagnosis(f"{opening} an argument. The record does not say what makes it.", "DEPENDENCY")
+        return Diagnosis(
+            f"{opening} an argument. The history does not say which task produces it.", "DEPENDENCY"
+        )
     return waits.unexplained(record, evidence)
 
 
@@ -60,12 +62,16 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Dia
             return waits.for_results(opening, lacking)
         if blocked.reason not in (None, "DEPENDENCY"):
             return waits.as_recorded(opening, blocked, evidence)
-        unknown = Diagnosis(f"{opening} a value. The record does not say what makes it.", "DEPENDENCY")
+        unknown = Diagnosis(
+            f"{opening} a value. The history does not say which task produces it.", "DEPENDENCY"
+        )
         return waits.for_owners(opening, blocked) or unknown
     typical = evidence.typical(record.label)
-    usual = f" The median for its label is {wording.duration(typical.phases.running)}." if typical else ""
+    usual = f" Such tasks usually run for {wording.duration(typical.phases.running)}." if typical else ""
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
-    advice = "The record does not say what its code was doing. Spans or log lines in the task would."
+    advice = (
+        "The history does not say what its code was doing. Add log lines or spans to the task to see that."
+    )
     if evidence.live:
         advice = f"`obsray stack {wording.short(record.entity_id)}` shows what it is doing."
     return Diagnosis(
@@ -83,7 +89,7 @@ def _finished(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
     spent = timing.phases(final.attributes, final.time)
     if spent is None:
         return Diagnosis(
-            f"{title} finished{retried}. The record does not say where its time went.", trouble=False
+            f"{title} finished{retried}. The history does not say where its time went.", trouble=False
         )
     names = _CALL_PHASES if final.attributes.get("actor") else _PHASES
     typical = evidence.typical(record.label)
@@ -96,7 +102,9 @@ def _finished(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
     slow = spent[worst] > NOTICEABLE and worst != _RUNNING
     if typical and medians:
         slow = excess[worst] > NOTICEABLE and spent.total > SLOW * typical.total
-        summary += f"; the median of {typical.attempts:,} with its label is {wording.duration(typical.total)}"
+        summary += (
+            f". The median of {typical.attempts:,} tasks with its label is {wording.duration(typical.total)}"
+        )
         columns.append("median")
         for row, usual in zip(rows, medians, strict=True):
             row.append(wording.duration(usual))
@@ -109,7 +117,7 @@ def _finished(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
         reason="",
         advice=(_CALL_ADVICE if final.attributes.get("actor") else _ADVICE)[worst] if slow else "",
         cause=last_argument,
-        sections=[Section("Time", columns, [row for row in rows if row[0]])],
+        sections=[Section("Where its time went", columns, [row for row in rows if row[0]])],
         trouble=False,
     )
 
@@ -118,10 +126,10 @@ _RUNNING = 3
 _PHASES = ("waiting for arguments", "waiting for resources", "waiting for a worker", "running")
 _CALL_PHASES = ("waiting for arguments", "waiting for its actor", "", "running")
 _ADVICE = (
-    "The time went before it: speed up the task that makes its last argument.",
+    "It waited for its arguments. Speed up the task that produced the last of them.",
     "Other work held the resources. Ask for less, or add a node.",
     "Its worker was starting, or finishing tasks that were sent ahead of it.",
-    "The time went in its own code. The record does not say where; spans inside the task would.",
+    "Its own code took the time. Add spans inside the task to see which part was slow.",
 )
 _CALL_ADVICE = (
     _ADVICE[0],
@@ -137,7 +145,7 @@ def _last_to_finish(task_ids: Sequence[str], evidence: Evidence) -> Record | Non
 
 def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence: Evidence) -> Diagnosis:
     title, details = wording.titled(record), final.attributes
-    retry = "It is tried again." if details.get("will_retry") else ""
+    retry = "It will be tried again." if details.get("will_retry") else ""
     times = f" at attempt {record.attempt + 1}" if record.attempt else ""
     sections = endings.text_section("Traceback", details.get("traceback"))
     if "\n" in (final.message or "").strip() and not sections:
@@ -158,7 +166,7 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     )
     advice = endings.ADVICE.get(final.reason or "", "")
     if final.reason == "JOB_ENDED":
-        advice = "The driver ended while this was unfinished. Call get or wait on it first, if it is needed."
+        advice = "The driver ended while this was unfinished. Call get or wait on it first, if you need it."
     return Diagnosis(
         summary, final.reason, advice, cause, sections, trouble=final.reason not in endings.INTENDED
     )
@@ -173,9 +181,9 @@ def _raised(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
     quoting = f"{final.message}\n{final.attributes.get('traceback')}"
     if cause := endings.cause_of(final, evidence) or endings.quoted_failure(quoting, children):
         return Diagnosis(summary, final.reason, cause=cause)
-    advice = "The error came from the task's own code; the traceback shows where."
+    advice = "The error came from the task's own code. The traceback shows where."
     if not record.attempt and not final.attributes.get("will_retry"):
-        advice += " If it may pass on another try, set retry_exceptions."
+        advice += " If another try might succeed, set retry_exceptions."
     return Diagnosis(summary, final.reason, advice)
 
 
@@ -186,7 +194,7 @@ def _failed_input(final: Event, evidence: Evidence) -> Record | None:
         return evidence.as_left_by(losses[-1])
     if final.reason == "DEPENDENCY_FAILED":
         return evidence.record(details.get("dependency") or "")
-    if details.get("actor") and final.reason not in ("CANCELLED", "OUT_OF_DESCRIPTORS", *WHOLESALE):
+    if details.get("actor") and final.reason not in ("CANCELLED", "OUT_OF_DESCRIPTORS", *JOB_WIDE_ENDINGS):
         deaths = [
             e for e in evidence.events(details["actor"]) if e.name in ("actor.restarting", "actor.dead")
         ]
@@ -195,10 +203,8 @@ def _failed_input(final: Event, evidence: Evidence) -> Record | None:
     return None
 
 
-def _attempts(events: Sequence[Event]) -> list[Section]:
+def _attempts(events: Sequence[Event]) -> Section:
     numbers = sorted({event.attempt or 0 for event in events})
-    if len(numbers) < 2:
-        return []
     rows = []
     for number in numbers:
         own = [event for event in events if (event.attempt or 0) == number]
@@ -206,15 +212,15 @@ def _attempts(events: Sequence[Event]) -> list[Section]:
         rows.append(
             [number + 1, last.state, last.reason, last.node_id, wording.first_line(last.message, 100)]
         )
-    return [Section("Attempts", ["attempt", "state", "reason", "node", "message"], rows)]
+    return Section(
+        "Attempts", ["attempt", "state", "reason", "node", "message"], rows if len(rows) > 1 else []
+    )
 
 
 def queue(record: Record, evidence: Evidence) -> Diagnosis:
     wait = evidence.wait_of(record.entity_id)
     if wait is None:
-        return Diagnosis(
-            f"Nothing waits in the queue of {wording.named(record)} now.", reason="", trouble=False
-        )
+        return Diagnosis(f"No task waits in the queue of {wording.named(record)} now.", "", trouble=False)
     waited = wording.duration(evidence.now - waits.began(record))
     opening = f"The tasks in the queue of {wording.named(record)} have waited {waited} for"
     return waits.as_recorded(opening, wait, evidence)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from obsray.explain.answers import Explanation, Report
 from obsray.explain.attempts import Attempt
-from obsray.explain.model import Explanation, Report
 
 
 @dataclass

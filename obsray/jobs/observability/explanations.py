@@ -19,7 +19,7 @@ def submission(record: Record, evidence: Evidence) -> Diagnosis | None:
         holder = evidence.record(record.attributes["actor"]) if "actor" in record.attributes else None
         cause = holder or endings.build_of(latest, "RUNNING", evidence)
         return Diagnosis(
-            f"{title} has been pending for {waited}. {said}", cause.reason if cause else None, cause=cause
+            f"{title} has waited {waited} to start. {said}", cause.reason if cause else None, cause=cause
         )
     named = {"submission_id": record.attributes["submission_id"]}
     drivers = [
@@ -28,9 +28,9 @@ def submission(record: Record, evidence: Evidence) -> Diagnosis | None:
         if job.attributes.get("type") != "submission" and job.started >= record.started
     ]
     rows = [[job.entity_id, job.label, job.state] for job in drivers]
-    sections = [Section("Drivers", ["job", "script", "state"], rows)] if rows else []
+    sections = [Section("Drivers that it started", ["job", "script", "state"], rows)]
     if record.state != "FAILED":
-        how = {"RUNNING": "is running", "SUCCEEDED": "succeeded"}.get(record.state or "", "was stopped")
+        how = wording.state(record.state)
         detail = said if record.reason == "SHUTDOWN" else ""
         return Diagnosis(wording.paragraph(f"{title} {how}.", detail), sections=sections, trouble=False)
     failed = [job for job in drivers if job.state == "FAILED"]
@@ -41,7 +41,7 @@ def submission(record: Record, evidence: Evidence) -> Diagnosis | None:
         wording.paragraph(f"{title} failed.", said, endings.inferred(record)),
         advice="" if cause else f"`obsray job logs {shlex.quote(record.label or '')}` shows its output.",
         cause=cause,
-        sections=[*sections, *endings.text_section("Its last lines", rest)],
+        sections=[*sections, *endings.text_section("Last output", rest)],
     )
 
 

@@ -37,9 +37,8 @@ def _progress(last: Event) -> tuple[str, str]:
         else "no episode has ended"
     )
     text = (
-        f"After {wording.count(figures['iteration'], 'iteration')} and "
-        f"{wording.count(figures['env_steps'], 'step')} "
-        f"{returns}. The last took {wording.duration(total * wording.SECOND)}: {shares}."
+        f"After {wording.count(figures['iteration'], 'iteration')} and {wording.count(figures['env_steps'], 'step')}, "
+        f"{returns}. The last iteration took {wording.duration(total * wording.SECOND)}: {shares}."
     )
     return text, max(seconds, key=seconds.get, default="")
 
@@ -52,11 +51,10 @@ def _sections(iterations: list[Event], failures: list[Event]) -> list[Section]:
     ]
     columns = ["iteration", "steps", "mean return", "sampling", "learning", "weight sync"]
     lost = [[wording.clock(e.time), wording.short(e.attributes["actor"]), e.message] for e in failures[-10:]]
-    both = (
+    return [
         Section("Last iterations", columns, rows),
-        Section("Runner failures", ["time", "actor", "what"], lost),
-    )
-    return [section for section in both if section.rows]
+        Section("EnvRunner failures", ["time", "actor", "message"], lost),
+    ]
 
 
 def algorithm(record: Record, evidence: Evidence) -> Diagnosis:
@@ -71,7 +69,7 @@ def algorithm(record: Record, evidence: Evidence) -> Diagnosis:
     latest = evidence.events(record.entity_id, limit=1)[-1]
     if record.inferred:
         return Diagnosis(
-            wording.paragraph(f"{name} was never stopped: its process ended.", progress),
+            wording.paragraph(f"{name} ended with its process, before `stop` was called.", progress),
             sections=sections,
             trouble=False,
         )
@@ -80,7 +78,7 @@ def algorithm(record: Record, evidence: Evidence) -> Diagnosis:
         summary = wording.paragraph(f"{name} failed: {wording.sentence(latest.message)}", progress, replaced)
         return Diagnosis(summary, reason="EXCEPTION", sections=sections)
     if latest.name == "algorithm.waiting":
-        summary = wording.paragraph(f"{name} waits: {wording.sentence(latest.message)}", progress)
+        summary = wording.paragraph(f"{name} is waiting: {wording.sentence(latest.message)}", progress)
         return Diagnosis(summary, cause=latest.attributes["actor"], sections=sections)
     if record.state == "PENDING":
         actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)

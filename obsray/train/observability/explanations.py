@@ -26,13 +26,13 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
         ]
         for rank, (actor, whole, own) in enumerate(steps)
     ]
-    sections = [Section("Time between reports", ["rank", "actor", "step", "working", "waiting"], rows)]
+    sections = [Section("Time between reports", ["rank", "actor", "in all", "working", "waiting"], rows)]
     slow = last["straggler"]
     if slow is None or 2 * sum(each.attributes["straggler"] == slow for each in reports) <= len(reports):
         return "", sections
     others = [seconds for rank, seconds in enumerate(last["own_seconds"]) if rank != slow]
     text = (
-        f"Rank {slow} is the straggler: it works for {formatting.seconds(last['own_seconds'][slow])} in each step, "
+        f"Rank {slow} is the straggler that the others wait for: it works for {formatting.seconds(last['own_seconds'][slow])} between reports, "
         f"and no other rank for more than {formatting.seconds(max(others))}."
     )
     return text, sections
@@ -40,7 +40,7 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
 
 def _progress(reports: list[Event], checkpoints: list[Event]) -> str:
     if not reports:
-        return "It has made no report."
+        return "Its workers have not called `report` yet."
     last = reports[-1].attributes
     values = [f"{name} {value:.4g}" for name, value in last["metrics"].items() if value is not None]
     saved = (
@@ -49,7 +49,7 @@ def _progress(reports: list[Event], checkpoints: list[Event]) -> str:
         else "It has written no checkpoint."
     )
     latest = f", the last with {wording.listing(values)}" if values else ""
-    return f"It has made {wording.count(last['reports'], 'report')}{latest}. {saved}"
+    return f"Its workers have made {wording.count(last['reports'], 'report')}{latest}. {saved}"
 
 
 def _failed(name: str, ending: Event, progress: str, sections: list[Section]) -> Diagnosis:
@@ -74,9 +74,9 @@ def train_run(record: Record, evidence: Evidence) -> Diagnosis:
     restarts = sorted(events("restarting", _RECENT) + events("moved", _RECENT), key=lambda each: each.time)
     if restarts:
         rows = [[wording.clock(each.time), each.reason, each.message] for each in restarts[-_RECENT:]]
-        sections.append(Section("Restarts", ["time", "reason", "what"], rows))
+        sections.append(Section("Restarts", ["time", "reason", "message"], rows))
         times = wording.count(record.attributes["restarts"], "time")
-        progress += f" It has restarted {times}; the last cause: {wording.sentence(restarts[-1].message)}"
+        progress += f" It has restarted {times}. The last restart had this cause: {wording.sentence(restarts[-1].message)}"
     latest = evidence.events(record.entity_id, limit=1)[-1]
     if record.inferred or record.state == "STOPPED":
         summary = wording.paragraph(f"{name} was cut short: {wording.sentence(record.message)}", progress)
@@ -92,7 +92,7 @@ def train_run(record: Record, evidence: Evidence) -> Diagnosis:
         return Diagnosis(
             wording.paragraph(f"{name} has waited for over {waited}: {latest.message}.", progress),
             reason="DEPENDENCY",
-            advice="Every rank must make the same calls to report and to collectives. Look at where it is.",
+            advice="Every rank must call `report` and each collective equally often. See where the late rank is.",
             sections=[*stacks, *sections],
         )
     running = record.state == "RUNNING"
@@ -116,7 +116,9 @@ def _pending(record: Record, evidence: Evidence, progress: str, sections: list[S
         )
     actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)
     starting = next((actor for actor in actors if actor.label == "TrainWorker"), None)
-    summary = wording.paragraph(f"{wording.titled(record)} is starting and joining its {workers}.", progress)
+    summary = wording.paragraph(
+        f"{wording.titled(record)} is starting its {workers} and connecting them.", progress
+    )
     return Diagnosis(summary, "WORKER_STARTING", cause=starting, sections=sections, trouble=False)
 
 

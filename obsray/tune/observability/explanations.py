@@ -8,7 +8,7 @@ from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
 _MOST_TRIALS = 10_000
-_RESTORE = "Carry on with Tuner.restore({path!r}, trainable=...): finished trials do not run again."
+_RESTORE = "To continue, call Tuner.restore({path!r}, trainable=...). Finished trials do not run again."
 
 
 def shown(value: object) -> str:
@@ -61,11 +61,11 @@ def _live(record: Record, evidence: Evidence, name: str) -> Diagnosis:
         )
     starting = evidence.events(record.entity_id, name="trial.starting", limit=1)
     if not starting or starting[0].attributes["version"] != record.attributes["version"]:
-        return Diagnosis(f"{name} waits for its turn.", trouble=False)
+        return Diagnosis(f"{name} is waiting for its turn to start.", trouble=False)
     asked, waited = starting[0].attributes, wording.duration(evidence.now - starting[0].time)
     wait = evidence.wait_of(asked["actor"])
     return Diagnosis(
-        f"{name} has waited {waited} for an actor, to hold {wording.resources(asked['resources'])}.",
+        f"{name} has waited {waited} for its actor, which needs {wording.resources(asked['resources'])}.",
         reason=wait.reason if wait else None,
         cause=asked["actor"],
         trouble=bool(wait and wait.reason == "INFEASIBLE"),
@@ -123,17 +123,18 @@ def trial(record: Record, evidence: Evidence) -> Diagnosis:
 def experiment(record: Record, evidence: Evidence) -> Diagnosis:
     trials, attributes = trials_of(record, evidence), record.attributes
     counts = Counter(each.state for each in trials)
-    tally = (
-        wording.listing((f"{n} {str(state).lower()}" for state, n in counts.most_common()), 6) or "none yet"
+    tally = wording.listing(
+        (
+            f"{n} {wording.state(s) if n == 1 else wording.for_several(wording.state(s))}"
+            for s, n in counts.most_common()
+        ),
+        6,
     )
     best = ranked(record, trials)[:5]
-    ending = {"RUNNING": "is running", "FINISHED": "finished", "STOPPED": "was stopped"}.get(
-        record.state or "", "failed"
-    )
     summary = wording.paragraph(
-        f"{wording.titled(record)} {ending}"
+        f"{wording.titled(record)} {wording.state(record.state)}"
         + (f": {wording.sentence(record.message)}" if record.message else "."),
-        f"Trials: {tally}.",
+        f"Of its trials, {tally}." if tally else "It has no trials yet.",
         f"The best is {wording.named(best[0])}, with {attributes['metric']} "
         f"{shown(best[0].attributes['score'])}."
         if best
@@ -147,9 +148,7 @@ def experiment(record: Record, evidence: Evidence) -> Diagnosis:
         ]
         for t in best
     ]
-    sections = (
-        [Section("Best trials", ["trial", attributes["metric"], "configuration"], rows)] if best else []
-    )
+    sections = [Section("Best trials", ["trial", attributes.get("metric") or "", "configuration"], rows)]
     if attributes.get("traceback"):
         sections.append(Section("Traceback", text=attributes["traceback"]))
     failed = [each for each in trials if each.state == "FAILED" and not each.inferred]

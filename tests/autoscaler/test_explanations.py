@@ -43,12 +43,12 @@ def test_a_waiting_task_follows_the_launch_from_start_to_failure_to_the_limit(st
     world, task, other = World(most=1), waiting_task(story, CPU=1), waiting_task(story, TPU=1)
     world.want(1)
     step(world, story)
-    assert "A node is launching (type cpu, for 3.0 s)." in story.why(task).summary
+    assert "A node of type cpu has been launching for 3.0 s." in story.why(task).summary
     assert "launching" not in story.why(other).summary
 
     world.end("m0", note="quota exceeded")
     step(world, story)
-    assert "is launching" not in story.why(task).summary
+    assert "been launching" not in story.why(task).summary
     assert "quota exceeded" in story.why(task).summary
     assert any(problem.root.entity == "autoscaler" for problem in story.why().problems)
 
@@ -62,7 +62,10 @@ def test_a_waiting_task_follows_the_launch_from_start_to_failure_to_the_limit(st
 
     world.want(0)
     step(world, story)
-    assert story.why("autoscaler").summary == "The autoscaler may run 1 worker. No demand waits for a node."
+    assert (
+        story.why("autoscaler").summary
+        == "The autoscaler may run up to 1 worker node. No work is waiting for a new node."
+    )
 
 
 def test_the_page_shows_types_workers_and_decisions(story):

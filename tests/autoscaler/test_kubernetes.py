@@ -165,7 +165,7 @@ def test_why_says_that_a_node_is_launching_and_what_holds_its_pod(kubelet):
     kubelet.is_full = True
     ref = obsray.remote(lambda: 1).remote()
     summary = wait_until(lambda: "Insufficient cpu" in (text := obsray.why(ref).summary) and text)
-    assert "A node is launching" in summary
+    assert "has been launching" in summary
     request_resources(num_cpus=1)
     kubelet.is_full = False
     assert obsray.get(ref, timeout=90) == 1

@@ -104,7 +104,7 @@ def resources_busy(stage):
     obsray.get([hog.call.remote() for hog in hogs])
     stage.kept += hogs
     waiting = task(nothing, "fold", None, num_cpus=1).remote()
-    yield Case(waiting, ["RESOURCES_BUSY"], ["CPU: 1", "actor Sleeper x2 (CPU: 2)"])
+    yield Case(waiting, ["RESOURCES_BUSY"], ["CPU: 1", "2 Sleeper actors (CPU: 2)"])
 
 
 @scenario
@@ -260,7 +260,7 @@ def heartbeat_lost(stage):
     yield
     wait_until(lambda: not next(each for each in obsray.nodes() if each["NodeID"] == node.node_id)["Alive"])
     stage.cluster.remove_node(node, allow_graceful=False)
-    yield Case(stranded, ["NODE_DIED", "HEARTBEAT_LOST"], ["fell silent"])
+    yield Case(stranded, ["NODE_DIED", "HEARTBEAT_LOST"], ["stopped sending heartbeats"])
 
 
 @scenario

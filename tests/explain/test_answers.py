@@ -34,7 +34,7 @@ def test_a_wait_for_resources_counts_the_nodes_and_names_the_holders():
     answer = story.why("train_fold")
     assert answer.summary == (
         f"Task train_fold ({task[:8]}) has waited 42 s for CPU: 2. Of 3 nodes, 2 have too little CPU "
-        "free and 1 is draining. Held by actor features (CPU: 4) and actor Scorer x4 (CPU: 4)."
+        "free and 1 is draining. The resources are held by actor features (CPU: 4) and 4 Scorer actors (CPU: 4)."
     )
     assert [link.entity_id for link in answer.chain] == [task, cache]
     assert answer.root.entity_id == task
@@ -45,7 +45,7 @@ def test_a_wait_with_no_recorded_reason_is_not_guessed_at():
     story = Story()
     answer = story.why(story.submit("fresh", queue="ab" * 8, resources={"GPU": 9}))
     assert answer.reason is None
-    assert "The record gives no reason" in answer.summary
+    assert "The history gives no reason" in answer.summary
 
 
 def test_a_cleared_wait_is_no_longer_the_reason():
@@ -126,7 +126,7 @@ def test_a_slow_task_has_its_time_split_beside_the_median():
         story.finish("score", 1)
     answer = story.why(story.finish("score", 1, waited=30))
     assert (
-        "in 31 s; the median of 10 with its label is 1.0 s. It spent 30 s waiting for resources"
+        "in 31 s. The median of 10 tasks with its label is 1.0 s. It spent 30 s waiting for resources"
         in answer.summary
     )
     assert answer.sections[0].rows == [
@@ -136,7 +136,7 @@ def test_a_slow_task_has_its_time_split_beside_the_median():
         ["running", "1.0 s", "1.0 s"],
     ]
     assert "add a node" in answer.advice
-    assert story.why(story.finish("score", 1)).advice == "Nothing needs to be done."
+    assert story.why(story.finish("score", 1)).advice.startswith("No problem was found.")
 
 
 def test_a_label_means_its_failure_even_among_many_successes():
@@ -185,8 +185,15 @@ def test_the_cluster_report_groups_by_cause_and_puts_the_worst_first():
 
     waits = [("warning", "INFEASIBLE", 40), ("info", "RESOURCES_BUSY", 1)]
     assert found() == [("error", "EXCEPTION", 2), ("error", "EXCEPTION", 1), *waits]
+    assert "2 parse tasks failed (reason EXCEPTION)" in str(story.why())
+    assert "40 gpu tasks are waiting (reason INFEASIBLE)" in str(story.why())
     story.wait(4000)
     assert found() == waits
+
+
+def test_a_state_is_put_into_words_which_a_library_may_give():
+    states = ("DEAD", "DRAINING", "DEPLOY_FAILED")
+    assert [wording.state(each) for each in states] == ["died", "is draining", "failed to start"]
 
 
 def test_a_healthy_cluster_says_so():

@@ -22,7 +22,7 @@ def test_the_holders_come_from_the_history(tmp_path):
     gates[0].open()
     gates[1].reached()
     answer = " ".join(run_cli("why", refs[-1].task_id().hex()).stdout.split())
-    assert "The only node is busy. Held by task current" in answer
+    assert "The only node is busy. The resources are held by task current" in answer
     assert "Earlier work waits for the same resources" in answer
     gates[1].open()
     obsray.get(refs)

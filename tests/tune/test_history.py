@@ -97,7 +97,7 @@ def test_an_algorithm_says_where_its_time_goes_and_which_runner_it_waits_for():
         story.add("algorithm.iterated", ALGORITHM, label="PPO", attributes=figures)
     answer = story.why("PPO")
     assert (
-        "8,000 steps the mean return is 55.5. The last took 4.0 s: 75% sampling and 25% learning."
+        "8,000 steps, the mean return is 55.5. The last iteration took 4.0 s: 75% sampling and 25% learning."
         in answer.summary
     )
     assert "num_envs_per_env_runner" in answer.advice

@@ -124,7 +124,9 @@ def operator(record: Record, evidence: Evidence) -> Diagnosis:
     )
     summary = f"{name} {verb} {_made(record)} from {wording.count(facts.get('tasks', 0), 'task')}."
     if facts.get("held_back_seconds", 0) >= 0.1:
-        summary += f" It was paused for {_seconds(facts['held_back_seconds'])} because its output was not read fast enough."
+        summary += (
+            f" It was paused for {_seconds(facts['held_back_seconds'])} as its output was not read in time."
+        )
     return Diagnosis(
         wording.paragraph(summary, setbacks(record)),
         sections=[Section("Stages", ["stage", "rows", "size", "time"], stages)],

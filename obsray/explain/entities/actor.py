@@ -72,9 +72,7 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagno
     intended = loss.reason in endings.INTENDED
     verb = "was restarted" if record.state == "RESTARTING" else "ended" if intended else "died"
     summary = wording.paragraph(
-        f"{title} {verb}{endings.how(loss, cause)}",
-        endings.inferred(record),
-        _restart_budget(record, loss),
+        f"{title} {verb}{endings.how(loss, cause)}", endings.inferred(record), _restart_budget(record, loss)
     )
     advice = _ADVICE.get(loss.reason or "") or endings.ADVICE.get(loss.reason or "", "")
     output = [] if intended else endings.last_output(record.entity_id, evidence)

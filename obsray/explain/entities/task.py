@@ -160,9 +160,7 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     owner = next((event.id.partition(":")[0] for event in events if event.name == "task.submitted"), None)
     cause = _failed_input(final, evidence) or endings.cause_of(final, evidence, owner)
     summary = wording.paragraph(
-        f"{title} {verb}{times}{endings.how(final, cause)}",
-        endings.inferred(record),
-        retry,
+        f"{title} {verb}{times}{endings.how(final, cause)}", endings.inferred(record), retry
     )
     advice = endings.ADVICE.get(final.reason or "", "")
     if final.reason == "JOB_ENDED":

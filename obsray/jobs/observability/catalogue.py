@@ -3,9 +3,7 @@
 from obsray.base.settings import Setting, duration, size
 from obsray.telemetry.catalogue.kinds import MetricSpec, ReasonSpec
 
-REASONS = (
-    ReasonSpec("EXIT_CODE", "ending", "A submitted job's entrypoint exited with a code other than 0."),
-)
+REASONS = (ReasonSpec("EXIT_CODE", "ending", "A submitted job's command exited with a code other than 0."),)
 
 METRICS = (
     MetricSpec("obsray_job_submissions_total", "counter", "", "Submitted jobs that have ended.", ("state",)),
@@ -18,5 +16,8 @@ STOP_GRACE = Setting(
     "JOB_STOP_GRACE", "3s", duration, "Time between SIGTERM and SIGKILL when a job is stopped."
 )
 START_TIMEOUT = Setting(
-    "JOB_START_TIMEOUT", "15m", duration, "How long a job waits for its entrypoint's resources."
+    "JOB_START_TIMEOUT",
+    "15m",
+    duration,
+    "How long a submitted job may wait for the resources of its command.",
 )

@@ -2,8 +2,14 @@
 
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
 
-_PROGRESS = {"iteration": "How many iterations it has done.", "env_steps": "Steps sampled in its whole life."}
-_RETURNS = {"return_mean": "The mean return of the episodes that ended.", "episodes": "How many did."}
+_PROGRESS = {
+    "iteration": "How many iterations the algorithm has done.",
+    "env_steps": "Environment steps sampled so far.",
+}
+_RETURNS = {
+    "return_mean": "The mean return of the episodes that ended.",
+    "episodes": "How many episodes ended.",
+}
 
 EVENTS = (
     EventSpec(
@@ -12,21 +18,19 @@ EVENTS = (
         "info",
         "An algorithm is being built. The label is its class.",
         {
-            "env": "Its environment.",
-            "env_runners": "How many remote runners it has.",
-            "learners": "How many remote learners.",
+            "env": "The environment that it learns.",
+            "env_runners": "How many EnvRunner actors it has.",
+            "learners": "How many learner actors it has.",
             "trial": "The Tune trial that it runs in.",
         },
     ),
-    EventSpec("algorithm.running", "RUNNING", "info", "Its runners and learners are ready."),
+    EventSpec("algorithm.running", "RUNNING", "info", "The algorithm's EnvRunners and learners are ready."),
     EventSpec(
         "algorithm.waiting",
         None,
         "warning",
-        "A runner has not started or answered in time.",
-        {
-            "actor": "That runner.",
-        },
+        "An EnvRunner has not started or answered in time.",
+        {"actor": "The id of the EnvRunner's actor."},
     ),
     EventSpec(
         "algorithm.iterated",
@@ -45,36 +49,50 @@ EVENTS = (
         "algorithm.runner_failed",
         None,
         "warning",
-        "An EnvRunner died or raised.",
+        "An EnvRunner died or raised an exception.",
         {
-            "runner": "Its index.",
-            "actor": "Its actor.",
+            "runner": "The EnvRunner's index.",
+            "actor": "The id of the EnvRunner's actor.",
             "replacement": "The actor that takes its place, if one does.",
-            "traceback": "What it raised.",
+            "traceback": "The traceback of the exception.",
         },
     ),
     EventSpec(
         "algorithm.errored",
         None,
         "error",
-        "An iteration raised. If the next succeeds, training goes on.",
-        {
-            **_PROGRESS,
-            "traceback": "What was raised.",
-        },
+        "An iteration raised an exception. If the next one succeeds, training goes on.",
+        {**_PROGRESS, "traceback": "The traceback of the exception."},
     ),
-    EventSpec("algorithm.checkpointed", None, "info", "It was saved.", {**_PROGRESS, "path": "Where."}),
-    EventSpec("algorithm.restored", None, "info", "It was restored.", {**_PROGRESS, "path": "From where."}),
-    EventSpec("algorithm.finished", "FINISHED", "info", "`stop` was called.", _PROGRESS, final=True),
-    EventSpec("algorithm.stopped", "STOPPED", "info", "Its process ended first.", _PROGRESS, final=True),
+    EventSpec(
+        "algorithm.checkpointed",
+        None,
+        "info",
+        "The algorithm was saved to a checkpoint.",
+        {**_PROGRESS, "path": "The checkpoint's folder."},
+    ),
+    EventSpec(
+        "algorithm.restored",
+        None,
+        "info",
+        "The algorithm was restored from a checkpoint.",
+        {**_PROGRESS, "path": "The checkpoint's folder."},
+    ),
+    EventSpec("algorithm.finished", "FINISHED", "info", "The program called `stop`.", _PROGRESS, final=True),
+    EventSpec(
+        "algorithm.stopped",
+        "STOPPED",
+        "info",
+        "Its process ended before `stop` was called.",
+        _PROGRESS,
+        final=True,
+    ),
     EventSpec(
         "algorithm.failed",
         "FAILED",
         "error",
-        "It could not be built, or its last iteration raised.",
-        {
-            "traceback": "What was raised.",
-        },
+        "The algorithm could not be built, or its last iteration raised an exception.",
+        {"traceback": "The traceback of the exception."},
         final=True,
     ),
 )
@@ -102,6 +120,10 @@ METRICS = (
         (*_LABELS, "phase"),
     ),
     MetricSpec(
-        "obsray_rllib_env_runner_failures_total", "counter", "", "EnvRunners that died or raised.", _LABELS
+        "obsray_rllib_env_runner_failures_total",
+        "counter",
+        "",
+        "EnvRunners that died or raised an exception.",
+        _LABELS,
     ),
 )

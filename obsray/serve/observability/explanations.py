@@ -194,3 +194,4 @@ def attention(evidence: Evidence) -> Iterable[Record]:
 
 
 EXPLAINERS = {"application": application, "deployment": deployment, "replica": replica, "proxy": proxy}
+STATES = {"DEPLOY_FAILED": "failed to start", "PENDING_MIGRATION": "is waiting to move to another node"}

@@ -3,10 +3,10 @@
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
 
 _FAILURE = {
-    "rank": "The rank that failed first.",
-    "actor": "Its actor.",
+    "rank": "The rank (the worker's number) that failed first.",
+    "actor": "The id of that worker's actor.",
     "failures": "How many attempts have failed.",
-    "traceback": "What it raised.",
+    "traceback": "The traceback of its exception.",
 }
 
 EVENTS = (
@@ -16,47 +16,55 @@ EVENTS = (
         "info",
         "A run waits for its workers, at first and after each restart. The label is its name.",
         {
-            "path": "Its folder.",
-            "workers": "How many it has.",
-            "resources": "What each holds.",
-            "placement_group": "Where they will run.",
-            "restarts": "How many groups of workers came before this one.",
-            "resumed_from": "The checkpoint that they start from.",
+            "path": "The run's folder.",
+            "workers": "How many workers the run has.",
+            "resources": "The resources that each worker holds.",
+            "placement_group": "The id of the placement group that the workers run in.",
+            "restarts": "How many times the workers have been restarted.",
+            "resumed_from": "The checkpoint that the workers start from.",
         },
     ),
     EventSpec(
         "train_run.running",
         "RUNNING",
         "info",
-        "Its workers have joined, and the training function starts.",
+        "The run's workers are connected, and the training function starts.",
         {"actors": "Each rank's actor.", "nodes": "Each rank's node."},
     ),
     EventSpec(
         "train_run.reported",
         None,
         "info",
-        "Workers have reported. One event stands for up to a second of reports; `result.json` has them all.",
+        "The workers called `report`. One event covers up to a second of reports, and `result.json` has all.",
         {
-            "reports": "How many there have been.",
-            "metrics": "The numbers in rank 0's latest.",
+            "reports": "How many reports there have been.",
+            "metrics": "The numbers in rank 0's latest report.",
             "step_seconds": "Each rank's mean time between reports.",
-            "own_seconds": "The part of it not spent waiting for other ranks.",
-            "straggler": "The rank whose own time is over 1.5 times the others' median.",
+            "own_seconds": "The part of that time in which the rank was not waiting for other ranks.",
+            "straggler": "The rank, if any, whose `own_seconds` are over 1.5 times the others' median.",
         },
     ),
     EventSpec(
         "train_run.checkpointed",
         None,
         "info",
-        "A checkpoint was committed.",
-        {"checkpoint": "Its folder.", "index": "Its number.", "seconds": "The time to upload and commit it."},
+        "A checkpoint was stored whole.",
+        {
+            "checkpoint": "The checkpoint's folder.",
+            "index": "The checkpoint's number.",
+            "seconds": "The time that it took to store.",
+        },
     ),
     EventSpec(
         "train_run.waiting",
         None,
         "warning",
         "Some ranks wait in `report` or a collective that others have not reached.",
-        {"missing": "Those others.", "actor": "The first one's actor.", "stacks": "Where each of them is."},
+        {
+            "missing": "The ranks that have not arrived.",
+            "actor": "The id of the first missing rank's actor.",
+            "stacks": "The Python stack of each missing rank.",
+        },
     ),
     EventSpec(
         "train_run.restarting", None, "warning", "A worker failed, and the run starts again.", _FAILURE
@@ -65,7 +73,7 @@ EVENTS = (
         "train_run.moved",
         None,
         "info",
-        "The workers leave a draining node. This spends no failure.",
+        "The workers restart to leave a draining node. This does not count towards `max_failures`.",
         {"drained": "The draining nodes."},
     ),
     EventSpec(
@@ -73,11 +81,15 @@ EVENTS = (
         "FINISHED",
         "info",
         "Every worker's function returned.",
-        {"reports": "How many reports there were."},
+        {"reports": "How many reports there have been."},
         final=True,
     ),
-    EventSpec("train_run.failed", "FAILED", "error", "It failed for the last time.", _FAILURE, final=True),
-    EventSpec("train_run.stopped", "STOPPED", "info", "It was interrupted, or its job ended.", final=True),
+    EventSpec(
+        "train_run.failed", "FAILED", "error", "The run failed, and is not tried again.", _FAILURE, final=True
+    ),
+    EventSpec(
+        "train_run.stopped", "STOPPED", "info", "The run was interrupted, or its job ended.", final=True
+    ),
 )
 
 METRICS = (

@@ -32,8 +32,8 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
         return "", sections
     others = [seconds for rank, seconds in enumerate(last["own_seconds"]) if rank != slow]
     text = (
-        f"Rank {slow} is the straggler that the others wait for: it works for {formatting.seconds(last['own_seconds'][slow])} between reports, "
-        f"and no other rank for more than {formatting.seconds(max(others))}."
+        f"Rank {slow} is the straggler, the slowest worker: it works for "
+        f"{formatting.seconds(last['own_seconds'][slow])} between reports, and no other rank for more than {formatting.seconds(max(others))}."
     )
     return text, sections
 
@@ -76,7 +76,9 @@ def train_run(record: Record, evidence: Evidence) -> Diagnosis:
         rows = [[wording.clock(each.time), each.reason, each.message] for each in restarts[-_RECENT:]]
         sections.append(Section("Restarts", ["time", "reason", "message"], rows))
         times = wording.count(record.attributes["restarts"], "time")
-        progress += f" It has restarted {times}. The last restart had this cause: {wording.sentence(restarts[-1].message)}"
+        progress += (
+            f" It has restarted {times}. The last cause was this: {wording.sentence(restarts[-1].message)}"
+        )
     latest = evidence.events(record.entity_id, limit=1)[-1]
     if record.inferred or record.state == "STOPPED":
         summary = wording.paragraph(f"{name} was cut short: {wording.sentence(record.message)}", progress)

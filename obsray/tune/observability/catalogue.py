@@ -3,27 +3,27 @@
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, ReasonSpec
 
 _TRIAL = {
-    "version": "Rises with each change of this trial.",
-    "experiment": "The experiment that it belongs to.",
+    "version": "A number that rises with each change of this trial, and so orders its events.",
+    "experiment": "The id of the trial's experiment.",
 }
 _DECISION = {
     **_TRIAL,
-    "iteration": "Its `training_iteration`.",
+    "iteration": "The trial's `training_iteration`.",
     "decided_by": "The scheduler's class.",
     "figures": (
-        "What the decision rests on: `metric`, `value`, `cutoff`, `rung`, `bracket`, `rank`, `rivals`..."
+        "The figures behind the decision, such as `metric`, `value`, `cutoff`, `rung`, `bracket` and `rank`."
     ),
 }
 _FAILURE = {
     **_TRIAL,
     "error_type": "The exception's class.",
-    "traceback": "Its traceback.",
-    "failures": "How often it has failed.",
-    "actor": "The actor that it ran in.",
+    "traceback": "The exception's traceback.",
+    "failures": "How many times the trial has failed.",
+    "actor": "The id of the trial's actor.",
 }
 _OUTCOME = {
     "counts": "How many trials ended in each status.",
-    "best": "The best trial.", "best_label": "Its name.", "best_value": "Its score.",
+    "best": "The best trial's id.", "best_label": "The best trial's name.", "best_value": "The best trial's score.",
 }  # fmt: skip
 
 EVENTS = (
@@ -33,13 +33,13 @@ EVENTS = (
         "info",
         "A Tuner began or resumed a search. The label is its name.",
         {
-            "path": "Its folder.",
-            "metric": "What trials are ranked by.",
-            "mode": "`min` or `max`.",
+            "path": "The experiment's folder.",
+            "metric": "The metric that trials are ranked by.",
+            "mode": "Whether the best score is the `min` or the `max`.",
             "searcher": "The searcher's class.",
             "scheduler": "The scheduler's class.",
-            "planned": "How many trials it is to have, if that is known.",
-            "finished_before": "After a restore, how many had ended already.",
+            "planned": "How many trials are planned, if that is known.",
+            "finished_before": "After a restore, how many trials had ended already.",
         },
     ),
     EventSpec("experiment.finished", "FINISHED", "info", "Every trial has ended.", _OUTCOME, final=True),
@@ -47,25 +47,22 @@ EVENTS = (
         "experiment.failed",
         "FAILED",
         "error",
-        "The driver's loop raised, or the driver died.",
-        {
-            **_OUTCOME,
-            "traceback": "What was raised.",
-        },
+        "The search raised an exception on the driver, or the driver died.",
+        {**_OUTCOME, "traceback": "The exception's traceback."},
         final=True,
     ),
-    EventSpec("experiment.stopped", "STOPPED", "info", "It was ended early.", _OUTCOME, final=True),
+    EventSpec("experiment.stopped", "STOPPED", "info", "The search was ended early.", _OUTCOME, final=True),
     EventSpec(
         "trial.pending",
         "PENDING",
         "info",
-        "A configuration was chosen. The label is the trial's name.",
+        "The searcher chose a configuration for a new trial. The label is the trial's name.",
         {
             **_TRIAL,
-            "config": "The values that differ between trials, flat; the first 50.",
-            "path": "Its folder.",
+            "config": "The first 50 of the values that differ between trials, without nesting.",
+            "path": "The trial's folder.",
             "trial_id": (
-                "Its id in results. That is the entity's id too, unless it failed and was taken up again."
+                "The trial's id in results. It is also the entity's id, unless the trial failed and was restored."
             ),
         },
     ),
@@ -73,66 +70,70 @@ EVENTS = (
         "trial.starting",
         "PENDING",
         "debug",
-        "It waits for its actor.",
+        "The trial waits for its actor to start.",
         {
             **_TRIAL,
-            "actor": "That actor.",
-            "resources": "What the trial holds in all.",
+            "actor": "The id of the trial's actor.",
+            "resources": "All the resources that the trial holds.",
         },
     ),
     EventSpec(
         "trial.running",
         "RUNNING",
         "info",
-        "Its code runs.",
-        {
-            **_TRIAL,
-            "checkpoint": "The checkpoint that it resumes from.",
-        },
+        "The trial's code is running.",
+        {**_TRIAL, "checkpoint": "The checkpoint that it resumes from."},
     ),
     EventSpec(
         "trial.reported",
         None,
         "debug",
-        "It reported a result.",
+        "The trial reported a result.",
         {
             **_TRIAL,
             "iteration": _DECISION["iteration"],
-            "metrics": "The numbers in the result, flat; the first 50.",
-            "score": "The experiment's metric.",
+            "metrics": "The first 50 numbers in the result, without nesting.",
+            "score": "The value of the experiment's metric.",
         },
     ),
     EventSpec(
         "trial.checkpointed",
         None,
         "debug",
-        "A checkpoint was committed.",
-        {
-            **_TRIAL,
-            "iteration": _DECISION["iteration"],
-            "checkpoint": "Its folder.",
-        },
+        "A checkpoint of the trial was stored whole.",
+        {**_TRIAL, "iteration": _DECISION["iteration"], "checkpoint": "The checkpoint's folder."},
     ),
-    EventSpec("trial.continued", None, "info", "Its scheduler judged it, and let it go on.", _DECISION),
-    EventSpec("trial.paused", "PAUSED", "info", "It gave up its resources, and can be resumed.", _DECISION),
+    EventSpec(
+        "trial.continued", None, "info", "The scheduler judged the trial, and let it go on.", _DECISION
+    ),
+    EventSpec(
+        "trial.paused", "PAUSED", "info", "The trial gave up its resources, and can be resumed.", _DECISION
+    ),
     EventSpec(
         "trial.exploited",
         None,
         "info",
-        "It took over another trial's checkpoint and configuration.",
+        "The trial copied a better trial's checkpoint and configuration.",
         {
             **_DECISION,
-            "donor": "That trial.",
+            "donor": "The trial that it copied.",
             "donor_iteration": "The iteration of that checkpoint.",
             "config": "The new configuration.",
         },
     ),
-    EventSpec("trial.restarting", "PENDING", "warning", "It failed, and is tried again.", _FAILURE),
+    EventSpec("trial.restarting", "PENDING", "warning", "The trial failed, and is tried again.", _FAILURE),
     EventSpec(
-        "trial.finished", "FINISHED", "info", "It returned, or met a stop condition.", _DECISION, final=True
+        "trial.finished",
+        "FINISHED",
+        "info",
+        "The trial's function returned, or the trial met a stop condition.",
+        _DECISION,
+        final=True,
     ),
-    EventSpec("trial.stopped", "STOPPED", "info", "It was cut short.", _DECISION, final=True),
-    EventSpec("trial.failed", "FAILED", "error", "It failed, and is not tried again.", _FAILURE, final=True),
+    EventSpec("trial.stopped", "STOPPED", "info", "The trial was stopped early.", _DECISION, final=True),
+    EventSpec(
+        "trial.failed", "FAILED", "error", "The trial failed, and is not tried again.", _FAILURE, final=True
+    ),
 )
 
 REASONS = (

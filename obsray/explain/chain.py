@@ -37,8 +37,7 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
         answers = (explainer(record, evidence) for explainer in _explainers(record.entity))
         diagnosis = next(filter(None, answers), None) or as_recorded(record, evidence)
         reason = record.reason if diagnosis.reason is None else diagnosis.reason or None
-        who = (record.entity, record.entity_id, record.label, record.state)
-        chain.append(Link(*who, reason, diagnosis.summary, diagnosis.trouble))
+        chain.append(Link.to(record, reason, diagnosis.summary, diagnosis.trouble))
         chain += diagnosis.through
         _gather(sections, diagnosis, None if record.entity_id == subject.entity_id else record)
         advice = diagnosis.advice if reason == "DEADLOCK" else advice or diagnosis.advice
@@ -84,11 +83,7 @@ def _step_over(record: Record, chain: list[Link], evidence: Evidence) -> Record:
     unvisited = {task.entity_id: task for task in alike}
     end, steps = record, 0
     while unvisited.pop(end.entity_id, None) and end.reason == reason:
-        inputs = (
-            [end.attributes["dependency"]]
-            if "dependency" in end.attributes
-            else end.attributes.get("arguments")
-        )
+        inputs = [failed] if (failed := end.attributes.get("dependency")) else end.attributes.get("arguments")
         further = next((unvisited[key] for key in inputs or () if key in unvisited), None)
         if further is None:
             break
@@ -97,7 +92,7 @@ def _step_over(record: Record, chain: list[Link], evidence: Evidence) -> Record:
         return record
     fate = "waits for the next" if reason == "DEPENDENCY" else "failed because the next one did"
     summary = f"There are {steps:,} more tasks in this chain, from {wording.named(record)} on. Each {fate}."
-    chain.append(Link("task", record.entity_id, record.label, record.state, reason, summary))
+    chain.append(Link.to(record, reason, summary))
     return end
 
 

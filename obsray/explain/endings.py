@@ -95,10 +95,8 @@ def until_then(diagnosis: Diagnosis, record: Record, evidence: Evidence) -> Diag
     before = evidence.at(moment).record(record.entity_id)
     if before is None or before.ended is not None:
         return diagnosis
-    if (
-        before.state in ("RUNNING", "ALIVE", "CREATED")
-        and before.entity_id not in evidence.at(moment).blocked()
-    ):
+    working = before.state in ("RUNNING", "ALIVE", "CREATED")
+    if working and before.entity_id not in evidence.at(moment).blocked():
         return diagnosis
     if isinstance(diagnosis.cause, Record):
         diagnosis.summary = wording.paragraph(diagnosis.summary, wording.sentence(diagnosis.cause.message))

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.explain.evidence import Record
+from obsray.explain.evidence import Event, Record
 
 
 class Section(msgspec.Struct):
@@ -35,6 +35,10 @@ class Link(msgspec.Struct):
     summary: str
     trouble: bool = True
     """False for what is merely in the way, such as a healthy actor that holds a CPU."""
+
+    @classmethod
+    def to(cls, thing: Record | Event, reason: str | None, summary: str, trouble: bool = True) -> "Link":
+        return cls(thing.entity, thing.entity_id or "", thing.label, thing.state, reason, summary, trouble)
 
 
 class Diagnosis(msgspec.Struct):

@@ -31,12 +31,12 @@ def codes(**values: str | None) -> str:
 
 def affected(group: Affected) -> str:
     """`12 load tasks failed`, or `deployment Api failed to start` when there is only one."""
-    link, several = group.example, group.number != 1
+    link = group.example
     kind = "task" if link.entity == "queue" else wording.noun(link.entity)
     label = wording.first_line(wording.own_label(link), 80)
-    what = "is stuck" if link.reason == "DEADLOCK" else wording.state(link.state)
-    if several:
-        return f"{wording.count(group.number, wording.paragraph(label, kind))} {wording.for_several(what)}"
+    what = wording.state("STUCK" if link.reason == "DEADLOCK" else link.state, group.number)
+    if group.number != 1:
+        return f"{wording.count(group.number, wording.paragraph(label, kind))} {what}"
     return wording.paragraph(kind, label or wording.brief_id(link.entity, link.entity_id), what)
 
 

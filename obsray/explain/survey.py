@@ -170,7 +170,7 @@ def _telemetry(evidence: Evidence) -> Iterator[Problem]:
     for event in latest.values():
         if event.severity in ("warning", "error"):
             summary = wording.sentence(event.message or event.name)
-            link = Link(event.entity, event.entity_id or "", event.label, event.state, event.reason, summary)
+            link = Link.to(event, event.reason, summary)
             yield Problem(
                 "warning",
                 event.reason,

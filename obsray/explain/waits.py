@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from obsray.explain import deadlock, endings, hooks, wording
@@ -19,11 +20,7 @@ def in_deadlock(record: Record, evidence: Evidence) -> Diagnosis | None:
     cycle = evidence.once(deadlock.Deadlocks).cycle_through(record.entity_id)
     if not cycle:
         return None
-    rest = [
-        Link(waiter.entity, waiter.entity_id, waiter.label, waiter.state, "DEADLOCK", str(step))
-        for step in cycle[1:]
-        for waiter in [step.wait.record]
-    ]
+    rest = [Link.to(step.wait.record, "DEADLOCK", str(step)) for step in cycle[1:]]
     summary = f"This is a deadlock: a cycle of {wording.count(len(cycle), 'wait')} can never end. {cycle[0]}"
     return Diagnosis(summary, "DEADLOCK", deadlock.advice(cycle), through=rest)
 
@@ -136,7 +133,7 @@ def _infeasible(opening: str, details: Mapping[str, Any]) -> Diagnosis:
         remedies.append("loosen its label_selector")
     remedy = " or ".join(remedies or ["ask for less"])
     advice = f"Add a node that fits, or {remedy}. The work starts as soon as such a node joins."
-    return Diagnosis(summary, "INFEASIBLE", advice, sections=_node_table(details))
+    return Diagnosis(summary, "INFEASIBLE", advice, sections=[_node_table(details)])
 
 
 def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagnosis:
@@ -151,11 +148,7 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagn
     summary = wording.paragraph(
         f"{opening} {wording.resources(asked)}{where}.",
         _ruled_out(details.get("ruled_out") or {}),
-        _held_by(holders, asked)
-        if holders
-        else ""
-        if kept_for
-        else "The history does not say who holds them.",
+        _held_by(holders, asked) if holders or not kept_for else "",
         f"What is free is reserved for {wording.listing(kept_for)}, which has waited longer."
         if kept_for
         else "",
@@ -184,7 +177,7 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagn
         "RESOURCES_BUSY",
         f"{remedy} lower {_options(list(asked))}, or add a node.",
         cause=holders[0]["entity_id"] if holders else None,
-        sections=[table, *_node_table(details)],
+        sections=[table, _node_table(details)],
     )
 
 
@@ -197,6 +190,8 @@ def _at_work(holder: Mapping[str, Any], evidence: Evidence) -> dict[str, Any]:
 
 
 def _held_by(holders: Sequence[Mapping[str, Any]], asked: Mapping[str, float]) -> str:
+    if not holders:
+        return "The history does not say who holds them."
     numbers = Counter((holder["entity"], holder["label"]) for holder in holders)
     held: dict[tuple[str, str | None], dict[str, float]] = defaultdict(lambda: dict.fromkeys(asked, 0.0))
     for holder in holders:
@@ -205,11 +200,8 @@ def _held_by(holders: Sequence[Mapping[str, Any]], asked: Mapping[str, float]) -
     parts = []
     for (entity, label), number in numbers.items():
         kind = wording.noun(entity)
-        who = (
-            wording.count(number, wording.paragraph(label, kind))
-            if number > 1
-            else wording.paragraph(kind, label)
-        )
+        several = wording.count(number, wording.paragraph(label, kind))
+        who = several if number > 1 else wording.paragraph(kind, label)
         parts.append(f"{who} ({wording.resources(held[entity, label])})")
     return f"The resources are held by {wording.listing(parts)}."
 
@@ -243,14 +235,11 @@ def _options(resources: Sequence[str]) -> str:
     return " or ".join(_OPTIONS.get(name, f'resources["{name}"]') for name in resources) or "what it asks for"
 
 
-def _node_table(details: Mapping[str, Any]) -> list[Section]:
+def _node_table(details: Mapping[str, Any]) -> Section:
     nodes = details.get("nodes") or {}
-    rows = [[node, _objection(text, 1)] for node, text in nodes.items()]
-    return (
-        [Section("Why each node cannot take it", ["node", "problem"], rows)]
-        if len(set(nodes.values())) > 1
-        else []
-    )
+    differ = len(set(nodes.values())) > 1
+    rows = [[node, _objection(text, 1)] for node, text in nodes.items() if differ]
+    return Section("Why each node cannot take it", ["node", "problem"], rows)
 
 
 def _with_notes(diagnosis: Diagnosis, wait: Event, evidence: Evidence) -> Diagnosis:
@@ -274,12 +263,8 @@ def unexplained(subject: Record, evidence: Evidence) -> Diagnosis:
 
 def began(record: Record) -> int:
     """When it entered its present state."""
-    times = []
-    for transition in reversed(record.transitions):
-        if transition.state != record.state:
-            break
-        times.append(transition.time)
-    return min(times, default=record.started or 0)
+    since = takewhile(lambda step: step.state == record.state, reversed(record.transitions))
+    return min((step.time for step in since), default=record.started or 0)
 
 
 def opening(record: Record, evidence: Evidence) -> str:

@@ -11,6 +11,7 @@ from obsray.explain import hooks
 SECOND = 1_000_000_000
 
 _PLAIN_OPENINGS = ("a", "an", "every", "it", "its", "needs", "no", "node", "the", "this", "waits", "worker")
+_PLURALS = {"is": "are", "was": "were", "has": "have"}
 _STATES = {
     "PENDING": "is waiting", "DEAD": "died", "FAILED": "failed", "FINISHED": "finished", "SUCCEEDED": "succeeded",
     "RESCHEDULING": "is waiting to be placed again", "CANCELLED": "was cancelled", "STOPPED": "was stopped",
@@ -49,16 +50,11 @@ def noun(entity: str) -> str:
     return entity.replace("_", " ")
 
 
-def state(name: str | None) -> str:
-    """A state as the words that follow an entity's name: `failed`, `is waiting`."""
+def state(name: str | None, number: int = 1) -> str:
+    """A state as the words that follow the name of one entity, or of several: `is waiting`, `are waiting`."""
     known = (table[name] for table in (_STATES, *hooks.declared("STATES")) if name in table)
-    return next(known, f"is {noun(name or '').lower()}")
-
-
-def for_several(words: str) -> str:
-    """`is waiting` becomes `are waiting`."""
-    verb, _, rest = words.partition(" ")
-    return paragraph({"is": "are", "was": "were", "has": "have", "does": "do"}.get(verb, verb), rest)
+    verb, _, rest = next(known, f"is {noun(name or '').lower()}").partition(" ")
+    return paragraph(verb if number == 1 else _PLURALS.get(verb, verb), rest)
 
 
 def brief_id(entity: str, entity_id: str) -> str:

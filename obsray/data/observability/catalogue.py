@@ -67,29 +67,19 @@ EVENTS = (
         "The dataset added an operator to replace lost blocks of an operator that has ended.",
         {**_VERSION, "operators": "The ids of all its operators."},
     ),
-    EventSpec(
-        "dataset.committed",
-        None,
-        "info",
-        "The dataset's write took effect: readers now see its files.",
-        {
-            **_VERSION,
-            "path": "The folder that it wrote to.",
-            "files": "How many files it wrote.",
-            "replaced_files": "How many old files it removed.",
-        },
-    ),
+    EventSpec("dataset.committed", None, "info", "The dataset's write took effect: readers now see its files.", {
+        **_VERSION,
+        "path": "The folder that it wrote to.",
+        "files": "How many files it wrote.",
+        "replaced_files": "How many old files it removed.",
+    }),
     EventSpec(
         "dataset.finished", "FINISHED", "info", "The dataset produced its last block.", _TOTALS, final=True
     ),
-    EventSpec(
-        "dataset.failed",
-        "FAILED",
-        "error",
-        "An operator failed, or the code that reads the dataset did.",
-        {**_TOTALS, "failed_operator": "The id of the operator that failed."},
-        final=True,
-    ),
+    EventSpec("dataset.failed", "FAILED", "error", "An operator failed, or the code that reads the dataset did.", {
+        **_TOTALS,
+        "failed_operator": "The id of the operator that failed.",
+    }, final=True),
     EventSpec(
         "dataset.stopped",
         "STOPPED",
@@ -98,13 +88,10 @@ EVENTS = (
         _TOTALS,
         final=True,
     ),
-    EventSpec(
-        "operator.pending",
-        "PENDING",
-        "debug",
-        "An operator was planned. The label names its stages.",
-        {**_OF, "position": "Its place among the dataset's operators."},
-    ),
+    EventSpec("operator.pending", "PENDING", "debug", "An operator was planned. The label names its stages.", {
+        **_OF,
+        "position": "Its place among the dataset's operators.",
+    }),
     EventSpec(
         "operator.running", "RUNNING", "debug", "The operator got its first work, or its wait is over.", _OF
     ),
@@ -158,7 +145,7 @@ EVENTS = (
         _WORK,
         final=True,
     ),
-)
+)  # fmt: skip
 
 _BY = ("operator",)
 

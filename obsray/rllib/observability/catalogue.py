@@ -12,51 +12,29 @@ _RETURNS = {
 }
 
 EVENTS = (
-    EventSpec(
-        "algorithm.pending",
-        "PENDING",
-        "info",
-        "An algorithm is being built. The label is its class.",
-        {
-            "env": "The environment that it learns.",
-            "env_runners": "How many EnvRunner actors it has.",
-            "learners": "How many learner actors it has.",
-            "trial": "The Tune trial that it runs in.",
-        },
-    ),
+    EventSpec("algorithm.pending", "PENDING", "info", "An algorithm is being built. The label is its class.", {
+        "env": "The environment that it learns.",
+        "env_runners": "How many EnvRunner actors it has.",
+        "learners": "How many learner actors it has.",
+        "trial": "The Tune trial that it runs in.",
+    }),
     EventSpec("algorithm.running", "RUNNING", "info", "The algorithm's EnvRunners and learners are ready."),
-    EventSpec(
-        "algorithm.waiting",
-        None,
-        "warning",
-        "An EnvRunner has not started or answered in time.",
-        {"actor": "The id of the EnvRunner's actor."},
-    ),
-    EventSpec(
-        "algorithm.iterated",
-        None,
-        "info",
-        "An iteration ended.",
-        {
-            **_PROGRESS,
-            **_RETURNS,
-            "seconds": "Time spent in `sampling`, `learning`, `weight_sync` and `evaluation`.",
-            "learner": "The learner's metrics.",
-        },
-    ),
+    EventSpec("algorithm.waiting", None, "warning", "An EnvRunner has not started or answered in time.", {
+        "actor": "The id of the EnvRunner's actor.",
+    }),
+    EventSpec("algorithm.iterated", None, "info", "An iteration ended.", {
+        **_PROGRESS,
+        **_RETURNS,
+        "seconds": "Time spent in `sampling`, `learning`, `weight_sync` and `evaluation`.",
+        "learner": "The learner's metrics.",
+    }),
     EventSpec("algorithm.evaluated", None, "info", "An evaluation ended.", {**_PROGRESS, **_RETURNS}),
-    EventSpec(
-        "algorithm.runner_failed",
-        None,
-        "warning",
-        "An EnvRunner died or raised an exception.",
-        {
-            "runner": "The EnvRunner's index.",
-            "actor": "The id of the EnvRunner's actor.",
-            "replacement": "The actor that takes its place, if one does.",
-            "traceback": "The traceback of the exception.",
-        },
-    ),
+    EventSpec("algorithm.runner_failed", None, "warning", "An EnvRunner died or raised an exception.", {
+        "runner": "The EnvRunner's index.",
+        "actor": "The id of the EnvRunner's actor.",
+        "replacement": "The actor that takes its place, if one does.",
+        "traceback": "The traceback of the exception.",
+    }),
     EventSpec(
         "algorithm.errored",
         None,
@@ -64,20 +42,14 @@ EVENTS = (
         "An iteration raised an exception. If the next one succeeds, training goes on.",
         {**_PROGRESS, "traceback": "The traceback of the exception."},
     ),
-    EventSpec(
-        "algorithm.checkpointed",
-        None,
-        "info",
-        "The algorithm was saved to a checkpoint.",
-        {**_PROGRESS, "path": "The checkpoint's folder."},
-    ),
-    EventSpec(
-        "algorithm.restored",
-        None,
-        "info",
-        "The algorithm was restored from a checkpoint.",
-        {**_PROGRESS, "path": "The checkpoint's folder."},
-    ),
+    EventSpec("algorithm.checkpointed", None, "info", "The algorithm was saved to a checkpoint.", {
+        **_PROGRESS,
+        "path": "The checkpoint's folder.",
+    }),
+    EventSpec("algorithm.restored", None, "info", "The algorithm was restored from a checkpoint.", {
+        **_PROGRESS,
+        "path": "The checkpoint's folder.",
+    }),
     EventSpec("algorithm.finished", "FINISHED", "info", "The program called `stop`.", _PROGRESS, final=True),
     EventSpec(
         "algorithm.stopped",
@@ -95,7 +67,7 @@ EVENTS = (
         {"traceback": "The traceback of the exception."},
         final=True,
     ),
-)
+)  # fmt: skip
 
 _LABELS = ("algorithm", "env")
 

@@ -32,9 +32,7 @@ def _progress(last: Event) -> tuple[str, str]:
         f"{seconds[name] / total:.0%} {wording.noun(name)}" for name in _PHASES if name in seconds
     )
     returns = (
-        f"the mean return is {_return(last)}"
-        if figures["return_mean"] is not None
-        else "no episode has ended"
+        "no episode has ended" if figures["return_mean"] is None else f"the mean return is {_return(last)}"
     )
     text = (
         f"After {wording.count(figures['iteration'], 'iteration')} and {wording.count(figures['env_steps'], 'step')}, "

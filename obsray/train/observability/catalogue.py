@@ -44,17 +44,11 @@ EVENTS = (
             "straggler": "The rank, if any, whose `own_seconds` are over 1.5 times the others' median.",
         },
     ),
-    EventSpec(
-        "train_run.checkpointed",
-        None,
-        "info",
-        "A checkpoint was stored whole.",
-        {
-            "checkpoint": "The checkpoint's folder.",
-            "index": "The checkpoint's number.",
-            "seconds": "The time that it took to store.",
-        },
-    ),
+    EventSpec("train_run.checkpointed", None, "info", "A checkpoint was stored whole.", {
+        "checkpoint": "The checkpoint's folder.",
+        "index": "The checkpoint's number.",
+        "seconds": "The time that it took to store.",
+    }),
     EventSpec(
         "train_run.waiting",
         None,
@@ -76,21 +70,16 @@ EVENTS = (
         "The workers restart to leave a draining node. This does not count towards `max_failures`.",
         {"drained": "The draining nodes."},
     ),
-    EventSpec(
-        "train_run.finished",
-        "FINISHED",
-        "info",
-        "Every worker's function returned.",
-        {"reports": "How many reports there have been."},
-        final=True,
-    ),
+    EventSpec("train_run.finished", "FINISHED", "info", "Every worker's function returned.", {
+        "reports": "How many reports there have been.",
+    }, final=True),
     EventSpec(
         "train_run.failed", "FAILED", "error", "The run failed, and is not tried again.", _FAILURE, final=True
     ),
     EventSpec(
         "train_run.stopped", "STOPPED", "info", "The run was interrupted, or its job ended.", final=True
     ),
-)
+)  # fmt: skip
 
 METRICS = (
     MetricSpec(

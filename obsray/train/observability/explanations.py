@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from obsray.base import formatting
-from obsray.explain import wording
+from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
@@ -33,7 +33,8 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
     others = [seconds for rank, seconds in enumerate(last["own_seconds"]) if rank != slow]
     text = (
         f"Rank {slow} is the straggler, the slowest worker: it works for "
-        f"{formatting.seconds(last['own_seconds'][slow])} between reports, and no other rank for more than {formatting.seconds(max(others))}."
+        f"{formatting.seconds(last['own_seconds'][slow])} between reports, and no other rank for more than "
+        f"{formatting.seconds(max(others))}."
     )
     return text, sections
 
@@ -43,24 +44,19 @@ def _progress(reports: list[Event], checkpoints: list[Event]) -> str:
         return "Its workers have not called `report` yet."
     last = reports[-1].attributes
     values = [f"{name} {value:.4g}" for name, value in last["metrics"].items() if value is not None]
-    saved = (
-        f"Its latest checkpoint is {checkpoints[-1].attributes['checkpoint']}."
-        if checkpoints
-        else "It has written no checkpoint."
-    )
+    saved = f"Its latest checkpoint is {checkpoints[-1].attributes['checkpoint']}." if checkpoints else ""
     latest = f", the last with {wording.listing(values)}" if values else ""
-    return f"Its workers have made {wording.count(last['reports'], 'report')}{latest}. {saved}"
+    made = wording.count(last["reports"], "report")
+    return f"Its workers have made {made}{latest}. {saved or 'It has no checkpoint.'}"
 
 
 def _failed(name: str, ending: Event, progress: str, sections: list[Section]) -> Diagnosis:
-    if text := ending.attributes.get("traceback"):
-        sections = [Section("Traceback", text=text), *sections]
     died = ending.reason == "ACTOR_DIED"
     return Diagnosis(
         wording.paragraph(f"{name} failed.", wording.sentence(ending.message), progress),
         advice="" if died else "Fix the error, and run again with the same name to resume.",
         cause=ending.attributes.get("actor") if died else None,
-        sections=sections,
+        sections=[*endings.text_section("Traceback", ending.attributes.get("traceback")), *sections],
     )
 
 
@@ -113,9 +109,7 @@ def _pending(record: Record, evidence: Evidence, progress: str, sections: list[S
     if group is not None and group.state != "CREATED":
         each = wording.resources(record.attributes["resources"])
         summary = f"{wording.titled(record)} waits for room for {workers} ({each} each)."
-        return Diagnosis(
-            wording.paragraph(summary, progress), "PLACEMENT_GROUP", cause=group, sections=sections
-        )
+        return Diagnosis(wording.paragraph(summary, progress), "PLACEMENT_GROUP", "", group, sections)
     actors = evidence.records("actor", states=["PENDING"], job_id=record.job_id)
     starting = next((actor for actor in actors if actor.label == "TrainWorker"), None)
     summary = wording.paragraph(

@@ -27,21 +27,15 @@ _OUTCOME = {
 }  # fmt: skip
 
 EVENTS = (
-    EventSpec(
-        "experiment.running",
-        "RUNNING",
-        "info",
-        "A Tuner began or resumed a search. The label is its name.",
-        {
-            "path": "The experiment's folder.",
-            "metric": "The metric that trials are ranked by.",
-            "mode": "Whether the best score is the `min` or the `max`.",
-            "searcher": "The searcher's class.",
-            "scheduler": "The scheduler's class.",
-            "planned": "How many trials are planned, if that is known.",
-            "finished_before": "After a restore, how many trials had ended already.",
-        },
-    ),
+    EventSpec("experiment.running", "RUNNING", "info", "A Tuner began or resumed a search. The label is its name.", {
+        "path": "The experiment's folder.",
+        "metric": "The metric that trials are ranked by.",
+        "mode": "Whether the best score is the `min` or the `max`.",
+        "searcher": "The searcher's class.",
+        "scheduler": "The scheduler's class.",
+        "planned": "How many trials are planned, if that is known.",
+        "finished_before": "After a restore, how many trials had ended already.",
+    }),
     EventSpec("experiment.finished", "FINISHED", "info", "Every trial has ended.", _OUTCOME, final=True),
     EventSpec(
         "experiment.failed",
@@ -66,61 +60,38 @@ EVENTS = (
             ),
         },
     ),
-    EventSpec(
-        "trial.starting",
-        "PENDING",
-        "debug",
-        "The trial waits for its actor to start.",
-        {
-            **_TRIAL,
-            "actor": "The id of the trial's actor.",
-            "resources": "All the resources that the trial holds.",
-        },
-    ),
-    EventSpec(
-        "trial.running",
-        "RUNNING",
-        "info",
-        "The trial's code is running.",
-        {**_TRIAL, "checkpoint": "The checkpoint that it resumes from."},
-    ),
-    EventSpec(
-        "trial.reported",
-        None,
-        "debug",
-        "The trial reported a result.",
-        {
-            **_TRIAL,
-            "iteration": _DECISION["iteration"],
-            "metrics": "The first 50 numbers in the result, without nesting.",
-            "score": "The value of the experiment's metric.",
-        },
-    ),
-    EventSpec(
-        "trial.checkpointed",
-        None,
-        "debug",
-        "A checkpoint of the trial was stored whole.",
-        {**_TRIAL, "iteration": _DECISION["iteration"], "checkpoint": "The checkpoint's folder."},
-    ),
+    EventSpec("trial.starting", "PENDING", "debug", "The trial waits for its actor to start.", {
+        **_TRIAL,
+        "actor": "The id of the trial's actor.",
+        "resources": "All the resources that the trial holds.",
+    }),
+    EventSpec("trial.running", "RUNNING", "info", "The trial's code is running.", {
+        **_TRIAL,
+        "checkpoint": "The checkpoint that it resumes from.",
+    }),
+    EventSpec("trial.reported", None, "debug", "The trial reported a result.", {
+        **_TRIAL,
+        "iteration": _DECISION["iteration"],
+        "metrics": "The first 50 numbers in the result, without nesting.",
+        "score": "The value of the experiment's metric.",
+    }),
+    EventSpec("trial.checkpointed", None, "debug", "A checkpoint of the trial was stored whole.", {
+        **_TRIAL,
+        "iteration": _DECISION["iteration"],
+        "checkpoint": "The checkpoint's folder.",
+    }),
     EventSpec(
         "trial.continued", None, "info", "The scheduler judged the trial, and let it go on.", _DECISION
     ),
     EventSpec(
         "trial.paused", "PAUSED", "info", "The trial gave up its resources, and can be resumed.", _DECISION
     ),
-    EventSpec(
-        "trial.exploited",
-        None,
-        "info",
-        "The trial copied a better trial's checkpoint and configuration.",
-        {
-            **_DECISION,
-            "donor": "The trial that it copied.",
-            "donor_iteration": "The iteration of that checkpoint.",
-            "config": "The new configuration.",
-        },
-    ),
+    EventSpec("trial.exploited", None, "info", "The trial copied a better trial's checkpoint and configuration.", {
+        **_DECISION,
+        "donor": "The trial that it copied.",
+        "donor_iteration": "The iteration of that checkpoint.",
+        "config": "The new configuration.",
+    }),
     EventSpec("trial.restarting", "PENDING", "warning", "The trial failed, and is tried again.", _FAILURE),
     EventSpec(
         "trial.finished",
@@ -134,7 +105,7 @@ EVENTS = (
     EventSpec(
         "trial.failed", "FAILED", "error", "The trial failed, and is not tried again.", _FAILURE, final=True
     ),
-)
+)  # fmt: skip
 
 REASONS = (
     ReasonSpec("SCHEDULER_PAUSE", "waiting", "Its scheduler has paused the trial."),

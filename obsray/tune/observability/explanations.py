@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from obsray.explain import wording
+from obsray.explain import endings, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
@@ -107,15 +107,17 @@ def trial(record: Record, evidence: Evidence) -> Diagnosis:
         when = f"At iteration {copied.attributes['iteration']} it"
         diagnosis.summary = wording.paragraph(diagnosis.summary, f"{when} {wording.sentence(copied.message)}")
     sections = [
-        Section(title, ["name", "value"], [[key, shown(value)] for key, value in attributes[part].items()])
+        Section(
+            title,
+            ["name", "value"],
+            [[key, shown(value)] for key, value in (attributes.get(part) or {}).items()],
+        )
         for title, part in (("Configuration", "config"), ("Last result", "metrics"))
-        if attributes.get(part)
     ]
-    if made:
-        rows = [[wording.clock(e.time), shown(e.attributes.get("iteration")), e.message] for e in made[-20:]]
-        sections.append(Section("Decisions", ["time", "iteration", "decision"], rows))
-    if record.state == "FAILED" and record.reason == "EXCEPTION" and attributes.get("traceback"):
-        sections.append(Section("Traceback", text=attributes["traceback"]))
+    rows = [[wording.clock(e.time), shown(e.attributes.get("iteration")), e.message] for e in made[-20:]]
+    sections.append(Section("Decisions", ["time", "iteration", "decision"], rows))
+    if record.state == "FAILED" and record.reason == "EXCEPTION":
+        sections += endings.text_section("Traceback", attributes.get("traceback"))
     diagnosis.sections = sections
     return diagnosis
 
@@ -123,13 +125,7 @@ def trial(record: Record, evidence: Evidence) -> Diagnosis:
 def experiment(record: Record, evidence: Evidence) -> Diagnosis:
     trials, attributes = trials_of(record, evidence), record.attributes
     counts = Counter(each.state for each in trials)
-    tally = wording.listing(
-        (
-            f"{n} {wording.state(s) if n == 1 else wording.for_several(wording.state(s))}"
-            for s, n in counts.most_common()
-        ),
-        6,
-    )
+    tally = wording.listing((f"{n} {wording.state(state, n)}" for state, n in counts.most_common()), 6)
     best = ranked(record, trials)[:5]
     summary = wording.paragraph(
         f"{wording.titled(record)} {wording.state(record.state)}"
@@ -149,8 +145,7 @@ def experiment(record: Record, evidence: Evidence) -> Diagnosis:
         for t in best
     ]
     sections = [Section("Best trials", ["trial", attributes.get("metric") or "", "configuration"], rows)]
-    if attributes.get("traceback"):
-        sections.append(Section("Traceback", text=attributes["traceback"]))
+    sections += endings.text_section("Traceback", attributes.get("traceback"))
     failed = [each for each in trials if each.state == "FAILED" and not each.inferred]
     stuck = [each for each in trials if each.state == "PENDING"] if not counts["RUNNING"] else []
     cause = record.job_id if record.inferred else next((each.entity_id for each in (*stuck, *failed)), None)

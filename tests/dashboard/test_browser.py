@@ -69,7 +69,7 @@ def test_only_health_and_metrics_are_open(link):
 def test_from_what_needs_attention_to_the_root_cause_and_its_output(page):
     assert "token" not in page.url
     expect(page.locator(".chart .plot")).to_have_count(3)
-    page.get_by_role("link", name="1 report task failed").click()
+    page.get_by_role("link", name="task report failed").click()
     expect(page.locator(".chain li").last).to_contain_text(f"raised ValueError: {HOSTILE}")
     page.locator(".chain .tags a").click()
     expect(page.locator("h1")).to_have_text(f"task {HOSTILE}")

@@ -76,3 +76,5 @@ class Affected(msgspec.Struct):
     number: int
     example: Link
     """The latest of them, which is the one that was traced to the root."""
+    same_label: bool = True
+    """False if the others may have labels other than the example's."""

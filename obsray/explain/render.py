@@ -36,7 +36,7 @@ def affected(group: Affected) -> str:
     label = wording.first_line(wording.own_label(link), 80)
     what = wording.state("STUCK" if link.reason == "DEADLOCK" else link.state, group.number)
     if group.number != 1:
-        return f"{wording.count(group.number, wording.paragraph(label, kind))} {what}"
+        return f"{wording.count(group.number, wording.paragraph(label, kind) if group.same_label else kind)} {what}"
     return wording.paragraph(kind, label or wording.brief_id(link.entity, link.entity_id), what)
 
 

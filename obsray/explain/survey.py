@@ -37,6 +37,7 @@ class _Symptom(NamedTuple):
     record: Record
     evidence: Evidence
     failed: bool = False
+    same_label: bool = True
 
 
 def survey(evidence: Evidence) -> Report:
@@ -98,17 +99,21 @@ def _queues(evidence: Evidence) -> Iterator[_Symptom]:
     if sum(by_label.values()) > MOST_COUNTED:
         yield from (_Symptom(by_label.get((queue.label,), 1), queue, evidence) for queue in queues)
         return
+    pending = evidence.records("task", states=["PENDING"], limit=None)
+    unfinished = {task.entity_id for task in (*pending, *evidence.running())}
     members = defaultdict(list)
-    for task in evidence.records("task", states=["PENDING"], limit=None):
-        members[task.attributes.get("queue")].append(task)
+    for task in pending:
+        # A task joins its queue only once its arguments are ready.
+        if unfinished.isdisjoint(task.attributes.get("arguments") or ()):
+            members[task.attributes.get("queue")].append(task)
     for queue in queues:
         if tasks := members[queue.entity_id]:
-            first = next((task for task in tasks if task.reason != "DEPENDENCY"), None)
-            yield _Symptom(len(tasks), first or queue, evidence)
+            first = next((task for task in tasks if task.reason != "DEPENDENCY"), queue)
+            yield _Symptom(len(tasks), first, evidence, same_label=all(t.label == first.label for t in tasks))
 
 
-def _failures(evidence: Evidence) -> list[tuple[int, int]]:
-    """For each kind of error event, how many there are and the cursor of the latest. The commonest first."""
+def _failures(evidence: Evidence) -> list[tuple[int, int, bool]]:
+    """For each kind of error event, commonest first: its count, its latest cursor, and whether it has one label."""
     since = evidence.now - RECENT if evidence.live else None
     names = [name for name in evidence.history.name_counts() if not name.startswith(_NOT_FAILURES)]
     columns = ["cursor", "name", "entity", "label", "reason", "message", "caused_by"]
@@ -129,14 +134,14 @@ def _failures(evidence: Evidence) -> list[tuple[int, int]]:
         if groups.num_rows <= MOST_TRACED:
             break
     counted = zip(groups["cursor_count"].to_pylist(), groups["cursor_max"].to_pylist(), strict=True)
-    return sorted(counted, reverse=True)
+    return sorted(((number, cursor, "label" in keys) for number, cursor in counted), reverse=True)
 
 
-def _traced(failures: list[tuple[int, int]], evidence: Evidence) -> Iterator[_Symptom]:
-    for number, cursor in failures:
+def _traced(failures: list[tuple[int, int, bool]], evidence: Evidence) -> Iterator[_Symptom]:
+    for number, cursor, same_label in failures:
         for event in evidence.history.events(after=cursor - 1, limit=1):
             if record := evidence.as_left_by(event):
-                yield _Symptom(number, record, evidence, failed=True)
+                yield _Symptom(number, record, evidence, failed=True, same_label=same_label)
 
 
 def _add(problems: dict[object, Problem], symptom: _Symptom, explanation: Explanation) -> None:
@@ -157,7 +162,7 @@ def _add(problems: dict[object, Problem], symptom: _Symptom, explanation: Explan
     problem = problems.setdefault(key, Problem(severity, root.reason, summary, explanation.advice, root, []))
     problem.severity = min(problem.severity, severity, key=_SEVERITIES.index)
     if all(each.example.entity_id != explanation.entity_id for each in problem.affected):
-        problem.affected.append(Affected(symptom.number, explanation.chain[0]))
+        problem.affected.append(Affected(symptom.number, explanation.chain[0], symptom.same_label))
 
 
 def _telemetry(evidence: Evidence) -> Iterator[Problem]:

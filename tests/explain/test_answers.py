@@ -191,6 +191,16 @@ def test_the_cluster_report_groups_by_cause_and_puts_the_worst_first():
     assert found() == waits
 
 
+def test_the_report_counts_only_what_is_in_a_queue_and_names_no_label_that_they_do_not_share():
+    story = Story()
+    first = story.queued("resize", "INFEASIBLE", {"GPU": 1})
+    queue = story.evidence().record(first).attributes["queue"]
+    story.submit("later", queue=queue, arguments=[first])
+    assert "Task resize is waiting (reason INFEASIBLE)" in str(story.why())
+    story.submit("crop", queue=queue)
+    assert "2 tasks are waiting (reason INFEASIBLE)" in str(story.why())
+
+
 def test_a_state_is_put_into_words_which_a_library_may_give():
     states = ("DEAD", "DRAINING", "DEPLOY_FAILED")
     assert [wording.state(each) for each in states] == ["died", "is draining", "failed to start"]

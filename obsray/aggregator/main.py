@@ -1,34 +1,24 @@
-"""The aggregator's process: the store's writer, with its components and its two servers."""
+"""The aggregator's process: the store's writer and its two servers."""
 
 import contextlib
 import gc
-import importlib
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from obsray.aggregator import imports
-from obsray.base import daemon, ids, libraries, system
+from obsray.base import arrow_imports, daemon, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history.store.lock import StoreLock
-from obsray.telemetry import recorder
-from obsray.telemetry.records import Writer
+from obsray.telemetry import recorder, setup
 
 if TYPE_CHECKING:
     from obsray.aggregator.ingest.service import Service
 
-_COMPONENTS = {
-    "metrics": "obsray.aggregator.metrics.component",
-    "export": "obsray.aggregator.export.component",
-    "explain": "obsray.explain.watch",
-    **libraries.registered("component"),
-}
 _HEAD_START = 0.25
 """Seconds that the cluster's first tasks get the cores to themselves. Their events wait in journals."""
 _PRUNE_EVERY = 3600.0
@@ -39,52 +29,22 @@ _ORPHAN_GRACE = 1.0
 """When the supervisor is killed, the node's other processes get this long to write their last records."""
 
 
-def _prepare_process() -> None:
-    system.share_one_heap()
-    imports.load_arrow_alone()
-    system.raise_descriptor_limit()
+def _in_background(name: str, work: Callable[[], object]) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()
 
 
-def _load_components(service: "Service") -> None:
-    for name, module in _COMPONENTS.items():
-        try:
-            if (component := importlib.import_module(module).create(service)) is not None:
-                service.components[name] = component
-        except Exception as error:
-            traceback.print_exc()
-            message = f"the aggregator runs without its {name} component: {error}"
-            recorder.record("node.warning", service.config.node_id, message=message)
-
-
-def _in_background(name: str, work: Callable[[], object]) -> threading.Thread:
-    """If the work fails, the process ends and is restarted: callers would otherwise wait for ever."""
-
-    def run() -> None:
-        try:
-            work()
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
-
-    thread = threading.Thread(target=run, name=name, daemon=True)
-    thread.start()
-    return thread
-
-
-def _offer_http(service: "Service", fd: int) -> None:
-    listener = socket.socket(fileno=fd)
-
+def _offer_http(service: "Service", listener: socket.socket) -> None:
     def serve() -> None:
+        import asyncio
+
         from obsray.aggregator.ingest import web
 
-        web.serve(
-            service, listener, lambda: importlib.import_module("obsray.dashboard.app").create_app(service)
-        )
+        asyncio.run(web.serve(service, listener))
 
     service.when_called(listener, lambda: _in_background("http", serve))
 
 
-def _offer_grpc(service: "Service", servers: list[Any]) -> None:
+def _offer_grpc(service: "Service") -> None:
     """gRPC cannot take over a socket, so the first caller is turned away, and tries again."""
     host, _, port = service.config.head.aggregator_address.rpartition(":")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -99,9 +59,9 @@ def _offer_grpc(service: "Service", servers: list[Any]) -> None:
         from obsray.aggregator.ingest import shipping
 
         placeholder.close()
-        servers.append(shipping.serve(service))
+        shipping.serve(service)
 
-    service.when_called(placeholder, lambda: _in_background("grpc-start", serve))
+    service.when_called(placeholder, lambda: _in_background("grpc", serve))
 
 
 def _keep_pruning(config: DaemonConfig, first_pass: threading.Event) -> None:
@@ -134,24 +94,19 @@ def run(config: DaemonConfig) -> list[str]:
         signal.raise_signal(signal.SIGTERM)
     lock = StoreLock(config.folder.history)
     lock.acquire(blocking=True)
-    writer = Writer(ids.random_id(), "aggregator", config.node_id, os.getpid())
-    recorder.open_journal(config.folder.journals(config.node_id), writer)
+    setup.open_daemon_journal(config.folder, config.node_id, "aggregator")
 
     gc.disable()
     from obsray.aggregator.ingest.service import Service
-    from obsray.telemetry import setup
 
-    setup.install("aggregator")
     service = Service(config)
-    _load_components(service)
     gc.freeze()
     gc.set_threshold(100_000)  # A batch makes many containers and no cycles.
     gc.enable()
 
-    servers: list[Any] = []
-    _offer_grpc(service, servers)
+    _offer_grpc(service)
     if config.http_fd is not None:
-        _offer_http(service, config.http_fd)
+        _offer_http(service, socket.socket(fileno=config.http_fd))
     pruned = threading.Event()
     _in_background("prune", lambda: _keep_pruning(config, pruned))
     _in_background("trim", _keep_trimming)
@@ -166,7 +121,10 @@ def run(config: DaemonConfig) -> list[str]:
 
 
 def main() -> None:
-    _prepare_process()
+    system.share_one_heap()
+    arrow_imports.load_arrow_alone()
+    system.raise_descriptor_limit()
+    daemon.end_when_a_thread_fails()
     config = daemon.read_config()
     if notes := run(config):
         with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ A package of obsray registers by having a folder `observability/`, with any of t
 - `catalogue`: its `EVENTS`, `METRICS`, `REASONS` and settings. See `obsray.telemetry.catalogue`.
 - `explanations`: its `EXPLAINERS`, which answer `why`. See `obsray.explain.hooks`.
 - `pages`: its `PAGES` and `PANELS` on the dashboard. See `obsray.explain.pages.page`.
-- `component`: its part in the aggregator, as `create(context)`. See `obsray.aggregator.component`.
+- `receiver`: what takes in another system's records, as `create(service)`. See `obsray.aggregator.ingest.service`.
 
 A library with a REST API has `routes.py` beside that folder. See `obsray.explain.pages.site`.
 

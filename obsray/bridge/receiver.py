@@ -6,15 +6,22 @@ says what was written, and the spool supplies the rest.
 """
 
 import contextlib
+import hmac
 import threading
 import time
 from collections import deque
 from pathlib import Path
 from typing import Any
 
-from obsray.aggregator.component import Component, Context
+import pyarrow.compute as pc
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from obsray.aggregator.ingest.service import Service
 from obsray.base.layout import make_private
-from obsray.bridge import envelopes, tasks, translator
+from obsray.bridge import address, envelopes, tasks, translator
 from obsray.bridge.envelopes import Reading
 from obsray.bridge.memory import HOLD
 from obsray.bridge.translator import WRITER, Output, Translator
@@ -25,10 +32,12 @@ _SPOOL_SECONDS = 5 * HOLD
 _RECALLED_ROWS = 3 * tasks.MOST_ENDED
 
 
-class Bridge(Component):
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._folder = make_private(context.folder.private / "ray")
+class Bridge:
+    """Turns Ray's requests into stored events. Its lock lets the server's threads and its own take turns."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._folder = make_private(service.folder.private / "ray")
         self._lock = threading.Lock()
         self._translator = Translator()
         self._spool: deque[tuple[float, Path]] = deque()
@@ -36,8 +45,26 @@ class Bridge(Component):
         self._ticked = self._heard = time.monotonic()
         self._closing = threading.Event()
         self._recover()
-        self._thread = threading.Thread(target=self._keep_releasing, name="bridge", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._keep_releasing, name="bridge", daemon=True).start()
+
+    def route(self) -> Route:
+        return Route(address.PREFIX + "{secret}", self._answer, methods=["GET", "POST"])
+
+    async def _answer(self, request: Request) -> Response:
+        given, query = request.path_params["secret"].encode(errors="replace"), request.query_params
+        if not hmac.compare_digest(given, address.secret(self._service.config.token).encode()):
+            return PlainTextResponse("Wrong secret. Use the URL that `obsray start` printed.", 401)
+        try:
+            if request.method != "POST":
+                job = bytes.fromhex(query.get("job", ""))
+                return JSONResponse(await run_in_threadpool(self.progress, query.get("session", ""), job))
+            # Ray sends a refused batch again for ever, so one that is malformed is counted, and accepted.
+            read = await run_in_threadpool(self.receive, await _body(request))
+        except (ValueError, ClientDisconnect):
+            return PlainTextResponse("The request is incomplete.", 400)
+        except OSError as error:
+            return PlainTextResponse(f"The events cannot be stored now: {error}", 503)
+        return JSONResponse({"accepted": len(read.envelopes), "skipped": read.skipped, "bad": read.bad})
 
     def receive(self, body: bytes | None) -> Reading:
         """One request; `None` if it was too large to keep. Raises `OSError` if Ray should send it again."""
@@ -71,13 +98,8 @@ class Bridge(Component):
 
     def close(self) -> None:
         self._closing.set()
-        # A request that waits for this very thread to commit would hold the lock for ever.
-        while not self._lock.acquire(timeout=0.05):
-            self._context.catch_up()
-        try:
+        with self._lock:
             self._release(everything=True)
-        finally:
-            self._lock.release()
 
     def _keep_releasing(self) -> None:
         while not self._closing.wait(0.5):
@@ -106,22 +128,30 @@ class Bridge(Component):
             (observed, inferred), lost = self._unstored[0]
             for events, is_inferred in ((observed, False), (inferred, True)):
                 if events:
-                    self._context.submit(WRITER, list(events), inferred=is_inferred, lost=lost)
+                    self._service.submit(WRITER, list(events), inferred=is_inferred, lost=lost)
                     events.clear()
             self._unstored.popleft()
 
     def _recover(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._translator = Translator((self._folder / "session").read_text())
-        recall(self._translator, self._context.snapshot())
+        recall(self._translator, self._service.snapshot())
         for path in sorted(self._folder.glob("*.json")):
             self._take(envelopes.read(path.read_bytes()), path)
 
 
+async def _body(request: Request) -> bytes | None:
+    """`None` if it is over the limit."""
+    body, size = bytearray(), 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size <= envelopes.MAX_BODY:
+            body += chunk
+    return bytes(body) if size <= envelopes.MAX_BODY else None
+
+
 def recall(into: Translator, snapshot: Snapshot) -> None:
     """All events but those of task attempts that ended long ago."""
-    import pyarrow.compute as pc
-
     last = snapshot.last("events")
     tasks_from = min(last - _RECALLED_ROWS, snapshot.manifest.open_from or last)
     cursor = 0

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import typer
 
-from obsray.aggregator import imports
+from obsray.base import arrow_imports
 from obsray.base.settings import SettingError
 from obsray.base.version import __version__
 from obsray.cli import commands
@@ -94,5 +94,5 @@ def _complain(text: str, status: int) -> int:
 
 def main() -> NoReturn:
     if _READERS.intersection(sys.argv[1:2]):
-        imports.load_arrow_alone()
+        arrow_imports.load_arrow_alone()
     sys.exit(run(sys.argv[1:]))

@@ -1,8 +1,7 @@
 """Puts the REST routes and the pages behind the guard."""
 
+import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -15,17 +14,7 @@ from obsray.base import libraries
 from obsray.base.lingering import Lingering
 from obsray.dashboard.guard import Guard
 from obsray.explain.pages.site import Site
-
-if TYPE_CHECKING:
-    from obsray.aggregator.component import Context
-
-
-def create_app(context: "Context") -> ASGIApp:
-    """For the aggregator, which answers `/healthz` and `/metrics` itself."""
-    head = context.config.head
-    addresses = (f"//{head.address}", head.dashboard_url or "", head.metrics_url or "")
-    hosts = [name for address in addresses if (name := urlsplit(address).hostname)]
-    return build(Site(context.folder, context.config.token, context), hosts)
+from obsray.telemetry import parts
 
 
 def build(site: Site, hosts: list[str]) -> ASGIApp:
@@ -41,10 +30,11 @@ def build(site: Site, hosts: list[str]) -> ASGIApp:
             lambda: Evidence(site.history()), request.scope["path"], request.query_params
         )
 
-    apis = libraries.load("routes")
-    table: list[BaseRoute] = [route for module in apis for route in module.routes(site)]
+    table: list[BaseRoute] = []
+    for library, module in libraries.registered("routes").items():
+        with parts.guarded(f"{library} REST API"):
+            table += importlib.import_module(module).routes(site)
     table.append(Mount("/api", PlainTextResponse("No such route.\n", 404)))
     table.append(Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")))
     table.append(Route("/{path:path}", page))
-    own_auth = [prefix for module in apis for prefix in getattr(module, "OWN_AUTH", ())]
-    return Lingering(Guard(Starlette(routes=table), site.token, hosts, own_auth))
+    return Lingering(Guard(Starlette(routes=table), site.token, hosts))

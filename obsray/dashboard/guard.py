@@ -32,12 +32,9 @@ _NO_TOKEN = (
 class Guard:
     """Browsers send a cookie to every port of its host. So the cookie is not the token, and it only reads."""
 
-    def __init__(
-        self, app: ASGIApp, token: str, hosts: Iterable[str] = (), own_auth: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, app: ASGIApp, token: str, hosts: Iterable[str] = ()) -> None:
         self._app = app
         self._token = token
-        self._own_auth = tuple(own_auth)
         self._hosts = {
             "localhost",
             socket.gethostname().lower(),
@@ -82,7 +79,6 @@ class Guard:
         reads = request.scope.get("method") in ("GET", "HEAD")
         if (
             linked
-            or request.scope["path"].startswith(self._own_auth)
             or any(
                 self._is_bearer(request.headers.get(name, ""), request)
                 for name in ("authorization", "x-ray-authorization")

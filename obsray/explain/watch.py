@@ -1,112 +1,86 @@
-"""Looks for deadlocks from inside the aggregator, and reports each once.
+"""Looks for deadlocks while the cluster runs, and reports each once.
 
-No deadlock exists without a task that is blocked with no time-out. Until there is one, a batch costs a
-dictionary look-up. After that the history is read on a thread of its own, less and less often while the
-blocked tasks stay the same, and never for more than a fiftieth of the time.
+No deadlock exists without a task that is blocked with no time-out. While there is one, the history is read
+less and less often as long as the waits stay the same, and never for more than a fiftieth of the time.
 """
 
-import json
-import threading
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
-from obsray.aggregator.component import Component, Context
+from obsray.base import ids
 from obsray.base.backoff import Backoff
-from obsray.history.writing.incoming import Batch
-from obsray.telemetry import logs, recorder
-
-if TYPE_CHECKING:
-    from obsray.explain.deadlock import Step
+from obsray.base.daemon import DaemonConfig
+from obsray.explain import deadlock, render
+from obsray.explain.deadlock import Deadlocks, Step
+from obsray.explain.evidence import Evidence
+from obsray.history import liveness
+from obsray.history.model import Event
+from obsray.history.readers.history import History
+from obsray.telemetry import catalogue, recorder
 
 PAUSE = Backoff(1.0, 15.0)
 REST_PER_SECOND_OF_WORK = 50
 
+_CATCH_UP_SECONDS = 10.0
 _NEW_WAITS = ("task.blocked", "queue.waiting", "actor.waiting", "placement_group.waiting")
-_Knot = frozenset[tuple[str, str]]
+_Cycle = frozenset[tuple[str, str]]
+"""The id of each member, with the id of the event that says it is blocked, if there is one."""
 
 
-class DeadlockWatch(Component):
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        saved = context.saved("explain")
-        self._saved = saved
-        self._reported = {frozenset(map(tuple, knot)) for knot in json.loads(saved or "[]")}
-        self._suspected: set[_Knot] = set()
-        # After a restart, tasks may already be blocked.
-        self._blockings = int(saved is not None)
-        self._ruled_out = 0
-        self._fresh_rows = True
+class DeadlockWatch:
+    """Decides when to look, and remembers the cycles that it has seen once. The watcher's thread calls it."""
+
+    def __init__(self, config: DaemonConfig) -> None:
+        self._config = config
+        self._suspected: set[_Cycle] = set()
+        self._waits: list[int] = []
+        self._ruled_out = self._examined = 0
+        """The cursors up to which no task is blocked for good, and up to which the last look went."""
         self._looks = 0
         self._last_look = self._rest_until = 0.0
-        self._thread: threading.Thread | None = None
 
-    def ingest(self, batch: Batch) -> None:
-        if batch.names.get("task.blocked"):
-            self._blockings += 1
-        if self._blockings > self._ruled_out and batch.names:
-            self._fresh_rows = True
-            if any(batch.names.get(name) for name in _NEW_WAITS):
-                self._looks = 0
-
-    def state(self) -> bytes | None:
-        if not self._blockings:
-            return None
-        now = json.dumps(sorted(sorted(knot) for knot in self._reported)).encode()
-        before, self._saved = self._saved, now
-        return None if now == before else now
-
-    def tick(self) -> None:
-        wanted = self._blockings > self._ruled_out and (self._fresh_rows or self._suspected)
+    def tick(self, history: History) -> None:
+        if (waits := [history.name_counts().get(name, 0) for name in _NEW_WAITS]) != self._waits:
+            self._waits, self._looks = waits, 0
         due = time.monotonic() >= max(self._last_look + PAUSE.delay(self._looks + 1), self._rest_until)
-        if wanted and due and not (self._thread and self._thread.is_alive()):
-            self._fresh_rows = False
-            self._looks += 1
-            self._thread = threading.Thread(target=self._look, name="deadlock-watch", daemon=True)
-            self._thread.start()
-
-    def _look(self) -> None:
-        try:
-            self._examine()
-        except Exception:
-            logs.get_logger(__name__).exception("looking for deadlocks failed")
-        self._last_look = time.monotonic()
-
-    def _examine(self) -> None:
-        from obsray.explain.deadlock import Deadlocks
-        from obsray.explain.evidence import Evidence
-        from obsray.history.readers.history import History
-
-        # One node's events may be ahead of another's, so a cycle counts only if it is seen again, with the
-        # same blocked calls, after every node has been heard from.
-        if self._suspected and not self._context.catch_up():
+        if not (due and (self._suspected or history.cursor > self._examined)):
             return
-        began, blockings = time.thread_time(), self._blockings
-        evidence = Evidence(History(self._context.snapshot()))
-        evidence.configured_to_grow = "autoscaler" in self._context.config.daemons
+        self._examined = history.cursor
+        if not history.count_events(name="task.blocked", after=self._ruled_out):
+            self._ruled_out = history.cursor
+            return
+        self._looks += 1
+        try:
+            # One node's events may be ahead of another's, so a cycle counts only if it is seen again, with
+            # the same blocked calls, after every node has been heard from.
+            if not self._suspected or liveness.catch_up(self._config.folder, _CATCH_UP_SECONDS):
+                self._examine(history.refreshed())
+        finally:
+            self._last_look = time.monotonic()
+
+    def _examine(self, history: History) -> None:
+        began, evidence = time.thread_time(), Evidence(history)
+        evidence.configured_to_grow = bool(catalogue.listed("NODE_STARTERS") & self._config.daemons.keys())
         blocked = evidence.blocked()
         cycles = {
             frozenset((key, blocked[key].id if key in blocked else "") for key in _members(cycle)): cycle
             for cycle in Deadlocks(evidence).cycles()
         }
         if all(event.attributes.get("timeout") is not None for event in blocked.values()):
-            self._ruled_out = blockings
-        known = {member for knot in self._reported & cycles.keys() for member in knot}
-        for knot in cycles.keys() & self._suspected:
-            if not knot & known:
-                self._report(cycles[knot])
-        self._reported = (self._reported | self._suspected) & cycles.keys()
-        self._suspected = cycles.keys() - self._reported
+            self._ruled_out = history.cursor
+        reports = list(history.events(name="task.deadlocked")) if cycles else []
+        told = [key for key in cycles if any(_tells_of(report, cycles[key], blocked) for report in reports)]
+        known = {member for key in told for member in key}
+        new = {key for key in cycles if not key & known}
+        for key in new & self._suspected:
+            self._report(cycles[key])
+        self._suspected = new - self._suspected
         if self._suspected:
             self._looks = 0
         else:
             self._rest_until = time.monotonic() + (time.thread_time() - began) * REST_PER_SECOND_OF_WORK
 
-    def _report(self, cycle: "Sequence[Step]") -> None:
-        from obsray.explain import deadlock, render, wording
-        from obsray.wire.gcs_client import GcsClient
-        from obsray.wire.messages.control import WarnDriver
-
+    def _report(self, cycle: Sequence[Step]) -> None:
         task, steps = cycle[0].wait.record, " ".join(map(str, cycle))
         waiters = [step.wait.record for step in cycle]
         members = [
@@ -117,18 +91,24 @@ class DeadlockWatch(Component):
             message=steps, attributes={"cycle": members},
             job_id=task.job_id, node_id=task.node_id, worker_id=task.worker_id,
         )  # fmt: skip
-        warning = (
-            f"DEADLOCK: {steps} {deadlock.advice(cycle)} See `obsray why {wording.short(task.entity_id)}`."
-        )
-        config = self._context.config
-        with GcsClient(config.head.address, config.token) as gcs:
-            for job_id in {waiter.job_id for waiter in waiters if waiter.job_id}:
+        warning = f"DEADLOCK: {steps} {deadlock.advice(cycle)} See `obsray why {ids.short(task.entity_id)}`."
+        self._warn({waiter.job_id for waiter in waiters if waiter.job_id}, warning)
+
+    def _warn(self, job_ids: set[str], warning: str) -> None:
+        from obsray.wire.gcs_client import GcsClient
+        from obsray.wire.messages.control import WarnDriver
+
+        with GcsClient(self._config.head.address, self._config.token) as gcs:
+            for job_id in job_ids:
                 gcs.call(WarnDriver(job_id, render.harmless(warning)))
 
 
-def _members(cycle: "Sequence[Step]") -> list[str]:
+def _members(cycle: Sequence[Step]) -> list[str]:
     return [step.wait.record.entity_id for step in cycle]
 
 
-def create(context: Context) -> Component | None:
-    return None if context.config.ingest_only else DeadlockWatch(context)
+def _tells_of(report: Event, cycle: Sequence[Step], blocked: Mapping[str, Event]) -> bool:
+    """Whether this is the report of these members, made since they last blocked."""
+    members = set(_members(cycle))
+    same = members == {member["entity_id"] for member in report.attributes["cycle"]}
+    return same and all(blocked[key].cursor < report.cursor for key in members & blocked.keys())

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from obsray.base import daemon, ids, layout
+from obsray.base import daemon, layout
 from obsray.base.daemon import DaemonConfig
 from obsray.jobs.model import JobErrorType, JobStatus
 from obsray.jobs.observability.catalogue import OUTPUT_LIMIT, START_TIMEOUT
@@ -16,7 +16,6 @@ from obsray.jobs.places import InActor, JobFailed, OnHead, Place
 from obsray.jobs.submission import State, Submission
 from obsray.runtime.environments import spec
 from obsray.telemetry import recorder, setup
-from obsray.telemetry.records import Writer
 
 _POLL = 0.2
 _LAST_LINES = 15
@@ -137,9 +136,7 @@ def main() -> None:
     assert state is not None
     os.environ["OBSRAY_TOKEN"] = config.token
     sys.argv[:] = [f"resources of {state.submission_id}"]
-    writer = Writer(ids.random_id(), "jobs", config.node_id, os.getpid(), job_id=state.entity_id)
-    recorder.open_journal(config.folder.journals(config.node_id), writer)
-    setup.install("jobs")
+    setup.open_daemon_journal(config.folder, config.node_id, "jobs", state.entity_id)
     runner = Runner(config, submission, state)
     daemon.on_stop(runner.cluster_is_ending)
     try:

@@ -2,11 +2,15 @@
 
 import functools
 import importlib
+import os
 import warnings
 from types import ModuleType
 
-from obsray.telemetry import sampling
+from obsray.base import ids
+from obsray.base.layout import ClusterFolder
+from obsray.telemetry import recorder, sampling
 from obsray.telemetry.import_hooks import when_imported
+from obsray.telemetry.records import Writer
 
 _EARLY = {
     "opentelemetry.context": "otel_context",
@@ -16,6 +20,13 @@ _EARLY = {
 }
 
 _watched: set[str] = set()
+
+
+def open_daemon_journal(folder: ClusterFolder, node_id: str, source: str, job_id: str | None = None) -> None:
+    """Make this process a writer, if it is neither a driver nor a worker."""
+    writer = Writer(ids.random_id(), source, node_id, os.getpid(), job_id)
+    recorder.open_journal(folder.journals(node_id), writer)
+    install(source)
 
 
 def install(source: str) -> None:

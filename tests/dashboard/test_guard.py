@@ -13,7 +13,7 @@ BEARER = {"Authorization": "Bearer secret"}
 
 def visitor():
     """Calls the guard in this process; no socket is opened."""
-    guard = Guard(PlainTextResponse("inside"), "secret", ["head.internal"], ["/ingest/"])
+    guard = Guard(PlainTextResponse("inside"), "secret", ["head.internal"])
     return TestClient(guard, base_url="http://localhost:8265")
 
 
@@ -29,8 +29,7 @@ def visitor():
         ("/?token=secret", {}, 200),
         ("/", BEARER, 200),
         ("/", {"X-Ray-Authorization": "bearer secret"}, 200),
-        ("/ingest/anything", {}, 200),
-        ("/ingest/anything", {"Host": "elsewhere.example"}, 421),
+        ("/ingest/anything", {}, 401),
         ("/", {**BEARER, "Host": "elsewhere.example:8265"}, 421),
         ("/", {**BEARER, "Host": "localhost.elsewhere.example"}, 421),
         ("/", {**BEARER, "Host": "elsewhere.example@localhost"}, 421),

@@ -136,9 +136,7 @@ def test_a_job_and_its_follower_outlive_the_rest_server(client, tmp_path):
             text += piece
             if text == "before\n":
                 (node,) = layout.running_nodes()
-                os.kill(
-                    next(each.pid for each in node.processes if each.role == "aggregator"), signal.SIGKILL
-                )
+                os.kill(next(each.pid for each in node.processes if each.role == "dashboard"), signal.SIGKILL)
                 (tmp_path / "go").touch()
         return text
 

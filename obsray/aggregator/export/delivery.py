@@ -1,4 +1,4 @@
-"""Delivery of one cluster's history to a set of sinks: by its aggregator, or later by `obsray export`."""
+"""Delivery of one cluster's history to a set of sinks: while it runs, or later by `obsray export`."""
 
 import contextlib
 import functools
@@ -25,11 +25,13 @@ _CLOSE_WAIT = 0.5
 
 
 class Delivery:
+    """Starts the senders of each sink, and sees them to their end."""
+
     def __init__(self, folder: ClusterFolder, snapshot: Callable[[], "Snapshot"]) -> None:
         self._folder = folder
         self._snapshot = snapshot
         self._changed = threading.Event()
-        self._sinks: list[tuple[Destination, list[Sender]]] = []
+        self._destinations: list[Destination] = []
         self._senders: list[Sender] = []
 
     def add(
@@ -59,7 +61,7 @@ class Delivery:
                     destination, metrics, sink.env, sink_progress.path_of(self._folder, sink.name, ".pb")
                 )
             )
-        self._sinks.append((destination, senders))
+        self._destinations.append(destination)
         self._senders += senders
         for sender in senders:
             sender.thread.start()
@@ -69,24 +71,12 @@ class Delivery:
             sender.wake()
 
     def report(self, everything: bool = False) -> None:
-        for destination, _ in self._sinks:
+        for destination in self._destinations:
             destination.tracker.report(everything)
 
     def accounts(self) -> list[dict[str, Any]]:
-        """As in the audit, with `lag`: the age in seconds of the oldest row that is on its way."""
-        snapshot, now = self._snapshot(), time.time_ns()
-        rows = []
-        for destination, senders in self._sinks:
-            oldest = min(
-                (sender.oldest or now for sender in senders if isinstance(sender, RowSender)), default=now
-            )
-            rows.append(
-                {
-                    **sink_accounts.account(destination.tracker.progress, snapshot),
-                    "lag": max(0, now - oldest) / 1e9,
-                }
-            )
-        return rows
+        """As in the audit."""
+        return [sink_accounts.account(it.tracker.progress, self._snapshot()) for it in self._destinations]
 
     def finish(self, limit: float = pacing.EXIT_WAIT, store_more: Callable[[], object] | None = None) -> None:
         """Wait for each sender while it gets somewhere, up to `limit` seconds, and then stop them all.
@@ -103,7 +93,10 @@ class Delivery:
             self._wait(began, limit)
             if store_more is not None:
                 self.report(everything=True)
+                settled = [sender for sender in self._senders if not sender.owes()]
                 store_more()
+                for sender in settled:
+                    sender.advanced_at = time.monotonic()
                 self._wait(began, limit)
                 # The last samples stay on dashboards for minutes, and must not show a backlog that has gone.
                 for pusher in pushers:
@@ -133,7 +126,7 @@ class Delivery:
             sender.stop()
         closers = [
             threading.Thread(target=_close, args=(destination.exporter,), daemon=True)
-            for destination, _ in self._sinks
+            for destination in self._destinations
         ]
         for closer in closers:
             closer.start()

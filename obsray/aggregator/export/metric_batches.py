@@ -1,7 +1,7 @@
 """The cluster's metrics as a batch: cumulative as they come, or as deltas from an earlier push."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf import json_format
@@ -15,6 +15,8 @@ _Placed = tuple[Any, Any, Any]
 
 
 class MetricBatch:
+    """The data points of one push, or a part of them."""
+
     signal: Signal = "metrics"
 
     def __init__(self, metrics: list[_Placed]) -> None:
@@ -56,6 +58,13 @@ class MetricBatch:
 
     def records(self) -> list[dict[str, Any]]:
         return [json_format.MessageToDict(metric) for _, _, metric in self._metrics]
+
+
+def with_resource(totals: bytes, attributes: Mapping[str, str]) -> bytes:
+    request = ExportMetricsServiceRequest.FromString(totals)
+    for key, value in attributes.items():
+        request.resource_metrics[0].resource.attributes.add(key=key).value.string_value = value
+    return request.SerializeToString()
 
 
 def _placed(request: bytes) -> Iterator[_Placed]:

@@ -38,6 +38,8 @@ class Destination:
 
 
 class Sender(ABC):
+    """Sends batches on its own thread. Other threads only wake, hurry and stop it, and ask what it owes."""
+
     def __init__(self, name: str, signal: Signal, destination: Destination) -> None:
         self.name = name
         self.signal = signal
@@ -73,13 +75,13 @@ class Sender(ABC):
         while not self._stopped.is_set():
             try:
                 self._step()
-            except Exception as error:
+            except BaseException as error:  # Even a plug-in that calls `sys.exit` is tried again.
                 if self._stopped.is_set():
                     return
                 self.failures += 1
-                self._tracker.failed(
-                    self.name, self.signal, self.failures, describe(error, plain=Unavailable)
-                )
+                # One failure is often just a kept-alive connection that the other end has closed.
+                why = describe(error, plain=Unavailable)
+                self._tracker.failed(self.name, self.signal, why, is_outage=self.failures > 1)
                 asked = error.retry_after if isinstance(error, Unavailable) else None
                 delay = pacing.retry_delay(self.failures, asked, jitter.random())
                 if asked:
@@ -116,12 +118,12 @@ class Sender(ABC):
 
 
 class RowSender(Sender):
+    """Sends the rows of one table, from its cursor on."""
+
     def __init__(
         self, route: Route, destination: Destination, snapshot: Callable[[], "Snapshot"], resources: Resources
     ) -> None:
         super().__init__(route.name, route.signal, destination)
-        self.oldest: int | None = None
-        """The time of the first row in hand."""
         self._route = route
         self._snapshot = snapshot
         self._resources = resources
@@ -152,7 +154,6 @@ class RowSender(Sender):
         self.advanced_at = time.monotonic()
 
     def _read(self) -> bool:
-        self.oldest = None
         if self._at_end:
             self._at_end = False
             self._hurried.wait(_LINGER)
@@ -179,7 +180,6 @@ class RowSender(Sender):
             or rows["cursor"][-1].as_py() != cursor + len(rows)
         ):
             raise Unavailable(f"the history's {table} after cursor {cursor} cannot be read")
-        self.oldest = rows["time"][0].as_py()
         self._at_end = cursor + len(rows) >= snapshot.last(table)
         starts = range(0, len(rows), self._route.step)
         self._pending = [self._prepared(rows.slice(start, self._route.step)) for start in reversed(starts)]

@@ -1,22 +1,24 @@
 """Which sinks are set, what they are called, and what in their settings is secret.
 
-A head calls `check` before it starts, so this module imports little.
+A head runs this module as a program before it starts, so it imports little.
 """
 
 import base64
 import hashlib
 import os
 import re
+import sys
 from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import msgspec
 
-from obsray.aggregator import imports
 from obsray.base.settings import SettingError
 from obsray.telemetry.catalogue.export import EXPORT_DETAIL, EXPORTERS
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
     from obsray.aggregator.export.interface import Exporter
 
 ENTRY_POINTS = "obsray.exporters"
@@ -52,17 +54,25 @@ class Sink(msgspec.Struct, frozen=True):
         hidden = url.path.strip("/") + ("" if url.scheme.startswith("otlp+") else url.query)
         return f"{origin}/~{_hash(hidden)}" if hidden else origin
 
+    @property
+    def kind(self) -> str:
+        """The name of its entry point."""
+        return FROM_VARIABLES if self.url == FROM_VARIABLES else _split(self.url).scheme.partition("+")[0]
+
+    @property
+    def role(self) -> str | None:
+        """The side process that it gets if it runs another package's code, as a plug-in or an SDK's hook."""
+        plugin = _plugins().get(self.kind)
+        hooked = any(name.endswith(("_CREDENTIAL_PROVIDER", "_DETECTORS")) for name in self.env)
+        is_ours = plugin is None or (plugin.module.partition(".")[0] == "obsray_exporters" and not hooked)
+        return None if is_ours else f"exporter-{self.kind}-{_hash(self.name)}"
+
     def create(self) -> "Exporter":
         """Raises `SettingError` for whatever keeps the sink from being made."""
-        from importlib.metadata import entry_points
-
-        plugins = entry_points(group=ENTRY_POINTS)
-        kind = FROM_VARIABLES if self.url == FROM_VARIABLES else _split(self.url).scheme.partition("+")[0]
-        if kind not in plugins.names:
-            known = ", ".join(sorted(plugins.names))
+        plugins, kind = _plugins(), self.kind
+        if kind not in plugins:
+            known = ", ".join(sorted(plugins))
             raise SettingError(f"no exporter takes {self.name}: a sink's URL starts with one of {known}")
-        if imports.needs_plugins([self.url], self.env):
-            imports.allow_everything()
         others = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
         try:
             exporter: Exporter = plugins[kind].load()(self.url, others | self.env)
@@ -123,7 +133,7 @@ def configured() -> list[Sink]:
     return [at(url) for url in urls]
 
 
-def check() -> None:
+def check() -> list[Sink]:
     """Raise `SettingError` now for what would otherwise fail out of sight, in the aggregator."""
     EXPORT_DETAIL.get()
     sinks = configured()
@@ -137,6 +147,14 @@ def check() -> None:
             if sink.url == FROM_VARIABLES:
                 raise
             raise SettingError(f"{EXPORTERS.variable}: {error}") from None
+    return sinks
+
+
+def _plugins() -> "dict[str, EntryPoint]":
+    from importlib.metadata import entry_points
+
+    found = entry_points(group=ENTRY_POINTS)
+    return {name: found[name] for name in found.names}
 
 
 def _split(url: str) -> SplitResult:
@@ -149,3 +167,13 @@ def _split(url: str) -> SplitResult:
 
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+
+
+if __name__ == "__main__":
+    try:
+        # A plug-in may print as it loads, so the answer comes after a mark.
+        print("\0", *filter(None, (sink.role for sink in check())), flush=True)
+    except SettingError as wrong:
+        print(f"\n{wrong}", file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)  # A plug-in may have left threads running.

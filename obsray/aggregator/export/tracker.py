@@ -1,4 +1,4 @@
-"""One sink's progress while it is being delivered to, and the events that tell how that goes."""
+"""One sink's progress during a delivery, and the events that tell how that goes."""
 
 import threading
 import time
@@ -13,8 +13,6 @@ from obsray.history import sink_progress
 from obsray.history.sink_progress import Outage, Position, SinkProgress
 from obsray.telemetry import recorder
 
-_FAILURES_FOR_AN_OUTAGE = 2
-"""One failure is often just a kept-alive connection that the other end has closed."""
 _REPORT_SECONDS = 60.0
 
 
@@ -45,11 +43,11 @@ class Tracker:
             if owed != self.progress.metrics_owed:
                 self._update(metrics_owed=owed)
 
-    def failed(self, route: str, signal: Signal, failures: int, error: str) -> None:
+    def failed(self, route: str, signal: Signal, error: str, is_outage: bool) -> None:
         error, name = self._sink.scrub(error), self.progress.name
         with self._lock:
             outage = self.progress.outage
-            if failures >= _FAILURES_FOR_AN_OUTAGE:
+            if is_outage:
                 self._failing.add(route)
                 if outage is None:
                     event = recorder.record(

@@ -1,7 +1,6 @@
 """Ships one node's journals to the aggregator. A file is deleted only once its records have a receipt."""
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,8 +9,8 @@ from pathlib import Path
 import grpc
 import msgspec
 
-from obsray.base import terminal
 from obsray.history.journals import Chunk, JournalReader, Mark
+from obsray.telemetry import parts
 from obsray.wire import rpc
 from obsray.wire.protos import events_pb2, events_pb2_grpc
 
@@ -29,6 +28,8 @@ def _message(chunk: Chunk) -> events_pb2.Chunk:
 
 
 class Relay:
+    """Reads a node's journals and ships them, one shipment at a time, on one thread."""
+
     def __init__(self, journals: Path, node_id: str, address: str, token: str) -> None:
         self._reader = JournalReader(journals)
         self._node_id, self._address = node_id, address
@@ -112,11 +113,7 @@ class Relay:
                 self._known_round = call.result().round
             except grpc.RpcError as error:
                 if not complained:
-                    with contextlib.suppress(OSError):
-                        print(
-                            f"the aggregator at {self._address}: {terminal.safe(str(error.details()))}; trying again",
-                            file=sys.stderr,
-                        )
+                    parts.log(f"the aggregator at {self._address}: {error.details()}; trying again")
                 complained = True
                 time.sleep(_RETRY)
             else:

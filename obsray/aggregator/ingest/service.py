@@ -1,23 +1,23 @@
 """The aggregator's ingest thread. Other threads reach it only through an inbox."""
 
-import contextlib
+import importlib
 import os
 import queue
 import selectors
 import socket
-import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from obsray.aggregator.component import Component
+from obsray.aggregator.export import sinks
+from obsray.aggregator.export.live import Export
 from obsray.aggregator.ingest.relays import Relays
-from obsray.base import terminal
+from obsray.aggregator.metrics.totals import Metrics
+from obsray.base import daemon, libraries
 from obsray.base.daemon import DaemonConfig
 from obsray.history import catch_up_requests, liveness
 from obsray.history.journals import Chunk, JournalReader, Mark
@@ -27,7 +27,11 @@ from obsray.history.writing import inference, recovery
 from obsray.history.writing.incoming import Batch
 from obsray.history.writing.local_journals import LocalJournals
 from obsray.history.writing.pipeline import Pipeline
+from obsray.telemetry import catalogue, parts
 from obsray.telemetry.records import Record, Writer
+
+if TYPE_CHECKING:
+    from starlette.routing import Route
 
 _SHORT_PAUSE, _LONG_PAUSE, _IDLE_PAUSE = 0.1, 0.25, 0.5
 _IDLE_AFTER = 10.0
@@ -38,11 +42,17 @@ _RETRY = 0.5
 _HOLD_RECEIPT = 0.4
 """An idle relay's call is answered late, so that it can be answered at once when a query comes."""
 _LAST_SHIPMENTS = 3.0
+_LAST_EXPORTS = 35.0
 
 
-def _log(text: str) -> None:
-    with contextlib.suppress(OSError):  # Standard error is a file on the disk that may be full.
-        print(terminal.safe(text, lines=True), file=sys.stderr)
+class Receiver(Protocol):
+    """Takes another system's records over HTTP, and gives them to `Service.submit`."""
+
+    def route(self) -> "Route":
+        """Its handler checks a secret of its own, and not the cluster's token."""
+
+    def close(self) -> None:
+        """Submit all that is still held back."""
 
 
 @dataclass
@@ -56,6 +66,8 @@ class _Waiter:
 
 @dataclass
 class Shipment:
+    """Records from another node's relay, and the receipt that it waits for."""
+
     node_id: str
     chunks: list[Chunk]
     present: frozenset[str]
@@ -68,14 +80,17 @@ class Shipment:
 
 
 class Service:
-    """Implements `Context`. Whoever makes one must hold the store's lock."""
+    """Takes records in, stores them, counts them in the metrics and wakes the export, in that order.
+
+    Whoever makes one must hold the store's lock. That thread calls `run`, `finish` and `close`, and any other
+    thread may call the rest.
+    """
 
     def __init__(self, config: DaemonConfig) -> None:
         self.config, self.folder = config, config.folder
-        self.components: dict[str, Component] = {}
         self._pipeline = Pipeline(Folder(self.folder.history), config.head.cluster_id)
         self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
-        self._pipeline.before_commit = self._show_components
+        self._pipeline.before_commit = self._count
         self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.sequences)
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -83,7 +98,6 @@ class Service:
         self._after_commit: list[Callable[[OSError | None], None]] = []
         self._held: list[tuple[float, Shipment]] = []
         self._counts = self._pipeline.counts()
-        self._thread = threading.current_thread()
         self._stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
         self._ticked_at, self._active_at = 0.0, time.monotonic()
@@ -91,22 +105,18 @@ class Service:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._selector.register(self._wake, selectors.EVENT_READ, lambda: os.eventfd_read(self._wake))
         self._requests = catch_up_requests.Inbox(self.folder, lambda: os.eventfd_write(self._wake, 1))
-
-    def saved(self, name: str) -> bytes | None:
-        state = self.snapshot().manifest.components.get(name)
-        return None if state is None else bytes(state)
+        self.metrics = Metrics(self.snapshot, lambda: self._counts, lambda: self._export.accounts())
+        self._export = Export(config, sinks.configured(), self.snapshot, self.metrics.otlp)
+        self.receivers: list[Receiver] = []
+        for library, module in libraries.registered("receiver").items():
+            with parts.guarded(f"{library} receiver"):
+                self.receivers += filter(None, [importlib.import_module(module).create(self)])
 
     def snapshot(self) -> Snapshot:
         return self._pipeline.store.snapshot
 
-    def counts(self) -> dict[tuple[str, str], int]:
-        return self._counts
-
     def catch_up(self, timeout: float = 10.0) -> bool:
-        if threading.current_thread() is self._thread:
-            return self._store_in_place()
-        if self._finished:
-            return True
+        """Wait until what every node has written so far is stored."""
         done: Future[bool] = Future()
         self._post(lambda: self._add_waiter(done.set_result))
         try:
@@ -117,6 +127,7 @@ class Service:
     def submit(
         self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
     ) -> None:
+        """Store records that come from no journal. Returns once they are committed, or raises `OSError`."""
         done: Future[None] = Future()
 
         def take() -> None:
@@ -127,12 +138,9 @@ class Service:
                 lambda error: done.set_exception(error) if error else done.set_result(None)
             )
 
-        closing = threading.current_thread() is self._thread
-        if self._finished and not closing:
+        if self._finished:
             raise OSError("the aggregator has stopped")
         self._post(take)
-        if closing:
-            self.catch_up()
         done.result(liveness.CATCH_UP_SECONDS)
 
     def receive(self, shipment: Shipment) -> None:
@@ -161,13 +169,24 @@ class Service:
             self._wait(self._cycle())
 
     def finish(self) -> list[str]:
-        """Store what is left, close the components, and return what the user should be told."""
+        """Store what is left, let the sinks have it, and return what the user should be told."""
         self._await_last_shipments()
+        for receiver in self.receivers:
+            self._cycle_during("receivers' last records", receiver.close)
         self._finished = True
         self._attempt(self._end_cluster)
-        notes = [self._guarded(name, component.close) for name, component in self._in_closing_order()]
         self._release_receipts(float("inf"))
-        return [note for note in notes if note]
+        if self._export.sinks:
+            self._cycle_during("last export", lambda: self._export.finish(self.catch_up))
+            deadline = time.monotonic() + _LAST_EXPORTS
+            while self.snapshot().manifest.ended and self._has_exporters() and time.monotonic() < deadline:
+                self._wait(min(self._cycle(), 0.02))
+        return self._export.conclude()
+
+    def _has_exporters(self) -> bool:
+        for reader in self._readers:
+            reader.mark()  # This finds out who has ended.
+        return any(writer.source == "exporter" for writer in self._live_writers())
 
     def close(self) -> str | None:
         """The last commit, once this process's own journal is closed. Returns a note if it failed."""
@@ -188,22 +207,16 @@ class Service:
             f"The rest is still in {self.folder.history / 'journals'}, and `obsray events` reads it."
         )
 
-    def _store_in_place(self) -> bool:
-        """For a component that is closing, when no more cycles run."""
+    def _cycle_during(self, name: str, work: Callable[[], None]) -> None:
+        """Go on storing while another thread does work that waits for the store."""
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(parts.guarded(name)(work))
+            running.add_done_callback(lambda _: os.eventfd_write(self._wake, 1))
+            while not running.done():
+                self._wait(self._cycle())
 
-        def store() -> None:
-            recovery.drain(self._pipeline, list(self._readers))
-            self._pipeline.commit()
-
-        while not self._inbox.empty():
-            self._inbox.get()()
-        stored = self._attempt(store)
-        while self._after_commit:
-            self._after_commit.pop(0)(self._failure)
-        return stored
-
-    def _in_closing_order(self) -> list[tuple[str, Component]]:
-        return sorted(self.components.items(), key=lambda pair: pair[0] == "export")
+    def _live_writers(self) -> list[Writer]:
+        return [writer for reader in self._readers for writer in reader.live_writers()]
 
     def _post(self, work: Callable[[], None]) -> None:
         self._inbox.put(work)
@@ -220,9 +233,9 @@ class Service:
     def _cycle(self) -> float:
         """One pass. Returns how long to wait before the next."""
         before, now = self.snapshot(), time.monotonic()
-        ticks = now - self._ticked_at >= _TICK
-        if asks := self._requests.new_requests():
-            self._add_waiter(lambda stored: self._requests.answer(asks, stored))
+        ticks = now - self._ticked_at >= _TICK and not self._finished
+        if requests := self._requests.new_requests():
+            self._add_waiter(lambda stored: self._requests.answer(requests, stored))
         self._release_receipts(now)
         while not self._inbox.empty():
             self._inbox.get()()
@@ -232,8 +245,11 @@ class Service:
         self._after_commit.clear()
         if ticks:
             self._ticked_at = now
-            for name, component in self.components.items():
-                self._guarded(name, component.tick)
+            with parts.guarded("metrics"):
+                self.metrics.tick()
+            self._export.delivery.report()
+            if not self.config.ingest_only and catalogue.listed("WATCHED_EVENTS") & before.names.keys():
+                daemon.tell_supervisor(self.config, "wanted", "watcher")
         self._answer_waiters(stored, now)
         self._release_receipts(now)
         if not stored:
@@ -258,7 +274,7 @@ class Service:
         pipeline.commit()
         for reader in self._readers:
             reader.release()
-        if ticks or (self._waiters and self._unsettled):
+        if ticks or (self._waiters and self._unsettled and not self._finished):
             self._unsettled = False
             pipeline.settle(now)
         if ticks:
@@ -274,32 +290,20 @@ class Service:
             self._failure = None
         except OSError as error:
             if self._failure is None:
-                _log(f"cannot write {self.folder.history}: {error}; trying again")
+                parts.log(f"cannot write {self.folder.history}: {error}; trying again")
             self._failure = error
         if self.snapshot() is not before:
             self._counts = self._pipeline.counts()
-            for name, component in self.components.items():
-                self._guarded(name, component.committed)
+            self._export.delivery.wake()
         return self._failure is None
 
-    def _show_components(self, batch: Batch) -> None:
+    def _count(self, batch: Batch) -> None:
+        """The metrics' totals are committed in one step with the batch that changed them."""
         self._unsettled = True
-        for name, component in self.components.items():
-            self._guarded(name, lambda: self._feed(name, component, batch))  # noqa: B023
-
-    def _feed(self, name: str, component: Component, batch: Batch) -> None:
-        component.ingest(batch)
-        if (state := component.state()) is not None:
-            # Decoding checks it: text that is not JSON would make the whole manifest unreadable.
-            self._pipeline.store.next.components[name] = msgspec.json.decode(state, type=msgspec.Raw)
-
-    @staticmethod
-    def _guarded(name: str, call: Callable[[], str | None]) -> str | None:
-        try:
-            return call()
-        except Exception:
-            _log(f"obsray: internal error in the {name} component:\n{traceback.format_exc()}")
-            return None
+        with parts.guarded("metrics"):
+            self.metrics.ingest(batch)
+            if (state := self.metrics.state()) is not None:
+                self._pipeline.store.next.states["metrics"] = msgspec.Raw(state)
 
     def _unpack(self, shipment: Shipment) -> None:
         if self._failure is not None:
@@ -343,7 +347,8 @@ class Service:
     def _has_caught_up(self, waiter: _Waiter, now: float) -> bool:
         awaited = set(self._relays.awaited(self._other_nodes(), waiter.round, now))
         adopted = awaited & self._pipeline.entities.dead_nodes.keys()
-        return awaited == adopted and all(reader.reached(mark) for reader, mark in waiter.marks)
+        heard = self._finished or awaited == adopted
+        return heard and all(reader.reached(mark) for reader, mark in waiter.marks)
 
     def _await_last_shipments(self) -> None:
         """Nodes on this machine are read directly, so only those elsewhere are waited for."""
@@ -360,7 +365,7 @@ class Service:
     def _end_cluster(self) -> None:
         pipeline = self._pipeline
         recovery.drain(pipeline, list(self._readers))
-        live = [writer for reader in self._readers for writer in reader.live_writers()]
+        live = self._live_writers()
         if pipeline.entities.shut_down or self.config.ingest_only:
             pipeline.end_cluster(inference.SHUTDOWN, {writer.id for writer in live})
         elif not any(writer.source == "gcs" for writer in live):

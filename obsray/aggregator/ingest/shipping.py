@@ -1,5 +1,7 @@
 """The aggregator's gRPC service: relays' shipments in, the store's files out."""
 
+import threading
+
 import grpc
 import msgspec
 
@@ -30,6 +32,8 @@ def _chunk(message: events_pb2.Chunk) -> Chunk:
 
 
 class _Aggregator(events_pb2_grpc.AggregatorServicer):
+    """Answers on gRPC's threads."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -58,8 +62,9 @@ class _Aggregator(events_pb2_grpc.AggregatorServicer):
         return events_pb2.CaughtUp(stored=self._service.catch_up(CATCH_UP_SECONDS))
 
 
-def serve(service: Service) -> grpc.Server:
+def serve(service: Service) -> None:
+    """Serve until the process ends."""
     server = rpc.server(service.config.head.aggregator_address, service.config.token, _THREADS)
     events_pb2_grpc.add_AggregatorServicer_to_server(_Aggregator(service), server)  # type: ignore[no-untyped-call]
     server.start()
-    return server
+    threading.Event().wait()  # A server that nobody holds is stopped.

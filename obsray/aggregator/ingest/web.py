@@ -1,80 +1,102 @@
-"""The aggregator's HTTP server: health, metrics and remote reading. Other paths go to the dashboard."""
+"""The head's HTTP port. The aggregator answers health checks, scrapes, remote readers and receivers itself.
 
+It hands every other connection to the dashboard's process, having only peeked at the first line.
+"""
+
+import asyncio
+import contextlib
 import hmac
 import socket
-import threading
-from collections.abc import Callable
+import time
 
-import uvicorn
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.routing import Route, Router
 
-from obsray.aggregator.component import Component, Context
 from obsray.aggregator.ingest import sharing
+from obsray.aggregator.ingest.service import Service
+from obsray.base import daemon
+from obsray.base.backoff import Backoff
+from obsray.base.lingering import Lingering
 from obsray.history.liveness import CATCH_UP_SECONDS
+from obsray.wire import handover
 
 _SCRAPE_CATCH_UP = 2.0
+_PEEK_BYTES = 64
+_PEEK_AGAIN = Backoff(0.001, 0.05)
+_SILENCE_SECONDS = 60.0
+_BUSY = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\nToo many requests wait. Try again.\n"
 
 
-class _Front:
-    def __init__(self, context: Context, make_rest: Callable[[], ASGIApp]) -> None:
-        self._context, self._make_rest = context, make_rest
-        self._rest: ASGIApp | None = None
-        self._loading = threading.Lock()
-        self._handlers: dict[str, Callable[[Request], Response]] = {
-            "/healthz": lambda request: PlainTextResponse("ok\n"),
-            "/metrics": self._metrics,
-            "/api/history/read": self._read,
-            "/api/history/catch-up": self._catch_up,
-        }
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = self._handlers.get(scope["path"]) if scope["type"] == "http" else None
-        if handler is None:
-            app = self._rest or await run_in_threadpool(self._load_rest)
-        elif scope["method"] not in ("GET", "HEAD"):
-            app = PlainTextResponse("use GET\n", 405, {"Allow": "GET, HEAD"})
-        elif scope["path"].startswith("/api/") and not self._has_token(Request(scope)):
-            app = PlainTextResponse("wrong or missing token\n", 401)
-        else:
-            app = await run_in_threadpool(handler, Request(scope))
-        await app(scope, receive, send)
-
-    def _load_rest(self) -> ASGIApp:
-        with self._loading:
-            self._rest = self._rest or self._make_rest()
-            return self._rest
-
-    def _has_token(self, request: Request) -> bool:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        return hmac.compare_digest(given, f"Bearer {self._context.config.token}".encode())
-
-    def _metrics(self, request: Request) -> Response:
-        self._context.catch_up(_SCRAPE_CATCH_UP)
-        metrics = self._context.components.get("metrics") or Component()
-        body, content_type = metrics.scrape(request.headers.get("accept", ""))
+def _routes(service: Service) -> list[Route]:
+    def metrics(request: Request) -> Response:
+        service.catch_up(_SCRAPE_CATCH_UP)
+        body, content_type = service.metrics.scrape(request.headers.get("accept", ""))
         return Response(body, headers={"Content-Type": content_type})
 
-    def _read(self, request: Request) -> Response:
-        query = request.query_params
+    def history(request: Request) -> Response:
+        given, query = request.headers.get("authorization", "").encode("latin-1"), request.query_params
+        if not hmac.compare_digest(given, f"Bearer {service.config.token}".encode()):
+            return PlainTextResponse("The token is wrong or missing.\n", 401)
+        if request.scope["path"].endswith("catch-up"):
+            return PlainTextResponse("stored" if service.catch_up(CATCH_UP_SECONDS) else "behind")
         try:
-            data = sharing.read(self._context, query["name"], int(query["start"]), int(query["end"]))
+            data = sharing.read(service, query["name"], int(query["start"]), int(query["end"]))
         except (KeyError, ValueError):
-            return PlainTextResponse("give name, start and end\n", 400)
+            return PlainTextResponse("Give name, start and end.\n", 400)
         except FileNotFoundError:
-            return PlainTextResponse("the store has no such file\n", 404)
+            return PlainTextResponse("The store has no such file.\n", 404)
         return Response(data, media_type="application/octet-stream")
 
-    def _catch_up(self, request: Request) -> Response:
-        return PlainTextResponse("stored" if self._context.catch_up(CATCH_UP_SECONDS) else "behind")
+    return [
+        Route("/healthz", lambda request: PlainTextResponse("ok\n")),
+        Route("/metrics", metrics),
+        Route("/api/history/read", history),
+        Route("/api/history/catch-up", history),
+        *(receiver.route() for receiver in service.receivers),
+    ]
 
 
-def serve(context: Context, listener: socket.socket, make_rest: Callable[[], ASGIApp]) -> None:
+async def _path_of(connection: socket.socket) -> str:
+    """The start of the first request's path. Raises `OSError` if no request comes."""
+    deadline, tries = time.monotonic() + _SILENCE_SECONDS, 0
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            start = connection.recv(_PEEK_BYTES, socket.MSG_PEEK)
+            if not start:
+                break
+            if b"\n" in start or len(start) == _PEEK_BYTES:
+                return start.decode("latin-1").partition(" ")[2].partition(" ")[0].partition("?")[0]
+        await asyncio.sleep(_PEEK_AGAIN.delay(tries := tries + 1))
+    raise ConnectionError("the client sent no request")
+
+
+async def serve(service: Service, listener: socket.socket) -> None:
     """Serve until the process ends."""
-    config = uvicorn.Config(
-        _Front(context, make_rest), interface="asgi3", loop="asyncio", lifespan="off", log_config=None,
-        log_level="error", access_log=False, server_header=False, proxy_headers=False,
-    )  # fmt: skip
-    uvicorn.Server(config).run([listener])
+    config, routes = service.config, _routes(service)
+    to_self, own = socket.socketpair()
+    to_dashboard = to_self if config.handover_fd is None else socket.socket(fileno=config.handover_fd)
+    for sock in (listener, to_self, to_dashboard):
+        sock.setblocking(False)
+
+    async def direct(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            path = await _path_of(connection)
+            is_own = any(route.path_regex.match(path) for route in routes)
+            if not is_own:
+                daemon.tell_supervisor(config, "wanted", "dashboard")
+            try:
+                handover.hand_over(connection, to_self if is_own else to_dashboard)
+            except BlockingIOError:
+                connection.recv(1 << 16)  # Closing with the request unread would discard the answer.
+                connection.send(_BUSY)
+
+    async with asyncio.TaskGroup() as tasks:
+        server = handover.server(Lingering(Router(routes)))
+        tasks.create_task(server.serve([handover.Listener(fileno=own.detach())]))
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                tasks.create_task(direct(connection))
+            except OSError:  # There is no descriptor to spare, or the client has already gone.
+                await asyncio.sleep(_PEEK_AGAIN.longest)

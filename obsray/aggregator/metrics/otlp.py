@@ -1,7 +1,7 @@
 """The cluster's metrics as one cumulative OTLP request."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1 import metrics_pb2 as pb
@@ -11,12 +11,9 @@ from obsray.base.version import __version__
 from obsray.telemetry.metrics import OVERFLOW, Labels
 
 
-def request(readings: Iterable[Reading], resource: Mapping[str, str], now: int) -> bytes:
+def request(readings: Iterable[Reading], now: int) -> bytes:
     message = ExportMetricsServiceRequest()
-    group = message.resource_metrics.add()
-    for key, value in resource.items():
-        group.resource.attributes.add(key=key).value.string_value = value
-    scope = group.scope_metrics.add()
+    scope = message.resource_metrics.add().scope_metrics.add()
     scope.scope.name, scope.scope.version = "obsray", __version__
     for reading in readings:
         if reading.series or reading.gone:

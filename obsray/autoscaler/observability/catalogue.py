@@ -9,7 +9,7 @@ _CAUSE = {"cause": "What the provider reports as the cause."}
 _NODE = {"node": "The node's id."}
 _DEMAND = "The `source`, `label`, `resources`, `selector` and `count` of up to 50 kinds of work or request"
 
-HEAD_SOURCES = ("autoscaler",)
+HEAD_SOURCES = NODE_STARTERS = ("autoscaler",)
 
 EVENTS = (
     EventSpec("autoscaler.running", "RUNNING", "info", "The autoscaler started, or read a changed cluster file.", {

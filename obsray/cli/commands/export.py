@@ -51,7 +51,6 @@ def command(
     failed = False
     for row in rows:
         news = _since(row, row.pop("before"))
-        del row["lag"]
         print_object(row, format, _in_words(row, news))
         failed = failed or bool(
             sink_accounts.amounts(row, "waiting") or sink_accounts.amounts(news, "rejected")

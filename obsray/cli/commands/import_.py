@@ -3,7 +3,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from obsray.aggregator import imports
+from obsray.base import arrow_imports
 from obsray.cli.errors import Failure
 from obsray.cli.options import Format, FormatOption
 from obsray.cli.output import print_object
@@ -17,7 +17,7 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Take a saved export of Ray's events as a cluster's history."""
-    imports.load_arrow_alone()
+    arrow_imports.load_arrow_alone()
     from obsray.bridge.importing import import_export
 
     try:

@@ -56,7 +56,9 @@ def _events(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, int]:
     records, spans = progress.routes.get("events"), progress.routes.get("task_spans")
     if records is None or spans is None:
         last = snapshot.last("events")
-        return _counts(records or spans or Position(last, folded=last), snapshot, "events")
+        # With no routes at all, the sink has not been loaded yet, and may want every event.
+        neither = Position(last, folded=last) if progress.routes else Position()
+        return _counts(records or spans or neither, snapshot, "events")
     counts = _counts(records, snapshot, "events")
     can_come = max(spans.cursor, snapshot.expired("events")) < records.cursor
     lacking = max(0, records.attempts - spans.attempts)

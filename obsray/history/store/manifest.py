@@ -71,7 +71,8 @@ class Manifest(msgspec.Struct):
     """SHUTDOWN or CLUSTER_LOST, once the cluster has ended."""
     infers: bool = True
     """False for another system's history, whose silence means nothing."""
-    components: dict[str, msgspec.Raw] = {}
+    states: dict[str, msgspec.Raw] = msgspec.field(default_factory=dict, name="components")
+    """What the aggregator computes from the records and needs after a restart, such as the metrics."""
 
     def files(self) -> set[str]:
         segments = [segment for table in self.tables.values() for segment in table.segments]

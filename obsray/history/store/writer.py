@@ -142,5 +142,5 @@ def _copy(manifest: Manifest) -> Manifest:
         manifest,
         tables=dict(manifest.tables),
         sequences=replace(manifest.sequences, writers=writers),
-        components=dict(manifest.components),
+        states=dict(manifest.states),
     )

@@ -11,11 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.base import daemon, ids, settings, system
+from obsray.base import daemon, settings, system
 from obsray.base.daemon import DaemonConfig
 from obsray.runtime.node.plan import Plan
 from obsray.telemetry import recorder, setup
-from obsray.telemetry.records import Writer
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure
 
@@ -54,13 +53,6 @@ def redirect_output(path: Path) -> None:
     os.close(fd)
 
 
-def open_journal(plan: Plan, role: str) -> None:
-    recorder.open_journal(
-        plan.folder.journals(plan.node_id), Writer(ids.random_id(), role, plan.node_id, os.getpid())
-    )
-    setup.install(role)
-
-
 def _loop_with_signals(handlers: dict[signal.Signals, Callable[[], object]], loop: Loop) -> None:
     """The signals stay blocked in every thread that gRPC starts, and reach the loop through a pipe."""
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -85,7 +77,7 @@ def run_fork_server(sock: socket.socket) -> None:
 def run_gcs(plan: Plan, on_ready: OnReady) -> None:
     from obsray.runtime.gcs.server import GcsServer
 
-    open_journal(plan, "gcs")
+    setup.open_daemon_journal(plan.folder, plan.node_id, "gcs")
     loop = Loop()
     _loop_with_signals({signal.SIGTERM: loop.stop}, loop)
     GcsServer(loop, plan.folder, plan.head).serve(
@@ -102,7 +94,7 @@ def store_folder(plan: Plan) -> tuple[Path, str | None]:
 def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> None:
     from obsray.runtime.raylet.raylet import Raylet, RayletConfig
 
-    open_journal(plan, "raylet")
+    setup.open_daemon_journal(plan.folder, plan.node_id, "raylet")
     folder, warning = store_folder(plan)
     for text in filter(None, (*plan.warnings, warning)):
         recorder.record("node.warning", plan.node_id, message=text)
@@ -130,15 +122,27 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
     raylet.run()
 
 
-def run_afresh(plan: Plan, role: str) -> None:
-    http_fd = plan.http.fileno() if plan.http is not None and role == "aggregator" else None
-    options = plan.options
+def start_afresh(plan: Plan, role: str, last_failure: str | None) -> int:
+    """Start a daemon in a new interpreter, and return its process id."""
+    options, is_side = plan.options, daemon.kind_of(role) in daemon.SIDE_PROCESSES
+    sockets = (
+        plan.http if role == "aggregator" else None,
+        plan.to_supervisor if role == "aggregator" or is_side else None,
+        {"aggregator": plan.to_dashboard, "dashboard": plan.from_aggregator}.get(role),
+    )
+    http, supervisor, handover = (sock.fileno() if sock else None for sock in sockets)
+    keep = [fd for fd in (http, supervisor, handover) if fd is not None]
     config = DaemonConfig(
-        str(plan.folder.history), plan.node_id, plan.head, plan.token, http_fd,
-        options.include_dashboard, options.ingest_only, options.daemons,
+        str(plan.folder.history), plan.node_id, plan.head, plan.token, http, options.include_dashboard,
+        options.ingest_only, options.daemons, role, last_failure, supervisor, handover,
     )  # fmt: skip
-    os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
-    if http_fd is not None:
-        os.set_inheritable(http_fd, True)
-    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
-    os.execv(sys.executable, [sys.executable, "-P", "-m", daemon.module_of(role)])
+
+    def become() -> None:
+        os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
+        for fd in keep:
+            os.set_inheritable(fd, True)
+        signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
+        os.execv(sys.executable, [sys.executable, "-P", "-m", daemon.module_of(role)])
+
+    # A side process that has stalled would not act on SIGTERM.
+    return fork(plan, role, signal.SIGKILL if is_side else signal.SIGTERM, keep, become)

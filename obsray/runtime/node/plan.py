@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +12,12 @@ from typing import TypeVar
 
 import msgspec
 
-from obsray.base import hosts, ids, layout, resources, settings, system, versions
+from obsray.base import daemon, hosts, ids, layout, resources, settings, system, versions
 from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo
 from obsray.runtime.node import accelerators, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
 from obsray.runtime.scheduling import labels
+from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
 from obsray.wire import tls
 from obsray.wire.endpoint import join_host, split_host, tcp_socket
 from obsray.wire.messages.base import NodeView
@@ -80,6 +82,8 @@ def _listen_for_http(options: NodeOptions) -> socket.socket:
 
 
 class Plan:
+    """What the supervisor settles before it starts any process, and what its forked children inherit."""
+
     def __init__(self, options: NodeOptions) -> None:
         self.options = options
         self.node_id = ids.random_id()
@@ -88,12 +92,17 @@ class Plan:
         self.http: socket.socket | None = None
         self.reserved: list[socket.socket] = []
         """Bound and never listened on: they keep a daemon's port free for it while it restarts."""
-        self.private_sockets: list[socket.socket] = []
-        """Held by the supervisor for one daemon, and closed in the others."""
+        self.inbox, self.to_supervisor = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.to_supervisor.setblocking(False)
+        self.to_dashboard, self.from_aggregator = socket.socketpair()
+        self.private_sockets = [self.inbox, self.to_supervisor, self.to_dashboard, self.from_aggregator]
+        """Held by the supervisor for some daemons, and closed in the others."""
+        self.exporters: list[str] = []
+        """The roles of the side processes that the plug-in sinks need."""
         self._measure()
         for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
                         settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD,
-                        settings.EXIT_DEADLINE):  # fmt: skip
+                        settings.EXIT_DEADLINE, SIDE_MEMORY, SIDE_TIMEOUT):  # fmt: skip
             setting.get()
         if tls.files() is None and not is_loopback(options.host):
             self.warnings.append(
@@ -171,7 +180,7 @@ class Plan:
     def _found_cluster(self) -> HeadInfo:
         options = self.options
         if any(name.startswith(("OTEL_", "OBSRAY_EXPORT")) for name in os.environ):
-            _in_child(_check_sinks, bool)
+            self.exporters = _check_sinks()
         self.reserved = [_reserve_gcs_port(options), _bind(self.host, 0, "--host")]
         self.http = _listen_for_http(options)
         gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
@@ -221,12 +230,16 @@ class Plan:
         return local
 
 
-def _check_sinks() -> bool:
-    """A wrong setting would otherwise fail out of sight, in the aggregator."""
-    from obsray.aggregator.export import sinks
+def _check_sinks() -> list[str]:
+    """A wrong setting would otherwise fail out of sight. The check loads plug-ins, so it runs apart."""
+    import subprocess
 
-    sinks.check()
-    return True
+    check = subprocess.run([sys.executable, "-P", "-m", daemon.SINK_CHECK], capture_output=True)
+    if check.returncode:
+        how, _ = system.describe_exit(check.returncode)
+        lines = check.stderr.decode(errors="replace").splitlines() if check.returncode > 0 else []
+        raise NodeStartError(lines[-1] if lines else f"the process that checks the sinks' settings {how}")
+    return check.stdout.rpartition(b"\0")[2].decode().split()
 
 
 def _ask_head(address: str, token: str) -> HeadInfo:

@@ -12,34 +12,41 @@ import signal
 import socket
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
 
-from obsray.base import hosts, layout, settings, system
+from obsray.base import daemon, hosts, layout, settings, system
 from obsray.base.backoff import Backoff
 from obsray.base.layout import NodeInfo, Process
 from obsray.runtime.node import daemons, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
 from obsray.runtime.node.plan import Plan
-from obsray.telemetry import recorder
+from obsray.runtime.node.side_health import SideHealth
+from obsray.telemetry import recorder, setup
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.cluster import Leave
 
-_SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_PARENT_CHECK_SECONDS = 0.5
+_SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGIO}
+_CHECK_SECONDS = 0.5
 _READY_SECONDS = 90
+_EXPORT_SECONDS = 45.0
 _RESTART = Backoff(0.05, 10.0)
 _STOP_SECONDS = {"raylet": 20.0, "gcs": 10.0, "relay": 20.0, "aggregator": 60.0}
 
 
 class Supervisor:
+    """Knows each of the node's daemons by its role. Its process has one thread, so that it can fork."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._pids: dict[str, int] = {}
         self._born: dict[str, float] = {}
-        self._crashes: dict[str, int] = {}
+        self._failures: Counter[str] = Counter()
+        self._last_failure: dict[str, str] = {}
+        self._side = SideHealth(plan.inbox)
         self._restart_at: dict[str, float] = {}
         self._raylet_address = ""
         self.raylet_code: int | None = None
@@ -50,7 +57,7 @@ class Supervisor:
         if not plan.options.ingest_only:
             self._start_runtime()
         self._start("aggregator" if plan.is_head else "relay")
-        for role in plan.options.daemons:
+        for role in (*plan.options.daemons, *plan.exporters):
             self._start(role)
         return self._publish()
 
@@ -58,9 +65,7 @@ class Supervisor:
         """Until the node should stop."""
         parent = self._plan.options.parent_pid
         while self.raylet_code is None and parent in (None, os.getppid()):
-            wait = min(
-                [_PARENT_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())]
-            )
+            wait = min([_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())])
             received = signal.sigtimedwait(_SIGNALS, max(wait, 0.0))
             number = received and received.si_signo
             if number == signal.SIGINT or (number == signal.SIGTERM and self._plan.is_head):
@@ -68,7 +73,9 @@ class Supervisor:
             if number == signal.SIGTERM:
                 os.kill(self._pids["raylet"], signal.SIGTERM)
             self._reap()
-            for role in [role for role, when in self._restart_at.items() if when <= time.monotonic()]:
+            self._side.check(self._side_pids(), stopping=False)
+            due = {role for role, when in self._restart_at.items() if when <= time.monotonic()}
+            for role in due | (self._side.wanted - self._born.keys()):
                 self._start(role)
                 self._publish()
 
@@ -76,7 +83,7 @@ class Supervisor:
         """The aggregator or the relay goes last, when nothing more can be written."""
         self._reap()
         self._stopping = True
-        for role in [role for role in self._restart_at if role not in self._plan.options.daemons]:
+        for role in self._restart_at.keys() & {"gcs", "relay", "aggregator"}:
             self._start(role)
         for role in self._plan.options.daemons:
             self._end(role)
@@ -85,17 +92,38 @@ class Supervisor:
         if self.raylet_code and self._raylet_address:
             self._report_raylet_death(self.raylet_code)
         self._end("gcs")
+        for role in self._side_pids().keys() - self._plan.exporters:
+            self._end(role)
+        self._let_exporters_finish()
         recorder.close_journal()
-        self._end("relay")
+        self._plan.inbox.shutdown(socket.SHUT_WR)  # This ends `daemon.wait_for_exporters`.
+        for role in (*self._plan.exporters, "relay"):
+            self._end(role)
         self._end("aggregator")
         self._kill_descendants()
         shutil.rmtree(self._plan.spill_folder, ignore_errors=True)
         local_disk.bring_journals_home(self._plan.folder, self._plan.node_id)
         (self._plan.folder.node(self._plan.node_id) / "node.json").unlink(missing_ok=True)
 
+    def _let_exporters_finish(self) -> None:
+        """They deliver while the aggregator stores the last events. One that fails gets one more try."""
+        exporters = set(self._plan.exporters)
+        for _ in range(2 if exporters else 0):
+            for role in self._restart_at.keys() & exporters:
+                self._start(role)
+            for role in self._pids.keys() & {"aggregator", *exporters}:
+                os.kill(self._pids[role], signal.SIGTERM)
+            self._wait_while(lambda: self._pids.keys() & exporters - self._side.done, _EXPORT_SECONDS)
+
+    def _side_pids(self) -> dict[str, int]:
+        return {
+            role: pid for role, pid in self._pids.items() if daemon.kind_of(role) in daemon.SIDE_PROCESSES
+        }
+
     def _start_runtime(self) -> None:
         plan = self._plan
-        ours, theirs = plan.private_sockets = list(socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        plan.private_sockets += ours, theirs
         self._fork("fork-server", signal.SIGKILL, [theirs.fileno()], lambda: daemons.run_fork_server(theirs))
         theirs.close()
         # After the fork server has gone its own way, since workers must not have gRPC loaded.
@@ -116,8 +144,8 @@ class Supervisor:
         if role == "gcs":
             self._fork(role, signal.SIGTERM, [], lambda: daemons.run_gcs(plan, lambda _: None))
         else:
-            keep = [plan.http.fileno()] if plan.http else []
-            self._fork(role, signal.SIGTERM, keep, lambda: daemons.run_afresh(plan, role))
+            self._pids[role] = daemons.start_afresh(plan, role, self._last_failure.get(role))
+            self._born[role] = time.monotonic()
 
     def _fork(
         self, role: str, on_death: signal.Signals, keep: Collection[int], body: Callable[[], object]
@@ -185,15 +213,30 @@ class Supervisor:
                 self._ended(role, os.waitstatus_to_exitcode(status))
 
     def _ended(self, role: str, code: int) -> None:
+        is_side = daemon.kind_of(role) in daemon.SIDE_PROCESSES
+        expected = self._stopping and (not is_side or code in (0, -signal.SIGTERM))
         if role == "raylet":
             self.raylet_code = code
-        elif role != "fork-server" and not self._stopping:
-            lived = time.monotonic() - self._born[role]
-            self._crashes[role] = 1 if lived > _RESTART.longest else self._crashes.get(role, 0) + 1
-            self._restart_at[role] = time.monotonic() + _RESTART.delay(self._crashes[role])
-            how, attributes = system.describe_exit(code)
-            if recorder.journal() is None:
-                daemons.open_journal(self._plan, "supervisor")
+        elif role != "fork-server" and not expected:
+            now = time.monotonic()
+            self._failures[role] = (
+                1 if now - self._born[role] > _RESTART.longest else self._failures[role] + 1
+            )
+            self._restart_at[role] = now + _RESTART.delay(self._failures[role])
+            self._record_failure(role, code, is_side)
+            self._publish()
+
+    def _record_failure(self, role: str, code: int, is_side: bool) -> None:
+        how, attributes = system.describe_exit(code)
+        if recorder.journal() is None:
+            setup.open_daemon_journal(self._plan.folder, self._plan.node_id, "supervisor")
+        if is_side:
+            why = self._side.killed_for.pop(role, None)
+            how = self._last_failure[role] = f"was ended because {why}" if why else how
+            # Its output is not quoted, since a plug-in may have printed credentials.
+            message = f"the {role} process {how}; its output is in {role}.err, in the node's folder"
+            recorder.record("telemetry.part_failed", None, label=role, message=message, attributes=attributes)
+        else:
             words = f": {self._last_words(role)}" if code > 0 else ""
             recorder.record(
                 "node.daemon_restarted", self._plan.node_id,
@@ -205,9 +248,13 @@ class Supervisor:
         for each, seconds in ((number, patience), (signal.SIGKILL, 10.0)):
             if role in self._pids:
                 os.kill(self._pids[role], each)
-            deadline = time.monotonic() + seconds
-            while self._reap() and role in self._pids and (left := deadline - time.monotonic()) > 0:
-                signal.sigtimedwait({signal.SIGCHLD}, left)
+            self._wait_while(lambda: role in self._pids, seconds)
+
+    def _wait_while(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._reap() and condition() and time.monotonic() < deadline:
+            signal.sigtimedwait({signal.SIGCHLD, signal.SIGIO}, _CHECK_SECONDS)
+            self._side.check(self._side_pids(), stopping=True)
 
     def _kill_descendants(self, spare: Collection[int] = ()) -> None:
         """Orphans become our children, so killing children until none is left ends every descendant."""

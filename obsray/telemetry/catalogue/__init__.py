@@ -6,6 +6,7 @@ It may also list names, which `listed` gathers:
 
 - `HEAD_SOURCES`: kinds of process that run on the head and write about other nodes.
 - `LASTING_ENTITIES`: entities that go on when their writer and its job have ended.
+- `NODE_STARTERS`: daemons that may add nodes to their cluster.
 - `WATCHED_EVENTS`: events that start the watcher, the process that looks for trouble.
 
 It imports nothing but `kinds` and `obsray.base`.
@@ -53,7 +54,9 @@ def reasons() -> dict[str, ReasonSpec]:
 
 
 @functools.cache
-def listed(table: Literal["HEAD_SOURCES", "LASTING_ENTITIES", "WATCHED_EVENTS"]) -> frozenset[str]:
+def listed(
+    table: Literal["HEAD_SOURCES", "LASTING_ENTITIES", "NODE_STARTERS", "WATCHED_EVENTS"],
+) -> frozenset[str]:
     return frozenset(name for area in _areas() for name in getattr(area, table, ()))
 
 

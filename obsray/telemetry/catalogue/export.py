@@ -25,7 +25,7 @@ EXPORT_DETAIL = Setting(
 )  # fmt: skip
 
 EVENTS = (
-    EventSpec("telemetry.sink_down", None, "warning", "A sink has failed twice in a row.", {
+    EventSpec("telemetry.sink_down", None, "warning", "A sink has failed twice in a row, or its process died.", {
         "sink": "Its name.", "kind": "What could not be sent: events, logs, spans or metrics.",
     }),
     EventSpec("telemetry.sink_up", None, "info", "The sink takes records again.", {

@@ -15,6 +15,9 @@ EVENTS = (
         "first": "The first missing sequence number; with RETENTION, cursor.", "last": "The last.",
         "sink": "With SINK_REJECTED or SINK_BEHIND, the sink.",
     }),
+    EventSpec("telemetry.part_failed", None, "warning", "The side process or part that the label names has failed.", {
+        "exit_code": "The process's exit code.", "signal": "The signal that ended it.",
+    }),
     EventSpec("telemetry.pruned", None, "info", "Ended clusters were deleted, by age or size.", {
         "clusters": "Their ids; the first 100.", "count": "How many.", "bytes": "The room that this made.",
     }),
@@ -28,6 +31,12 @@ REASONS = (
     ReasonSpec("RETENTION", "ending", "Stored records passed a size or age limit."),
 )
 
+SIDE_MEMORY = Setting(
+    "SIDE_MEMORY", "2GiB", size, "The dashboard, the watcher or a plug-in sink is restarted if it uses more."
+)
+SIDE_TIMEOUT = Setting(
+    "SIDE_TIMEOUT", "15s", duration, "Such a process is also restarted if it stalls this long."
+)
 HISTORY_SIZE = Setting("HISTORY_SIZE", "2GiB", size, "Disk space for one cluster's events and spans.")
 HISTORY_AGE = Setting("HISTORY_AGE", "30d", duration, "How long stored records and ended clusters are kept.")
 HOME_SIZE = Setting("HOME_SIZE", "10GiB", size, "Disk space for all ended clusters in `OBSRAY_HOME`.")

@@ -57,9 +57,7 @@ class Merge:
         return Scrape(self.text())
 
     def pushed(self):
-        request = ExportMetricsServiceRequest.FromString(
-            otlp.request(self.registry.read(self.now), {}, self.now)
-        )
+        request = ExportMetricsServiceRequest.FromString(otlp.request(self.registry.read(self.now), self.now))
         return {metric.name: metric for metric in request.resource_metrics[0].scope_metrics[0].metrics}
 
 

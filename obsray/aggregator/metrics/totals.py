@@ -2,17 +2,17 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from obsray.aggregator.component import Component, Context
 from obsray.aggregator.metrics.family import Reading, Series
 from obsray.aggregator.metrics.lifecycles import Lifecycles, Tally
 from obsray.aggregator.metrics.registry import Registry, describe
+from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing.incoming import Batch
-from obsray.telemetry import catalogue, recorder
+from obsray.telemetry import catalogue, parts, recorder
 from obsray.telemetry.catalogue.runtime_metrics import METRIC_SERIES, METRIC_TOTAL_SERIES
 from obsray.telemetry.metrics import Labels
 
@@ -22,23 +22,32 @@ _OUTCOMES = ("delivered", "folded", "rejected", "expired")
 
 
 class Saved(msgspec.Struct):
+    """The totals as they are kept in the manifest."""
+
     format: int
     started: int
     tally: Tally = msgspec.field(default_factory=Tally)
     families: list[msgspec.Raw] = []
 
 
-class Metrics(Component):
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class Metrics:
+    """The cluster's metrics. The ingest thread feeds them, and any thread may call `scrape` and `otlp`."""
+
+    def __init__(
+        self,
+        snapshot: Callable[[], Snapshot],
+        open_counts: Callable[[], dict[tuple[str, str], int]],
+        sink_accounts: Callable[[], list[dict[str, Any]]],
+    ) -> None:
+        self._snapshot, self._open_counts, self._sink_accounts = snapshot, open_counts, sink_accounts
         self._lock = threading.Lock()
         self._registry = Registry(catalogue.metrics(), METRIC_SERIES.get(), METRIC_TOTAL_SERIES.get(), _warn)
-        encoded, now = context.saved("metrics"), time.time_ns()
-        saved = Saved(FORMAT, now) if encoded is None else msgspec.json.decode(encoded, type=Saved)
-        if saved.format != FORMAT:
-            raise ValueError(f"the saved metrics have format {saved.format}; this version reads {FORMAT}")
+        saved = Saved(FORMAT, now := time.time_ns())
+        if encoded := snapshot().manifest.states.get("metrics"):
+            with parts.guarded("saved metrics"):
+                saved = _decoded(encoded)
+                self._registry.restore(saved.families)
         self._started = saved.started
-        self._registry.restore(saved.families)
         self._lifecycles = Lifecycles(self._registry, saved.tally, now)
         self._tally_changed = False
 
@@ -59,6 +68,7 @@ class Metrics(Component):
             self._registry.retire((), time.time_ns())
 
     def state(self) -> bytes | None:
+        """JSON to commit with the last batch, or `None` if nothing has changed."""
         with self._lock:
             if not self._registry.changed and not self._tally_changed:
                 return None
@@ -72,17 +82,14 @@ class Metrics(Component):
 
         return exposition.render(self._read()[0], accept)
 
-    def otlp(self) -> bytes | None:
-        """A cumulative `ExportMetricsServiceRequest`. For any thread, and after `close` too."""
-        from obsray.aggregator.export import resource
+    def otlp(self) -> bytes:
+        """A cumulative `ExportMetricsServiceRequest`. Its resource is left for the sink to fill in."""
         from obsray.aggregator.metrics import otlp
 
-        head = self._context.config.head
-        readings, now = self._read()
-        return otlp.request(readings, resource.attributes(head.cluster_id, "aggregator", head.node_id), now)
+        return otlp.request(*self._read())
 
     def _read(self) -> tuple[list[Reading], int]:
-        values, open_now = list(self._pipeline()), self._context.counts()
+        values, open_now = list(self._pipeline()), self._open_counts()
         with self._lock:
             now = time.time_ns()
             readings = self._registry.read(now)
@@ -96,11 +103,10 @@ class Metrics(Component):
         return [*computed.values(), *(it for it in readings if it.description.name not in computed)], now
 
     def _pipeline(self) -> Iterator[tuple[str, Labels, float]]:
-        manifest = self._context.snapshot().manifest
+        manifest = self._snapshot().manifest
         yield "obsray_events_lost_total", (), manifest.sequences.lost
         yield "obsray_history_bytes", (), sum(table.bytes for table in manifest.tables.values())
-        export: Any = self._context.components.get("export")
-        for account in export.accounts() if export is not None else ():
+        for account in self._sink_accounts():
             sink = (("sink", account["name"]),)
             signals = [account, *(account[signal] for signal in ("logs", "spans") if account.get(signal))]
             yield "obsray_sink_up", sink, bool(account["up"])
@@ -114,7 +120,7 @@ class Metrics(Component):
         """The age of the oldest event that a sink has not taken."""
         if not account["waiting"]:
             return 0
-        oldest = self._context.snapshot().read_after("events", account["stored"] - account["waiting"], 1)
+        oldest = self._snapshot().read_after("events", account["stored"] - account["waiting"], 1)
         return max(time.time() - float(oldest["time"][0].as_py()) / 1e9, 0) if oldest.num_rows else 0
 
 
@@ -122,5 +128,8 @@ def _warn(name: str, text: str) -> None:
     recorder.record("telemetry.metric_warning", None, label=name, message=f"Metric {name}: {text}")
 
 
-def create(context: Context) -> Component:
-    return Metrics(context)
+def _decoded(encoded: msgspec.Raw) -> Saved:
+    saved = msgspec.json.decode(encoded, type=Saved)
+    if saved.format != FORMAT:
+        raise ValueError(f"they have format {saved.format}, and this version reads format {FORMAT}")
+    return saved

@@ -8,25 +8,20 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 
-from obsray.aggregator.metrics.component import Metrics
+from obsray.aggregator.metrics.totals import Metrics
 from obsray.history.store import schema
 from obsray.history.store.manifest import Manifest
 from obsray.history.writing.incoming import Batch
-from obsray.telemetry import catalogue
+from obsray.telemetry import catalogue, recorder
 from obsray.telemetry.records import Writer
 from tests.support.metrics import OPENMETRICS, Scrape
 
 SECOND = 10**9
 
 
-def aggregator(saved=None, open_now=None, **more):
-    context = {
-        "saved": lambda name: saved,
-        "counts": lambda: open_now or {},
-        "snapshot": lambda: SimpleNamespace(manifest=Manifest()),
-        "components": {},
-    }
-    return Metrics(SimpleNamespace(**context | more))
+def aggregator(saved=None, open_now=None, accounts=(), **store):
+    snapshot = SimpleNamespace(manifest=Manifest(states={"metrics": saved}), **store)
+    return Metrics(lambda: snapshot, lambda: open_now or {}, lambda: accounts)
 
 
 def event(name, entity_id="e", *, attributes=None, **fields):
@@ -103,15 +98,18 @@ def test_an_ending_that_is_reported_twice_counts_once():
 def test_a_sinks_lag_is_the_age_of_the_first_event_that_it_lacks():
     account = {"name": "s", "up": False, "stored": 10, "delivered": 6, "waiting": 4, "logs": {"waiting": 2}}
     rows = {6: table(event("job.running", time=time.time_ns() - 300 * SECOND))}
-    metrics = aggregator(
-        components={"export": SimpleNamespace(accounts=lambda: [account])},
-        snapshot=lambda: SimpleNamespace(
-            manifest=Manifest(), read_after=lambda name, cursor, limit: rows[cursor]
-        ),
-    )
+    metrics = aggregator(accounts=[account], read_after=lambda name, cursor, limit: rows[cursor])
     scrape = feed(metrics)
     assert (scrape.total("obsray_sink_backlog"), scrape.total("obsray_sink_up")) == (6, 0)
     assert 300 <= scrape.total("obsray_sink_lag_seconds", sink="s") < 400
+
+
+def test_totals_that_cannot_be_read_are_reported_and_counting_starts_again(monkeypatch):
+    told = []
+    monkeypatch.setattr(recorder, "record", lambda name, _, **fields: told.append((name, fields["message"])))
+    scrape = feed(aggregator(b'{"format": 99, "started": 1}'), attempt("task.finished", 2, 1))
+    assert scrape.total("obsray_task_attempts_total") == 1
+    assert told[0][0] == "telemetry.part_failed" and "format 99" in told[0][1]
 
 
 def test_metrics_saved_in_format_1_are_taken_up():

@@ -1,0 +1,48 @@
+"""The side process of one plug-in sink. It reads the history's files, as any other reader does."""
+
+import math
+import time
+
+from obsray.aggregator.export import sinks
+from obsray.aggregator.export.live import Export
+from obsray.aggregator.export.tracker import Tracker
+from obsray.base import daemon
+from obsray.base.daemon import DaemonConfig
+from obsray.history import liveness, sink_progress
+from obsray.history.readers import remote
+from obsray.history.store.files import Folder
+from obsray.history.store.snapshot import Snapshot
+
+_POLL_SECONDS = 0.1
+_LAST_EVENTS_SECONDS = 10.0
+"""How long to wait for the aggregator to store the cluster's last events."""
+
+
+def run(config: DaemonConfig) -> None:
+    folder, sink = config.folder, next(sink for sink in sinks.configured() if sink.role == config.role)
+    # Before the plug-in is loaded, so that the audit shows the sink even if that crashes.
+    tracker = Tracker(folder, sink, sink_progress.load(folder, sink.name), keep=True)
+    if config.last_failure:
+        tracker.failed("process", "events", f"its process {config.last_failure}", is_outage=True)
+    snapshot, deadline = Snapshot.load(Folder(folder.history)), math.inf
+    aggregator = remote.connect(config.head, config.token)
+    export = Export(config, [sink], lambda: snapshot, lambda: aggregator.read("metrics"))
+
+    def refresh(catch_up: bool = True) -> None:
+        nonlocal snapshot
+        if catch_up:
+            liveness.catch_up(folder, _LAST_EVENTS_SECONDS)
+        if (newest := Snapshot.load(snapshot.files, snapshot)) is not snapshot:
+            snapshot = newest
+            export.delivery.wake()
+
+    def stop() -> None:
+        nonlocal deadline
+        deadline = min(deadline, time.monotonic() + _LAST_EVENTS_SECONDS)
+
+    daemon.on_stop(stop)
+    while deadline == math.inf or (time.monotonic() < deadline and not snapshot.manifest.ended):
+        time.sleep(_POLL_SECONDS)
+        refresh(catch_up=False)
+        export.delivery.report()
+    export.finish(refresh)

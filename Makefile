@@ -3,13 +3,21 @@ VENV ?= .venv
 PEERS := benchmarks/.peers
 PROTOC := $(VENV)/protoc
 
-.PHONY: demo test lint generated peers
+.PHONY: demo test test-released docs lint generated peers
 
 demo: $(VENV)/.core
 	$(VENV)/bin/obsray demo
 
 test: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -q -n 3 --dist loadfile
+
+# The examples in the docs of the last release, unchanged.
+test-released: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -n 2 tests/docs/released/run.py
+
+# Builds the manual into build/site. A broken link, or a page that mkdocs.yml leaves out, fails it.
+docs: $(VENV)/.docs
+	$(VENV)/bin/python -m mkdocs build
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -36,6 +44,10 @@ $(VENV)/.core: pyproject.toml | $(VENV)/bin/python
 
 $(VENV)/.test: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -q -e '.[test]'
+	touch $@
+
+$(VENV)/.docs: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e '.[docs]'
 	touch $@
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/bin/python

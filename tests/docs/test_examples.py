@@ -5,23 +5,15 @@ import runpy
 
 import pytest
 
-from tests.support.programs import ROOT, require_module, run_script
+from tests.docs.blocks import blocks, run_example
+from tests.support.programs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-EXTRAS = {"torch": "torch", "rllib": "gymnasium", "optuna": "optuna", "sklearn": "sklearn"}
+PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")])
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.stem)
 def test_the_examples_run(page, tmp_path):
-    source = "\n\n".join(BLOCK.findall(page.read_text()))
-    for word, module in EXTRAS.items():
-        if word in source:
-            require_module(module)
-    done = run_script(source, tmp_path, cwd=tmp_path, env={"HOME": str(tmp_path)}, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_example("\n\n".join(blocks(page, "python")), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -11,8 +11,15 @@ TARGET = Path(__file__).with_name("reference.md")
 _HEAD = """\
 # Reference
 
-Every event, reason, metric and setting. `python docs/generate_reference.py` writes this page from
-`obsray/telemetry/catalogue/`, so make changes there.
+Look here for the meaning of an event, a reason, a metric or a setting that you have met. The [glossary](glossary.md)
+defines the terms. To find an event in your own cluster, ask for it by name:
+
+```sh
+obsray events --name task.failed --format json
+```
+
+`python docs/generate_reference.py` writes this page from `obsray/telemetry/catalogue/` and each library's
+`observability/catalogue.py`, so make changes there.
 
 [Events](#events) | [Reasons](#reasons) | [Metrics](#metrics) | [Settings](#settings)
 """
@@ -40,12 +47,16 @@ def _entity(specs: Sequence[EventSpec]) -> Iterator[str]:
             carriers.setdefault(attribute, []).append(spec.name.partition(".")[2])
     if carriers:
         described = [(_code(name), ", ".join(events), doc) for (name, doc), events in carriers.items()]
-        yield from _table(("Attribute", "On", "Meaning"), described)
+        yield from _table(("Attribute", "Events that have it", "Meaning"), described)
 
 
 def _events() -> Iterator[str]:
     yield "## Events\n"
-    yield "Each has the keys that [Events](events.md#an-event) lists. Your own are named `user.*`.\n"
+    yield (
+        "Every event has the keys that [Events](events.md#an-event) lists. For each kind of entity, the first table\n"
+        "gives its events and the state that each one puts it in. The second gives what those events hold in\n"
+        "`attributes`. Your own events are named `user.*`.\n"
+    )
     entities: dict[str, list[EventSpec]] = {}
     for spec in catalogue.events().values():
         entities.setdefault(spec.entity, []).append(spec)
@@ -64,7 +75,7 @@ def _reasons() -> Iterator[str]:
 
 def _metrics() -> Iterator[str]:
     yield "## Metrics\n"
-    yield "A gauge's type says how the values of several live processes become one.\n"
+    yield "The word after `gauge` says how obsray combines the values of several living processes.\n"
     rows = [
         (
             _code(spec.name),
@@ -79,7 +90,7 @@ def _metrics() -> Iterator[str]:
 
 def _settings() -> Iterator[str]:
     yield "## Settings\n"
-    yield "Each is an environment variable. An argument or a flag wins, and an empty one is unset.\n"
+    yield "Each is an environment variable. An argument or a flag overrides it. An empty one counts as unset.\n"
     rows = [
         (_code(name), _code(setting.default), setting.doc)
         for name, setting in sorted(catalogue.settings().items())

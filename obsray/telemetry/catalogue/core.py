@@ -2,141 +2,144 @@
 
 from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
 
-_OWNERS = {"owners": "The other processes that own values which it lacks."}
-_VERSION = {"version": "Rises with each change of this entity."}
+_OWNERS = {"owners": "The other processes that own the values that it waits for."}
+_VERSION = {"version": "A number that rises with each change of this entity, and puts its events in order."}
+_STORED = {**_VERSION, "size": "Its size in bytes."}
 _PLACEMENT = {
-    "resources": "What is asked for.",
-    "ruled_out": "For each objection (`no GPU`, `label zone`, `draining`, `CPU busy`...), how many nodes.",
-    "nodes": "Node id to its objection, for the first 20 nodes.",
-    "holders": "When busy: `entity` (actor, worker or placement_group), `entity_id`, `label`, `resources` "
-    "and `node_id` of up to 20 that hold what is asked for. A worker holds it for the task it runs.",
-    "kept_for": "As `holders`: the work that has waited longer, for which free resources are being kept.",
-    "in_line": "True if it is far back among work that needs much the same. It then has no `holders`.",
-    "placement_group": "The group that it is to run in.",
+    "resources": "The resources that it asks for.",
+    "ruled_out": "How many nodes each objection ruled out, such as `no GPU`, `label zone` or `CPU busy`.",
+    "nodes": "The objection to each of the first 20 nodes, by node id.",
+    "holders": "Up to 20 actors, workers or placement groups that hold the resources that it needs, each "
+    "with `entity`, `entity_id`, `label`, `resources` and `node_id`. A worker stands for the task that it runs.",
+    "kept_for": "The older work for which free resources are being kept, in the same form as `holders`.",
+    "in_line": "True if much similar work waits ahead of it. The event then has no `holders`.",
+    "placement_group": "The placement group that it is to run in.",
 }
 _TASK = {
-    "actor": "The actor that it is a call of. A constructor is the task `Class.__init__`.",
+    "actor": "The actor whose method it calls. A constructor is the task `Class.__init__`.",
     "parent": "The task that submitted it.",
-    "arguments": "The tasks that make its arguments; the first 100.",
+    "arguments": "The first 100 of the tasks that make its arguments.",
 }
 _ATTEMPT = {
     **_TASK,
     "submitted": "When this attempt was submitted, in Unix nanoseconds.",
-    "ready": "When its arguments were ready, if that was later.",
+    "ready": "When its arguments were ready, if that was after it was submitted.",
     "leased": "When resources were found for it, if it then waited for a worker to start.",
     "sent": "When it was sent to its worker, if that was not at once.",
     "started": "When it began to run. Absent if it never did.",
     "ended": "When its code returned, by the worker's clock. Absent if it never did.",
     "parent_span": "The span that was current at `.remote()`.",
-    "links": "Trace id and span id of the makers of its arguments, and of a span that it was split from.",
-    "sampled": "False if its span is sampled out.",
+    "links": "The trace and span ids of the tasks that made its arguments, and of a parent in another trace.",
+    "sampled": "False if sampling dropped its span.",
 }
 _FAILURE = {
     "error_type": "The exception's class.",
     "traceback": "The traceback, for an exception.",
     "dependency": "With DEPENDENCY_FAILED, the task whose result it needed.",
-    "object": "The object that could not be had.",
+    "object": "The object that it could not get.",
 }
 
 EVENTS = (
     EventSpec("job.pending", "PENDING", "info", "A submitted job waits for its driver to start."),
     EventSpec("job.running", "RUNNING", "info", "A driver connected. The label is its script.", {
-        "pid": "The driver's process.", "namespace": "Its namespace.",
+        "pid": "The driver's process id.", "namespace": "Its namespace.",
         "submission_id": "The submitted job that it belongs to.",
     }),
-    EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended in good order.", final=True),
+    EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally.", final=True),
     EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {
         "traceback": "The traceback, for an exception.",
     }, final=True),
     EventSpec("job.stopped", "STOPPED", "info", "The job was stopped, or its cluster shut down.", final=True),
 
     EventSpec("node.alive", "ALIVE", "info", "A node joined. The label is its host name.", {
-        "resources": "Its totals.", "labels": "Its labels.", "host": "Its address.", "head": "Whether it is the head.",
+        "resources": "All the resources that it offers.",
+        "labels": "Its labels.", "host": "Its address.", "head": "Whether it is the head.",
     }),
-    EventSpec("node.draining", "DRAINING", "warning", "Nothing new lands on the node.", {
-        "drain_reason": "The text that was given.", "deadline": "When the rest is stopped, in Unix nanoseconds.",
-        "remaining": "`entity`, `entity_id` and `label` of what still holds the node.",
+    EventSpec("node.draining", "DRAINING", "warning", "The node is being drained, and gets no new work.", {
+        "drain_reason": "The reason that was given for the drain.",
+        "deadline": "When remaining work is stopped, in Unix nanoseconds.",
+        "remaining": "The `entity`, `entity_id` and `label` of the work that the node still waits for.",
     }),
-    EventSpec("node.dead", "DEAD", "info", "The node has gone. An error, unless it was drained or shut down.", {
-        "remaining": "With PREEMPTED, what was still there.",
+    EventSpec("node.dead", "DEAD", "info", "The node has gone. This is an error unless it was drained or stopped.", {
+        "remaining": "With PREEMPTED, the work that was stopped at the deadline.",
     }, final=True),
     EventSpec("node.daemon_restarted", None, "warning", "A daemon of the node died, and is started again.", {
-        "role": "Which daemon.", "exit_code": "Its exit code.", "signal": "The signal that ended it.",
+        "role": "The daemon that died.", "exit_code": "Its exit code.", "signal": "The signal that ended it.",
     }),
-    EventSpec("node.warning", None, "warning", "The node runs in a way that its user should know of.", {
-        "memory_used": "When it is short of memory and no worker is the cause, its use in bytes.",
-        "memory_limit": "And its limit.", "workers_memory": "And what all its workers use.",
-        "largest": "And `pid`, `label` and `memory` of the largest other processes.",
+    EventSpec("node.warning", None, "warning", "The node has a problem, which the message describes.", {
+        "memory_used": "The bytes in use, if the node is short of memory and no worker is the cause.",
+        "memory_limit": "The node's memory limit.", "workers_memory": "The bytes that all workers use.",
+        "largest": "The `pid`, `label` and `memory` of the largest processes that are not workers.",
     }),
 
-    EventSpec("worker.alive", "ALIVE", "debug", "A worker process is ready.", {"pid": "Its process."}),
-    EventSpec("worker.dead", "DEAD", "debug", "A worker process ended. An error, if nobody asked it to.", {
-        "pid": "Its process.", "exit_code": "Its exit code, if it exited.",
+    EventSpec("worker.alive", "ALIVE", "debug", "A worker process is ready.", {"pid": "Its process id."}),
+    EventSpec("worker.dead", "DEAD", "debug", "A worker process ended. This is an error if nobody asked it to.", {
+        "pid": "Its process id.", "exit_code": "Its exit code, if it exited.",
         "signal": "The name of the signal that ended it.",
         "stderr": "Its last lines on standard error.", "memory": "Its resident bytes when last seen.",
-        "task": "The task that it was running.", "actor": "The actor that it was.",
-        "memory_used": "With OUT_OF_MEMORY, the node's use in bytes.", "memory_limit": "And its limit.",
-        "largest": "And `pid`, `label` and `memory` of its largest workers, each with its child processes.",
-        "workers_memory": "And what all its workers use.", "children": "And how many child processes this one had.",
+        "task": "The task that it was running.", "actor": "The actor that it hosted.",
+        "memory_used": "With OUT_OF_MEMORY, the node's bytes in use.", "memory_limit": "The node's memory limit.",
+        "largest": "The `pid`, `label` and `memory` of the node's largest workers, counting their child processes.",
+        "workers_memory": "The bytes that all workers use.", "children": "How many child processes it had.",
         "cut_off": "True if it was ending, and its threads or `atexit` functions had not finished in time.",
     }, final=True),
 
     EventSpec("actor.pending", "PENDING", "info", "An actor was asked for. The label is its name, else its class.", {
         **_VERSION, "class": "Its class.", "name": "Its name.", "namespace": "Its namespace.",
         "detached": "Whether it outlives its creator.", "owner": "The worker or driver that created it.",
-        "resources": "What it holds for life.", "max_restarts": "Its restart budget.",
+        "resources": "The resources that it holds while it lives.", "max_restarts": "How often it may restart.",
         "max_concurrency": "How many calls it runs at once.", "parent": _TASK["parent"],
         "arguments": _TASK["arguments"], "placement_group": _PLACEMENT["placement_group"],
     }),
-    EventSpec("actor.waiting", None, "info", "Why the actor has not started.", {
+    EventSpec("actor.waiting", None, "info", "The actor cannot start yet. The reason says why.", {
         **_VERSION, **_PLACEMENT, "runtime_env": "The environment that is being built.",
     }),
-    EventSpec("actor.alive", "ALIVE", "info", "Its constructor returned.", {
-        **_VERSION, "pid": "Its process.", "restarts": "How often it has been restarted.",
+    EventSpec("actor.alive", "ALIVE", "info", "The actor's constructor returned.", {
+        **_VERSION, "pid": "Its process id.", "restarts": "How often it has been restarted.",
     }),
-    EventSpec("actor.restarting", "RESTARTING", "warning", "Its process has gone, and it gets another.", _VERSION),
-    EventSpec("actor.dead", "DEAD", "info", "It has gone for good. An error, if nobody asked for that.", {
+    EventSpec("actor.restarting", "RESTARTING", "warning", "Its process died, and it gets a new one.", _VERSION),
+    EventSpec("actor.dead", "DEAD", "info", "The actor has gone for good. This is an error if nobody asked for that.", {
         **_VERSION, "traceback": "What its constructor raised.",
     }, final=True),
 
-    EventSpec("task.submitted", "PENDING", "debug", "An attempt was submitted. Its writer is the task's owner.", {
-        **_TASK, "resources": "What it needs.", "placement_group": _PLACEMENT["placement_group"],
-        "queue": "Its queue, shared with its owner's other tasks that need the same, or call the same actor.",
+    EventSpec("task.submitted", "PENDING", "debug", "The task's owner submitted an attempt.", {
+        **_TASK, "resources": "The resources that it asks for.", "placement_group": _PLACEMENT["placement_group"],
+        "queue": "Its queue, shared by its owner's tasks that need the same resources or call the same actor.",
     }),
     EventSpec("task.waiting", "PENDING", "debug", (
-        "It waits for its arguments (DEPENDENCY), or is the first in a queue that cannot be placed."
-    ), {**_PLACEMENT, "arguments": "The tasks whose results it lacks.", "queue": "Its queue.", **_OWNERS}),
+        "The task waits for its arguments (DEPENDENCY), or is the first in a queue for which no node is free."
+    ), {**_PLACEMENT, "arguments": "The tasks whose results it waits for.", "queue": "Its queue.", **_OWNERS}),
     EventSpec("task.running", "RUNNING", "debug", "A worker began the attempt."),
     EventSpec("task.blocked", "RUNNING", "debug", "It has waited in `get`, `wait` or `put` for over a second.", {
-        "targets": "The tasks whose results it lacks; the first 100.", "needed": "How many of them it needs.",
+        "targets": "The first 100 of the tasks whose results it waits for.", "needed": "How many results it needs.",
         **_OWNERS,
-        "total": "How many it lacks.", "timeout": "The wait's time-out in seconds, if it has one.",
+        "total": "How many results are missing.", "timeout": "The wait's time-out in seconds, if it has one.",
         "stops_loop": "Whether it is a plain `get` or `wait` in a coroutine, which stops the actor's other calls.",
     }),
-    EventSpec("task.unblocked", "RUNNING", "debug", "That wait is over."),
-    EventSpec("task.deadlocked", None, "error", "Its wait can never end. Written once for a cycle of waits.", {
+    EventSpec("task.unblocked", "RUNNING", "debug", "The wait has ended."),
+    EventSpec("task.deadlocked", None, "error", "The task's wait can never end. One task in each cycle gets this.", {
         "cycle": "`entity`, `entity_id` and `label` of each waiter, beginning with this task.",
     }),
     EventSpec("task.finished", "FINISHED", "info", "The attempt returned.", _ATTEMPT, final=True),
-    EventSpec("task.failed", "FAILED", "error", "The attempt failed. A warning, if it will be retried.", {
+    EventSpec("task.failed", "FAILED", "error", "The attempt failed. This is only a warning if it will be retried.", {
         **_ATTEMPT, **_FAILURE, "will_retry": "Whether another attempt follows.",
     }, final=True),
     EventSpec("task.cancelled", "CANCELLED", "info", "It was cancelled, or its job ended.", _ATTEMPT, final=True),
 
     EventSpec("queue.waiting", "WAITING", "info", (
-        "Why every task in this queue that has its arguments still waits. The label is the first task's."
+        "The tasks in this queue wait although their arguments are ready. The label is the first task's."
     ), {
-        **_VERSION, **_PLACEMENT, "tasks": "How many wait.", "actor": "The actor that they are calls of.",
+        **_VERSION, **_PLACEMENT, "tasks": "How many tasks wait.", "actor": "The actor that they call.",
         "behind": "With DEPENDENCY, the earlier call whose arguments hold the others up.",
         "runtime_env": "The environment that is being built.",
     }),
-    EventSpec("queue.cleared", "CLEARED", "debug", "That wait is over.", _VERSION),
+    EventSpec("queue.cleared", "CLEARED", "debug", "The wait has ended.", _VERSION),
 
     EventSpec("placement_group.pending", "PENDING", "info", "A group was asked for. The label is its name.", {
-        **_VERSION, "bundles": "Resources of each bundle.", "strategy": "How they are spread.",
+        **_VERSION, "bundles": "The resources of each bundle.", "strategy": "How the bundles are spread over nodes.",
         "detached": "Whether it outlives its creator.",
     }),
-    EventSpec("placement_group.waiting", None, "info", "Why its bundles cannot be placed.", {
+    EventSpec("placement_group.waiting", None, "info", "Its bundles cannot be placed.", {
         **_VERSION, **_PLACEMENT, "bundle": "The first bundle that found no node.",
     }),
     EventSpec("placement_group.created", "CREATED", "info", "Every bundle is reserved.", {
@@ -145,19 +148,17 @@ EVENTS = (
     EventSpec("placement_group.rescheduling", "RESCHEDULING", "warning", "Bundles lost their node.", _VERSION),
     EventSpec("placement_group.removed", "REMOVED", "info", "The group has gone.", _VERSION, final=True),
 
-    EventSpec("object.created", "CREATED", "debug", "A value went into a store, or its maker holds its tensors.", {
-        "size": "Its bytes.", "owner": "The worker or driver that owns it.", "task": "The task that made it.",
-        "transport": "For held tensors: how they move.", "tensors": "How many there are.",
+    EventSpec("object.created", "CREATED", "debug", "A value was stored, or an actor holds its tensors.", {
+        "size": "Its size in bytes.", "owner": "The worker or driver that owns it.", "task": "The task that made it.",
+        "transport": "How held tensors are sent.", "tensors": "How many tensors are held.",
         "actor": "The actor that holds them.",
     }),
-    EventSpec("object.spilled", "SPILLED", "info", "It was written to disk to make room.", {
-        **_VERSION, "size": "Its bytes.",
-    }),
-    EventSpec("object.restored", "RESTORED", "info", "It was read back.", {**_VERSION, "size": "Its bytes."}),
+    EventSpec("object.spilled", "SPILLED", "info", "It was written to disk to make room.", _STORED),
+    EventSpec("object.restored", "RESTORED", "info", "It was read from disk.", _STORED),
     EventSpec("object.lost", "LOST", "warning", "No node has it any more.", {
         "task": "The task that made it.", "will_rebuild": "Whether that task is run again.",
-        "obstacle": "If not, why: NO_TASK, NO_RETRIES, TASK_ENDED, LINEAGE_LIMIT, STILL_RUNNING, or CHANGED if the "
-                    "task gave another value.",
+        "obstacle": "Why it is not rebuilt: NO_TASK, NO_RETRIES, TASK_ENDED, LINEAGE_LIMIT, STILL_RUNNING, or "
+                    "CHANGED if the task gave another value.",
         "owner": "With OWNER_DIED, the worker or driver that owned it.",
     }),
     EventSpec("object.reconstructed", "RECONSTRUCTED", "info", "Its task made it again.", {
@@ -192,9 +193,9 @@ REASONS = (
     ReasonSpec("DRAINED", "ending", "Its node finished draining."),
     ReasonSpec("PREEMPTED", "ending", "Its node's drain reached the deadline."),
     ReasonSpec("IDLE", "ending", "It had nothing to do, or had run `max_calls` tasks."),
-    ReasonSpec("HEARTBEAT_LOST", "ending", "The node fell silent."),
+    ReasonSpec("HEARTBEAT_LOST", "ending", "The head stopped hearing from the node."),
     ReasonSpec("SHUTDOWN", "ending", "Its node or cluster was shut down."),
-    ReasonSpec("CLUSTER_LOST", "ending", "The whole cluster ended without a word."),
+    ReasonSpec("CLUSTER_LOST", "ending", "The whole cluster ended without shutting down."),
     ReasonSpec(
         "OUT_OF_DESCRIPTORS",
         "ending",

@@ -26,14 +26,14 @@ EXPORT_DETAIL = Setting(
 
 EVENTS = (
     EventSpec("telemetry.sink_down", None, "warning", "A sink has failed twice in a row, or its process died.", {
-        "sink": "Its name.", "kind": "What could not be sent: events, logs, spans or metrics.",
+        "sink": "The sink's name.", "kind": "What could not be sent: events, logs, spans or metrics.",
     }),
-    EventSpec("telemetry.sink_up", None, "info", "The sink takes records again.", {
-        "sink": "Its name.", "seconds": "How long it was down.",
+    EventSpec("telemetry.sink_up", None, "info", "The sink accepts records again.", {
+        "sink": "The sink's name.", "seconds": "How long it was down.",
     }),
 )  # fmt: skip
 
 REASONS = (
     ReasonSpec("SINK_REJECTED", "ending", "A sink refused the records for good. The history still has them."),
-    ReasonSpec("SINK_BEHIND", "ending", "The records left the history before a sink had them."),
+    ReasonSpec("SINK_BEHIND", "ending", "The history's limits removed the records before a sink had them."),
 )

@@ -9,24 +9,26 @@ WATCHED_EVENTS = ("task.blocked",)
 
 EVENTS = (
     EventSpec("telemetry.gap", None, "warning", "Records were lost, cut or removed. The reason says which.", {
-        "count": "How many; 0 if that cannot be known.",
-        "kind": "events, logs or spans; `records` where the kind is not known.",
-        "writer": "Whose they were.", "source": "What kind of process that was.",
-        "first": "The first missing sequence number; with RETENTION, cursor.", "last": "The last.",
+        "count": "How many records, or 0 if that cannot be known.",
+        "kind": "`events`, `logs` or `spans`, or `records` if the kind is not known.",
+        "writer": "The process that wrote them.", "source": "What kind of process that was.",
+        "first": "The first missing record's number in its journal. With RETENTION, its cursor.",
+        "last": "The same for the last missing record.",
         "sink": "With SINK_REJECTED or SINK_BEHIND, the sink.",
     }),
     EventSpec("telemetry.part_failed", None, "warning", "The side process or part that the label names has failed.", {
         "exit_code": "The process's exit code.", "signal": "The signal that ended it.",
     }),
-    EventSpec("telemetry.pruned", None, "info", "Ended clusters were deleted, by age or size.", {
-        "clusters": "Their ids; the first 100.", "count": "How many.", "bytes": "The room that this made.",
+    EventSpec("telemetry.pruned", None, "info", "Old histories were deleted, for their age or size.", {
+        "clusters": "The ids of the first 100.",
+        "count": "How many were deleted.", "bytes": "The bytes that were freed.",
     }),
 )  # fmt: skip
 
 REASONS = (
     ReasonSpec("NO_ROOM", "ending", "The journal's disk was full, or the record was over 1 MiB."),
     ReasonSpec("UNREADABLE", "ending", "The journal's bytes were damaged, or its file was missing."),
-    ReasonSpec("UNKNOWN_TAIL", "ending", "A writer has gone, and its last records, if any, cannot be read."),
+    ReasonSpec("UNKNOWN_TAIL", "ending", "A process died, and its last records, if any, cannot be read."),
     ReasonSpec("LOG_BUDGET", "ending", "One process wrote more output than `OBSRAY_LOG_BUDGET` allows."),
     ReasonSpec("RETENTION", "ending", "Stored records passed a size or age limit."),
 )

@@ -16,10 +16,10 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-LOG_LEVEL = Setting("LOG_LEVEL", "info", _level, "The least severe lines that obsray's own components log.")
-METRIC_SERIES = Setting("METRIC_SERIES", "2000", _positive, "Series of one metric; the rest share one more.")
+LOG_LEVEL = Setting("LOG_LEVEL", "info", _level, "The lowest level at which obsray's own processes log.")
+METRIC_SERIES = Setting("METRIC_SERIES", "2000", _positive, "The most series that one metric has.")
 METRIC_TOTAL_SERIES = Setting(
-    "METRIC_TOTAL_SERIES", "20000", _positive, "Series of all users' metrics together."
+    "METRIC_TOTAL_SERIES", "20000", _positive, "The most series of all your metrics together."
 )
 
 _TASK_SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
@@ -47,7 +47,7 @@ METRICS = (
         "obsray_tasks",
         "gauge",
         "",
-        "Attempts in each state; those that have ended, since the start.",
+        "Attempts in each state. Final states count all since the cluster started.",
         ("state",),
     ),
     MetricSpec(
@@ -62,7 +62,7 @@ METRICS = (
         "obsray_task_wait_seconds",
         "histogram",
         "s",
-        "From an attempt's submission to its start.",
+        "Time from an attempt's submission to its start.",
         ("label",),
         buckets=_TASK_SECONDS,
     ),
@@ -146,12 +146,12 @@ METRICS = (
         "obsray_event_lag_seconds",
         "histogram",
         "s",
-        "From writing to storing, for the oldest event of each batch.",
+        "Time from writing to storing, for the oldest event of each batch.",
         buckets=_CALL_SECONDS,
     ),
     MetricSpec("obsray_history_bytes", "gauge", "By", "Size of this cluster's history."),
     MetricSpec("obsray_sink_backlog", "gauge", "", "Records that a sink has yet to acknowledge.", ("sink",)),
-    MetricSpec("obsray_sink_lag_seconds", "gauge", "s", "Age of the oldest of those.", ("sink",)),
+    MetricSpec("obsray_sink_lag_seconds", "gauge", "s", "Age of a sink's oldest waiting record.", ("sink",)),
     MetricSpec("obsray_sink_up", "gauge", "", "1 if a sink's last request was answered, else 0.", ("sink",)),
     MetricSpec(
         "obsray_sink_records_total",
@@ -165,7 +165,7 @@ METRICS = (
         "obsray_metric_points_dropped_total",
         "counter",
         "",
-        "Points left out: `conflict` with an earlier definition, or over the `limit` of metrics.",
+        "Metric updates that were dropped, for a `conflict` of definitions or the `limit` on metrics.",
         ("reason",),
     ),
 )

@@ -14,13 +14,17 @@ METRICS = (
         ("transport", "outcome"),
     ),
     MetricSpec(
-        "obsray_tensor_transferred_bytes_total", "counter", "By", "Bytes that they moved.", ("transport",)
+        "obsray_tensor_transferred_bytes_total",
+        "counter",
+        "By",
+        "Bytes of tensors that were transferred directly.",
+        ("transport",),
     ),
     MetricSpec(
         "obsray_tensor_held_bytes",
         "gauge",
         "By",
-        "Tensors that their makers hold for readers.",
+        "Bytes of tensors that actors hold until others read them.",
         ("transport",),
     ),
 )

@@ -15,6 +15,8 @@ _RETRIED = frozenset({408, 425, 429, *range(500, 600)})
 
 
 class WebhookExporter(Exporter):
+    """Posts each signal through a connection of its own."""
+
     def __init__(self, url: str) -> None:
         parts = parse_url(url.partition("+")[2])
         chosen = options.parse(parts.fragment, signals="events", timeout="10", max_bytes="1000000", ca="")

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 
 from obsray.base import arrow_imports, daemon, system
 from obsray.base.daemon import DaemonConfig
+from obsray.history import pruning
 from obsray.history.store.lock import StoreLock
-from obsray.telemetry import recorder, setup
+from obsray.telemetry import parts, recorder, setup
 
 if TYPE_CHECKING:
     from obsray.aggregator.ingest.service import Service
@@ -65,17 +66,10 @@ def _offer_grpc(service: "Service") -> None:
 
 
 def _keep_pruning(config: DaemonConfig, first_pass: threading.Event) -> None:
-    from obsray.history import pruning
-
     while True:
-        try:
+        with parts.guarded("deletion of old histories"):
             pruning.prune(config.folder)
-        except OSError as error:
-            recorder.record(
-                "node.warning", config.node_id, message=f"old histories cannot be deleted: {error}"
-            )
-        finally:
-            first_pass.set()
+        first_pass.set()
         time.sleep(_PRUNE_EVERY)
 
 

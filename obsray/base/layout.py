@@ -88,10 +88,14 @@ def home() -> Path:
 
 
 def write_json(path: Path, value: object) -> None:
+    write_bytes(path, msgspec.json.encode(value))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace a file in one step, readable by its user alone."""
     draft = path.with_name(f".{path.name}.{ids.random_id()}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(msgspec.json.encode(value))
+        file.write(content)
     draft.replace(path)
 
 

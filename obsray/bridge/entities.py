@@ -4,10 +4,11 @@ import posixpath
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from obsray.base.tables import Recent
 from obsray.bridge import meanings
 from obsray.bridge.envelopes import Cause, Payload, Transition, identity
 from obsray.bridge.meanings import Failure, Ids, Node
-from obsray.bridge.memory import Deadlines, Recent
+from obsray.bridge.memory import Deadlines
 from obsray.history.model import Event
 from obsray.telemetry import catalogue
 from obsray.telemetry.records import EventRecord
@@ -170,6 +171,8 @@ _FILL: dict[str, Callable[[EventRecord, Transition], None]] = {
 
 
 class Entities:
+    """Holds the events of everything but tasks until Ray has defined their entity, and drops repeats."""
+
     def __init__(self, out: list[EventRecord]) -> None:
         self.nodes: Recent[str, Node] = Recent(MOST_REMEMBERED)
         """Those that take work."""

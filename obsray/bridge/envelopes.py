@@ -133,6 +133,8 @@ class Envelope(msgspec.Struct, gc=False):
 
 
 class Reading(msgspec.Struct):
+    """What one request held: its envelopes, and counts of those that were left out."""
+
     envelopes: list[Envelope] = []
     skipped: int = 0
     """Well formed, but of a type that has no counterpart here."""

@@ -20,6 +20,7 @@ from obsray.bridge.envelopes import Reading
 from obsray.bridge.translator import WRITER, Output, Translator
 from obsray.history.model import HistoryError
 from obsray.history.writing import recovery
+from obsray.history.writing.pipeline import Pipeline
 
 MAX_DOCUMENT = 256 << 20
 """The most that is parsed at once: a line, or a file that is one JSON value over many lines."""
@@ -57,7 +58,7 @@ def import_export(file: io.BufferedReader) -> Summary:
     return summary
 
 
-def _translate(readings: Iterator[tuple[int, Reading]], store: recovery.Importer, summary: Summary) -> None:
+def _translate(readings: Iterator[tuple[int, Reading]], store: Pipeline, summary: Summary) -> None:
     translating, ready = Translator(), Output([], [])
 
     def gather(output: Output, at_least: int) -> None:
@@ -65,7 +66,8 @@ def _translate(readings: Iterator[tuple[int, Reading]], store: recovery.Importer
         ready.inferred.extend(output.inferred)
         if len(ready.observed) >= at_least:
             for events, inferred in ((ready.observed, False), (ready.inferred, True)):
-                store.submit(WRITER, list(events), inferred)
+                store.incoming.submit(WRITER, list(events), inferred)
+                store.commit()
                 summary.stored += len(events)
                 events.clear()
 
@@ -78,7 +80,9 @@ def _translate(readings: Iterator[tuple[int, Reading]], store: recovery.Importer
         gather(translating.release(), _EVENTS_A_COMMIT)
     gather(translating.release(everything=True), 0)
     if summary.problem:
-        store.submit(WRITER, [translator.gap(summary.bad, summary.problem, time.time_ns())], lost=summary.bad)
+        store.incoming.submit(
+            WRITER, [translator.gap(summary.bad, summary.problem, time.time_ns())], lost=summary.bad
+        )
 
 
 def _readings(file: io.BufferedReader) -> Iterator[tuple[int, Reading]]:

@@ -5,24 +5,9 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
-V = TypeVar("V")
 
 HOLD = 3.0
 """Seconds to wait for the rest of a story. Each of Ray's processes sends its part once a second."""
-
-
-class Recent(OrderedDict[K, V]):
-    """Forgets its oldest entry when it is full."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self._size = size
-
-    def put(self, key: K, value: V) -> V:
-        self[key] = value
-        if len(self) > self._size:
-            self.popitem(last=False)
-        return value
 
 
 class Deadlines(Generic[K]):

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from obsray.base.tables import Recent
 from obsray.bridge import meanings
 from obsray.bridge.envelopes import Payload
 from obsray.bridge.meanings import Failure, Ids, Node
-from obsray.bridge.memory import Deadlines, Recent
+from obsray.bridge.memory import Deadlines
+from obsray.history.merge import TASK_ENDINGS
 from obsray.history.model import Event
 from obsray.telemetry.records import EventRecord
 from obsray.telemetry.tracing import MAX_CHILDREN
@@ -22,13 +24,14 @@ _MOMENTS = {
     "PENDING_ARGS_AVAIL": "submitted", "PENDING_NODE_ASSIGNMENT": "ready", "SUBMITTED_TO_WORKER": "sent",
     "RUNNING": "started",
 }  # fmt: skip
-_ENDINGS = ("task.finished", "task.failed", "task.cancelled")
 
 Key = tuple[str, int]
 
 
 @dataclass(slots=True)
 class Attempt:
+    """What Ray has told of one attempt so far, and which of its events have been written."""
+
     task_id: str
     number: int
     first_heard: int
@@ -48,6 +51,8 @@ class Attempt:
 
 
 class Tasks:
+    """Gathers the pieces of each attempt, and writes each of its events once."""
+
     def __init__(
         self, observed: list[EventRecord], inferred: list[EventRecord], nodes: Mapping[str, Node]
     ) -> None:
@@ -124,7 +129,7 @@ class Tasks:
         elif event.name == "task.running":
             attempt.times["started"] = event.time
             attempt.written += ("running",)
-        elif event.name in _ENDINGS:
+        elif event.name in TASK_ENDINGS:
             self._close(attempt, "inferred" if event.inferred else "ended")
         elif event.reason:
             attempt.written += (event.reason,)

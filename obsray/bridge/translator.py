@@ -24,6 +24,8 @@ class Output(NamedTuple):
 
 
 class Translator:
+    """Takes Ray's envelopes in any order, and releases our events when they are complete."""
+
     def __init__(self, first_session: str = "") -> None:
         self.first_session = first_session
         self.now = 0.0

@@ -12,7 +12,9 @@ from starlette.types import ASGIApp
 
 from obsray.base import libraries
 from obsray.base.lingering import Lingering
+from obsray.dashboard import rendering
 from obsray.dashboard.guard import Guard
+from obsray.explain.evidence import Evidence
 from obsray.explain.pages.site import Site
 from obsray.telemetry import parts
 
@@ -23,9 +25,6 @@ def build(site: Site, hosts: list[str]) -> ASGIApp:
             return PlainTextResponse(
                 "This cluster was started without its dashboard. Run `obsray dashboard`.\n", 404
             )
-        from obsray.dashboard import rendering
-        from obsray.explain.evidence import Evidence
-
         return rendering.respond(
             lambda: Evidence(site.history()), request.scope["path"], request.query_params
         )

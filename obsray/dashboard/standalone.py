@@ -9,6 +9,7 @@ from starlette.routing import Mount, Route
 
 from obsray.dashboard import app
 from obsray.explain.pages.site import Site
+from obsray.wire import handover
 
 DEFAULT_PORT = 8265
 
@@ -32,11 +33,4 @@ def link(listener: socket.socket, token: str) -> str:
 
 def server(site: Site, host: str) -> uvicorn.Server:
     routes = [Route("/healthz", PlainTextResponse("ok\n")), Mount("/", app.build(site, [host]))]
-    config = uvicorn.Config(
-        Starlette(routes=routes),
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        timeout_graceful_shutdown=2,
-    )
-    return uvicorn.Server(config)
+    return handover.server(Starlette(routes=routes))

@@ -17,6 +17,7 @@ from obsray.history import liveness
 from obsray.history.model import Event
 from obsray.history.readers.history import History
 from obsray.telemetry import catalogue, recorder
+from obsray.wire.messages.control import WarnDriver
 
 PAUSE = Backoff(1.0, 15.0)
 REST_PER_SECOND_OF_WORK = 50
@@ -96,7 +97,6 @@ class DeadlockWatch:
 
     def _warn(self, job_ids: set[str], warning: str) -> None:
         from obsray.wire.gcs_client import GcsClient
-        from obsray.wire.messages.control import WarnDriver
 
         with GcsClient(self._config.head.address, self._config.token) as gcs:
             for job_id in job_ids:

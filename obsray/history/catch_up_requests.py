@@ -20,6 +20,8 @@ def _folder(cluster: ClusterFolder) -> Path:
 
 
 class Request(contextlib.AbstractContextManager["Request"]):
+    """One process's wish to have everything stored, and its answer."""
+
     def __init__(self, cluster: ClusterFolder) -> None:
         self._path = layout.make_private(_folder(cluster)) / ids.random_id()
         self._fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)

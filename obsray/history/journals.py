@@ -196,6 +196,8 @@ class Mark(msgspec.Struct):
 
 
 class JournalReader:
+    """Follows every writer's journal in one node's folder. It is for one thread."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.behind = False
@@ -255,6 +257,7 @@ class JournalReader:
         return list(self._tails)
 
     def live_writers(self) -> list[Writer]:
+        """As of the last mark or thorough poll."""
         return [tail.writer for tail in self._tails.values() if not tail.dead]
 
     def release(self) -> None:

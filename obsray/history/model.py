@@ -87,6 +87,14 @@ class Log(msgspec.Struct, gc=False):
         return {**msgspec.structs.asdict(self), "time": iso(self.time)}
 
 
+class AttemptTimes(msgspec.Struct, gc=False):
+    """The times among the attributes of a task's final event."""
+
+    submitted: int | None = None
+    started: int | None = None
+    ended: int | None = None
+
+
 class Transition(msgspec.Struct, gc=False):
     state: str
     time: int

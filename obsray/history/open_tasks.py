@@ -48,6 +48,8 @@ def task_of(key: str) -> str:
 
 
 class OpenTasks:
+    """Follows which task attempts are open, and who keeps each, from batches of events."""
+
     def __init__(self) -> None:
         self.keepers: dict[str, Writer] = {}
         """Whoever keeps an open attempt."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from obsray.base import layout
+from obsray.base import formatting, layout
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
 from obsray.telemetry import recorder
@@ -63,7 +63,7 @@ def prune(own: ClusterFolder) -> None:
         recorder.record(
             "telemetry.pruned",
             None,
-            message=f"deleted the history of {len(gone)} ended cluster{'s' * (len(gone) != 1)}, "
+            message=f"deleted the history of {formatting.count(len(gone), 'ended cluster')}, "
             "to keep within OBSRAY_HISTORY_AGE and OBSRAY_HOME_SIZE",
             attributes={
                 "clusters": [usage.folder.history.name for usage in gone[:100]],

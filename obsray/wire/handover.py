@@ -29,7 +29,7 @@ class Listener(socket.socket):
 
 
 def server(app: ASGIApp) -> uvicorn.Server:
-    """A server to run on a `Listener`."""
+    """A server to run on a `Listener`, or on an ordinary listening socket."""
 
     async def closing(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_last(message: Message) -> None:

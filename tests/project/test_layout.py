@@ -13,7 +13,7 @@ SLOW_OR_OPTIONAL = {
     "httptools", "hyperopt", "jinja2", "kubernetes", "nevergrad", "numpy", "opentelemetry", "optuna", "pandas",
     "pathspec", "prometheus_client", "psutil", "pyarrow", "pynvml", "ray", "rich", "sqlite3", "ssl", "starlette",
     "structlog", "torch", "urllib3", "uvicorn", "uvloop", "websockets", "yaml",
-    "annotationlib", "importlib.metadata", "obsray.wire.protos",
+    "annotationlib", "http.client", "importlib.metadata", "obsray.wire.protos",
 }  # fmt: skip
 """Each is an extra, or takes over about 10 ms to import. Their submodules count one by one."""
 SLOW_LINES = 2000

@@ -34,6 +34,8 @@ def _sender(destination: Destination) -> _Sender:
 
 
 class OtlpExporter(Exporter):
+    """Keeps a sender and a time-out for each signal. Only that signal's thread uses them."""
+
     def __init__(self, by_kind: Mapping[str, Destination]) -> None:
         self._destinations = {signal: by_kind[kind] for signal, kind in _SENT_AS.items() if kind in by_kind}
         self._senders: dict[Signal, _Sender] = {}

@@ -25,6 +25,8 @@ _COMPRESSIONS = {
 
 
 class GrpcSender:
+    """The gRPC channel of one signal."""
+
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._host = host_of(destination.url)

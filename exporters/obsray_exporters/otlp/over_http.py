@@ -27,6 +27,8 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 
 
 class HttpSender:
+    """Encodes, compresses and posts the requests of one signal."""
+
     def __init__(self, destination: Destination) -> None:
         self._kind = destination.kind
         self._json = destination.protocol == "http/json"

@@ -5,14 +5,12 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from importlib.metadata import EntryPoint, entry_points
+from typing import TypeVar
 from urllib.parse import SplitResult, quote, urlsplit
 
 from obsray_exporters import options
 from obsray_exporters.posting import Tls, parse_url
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 T = TypeVar("T")
 
@@ -41,7 +39,7 @@ class Destination:
     given_timeout: float
     """As it was written. The specification means milliseconds by it, and Python's SDK seconds."""
     tls: Tls
-    credentials: "EntryPoint | None"
+    credentials: EntryPoint | None
     """The SDK's hook: gives a `requests.Session`, or a `grpc.ChannelCredentials`."""
 
     @property
@@ -116,9 +114,7 @@ class _Variables:
             credentials=self._credentials("GRPC" if protocol == "grpc" else "HTTP"),
         )
 
-    def _credentials(self, transport: str) -> "EntryPoint | None":
-        from importlib.metadata import entry_points
-
+    def _credentials(self, transport: str) -> EntryPoint | None:
         for signal in (f"{self._kind.upper()}_", ""):
             variable = f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_{signal}CREDENTIAL_PROVIDER"
             if name := self._env.get(variable, "").strip():

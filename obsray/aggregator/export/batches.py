@@ -11,10 +11,9 @@ from obsray.aggregator.export import log_records, spans
 from obsray.aggregator.export.interface import Signal, TooLarge
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
-from obsray.history import model
+from obsray.history import merge, model
 
 _FOLDED = ("task.submitted", "task.running")
-_FINAL = ("task.finished", "task.failed", "task.cancelled")
 
 
 def _named(rows: pa.Table, names: tuple[str, ...]) -> pa.ChunkedArray:
@@ -22,7 +21,7 @@ def _named(rows: pa.Table, names: tuple[str, ...]) -> pa.ChunkedArray:
 
 
 def _has_span(rows: pa.Table) -> pa.ChunkedArray:
-    first_ending = pc.and_not(_named(rows, _FINAL), pc.fill_null(rows["corrects"], False))
+    first_ending = pc.and_not(_named(rows, merge.TASK_ENDINGS), pc.fill_null(rows["corrects"], False))
     # A quote inside a JSON string is escaped, so no traceback can look like this.
     unsampled = pc.match_substring_regex(rows["attributes"], '"sampled": ?false')
     return pc.and_not(first_ending, pc.fill_null(unsampled, False))
@@ -65,6 +64,8 @@ class Unencodable(TooLarge):
 
 
 class RowBatch:
+    """Stored rows as an exporter sees them. They are encoded when it first asks."""
+
     def __init__(self, route: Route, rows: pa.Table, resources: Resources) -> None:
         self.signal = route.signal
         self.rows = rows

@@ -57,10 +57,10 @@ def _low_varints(times: Sequence[int]) -> list[bytes]:
     def everywhere(mask: int) -> int:
         return int.from_bytes(mask.to_bytes(8, "little") * len(times), "little")
 
-    senders = int.from_bytes(struct.pack(f"<{len(times)}Q", *times), "little")
+    packed = int.from_bytes(struct.pack(f"<{len(times)}Q", *times), "little")
     for width, stays, moves in _SPREAD:
-        senders = senders & everywhere(stays) | (senders & everywhere(moves)) << width // 7
-    return _eights((senders | everywhere(0x8080_8080_8080_8080)).to_bytes(8 * len(times), "little"))
+        packed = packed & everywhere(stays) | (packed & everywhere(moves)) << width // 7
+    return _eights((packed | everywhere(0x8080_8080_8080_8080)).to_bytes(8 * len(times), "little"))
 
 
 def fixed(code: str, numbers: Sequence[float]) -> list[bytes]:

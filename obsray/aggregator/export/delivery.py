@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from obsray.aggregator.export import batches, pacing, resource
 from obsray.aggregator.export.interface import Exporter
@@ -17,9 +17,7 @@ from obsray.base.layout import ClusterFolder
 from obsray.history import sink_progress
 from obsray.history.readers import sink_accounts
 from obsray.history.sink_progress import Position, SinkProgress
-
-if TYPE_CHECKING:
-    from obsray.history.store.snapshot import Snapshot
+from obsray.history.store.snapshot import Snapshot
 
 _CLOSE_WAIT = 0.5
 
@@ -27,7 +25,7 @@ _CLOSE_WAIT = 0.5
 class Delivery:
     """Starts the senders of each sink, and sees them to their end."""
 
-    def __init__(self, folder: ClusterFolder, snapshot: Callable[[], "Snapshot"]) -> None:
+    def __init__(self, folder: ClusterFolder, snapshot: Callable[[], Snapshot]) -> None:
         self._folder = folder
         self._snapshot = snapshot
         self._changed = threading.Event()

@@ -5,24 +5,14 @@ from typing import Any
 
 from obsray.aggregator.export import resource, saved
 from obsray.aggregator.export.delivery import Delivery
-from obsray.aggregator.export.interface import Batch, Exporter, Unavailable
 from obsray.aggregator.export.sinks import Sink
+from obsray.aggregator.export.tracker import Tracker
 from obsray.base import daemon
 from obsray.base.daemon import DaemonConfig
 from obsray.base.settings import SettingError
 from obsray.history import sink_progress
 from obsray.history.readers import sink_accounts
 from obsray.history.store.snapshot import Snapshot
-
-
-class _Unusable(Exporter):
-    """Stands in for a sink whose settings are wrong, so that the audit shows why its events wait."""
-
-    def __init__(self, why: str) -> None:
-        self._why = why
-
-    def export(self, batch: Batch) -> None:
-        raise Unavailable(self._why)
 
 
 class Export:
@@ -37,18 +27,27 @@ class Export:
     ) -> None:
         self.sinks, self.delivery = sinks, Delivery(config.folder, snapshot)
         self._config, self._folder, self._snapshot, self._totals = config, config.folder, snapshot, totals
-        self._elsewhere = [sink for sink in sinks if sink.role not in (None, config.role)]
+        self._not_here: list[Sink] = []
         if daemon.kind_of(config.role) != "exporter":
             saved.save_sinks(self._folder, sinks)
-        for sink in (sink for sink in sinks if sink not in self._elsewhere):
-            try:
-                exporter = sink.create()
-            except SettingError as error:
-                exporter = _Unusable(str(error))
-            self.delivery.add(sink, exporter, sink_progress.load(self._folder, sink.name), self._metrics)
+        for sink in sinks:
+            if sink.role not in (None, config.role) or not self._start(sink):
+                self._not_here.append(sink)
+
+    def _start(self, sink: Sink) -> bool:
+        # Progress is saved before a plug-in is loaded, so that the audit shows the sink even if that crashes.
+        tracker = Tracker(self._folder, sink, sink_progress.load(self._folder, sink.name), keep=True)
+        if how := self._config.last_failure:
+            tracker.failed("process", "events", f"its process {how}", is_outage=True)
+        try:
+            self.delivery.add(sink, sink.create(), tracker.progress, self._metrics)
+        except SettingError as error:
+            tracker.failed("settings", "events", str(error), is_outage=True)
+            return False
+        return True
 
     def accounts(self) -> list[dict[str, Any]]:
-        others = [sink_progress.load(self._folder, sink.name) for sink in self._elsewhere]
+        others = [sink_progress.load(self._folder, sink.name) for sink in self._not_here]
         return [*self.delivery.accounts(), *(sink_accounts.account(it, self._snapshot()) for it in others)]
 
     def finish(self, catch_up: Callable[[], object]) -> None:

@@ -5,10 +5,9 @@ import time
 
 from obsray.aggregator.export import sinks
 from obsray.aggregator.export.live import Export
-from obsray.aggregator.export.tracker import Tracker
 from obsray.base import daemon
 from obsray.base.daemon import DaemonConfig
-from obsray.history import liveness, sink_progress
+from obsray.history import liveness
 from obsray.history.readers import remote
 from obsray.history.store.files import Folder
 from obsray.history.store.snapshot import Snapshot
@@ -20,10 +19,6 @@ _LAST_EVENTS_SECONDS = 10.0
 
 def run(config: DaemonConfig) -> None:
     folder, sink = config.folder, next(sink for sink in sinks.configured() if sink.role == config.role)
-    # Before the plug-in is loaded, so that the audit shows the sink even if that crashes.
-    tracker = Tracker(folder, sink, sink_progress.load(folder, sink.name), keep=True)
-    if config.last_failure:
-        tracker.failed("process", "events", f"its process {config.last_failure}", is_outage=True)
     snapshot, deadline = Snapshot.load(Folder(folder.history)), math.inf
     aggregator = remote.connect(config.head, config.token)
     export = Export(config, [sink], lambda: snapshot, lambda: aggregator.read("metrics"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from obsray.aggregator.export.senders import Destination, Sender
+from obsray.base.layout import write_bytes
 
 if TYPE_CHECKING:
     from obsray.aggregator.export.metric_batches import MetricBatch
@@ -27,6 +28,8 @@ def interval_of(env: Mapping[str, str]) -> float:
 
 
 class MetricsSender(Sender):
+    """Pushes the cluster's totals at intervals, or their changes since the last push."""
+
     def __init__(
         self, destination: Destination, source: MetricSource, env: Mapping[str, str], baseline: Path
     ) -> None:
@@ -92,15 +95,9 @@ class MetricsSender(Sender):
     def _settle(self) -> None:
         if self._baseline is not None and self._totals:
             self._sent = self._totals
-            replace_file(self._baseline, self._totals)
+            with contextlib.suppress(OSError):
+                write_bytes(self._baseline, self._totals)
         self._due = time.monotonic() + self._interval
         self.failures = 0
         self._tracker.owe_metrics(self._taken < self._wanted)
         self._done = self._taken
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    with contextlib.suppress(OSError):
-        draft = path.with_name(f".{path.name}")
-        draft.write_bytes(content)
-        draft.replace(path)

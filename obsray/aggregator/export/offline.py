@@ -5,7 +5,7 @@ import fcntl
 import math
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from obsray.aggregator.export import resource, saved, sinks
 from obsray.aggregator.export.delivery import Delivery
@@ -14,9 +14,7 @@ from obsray.base.layout import ClusterFolder, make_private
 from obsray.history import sink_progress
 from obsray.history.readers import sink_accounts
 from obsray.history.sink_progress import SinkProgress
-
-if TYPE_CHECKING:
-    from obsray.history.store.snapshot import Snapshot
+from obsray.history.store.snapshot import Snapshot
 
 
 class Busy(Exception):
@@ -35,7 +33,7 @@ def known_sinks(folder: ClusterFolder) -> dict[str, Sink]:
 
 
 def deliver(
-    folder: ClusterFolder, snapshot: "Snapshot", targets: list[Sink], from_start: bool
+    folder: ClusterFolder, snapshot: Snapshot, targets: list[Sink], from_start: bool
 ) -> list[dict[str, Any]]:
     """Go on while the sinks take records. Returns their accounts, each with its earlier one as `before`."""
     exporters = [sink.create() for sink in targets]
@@ -63,7 +61,7 @@ def deliver(
     return [{**row, "before": earlier} for row, earlier in zip(rows, before, strict=True)]
 
 
-def forget_settled(folder: ClusterFolder, snapshot: "Snapshot") -> None:
+def forget_settled(folder: ClusterFolder, snapshot: Snapshot) -> None:
     """Delete the saved credentials of the sinks that are owed nothing."""
     settled = {
         row["name"]

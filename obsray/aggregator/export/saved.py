@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from obsray.aggregator.export.metrics_sender import replace_file
 from obsray.aggregator.export.sinks import Sink
-from obsray.base.layout import ClusterFolder, make_private, read_json, write_json
+from obsray.base.layout import ClusterFolder, make_private, read_json, write_bytes, write_json
 from obsray.history import sink_progress
 
 
@@ -31,7 +30,8 @@ def saved_sinks(folder: ClusterFolder) -> list[Sink]:
 
 
 def save_metrics(folder: ClusterFolder, totals: bytes) -> None:
-    replace_file(sink_progress.folder_of(folder) / "last-metrics.pb", totals)
+    with contextlib.suppress(OSError):
+        write_bytes(sink_progress.folder_of(folder) / "last-metrics.pb", totals)
 
 
 def saved_metrics(folder: ClusterFolder) -> bytes | None:

@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -16,9 +15,7 @@ from obsray.aggregator.export.interface import Batch, Exporter, Refused, Signal,
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
 from obsray.aggregator.export.tracker import Tracker
-
-if TYPE_CHECKING:
-    from obsray.history.store.snapshot import Snapshot
+from obsray.history.store.snapshot import Snapshot
 
 _READ_ROWS = 24_000
 _LINGER = 0.2
@@ -121,7 +118,7 @@ class RowSender(Sender):
     """Sends the rows of one table, from its cursor on."""
 
     def __init__(
-        self, route: Route, destination: Destination, snapshot: Callable[[], "Snapshot"], resources: Resources
+        self, route: Route, destination: Destination, snapshot: Callable[[], Snapshot], resources: Resources
     ) -> None:
         super().__init__(route.name, route.signal, destination)
         self._route = route

@@ -13,13 +13,13 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import msgspec
 
+from obsray.aggregator.export.interface import Exporter
 from obsray.base.settings import SettingError
 from obsray.telemetry.catalogue.export import EXPORT_DETAIL, EXPORTERS
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from obsray.aggregator.export.interface import Exporter
 
 ENTRY_POINTS = "obsray.exporters"
 FROM_VARIABLES = "otlp"
@@ -67,7 +67,7 @@ class Sink(msgspec.Struct, frozen=True):
         is_ours = plugin is None or (plugin.module.partition(".")[0] == "obsray_exporters" and not hooked)
         return None if is_ours else f"exporter-{self.kind}-{_hash(self.name)}"
 
-    def create(self) -> "Exporter":
+    def create(self) -> Exporter:
         """Raises `SettingError` for whatever keeps the sink from being made."""
         plugins, kind = _plugins(), self.kind
         if kind not in plugins:

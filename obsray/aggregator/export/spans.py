@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from obsray.aggregator.export import bulk, columns, wire
 from obsray.aggregator.export.resource import Resources
+from obsray.history.model import AttemptTimes
 
 _TRACE, _SPAN, _PARENT, _NAME, _KIND, _START, _END = 1, 2, 4, 5, 6, 7, 8
 _ATTRIBUTES, _EVENTS, _LINKS, _STATUS = 9, 11, 13, 15
@@ -27,12 +28,9 @@ _ATTEMPT = ("node_id", "label", "attempt", "state", "reason", "message", "job_id
 _RECORDED = ("source", "node_id", "scope", "name", "kind", "status", "status_message", "job_id")
 
 
-class _Ending(msgspec.Struct, gc=False):
+class _Ending(AttemptTimes):
     """What a span needs of a final event's attributes."""
 
-    submitted: int | None = None
-    started: int | None = None
-    ended: int | None = None
     parent_span: str | None = None
     actor: str | None = None
     links: list[tuple[Any, Any]] | None = None

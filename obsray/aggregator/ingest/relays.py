@@ -13,6 +13,8 @@ _FIRST_WORD = 15.0
 
 
 class Relays:
+    """The round that each node has shipped, and how long a query should still wait for it."""
+
     def __init__(self, first_round: int) -> None:
         self.round = first_round
         self._shipped: dict[str, int] = {}

@@ -5,10 +5,11 @@ import os
 import queue
 import selectors
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -39,8 +40,6 @@ _TRICKLE = 100
 """A commit costs milliseconds whatever its size, so only a trickle of events gets the short pause."""
 _TICK = 1.0
 _RETRY = 0.5
-_HOLD_RECEIPT = 0.4
-"""An idle relay's call is answered late, so that it can be answered at once when a query comes."""
 _LAST_SHIPMENTS = 3.0
 _LAST_EXPORTS = 35.0
 
@@ -64,21 +63,6 @@ class _Waiter:
     marks: list[tuple[JournalReader, Mark]]
 
 
-@dataclass
-class Shipment:
-    """Records from another node's relay, and the receipt that it waits for."""
-
-    node_id: str
-    chunks: list[Chunk]
-    present: frozenset[str]
-    """The writers that still have files there."""
-    shipped_round: int
-    known_round: int
-    more: bool
-    last: bool
-    receipt: "Future[int]" = field(default_factory=Future)
-
-
 class Service:
     """Takes records in, stores them, counts them in the metrics and wakes the export, in that order.
 
@@ -95,8 +79,8 @@ class Service:
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiters: list[_Waiter] = []
-        self._after_commit: list[Callable[[OSError | None], None]] = []
-        self._held: list[tuple[float, Shipment]] = []
+        self._after_commit: list[Callable[[], None]] = []
+        self._new_round = threading.Condition()
         self._counts = self._pipeline.counts()
         self._stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
@@ -128,27 +112,25 @@ class Service:
         self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
     ) -> None:
         """Store records that come from no journal. Returns once they are committed, or raises `OSError`."""
-        done: Future[None] = Future()
+        self._store(lambda: self._pipeline.incoming.submit(writer, records, inferred, lost))
+
+    def receive(
+        self, node_id: str, chunks: list[Chunk], present: frozenset[str], shipped_round: int, last: bool
+    ) -> None:
+        """Like `submit`, for a relay's shipment. `present` are the writers that still have files there."""
 
         def take() -> None:
-            if self._failure is not None:
-                return done.set_exception(self._failure)
-            self._pipeline.incoming.submit(writer, records, inferred, lost)
-            self._after_commit.append(
-                lambda error: done.set_exception(error) if error else done.set_result(None)
-            )
+            for chunk in chunks:
+                self._pipeline.incoming.take(chunk)
+            self._readers.shipped(node_id, present, last)
 
-        if self._finished:
-            raise OSError("the aggregator has stopped")
-        self._post(take)
-        done.result(liveness.CATCH_UP_SECONDS)
+        self._store(take, then=lambda: self._relays.heard(node_id, shipped_round, last, time.monotonic()))
 
-    def receive(self, shipment: Shipment) -> None:
-        """From any thread. The receipt is set once the records are committed, or to an `OSError`."""
-        if self._finished:
-            shipment.receipt.set_exception(OSError("the aggregator has stopped"))
-        else:
-            self._post(lambda: self._unpack(shipment))
+    def round_after(self, known: int, seconds: float) -> int:
+        """The round that relays should ship. Waits up to `seconds` for a reader to begin a new one."""
+        with self._new_round:
+            self._new_round.wait_for(lambda: self._relays.round != known, seconds)
+            return self._relays.round
 
     def when_called(self, listener: socket.socket, start: Callable[[], object]) -> None:
         """Run `start` once, when a first connection waits. Servers cost nothing until they are wanted."""
@@ -175,18 +157,16 @@ class Service:
             self._cycle_during("receivers' last records", receiver.close)
         self._finished = True
         self._attempt(self._end_cluster)
-        self._release_receipts(float("inf"))
+        self._next_round()  # No relay need wait any longer for its receipt.
         if self._export.sinks:
             self._cycle_during("last export", lambda: self._export.finish(self.catch_up))
             deadline = time.monotonic() + _LAST_EXPORTS
-            while self.snapshot().manifest.ended and self._has_exporters() and time.monotonic() < deadline:
+            while self.snapshot().manifest.ended and time.monotonic() < deadline:
+                if not any(writer.source == "exporter" for writer in self._live_writers()):
+                    break
+                self._add_waiter(lambda stored: None)  # This makes the cycle find out who has ended.
                 self._wait(min(self._cycle(), 0.02))
         return self._export.conclude()
-
-    def _has_exporters(self) -> bool:
-        for reader in self._readers:
-            reader.mark()  # This finds out who has ended.
-        return any(writer.source == "exporter" for writer in self._live_writers())
 
     def close(self) -> str | None:
         """The last commit, once this process's own journal is closed. Returns a note if it failed."""
@@ -218,6 +198,32 @@ class Service:
     def _live_writers(self) -> list[Writer]:
         return [writer for reader in self._readers for writer in reader.live_writers()]
 
+    def _store(self, take: Callable[[], None], then: Callable[[], None] = lambda: None) -> None:
+        """Run `take` on the ingest thread, and `then` once what it took is committed."""
+        if self._finished:
+            raise OSError("the aggregator has stopped")
+        done: Future[None] = Future()
+
+        def answer() -> None:
+            if self._failure is not None:
+                return done.set_exception(self._failure)
+            then()
+            done.set_result(None)
+
+        def begin() -> None:
+            if self._failure is not None:
+                return answer()
+            take()
+            self._after_commit.append(answer)
+
+        self._post(begin)
+        done.result(liveness.CATCH_UP_SECONDS)
+
+    def _next_round(self) -> int:
+        with self._new_round:
+            self._new_round.notify_all()
+            return self._relays.next_round()
+
     def _post(self, work: Callable[[], None]) -> None:
         self._inbox.put(work)
         os.eventfd_write(self._wake, 1)
@@ -228,7 +234,7 @@ class Service:
 
     def _add_waiter(self, answer: Callable[[bool], None]) -> None:
         marks = [(reader, reader.mark()) for reader in self._readers]
-        self._waiters.append(_Waiter(answer, self._relays.next_round(), marks))
+        self._waiters.append(_Waiter(answer, self._next_round(), marks))
 
     def _cycle(self) -> float:
         """One pass. Returns how long to wait before the next."""
@@ -236,12 +242,11 @@ class Service:
         ticks = now - self._ticked_at >= _TICK and not self._finished
         if requests := self._requests.new_requests():
             self._add_waiter(lambda stored: self._requests.answer(requests, stored))
-        self._release_receipts(now)
         while not self._inbox.empty():
             self._inbox.get()()
         stored = self._attempt(lambda: self._ingest(now, ticks))
         for callback in self._after_commit:
-            callback(self._failure)
+            callback()
         self._after_commit.clear()
         if ticks:
             self._ticked_at = now
@@ -251,7 +256,6 @@ class Service:
             if not self.config.ingest_only and catalogue.listed("WATCHED_EVENTS") & before.names.keys():
                 daemon.tell_supervisor(self.config, "wanted", "watcher")
         self._answer_waiters(stored, now)
-        self._release_receipts(now)
         if not stored:
             return _RETRY
         if any(reader.behind for reader in self._readers):
@@ -259,8 +263,7 @@ class Service:
         if added := self.snapshot().last("events") - before.last("events"):
             self._active_at = now
             return _SHORT_PAUSE if added < _TRICKLE else _LONG_PAUSE
-        waited_on = self._held or self._waiters
-        return _IDLE_PAUSE if now - self._active_at > _IDLE_AFTER and not waited_on else _LONG_PAUSE
+        return _IDLE_PAUSE if now - self._active_at > _IDLE_AFTER and not self._waiters else _LONG_PAUSE
 
     def _ingest(self, now: float, ticks: bool) -> None:
         pipeline = self._pipeline
@@ -305,31 +308,6 @@ class Service:
             if (state := self.metrics.state()) is not None:
                 self._pipeline.store.next.states["metrics"] = msgspec.Raw(state)
 
-    def _unpack(self, shipment: Shipment) -> None:
-        if self._failure is not None:
-            return shipment.receipt.set_exception(self._failure)
-        for chunk in shipment.chunks:
-            self._pipeline.incoming.take(chunk)
-        self._readers.shipped(shipment.node_id, shipment.present, shipment.last)
-
-        def committed(error: OSError | None) -> None:
-            if error is not None:
-                return shipment.receipt.set_exception(error)
-            now = time.monotonic()
-            self._relays.heard(shipment.node_id, shipment.shipped_round, shipment.last, now)
-            hold = 0 if shipment.more or shipment.last else _SHORT_PAUSE if shipment.chunks else _HOLD_RECEIPT
-            self._held.append((now + hold, shipment))
-
-        self._after_commit.append(committed)
-
-    def _release_receipts(self, now: float) -> None:
-        held, self._held = self._held, []
-        for due, shipment in held:
-            if due <= max(now, time.monotonic()) or shipment.known_round != self._relays.round:
-                shipment.receipt.set_result(self._relays.round)
-            else:
-                self._held.append((due, shipment))
-
     def _other_nodes(self) -> list[str]:
         if self.config.ingest_only:
             return []
@@ -353,7 +331,7 @@ class Service:
     def _await_last_shipments(self) -> None:
         """Nodes on this machine are read directly, so only those elsewhere are waited for."""
         self._readers.adopt_all()
-        wanted, deadline = self._relays.next_round(), time.monotonic() + _LAST_SHIPMENTS
+        wanted, deadline = self._next_round(), time.monotonic() + _LAST_SHIPMENTS
         while True:
             self._cycle()
             now = time.monotonic()

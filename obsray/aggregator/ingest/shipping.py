@@ -6,7 +6,7 @@ import grpc
 import msgspec
 
 from obsray.aggregator.ingest import sharing
-from obsray.aggregator.ingest.service import Service, Shipment
+from obsray.aggregator.ingest.service import Service
 from obsray.history.journals import Chunk
 from obsray.history.liveness import CATCH_UP_SECONDS
 from obsray.telemetry.records import Writer
@@ -15,6 +15,8 @@ from obsray.wire.protos import events_pb2, events_pb2_grpc
 
 _THREADS = 2048
 """Each relay has one call waiting at any time."""
+_HOLD_BUSY, _HOLD_IDLE = 0.1, 0.4
+"""A relay's call is answered late, so that it can be answered at once when a query comes."""
 
 
 def _chunk(message: events_pb2.Chunk) -> Chunk:
@@ -38,13 +40,11 @@ class _Aggregator(events_pb2_grpc.AggregatorServicer):
         self._service = service
 
     def Ship(self, request: events_pb2.Shipment, context: grpc.ServicerContext) -> events_pb2.Receipt:
-        shipment = Shipment(
-            request.node_id, list(map(_chunk, request.chunks)), frozenset(request.present),
-            request.shipped_round, request.known_round, request.more, request.last,
-        )  # fmt: skip
-        self._service.receive(shipment)
+        chunks, present = list(map(_chunk, request.chunks)), frozenset(request.present)
+        hold = 0 if request.more or request.last else _HOLD_BUSY if chunks else _HOLD_IDLE
         try:
-            return events_pb2.Receipt(round=shipment.receipt.result(CATCH_UP_SECONDS))
+            self._service.receive(request.node_id, chunks, present, request.shipped_round, request.last)
+            return events_pb2.Receipt(round=self._service.round_after(request.known_round, hold))
         except OSError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, f"the records could not be stored: {error}")
 

@@ -20,6 +20,8 @@ def render(readings: Sequence[Reading], accept: str) -> tuple[bytes, str]:
 
 
 class _Readings(Collector):
+    """Hands one scrape's readings to Prometheus's client library."""
+
     def __init__(self, readings: Sequence[Reading]) -> None:
         self._readings = sorted((it for it in readings if it.series), key=lambda it: it.description.name)
 

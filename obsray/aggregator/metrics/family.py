@@ -66,6 +66,8 @@ class Reading(NamedTuple):
 
 
 class Family:
+    """The series of one metric, by their labels."""
+
     def __init__(self, description: Description) -> None:
         self.description = description
         self.definition = description.definition

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from obsray.aggregator.metrics import tasks
 from obsray.aggregator.metrics.registry import Registry
+from obsray.base.tables import Recent
 from obsray.telemetry import catalogue
 from obsray.telemetry.metrics import MAX_LABEL_LENGTH, Labels
 
@@ -47,10 +48,12 @@ class Tally(msgspec.Struct):
 
 
 class Lifecycles:
+    """Counts the states, waits and endings that events tell of. Its caller holds the metrics' lock."""
+
     def __init__(self, registry: Registry, tally: Tally, now: int) -> None:
         self.tally = tally
         self._registry = registry
-        self._recently_ended: dict[str, None] = {}
+        self._recently_ended: Recent[tuple[str, str], None] = Recent(_REMEMBERED_ENDINGS)
         specs = catalogue.events().values()
         self._final = frozenset(spec.name for spec in specs if spec.final)
         self._states = {(spec.entity, spec.state) for spec in specs if spec.state and spec.entity in _GAUGES}
@@ -124,19 +127,12 @@ class Lifecycles:
         if name in ("actor.alive", "actor.restarting"):
             labels = (("label", (event["label"] or "unknown")[:MAX_LABEL_LENGTH]),)
             self._registry.count("obsray_actor_restarts_total", labels, name == "actor.restarting", now)
-        if name in self._final and self._is_first_ending(f"{entity} {key}"):
+        # An observed ending can follow an inferred one, and a restarted GCS can repeat its last.
+        if name in self._final and (entity, key) not in self._recently_ended:
+            self._recently_ended.put((entity, key), None)
             self._count_ended(entity, event["state"], 1)
             if entity in ("node", "worker"):
                 self._registry.count(f"obsray_{entity}_deaths_total", (("reason", reason),), 1, now)
-
-    def _is_first_ending(self, key: str) -> bool:
-        """An observed ending can follow an inferred one, and a restarted GCS can repeat its last."""
-        if key in self._recently_ended:
-            return False
-        self._recently_ended[key] = None
-        if len(self._recently_ended) > _REMEMBERED_ENDINGS:
-            del self._recently_ended[next(iter(self._recently_ended))]
-        return True
 
     def _count_ended(self, entity: str, state: str, count: int) -> None:
         states = self.tally.ended.setdefault(entity, {})

@@ -11,6 +11,7 @@ import msgspec
 
 from obsray.aggregator.metrics import names
 from obsray.aggregator.metrics.family import Description, Exemplar, Family, Reading, Series, Share
+from obsray.base.tables import Recent
 from obsray.telemetry.catalogue import MetricSpec
 from obsray.telemetry.metrics import OVERFLOW, Labels
 from obsray.telemetry.records import MetricDefinition, MetricPoint, MetricRecord
@@ -44,6 +45,8 @@ def describe(spec: MetricSpec) -> Description:
 
 
 class Registry:
+    """Every metric of the cluster, within the limits on series. Its caller holds the metrics' lock."""
+
     def __init__(
         self,
         catalogue: Mapping[str, MetricSpec],
@@ -67,10 +70,11 @@ class Registry:
         self._user_metrics = 0
         self._user_series = 0
         self._label_sets: dict[tuple[str, Labels], Labels] = {}
-        self._dead: dict[str, None] = {}
+        self._dead: Recent[str, None] = Recent(_REMEMBERED)
         self._lingering = False
         self._encoded: dict[str, msgspec.Raw] = {}
-        self._changed: set[str] = set()
+        self.changed: set[str] = set()
+        """The metrics that `save` has yet to encode."""
 
     def apply(self, writer: str, record: MetricRecord, now: int) -> None:
         for point in record.points:
@@ -93,9 +97,8 @@ class Registry:
     def retire(self, writers: Iterable[str], now: int) -> None:
         """Drop the gauges of writers that have ended. Call it now and then, for those that linger."""
         fresh = set(writers) - self._dead.keys()
-        self._dead.update(dict.fromkeys(fresh))
-        while len(self._dead) > _REMEMBERED:
-            del self._dead[next(iter(self._dead))]
+        for writer in fresh:
+            self._dead.put(writer, None)
         if fresh or self._lingering:
             self._lingering = False
             for family in self._families.values():
@@ -111,17 +114,13 @@ class Registry:
             readings.append(Reading(copy, list(family.copies()), list(family.gone)))
         return readings
 
-    @property
-    def changed(self) -> bool:
-        return bool(self._changed)
-
     def save(self) -> list[msgspec.Raw]:
         """Each metric as JSON. Only those that have changed are encoded again."""
-        for name in self._changed:
+        for name in self.changed:
             family = self._families[name]
             saved = SavedFamily(family.description, list(family.series.values()))
             self._encoded[name] = msgspec.Raw(msgspec.json.encode(saved))
-        self._changed.clear()
+        self.changed.clear()
         return list(self._encoded.values())
 
     def restore(self, families: Iterable[msgspec.Raw]) -> None:
@@ -171,7 +170,7 @@ class Registry:
         family = self._families[name] = Family(description)
         self._taken.update(dict.fromkeys(names.sample_names(name, description.definition.kind), name))
         self._user_metrics += not description.declared
-        self._changed.add(name)
+        self.changed.add(name)
         return family
 
     def _drop(self, name: str, reason: str, why: str, now: int) -> Family | None:
@@ -204,7 +203,7 @@ class Registry:
 
     def _series(self, family: Family, labels: Labels, now: int) -> Series:
         name, declared = family.description.name, family.description.declared
-        self._changed.add(name)
+        self.changed.add(name)
         if (series := family.series.get(labels)) is not None:
             return series
         if len(family.series) >= self._max_series or (
@@ -242,7 +241,7 @@ class Registry:
     def _retire_from(self, family: Family, writers: set[str], now: int) -> None:
         before = len(family.series)
         if family.retire(writers, now):
-            self._changed.add(family.description.name)
+            self.changed.add(family.description.name)
             self._after_closing(family, before, now)
         if family.definition.merge == "last" and not self._lingering:
             shares = (share for series in family.series.values() for share in series.shares.values())

@@ -9,15 +9,13 @@ import pyarrow as pa
 
 from obsray.aggregator.metrics.family import Exemplar
 from obsray.aggregator.metrics.registry import Registry
+from obsray.history.model import AttemptTimes
 from obsray.telemetry.metrics import MAX_LABEL_LENGTH, Labels
 
 FINAL_STATES = ("FINISHED", "FAILED", "CANCELLED")
 
 
-class _Attempt(msgspec.Struct, gc=False):
-    submitted: int | None = None
-    started: int | None = None
-    ended: int | None = None
+class _Attempt(AttemptTimes):
     sampled: bool = True
     will_retry: bool = False
 

@@ -4,14 +4,11 @@ A library's `routes.py` defines `routes(site)`. Its handlers run in the dashboar
 """
 
 import threading
-from typing import TYPE_CHECKING
 
 from obsray.base.daemon import DaemonConfig
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
-
-if TYPE_CHECKING:
-    from obsray.history.readers.history import History
+from obsray.history.readers.history import History
 
 _CATCH_UP_SECONDS = 1.0
 
@@ -24,9 +21,7 @@ class Site:
         self._lock = threading.Lock()
         self._history: History | None = None
 
-    def history(self) -> "History":
-        from obsray.history.readers.history import History
-
+    def history(self) -> History:
         liveness.catch_up(self.folder, _CATCH_UP_SECONDS)
         with self._lock:
             if self._history is None:

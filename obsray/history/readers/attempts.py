@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.history import merge
+from obsray.history.model import AttemptTimes
 from obsray.history.open_tasks import attempt_keys
 from obsray.history.store import schema
 from obsray.history.store.selection import Selection, Test, one_of, passing
@@ -51,6 +52,8 @@ def _as_recorded(rows: pa.Table) -> pa.Table:
 
 
 class Attempts:
+    """The task attempts of one snapshot, as they were at the time `at`."""
+
     def __init__(self, snapshot: Snapshot, at: int | None) -> None:
         self._snapshot = snapshot
         self._until = None if at is None else at + 1
@@ -140,22 +143,16 @@ def _latest_of_each(rows: pa.Table) -> pa.Table:
     )
 
 
-class _Times(msgspec.Struct, gc=False):
-    submitted: int | None = None
-    started: int | None = None
-    ended: int | None = None
-
-
 def _times_of(rows: pa.Table) -> pa.Table:
     texts = rows["attributes"].fill_null("{}").combine_chunks().cast(pa.binary())
     joined = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), b"\n")[0].as_buffer()
-    times = msgspec.json.Decoder(_Times).decode_lines(joined)
+    times = msgspec.json.Decoder(AttemptTimes).decode_lines(joined)
     submitted, started, ended = (
         pa.array(map(operator.attrgetter(f), times), pa.int64(), size=len(times))
-        for f in _Times.__struct_fields__
+        for f in AttemptTimes.__struct_fields__
     )
     columns = [rows["entity_id"], rows["attempt"], submitted, started, pc.coalesce(ended, rows["time"])]
-    return pa.table(columns, ["entity_id", "attempt", *_Times.__struct_fields__])
+    return pa.table(columns, ["entity_id", "attempt", *AttemptTimes.__struct_fields__])
 
 
 def durations(snapshot: Snapshot, label: str) -> pa.Table:

@@ -77,11 +77,14 @@ def parse(kind: type[W], given: dict[str, Any]) -> W:
 
 
 def choose(what: str, word: str, choices: Collection[str]) -> str:
-    if word in choices:
-        return word
+    if word not in choices:
+        raise QueryError(f"there is no {what} {word!r}. {remedy(word, choices)}")
+    return word
+
+
+def remedy(word: str, choices: Collection[str]) -> str:
     close = difflib.get_close_matches(word, list(choices), 1)
-    remedy = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(choices)}."
-    raise QueryError(f"there is no {what} {word!r}. {remedy}")
+    return f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(choices)}."
 
 
 def entity_named(word: str) -> str:

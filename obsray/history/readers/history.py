@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -14,17 +14,16 @@ from obsray.history import lookup, merge
 from obsray.history.model import Event, HistoryError, Log, Record, events_of, logs_of
 from obsray.history.readers import attempts, filters, opening
 from obsray.history.readers.attempts import Attempts
+from obsray.history.readers.audit import audit
 from obsray.history.readers.filters import Filters, LogFilters, Window
 from obsray.history.readers.merged import merged_records
 from obsray.history.readers.records import RecordQuery, Where
+from obsray.history.readers.remote import RemoteStore
 from obsray.history.store import schema
 from obsray.history.store.files import Folder
 from obsray.history.store.selection import Selection, Test, one_of
 from obsray.history.store.snapshot import Snapshot, in_cursor_order
 from obsray.history.times import Time, parse_time
-
-if TYPE_CHECKING:
-    from obsray.history.readers.remote import RemoteStore
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Window)
@@ -35,6 +34,8 @@ _NOTHING: Where = {}
 
 
 class History:
+    """A cluster's events, logs and spans as of one commit. `refreshed` gives a newer one."""
+
     def __init__(self, snapshot: Snapshot, live: bool = True, behind: bool = False) -> None:
         self.snapshot, self.live = snapshot, live
         files = snapshot.files
@@ -44,7 +45,7 @@ class History:
         self._attempts = Attempts(snapshot, None)
 
     @classmethod
-    def open(cls, place: "ClusterFolder | RemoteStore", *, catch_up: bool = True) -> "History":
+    def open(cls, place: ClusterFolder | RemoteStore, *, catch_up: bool = True) -> "History":
         """With `catch_up`, it holds all that was written before this call. An ended cluster always does."""
         return cls(*opening.load(place, catch_up, None))
 
@@ -183,13 +184,9 @@ class History:
     def audit(self) -> dict[str, Any]:
         if self.folder is None:
             return self._remote().audit()
-        from obsray.history.readers.audit import audit
-
         return audit(self.folder, self.snapshot)
 
-    def _remote(self) -> "RemoteStore":
-        from obsray.history.readers.remote import RemoteStore
-
+    def _remote(self) -> RemoteStore:
         assert isinstance(self.snapshot.files, RemoteStore)
         return self.snapshot.files
 

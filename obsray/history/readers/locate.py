@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from obsray.base import current, hosts, layout
 from obsray.base.layout import ClusterFolder, HeadInfo
+from obsray.history import liveness
 from obsray.history.model import HistoryError, QueryError
 
 if TYPE_CHECKING:
@@ -71,6 +72,4 @@ def place_of(cluster: str | os.PathLike[str] | None) -> "ClusterFolder | RemoteS
 
 def catch_up(place: "ClusterFolder | RemoteStore", timeout: float) -> bool | None:
     """Whether all that was written so far is stored; `None` if the cluster has ended."""
-    from obsray.history import liveness
-
     return liveness.catch_up(place, timeout) if isinstance(place, ClusterFolder) else place.catch_up(timeout)

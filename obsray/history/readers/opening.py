@@ -1,21 +1,19 @@
 """Getting a snapshot: from a live cluster's store, or by recovering an ended one's journals."""
 
-from typing import TYPE_CHECKING
-
+from obsray.base import formatting
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
 from obsray.history.readers import locate
+from obsray.history.readers.remote import RemoteStore
 from obsray.history.store.files import Folder, Overlay
 from obsray.history.store.snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from obsray.history.readers.remote import RemoteStore
+from obsray.history.writing.recovery import recover
 
 _PATIENCE = 30.0
 
 
 def load(
-    place: "ClusterFolder | RemoteStore", catch_up: bool, previous: Snapshot | None
+    place: ClusterFolder | RemoteStore, catch_up: bool, previous: Snapshot | None
 ) -> tuple[Snapshot, bool, bool]:
     """A snapshot; whether the cluster is live; and whether its aggregator failed to catch up."""
     stored = locate.catch_up(place, _PATIENCE) if catch_up else True
@@ -29,8 +27,6 @@ def load(
     if live:
         return snapshot, True, not stored
     if snapshot.manifest.ended is None or snapshot.open_rows or liveness.journal_nodes(place):
-        from obsray.history.writing.recovery import recover
-
         snapshot = recover(place)
     return snapshot, False, False
 
@@ -42,7 +38,9 @@ def notes_on(snapshot: Snapshot, behind: bool) -> list[str]:
     if sequences.lost:
         faults.append(f"{sequences.lost} {'record was' if sequences.lost == 1 else 'records were'} lost")
     if unsealed := sequences.unsealed():
-        faults.append(f"the last records of {unsealed} process{'es' * (unsealed != 1)} may be missing")
+        faults.append(
+            f"the last records of {formatting.count(unsealed, 'process', 'processes')} may be missing"
+        )
     notes = [f"This history is incomplete: {'; '.join(faults)}. See `obsray audit`."] if faults else []
     if behind:
         notes.append("The newest events are missing: the aggregator is not answering, or its disk is full.")

@@ -1,6 +1,5 @@
 """Merged records of one kind of entity: filtering, counting and paging."""
 
-import difflib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -93,14 +92,14 @@ def check_where(entity: str, where: Where) -> None:
     keys = [*_FIELDS, *sorted({name for spec in specs for name in spec.attributes})]
     for condition in itertools.starmap(Condition.parse, where.items()):
         if not condition.key.startswith("attributes.") and condition.key.partition(".")[0] not in keys:
-            close = difflib.get_close_matches(condition.key, keys, 1)
-            remedy = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(keys)}."
-            raise QueryError(f"a {entity} has no {condition.key!r}. {remedy}")
+            raise QueryError(f"a {entity} has no {condition.key!r}. {filters.remedy(condition.key, keys)}")
         for value in condition.values if condition.key == "state" else ():
             filters.choose(f"{entity} state", value, list(dict.fromkeys(s.state for s in specs if s.state)))
 
 
 class RecordQuery:
+    """One question about the records of one kind of entity, answered from columns where that is enough."""
+
     def __init__(
         self,
         snapshot: Snapshot,

@@ -26,6 +26,8 @@ _CACHE_BYTES = 64 << 20
 
 
 class RemoteStore(ABC):
+    """Reads a store's files through its aggregator, and caches those that never change."""
+
     def __init__(self, head: HeadInfo, token: str) -> None:
         self.head, self._token = head, token
         self._cache: dict[str, bytes] = {}

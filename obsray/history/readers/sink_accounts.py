@@ -1,20 +1,19 @@
 """What `obsray audit` shows for each sink: `stored = delivered + folded + waiting + rejected + expired`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from obsray.base import formatting
 from obsray.base.layout import ClusterFolder
 from obsray.history import sink_progress
 from obsray.history.sink_progress import Position, SinkProgress
-
-if TYPE_CHECKING:
-    from obsray.history.store.snapshot import Snapshot
+from obsray.history.store.snapshot import Snapshot
 
 
-def accounts(folder: ClusterFolder, snapshot: "Snapshot") -> list[dict[str, Any]]:
+def accounts(folder: ClusterFolder, snapshot: Snapshot) -> list[dict[str, Any]]:
     return [account(progress, snapshot) for progress in sink_progress.load_all(folder)]
 
 
-def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
+def account(progress: SinkProgress, snapshot: Snapshot) -> dict[str, Any]:
     """The top level counts events. Log lines, recorded spans and metric pushes stand beside them."""
 
     def beside(table: str) -> dict[str, int] | None:
@@ -37,11 +36,11 @@ def amounts(row: dict[str, Any], key: str) -> str:
     """One count of an account in words, such as "12 events and 3 log lines". Empty if all are 0."""
     nouns = {"events": "event", "logs": "log line", "spans": "span", "metrics": "metrics report"}
     counts = {noun: (row.get(signal, row) or {}).get(key, 0) for signal, noun in nouns.items()}
-    parts = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count]
+    parts = [formatting.count(count, noun) for noun, count in counts.items() if count]
     return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
-def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, int]:
+def _counts(position: Position, snapshot: Snapshot, table: str) -> dict[str, int]:
     stored = max(snapshot.last(table), position.cursor)  # The progress may be newer than the snapshot.
     missed = max(0, snapshot.expired(table) - position.cursor)
     return {
@@ -51,7 +50,7 @@ def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, i
     }  # fmt: skip
 
 
-def _events(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, int]:
+def _events(progress: SinkProgress, snapshot: Snapshot) -> dict[str, int]:
     """A task's final event counts as delivered once its span is too."""
     records, spans = progress.routes.get("events"), progress.routes.get("task_spans")
     if records is None or spans is None:

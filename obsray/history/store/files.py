@@ -20,6 +20,8 @@ class Readable(Protocol):
 
 
 class Folder:
+    """The files of one store, by their names within it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 
 class StoreLock:
+    """The lock on one history's store, and this process's hold on it."""
+
     def __init__(self, history: Path) -> None:
         self._path = history / "store.lock"
         self._fd: int | None = None

@@ -22,6 +22,8 @@ OpenRows = Mapping[str, tuple[pa.RecordBatch, ...]]
 
 
 class Snapshot:
+    """One commit's manifest, and the way to its rows. Any thread may read it."""
+
     def __init__(
         self, files: Readable, manifest: Manifest, open_rows: OpenRows, previous: "Snapshot | None" = None
     ) -> None:

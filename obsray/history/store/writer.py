@@ -29,6 +29,8 @@ def count_names(rows: pa.Table) -> Counter[str]:
 
 
 class Store:
+    """Gathers rows and commits them. One thread uses it, while it holds the store's lock."""
+
     def __init__(self, files: Folder) -> None:
         self.files = files
         self.snapshot = Snapshot.load(files)

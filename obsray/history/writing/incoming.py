@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from obsray.base import ids
+from obsray.base import formatting, ids
 from obsray.history.journals import Chunk
 from obsray.history.store import schema
 from obsray.history.store.manifest import TABLES
@@ -184,7 +184,7 @@ class Incoming:
         self, writer: Writer, first: int, count: int, reason: str, damage: bytes, last: int | None = None
     ) -> None:
         why = _LOSSES.get(reason, "are missing")
-        message = f"{count} record{'s' * (count != 1)} of {writer.source} {ids.short(writer.id)} {why}"
+        message = f"{formatting.count(count, 'record')} of {writer.source} {ids.short(writer.id)} {why}"
         self.gap(
             reason, message, writer, kind="records", count=count, first=first, last=last or first + count - 1
         )

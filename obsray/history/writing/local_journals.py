@@ -13,6 +13,8 @@ from obsray.history.store.sequences import Sequences
 
 
 class LocalJournals:
+    """A reader for each node whose journals the aggregator reads from its own disk."""
+
     def __init__(self, folder: ClusterFolder, head_id: str, sequences: Sequences) -> None:
         self._folder, self._head_id, self._sequences = folder, head_id, sequences
         self._readers = {head_id: JournalReader(folder.journals(head_id))}

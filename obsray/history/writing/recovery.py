@@ -12,7 +12,6 @@ from obsray.history.store.lock import StoreLock
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import inference
 from obsray.history.writing.pipeline import Pipeline
-from obsray.telemetry.records import Record, Writer
 
 
 def recover(folder: ClusterFolder) -> Snapshot:
@@ -72,22 +71,8 @@ def drain(pipeline: Pipeline, readers: Sequence[JournalReader], release: bool = 
             reader.release()
 
 
-class Importer:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-
-    def submit(
-        self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
-    ) -> None:
-        self._pipeline.incoming.submit(writer, records, inferred, lost)
-        self._pipeline.commit()
-
-    def snapshot(self) -> Snapshot:
-        return self._pipeline.store.snapshot
-
-
 @contextlib.contextmanager
-def writing(folder: ClusterFolder) -> Iterator[Importer]:
+def writing(folder: ClusterFolder) -> Iterator[Pipeline]:
     """Add another system's records to a history that no cluster is writing. Nothing is inferred from them."""
     lock = StoreLock(folder.history)
     if not lock.acquire(blocking=False):
@@ -95,7 +80,7 @@ def writing(folder: ClusterFolder) -> Iterator[Importer]:
     try:
         pipeline = Pipeline(Folder(folder.history), folder.history.name)
         pipeline.store.next.infers = False
-        yield Importer(pipeline)
+        yield pipeline
         pipeline.end_cluster(inference.SHUTDOWN)
         pipeline.commit(finish=True)
     finally:

@@ -13,7 +13,9 @@ import msgspec
 
 from obsray.base import daemon, settings, system
 from obsray.base.daemon import DaemonConfig
+from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
+from obsray.runtime.objects.arena import folder_for
 from obsray.telemetry import recorder, setup
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure
@@ -67,8 +69,6 @@ def _loop_with_signals(handlers: dict[signal.Signals, Callable[[], object]], loo
 
 
 def run_fork_server(sock: socket.socket) -> None:
-    from obsray.runtime.node import fork_server
-
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     threading.excepthook = threading.__excepthook__  # Workers run users' threads.
     fork_server.serve(sock)
@@ -86,8 +86,6 @@ def run_gcs(plan: Plan, on_ready: OnReady) -> None:
 
 
 def store_folder(plan: Plan) -> tuple[Path, str | None]:
-    from obsray.runtime.objects.arena import folder_for
-
     return folder_for(plan.store_size, Path(settings.SHM_DIR.get()), plan.local_folder)
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 
@@ -17,7 +18,7 @@ from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
 __all__ = ["NodeOptions", "NodeStartError", "find_token", "start_node", "stop_node", "wait_for_node"]
 
 _START_SECONDS = 120.0
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PACKAGE_PARENT = str(Path(__file__).absolute().parents[3])
 _BOOT = (
     "import os, sys; os.setsid(); sys.path.append(sys.argv[1]); "
     "from obsray.runtime.node.supervisor import main; main()"

@@ -1,5 +1,6 @@
 """What a node is started with, and what the supervisor answers."""
 
+import hashlib
 import os
 
 import msgspec
@@ -49,8 +50,6 @@ class NodeStartError(RuntimeError):
 
 def sinks_digest() -> str:
     """Tells whether two processes were given the same sinks, without holding their credentials."""
-    import hashlib
-
     chosen = sorted(
         (name, value)
         for name, value in os.environ.items()

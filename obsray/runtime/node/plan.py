@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -232,8 +233,6 @@ class Plan:
 
 def _check_sinks() -> list[str]:
     """A wrong setting would otherwise fail out of sight. The check loads plug-ins, so it runs apart."""
-    import subprocess
-
     check = subprocess.run([sys.executable, "-P", "-m", daemon.SINK_CHECK], capture_output=True)
     if check.returncode:
         how, _ = system.describe_exit(check.returncode)

@@ -9,10 +9,14 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
 import obsray
 from obsray.base import layout
+from obsray.dashboard import app
+from obsray.explain.pages.site import Site
 from obsray.runtime.node import launch
+from obsray.telemetry import recorder
 from tests.support.programs import cli_json, run_cli, run_script, write_plugin
 from tests.support.waiting import wait_until
 
@@ -161,3 +165,20 @@ def test_the_dashboard_and_the_watcher_start_on_first_use_and_come_back(monkeypa
     history = obsray.events.open_history()
     assert (history.name_counts()["user.meanwhile"], history.name_counts()["task.deadlocked"]) == (2, 1)
     assert history.notes == []
+
+
+def test_a_plug_in_that_crashes_as_it_loads_is_refused_before_the_cluster_starts(tmp_path, monkeypatch):
+    write_plugin(tmp_path, "odd", "import ctypes; ctypes.string_at(0)", "[obsray.exporters]\nodd = odd:Sink")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("OBSRAY_EXPORTERS", "odd://any")
+    with pytest.raises(launch.NodeStartError, match="checks the sinks' settings was killed by SIGSEGV"):
+        launch.start_node(launch.NodeOptions(parent_pid=os.getpid()))
+
+
+def test_routes_that_cannot_be_loaded_are_reported_and_the_rest_is_served(tmp_path, monkeypatch):
+    told = []
+    monkeypatch.setattr(app.libraries, "registered", lambda part: {"oven": "obsray.oven.routes"})
+    monkeypatch.setattr(recorder, "record", lambda name, _, **fields: told.append((name, fields["label"])))
+    served = app.build(Site(layout.ClusterFolder(tmp_path), "secret"), [])
+    assert TestClient(served, "http://localhost").get("/static/style.css?token=secret").status_code == 200
+    assert told == [("telemetry.part_failed", "oven REST API")]

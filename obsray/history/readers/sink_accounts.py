@@ -1,19 +1,21 @@
 """What `obsray audit` shows for each sink: `stored = delivered + folded + waiting + rejected + expired`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from obsray.base import formatting
 from obsray.base.layout import ClusterFolder
 from obsray.history import sink_progress
 from obsray.history.sink_progress import Position, SinkProgress
-from obsray.history.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from obsray.history.store.snapshot import Snapshot
 
 
-def accounts(folder: ClusterFolder, snapshot: Snapshot) -> list[dict[str, Any]]:
+def accounts(folder: ClusterFolder, snapshot: "Snapshot") -> list[dict[str, Any]]:
     return [account(progress, snapshot) for progress in sink_progress.load_all(folder)]
 
 
-def account(progress: SinkProgress, snapshot: Snapshot) -> dict[str, Any]:
+def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
     """The top level counts events. Log lines, recorded spans and metric pushes stand beside them."""
 
     def beside(table: str) -> dict[str, int] | None:
@@ -40,7 +42,7 @@ def amounts(row: dict[str, Any], key: str) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
-def _counts(position: Position, snapshot: Snapshot, table: str) -> dict[str, int]:
+def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, int]:
     stored = max(snapshot.last(table), position.cursor)  # The progress may be newer than the snapshot.
     missed = max(0, snapshot.expired(table) - position.cursor)
     return {
@@ -50,7 +52,7 @@ def _counts(position: Position, snapshot: Snapshot, table: str) -> dict[str, int
     }  # fmt: skip
 
 
-def _events(progress: SinkProgress, snapshot: Snapshot) -> dict[str, int]:
+def _events(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, int]:
     """A task's final event counts as delivered once its span is too."""
     records, spans = progress.routes.get("events"), progress.routes.get("task_spans")
     if records is None or spans is None:

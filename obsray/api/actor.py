@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
@@ -15,13 +15,10 @@ from obsray.runtime.executor.running import NONE, ActorExit
 from obsray.runtime.owner.refs import Finalizer, Ref
 from obsray.runtime.owner.task import makers_of
 from obsray.runtime.session import arguments, kept_arguments, serialization
+from obsray.runtime.session.session import Session
 from obsray.telemetry import context, tracing
 from obsray.wire.messages import control
 from obsray.wire.messages.base import Failure, Refused
-
-if TYPE_CHECKING:
-    from obsray.runtime.session.session import Session
-
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,7 +54,7 @@ class _Blueprint:
         self.constructor = constructor.signature if constructor else opts.Signature(kind)
         self._pickled: tuple[Session, tuple[bytes, list[Ref]]] | None = None
 
-    def pickled(self, session: "Session") -> tuple[bytes, list[Ref]]:
+    def pickled(self, session: Session) -> tuple[bytes, list[Ref]]:
         if self._pickled is None or self._pickled[0] is not session:
             self._pickled = (session, pickled_code(session, self.kind, self.kind.__name__))
         return self._pickled[1]
@@ -111,7 +108,7 @@ class ActorClass(Generic[P, T]):
                 continue
         return found
 
-    def _create(self, session: "Session", args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActorHandle[T]:
+    def _create(self, session: Session, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActorHandle[T]:
         info = self._describe()
         spec = self._specify(session, info)
         data, inputs, held = arguments.pack(session, args, kwargs)
@@ -155,7 +152,7 @@ class ActorClass(Generic[P, T]):
             concurrency, options.get("max_pending_calls", -1),
         )  # fmt: skip
 
-    def _specify(self, session: "Session", info: ActorInfo) -> control.ActorSpec:
+    def _specify(self, session: Session, info: ActorInfo) -> control.ActorSpec:
         options, caller, task_id = self._options, context.current(), session.task_ids.next()
         sized = any(name in options for name in _RESOURCE_OPTIONS)
         amounts = opts.amounts_of(options, 1 if sized else 0)
@@ -187,7 +184,7 @@ class ActorClass(Generic[P, T]):
         )
 
 
-def find_actor(session: "Session", name: str, namespace: str | None) -> ActorHandle[Any] | None:
+def find_actor(session: Session, name: str, namespace: str | None) -> ActorHandle[Any] | None:
     """A handle found by name does not keep its actor alive."""
     found = session.call_gcs(control.FindActor(name, namespace or session.job.namespace))
     return None if found.value is None else load_handle(serialization.loads(found.value))

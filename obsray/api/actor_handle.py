@@ -1,6 +1,6 @@
 """Handles to actors, and calls of their methods."""
 
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from obsray.api import options as opts
 from obsray.base import current, exceptions
@@ -8,10 +8,8 @@ from obsray.runtime.owner.actor_queue import ActorQueue
 from obsray.runtime.owner.task import Recipe
 from obsray.runtime.session.identifiers import ActorID
 from obsray.runtime.session.refs import ObjectRef
+from obsray.runtime.session.session import Session
 from obsray.wire.messages.calls import Callee
-
-if TYPE_CHECKING:
-    from obsray.runtime.session.session import Session
 
 T = TypeVar("T")
 
@@ -35,8 +33,12 @@ class ActorInfo(NamedTuple):
     concurrency: int
     max_pending_calls: int
 
+    def handle(self) -> "ActorHandle[Any]":
+        """A handle that does not keep the actor alive."""
+        return load_handle(self)
 
-def queue_of(session: "Session", info: ActorInfo) -> ActorQueue:
+
+def queue_of(session: Session, info: ActorInfo) -> ActorQueue:
     return session.owner.actors.queue_of(info.actor_id, info.label, info.ordered, info.concurrency)
 
 
@@ -46,7 +48,7 @@ class _Target:
     They hold this and not one another, so dropping them frees the actor at once.
     """
 
-    def __init__(self, session: "Session", info: ActorInfo, anchor: ObjectRef[Any] | None) -> None:
+    def __init__(self, session: Session, info: ActorInfo, anchor: ObjectRef[Any] | None) -> None:
         self.session = session
         self.info = info
         self.anchor = anchor
@@ -122,7 +124,7 @@ class ActorMethod:
 class ActorHandle(Generic[T]):
     """The actor lives for as long as some process has the handle that created it, or a copy of that."""
 
-    def __init__(self, session: "Session", info: ActorInfo, anchor: ObjectRef[Any] | None) -> None:
+    def __init__(self, session: Session, info: ActorInfo, anchor: ObjectRef[Any] | None) -> None:
         self._obsray_target = _Target(session, info, anchor)
 
     @property

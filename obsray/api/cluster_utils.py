@@ -8,8 +8,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import obsray
-from obsray.base import layout
+from obsray.api import lifecycle
+from obsray.api.cluster_info import nodes
+from obsray.base import current, layout
 from obsray.base.layout import NodeInfo
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import NodeOptions
@@ -60,7 +61,7 @@ class Cluster:
     gcs_address = address
 
     def connect(self, namespace: str | None = None) -> None:
-        obsray.init(self.address, namespace=namespace, ignore_reinit_error=True)
+        lifecycle.init(self.address, namespace=namespace, ignore_reinit_error=True)
 
     def add_node(self, wait: bool = True, **options: Any) -> Node:
         """Takes `num_cpus` (1 by default), `num_gpus`, `resources`, `labels`, `object_store_memory`, `memory`..."""
@@ -97,9 +98,7 @@ class Cluster:
         """Until the connected driver sees exactly this cluster's nodes alive. Unconnected, they already are."""
         deadline = time.monotonic() + timeout
         wanted = {node.node_id for node in self.list_all_nodes() if node.info.is_running()}
-        while (
-            obsray.is_initialized() and {node["NodeID"] for node in obsray.nodes() if node["Alive"]} != wanted
-        ):
+        while lifecycle.is_initialized() and {node["NodeID"] for node in nodes() if node["Alive"]} != wanted:
             if time.monotonic() > deadline:
                 raise TimeoutError(
                     f"the cluster did not have exactly its {len(wanted)} nodes within {timeout:g} s"
@@ -109,8 +108,8 @@ class Cluster:
     def shutdown(self) -> None:
         if os.getpid() != self._pid:
             return
-        if obsray.is_initialized() and obsray.get_runtime_context().gcs_address == self.address:
-            obsray.shutdown()
+        if current.session is not None and current.session.head.address == self.address:
+            lifecycle.shutdown()
         for node in self.worker_nodes:
             launch.signal_node(node.info, signal.SIGINT)
         for node in reversed(self.list_all_nodes()):

@@ -5,12 +5,14 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from obsray.base import current, ids, layout, settings
 from obsray.base.layout import NodeInfo
+from obsray.runtime.environments import spec
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
 
@@ -135,35 +137,26 @@ def init(
             raise RuntimeError(
                 "obsray.init() was called twice. Call shutdown() first, or pass ignore_reinit_error=True"
             )
-        job = _JobWishes(job_config, namespace, runtime_env, log_to_driver is not False)
+        # A submitted job's config comes in the environment, and `init`'s arguments go on top.
+        submitted = msgspec.json.decode(os.environ.get("OBSRAY_JOB_CONFIG") or "{}")
+        own_env = spec.validate(runtime_env or (job_config.runtime_env if job_config else None))
+        env = spec.merge(spec.validate(submitted.get("runtime_env")), own_env)
+        namespace = namespace or (job_config.ray_namespace if job_config else None)
+        paths = (job_config.code_search_path if job_config else None) or []
         try:
-            return RayContext(_join(_find_node(address, options), job))
+            node = _find_node(address, options)
+            from obsray.runtime.session import driver
+
+            token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
+            session = driver.start_session(
+                node.raylet_address, token, namespace, paths, log_to_driver is not False
+            )
+            driver.start_job(session, env, submitted.get("submission_id"))
+            _greet(session)
+            return RayContext(session)
         except BaseException:
             _shut_down(None)
             raise
-
-
-class _JobWishes:
-    """A submitted job's config comes in the environment, and `init`'s arguments go on top."""
-
-    def __init__(
-        self,
-        config: "JobConfig | None",
-        namespace: str | None,
-        env: Mapping[str, Any] | None,
-        log_to_driver: bool,
-    ) -> None:
-        from obsray.runtime.environments import spec
-
-        submitted = msgspec.json.decode(os.environ.get("OBSRAY_JOB_CONFIG") or "{}")
-        own_env = spec.validate(env or (config.runtime_env if config else None))
-        self.env = spec.merge(spec.validate(submitted.get("runtime_env")), own_env)
-        self.namespace = namespace or (config and config.ray_namespace) or ids.random_id(16)
-        self.search_path = (config and config.code_search_path) or []
-        self.log_to_driver = log_to_driver
-        self.attributes = (
-            {"submission_id": submitted["submission_id"]} if submitted.get("submission_id") else {}
-        )
 
 
 def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
@@ -210,24 +203,12 @@ def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
 
 
 def _import_the_runtime() -> None:
+    """It takes a while, so `init` does it while the node starts."""
     import obsray.runtime.session.driver  # noqa: F401
 
 
-def _join(node: NodeInfo, wishes: _JobWishes) -> "Session":
-    from obsray.runtime.session import driver
-    from obsray.runtime.session.session import Session, run_hooks
-    from obsray.wire.messages.base import JobConfig
-
-    token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
-    facts = driver.node_facts(node.raylet_address, token)
-    paths = [*wishes.search_path, *driver.own_paths()]
-    job = JobConfig(
-        ids.random_id(4), wishes.namespace, facts.node_id, paths, os.getcwd(), {}, wishes.log_to_driver
-    )
-    session = Session(ids.random_id(), facts, token, job, driver=True)
-    session.start()
-    session.runtime_env = job.runtime_env = session.upload(wishes.env)
-    driver.announce(session, wishes.attributes)
+def _greet(session: "Session") -> None:
+    facts, token = session.node, session.token
     if (own := sinks_digest()) and own != facts.head.sinks:
         launch.warn(
             "this driver's OTEL_EXPORTER_OTLP_* or OBSRAY_EXPORTERS settings are not used: sinks are the head's"
@@ -241,8 +222,6 @@ def _join(node: NodeInfo, wishes: _JobWishes) -> "Session":
         launch.warn(
             f"cluster {ids.short(facts.head.cluster_id)}; dashboard at {facts.head.dashboard_url}/?token={token}"
         )
-    run_hooks(session)
-    return session
 
 
 def shutdown(*, wait_for_processes: bool = True) -> None:

@@ -3,18 +3,17 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from obsray.api.scheduling_strategies import PlacementGroupSchedulingStrategy
 from obsray.base import resources, signatures
 from obsray.runtime.environments import spec
 from obsray.runtime.scheduling import labels
 from obsray.runtime.session import serialization
+from obsray.runtime.session.session import Session
 from obsray.telemetry import context
 from obsray.wire.messages.base import Demand
 from obsray.wire.messages.calls import DYNAMIC, STREAMING
-
-if TYPE_CHECKING:
-    from obsray.runtime.session.session import Session
 
 Options = dict[str, Any]
 Check = Callable[[str, Any], object]
@@ -159,7 +158,7 @@ def amounts_of(options: Options, default_cpus: float) -> dict[str, int]:
     return resources.to_units({**amounts, "memory": options.get("memory", 0), **options.get("resources", {})})
 
 
-def captured_group(session: "Session") -> str | None:
+def captured_group(session: Session) -> str | None:
     """The placement group that work submitted from here goes into, unless it says otherwise."""
     if session.executor is None:
         return None
@@ -180,12 +179,8 @@ def demand_of(
     demand = Demand(amounts, selectors=selectors if any(selectors) else [])
     strategy, group = options.get("scheduling_strategy"), options.get("placement_group", "default")
     if strategy is None and group != "default":
-        from obsray.api.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-        index, capture = (
-            options.get("placement_group_bundle_index", -1),
-            options.get("placement_group_capture_child_tasks"),
-        )
+        index = options.get("placement_group_bundle_index", -1)
+        capture = options.get("placement_group_capture_child_tasks")
         strategy = PlacementGroupSchedulingStrategy(group, index, capture)
     if strategy is None and captured is not None:
         demand.strategy, demand.target = "GROUP", captured
@@ -197,7 +192,7 @@ def demand_of(
     return demand, demand.strategy == "GROUP" and (captured is not None if capture is None else capture)
 
 
-def environment_of(session: "Session", options: Options) -> dict[str, Any]:
+def environment_of(session: Session, options: Options) -> dict[str, Any]:
     if "runtime_env" not in options:
         return session.runtime_env
     return spec.merge(session.runtime_env, session.upload(spec.validate(options["runtime_env"])))

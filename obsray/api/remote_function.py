@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from obsray.api import options as opts
 from obsray.api.lifecycle import ensure_session
@@ -13,14 +13,12 @@ from obsray.base import current, formatting
 from obsray.runtime.environments import spec
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import Function, Recipe
+from obsray.runtime.owner.task_queue import TaskQueue
 from obsray.runtime.session import serialization
 from obsray.runtime.session.refs import ObjectRef
+from obsray.runtime.session.session import Session
 from obsray.wire.messages.calls import Callee
 from obsray.wire.messages.leases import RequestLease
-
-if TYPE_CHECKING:
-    from obsray.runtime.owner.task_queue import TaskQueue
-    from obsray.runtime.session.session import Session
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,7 +33,7 @@ LARGEST_CODE = 100 << 20
 _DEFAULT_RETRIES = 3
 
 
-def pickled_code(session: "Session", code: object, name: str) -> tuple[bytes, list[Ref]]:
+def pickled_code(session: Session, code: object, name: str) -> tuple[bytes, list[Ref]]:
     """The code, and the references that it has captured."""
     refs: list[Ref] = []
     try:
@@ -60,7 +58,7 @@ class _Code:
         self.signature = opts.Signature(function)
         self._pickled: tuple[Session, Function] | None = None
 
-    def pickled(self, session: "Session", name: str) -> Function:
+    def pickled(self, session: Session, name: str) -> Function:
         if self._pickled is None or self._pickled[0] is not session:
             data, refs = pickled_code(session, self.function, name)
             function_id = hashlib.blake2b(data, digest_size=10).hexdigest()
@@ -134,7 +132,7 @@ class RemoteFunction(Generic[P, R]):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_prepared": None}
 
-    def _prepare(self, session: "Session", captured: str | None) -> tuple[Recipe, "TaskQueue"]:
+    def _prepare(self, session: Session, captured: str | None) -> tuple[Recipe, TaskQueue]:
         options, label = self._options, self._options.get("name") or self._name
         amounts = opts.amounts_of(options, 1)
         demand, captures = opts.demand_of(options, amounts, label, captured)

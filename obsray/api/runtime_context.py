@@ -1,20 +1,19 @@
 """Where the calling code runs."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from obsray.api.actor_handle import ActorHandle, load_handle
+from obsray.api.cluster_info import nodes
 from obsray.api.lifecycle import ensure_session
 from obsray.api.options import captured_group
 from obsray.base import resources
+from obsray.runtime.executor.actor_host import ActorHost
 from obsray.runtime.executor.running import Running
 from obsray.runtime.session import serialization
 from obsray.runtime.session.identifiers import ActorID, JobID, NodeID, TaskID
+from obsray.runtime.session.session import Session
 from obsray.telemetry import context
-
-if TYPE_CHECKING:
-    from obsray.runtime.executor.actor_host import ActorHost
-    from obsray.runtime.session.session import Session
 
 
 def _running() -> Running | None:
@@ -25,11 +24,11 @@ def _running() -> Running | None:
 class RuntimeContext:
     """Ids are hex strings, and `None` where there is no such thing: a driver has no task."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
 
     @property
-    def _actor(self) -> "ActorHost | None":
+    def _actor(self) -> ActorHost | None:
         return self._session.executor.actor if self._session.executor else None
 
     def get_job_id(self) -> str:
@@ -45,8 +44,6 @@ class RuntimeContext:
         return self._session.head.cluster_id
 
     def get_node_labels(self) -> dict[str, str]:
-        from obsray.api.cluster_info import nodes
-
         return dict(next(node["Labels"] for node in nodes() if node["NodeID"] == self.get_node_id()))
 
     def get_task_id(self) -> str | None:
@@ -73,8 +70,7 @@ class RuntimeContext:
 
     def get_placement_group_id(self) -> str | None:
         if self._actor is not None:
-            demand = self._actor.spec.demand
-            return demand.target if demand.strategy == "GROUP" else None
+            return self._actor.spec.demand.group
         return task.callee.placement_group if (task := _running()) else None
 
     def get_assigned_resources(self) -> dict[str, float]:

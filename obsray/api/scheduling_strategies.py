@@ -1,17 +1,20 @@
 """Values for the `scheduling_strategy` option."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from obsray.base import resources
 from obsray.runtime.scheduling import labels
-from obsray.util.placement_group import PlacementGroup
 from obsray.wire.messages.base import Demand
+
+if TYPE_CHECKING:
+    from obsray.util.placement_group import PlacementGroup
 
 
 class PlacementGroupSchedulingStrategy:
     def __init__(
         self,
-        placement_group: PlacementGroup | None,
+        placement_group: "PlacementGroup | None",
         placement_group_bundle_index: int = -1,
         placement_group_capture_child_tasks: bool | None = None,
     ) -> None:

@@ -3,12 +3,11 @@
 import contextlib
 import fcntl
 import os
-import re
 from pathlib import Path
 
 import msgspec
 
-from obsray.base.system import text_of
+from obsray.base import system
 
 _NETWORK_FILE_SYSTEMS = {
     "9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "glusterfs", "gpfs", "lustre", "nfs", "nfs4", "ocfs2",
@@ -24,18 +23,12 @@ class Host(msgspec.Struct, frozen=True):
 
 
 def here() -> Host:
-    return Host(text_of("/proc/sys/kernel/random/boot_id").strip(), os.stat("/proc/self/ns/pid").st_ino)
+    return Host(system.boot_id(), system.pid_namespace())
 
 
 def is_shared(path: Path) -> bool:
     """Whether it is on a file system that other machines may have mounted."""
-    path, found = path.resolve(), (-1, "")
-    for line in text_of("/proc/self/mounts").splitlines():
-        _, point, kind, *_ = line.split(" ")
-        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
-        if path.is_relative_to(point) and len(point) >= found[0]:
-            found = (len(point), kind)
-    kind = found[1]
+    kind = system.file_system_of(path)
     return kind in _NETWORK_FILE_SYSTEMS or (
         kind.partition(".")[0] == "fuse" and kind != "fuse.fuse-overlayfs"
     )

@@ -21,7 +21,7 @@ from typing import TypeVar
 
 import msgspec
 
-from obsray.base import hosts, ids, settings
+from obsray.base import hosts, ids, settings, system
 
 T = TypeVar("T")
 
@@ -67,16 +67,10 @@ class NodeInfo(msgspec.Struct):
 
     def is_running(self) -> bool:
         """Whether it runs here, where it can be signalled and joined."""
-        return self.host in (None, hosts.here()) and birth_of(self.supervisor_pid) == self.supervisor_birth
-
-
-def birth_of(pid: int) -> int | None:
-    """When a live process started, in clock ticks. Tells it from a later one with the same pid."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] == b"Z" else int(fields[19])
+        return (
+            self.host in (None, hosts.here())
+            and system.birth_of(self.supervisor_pid) == self.supervisor_birth
+        )
 
 
 def home() -> Path:

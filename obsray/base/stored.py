@@ -12,7 +12,6 @@ _MOVED = {
     "aggregator.model": "history.model",
     "common": "base",
     "exceptions": "base.exceptions",
-    "experimental.collective": "api.tensors.collective",
     "experimental.rdt": "api.tensors",
     "job_submission.client": "jobs.client",
     "transport": "wire",

@@ -1,15 +1,37 @@
-"""What this machine has, as far as its cgroup lets a node use it. Both cgroup versions are read."""
+"""Every call that only Linux has: /proc, cgroups (both versions), prctl, memory files, epoll and eventfd.
 
+A port to another system starts here. A process that has gone, or may not be read, counts as using no memory.
+"""
+
+import collections
 import contextlib
 import ctypes
+import functools
+import mmap
 import os
+import re
 import resource
+import select
 import signal
-from collections.abc import Iterable
+import socket
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from obsray.base import settings
 
+POPULATE_PAGES, REMOVE_PAGES = 23, mmap.MADV_REMOVE
+"""For `madvise`. The first is MADV_POPULATE_WRITE, from Linux 5.14."""
+SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+PEER_HUNG_UP = select.POLLRDHUP
+SPARE_SIGNAL = signal.SIGRTMIN + 3
+Poller = select.epoll
+
+libc = ctypes.PyDLL(None)
+"""Its calls keep the GIL. Giving the GIL up for a system call that cannot block would cost many times the call."""
+libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
+
+_WORTH_A_CLOSER_LOOK = 16 << 20
+_SHARED_MEMORY = ("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")
 _ROOT = Path("/sys/fs/cgroup")
 _M_ARENA_MAX = -8
 _MFD_CLOEXEC = 1
@@ -45,8 +67,12 @@ def _cgroups(controller: str) -> list[Path]:
     return found
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def cpu_count() -> int:
-    count = len(os.sched_getaffinity(0))
+    count = usable_cores()
     for folder in _cgroups("cpu"):
         text = text_of(folder / "cpu.max") or text_of(folder / "cpu.cfs_quota_us") + text_of(
             folder / "cpu.cfs_period_us"
@@ -64,6 +90,8 @@ def gpu_ids() -> list[str]:
 
 
 class Memory:
+    """The memory of this node: its cgroup's if that has a limit, or else the machine's. Any thread may read it."""
+
     def __init__(self) -> None:
         self.limit = number_after(text_of("/proc/meminfo"), "MemTotal:") << 10
         self._cgroup: Path | None = None
@@ -118,6 +146,134 @@ def resident_bytes(pid: int) -> int:
     """Less what it shares, such as the object store."""
     pages = text_of(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE") if pages else 0
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields after the process's name, which may hold anything."""
+    return text_of(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def birth_of(pid: int) -> int | None:
+    """When a live process started, in clock ticks. Tells it from a later one with the same pid."""
+    return int(fields[19]) if (fields := _stat(pid)) and fields[0] != "Z" else None
+
+
+def children() -> list[int]:
+    """Some kernels have no file that lists them, and then every process is looked at."""
+    own = os.getpid()
+    if os.path.exists(listed := f"/proc/self/task/{own}/children"):
+        return [int(pid) for pid in text_of(listed).split()]
+    return [pid for pid in all_pids() if _stat(pid)[1:2] == [str(own)]]
+
+
+def name_of(pid: int) -> str:
+    return text_of(f"/proc/{pid}/comm").strip()
+
+
+def families(leaders: Collection[int]) -> dict[int, list[int]]:
+    """Each of these session leaders with its descendants, also those whose parents have gone."""
+    children = collections.defaultdict(list)
+    for pid in all_pids():
+        if fields := _stat(pid):
+            parent, session = int(fields[1]), int(fields[3])
+            if pid not in leaders:
+                children[session if session in leaders else parent].append(pid)
+    found = {leader: [leader] for leader in leaders}
+    for family in found.values():
+        for pid in family:
+            family += children.pop(pid, ())
+    return found
+
+
+def private_bytes(pid: int) -> int:
+    return number_after(text_of(f"/proc/{pid}/status"), "RssAnon:") << 10
+
+
+def family_bytes(pids: Collection[int], left_out: Path) -> int:
+    """What ending these processes would free. Pages that they share count once, and that file's not at all."""
+    total = 0
+    for pid in pids:
+        status = text_of(f"/proc/{pid}/status")
+        private, shared = (number_after(status, name) << 10 for name in ("RssAnon:", "RssShmem:"))
+        if len(pids) > 1 or shared > _WORTH_A_CLOSER_LOOK:
+            private = _by_mapping(pid, left_out) or private
+        total += private
+    return total
+
+
+def _by_mapping(pid: int, left_out: Path) -> int:
+    try:
+        skipped = left_out.stat()
+    except OSError:
+        return 0
+    place = [f"{os.major(skipped.st_dev):02x}:{os.minor(skipped.st_dev):02x}", str(skipped.st_ino)]
+    total = share = 0
+    is_shared_memory = False
+    for line in text_of(f"/proc/{pid}/smaps").splitlines():
+        if line.startswith("Pss:"):
+            share = int(line.split()[1])
+        elif line.startswith("Anonymous:"):
+            total += share if is_shared_memory else min(share, int(line.split()[1]))
+        elif not line[:1].isupper():  # A mapping begins, with its address.
+            words = line.split(None, 5)
+            is_shared_memory = words[3:5] != place and words[-1].startswith(_SHARED_MEMORY)
+    return total << 10
+
+
+def boot_id() -> str:
+    return text_of("/proc/sys/kernel/random/boot_id").strip()
+
+
+def pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def file_system_of(path: Path) -> str:
+    """The type of the file system that holds this path, such as `ext4` or `nfs4`."""
+    path, found = path.resolve(), (-1, "")
+    for line in text_of("/proc/self/mounts").splitlines():
+        _, point, kind, *_ = line.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
+        if path.is_relative_to(point) and len(point) >= found[0]:
+            found = (len(point), kind)
+    return found[1]
+
+
+def path_of_descriptor(fd: int, pid: int | None = None) -> str:
+    """A path by which another process can open the file behind a descriptor, even a file that has no name."""
+    return f"/proc/{os.getpid() if pid is None else pid}/fd/{fd}"
+
+
+def local_socket_address(name: str) -> str:
+    """An abstract Unix socket, which leaves no file behind and has no path to grow too long."""
+    return f"\0obsray-{name}"
+
+
+class Wakeup:
+    """A descriptor that is readable from a call of `wake` until a call of `clear`.
+
+    Any thread may call `wake`, also after `close`. It runs no Python code, so a signal's handler cannot cut it in two.
+    """
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._open_fd = ctypes.c_int(self.fd)
+        self.wake = functools.partial(libc.eventfd_write, self._open_fd, 1)
+        self.clear = functools.partial(libc.eventfd_read, self._open_fd, (ctypes.c_uint64 * 1)())
+
+    def close(self) -> None:
+        fd, self._open_fd.value = self._open_fd.value, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+def signal_pipe(numbers: Iterable[int]) -> tuple[int, int]:
+    """Have each of these signals only write its number to a pipe. Returns the ends to read and to write."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    return reader, writer
 
 
 def share_one_heap() -> None:

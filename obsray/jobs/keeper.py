@@ -22,10 +22,7 @@ from obsray.base import system
 def main() -> int:
     order = json.loads(sys.stdin.buffer.readline())
     system.adopt_orphans()
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    woken, _ = system.signal_pipe([signal.SIGCHLD, signal.SIGTERM])
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     entrypoint = subprocess.Popen(
         order["command"], shell=True, executable=shutil.which("bash"), env=order["env"], cwd=order["cwd"],

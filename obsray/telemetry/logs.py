@@ -2,6 +2,7 @@
 
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any
@@ -44,8 +45,6 @@ def exception_attributes(exc_info: object) -> dict[str, str]:
         error = sys.exception()
     if not isinstance(error, BaseException):
         return {}
-    import traceback
-
     kind = type(error)
     module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
     try:

@@ -19,6 +19,9 @@ _EARLY = {
     "structlog": "structlog_lines",
 }
 
+records_programs_logs = False
+"""Loggers are prepared from the start, since one may be bound before `init`. Only drivers and workers record."""
+
 _watched: set[str] = set()
 
 
@@ -31,13 +34,12 @@ def open_daemon_journal(folder: ClusterFolder, node_id: str, source: str, job_id
 
 def install(source: str) -> None:
     """Call once a process's journal has opened. Calling again only reads the sampler afresh."""
+    global records_programs_logs
     watch_opentelemetry()
     sampling.sampler = sampling.from_environment()
     # Libraries in a daemon log the URLs of sinks, with their credentials.
     if source in ("driver", "worker"):
-        from obsray.telemetry.bridges import structlog_lines
-
-        structlog_lines.recording = True
+        records_programs_logs = True
         _watch({"logging": "stdlib_logging"})
 
 

@@ -12,17 +12,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from obsray.base import system
 from obsray.wire import messages, tls
 from obsray.wire.auth import Handshake, NoRoom
 from obsray.wire.frames import FrameReader, frame, too_large
-from obsray.wire.loop import READ, RECEIVE_BYTES, WRITE, Loop, libc, report_error
+from obsray.wire.loop import READ, RECEIVE_BYTES, WRITE, Loop, report_error
 from obsray.wire.messages.base import Answer, Ask, Message, Refused
 from obsray.wire.requests import OnAnswer, Requests, Respond, answer_to, ignore
 
-_send = libc.send
+_send = system.libc.send
 _send.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int)
 _recv = ctypes.PyDLL(None, use_errno=True).recv
-_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_SEND_FLAGS = system.SEND_FLAGS
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _CUT_SHORT = "a signal's handler raised in the middle of a write"
 
@@ -158,7 +159,7 @@ class Connection:
     def hung_up(self) -> bool:
         """Whether the other end has gone, without reading anything."""
         poll = select.poll()
-        poll.register(self.fd, select.POLLRDHUP)
+        poll.register(self.fd, system.PEER_HUNG_UP)
         return self.closed or bool(poll.poll(0))
 
     def close(self, error: str | None = None) -> None:

@@ -1,7 +1,6 @@
 """A process's place on the network: it listens, and connects to others.
 
-An address is `name@node@host:port`. Within a node, processes meet on abstract Unix sockets, which
-leave no file behind and have no path to grow too long; between nodes, on TCP.
+An address is `name@node@host:port`. Within a node, processes meet on Unix sockets, and between nodes on TCP.
 """
 
 import contextlib
@@ -11,7 +10,7 @@ import socket
 import weakref
 from collections.abc import Callable
 
-from obsray.base import settings
+from obsray.base import settings, system
 from obsray.wire import tls
 from obsray.wire.auth import NO_ROOM, Handshake
 from obsray.wire.connection import Connection
@@ -46,10 +45,6 @@ def tcp_socket(host: str) -> socket.socket:
     return socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
-def _unix_name(name: str) -> str:
-    return f"\0obsray-{name}"
-
-
 class Endpoint:
     def __init__(self, loop: Loop, token: str, name: str, node_id: str) -> None:
         self.address = ""
@@ -71,7 +66,7 @@ class Endpoint:
         local, remote = socket.socket(socket.AF_UNIX), tcp_socket(host)
         self._listeners = [local, remote]
         self._spare = os.open(os.devnull, os.O_RDONLY)
-        local.bind(_unix_name(self._name))
+        local.bind(system.local_socket_address(self._name))
         remote.bind((host.encode(), 0))
         self.address = f"{self._name}@{self._node_id}@{join_host(host, remote.getsockname()[1])}"
         for listener in self._listeners:
@@ -94,7 +89,9 @@ class Endpoint:
             return connection
         sock.setblocking(False)
         try:
-            code = sock.connect_ex(_unix_name(name_of(address)) if local else (host.encode(), port))
+            code = sock.connect_ex(
+                system.local_socket_address(name_of(address)) if local else (host.encode(), port)
+            )
         except socket.gaierror:
             code = errno.EHOSTUNREACH
         connection = self._wrap(sock, handshake, host)
@@ -153,7 +150,7 @@ class Endpoint:
             with listener.accept()[0] as sock:
                 with contextlib.suppress(BlockingIOError):
                     sock.recv(4096, socket.MSG_DONTWAIT)  # Unread bytes would make the close a reset.
-                sock.send(NO_ROOM, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                sock.send(NO_ROOM, system.SEND_FLAGS)
             return True
         except OSError:
             return False

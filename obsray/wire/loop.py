@@ -1,24 +1,20 @@
 """A small event loop on epoll. asyncio takes longer to import than a worker takes to start."""
 
+import contextlib
 import ctypes
-import functools
 import heapq
 import itertools
 import os
 import select
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-# Calls through PyDLL keep the GIL. Giving it up for a system call that cannot block would hand it to
-# another thread, and getting it back costs many times the call.
-libc = ctypes.PyDLL(None)
-_eventfd_write = libc.eventfd_write
-_eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
-_eventfd_read = libc.eventfd_read
+from obsray.base import system
 
-READ, WRITE = select.EPOLLIN, select.EPOLLOUT
+READ, WRITE = select.POLLIN, select.POLLOUT
 RECEIVE_BYTES = 120 << 10  # just under the size from which malloc maps fresh pages
 INTERNAL_ERROR = 70
 """The exit code of a process in which one of obsray's own handlers raised."""
@@ -38,9 +34,6 @@ class Timer:
 
 def report_error() -> str:
     """Write the exception that is being handled to standard error, and return its last line."""
-    import contextlib
-    import traceback
-
     text = traceback.format_exc()
     with contextlib.suppress(OSError):
         os.write(2, f"obsray: internal error\n{text}".encode(errors="replace"))
@@ -63,18 +56,17 @@ class Loop:
         self.stopped = False
         self.buffer: Any = (ctypes.c_char * RECEIVE_BYTES)()
         """For this loop's thread to read a socket into."""
-        self._poll = select.epoll()
-        self._wake_fd = ctypes.c_int(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
-        self._ring = functools.partial(_eventfd_write, self._wake_fd, 1)
-        self._rings = (ctypes.c_uint64 * 1)()
+        self._poll = system.Poller()
+        self._wakeup = system.Wakeup()
+        self._wake = self._wakeup.wake
         self._watchers: dict[int, Callable[[int], object]] = {}
         self._ready: deque[Command] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._due: set[Callable[[], object]] = set()
         self._order = itertools.count()
         self.awake = False
-        """It will look at its queues again without being rung."""
-        self.watch(self._wake_fd.value, self._on_wake)
+        """It will look at its queues again without being woken."""
+        self.watch(self._wakeup.fd, lambda _: self._wakeup.clear())
 
     def fileno(self) -> int:
         return self._poll.fileno()
@@ -138,10 +130,10 @@ class Loop:
         events = self._poll.poll(timeout, 64)
         self.awake = block
         self._handle(events)
-        if not block:  # Another event loop watches `fileno`, and calls again only if something rings.
+        if not block:  # Another event loop watches `fileno`, and calls again only if something wakes it.
             self.awake = False
             if self._has_work():
-                self._ring()
+                self._wake()
 
     def _enqueue(self, queue: deque[Command], command: Command) -> None:
         try:
@@ -151,10 +143,10 @@ class Loop:
             if not self.awake:
                 try:
                     self.awake = True
-                    self._ring()
+                    self._wake()
                 except BaseException:
                     self.awake = False
-                    self._ring()
+                    self._wake()
                     raise
 
     def _has_work(self) -> bool:
@@ -188,13 +180,8 @@ class Loop:
             except Exception:
                 self.on_error()
 
-    def _on_wake(self, mask: int) -> None:
-        _eventfd_read(self._wake_fd, self._rings)
-
     def close(self) -> None:
         """Closes descriptors and nothing else, so a forked child may call it."""
         self.stopped = True
         self._poll.close()
-        fd, self._wake_fd.value = self._wake_fd.value, -1
-        if fd >= 0:
-            os.close(fd)
+        self._wakeup.close()

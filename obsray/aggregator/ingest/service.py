@@ -1,7 +1,6 @@
 """The aggregator's ingest thread. Other threads reach it only through an inbox."""
 
 import importlib
-import os
 import queue
 import selectors
 import socket
@@ -18,7 +17,7 @@ from obsray.aggregator.export import sinks
 from obsray.aggregator.export.live import Export
 from obsray.aggregator.ingest.relays import Relays
 from obsray.aggregator.metrics.totals import Metrics
-from obsray.base import daemon, libraries
+from obsray.base import daemon, libraries, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history import catch_up_requests, liveness
 from obsray.history.journals import Chunk, JournalReader, Mark
@@ -86,9 +85,9 @@ class Service:
         self._failure: OSError | None = None
         self._ticked_at, self._active_at = 0.0, time.monotonic()
         self._selector = selectors.DefaultSelector()
-        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._selector.register(self._wake, selectors.EVENT_READ, lambda: os.eventfd_read(self._wake))
-        self._requests = catch_up_requests.Inbox(self.folder, lambda: os.eventfd_write(self._wake, 1))
+        self._wakeup = system.Wakeup()
+        self._selector.register(self._wakeup.fd, selectors.EVENT_READ, self._wakeup.clear)
+        self._requests = catch_up_requests.Inbox(self.folder, self._wakeup.wake)
         self.metrics = Metrics(self.snapshot, lambda: self._counts, lambda: self._export.accounts())
         self._export = Export(config, sinks.configured(), self.snapshot, self.metrics.otlp)
         self.receivers: list[Receiver] = []
@@ -143,7 +142,7 @@ class Service:
 
     def stop(self) -> None:
         self._stopping = True
-        os.eventfd_write(self._wake, 1)
+        self._wakeup.wake()
 
     def run(self, abandoned: Callable[[], bool]) -> None:
         """Until `stop`, or until `abandoned` is true."""
@@ -191,7 +190,7 @@ class Service:
         """Go on storing while another thread does work that waits for the store."""
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(parts.guarded(name)(work))
-            running.add_done_callback(lambda _: os.eventfd_write(self._wake, 1))
+            running.add_done_callback(lambda _: self._wakeup.wake())
             while not running.done():
                 self._wait(self._cycle())
 
@@ -226,7 +225,7 @@ class Service:
 
     def _post(self, work: Callable[[], None]) -> None:
         self._inbox.put(work)
-        os.eventfd_write(self._wake, 1)
+        self._wakeup.wake()
 
     def _wait(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):

@@ -3,22 +3,22 @@
 from functools import partial
 from typing import Any
 
-from obsray.api.actor_handle import ActorHandle
-from obsray.api.tensors import buffers, collective, receiving, registry
+from obsray.api.tensors import buffers, receiving, registry
 from obsray.api.tensors.holder import holder
 from obsray.api.tensors.registry import Transport
 from obsray.base import current
+from obsray.runtime.owner.failures import OnLoad
 from obsray.runtime.session import serialization
 from obsray.runtime.session.serialization import Packed
 
 
-def packer_for(name: str, actor: ActorHandle[Any]) -> bytes | None:
+def packer_for(name: str, actor: Any) -> bytes | None:
     """For a caller: what the actor will pack a method's results with."""
     if (name := name.upper()) == registry.OFF:
         return None
     if name in ("GLOO", "NCCL"):
         # Not through `find`: a caller that only passes references along need not import torch.
-        if collective.group_of(actor._actor_id.hex(), name) is None:
+        if registry.group_of(actor._actor_id.hex(), name) is None:
             raise ValueError(
                 f"{actor} is in no {name} group: call obsray.experimental.collective.create_collective_group first"
             )
@@ -61,7 +61,9 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
         held.size,
         len(tensors),
     )
-    packed = serialization.pack(_Fetch(ticket, serialization.dumps(held.metadata), rest.joined()))
+    packed = serialization.pack(
+        OnLoad(receiving.load, ticket, serialization.dumps(held.metadata), rest.joined())
+    )
     packed.refs += rest.refs
     session.owner.references.export(anchor, packed.refs)
     packed.direct = True
@@ -78,11 +80,3 @@ class _Splitter(serialization.Pickler):
             return super().reducer_override(value)
         self._tensors.append(value)
         return receiving.take, (len(self._tensors) - 1, getattr(value, "requires_grad", False) is True)
-
-
-class _Fetch:
-    def __init__(self, *args: Any) -> None:
-        self._args = args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return receiving.load, self._args

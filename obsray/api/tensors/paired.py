@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from obsray.api.tensors import buffers, collective
+from obsray.api.tensors import buffers, registry
 from obsray.api.tensors.tensor_transport_manager import (
     CommunicatorMetadata,
     TensorTransportManager,
@@ -109,8 +109,8 @@ class _Paired(TensorTransportManager):
                 f"{backend} moves tensors only between actors of one collective group. "
                 "Elsewhere, read the value with obsray.get(ref, _use_object_store=True)."
             )
-        group = collective.group_of(reader_actor, backend)
-        if group is None or group != collective.group_of(sender_actor or "", backend):
+        group = registry.group_of(reader_actor, backend)
+        if group is None or group != registry.group_of(sender_actor or "", backend):
             raise ValueError(
                 f"Actors {ids.short(sender_actor or '')} and {ids.short(reader_actor)} are not in one {backend} "
                 "group: call obsray.experimental.collective.create_collective_group with both."

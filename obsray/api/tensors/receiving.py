@@ -10,8 +10,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from obsray.api.actor_handle import ActorHandle, load_handle
-from obsray.api.runtime_context import get_runtime_context
 from obsray.api.tensors import buffers, registry
 from obsray.api.tensors.holder import holder
 from obsray.base import current, ids
@@ -42,7 +40,7 @@ class Ticket(NamedTuple):
     object_id: str
     key: str
     source: str
-    actor: ActorHandle[Any] | str | None
+    actor: Any
     """The source: its id, or for a user's own transport, a handle that does not keep it alive."""
     transport: str
     job_id: str
@@ -50,11 +48,12 @@ class Ticket(NamedTuple):
     tensors: int
 
 
-def own_actor(as_handle: bool) -> ActorHandle[Any] | str | None:
-    runtime = get_runtime_context()
-    if not as_handle or runtime.get_actor_id() is None:
-        return runtime.get_actor_id()
-    return load_handle(runtime.current_actor._obsray_target.info)
+def own_actor(as_handle: bool) -> Any:
+    """The actor that this process is, as its id or as a handle. `None` in any other process."""
+    executor = current.require_session().executor
+    if executor is None or (actor := executor.actor) is None:
+        return None
+    return serialization.loads(actor.spec.handle).handle() if as_handle else actor.actor_id
 
 
 def set_target_for_ref(ref: ObjectRef[Any], target: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """Transports by name: the four built in, and users' own, which reach other processes through the GCS."""
 
 import importlib
+import json
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,16 @@ def register_tensor_transport(
         )
     _registered[name] = (list(devices), kind, data_type)
     sessions.in_every_session(lambda session: _publish(session, name))
+
+
+def members() -> GcsKeyValue:
+    """By `backend/actor id`: the name of the actor's collective group, which is all that a transfer reads."""
+    return GcsKeyValue(current.require_session().call_gcs, "obsray.collective.members")
+
+
+def group_of(actor_id: str, backend: str) -> str | None:
+    name = members().get(f"{backend}/{actor_id}".encode())
+    return None if name is None else str(json.loads(name))
 
 
 def _table(session: sessions.Session) -> GcsKeyValue:

@@ -8,7 +8,6 @@ file: writing to pages that exist is several times faster than making new ones.
 import fcntl
 import mmap
 import os
-import resource
 import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from obsray.api.tensors import buffers
 from obsray.api.tensors.tensor_transport_manager import TensorTransportManager, TensorTransportMetadata
 from obsray.base import current, system
+from obsray.runtime.objects.writing import write_at
 
 _ALIGNMENT = 64
 _MAPPED_FROM = 1 << 20
@@ -43,8 +43,6 @@ class SharedMemory(TensorTransportManager):
         self._lock = threading.Lock()
         self._in_use: dict[str, _Segment] = {}
         self._spares: dict[object, _Segment] = {}
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     def tensor_transport_backend(self) -> str:
         return "SHM"
@@ -62,13 +60,11 @@ class SharedMemory(TensorTransportManager):
         segment = self._segment(size)
         try:
             for offset, each in zip(offsets, rdt_object, strict=True):
-                data, done = memoryview(buffers.flat_array(each)), 0
-                while done < len(data):
-                    done += os.pwrite(segment.fd, data[done:], offset + done)
+                write_at(segment.fd, offset, memoryview(buffers.flat_array(each)))
         except BaseException:
             os.close(segment.fd)
             raise
-        path = f"/proc/{os.getpid()}/fd/{segment.fd}"
+        path = system.path_of_descriptor(segment.fd)
         node_id = current.require_session().node.node_id
         self._in_use[path] = segment
         return _Placed(list(specs), "cpu", node_id, path, os.fstat(segment.fd).st_ino, offsets, size)

@@ -6,13 +6,13 @@ import posixpath
 import socket
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
 import pyarrow.fs as pafs
 
 import obsray
+from obsray.base import system
 from obsray.base.exceptions import RayError, RayTaskError, TaskCancelledError
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
@@ -46,8 +46,7 @@ class Owner(Record):
 
 def _machine() -> str:
     """Process ids mean the same to two processes with the same answer."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return f"{socket.gethostname()} {system.boot_id()} pid:[{system.pid_namespace()}]"
 
 
 def _age_of(pid: int) -> float | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from obsray.base import formatting, ids
 from obsray.runtime.environments import spec
-from obsray.telemetry import recorder
+from obsray.telemetry import metrics, recorder, spans
 
 _LAST_LINES = 25
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[a-z]\?)\S+=\S+")
@@ -104,8 +104,6 @@ class Build:
     def end(self, error: SetupFailed | None) -> None:
         if error is None and not self.has_worked:
             return
-        from obsray.telemetry import metrics, spans
-
         seconds = (time.time_ns() - self._started) / 1e9
         if error is None:
             state = "finished"

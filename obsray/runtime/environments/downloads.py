@@ -1,5 +1,6 @@
 """Fetching an archive that an environment names by URL."""
 
+import base64
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -38,8 +39,6 @@ def _open(uri: str) -> Any:
         parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path).geturl()
     )
     if parts.username:
-        import base64
-
         secret = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}").encode()
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(secret).decode()}")
     return urllib.request.urlopen(request, timeout=_SILENCE)

@@ -1,6 +1,9 @@
 """`worker_process_setup_hook`: a function that each new worker calls before its first task."""
 
+import base64
 import os
+import pickle
+import pkgutil
 
 from obsray.runtime.environments import spec
 
@@ -13,11 +16,6 @@ def run() -> None:
     if hook is None:
         return
     if hook.startswith(spec.PICKLED_HOOK):
-        import base64
-        import pickle
-
         pickle.loads(base64.b64decode(hook.removeprefix(spec.PICKLED_HOOK)))()
     else:
-        import pkgutil
-
         pkgutil.resolve_name(hook)()

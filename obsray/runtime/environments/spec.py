@@ -3,12 +3,18 @@
 The normal form is plain JSON. Checking it again changes nothing.
 """
 
+import base64
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import msgspec
+
+from obsray.runtime.environments.requirements import Requirements
 
 Env = dict[str, Any]
 
@@ -73,10 +79,6 @@ def digest(env: Env) -> str:
 
 
 def fingerprint(value: object) -> str:
-    import hashlib
-
-    import msgspec
-
     return hashlib.blake2b(msgspec.json.encode(value, order="sorted"), digest_size=8).hexdigest()
 
 
@@ -157,8 +159,6 @@ def _list_or_file(where: str, value: Any) -> list[str] | str:
 def _requirements(
     where: str, given: list[str] | str, working_dir: str | None, folder: Path | None = None
 ) -> Env:
-    from obsray.runtime.environments.requirements import Requirements
-
     found = Requirements(where, working_dir)
     if isinstance(given, str):
         found.add_file(given)
@@ -237,8 +237,6 @@ def _config(where: str, value: Any) -> Env:
 def _setup_hook(where: str, value: Any) -> str:
     if not callable(value):
         return _text(where, value)
-    import base64
-
     from obsray.base import pickling
 
     return PICKLED_HOOK + base64.b64encode(pickling.dumps(value)).decode()

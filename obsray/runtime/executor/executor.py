@@ -12,8 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from obsray.runtime.executor.actor_host import ActorHost
 from obsray.runtime.executor.ending import Ending
 from obsray.runtime.executor.functions import Functions
 from obsray.runtime.executor.replies import Replies
@@ -29,6 +30,7 @@ from obsray.runtime.executor.running import (
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import arguments, serialization
 from obsray.runtime.session.blocking import Signal
+from obsray.runtime.session.session import Session
 from obsray.telemetry import context, tracing
 from obsray.wire.call_progress import CallProgress
 from obsray.wire.connection import Connection
@@ -39,10 +41,6 @@ from obsray.wire.messages.base import Done, Message, Refused
 from obsray.wire.messages.calls import Call, Callee, Raised, Value
 from obsray.wire.messages.control import Flag
 from obsray.wire.requests import Respond
-
-if TYPE_CHECKING:
-    from obsray.runtime.executor.actor_host import ActorHost
-    from obsray.runtime.session.session import Session
 
 _CACHED = 2000
 _SIGNAL_AGAIN_SECONDS = 0.02
@@ -63,7 +61,7 @@ class Caller:
 class Executor:
     """This worker's callers, and the calls that it is running for them."""
 
-    def __init__(self, session: "Session", progress: CallProgress, gpu_ids: list[str]) -> None:
+    def __init__(self, session: Session, progress: CallProgress, gpu_ids: list[str]) -> None:
         self.session = session
         self.progress = progress
         self.gpu_ids = gpu_ids
@@ -93,8 +91,6 @@ class Executor:
         if isinstance(message, calls.Adopted):
             self.replies.handoffs.pop(message.handoff, None)
         elif isinstance(message, leases.BecomeActor):
-            from obsray.runtime.executor.actor_host import ActorHost
-
             self.session.blocking.lends_cpu = False
             self.actor = ActorHost(self, message)
             self.replies.patience = _PATIENCE_SECONDS if self.actor.is_serial else 0.0

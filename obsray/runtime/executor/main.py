@@ -4,9 +4,11 @@ import contextlib
 import faulthandler
 import importlib
 import os
+import re
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -19,22 +21,20 @@ from obsray.runtime.session.session import Session
 from obsray.wire import call_progress
 from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, WorkerConfig
 
-_RAY_ALIAS = "/obsray/bridge/path"
-_PRELOADED = (
-    "obsray.api.actor",
-    "obsray.api.calls",
-    "obsray.api.decorators",
-    "obsray.api.runtime_context",
-    "obsray.telemetry.bridges.stdlib_logging",
-    "obsray.runtime.executor.actor_host",
-    "obsray.runtime.executor.async_runner",
-)
+_PACKAGE = Path(__file__).parents[2]
+_LIBRARY_PATH = re.compile(r".*/obsray/(\w+/path)")
+"""A library's folder `path/` holds top-level modules, and a driver may have put it on `sys.path`."""
+_PRELOADED = ("obsray.telemetry.bridges.stdlib_logging", "obsray.runtime.executor.async_runner")
+_PRELOADED_NAMES = ("get", "put", "wait", "remote", "get_runtime_context", "exceptions")
+"""Asking `obsray` for one of these imports the API, and reads the list of the package's lazy names."""
 
 
 def preload() -> None:
     """In the fork server: what most workers would otherwise each import."""
     for name in _PRELOADED:
         importlib.import_module(name)
+    for name in _PRELOADED_NAMES:
+        getattr(sys.modules["obsray"], name)
 
 
 def run(config: WorkerConfig) -> NoReturn:
@@ -46,11 +46,8 @@ def run(config: WorkerConfig) -> NoReturn:
     _enter_environment(config)
     session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
     session.runtime_env = config.runtime_env
-    executor = Executor(
-        session,
-        call_progress.CallProgress(call_progress.map_table(config.progress_path), config.slot),
-        config.gpu_ids,
-    )
+    progress = call_progress.CallProgress(call_progress.map_table(config.progress_path), config.slot)
+    executor = Executor(session, progress, config.gpu_ids)
     session.hello.stack_fd = system.memory_file("obsray-stacks")
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)
@@ -79,9 +76,8 @@ def _enter_environment(config: WorkerConfig) -> None:
         os.chdir(config.cwd or config.job.cwd)
     own = [entry for entry in sys.path if entry not in config.sys_path]
     extra = [entry for entry in config.job.sys_path if entry not in own and entry not in config.sys_path]
-    if any(entry.endswith(_RAY_ALIAS) for entry in config.job.sys_path):
-        # The driver is under `obsray run`. On this machine, obsray may be installed somewhere else.
-        extra.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + _RAY_ALIAS)
+    for found in filter(None, map(_LIBRARY_PATH.fullmatch, config.job.sys_path)):
+        extra.insert(0, str(_PACKAGE / found[1]))  # On this machine, obsray may be installed somewhere else.
     sys.path[:] = [*config.sys_path, *extra, *own]
     importlib.invalidate_caches()
     # Numeric libraries would each start a thread for every core of the machine, in every worker.

@@ -4,14 +4,11 @@ import io
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING
 
+from obsray.runtime.session.session import Session
 from obsray.telemetry import active, context, logs
 from obsray.telemetry.records import LogRecord
 from obsray.wire.messages.leases import Printed
-
-if TYPE_CHECKING:
-    from obsray.runtime.session.session import Session
 
 _LONGEST_LINE = 64 << 10
 _LINES_A_MESSAGE = 200
@@ -23,7 +20,7 @@ unfinished: dict[tuple["_Stream", int], str] = {}
 
 
 class _Stream(io.TextIOWrapper):
-    def __init__(self, session: "Session", stream: str, fd: int) -> None:
+    def __init__(self, session: Session, stream: str, fd: int) -> None:
         super().__init__(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
         self._session = session
         self._stream = stream
@@ -70,7 +67,7 @@ class _Stream(io.TextIOWrapper):
             session.tell_raylet(Printed(name, records[start : start + _LINES_A_MESSAGE], store))
 
 
-def capture(session: "Session") -> None:
+def capture(session: Session) -> None:
     sys.stdout, sys.stderr = _Stream(session, "stdout", 1), _Stream(session, "stderr", 2)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,12 +10,10 @@ from obsray.runtime.executor import output
 from obsray.runtime.executor.running import Running, describe_error, pack_result
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.streams import FIRST_ITEM
+from obsray.runtime.session.session import Session
 from obsray.wire.connection import Connection
 from obsray.wire.frames import frame, too_large
 from obsray.wire.messages.calls import Raised, Reply, Value, Yielded
-
-if TYPE_CHECKING:
-    from obsray.runtime.session.session import Session
 
 _ITEM_BACKLOG = 64 << 20
 
@@ -27,7 +24,7 @@ class Replies:
     The thread that ran a call sends its results. The I/O thread takes entries out of `handoffs`.
     """
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self.handoffs: dict[int, tuple[Connection, list[Ref]]] = {}
         self.patience: float | None = None
         """How long to wait for a caller that is not reading, before the rest is left to the I/O thread.

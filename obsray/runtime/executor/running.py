@@ -7,22 +7,20 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from obsray.base import exceptions, ids
 from obsray.runtime.owner.failures import OnLoad
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import serialization
 from obsray.runtime.session.serialization import INLINE_LIMIT, PLAIN, Packed
+from obsray.runtime.session.session import Session
 from obsray.telemetry import recorder
 from obsray.telemetry.context import TaskContext
 from obsray.telemetry.records import EventRecord
 from obsray.wire.connection import Connection
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.calls import Call, Callee, Raised, Value
-
-if TYPE_CHECKING:
-    from obsray.runtime.session.session import Session
 
 NONE = Value(pickle.dumps(None, 5))
 CANCELLED = Raised(Value(None, failure=Failure("CANCELLED", "")))
@@ -67,7 +65,7 @@ def running_for(call: Call, callee: Callee, caller: Connection, actor_id: str | 
     return running
 
 
-def record_start(session: "Session", running: Running) -> None:
+def record_start(session: Session, running: Running) -> None:
     started = running.started = time.time_ns()
     if running.recorded:
         session.journal.append(
@@ -76,7 +74,7 @@ def record_start(session: "Session", running: Running) -> None:
 
 
 def pack_result(
-    session: "Session",
+    session: Session,
     running: Running,
     index: int,
     result: object,
@@ -109,7 +107,7 @@ def pack_result(
     return value
 
 
-def pack_results(session: "Session", running: Running, result: Any, inner: list[Ref]) -> list[Value]:
+def pack_results(session: Session, running: Running, result: Any, inner: list[Ref]) -> list[Value]:
     count = running.callee.returns
     if count == 1:
         return [NONE if result is None else pack_result(session, running, 1, result, inner)]
@@ -128,7 +126,7 @@ def pack_results(session: "Session", running: Running, result: Any, inner: list[
 
 
 def describe_error(
-    session: "Session", running: Running, error: BaseException, inner: list[Ref] | None
+    session: Session, running: Running, error: BaseException, inner: list[Ref] | None
 ) -> Raised:
     """The exception as its owner will hand it on, and whether it calls for a retry.
 

@@ -57,10 +57,7 @@ def redirect_output(path: Path) -> None:
 
 def _loop_with_signals(handlers: dict[signal.Signals, Callable[[], object]], loop: Loop) -> None:
     """The signals stay blocked in every thread that gRPC starts, and reach the loop through a pipe."""
-    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    for number in handlers:
-        signal.signal(number, lambda *_: None)
+    woken, _ = system.signal_pipe(handlers)
     loop.watch(
         woken,
         lambda _: [handlers[signal.Signals(number)]() for number in os.read(woken, 64) if number in handlers],

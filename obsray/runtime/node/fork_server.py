@@ -25,9 +25,7 @@ def serve(raylet: socket.socket) -> None:
     worker_main.preload()
     # Collecting in a worker would otherwise touch, and so copy, every page of these modules.
     gc.freeze()
-    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    woken, waker = system.signal_pipe([signal.SIGCHLD])
     children: dict[int, str] = {}
     with contextlib.suppress(ConnectionError):
         while True:

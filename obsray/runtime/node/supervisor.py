@@ -14,7 +14,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 import msgspec
 
@@ -189,7 +188,7 @@ class Supervisor:
             plan.head,
             self._raylet_address,
             pid,
-            layout.birth_of(pid) or 0,
+            system.birth_of(pid) or 0,
             processes,
             plan.options.detached,
             hosts.here(),
@@ -260,7 +259,7 @@ class Supervisor:
         """Orphans become our children, so killing children until none is left ends every descendant."""
         deadline = time.monotonic() + 10
         while self._reap() and time.monotonic() < deadline:
-            doomed = [pid for pid in _children() if pid not in spare]
+            doomed = [pid for pid in system.children() if pid not in spare]
             if not doomed:
                 return
             for pid in doomed:
@@ -278,15 +277,6 @@ class Supervisor:
             GcsClient(plan.head.address, plan.token, 5) as gcs,
         ):
             gcs.call(Leave(plan.node_id, failure))
-
-
-def _children() -> list[int]:
-    try:
-        return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
-    except FileNotFoundError:
-        import psutil
-
-        return [child.pid for child in psutil.Process().children()]
 
 
 def main() -> None:

@@ -7,14 +7,13 @@ ends. Other processes open it through the raylet's entry in /proc.
 import contextlib
 import itertools
 import mmap
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from obsray.base import formatting
+from obsray.base import formatting, system
 from obsray.runtime.objects.writing import write_at
 from obsray.wire.loop import Loop
 
@@ -40,7 +39,7 @@ class Arena:
         self._file = tempfile.TemporaryFile(dir=folder, prefix="obsray-store", buffering=0)  # noqa: SIM115
         self._file.truncate(capacity)
         self.fd = self._file.fileno()
-        self.path = f"/proc/{os.getpid()}/fd/{self.fd}"
+        self.path = system.path_of_descriptor(self.fd)
         self._map = mmap.mmap(self.fd, capacity)
         self._spill_folder = spill_folder
         self._names = itertools.count()
@@ -77,7 +76,7 @@ class Arena:
         """Give the pages from here on back to the system."""
         start = -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE
         with contextlib.suppress(OSError, ValueError):
-            self._map.madvise(mmap.MADV_REMOVE, start)
+            self._map.madvise(system.REMOVE_PAGES, start)
 
     def _run(self, work: Callable[[], None], done: Callable[[str | None], None]) -> None:
         self._threads.submit(work).add_done_callback(

@@ -4,10 +4,10 @@ import ctypes
 import mmap
 from collections.abc import Iterable
 
+from obsray.base import system
 from obsray.runtime.objects.writing import copy_to, write_at
 from obsray.wire.messages.objects import Extent
 
-_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, Linux 5.14
 _MAP_FROM = 4 << 20
 
 
@@ -56,7 +56,7 @@ class Mapping:
         if end > self._faulted:
             first = max(start, self._faulted) // mmap.PAGESIZE * mmap.PAGESIZE
             try:
-                self._map.madvise(_POPULATE_WRITE, first, end - first)
+                self._map.madvise(system.POPULATE_PAGES, first, end - first)
             except OSError:
                 return
             if start <= self._faulted + mmap.PAGESIZE:

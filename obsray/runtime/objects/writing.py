@@ -4,6 +4,8 @@ import ctypes
 import os
 import threading
 
+from obsray.base import system
+
 _SPLIT_FROM = 8 << 20
 _MAX_THREADS = 4
 
@@ -27,7 +29,7 @@ def copy_to(address: int, data: bytes | memoryview) -> None:
     buffer = _Buffer()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), ctypes.byref(buffer), 0)
     size = len(data)
-    parts = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)), size // _SPLIT_FROM))
+    parts = max(1, min(_MAX_THREADS, system.usable_cores(), size // _SPLIT_FROM))
     share = size // parts
     helpers = [
         threading.Thread(target=ctypes.memmove, args=(address + start, buffer.address + start, share))

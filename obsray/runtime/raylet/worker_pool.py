@@ -1,7 +1,6 @@
 """This node's workers. They are reused within one job, runtime environment and set of GPUs."""
 
 import collections
-import os
 import time
 from collections.abc import Callable, Hashable
 from typing import Protocol
@@ -59,7 +58,7 @@ class WorkerPool:
         self._raylet = raylet
         self._launcher = launcher
         self._kept_idle = kept_idle
-        self._progress_table_path = f"/proc/{os.getpid()}/fd/{call_progress.create_table()}"
+        self._progress_table_path = system.path_of_descriptor(call_progress.create_table())
         self._progress_table = call_progress.map_table(self._progress_table_path)
         self._free_slots: list[int] = []
         self._idle: dict[Hashable, list[WorkerProcess]] = {}

@@ -71,7 +71,7 @@ class WorkerProcess:
 
     def dump_stack(self, done: Callable[[str], None]) -> None:
         """By a signal that `faulthandler` answers, which works even while a task holds the GIL."""
-        path = Path(f"/proc/{self.pid}/fd/{self.stack_fd}")
+        path = Path(system.path_of_descriptor(self.stack_fd, self.pid))
 
         def read() -> None:
             with contextlib.suppress(OSError):

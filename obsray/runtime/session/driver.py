@@ -8,11 +8,11 @@ from typing import Any
 
 from obsray.base import exceptions, ids, versions
 from obsray.runtime.session.blocking import Signal
-from obsray.runtime.session.session import Session
+from obsray.runtime.session.session import Session, hooks
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import Endpoint, node_of
 from obsray.wire.loop import Loop
-from obsray.wire.messages.base import Failure, Message, Refused
+from obsray.wire.messages.base import Failure, JobConfig, Message, Refused
 from obsray.wire.messages.control import FinishJob, StartJob
 from obsray.wire.messages.leases import Facts, GetNodeFacts, Goodbye, NodeFacts
 
@@ -55,13 +55,28 @@ def own_paths() -> list[str]:
     return [entry for entry in dict.fromkeys(absolute) if not entry.startswith(installed)]
 
 
-def announce(session: Session, attributes: dict[str, Any]) -> None:
-    """Start the job. Its config goes out with this, so it must be complete."""
+def start_session(
+    raylet: str, token: str, namespace: str | None, paths: list[str], log_to_driver: bool
+) -> Session:
+    node = node_facts(raylet, token)
+    paths, namespace = [*paths, *own_paths()], namespace or ids.random_id(16)
+    job = JobConfig(ids.random_id(4), namespace, node.node_id, paths, os.getcwd(), {}, log_to_driver)
+    session = Session(ids.random_id(), node, token, job, driver=True)
+    session.start()
+    return session
+
+
+def start_job(session: Session, env: dict[str, Any], submission_id: str | None) -> None:
+    session.runtime_env = session.job.runtime_env = session.upload(env)
     session.post(session.raylet.send, session.hello)
     script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else "python"
     label = script.encode(errors="replace").decode()
-    attributes = {"pid": os.getpid(), "namespace": session.job.namespace, **attributes}
+    attributes = {"pid": os.getpid(), "namespace": session.job.namespace}
+    if submission_id:
+        attributes["submission_id"] = submission_id
     session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
+    for hook in hooks:
+        hook(session)
 
 
 def _outcome(job_id: str, error: BaseException | None) -> FinishJob:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from obsray.base import current, ids
 from obsray.runtime.owner.refs import Ref
@@ -44,9 +44,7 @@ class ObjectRef(Ref, Generic[T_co]):
         return False
 
     def future(self) -> "concurrent.futures.Future[T_co]":
-        from obsray.runtime.session import awaiting
-
-        return awaiting.concurrent_future(self)
+        return cast("concurrent.futures.Future[T_co]", self._session.awaiting.concurrent_future(self))
 
     def as_future(self) -> "asyncio.Future[T_co]":
         import asyncio

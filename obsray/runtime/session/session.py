@@ -45,7 +45,7 @@ _ENVELOPE_BYTES = 1024
 
 _inherited: "list[Session]" = []
 """In a forked child: what keeps its views in place."""
-_hooks: "list[Callable[[Session], object]]" = []
+hooks: "list[Callable[[Session], object]]" = []
 
 
 class TensorHolder(Protocol):
@@ -56,14 +56,9 @@ class TensorHolder(Protocol):
 
 def in_every_session(hook: "Callable[[Session], object]") -> None:
     """Call `hook` with this process's session, if it has one, and with each that it starts later."""
-    _hooks.append(hook)
+    hooks.append(hook)
     if current.session is not None:
         hook(current.session)
-
-
-def run_hooks(session: "Session") -> None:
-    for hook in _hooks:
-        hook(session)
 
 
 class Session:

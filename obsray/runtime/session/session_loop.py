@@ -42,7 +42,7 @@ class SessionLoop(Loop):
 
     def deferred(self, action: Callable[[Any], object], argument: Any) -> Callable[[], object]:
         """A function that does what `post` does, once, and runs no Python code."""
-        steps = (partial(self.inbox.append, (action, (argument,))), self._ring)
+        steps = (partial(self.inbox.append, (action, (argument,))), self._wake)
         return partial(list, map(operator.call, steps))
 
     def post_and_write(self, command: Command, write: DirectWrite, turn: object) -> bool:
@@ -59,7 +59,7 @@ class SessionLoop(Loop):
                 written = write.attempt()
         finally:
             if not written:
-                self._ring()
+                self._wake()
         return written
 
     def run(self) -> None:
@@ -74,7 +74,7 @@ class SessionLoop(Loop):
             self.step()
         if timer is not None:
             timer.cancel()
-        self._ring()
+        self._wake()
 
     def allow_collection(self) -> None:
         if gc.get_threshold()[0] == _NO_COLLECTION:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import mmap
-import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -102,7 +101,7 @@ class StoreClient:
             file.truncate(1)
             fcntl.flock(file, fcntl.LOCK_EX)
             self._forking[threading.get_ident()] = mmap.mmap(file.fileno(), 1)
-            request = objects.KeepForChild(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+            request = objects.KeepForChild(system.path_of_descriptor(file.fileno()))
             session.post(session.raylet.ask, request, kept.set)
             session.blocking.wait(kept, _FORK_SECONDS, lend_cpu=False)
         if not isinstance(kept.result, Done):

@@ -10,15 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from obsray.telemetry import logs, recorder
+from obsray.telemetry import logs, recorder, setup
 
 Processor = Callable[[Any, str, Any], Any]
 
 # The record has these already.
 _REPEATED = ("level", "timestamp")
-
-recording = False
-"""Loggers are prepared from the start, since one may be bound before `init`. Only some processes record."""
 
 
 def connect(structlog: ModuleType) -> None:
@@ -40,7 +37,7 @@ class _Recorded:
         self._processors = processors
 
     def __iter__(self) -> Iterator[Processor]:
-        if not recording or logs.echoing.get() or recorder.journal() is None:
+        if not setup.records_programs_logs or logs.echoing.get() or recorder.journal() is None:
             return iter(self._processors)
         *others, render = tuple(self._processors) or (_unchanged,)
         return iter((*others, functools.partial(_record_and_show, render)))

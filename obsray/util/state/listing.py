@@ -15,6 +15,7 @@ from obsray.history.readers import locate
 from obsray.history.readers.history import History
 from obsray.util.state.common import StateSchema
 from obsray.util.state.exception import ServerUnavailable
+from obsray.wire.messages.control import ClusterState, GetClusterState
 
 S = TypeVar("S", bound=StateSchema)
 Filter = tuple[str, str, Any]
@@ -38,7 +39,6 @@ def evidence_at(address: str | None) -> Evidence:
 def _history_at(address: str) -> History:
     """The head's address or, on its own machine, its dashboard's URL."""
     from obsray.wire.gcs_client import GcsClient, GcsRefused
-    from obsray.wire.messages.control import ClusterState, GetClusterState
 
     wanted = urlsplit(address if "//" in address else f"//{address}").netloc.replace("localhost", "127.0.0.1")
     known = (node.head for node in layout.running_nodes())

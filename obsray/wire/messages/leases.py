@@ -1,17 +1,17 @@
 """Between a raylet and drivers or workers: joining, leases, the life of a worker, and output."""
 
-import signal
 from typing import Any
 
 import msgspec
 
+from obsray.base import system
 from obsray.base.layout import HeadInfo
 from obsray.telemetry.context import TraceParent
 from obsray.telemetry.records import LogRecord
 from obsray.wire.messages.base import Demand, Failure, JobConfig, Message, Part, Wait
 from obsray.wire.messages.control import ActorSpec
 
-STACK_SIGNAL = signal.SIGRTMIN + 3
+STACK_SIGNAL = system.SPARE_SIGNAL
 SETUP_FAILED = 78
 """The exit code of a worker whose setup hook raised."""
 

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import msgspec

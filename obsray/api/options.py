@@ -139,6 +139,13 @@ def checked(given: Mapping[str, Any], allowed: Mapping[str, Check], what: str) -
     return {name: value for name, value in given.items() if value is not None}
 
 
+def updated(options: Options, given: Mapping[str, Any], allowed: Mapping[str, Check], what: str) -> Options:
+    """`given` on top of `options`. A `None` in it brings back the default."""
+    return {name: value for name, value in options.items() if name not in given} | checked(
+        given, allowed, what
+    )
+
+
 def call_fields(options: Options, yields: bool) -> dict[str, Any]:
     """The fields of a `Callee` that tasks and methods set alike."""
     returns = options.get("num_returns", "streaming" if yields else 1)

@@ -95,8 +95,7 @@ class RemoteFunction(Generic[P, R]):
     def options(self, **options: Any) -> "RemoteFunction[P, R]":
         """The same function with other options, which go on top of the decorator's."""
         other = copy.copy(self)
-        kept = {name: value for name, value in self._options.items() if name not in options}
-        other._options = {**kept, **opts.checked(options, opts.TASK, "a task")}
+        other._options = opts.updated(self._options, options, opts.TASK, "a task")
         return other
 
     # A reference may stand for an argument. Types cannot say so in general, so it is spelt out for up to four.
@@ -143,7 +142,7 @@ class RemoteFunction(Generic[P, R]):
             # A GPU task's process goes with it, since libraries seldom give device memory back.
             max_calls=options.get("max_calls", 1 if "GPU" in amounts else 0),
             resources=amounts,
-            placement_group=demand.target if demand.strategy == "GROUP" else None,
+            placement_group=demand.group,
             capture_children=captures,
             function_name=f"{getattr(self._function, '__module__', '')}.{self._name}",
             **opts.call_fields(options, inspect.isgeneratorfunction(self._function)),

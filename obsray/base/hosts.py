@@ -42,7 +42,7 @@ def hold_for_life(path: Path) -> None:
 
 
 def is_held(path: Path) -> bool:
-    """Whether another process has it from `hold_for_life`. If the file system cannot say, it may have."""
+    """Whether another process holds a POSIX lock on the file. True also if the file system cannot say."""
     try:
         with open(path, "rb") as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

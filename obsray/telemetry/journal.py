@@ -27,12 +27,13 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from zlib import crc32
 
 import msgspec
 
+from obsray.base import hosts
 from obsray.telemetry.records import Record, Writer
 
 MAGIC = b"OBSJ"
@@ -66,16 +67,7 @@ def is_open_here(writer_id: str) -> bool:
 
 def is_live(folder: Path, writer_id: str) -> bool:
     """Whether the writer may still append."""
-    if is_open_here(writer_id):
-        return True
-    try:
-        with open(writer_path(folder, writer_id), "rb") as file:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except (BlockingIOError, PermissionError):
-        return True
-    return False
+    return is_open_here(writer_id) or hosts.is_held(writer_path(folder, writer_id))
 
 
 def framed(record: Record) -> bytes:
@@ -248,27 +240,18 @@ class Journal:
         return segment
 
 
-class _draft(contextlib.AbstractContextManager[int]):
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[int]:
     """A file that takes its name once it is ready. The descriptor stays open unless that fails."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._draft = path.with_name(f"{path.name}.new")
-
-    def __enter__(self) -> int:
-        self._fd = os.open(self._draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-        return self._fd
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        named = False
-        try:
-            if kind is None:
-                self._draft.replace(self._path)
-                named = True
-        finally:
-            if not named:
-                os.close(self._fd)
-                self._draft.unlink(missing_ok=True)
+    draft = path.with_name(f"{path.name}.new")
+    fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        yield fd
+        draft.replace(path)
+    except BaseException:
+        os.close(fd)
+        draft.unlink(missing_ok=True)
+        raise
 
 
 os.register_at_fork(after_in_child=_open_here.clear)

@@ -82,29 +82,13 @@ def event(
     )
 
 
-def record(
-    name: str,
-    entity_id: str | None,
-    *,
-    label: str | None = None,
-    attempt: int | None = None,
-    reason: str | None = None,
-    message: str | None = None,
-    caused_by: str | None = None,
-    severity: str | None = None,
-    attributes: Mapping[str, Any] | None = None,
-    **fields: str | None,
-) -> str | None:
+def record(name: str, entity_id: str | None, **fields: Any) -> str | None:
     """Write an event of the catalogue and return its id, for a later event's `caused_by`.
 
-    `fields` are `job_id`, `node_id`, `worker_id`, `trace_id` and `span_id`, where they are not the
-    writer's own. Outside a cluster nothing is written.
+    `fields` are those of `event`. Give `job_id`, `node_id`, `worker_id`, `trace_id` and `span_id` only where they
+    are not the writer's own. Outside a cluster nothing is written.
     """
-    made = event(
-        name, entity_id, label=label, attempt=attempt, reason=reason, message=message,
-        caused_by=caused_by, severity=severity, attributes=attributes, **fields,
-    )  # fmt: skip
-    target = journal()
+    made, target = event(name, entity_id, **fields), journal()
     return None if target is None else target.append_named(made)
 
 

@@ -36,6 +36,7 @@ def map_table(path: str) -> mmap.mmap:
 
 class CallProgress:
     def __init__(self, table: mmap.mmap, slot: int) -> None:
+        self.slot = slot
         self._bytes = memoryview(table)[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES]
         self._words = self._bytes.cast("Q")
         # Taking a lock is an atomic instruction, which keeps the write before it ahead of the read after.

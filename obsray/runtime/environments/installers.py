@@ -33,17 +33,15 @@ class Installer:
         layers.create_venv(prefix)
         pip = self._pip(prefix)
         if version := config.get("pip_version"):
-            self._run([*pip, "install", f"pip{version}"])
+            self._run(*pip, "install", f"pip{version}")
         self._run(
-            [
-                *pip,
-                "install",
-                *config.get("pip_install_options", ()),
-                *self._listed(prefix, config["packages"], config),
-            ]
+            *pip,
+            "install",
+            *config.get("pip_install_options", ()),
+            *self._listed(prefix, config["packages"], config),
         )
         if config.get("pip_check"):
-            self._run([*pip, "check"])
+            self._run(*pip, "check")
 
     def uv(self, config: Mapping[str, Any], prefix: Path) -> None:
         self._build.step(f"installing with uv: {', '.join(config['packages'])}")
@@ -51,23 +49,14 @@ class Installer:
         uv = self._find("uv")
         if uv is None or config.get("uv_version"):
             self._run(
-                [*self._pip(prefix), "install", "--ignore-installed", f"uv{config.get('uv_version', '')}"]
+                *self._pip(prefix), "install", "--ignore-installed", f"uv{config.get('uv_version', '')}"
             )
             uv = str(prefix / "bin" / "uv")
         target = ["--python", python_of(prefix)]
         options = config.get("uv_pip_install_options", ())
-        self._run(
-            [
-                uv,
-                "pip",
-                "install",
-                *target,
-                *options,
-                *self._listed(prefix, config["packages"], config),
-            ]
-        )
+        self._run(uv, "pip", "install", *target, *options, *self._listed(prefix, config["packages"], config))
         if config.get("uv_check"):
-            self._run([uv, "pip", "check", *target])
+            self._run(uv, "pip", "check", *target)
 
     def conda(self, config: Mapping[str, Any], prefix: Path) -> None:
         dependencies = config.get("dependencies", ())
@@ -79,31 +68,21 @@ class Installer:
         options = [f"--channel={channel}" for channel in channels if channel != "nodefaults"]
         if "nodefaults" in channels:
             options.append("--override-channels")
-        self._run(
-            [
-                tool,
-                "create",
-                "--yes",
-                f"--prefix={prefix}",
-                *options,
-                *packages,
-                f"python={_PYTHON}",
-            ]
-        )
+        self._run(tool, "create", "--yes", f"--prefix={prefix}", *options, *packages, f"python={_PYTHON}")
         layers.make_virtual(prefix)
-        self._run([python_of(prefix), "-c", layers.IS_VIRTUAL])
+        self._run(python_of(prefix), "-c", layers.IS_VIRTUAL)
         layers.inherit(prefix)
         if from_pip:
             sections = [item for item in dependencies if isinstance(item, dict)]
             constraints = [line for section in sections for line in section.get("constraints", ())]
             listed = self._listed(prefix, from_pip, sections[0] | {"constraints": constraints})
-            self._run([*self._pip(prefix), "install", *listed])
+            self._run(*self._pip(prefix), "install", *listed)
 
     def existing_conda(self, name: str) -> Path:
         """An environment that the node already has. It is not changed, so it must have obsray itself."""
         prefix = Path(name)
         if not prefix.is_absolute():
-            output = self._run([self._conda(), "env", "list", "--json"])
+            output = self._run(self._conda(), "env", "list", "--json")
             known = [
                 Path(path) for path in json.JSONDecoder().raw_decode(output[output.find("{") :])[0]["envs"]
             ]
@@ -116,7 +95,7 @@ class Installer:
         check = (
             f"import sys, obsray; assert sys.version_info[:2] == {tuple(sys.version_info[:2])}, sys.version"
         )
-        self._run([python_of(prefix), "-c", check])
+        self._run(python_of(prefix), "-c", check)
         return prefix
 
     def _listed(self, prefix: Path, requirements: Sequence[str], config: Mapping[str, Any]) -> list[str]:
@@ -137,7 +116,7 @@ class Installer:
 
     def _pip(self, prefix: Path) -> list[str]:
         if importlib.util.find_spec("pip") is None:
-            self._run([python_of(prefix), "-m", "ensurepip", "--default-pip"])
+            self._run(python_of(prefix), "-m", "ensurepip", "--default-pip")
         return [python_of(prefix), "-P", "-m", "pip", "--disable-pip-version-check", "--no-input"]
 
     def _conda(self) -> str:
@@ -151,7 +130,7 @@ class Installer:
         folders = [self._variables.get("PATH", os.defpath), os.path.dirname(sys.executable)]
         return shutil.which(program, path=os.pathsep.join(folders))
 
-    def _run(self, command: Sequence[str]) -> str:
+    def _run(self, *command: str) -> str:
         return self._build.run(command, self._variables, self._cwd)
 
 

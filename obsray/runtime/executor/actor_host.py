@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -22,19 +22,8 @@ if TYPE_CHECKING:
 _IDLE_CHECK_SECONDS = 0.02
 
 
-class Runner(Protocol):
-    """Where one concurrency group's calls run."""
-
-    def submit(self, running: Running, find: Callable[[], Callable[..., Any]]) -> None: ...
-
-
-class _Threads:
-    def __init__(self, executor: "Executor", count: int, name: str) -> None:
-        self._executor = executor
-        self._pool = Threads(count, name)
-
-    def submit(self, running: Running, find: Callable[[], Callable[..., Any]]) -> None:
-        self._pool.submit(self._executor.run, running, find)
+Runner = Callable[[Running, Callable[[], Callable[..., Any]]], None]
+"""Has a call run on the threads or the event loop of one concurrency group."""
 
 
 def _terminate() -> NoReturn:
@@ -67,15 +56,15 @@ class ActorHost:
             from obsray.runtime.executor import async_runner
 
             for name, count in spec.concurrency_groups.items():
-                self._runners[name] = async_runner.on_new_thread(executor, count, name)
-            self._runners[None] = runner = async_runner.AsyncRunner(executor, spec.max_concurrency)
+                self._runners[name] = async_runner.on_new_thread(executor, count, name).submit
+            runner = async_runner.AsyncRunner(executor, spec.max_concurrency)
+            self._runners[None] = runner.submit
             runner.run_on_main_thread(self._construct)
             return
-        self._runners = {
-            name: _Threads(executor, count, name) for name, count in spec.concurrency_groups.items()
-        }
+        for name, count in spec.concurrency_groups.items():
+            self._runners[name] = partial(Threads(count, name).submit, executor.run)
         if spec.max_concurrency > 1:
-            self._runners[None] = _Threads(executor, spec.max_concurrency, "actor")
+            self._runners[None] = partial(Threads(spec.max_concurrency, "actor").submit, executor.run)
         self._construct()
         executor.loop.run()
 
@@ -83,7 +72,7 @@ class ActorHost:
         name = running.callee.target
         find = self._finders.get(name) or self._finders.setdefault(name, partial(self._method, name))
         if self._runners and (runner := self._runners.get(running.callee.group)) is not None:
-            runner.submit(running, find)
+            runner(running, find)
         else:
             context.on_main_thread = running
             self._executor.run(running, find)

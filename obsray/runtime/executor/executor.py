@@ -10,10 +10,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
+from obsray.base.tables import Recent
 from obsray.runtime.executor.actor_host import ActorHost
 from obsray.runtime.executor.ending import Ending
 from obsray.runtime.executor.functions import Functions
@@ -38,11 +39,11 @@ from obsray.wire.endpoint import CALLS
 from obsray.wire.loop import Loop
 from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Done, Message, Refused
-from obsray.wire.messages.calls import Call, Callee, Raised, Value
+from obsray.wire.messages.calls import Call, Raised, Value
 from obsray.wire.messages.control import Flag
 from obsray.wire.requests import Respond
 
-_CACHED = 2000
+_CANCELS_KEPT = 100_000
 _SIGNAL_AGAIN_SECONDS = 0.02
 _PATIENCE_SECONDS = 0.05
 """How long an actor that runs one call at a time waits for a caller that is not reading."""
@@ -71,8 +72,8 @@ class Executor:
         self.replies = Replies(session)
         self.callers: set[Caller] = set()
         self.ending = Ending(self)
-        self._cancelled: dict[str, None] = {}
-        self._callees: dict[bytes, Callee] = {}
+        self._cancelled: Recent[str, None] = Recent(_CANCELS_KEPT)
+        self._callee = lru_cache(2000)(calls.decode_callee)
         self._runs: dict[str, int] = {}
         self._interruptible: Running | None = None
         session.executor, session.raylet.on_ask = self, self.asked
@@ -164,7 +165,7 @@ class Executor:
     def _receive(self, caller: Caller, message: Message) -> None:
         connection = caller.connection
         if type(message) is Call:
-            callee = self._callees.get(message.callee) or self._decode(message.callee)
+            callee = self._callee(message.callee)
             if (actor := self.actor) is not None:
                 running = running_for(message, callee, connection, actor.actor_id)
                 if (connection.backlog or caller.parked) and actor.is_serial and callee.group is None:
@@ -190,12 +191,6 @@ class Executor:
             self.actor.dispatch(caller.parked.popleft())
         if caller.parked:
             caller.connection.when_sent(partial(self.loop.soon, self._resume, caller))
-
-    def _decode(self, encoded: bytes) -> Callee:
-        if len(self._callees) > _CACHED:
-            self._callees.clear()
-        callee = self._callees[encoded] = calls.decode_callee(encoded)
-        return callee
 
     def _run_task(self, running: Running, caller: Caller) -> None:
         target, retiring = running.callee.target, False
@@ -276,9 +271,7 @@ class Executor:
                 running.on_consumed()
 
     def _interrupt(self, request: calls.Interrupt) -> bool:
-        self._cancelled[request.task_id] = None
-        if len(self._cancelled) > 50 * _CACHED:
-            del self._cancelled[next(iter(self._cancelled))]
+        self._cancelled.put(request.task_id, None)
         if (running := self.running.get(request.task_id)) is None:
             return False
         running.cancelled = True

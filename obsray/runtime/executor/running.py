@@ -156,10 +156,10 @@ def describe_error(
         if kind.__module__ in ("builtins", "__main__")
         else f"{kind.__module__}.{kind.__qualname__}"
     )
-    if not _is_text(text):
-        text, failure.message = (
-            each.encode(errors="backslashreplace").decode() for each in (text, failure.message)
-        )
+    # MessagePack refuses lone surrogates, which a file name may have.
+    text, failure.message = (
+        each.encode(errors="backslashreplace").decode() for each in (text, failure.message)
+    )
     packed = serialization.pack(wrapped)
     if packed.size > min(_LARGEST_ERROR, session.inline_limit):
         outline = exceptions.outline_of(wrapped, recorder.clip(text), failure.message)
@@ -180,11 +180,6 @@ def _whole_error(whole: Ref, outline: BaseException) -> Any:
         return whole._session.objects.get_one(whole, None)
     except exceptions.ObjectLostError:
         return outline
-
-
-def _is_text(text: str) -> bool:
-    """False if it has lone surrogates, as a file name may, which MessagePack refuses."""
-    return text.isascii() or text == text.encode(errors="replace").decode()
 
 
 def _users_part(frames: TracebackType | None) -> TracebackType | None:

@@ -1,8 +1,8 @@
 """What the GCS keeps about actors, and the only way that one's state changes."""
 
-import collections
 from typing import Any, Literal
 
+from obsray.base.tables import Index
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.watches import Watches
 from obsray.telemetry.recorder import event
@@ -61,12 +61,11 @@ class ActorRecords:
     def __init__(self, effects: Effects) -> None:
         self.living: dict[str, Actor] = {}
         self.named: dict[tuple[str, str], Actor] = {}
-        self.owned: dict[str, dict[str, Actor]] = collections.defaultdict(dict)
-        self.in_group: dict[str, dict[str, Actor]] = {}
-        self.of_job = collections.Counter[str]()
-        """How many living actors each job has."""
-        self.kept_arguments = collections.Counter[str]()
-        """For each object that is kept in the key-value store, how many living actors need it."""
+        self.owned: Index[str, Actor] = Index()
+        self.in_group: Index[str, Actor] = Index()
+        self.of_job: Index[str, Actor] = Index()
+        self.kept_arguments: Index[str, Actor] = Index()
+        """For each object that is kept in the key-value store, the living actors that need it."""
         self.unneeded_arguments: list[str] = []
         """For the server to delete."""
         self.watches = Watches(effects, _WATCH_SECONDS)
@@ -94,15 +93,15 @@ class ActorRecords:
     def save(self, actor: Actor) -> None:
         self._effects.save("actors", actor.spec.actor_id, actor.life)
 
-    def move(self, actor: Actor, state: State, attributes: dict[str, Any], **fields: Any) -> str:
+    def move(self, actor: Actor, state: State, attributes: dict[str, Any], **fields: Any) -> None:
         if state not in _NEXT[actor.life.state]:
             raise AssertionError(f"actor {actor.spec.actor_id} cannot go from {actor.life.state} to {state}")
         actor.life.state, actor.life.wait = state, None
         if state == "DEAD":
-            self._bury(actor)
-        return self.announce(actor, f"actor.{state.lower()}", attributes, **fields)
+            self._remove_dead(actor)
+        self.announce(actor, f"actor.{state.lower()}", attributes, **fields)
 
-    def announce(self, actor: Actor, name: str, attributes: dict[str, Any], **fields: Any) -> str:
+    def announce(self, actor: Actor, name: str, attributes: dict[str, Any], **fields: Any) -> None:
         life, spec = actor.life, actor.spec
         life.version += 1
         self.save(actor)
@@ -122,7 +121,6 @@ class ActorRecords:
             life.failure = Failure(life.failure.reason, life.failure.message, event_id)
             self.save(actor)
         self.watches.fire(spec.actor_id)
-        return event_id
 
     def watch(self, actor_id: str, after: int, reply: Respond) -> None:
         """An unknown actor is waited for: its handle may have outrun its registration."""
@@ -143,33 +141,25 @@ class ActorRecords:
     def _index(self, actor: Actor) -> None:
         spec = actor.spec
         self.living[spec.actor_id] = actor
-        self.of_job[spec.job.job_id] += 1
-        self.kept_arguments.update(spec.kept_arguments)
         if spec.name is not None:
             self.named[spec.namespace, spec.name] = actor
-        self.owned[name_of(spec.owner)][spec.actor_id] = actor
-        if (group := spec.demand.group) is not None:
-            self.in_group.setdefault(group, {})[spec.actor_id] = actor
+        for index, key in self._keys(spec):
+            index.add(key, actor)
 
-    def _bury(self, actor: Actor) -> None:
-        spec, owner = actor.spec, name_of(actor.spec.owner)
-        del self.living[spec.actor_id], self.owned[owner][spec.actor_id]
-        if not self.owned[owner]:
-            del self.owned[owner]
-        if (group := spec.demand.group) is not None:
-            del self.in_group[group][spec.actor_id]
-            if not self.in_group[group]:
-                del self.in_group[group]
+    def _keys(self, spec: ActorSpec) -> list[tuple[Index[str, Actor], str]]:
+        keys = [(self.of_job, spec.job.job_id), (self.owned, name_of(spec.owner))]
+        if spec.demand.group is not None:
+            keys.append((self.in_group, spec.demand.group))
+        return keys + [(self.kept_arguments, object_id) for object_id in spec.kept_arguments]
+
+    def _remove_dead(self, actor: Actor) -> None:
+        spec = actor.spec
+        del self.living[spec.actor_id]
         if spec.name is not None:
             del self.named[spec.namespace, spec.name]
-        self.of_job[spec.job.job_id] -= 1
-        if not self.of_job[spec.job.job_id]:
-            del self.of_job[spec.job.job_id]
-        for object_id in spec.kept_arguments:
-            self.kept_arguments[object_id] -= 1
-            if not self.kept_arguments[object_id]:
-                del self.kept_arguments[object_id]
-                self.unneeded_arguments.append(object_id)
+        for index, key in self._keys(spec):
+            index.discard(key, actor)
+        self.unneeded_arguments += [each for each in spec.kept_arguments if each not in self.kept_arguments]
         self._effects.forget("actor_specs", spec.actor_id)
         self._dead[spec.actor_id] = actor.life
         if len(self._dead) > _DEAD_KEPT:

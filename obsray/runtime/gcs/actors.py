@@ -1,13 +1,13 @@
 """Placing actors, restarting them and ending them."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from obsray.base import ids, resources
+from obsray.base.tables import Recent
 from obsray.runtime.gcs.actor_records import Actor, ActorRecords
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.scheduling.outcomes import Impossible, Infeasible, Placed, explain
-from obsray.runtime.scheduling.resource_manager import Changes, ClusterResourceManager
+from obsray.runtime.scheduling.resource_manager import Changes
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, likeliest
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import name_of, node_of
@@ -23,18 +23,17 @@ class ActorManager:
     def __init__(
         self,
         effects: Effects,
-        nodes: ClusterResourceManager,
         scheduler: ClusterResourceScheduler,
         warn: Callable[[str, str], None],
         on_death: Callable[[str, Failure], None],
     ) -> None:
         self.records = ActorRecords(effects)
         self._effects = effects
-        self._nodes = nodes
+        self._nodes = scheduler.nodes
         self._scheduler = scheduler
         self._warn = warn
         self._on_death = on_death
-        self._early_kills: dict[str, KillActor] = {}
+        self._early_kills: Recent[str, KillActor] = Recent(_EARLY_KILLS_KEPT)
         """A handle can reach another node, and be used to kill, before its actor's registration is here."""
         self._warned: dict[str, set[str]] = {}
         self._unplaced = {
@@ -80,9 +79,7 @@ class ActorManager:
 
     def kill(self, request: KillActor) -> None:
         if not request.restart and not self.records.knows(request.actor_id):
-            self._early_kills[request.actor_id] = request
-            if len(self._early_kills) > _EARLY_KILLS_KEPT:
-                del self._early_kills[next(iter(self._early_kills))]
+            self._early_kills.put(request.actor_id, request)
         actor = self.records.living.get(request.actor_id)
         if actor is None or (request.restart and actor.life.last_kill == request.request_id):
             return
@@ -119,7 +116,7 @@ class ActorManager:
         """Only actors that no node could run wait here. The others wait at a raylet."""
         actors = list(self._unplaced.values()) if changes.nodes else []
         for group in sorted(changes.groups_moved):
-            actors += self.records.in_group.get(group, {}).values()
+            actors += self.records.in_group.get(group, ())
         for actor in actors:
             if actor.spec.actor_id in self._unplaced:
                 self._place(actor)
@@ -133,7 +130,7 @@ class ActorManager:
         self._warned.pop(job_id, None)
 
     def group_removed(self, group_id: str, failure: Failure) -> None:
-        for actor in list(self.records.in_group.get(group_id, {}).values()):
+        for actor in list(self.records.in_group.get(group_id, ())):
             self.end(actor, failure)
 
     def reconcile(self, node_id: str, held: dict[str, int]) -> None:
@@ -167,7 +164,7 @@ class ActorManager:
         failure = Failure(
             "OWNER_DIED", f"the process that created it has gone: {cause.message}", cause.caused_by
         )
-        for actor in list(self.records.owned.get(worker_id, {}).values()):
+        for actor in list(self.records.owned.get(worker_id, ())):
             if not actor.spec.detached or actor.spec.arguments is None:
                 self.end(actor, failure)
 
@@ -195,7 +192,7 @@ class ActorManager:
         life.failure, life.init_error = failure, init_error
         attributes = {"traceback": clip(traceback)} if traceback else {}
         severity = "info" if failure.reason in _ASKED_FOR else "error"
-        self.records.move(actor, "DEAD", attributes, severity=severity, **_cause(failure))
+        self.records.move(actor, "DEAD", attributes, severity=severity, **failure.fields())
         self._stop(actor, life.failure, graceful)
         self._on_death(life.actor_id, life.failure)
 
@@ -214,7 +211,7 @@ class ActorManager:
         life.restarts_spent += not free
         life.incarnation += 1
         life.failure, life.since = failure, self._effects.wall_ns()
-        self.records.move(actor, "RESTARTING", {}, **_cause(failure))
+        self.records.move(actor, "RESTARTING", {}, **failure.fields())
         life.node_id = life.address = None
         self.records.save(actor)
         self._place(actor)
@@ -276,10 +273,6 @@ class ActorManager:
     def _span(self, actor: Actor, error: str | None) -> None:
         attributes = {"obsray.actor_id": actor.spec.actor_id, "obsray.label": actor.label}
         self._effects.span("create actor", actor.life.since, actor.spec.trace, attributes, error)
-
-
-def _cause(failure: Failure) -> dict[str, Any]:
-    return {"reason": failure.reason, "message": failure.message, "caused_by": failure.caused_by}
 
 
 def _soonest(nodes: list[NodeView]) -> str:

@@ -28,7 +28,7 @@ class Gcs:
         self.jobs = JobTable(effects, self.nodes, node_timeout, self._job_ended)
         views = self.nodes.views
         scheduler = ClusterResourceScheduler(views, rng)
-        self.actors = ActorManager(effects, views, scheduler, self.jobs.warn, self._actor_died)
+        self.actors = ActorManager(effects, scheduler, self.jobs.warn, self._actor_died)
         self.groups = GroupManager(effects, views, self.jobs.warn, self.actors.group_removed)
         self._stack_watches = Watches(effects, _STACK_SECONDS)
         self.raylets = Requests(self.nodes.broadcast)
@@ -138,7 +138,7 @@ class Gcs:
             case cluster.BundlesPrepared() | cluster.BundlesCommitted():
                 self.groups.hear(node_id, request)
             case cluster.CannotKeepRoom():
-                self.groups.cannot_keep_room(node_id, request.group_id)
+                self.groups.room.refused(request.group_id, node_id)
             case control.StartJob():
                 self.jobs.start(request)
             case control.WarnDriver():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal
 
 from obsray.base import ids, resources
+from obsray.base.tables import Index
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.group_queue import Entry, GroupQueue, Kind
 from obsray.runtime.gcs.room import RoomKeeper
@@ -62,10 +63,10 @@ class GroupManager:
         stored = sorted(effects.load("groups", Group), key=lambda group: group.since)
         self._live: dict[str, Group] = {}
         self._named: set[tuple[str, str]] = set()
-        self._kept_by: dict[str, dict[str, None]] = {}
+        self._kept_by: Index[str, str] = Index()
         self._removed = {group.spec.group_id: group for group in stored if group.state == "REMOVED"}
         self._queue = GroupQueue()
-        self._room = RoomKeeper(effects, nodes, self._queue, self._waited)
+        self.room = RoomKeeper(effects, nodes, self._queue, self._waited)
         self._held: dict[Hashable, tuple[float, Entry]] = {}
         """Kinds of which no group is tried before that time, so that none overtakes that entry."""
         for group in stored:
@@ -106,13 +107,11 @@ class GroupManager:
             return
         self._removed[group_id] = group
         self._named.discard((group.spec.namespace, group.spec.name))
-        self._kept_by.get(group.spec.keeper or "", {}).pop(group_id, None)
+        self._kept_by.discard(group.spec.keeper or "", group_id)
         self._stop_holding(group)
         self._queue.forget(group_id)
-        self._room.forget(group_id)
-        event_id = self._move(
-            group, "REMOVED", {}, reason=failure.reason, message=failure.message, caused_by=failure.caused_by
-        )
+        self.room.forget(group_id)
+        event_id = self._move(group, "REMOVED", {}, **failure.fields())
         self._on_removed(
             group_id, Failure("KILLED", f"its placement group {ids.short(group_id)} was removed", event_id)
         )
@@ -139,12 +138,9 @@ class GroupManager:
             self._stop_holding(group)
             self.place_waiting()
 
-    def cannot_keep_room(self, node_id: str, group_id: str) -> None:
-        self._room.refused(group_id, node_id)
-
     def nodes_changed(self) -> None:
         """What could never be placed may now be, and the other way about."""
-        self._room.release()
+        self.room.release()
         for group_id in self._queue.entries:
             if not (group := self._live[group_id]).trying:
                 self._file(group)
@@ -153,7 +149,7 @@ class GroupManager:
         """Try the first group of each kind for which there is room."""
         now, queue = self._effects.now(), self._queue
         self._held = {key: hold for key, hold in self._held.items() if hold[0] > now}
-        if (favoured := self._room.entry) is not None and favoured.key not in self._held:
+        if (favoured := self.room.entry) is not None and favoured.key not in self._held:
             self._try(favoured)
         kinds, nodes = [kind for key, kind in queue.kinds.items() if key not in self._held], self._views()
         firsts = [entry for kind in kinds if (entry := kind.first_with_room(nodes)) is not None]
@@ -164,7 +160,7 @@ class GroupManager:
                 self._explain(kind, list(kind.untold))
 
     def tick(self) -> None:
-        self._room.renew()
+        self.room.renew()
         for kind in self._queue.kinds.values():
             self._explain(kind, kind.front())
 
@@ -186,15 +182,8 @@ class GroupManager:
             if node_id in group.nodes:
                 group.nodes = [None if each == node_id else each for each in group.nodes]
                 group.since = self._effects.wall_ns()
-                self._room.forget(group.spec.group_id)
-                self._move(
-                    group,
-                    "RESCHEDULING",
-                    {},
-                    reason=failure.reason,
-                    message=failure.message,
-                    caused_by=failure.caused_by,
-                )
+                self.room.forget(group.spec.group_id)
+                self._move(group, "RESCHEDULING", {}, **failure.fields())
                 self._admit(group)
 
     def watch(self, group_id: str, after: int, reply: Respond) -> None:
@@ -227,7 +216,7 @@ class GroupManager:
         if spec.name:
             self._named.add((spec.namespace, spec.name))
         if spec.keeper and not spec.detached:
-            self._kept_by.setdefault(spec.keeper, {})[spec.group_id] = None
+            self._kept_by.add(spec.keeper, spec.group_id)
 
     def _views(self) -> list[NodeView]:
         return list(self._nodes.live.values())
@@ -256,7 +245,7 @@ class GroupManager:
         group.ticket += 1
         group.trying = plan
         self._begin_phase(group, committing=False)
-        self._room.forget(group.spec.group_id)
+        self.room.forget(group.spec.group_id)
 
     def _stop_holding(self, group: Group) -> None:
         entry = self._queue.entries.get(group.spec.group_id)

@@ -84,14 +84,9 @@ class JobTable:
                 request = FinishJob(job.job_id, "STOPPED", Failure("KILLED", "its submitted job was stopped"))
             del self._by_driver[job.driver_id]
             failure = request.failure
-            event_id = self._move(
-                job,
-                f"job.{request.state.lower()}",
-                reason=failure and failure.reason,
-                message=failure and failure.message,
-                caused_by=failure and failure.caused_by,
-                attributes={"traceback": clip(request.traceback)} if request.traceback else None,
-            )
+            attributes = {"traceback": clip(request.traceback)} if request.traceback else None
+            cause = failure.fields() if failure else {}
+            event_id = self._move(job, f"job.{request.state.lower()}", attributes=attributes, **cause)
             died = failure is not None and failure.reason == "DRIVER_DIED"
             ending = (
                 Failure("DRIVER_DIED", "its job's driver died")
@@ -102,7 +97,7 @@ class JobTable:
             self._uncleared[job.job_id] = set(self._nodes.views.live)
             self._nodes.broadcast(EndJob(job.job_id, ending))
             self._on_end(job.job_id, ending)
-            self.watches.add(job.job_id, lambda: self._forget_clearing(request.job_id))
+            self.watches.add(job.job_id, lambda: self._uncleared.pop(request.job_id, None))
         if reply is not None and request.job_id in self._uncleared:
             self.watches.add(request.job_id, lambda: reply(Done()))
         elif reply is not None:
@@ -127,15 +122,15 @@ class JobTable:
     def warn(self, job_id: str, text: str) -> None:
         self.to_driver(ToDriver(job_id, messages.raw(Output("obsray:", "warning", text.splitlines()))))
 
-    def _forget_clearing(self, job_id: str) -> None:
-        self._uncleared.pop(job_id, None)
-
     def _move(self, job: Job, name: str, **fields: Any) -> str:
         self._effects.save("jobs", job.job_id, job)
-        identity: dict[str, Any] = {
-            "label": job.label,
-            "job_id": job.job_id,
-            "node_id": job.node_id,
-            "worker_id": job.driver_id,
-        }
-        return self._effects.record(event(name, job.job_id, **identity, **fields))
+        made = event(
+            name,
+            job.job_id,
+            label=job.label,
+            job_id=job.job_id,
+            node_id=job.node_id,
+            worker_id=job.driver_id,
+            **fields,
+        )
+        return self._effects.record(made)

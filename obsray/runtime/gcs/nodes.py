@@ -30,7 +30,6 @@ class NodeTable:
         self._drain_seconds = drain_seconds
         self._on_death = on_death
         self._reports: dict[str, Report] = {}
-        self._heard: dict[str, float] = {}
         self._busy_at: dict[str, float] = {}
         self._drain_began: dict[str, int] = {}
         self._changed: set[str] = set()

@@ -12,10 +12,10 @@ class Watches:
     def __init__(self, effects: Effects, seconds: float) -> None:
         self._effects = effects
         self._seconds = seconds
-        self._waiting = collections.OrderedDict[str, list[tuple[float, Callable[[], None]]]]()
+        self._waiting = collections.OrderedDict[str, list[tuple[float, Callable[[], object]]]]()
         """The one that expires first is first."""
 
-    def add(self, key: str, answer: Callable[[], None]) -> None:
+    def add(self, key: str, answer: Callable[[], object]) -> None:
         self._waiting.setdefault(key, []).append((self._effects.now() + self._seconds, answer))
 
     def fire(self, key: str) -> None:

@@ -8,6 +8,7 @@ import collections
 import functools
 from collections.abc import Iterable
 
+from obsray.base.tables import Recent
 from obsray.runtime.objects.store import ObjectStore
 from obsray.runtime.objects.transfer import Peers
 from obsray.wire.endpoint import name_of, node_of
@@ -20,14 +21,12 @@ _REMEMBERED = 10_000
 class Orphans:
     def __init__(self, store: ObjectStore, peers: Peers) -> None:
         self._store, self._peers = store, peers
-        self._gone: collections.OrderedDict[str, None] = collections.OrderedDict()
+        self._gone: Recent[str, None] = Recent(_REMEMBERED)
         self._asking: set[str] = set()
 
     def process_gone(self, worker_id: str) -> None:
         """One of this node's."""
-        self._gone[worker_id] = None
-        if len(self._gone) > _REMEMBERED:
-            self._gone.popitem(last=False)
+        self._gone.put(worker_id, None)
 
     def gone_among(self, worker_ids: Iterable[str]) -> Owners:
         return Owners([worker_id for worker_id in worker_ids if worker_id in self._gone])

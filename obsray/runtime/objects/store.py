@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from obsray.base import ids
+from obsray.base.tables import Index
 from obsray.runtime.objects.allocator import Allocator
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages.objects import Extent
@@ -62,7 +63,7 @@ class ObjectStore:
         self._record = record
         self._handles = itertools.count(1)
         self._open: dict[Hashable, dict[int, Copy]] = {}
-        self._writing: dict[str, list[Copy]] = {}
+        self._writing: Index[str, Copy] = Index()
         self._awaiting_seal: dict[str, list[Callable[[], None]]] = {}
         self._needs_room: deque[tuple[int, Callable[[int | None], None]]] = deque()
         self._abandoned: dict[tuple[str, int], int] = {}
@@ -73,7 +74,7 @@ class ObjectStore:
     def create(self, client: Hashable, copy: Copy, done: Callable[[Extent], None]) -> None:
         """With no room to be had in the arena, the extent is a file."""
         handle = self._hold(client, copy)
-        self._writing.setdefault(copy.object_id, []).append(copy)
+        self._writing.add(copy.object_id, copy)
 
         def placed(offset: int | None) -> None:
             copy.offset = offset
@@ -128,10 +129,8 @@ class ObjectStore:
         for handle in handles:
             if (copy := held.pop(handle, None)) is None:
                 continue
-            if copy in (writing := self._writing.get(copy.object_id, [])):
-                writing.remove(copy)
-                if not writing:
-                    del self._writing[copy.object_id]
+            if copy in self._writing.get(copy.object_id, ()):
+                self._writing.discard(copy.object_id, copy)
                 copy.discarded = self.copies.get(copy.object_id) is not copy
             self._let_go(copy)
             for then in self._awaiting_seal.pop(copy.object_id, ()):

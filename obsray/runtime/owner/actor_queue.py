@@ -14,7 +14,7 @@ from obsray.wire.messages.calls import Reply
 from obsray.wire.messages.control import ActorStatus, WatchActor
 
 if TYPE_CHECKING:
-    from obsray.runtime.owner.actors import Actors
+    from obsray.runtime.owner.state import OwnerState
 
 _PATIENCE_SECONDS = 0.25
 _VERDICT_SECONDS = 15.0
@@ -24,8 +24,10 @@ _OWN_REASONS = ("OUT_OF_MEMORY", "NODE_DIED", "PREEMPTED")
 class ActorQueue:
     """The calls that wait for an actor or for their arguments, and the links on which the others were sent."""
 
-    def __init__(self, actors: "Actors", actor_id: str, label: str, ordered: bool, concurrency: int) -> None:
-        self.queue_id = actors.effects.random_id()
+    def __init__(
+        self, owner: "OwnerState", actor_id: str, label: str, ordered: bool, concurrency: int
+    ) -> None:
+        self.queue_id = owner.effects.random_id()
         self.actor_id: str | None = actor_id
         self.wait: Wait | None = None
         self.status = ActorStatus(0, "PENDING")
@@ -35,7 +37,7 @@ class ActorQueue:
         self.owned = False
         """This process created the actor, which ends with it."""
         self._id, self._label, self._ordered, self._concurrency = actor_id, label, ordered, concurrency
-        self._actors, self._effects, self._tasks = actors, actors.effects, actors.tasks
+        self._owner, self._effects, self._tasks = owner, owner.effects, owner.tasks
         self._lines: dict[str | None, collections.deque[Task]] = {}
         self._aside: set[Task] = set()
         """Calls that wait for their arguments outside the lines."""
@@ -51,7 +53,7 @@ class ActorQueue:
     def watch(self) -> None:
         if not self._watching and self.status.state != "DEAD":
             self._watching = True
-            self._actors.peers.ask_gcs(WatchActor(self._id, self.status.version), self._watch_answered)
+            self._owner.peers.ask_gcs(WatchActor(self._id, self.status.version), self._watch_answered)
 
     def idle_link(self, task: Task) -> tuple[Link, int] | None:
         link = self._links.get(CALLS)
@@ -100,11 +102,11 @@ class ActorQueue:
         if status.address != before.address or status.state == "DEAD":
             self._drop_links(status.failure or Failure("ACTOR_DIED", "it was restarted"), process_ended=True)
         if status.state == "ALIVE" and status.address and self.held and not self.restartable:
-            self._actors.references.keep_until_borrowed(status.address, self.held)
+            self._owner.references.keep_until_borrowed(status.address, self.held)
             self.held = []
         if status.state == "DEAD":
             self.held = []
-            self._actors.forget(self._id)
+            self._owner.actors.forget(self._id)
         self._pump()
 
     def _watch_answered(self, status: Message | None) -> None:
@@ -156,7 +158,7 @@ class ActorQueue:
 
     def _connect(self, kind: int) -> Link:
         assert self._address is not None
-        channel = self._actors.peers.connect(self._address, kind)
+        channel = self._owner.peers.connect(self._address, kind)
         link = self._links[kind] = Link(channel, self._answered, self._tasks.yielded)
         channel.on_close = partial(self._link_closed, kind, link)
         return link
@@ -197,7 +199,7 @@ class ActorQueue:
         for link in links.values():
             link.channel.close()
             for position, task in enumerate(link.calls.values()):
-                self._actors.results.abandon(task)
+                self._owner.results.abandon(task)
                 # An actor that runs one call at a time had not begun those behind the first.
                 unbegun = process_ended and self._ordered and position >= self._concurrency
                 if task.state is CANCELLING:
@@ -247,7 +249,7 @@ class ActorQueue:
             )
             wait = Wait("DEPENDENCY", message, {**about, "behind": first.task_id})
         if wait is None or (first is not None and first.recipe.recorded):
-            self._actors.events.queue_waits(self, wait, first, self.outstanding())
+            self._owner.events.queue_waits(self, wait, first, self.outstanding())
         if self._progressed and len(sent) > self._concurrency:
             self._review_soon()
         self._progressed = False

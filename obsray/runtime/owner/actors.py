@@ -1,36 +1,25 @@
 """The actors that this process has created or calls."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from obsray.runtime.owner.actor_queue import ActorQueue
-from obsray.runtime.owner.effects import Effects
-from obsray.runtime.owner.events import Events
-from obsray.runtime.owner.peers import Peers
-from obsray.runtime.owner.references import References
 from obsray.runtime.owner.refs import Ref
-from obsray.runtime.owner.results import Results
 from obsray.runtime.owner.task import Inputs
-from obsray.runtime.owner.tasks import Tasks
 from obsray.wire.messages import control
 from obsray.wire.messages.base import Failure, Message, Refused
 from obsray.wire.messages.calls import Arguments
 from obsray.wire.requests import OnAnswer, ignore
 
+if TYPE_CHECKING:
+    from obsray.runtime.owner.state import OwnerState
+
 
 class Actors:
     """A queue for each actor that is not known to be dead. Any thread may call `queue_of`."""
 
-    def __init__(
-        self,
-        effects: Effects,
-        peers: Peers,
-        events: Events,
-        references: References,
-        results: Results,
-        tasks: Tasks,
-    ) -> None:
-        self.effects, self.peers, self.events = effects, peers, events
-        self.references, self.results, self.tasks = references, results, tasks
+    def __init__(self, owner: "OwnerState") -> None:
+        self._owner, self._peers, self._references = owner, owner.peers, owner.references
         self._queues: dict[str, ActorQueue] = {}
 
     @property
@@ -39,7 +28,7 @@ class Actors:
 
     def queue_of(self, actor_id: str, label: str, ordered: bool, concurrency: int) -> ActorQueue:
         return self._queues.get(actor_id) or self._queues.setdefault(
-            actor_id, ActorQueue(self, actor_id, label, ordered, concurrency)
+            actor_id, ActorQueue(self._owner, actor_id, label, ordered, concurrency)
         )
 
     def create(
@@ -60,11 +49,11 @@ class Actors:
         queue.held = held
         queue.restartable, queue.owned = spec.max_restarts != 0, not spec.detached
         if arguments is not None and all(ref._value and not ref._value.failure for _, ref in arguments[1]):
-            spec.arguments = Arguments(arguments[0], self.references.wire(arguments[1]) or None)
-        self.peers.ask_gcs(control.RegisterActor(spec), registered)
+            spec.arguments = Arguments(arguments[0], self._references.wire(arguments[1]) or None)
+        self._peers.ask_gcs(control.RegisterActor(spec), registered)
         queue.watch()
         if arguments is not None and spec.arguments is None:
-            self.references.when_all_ready(
+            self._references.when_all_ready(
                 [ref for _, ref in arguments[1]], partial(self.provide, spec.actor_id, *arguments)
             )
 
@@ -76,8 +65,8 @@ class Actors:
                 failure = Failure("DEPENDENCY_FAILED", why, cause.caused_by)
                 self.kill(control.KillActor(actor_id, failure, init_error=ref._value.data), on_answer)
                 return
-        arguments = Arguments(data, self.references.wire(inputs) or None)
-        self.peers.ask_gcs(control.ProvideArguments(actor_id, arguments), on_answer)
+        arguments = Arguments(data, self._references.wire(inputs) or None)
+        self._peers.ask_gcs(control.ProvideArguments(actor_id, arguments), on_answer)
 
     def kill(self, request: control.KillActor, on_answer: OnAnswer = ignore) -> None:
         def answered(status: Message | None) -> None:
@@ -85,7 +74,7 @@ class Actors:
                 queue.learn(status)
             on_answer(status)
 
-        self.peers.ask_gcs(request, answered)
+        self._peers.ask_gcs(request, answered)
 
     def forget(self, actor_id: str) -> None:
         self._queues.pop(actor_id, None)

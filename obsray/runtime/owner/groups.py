@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from obsray.base.tables import Recent
 from obsray.runtime.owner.peers import Peers
 from obsray.wire.messages.base import Message
 from obsray.wire.messages.control import GroupStatus, WatchGroup
@@ -20,7 +21,7 @@ class Groups:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._watchers: dict[str, weakref.WeakKeyDictionary[TaskQueue, None]] = {}
-        self._removed: dict[str, None] = {}
+        self._removed: Recent[str, None] = Recent(_REMOVED_KEPT)
 
     def is_removed(self, group_id: str | None, queue: "TaskQueue") -> bool:
         """As far as is known. If it turns out so later, the queue is told to look again."""
@@ -33,9 +34,7 @@ class Groups:
         return False
 
     def removed(self, group_id: str) -> None:
-        self._removed[group_id] = None
-        if len(self._removed) > _REMOVED_KEPT:
-            del self._removed[next(iter(self._removed))]
+        self._removed.put(group_id, None)
         for queue in list(self._watchers.pop(group_id, ())):
             queue.request_more()
 

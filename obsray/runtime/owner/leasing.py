@@ -2,25 +2,25 @@
 
 import itertools
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from obsray.runtime.owner import failures
-from obsray.runtime.owner.effects import Channel, Effects
-from obsray.runtime.owner.events import Events
+from obsray.runtime.owner.effects import Channel
 from obsray.runtime.owner.groups import Groups
 from obsray.runtime.owner.links import Link
-from obsray.runtime.owner.peers import Peers
 from obsray.runtime.owner.refs import Finalizer, Ref, WeakTable
 from obsray.runtime.owner.task import Function, Task
 from obsray.runtime.owner.task_queue import Lease, TaskQueue
-from obsray.runtime.owner.tasks import Tasks
 from obsray.wire.endpoint import CALLS, CONTROL, node_of
 from obsray.wire.messages import leases
 from obsray.wire.messages.base import Demand, Failure, Message, Wait
 from obsray.wire.messages.calls import Reply
 from obsray.wire.messages.control import WarnDriver
+
+if TYPE_CHECKING:
+    from obsray.runtime.owner.state import OwnerState
 
 _TICK_SECONDS = 0.04
 _ASK_AGAIN_SECONDS = 0.2
@@ -37,12 +37,10 @@ class Leasing:
     Any thread may call `queue_for` and `new_function`, and read `has_waiting_tasks`.
     """
 
-    def __init__(
-        self, effects: Effects, peers: Peers, events: Events, tasks: Tasks, hello: leases.Hello
-    ) -> None:
-        self.tasks, self.events, self.groups = tasks, events, Groups(peers)
-        self.node_id, self.wall_ns = peers.node_id, effects.wall_ns
-        self._effects, self._peers, self._hello = effects, peers, hello
+    def __init__(self, owner: "OwnerState", hello: leases.Hello) -> None:
+        self.tasks, self.events, self.groups = owner.tasks, owner.events, Groups(owner.peers)
+        self.node_id, self.wall_ns = owner.peers.node_id, owner.effects.wall_ns
+        self._effects, self._peers, self._hello = owner.effects, owner.peers, hello
         self._queues: WeakTable[TaskQueue] = WeakTable()
         self._ticking: list[TaskQueue] = []
         self._tick_due = False
@@ -191,12 +189,9 @@ class Leasing:
             return self._peers.raylet
         raylet = self._raylets.get(address)
         if raylet is None or raylet.closed:
-            raylet = self._raylets[address] = self._effects.connect(address, CONTROL)
+            raylet = self._raylets[address] = self._peers.connect(address, CONTROL, self._hello)
             raylet.on_message = partial(self.hear, raylet)
             raylet.on_close = partial(self._raylet_closed, raylet)
-            raylet.send(self._hello)
-            if node_of(address) in self._peers.dead_nodes:
-                raylet.close("its node died")
         return raylet
 
     def _raylet_closed(self, raylet: Channel) -> None:

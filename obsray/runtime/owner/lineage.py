@@ -6,15 +6,14 @@ were passed by value have no task to make them, so it holds those, unless they a
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from obsray.runtime.owner.effects import Effects
-from obsray.runtime.owner.events import Events
-from obsray.runtime.owner.peers import Peers
-from obsray.runtime.owner.references import References
 from obsray.runtime.owner.refs import Finalizer, Ref
-from obsray.runtime.owner.results import Results
 from obsray.runtime.owner.task import CANCELLED, FAILED, FINISHED, SENT, Ancestor, Ancestry, Origin, Task
 from obsray.wire.messages.base import Failure
+
+if TYPE_CHECKING:
+    from obsray.runtime.owner.state import OwnerState
 
 _TASK_BYTES = 1000
 _LARGEST_BY_VALUE = 16 << 20
@@ -24,20 +23,11 @@ _NO_TASK = ("NO_TASK", "it came from `put` or was a very large argument, so no t
 class Lineage:
     """Keeps finished tasks within a limit of memory, and decides which of them to run again."""
 
-    def __init__(
-        self,
-        effects: Effects,
-        peers: Peers,
-        events: Events,
-        references: References,
-        results: Results,
-        limit: int,
-        run_again: Callable[[Task], None],
-    ) -> None:
-        self._effects, self._peers, self._events = effects, peers, events
-        self._references, self._results, self._run_again = references, results, run_again
+    def __init__(self, owner: "OwnerState", limit: int, run_again: Callable[[Task], None]) -> None:
+        self._effects, self._peers, self._events = owner.effects, owner.peers, owner.events
+        self._references, self._results, self._run_again = owner.references, owner.results, run_again
         self._room = limit
-        references.on_lost = self.rebuild
+        owner.references.on_lost = self.rebuild
 
     def remember(self, task: Task) -> None:
         """The task has finished, and may have stored results."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from obsray.base.tables import Recent
 from obsray.runtime.owner.effects import Channel, Effects
 from obsray.wire import messages
 from obsray.wire.endpoint import CONTROL, node_of
@@ -21,7 +22,7 @@ class Peers:
         self.address = address
         self.node_id = node_of(address)
         self.raylet = raylet
-        self.dead_nodes: dict[str, Failure] = {}
+        self.dead_nodes: Recent[str, Failure] = Recent(_DEAD_NODES_KEPT)
         self._effects = effects
         self._channels: dict[str, Channel] = {}
 
@@ -33,9 +34,9 @@ class Peers:
             channel.on_close = partial(self._forget, channel)
         return channel
 
-    def connect(self, address: str, kind: int) -> Channel:
+    def connect(self, address: str, kind: int, greeting: Message | None = None) -> Channel:
         channel = self._effects.connect(address, kind)
-        channel.send(Introduce(self.address))
+        channel.send(greeting or Introduce(self.address))
         if node_of(address) in self.dead_nodes:
             channel.close("its node died")
         return channel
@@ -48,11 +49,6 @@ class Peers:
 
     def ask_gcs(self, request: Message, on_answer: OnAnswer = ignore) -> None:
         self.raylet.ask(ForGcs(messages.raw(request)), on_answer)
-
-    def node_died(self, node_id: str, failure: Failure) -> None:
-        self.dead_nodes[node_id] = failure
-        if len(self.dead_nodes) > _DEAD_NODES_KEPT:
-            del self.dead_nodes[next(iter(self.dead_nodes))]
 
     def _forget(self, channel: Channel) -> None:
         if self._channels.get(channel.peer) is channel:

@@ -27,13 +27,14 @@ class OwnerState:
     def __init__(
         self, effects: Effects, hello: leases.Hello, raylet: Channel, lineage_limit: int, inline_limit: int
     ) -> None:
-        events = Events(effects)
-        self.peers = Peers(effects, hello.address, raylet)
-        self.references = References(effects, self.peers, events, inline_limit)
-        self.results = Results(effects, self.peers, events, self.references)
-        self.tasks = Tasks(effects, self.peers, events, self.references, self.results, lineage_limit)
-        self.leasing = Leasing(effects, self.peers, events, self.tasks, hello)
-        self.actors = Actors(effects, self.peers, events, self.references, self.results, self.tasks)
+        self.effects: Effects = effects
+        self.events: Events = Events(effects)
+        self.peers: Peers = Peers(effects, hello.address, raylet)
+        self.references: References = References(effects, self.peers, self.events, inline_limit)
+        self.results: Results = Results(effects, self.peers, self.events, self.references)
+        self.tasks: Tasks = Tasks(self, lineage_limit)
+        self.leasing = Leasing(self, hello)
+        self.actors: Actors = Actors(self)
 
     @property
     def is_needed(self) -> bool:
@@ -42,7 +43,7 @@ class OwnerState:
 
     def hear_raylet(self, message: Message) -> None:
         if isinstance(message, leases.NodeDied):
-            self.peers.node_died(message.node_id, message.failure)
+            self.peers.dead_nodes.put(message.node_id, message.failure)
             if message.node_id != self.peers.node_id:
                 self.leasing.node_died(message.node_id, message.failure)
         else:

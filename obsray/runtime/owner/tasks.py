@@ -8,12 +8,8 @@ from msgspec.structs import replace
 from obsray.base import exceptions, ids
 from obsray.base.backoff import Backoff
 from obsray.runtime.owner import failures
-from obsray.runtime.owner.effects import Effects
-from obsray.runtime.owner.events import Events
 from obsray.runtime.owner.lineage import Lineage
-from obsray.runtime.owner.peers import Peers
-from obsray.runtime.owner.references import References
-from obsray.runtime.owner.results import Results, Span
+from obsray.runtime.owner.results import Span
 from obsray.runtime.owner.streams import EVERYTHING
 from obsray.runtime.owner.task import (
     CANCELLED,
@@ -35,6 +31,7 @@ from obsray.wire.messages.control import Flag
 
 if TYPE_CHECKING:
     from obsray.runtime.owner.links import Link
+    from obsray.runtime.owner.state import OwnerState
 
 _CANCEL = Failure("CANCELLED", "cancel was called")
 _AFTER_OUT_OF_MEMORY = Backoff(1.0, 30.0)
@@ -47,20 +44,12 @@ class IllegalTransition(Exception):
 class Tasks:
     """Moves each task from state to state, and settles its results when it ends."""
 
-    def __init__(
-        self,
-        effects: Effects,
-        peers: Peers,
-        events: Events,
-        references: References,
-        results: Results,
-        lineage_limit: int,
-    ) -> None:
+    def __init__(self, owner: "OwnerState", lineage_limit: int) -> None:
         self.live: dict[str, Task] = {}
-        self._effects, self._peers, self._events = effects, peers, events
-        self._references, self._results = references, results
-        self._lineage = Lineage(effects, peers, events, references, results, lineage_limit, self._run_again)
-        self._now = effects.wall_ns
+        self._effects, self._peers, self._events = owner.effects, owner.peers, owner.events
+        self._references, self._results = owner.references, owner.results
+        self._lineage = Lineage(owner, lineage_limit, self._run_again)
+        self._now = owner.effects.wall_ns
         self._ending: tuple[Failure, Value] | None = None
 
     def move(

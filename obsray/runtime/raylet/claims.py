@@ -32,19 +32,12 @@ class Wish(NamedTuple):
 class Claims:
     """Sets `Pool.claim`: at most one for the node, and one for each placement group."""
 
-    def __init__(
-        self,
-        waiting: Waiting,
-        local: LocalTaskManager,
-        now: Callable[[], float],
-        on_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, waiting: Waiting, local: LocalTaskManager) -> None:
         self.wish: Wish | None = None
         self.on_hopeless_wish: Callable[[str], object] = lambda _: None
         self._waiting = waiting
         self._local = local
-        self._now = now
-        self._on_change = on_change
+        self._now = local.now
         self._claimed: dict[Pool, Claim] = {}
 
     def drop_wish(self) -> None:
@@ -53,7 +46,7 @@ class Claims:
         if self.wish is not None and node.claim == self.wish.claim:
             node.claim = None
             del self._claimed[node]
-            self._on_change()
+            self._local.on_change()
         self.wish = None
 
     def review(self, serve: Callable[[Line, Pool], bool]) -> None:
@@ -75,7 +68,7 @@ class Claims:
             for pool in {*self._claimed, *claimed}:
                 pool.claim = claimed.get(pool)
             self._claimed = claimed
-            self._on_change()
+            self._local.on_change()
 
     def _settle(
         self,

@@ -73,9 +73,7 @@ class Client:
             self._lines_withheld += len(output.lines)
             return
         if count := self._lines_withheld:
-            self.send(
-                leases.Output("obsray:", "warning", [f"{count} lines were not shown; see `obsray logs`"])
-            )
+            self.send(leases.lines_not_shown(count))
             self._lines_withheld = 0
         self.send(output)
 
@@ -89,7 +87,7 @@ class Client:
             raylet.core.gcs.ask(request.body, answer, self if watching else None)
         elif isinstance(request, leases.GetNodeFacts):
             why = versions.mismatch(request.obsray_version, request.python_version)
-            answer(Refused(why) if why else leases.Facts(raylet.facts))
+            answer(Refused(why) if why else raylet.facts)
         else:
             raylet.objects.ask(
                 self._connection, self.hello.job.job_id if self.hello else None, request, answer

@@ -18,7 +18,6 @@ from obsray.runtime.raylet.local_task_manager import PATIENCE, LocalTaskManager,
 from obsray.runtime.raylet.waiting import Kind, Line, Waiting
 from obsray.runtime.scheduling.fit_queue import Needs
 from obsray.runtime.scheduling.outcomes import Busy, Impossible, Infeasible, Placed, explain
-from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome, likeliest
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.control import Backlog
@@ -33,21 +32,18 @@ class ClusterTaskManager:
     def __init__(
         self,
         node_id: str,
-        nodes: ClusterResourceManager,
         scheduler: ClusterResourceScheduler,
         local: LocalTaskManager,
-        now: Callable[[], float],
         refresh_view: Callable[[], None],
-        on_change: Callable[[], None],
     ) -> None:
         self._node_id = node_id
-        self._nodes = nodes
+        self._nodes = scheduler.nodes
         self._scheduler = scheduler
         self._local = local
-        self._now = now
+        self._now = local.now
         self._refresh_view = refresh_view
         self._waiting = Waiting()
-        self.claims = Claims(self._waiting, local, now, on_change)
+        self.claims = Claims(self._waiting, local)
         self._untold: list[tuple[float, int, Line]] = []
         self._order = itertools.count()
         self._outdated: dict[str | None, None] = {}
@@ -108,7 +104,7 @@ class ClusterTaskManager:
         for line in waiting.lines.values() if changes.nodes else ():
             waiting.try_again(line)
         for group in sorted(changes.groups_moved):
-            for line in waiting.in_group(group):
+            for line in waiting.in_group.get(group, ()):
                 waiting.try_again(line)
         changed: dict[str | None, None] = dict.fromkeys(sorted(changes.groups_used & waiting.kinds.keys()))
         if changes.room:
@@ -148,7 +144,7 @@ class ClusterTaskManager:
         def fits(needs: Needs) -> bool:
             if any(all(map(operator.ge, needs, each)) for each in refused):
                 return False
-            return self._scheduler.has_room(replace(kind.model, resources=kind.amounts(needs)))
+            return self._scheduler.obstacle(replace(kind.model, resources=kind.amounts(needs))) is None
 
         self._refresh_view()
         return kind.lines.first(fits, after)

@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from obsray.base import resources
+from obsray.base.tables import Recent
 from obsray.runtime.raylet.claims import WISH_SECONDS, Wish
 from obsray.runtime.raylet.cluster_task_manager import ClusterTaskManager
 from obsray.runtime.raylet.hosted_actors import HostedActors
@@ -51,14 +52,12 @@ class RayletCore:
         self.resources = LocalResources(view.total, gpu_ids)
         self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
         scheduler = ClusterResourceScheduler(self.nodes, rng)
-        self.queue = ClusterTaskManager(
-            view.node_id, self.nodes, scheduler, self.local, world.now, self.refresh_view, self._changed
-        )
+        self.queue = ClusterTaskManager(view.node_id, scheduler, self.local, self.refresh_view)
         self.queue.claims.on_hopeless_wish = lambda group_id: self.gcs.ask(cluster.CannotKeepRoom(group_id))
         self.actors = HostedActors(self.queue, self.local, self.gcs.ask)
         self._world = world
         self._stale = False
-        self._released: dict[str, float] = {}
+        self._released: Recent[str, float] = Recent(_RELEASES_KEPT)
 
     def hear(self, message: Message) -> bool:
         """False if the message is not about scheduling."""
@@ -218,6 +217,4 @@ class RayletCore:
             self._world.report()
 
     def _note_released(self, group_id: str, ticket: float) -> None:
-        self._released[group_id] = max(ticket, self._released.get(group_id, 0))
-        if len(self._released) > _RELEASES_KEPT:
-            del self._released[next(iter(self._released))]
+        self._released.put(group_id, max(ticket, self._released.get(group_id, 0)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from obsray.base import settings
+from obsray.base.tables import Recent
 from obsray.runtime.raylet.cluster_task_manager import ClusterTaskManager
 from obsray.runtime.raylet.leases import Lease, Request, Worker
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
@@ -73,7 +74,7 @@ class HostedActors:
         self._queue = queue
         self._local = local
         self._tell_gcs = tell_gcs
-        self._seen: dict[str, int] = {}
+        self._seen: Recent[str, int] = Recent(_TICKETS_KEPT)
 
     def start(self, message: cluster.StartActor) -> None:
         key = (message.spec.actor_id, message.ticket)
@@ -102,7 +103,5 @@ class HostedActors:
     def _first_sight(self, actor_id: str, ticket: int) -> bool:
         if self._seen.get(actor_id, 0) >= ticket:
             return False
-        self._seen[actor_id] = ticket
-        if len(self._seen) > _TICKETS_KEPT:
-            del self._seen[next(iter(self._seen))]
+        self._seen.put(actor_id, ticket)
         return True

@@ -31,8 +31,8 @@ class LocalTaskManager:
         self.leases: dict[int, Lease] = {}
         self.lifetimes = Lifetimes()
         self._workers = workers
-        self._now = now
-        self._on_change = on_change
+        self.now = now
+        self.on_change = on_change
         self._numbers = itertools.count(1)
 
     def dispatch(self, request: Request, claimed: Pool | None = None) -> bool:
@@ -43,16 +43,16 @@ class LocalTaskManager:
             allocation = claimed.allocate(request.demand.resources, claimant=True)
         if allocation is None:
             return False
-        lease = request.lease = Lease(next(self._numbers), request, allocation, self._now())
+        lease = request.lease = Lease(next(self._numbers), request, allocation, self.now())
         self.leases[lease.number] = lease
-        self._on_change()
+        self.on_change()
         self._workers.acquire(lease)
         return True
 
     def worker_ready(self, lease: Lease, worker: Worker) -> None:
-        lease.worker, lease.since = worker, self._now()
+        lease.worker, lease.since = worker, self.now()
         worker.progress.grant(lease.number)
-        self._on_change()
+        self.on_change()
         lease.request.granted(lease, worker)
 
     def worker_unavailable(self, lease: Lease, failure: Failure) -> None:
@@ -73,7 +73,7 @@ class LocalTaskManager:
         """The task may be waiting for one that is queued behind it, so those are taken back."""
         lease.blocked = blocked
         lease.allocation.lend_cpu(blocked)
-        self._on_change()
+        self.on_change()
         if blocked:
             self.recall(lease)
 
@@ -81,7 +81,7 @@ class LocalTaskManager:
         """Its actor only waits for its threads. It still has its memory and GPUs until it has gone."""
         if "CPU" in lease.allocation.amounts:
             lease.allocation.give_up_cpu()
-            self._on_change()
+            self.on_change()
 
     def recall(self, lease: Lease) -> None:
         if lease.worker is None or lease.request.actor_id is not None:
@@ -105,7 +105,7 @@ class LocalTaskManager:
 
     def share_with(self, rivals_in: Callable[[str | None], list[Rival]]) -> None:
         """Ask for leases back from owners whose resources others wait for, and in time insist."""
-        now, rivals_in = self._now(), functools.cache(rivals_in)
+        now, rivals_in = self.now(), functools.cache(rivals_in)
         for lease in list(self.leases.values()):
             if lease.worker is None or lease.request.actor_id is not None:
                 continue
@@ -124,7 +124,7 @@ class LocalTaskManager:
         for lease in list(self.leases.values()):
             if lease.worker is None:
                 unsettled = True
-                if lease.delay is not None and self._now() - lease.since > PATIENCE:
+                if lease.delay is not None and self.now() - lease.since > PATIENCE:
                     lease.request.tell(lease.delay)
             elif lease.recalled:
                 self.recall(lease)
@@ -134,9 +134,9 @@ class LocalTaskManager:
         if self.leases.pop(lease.number, None) is None:
             return False
         if lease.allocation.amounts:
-            self.lifetimes.ended(lease.kind, lease.age(self._now()), self._now())
+            self.lifetimes.ended(lease.kind, lease.age(self.now()), self.now())
         self.resources.release(lease.allocation)
-        self._on_change()
+        self.on_change()
         return True
 
 

@@ -1,11 +1,12 @@
 """Requests that wait at a raylet, filed by the change that could let them go on."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 
 import msgspec
 from msgspec.structs import replace
 
+from obsray.base.tables import Index
 from obsray.runtime.raylet.leases import Request
 from obsray.runtime.scheduling import labels
 from obsray.runtime.scheduling.fit_queue import FitQueue, Needs, roughly
@@ -68,14 +69,13 @@ class Waiting:
         self.untried: dict[Line, None] = {}
         self.kinds: dict[str | None, dict[Hashable, Kind]] = {}
         """By placement group."""
-        self._in_group: dict[str, dict[Line, None]] = {}
+        self.in_group: Index[str | None, Line] = Index()
         self._places = itertools.count()
 
     def add(self, request: Request) -> None:
         if (line := self.lines.get(key := _key(request))) is None:
             line = self.lines[key] = Line(key, request)
-            if line.group is not None:
-                self._in_group.setdefault(line.group, {})[line] = None
+            self.in_group.add(line.group, line)
             self.send_to_back(line, request.since)
         line.requests[request] = None
 
@@ -89,10 +89,7 @@ class Waiting:
             return line
         self._unfile(line)
         del self.lines[line.key]
-        if line.group is not None:
-            del self._in_group[line.group][line]
-            if not self._in_group[line.group]:
-                del self._in_group[line.group]
+        self.in_group.discard(line.group, line)
         return None
 
     def has_like(self, request: Request) -> bool:
@@ -105,9 +102,6 @@ class Waiting:
     def try_again(self, line: Line) -> None:
         self._unfile(line)
         self.untried[line] = None
-
-    def in_group(self, group: str) -> Iterator[Line]:
-        return iter(self._in_group.get(group, ()))
 
     def file(self, line: Line, stuck: Busy | Infeasible, nodes: Iterable[NodeView]) -> None:
         """Every line is filed anew when the nodes change."""

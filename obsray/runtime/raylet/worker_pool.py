@@ -1,35 +1,28 @@
 """This node's workers. They are reused within one job, runtime environment and set of GPUs."""
 
-import collections
 import time
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from obsray.base import resources, settings, system
+from obsray.base.tables import Index
 from obsray.runtime.environments import spec
 from obsray.runtime.raylet.exits import Exits
 from obsray.runtime.raylet.launcher import Launcher
 from obsray.runtime.raylet.leases import Lease
-from obsray.runtime.raylet.local_task_manager import LocalTaskManager
 from obsray.runtime.raylet.worker_process import WorkerProcess
 from obsray.telemetry import metrics, spans
 from obsray.wire import call_progress
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
-from obsray.wire.messages.base import Failure, JobConfig, Message, Wait
+from obsray.wire.messages.base import Failure, Message, Wait
 from obsray.wire.messages.control import Flag
-from obsray.wire.messages.leases import (
-    ExitActor,
-    Exited,
-    IsDispensable,
-    NodeFacts,
-    Output,
-    Retire,
-    Spawned,
-    WorkerConfig,
-)
+from obsray.wire.messages.leases import ExitActor, Exited, IsDispensable, Retire, Spawned, WorkerConfig
+
+if TYPE_CHECKING:
+    from obsray.runtime.raylet.raylet import Raylet
 
 _IDLE = Failure("IDLE", "it had nothing more to do")
 _STARTING = Wait("WORKER_STARTING", "its worker is starting")
@@ -38,20 +31,8 @@ _ANSWER_SECONDS = 1.0
 """An actor that has not begun to exit this long after its job ended is in the middle of a call."""
 
 
-class Raylet(Protocol):
-    facts: NodeFacts
-    token: str
-    memory: system.Memory
-
-    @property
-    def local(self) -> LocalTaskManager: ...
-    def show(self, job: JobConfig, output: Output) -> None: ...
-    def process_gone(self, worker_id: str, failure: Failure) -> None: ...
-    def stop(self, failure: Failure) -> None: ...
-
-
 class WorkerPool:
-    def __init__(self, loop: Loop, raylet: Raylet, launcher: Launcher, kept_idle: int) -> None:
+    def __init__(self, loop: Loop, raylet: "Raylet", launcher: Launcher, kept_idle: int) -> None:
         self.workers: dict[str, WorkerProcess] = {}
         self.exits = Exits(loop, self._lingers)
         self._loop = loop
@@ -61,28 +42,28 @@ class WorkerPool:
         self._progress_table_path = system.path_of_descriptor(call_progress.create_table())
         self._progress_table = call_progress.map_table(self._progress_table_path)
         self._free_slots: list[int] = []
-        self._idle: dict[Hashable, list[WorkerProcess]] = {}
-        self._waiting: dict[Hashable, list[Lease]] = {}
+        self._idle: Index[Hashable, WorkerProcess] = Index()
+        self._waiting: Index[Hashable, Lease] = Index()
         self._starting: dict[str, tuple[Lease, int, int]] = {}
-        self._starting_for: collections.Counter[Hashable] = collections.Counter()
+        self._starting_for: Index[Hashable, WorkerProcess] = Index()
         self._kernel_kills = raylet.memory.kernel_kills()
         launcher.on_news, launcher.starting = self._hear, self._starting
 
     def acquire(self, lease: Lease) -> None:
         key = _key(lease)
         if idle := self._idle.get(key):
-            worker = idle[-1]
-            self._leave_idle(worker)
+            worker = next(reversed(idle))
+            self._idle.discard(worker.key, worker)
             self._assign(lease, worker)
             return
         lease.allocated_ns, lease.delay = time.time_ns(), _STARTING
-        self._waiting.setdefault(key, []).append(lease)
-        if self._starting_for[key] < len(self._waiting[key]):
+        self._waiting.add(key, lease)
+        if self._needs_another(key):
             self._start(key, lease, 1)
 
     def release(self, lease: Lease) -> None:
         if lease.worker is None:
-            self._stop_waiting(lease)
+            self._waiting.discard(_key(lease), lease)
         elif (worker := self.workers.get(lease.worker.worker_id)) is not None:
             worker.lease = None
             self._offer(worker)
@@ -96,7 +77,7 @@ class WorkerPool:
 
     def kill_all(self, failure: Failure, chosen: Callable[[WorkerProcess], bool] = lambda _: True) -> None:
         for worker in filter(chosen, list(self.workers.values())):
-            self._leave_idle(worker)
+            self._idle.discard(worker.key, worker)
             worker.kill(failure)
 
     def dismiss(self, workers: list[WorkerProcess], why: Failure) -> None:
@@ -119,19 +100,14 @@ class WorkerPool:
         worker.pid = worker.output.pid = worker.pid or pid
         lease, began, _ = self._end_start(worker)
         worker.record("worker.alive", attributes={"pid": worker.pid})
-        spans.record_span(
-            "start worker",
-            began,
-            parent=lease.request.trace,
-            attributes={"obsray.worker_id": worker.worker_id},
-        )
+        spans.record_span("start worker", began, lease.request.trace, {"obsray.worker_id": worker.worker_id})
         histogram = metrics.instrument("obsray_worker_start_seconds")
         histogram.observe((time.time_ns() - began) / 1e9, {"node_id": self._raylet.facts.node_id})
         self._offer(worker)
 
     def retire(self, worker: WorkerProcess, why: Failure = _IDLE) -> None:
         """It gets no more tasks, and exits once nobody needs what it owns."""
-        self._leave_idle(worker)
+        self._idle.discard(worker.key, worker)
         self.exits.expect(worker, why)
         worker.send(Retire())
         if worker.lease is not None:
@@ -171,18 +147,12 @@ class WorkerPool:
 
     def _start(self, key: Hashable, lease: Lease, tries: int) -> None:
         slot = self._free_slots.pop() if self._free_slots else len(self.workers)
-        worker = WorkerProcess(
-            self._loop,
-            key,
-            lease,
-            slot,
-            call_progress.CallProgress(self._progress_table, slot),
-            self._raylet.show,
-        )
-        worker.progress.clear()
+        progress = call_progress.CallProgress(self._progress_table, slot)
+        progress.clear()
+        worker = WorkerProcess(self._loop, key, lease, progress, self._raylet.show)
         self.workers[worker.worker_id] = worker
         self._starting[worker.worker_id] = (lease, time.time_ns(), tries)
-        self._starting_for[key] += 1
+        self._starting_for.add(key, worker)
         if worker.env:
             attributes = {"runtime_env": spec.digest(worker.env)}
             lease.delay = Wait("RUNTIME_ENV", "its runtime environment is being built", attributes)
@@ -212,76 +182,63 @@ class WorkerPool:
     def _end_start(self, worker: WorkerProcess) -> tuple[Lease, int, int]:
         if worker.timer is not None:
             worker.timer.cancel()
-        self._starting_for[worker.key] -= 1
-        if not self._starting_for[worker.key]:
-            del self._starting_for[worker.key]
+        self._starting_for.discard(worker.key, worker)
         return self._starting.pop(worker.worker_id)
 
     def _start_failed(self, worker: WorkerProcess, failure: Failure) -> None:
         _, _, tries = self._end_start(worker)
-        waiting = self._waiting.get(worker.key, [])
-        if self._starting_for[worker.key] >= len(waiting):
+        if not self._needs_another(worker.key):
             return
-        lease = waiting[0]
+        lease = next(iter(self._waiting[worker.key]))
         if tries < _START_TRIES and failure.reason != "RUNTIME_ENV":
             self._start(worker.key, lease, tries + 1)
         else:
-            self._stop_waiting(lease)
+            self._waiting.discard(_key(lease), lease)
             if failure.reason != "RUNTIME_ENV":
                 failure = replace(failure, message=f"no worker would start: {failure.message}")
             self._raylet.local.worker_unavailable(lease, failure)
 
-    def _stop_waiting(self, lease: Lease) -> None:
-        key = _key(lease)
-        if lease in (waiting := self._waiting.get(key, [])):
-            waiting.remove(lease)
-            if not waiting:
-                del self._waiting[key]
+    def _needs_another(self, key: Hashable) -> bool:
+        return len(self._starting_for.get(key, ())) < len(self._waiting.get(key, ()))
 
     def _offer(self, worker: WorkerProcess) -> None:
         if worker.killed or worker.retiring:
             return
         if waiting := self._waiting.get(worker.key):
-            lease = waiting[0]
-            self._stop_waiting(lease)
+            lease = next(iter(waiting))
+            self._waiting.discard(_key(lease), lease)
             self._assign(lease, worker)
         elif worker.actor_id is not None:
             self.retire(worker)
         else:
             worker.idle_since = time.monotonic()
-            self._idle.setdefault(worker.key, []).append(worker)
+            self._idle.add(worker.key, worker)
 
     def _assign(self, lease: Lease, worker: WorkerProcess) -> None:
         worker.lease, worker.label = lease, lease.request.label
         self._raylet.local.worker_ready(lease, worker)
 
-    def _leave_idle(self, worker: WorkerProcess) -> None:
-        if worker in (idle := self._idle.get(worker.key, [])):
-            idle.remove(worker)
-            if not idle:
-                del self._idle[worker.key]
-
     def _forget(self, worker: WorkerProcess) -> None:
-        self._leave_idle(worker)
+        self._idle.discard(worker.key, worker)
         del self.workers[worker.worker_id]
-        self._free_slots.append(worker.slot)
+        self._free_slots.append(worker.progress.slot)
 
     def _hear(self, news: Spawned | Exited | None) -> None:
         if news is None:
             # Its workers die with it, and nobody is left to say how.
             self._raylet.stop(Failure("NODE_DIED", "the fork server died"))
             for worker in list(self.workers.values()):
-                self._bury(worker, Exited(worker.worker_id, -9, 0))
+                self._remove_dead(worker, Exited(worker.worker_id, -9, 0))
         elif (known := self.workers.get(news.worker_id)) is None:
             return
         elif isinstance(news, Exited):
-            self._bury(known, news)
+            self._remove_dead(known, news)
         else:
             known.pid = known.output.pid = news.pid
             if known.killed and news.pid:
                 system.kill_group(news.pid)
 
-    def _bury(self, worker: WorkerProcess, exited: Exited) -> None:
+    def _remove_dead(self, worker: WorkerProcess, exited: Exited) -> None:
         self._forget(worker)
         if worker.connection is not None:
             worker.connection.read_pending()

@@ -30,7 +30,6 @@ class WorkerProcess:
         loop: Loop,
         key: Hashable,
         lease: Lease,
-        slot: int,
         progress: CallProgress,
         show: Callable[[JobConfig, Output], None],
     ) -> None:
@@ -43,7 +42,6 @@ class WorkerProcess:
         self.env = request.env
         self.actor_id = request.actor_id
         self.label = request.label
-        self.slot = slot
         self.progress = progress
         self.output = WorkerOutput(loop, self._describe, lambda output: show(self.job, output))
         self.address = ""

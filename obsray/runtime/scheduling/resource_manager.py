@@ -87,13 +87,12 @@ class ClusterResourceManager:
         self._reported[node_id] = (self.reported(node_id), now + DEBIT_SECONDS)
         self.live[node_id] = replace(view, available=resources.add(dict(view.available), amounts, -1))
 
-    def expire_debits(self, now: float) -> bool:
+    def expire_debits(self, now: float) -> None:
         """Work that was withdrawn on its way changes nothing at the node, so no report corrects its debit."""
         due = [node_id for node_id, (_, until) in self._reported.items() if until <= now]
         for node_id in due:
             self.live[node_id] = self._reported.pop(node_id)[0]
             self._changes.room = True
-        return bool(due)
 
     def _index_groups(self, view: NodeView) -> None:
         groups: _Groups = {}

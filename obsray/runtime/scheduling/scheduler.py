@@ -50,7 +50,7 @@ def _score(node: NodeView) -> float:
 
 class ClusterResourceScheduler:
     def __init__(self, nodes: ClusterResourceManager, rng: random.Random) -> None:
-        self._nodes = nodes
+        self.nodes = nodes
         self._rng = rng
         self._last_spread = ""
 
@@ -64,12 +64,9 @@ class ClusterResourceScheduler:
         found = self._search(demand)
         return None if isinstance(found, list) else found
 
-    def has_room(self, demand: Demand) -> bool:
-        return self.obstacle(demand) is None
-
     def _search(self, demand: Demand) -> list[NodeView] | Busy | Infeasible | Impossible:
         if demand.strategy == "NODE" and (pinned := self._on_target(demand)) is not None:
-            return [self._nodes.live[pinned.node_id]] if isinstance(pinned, Placed) else pinned
+            return [self.nodes.live[pinned.node_id]] if isinstance(pinned, Placed) else pinned
         first_busy: Busy | None = None
         ruled_out: dict[str, str] = {}
         for selector in demand.selectors or [{}]:
@@ -83,7 +80,7 @@ class ClusterResourceScheduler:
 
     def _on_target(self, demand: Demand) -> Outcome | None:
         """`None` if the work is free to go elsewhere."""
-        node = self._nodes.live.get(demand.target or "")
+        node = self.nodes.live.get(demand.target or "")
         name = f"node {ids.short(demand.target or '')}"
         if node is None:
             return None if demand.soft else Impossible(f"it is tied to {name}, which is not alive")
@@ -106,13 +103,13 @@ class ClusterResourceScheduler:
         free, capable, objections = [], [], {}
         in_group = demand.strategy == "GROUP"
         needed = {} if in_group else {**demand.capacity, **demand.resources}
-        for node in self._nodes.live.values():
+        for node in self.nodes.live.values():
             why = objection(node, needed, selector)
             supplies = [less(node.available, node.claimed)]
             if why is None and in_group:
                 supplies = [
                     less(bundle.available, bundle.claimed)
-                    for bundle in self._nodes.bundles(node.node_id, demand.target or "")
+                    for bundle in self.nodes.bundles(node.node_id, demand.target or "")
                     if demand.bundle in (-1, bundle.index) and lacking(bundle.total, demand.resources) is None
                 ]
                 why = None if supplies else "no such bundle"
@@ -148,7 +145,7 @@ class ClusterResourceScheduler:
         """Pack nodes up to half full, then level them. Work that needs no GPU keeps off GPU nodes."""
         if "GPU" not in demand.resources:
             free = [node for node in free if not node.total.get("GPU")] or free
-        count = max(1, int(len(self._nodes.live) * _TOP_SHARE))
+        count = max(1, int(len(self.nodes.live) * _TOP_SHARE))
         best = heapq.nsmallest(count, free, key=lambda node: (_score(node), node.node_id))
         for node in free:
             if node.node_id == home and _score(node) <= _score(best[0]):

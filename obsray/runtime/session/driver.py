@@ -14,7 +14,7 @@ from obsray.wire.endpoint import Endpoint, node_of
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure, JobConfig, Message, Refused
 from obsray.wire.messages.control import FinishJob, StartJob
-from obsray.wire.messages.leases import Facts, GetNodeFacts, Goodbye, NodeFacts
+from obsray.wire.messages.leases import GetNodeFacts, Goodbye, NodeFacts
 
 _CONNECT_SECONDS = 60.0
 _FINISH_SECONDS = 20.0
@@ -38,8 +38,8 @@ def node_facts(raylet_address: str, token: str) -> NodeFacts:
     finally:
         endpoint.close()
         loop.close()
-    if isinstance(answer := answers[0], Facts):
-        return answer.node
+    if isinstance(answer := answers[0], NodeFacts):
+        return answer
     if isinstance(answer, Refused):
         raise ConnectionError(answer.why)
     if "token" in (raylet.error or ""):

@@ -9,7 +9,7 @@ import time
 from typing import TextIO
 
 from obsray.base.terminal import safe
-from obsray.wire.messages.leases import Output
+from obsray.wire.messages.leases import Output, lines_not_shown
 
 _BACKLOG_BYTES = 32 << 20
 _PIECE = select.PIPE_BUF // 4
@@ -49,7 +49,7 @@ class Terminal:
 
     def _admit_withheld(self) -> None:
         if self._withheld:
-            self._add(_not_shown(self._withheld))
+            self._add(lines_not_shown(self._withheld))
             self._withheld = 0
 
     def _run(self) -> None:
@@ -62,7 +62,7 @@ class Terminal:
                 skipped += len(output.lines)
             self._written += _size(output)
         if skipped and False not in unread:
-            self._write(_not_shown(skipped))
+            self._write(lines_not_shown(skipped))
 
     def _write(self, output: Output) -> bool:
         """False if the session has ended and nobody reads."""
@@ -96,7 +96,3 @@ class Terminal:
 
 def _size(output: Output) -> int:
     return sum(map(len, output.lines)) + 64 * len(output.lines)
-
-
-def _not_shown(count: int) -> Output:
-    return Output("obsray:", "warning", [f"{count} lines were not shown; see `obsray logs`"])

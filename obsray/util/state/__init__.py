@@ -7,13 +7,13 @@ A list is whole unless `limit` is given. Every field is always filled, so `detai
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import pyarrow.compute as pc
 
 from obsray.util.state import common, translation
 from obsray.util.state.exception import RayStateApiException
-from obsray.util.state.listing import Filter, Kind, checked, evidence_at, passing
+from obsray.util.state.listing import Filter, Listing, checked, evidence_at, passing
 
 __all__ = [
     "get_actor", "get_job", "get_log", "get_node", "get_objects", "get_placement_group", "get_task",
@@ -22,59 +22,26 @@ __all__ = [
     "summarize_actors", "summarize_objects", "summarize_tasks",
 ]  # fmt: skip
 
-S = TypeVar("S", bound=common.StateSchema)
-S_co = TypeVar("S_co", bound=common.StateSchema, covariant=True)
-
-_TASKS = Kind("task", common.TaskState, translation.tasks)
-_ACTORS = Kind("actor", common.ActorState, translation.actors)
-_NODES = Kind("node", common.NodeState, translation.nodes)
-_JOBS = Kind("job", common.JobState, translation.jobs)
-_WORKERS = Kind("worker", common.WorkerState, translation.workers)
-_GROUPS = Kind("placement_group", common.PlacementGroupState, translation.placement_groups)
-_OBJECTS = Kind("object", common.ObjectState, translation.objects)
-_RUNTIME_ENVS = Kind("runtime_env", common.RuntimeEnvState, translation.runtime_envs)
+_TASKS = Listing("task", common.TaskState, translation.tasks)
+_ACTORS = Listing("actor", common.ActorState, translation.actors)
+_NODES = Listing("node", common.NodeState, translation.nodes)
+_JOBS = Listing("job", common.JobState, translation.jobs)
+_WORKERS = Listing("worker", common.WorkerState, translation.workers)
+_GROUPS = Listing("placement_group", common.PlacementGroupState, translation.placement_groups)
+_OBJECTS = Listing("object", common.ObjectState, translation.objects)
+_RUNTIME_ENVS = Listing("runtime_env", common.RuntimeEnvState, translation.runtime_envs)
 
 _FOLLOW_PAUSE = 0.5
 
 
-class _Lister(Protocol[S]):
-    def __call__(
-        self, address: str | None = None, filters: Sequence[Filter] | None = None, limit: int | None = None,
-        timeout: float = 30, detail: bool = False, raise_on_missing_output: bool = True,
-    ) -> list[S]: ...  # fmt: skip
-
-
-class _Getter(Protocol[S_co]):
-    def __call__(self, id: str, address: str | None = None, timeout: float = 30) -> S_co | None: ...
-
-
-def _lister(kind: Kind[S]) -> _Lister[S]:
-    def list_states(
-        address: str | None = None, filters: Sequence[Filter] | None = None, limit: int | None = None,
-        timeout: float = 30, detail: bool = False, raise_on_missing_output: bool = True,
-    ) -> list[S]:  # fmt: skip
-        """All that pass every filter, oldest first. A filter is `(key, "=" or "!=", value)`."""
-        return kind.listed(address, filters, limit)
-
-    return list_states
-
-
-def _getter(kind: Kind[S]) -> _Getter[S]:
-    def get_state(id: str, address: str | None = None, timeout: float = 30) -> S | None:
-        """The one with this whole id, or `None`."""
-        return next(iter(kind.with_id(id, address)), None)
-
-    return get_state
-
-
-list_tasks = _lister(_TASKS)
-list_actors, get_actor = _lister(_ACTORS), _getter(_ACTORS)
-list_nodes, get_node = _lister(_NODES), _getter(_NODES)
-list_workers, get_worker = _lister(_WORKERS), _getter(_WORKERS)
-list_placement_groups, get_placement_group = _lister(_GROUPS), _getter(_GROUPS)
-list_jobs = _lister(_JOBS)
-list_objects = _lister(_OBJECTS)
-list_runtime_envs = _lister(_RUNTIME_ENVS)
+list_tasks = _TASKS.list_states
+list_actors, get_actor = _ACTORS.list_states, _ACTORS.get_state
+list_nodes, get_node = _NODES.list_states, _NODES.get_state
+list_workers, get_worker = _WORKERS.list_states, _WORKERS.get_state
+list_placement_groups, get_placement_group = _GROUPS.list_states, _GROUPS.get_state
+list_jobs = _JOBS.list_states
+list_objects = _OBJECTS.list_states
+list_runtime_envs = _RUNTIME_ENVS.list_states
 
 
 def get_task(

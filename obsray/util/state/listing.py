@@ -85,18 +85,28 @@ def passing(states: Iterable[S], filters: Sequence[Filter], limit: int | None) -
 
 
 @dataclass
-class Kind(Generic[S]):
+class Listing(Generic[S]):
+    """Lists one kind of entity from the history, as records with Ray's fields."""
+
     entity: str
     schema: type[S]
     translate: Callable[[Sequence[Record], Evidence], list[S]]
 
-    def listed(self, address: str | None, filters: Sequence[Filter] | None, limit: int | None) -> list[S]:
+    def list_states(
+        self, address: str | None = None, filters: Sequence[Filter] | None = None, limit: int | None = None,
+        timeout: float = 30, detail: bool = False, raise_on_missing_output: bool = True,
+    ) -> list[S]:  # fmt: skip
+        """All that pass every filter, oldest first. A filter is `(key, "=" or "!=", value)`."""
         wanted = checked(filters, self.schema, limit)
         evidence = evidence_at(address)
         where = _narrowing(wanted, evidence) if self.entity == "task" else {}
         return passing(
             self.translated(evidence.history.records(self.entity, where=where), evidence), wanted, limit
         )
+
+    def get_state(self, id: str, address: str | None = None, timeout: float = 30) -> S | None:
+        """The one with this whole id, or `None`."""
+        return next(iter(self.with_id(id, address)), None)
 
     def translated(self, records: Iterable[Record], evidence: Evidence) -> Iterator[S]:
         remaining = iter(records)

@@ -42,6 +42,10 @@ class Failure(Part):
     message: str
     caused_by: str | None = None
 
+    def fields(self) -> dict[str, Any]:
+        """As the keyword arguments of an event."""
+        return msgspec.structs.asdict(self)
+
 
 class Wait(Part):
     """Why something has not begun. The attributes are those of `queue.waiting`."""

@@ -16,7 +16,7 @@ SETUP_FAILED = 78
 """The exit code of a worker whose setup hook raised."""
 
 
-class NodeFacts(Part):
+class NodeFacts(Message):
     """What a process needs to take part in a node."""
 
     node_id: str
@@ -55,14 +55,10 @@ class Hello(Message):
 
 
 class GetNodeFacts(Message):
-    """Answered with `Facts`, or `Refused` if the versions differ."""
+    """Answered with `NodeFacts`, or `Refused` if the versions differ."""
 
     obsray_version: str
     python_version: str
-
-
-class Facts(Message):
-    node: NodeFacts
 
 
 class Goodbye(Message):
@@ -210,6 +206,10 @@ class Output(Message):
     prefix: str
     stream: str
     lines: list[str]
+
+
+def lines_not_shown(count: int) -> Output:
+    return Output("obsray:", "warning", [f"{count} lines were not shown; see `obsray logs`"])
 
 
 class Spawn(Message):

@@ -29,7 +29,7 @@ _BUILT_IN = ("__ray_ready__", "__ray_terminate__", "__ray_call__")
 _RESOURCE_OPTIONS = ("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "object_store_memory")
 
 
-class _ClassInfo:
+class _Blueprint:
     """What a class's `.options()` share: its methods, and its code, pickled once a session."""
 
     def __init__(self, kind: type) -> None:
@@ -69,7 +69,7 @@ class ActorClass(Generic[P, T]):
     def __init__(self, kind: type[T], options: opts.Options) -> None:
         self.__name__, self.__doc__, self.__module__ = kind.__name__, kind.__doc__, kind.__module__
         self.__ray_actor_class__ = kind
-        self._class = _ClassInfo(kind)
+        self._blueprint = _Blueprint(kind)
         self._options = opts.checked(options, opts.ACTOR, "an actor")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -93,13 +93,13 @@ class ActorClass(Generic[P, T]):
 
     def remote(self, *args: P.args, **kwargs: P.kwargs) -> ActorHandle[T]:
         session, options = ensure_session(), self._options
-        self._class.constructor.check(args, kwargs)
+        self._blueprint.constructor.check(args, kwargs)
         if options.get("name") == "" or options.get("namespace") == "":
             raise ValueError("an actor's name or namespace cannot be empty")
         if not options.get("get_if_exists"):
             return self._create(session, args, kwargs)
         if "name" not in options:
-            raise ValueError("get_if_exists needs a name")
+            raise ValueError("get_if_exists=True needs the option name, by which the actor is found")
         while (found := find_actor(session, options["name"], options.get("namespace"))) is None:
             try:
                 return self._create(session, args, kwargs)
@@ -126,7 +126,7 @@ class ActorClass(Generic[P, T]):
             anchor._finalizer = Finalizer(
                 session, actors.kill, control.KillActor(info.actor_id, failure, graceful=True)
             )
-        refs = [*(ref for _, ref in inputs), *(held or ()), *self._class.pickled(session)[1]]
+        refs = [*(ref for _, ref in inputs), *(held or ()), *self._blueprint.pickled(session)[1]]
         creation = (queue, spec, None if spec.kept_arguments else (data, inputs), refs)
         if spec.name is None and not spec.detached:
             session.post(actors.create, *creation)
@@ -139,13 +139,13 @@ class ActorClass(Generic[P, T]):
         return handle
 
     def _describe(self) -> ActorInfo:
-        options, described = self._options, self._class
-        concurrency = options.get("max_concurrency", _ASYNC_CONCURRENCY if described.is_async else 1)
-        concurrent = described.is_async or concurrency > 1
+        options, blueprint = self._options, self._blueprint
+        concurrency = options.get("max_concurrency", _ASYNC_CONCURRENCY if blueprint.is_async else 1)
+        concurrent = blueprint.is_async or concurrency > 1
         if concurrent and options.get("allow_out_of_order_execution") is False:
             raise ValueError("an async or threaded actor cannot have allow_out_of_order_execution=False")
         return ActorInfo(
-            ids.random_id(16), self.__name__, options.get("name") or self.__name__, described.methods,
+            ids.random_id(16), self.__name__, options.get("name") or self.__name__, blueprint.methods,
             {name: options[name] for name in ("max_task_retries", "enable_task_events") if name in options},
             tuple(options.get("concurrency_groups", ())), not options.get("allow_out_of_order_execution", concurrent),
             concurrency, options.get("max_pending_calls", -1),
@@ -162,10 +162,10 @@ class ActorClass(Generic[P, T]):
         return control.ActorSpec(
             info.actor_id,
             info.class_name,
-            replace(session.job, keeper=info.actor_id) if detached else session.job,
+            replace(session.job, detached_actor=info.actor_id) if detached else session.job,
             session.address,
             demand,
-            code=self._class.pickled(session)[0],
+            code=self._blueprint.pickled(session)[0],
             handle=serialization.dumps(info),
             name=options.get("name"),
             namespace=options.get("namespace", session.job.namespace),
@@ -173,7 +173,7 @@ class ActorClass(Generic[P, T]):
             max_restarts=options.get("max_restarts", 0),
             max_concurrency=info.concurrency,
             concurrency_groups=options.get("concurrency_groups", {}),
-            is_async=self._class.is_async,
+            is_async=self._blueprint.is_async,
             runtime_env=opts.environment_of(session, options),
             captured_group=demand.target if captures else None,
             recorded=options.get("enable_task_events", True),

@@ -59,6 +59,8 @@ class _Target:
 
 
 class ActorMethod:
+    """One method of one actor, with its options. `.remote(...)` calls it, from any thread."""
+
     def __init__(self, target: _Target, name: str) -> None:
         self._target = target
         self._name = name

@@ -73,7 +73,9 @@ def put(value: T, *, _owner: object = None, _tensor_transport: str | None = None
             "put takes a value, not an ObjectRef. To store the reference itself, put it in a list"
         )
     if _owner is not None:
-        raise ValueError("obsray does not support the option '_owner': ownership never moves")
+        raise ValueError(
+            "obsray does not support the option '_owner': an object belongs to the process that made it"
+        )
     session = current.session or ensure_session()
     if session.ended is not None:
         session.check_alive()

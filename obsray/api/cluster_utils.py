@@ -20,6 +20,8 @@ _IGNORED = ("_system_config", "min_worker_port", "max_worker_port", "node_name",
 
 
 class Node:
+    """A node that a `Cluster` has started."""
+
     def __init__(self, info: NodeInfo) -> None:
         self.info = info
         self.node_id = self.unique_id = info.node_id

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclasses.dataclass(kw_only=True)
 class JobConfig:
+    """A job's settings. An argument of `init` with the same meaning takes precedence."""
+
     runtime_env: Mapping[str, Any] | None = None
     metadata: dict[str, str] | None = None
     ray_namespace: str | None = None

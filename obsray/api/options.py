@@ -47,7 +47,7 @@ def check_amount(name: str, value: Any) -> None:
     if 0 < value < 1 / resources.UNIT:
         raise ValueError(f"the amount of {name} cannot be finer than 0.0001, and is {value}")
     if name in ("num_gpus", "GPU") and value > 1 and value != int(value):
-        raise ValueError(f"an amount of GPUs above 1 must be whole, and {value} is not")
+        raise ValueError(f"an amount of GPUs above 1 must be a whole number, not {value}")
 
 
 def _resources(name: str, value: Any) -> None:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class PlacementGroupSchedulingStrategy:
+    """Run inside a placement group: in one bundle, or with the index -1 in any."""
+
     def __init__(
         self,
         placement_group: "PlacementGroup | None",
@@ -64,6 +66,8 @@ class NodeAffinitySchedulingStrategy:
 
 
 class In:
+    """Matches a node whose label has one of these values."""
+
     condition: str
 
     def __init__(self, *values: str) -> None:
@@ -71,16 +75,22 @@ class In:
 
 
 class NotIn(In):
+    """Matches a node whose label has none of these values."""
+
     def __init__(self, *values: str) -> None:
         self.condition = f"!in({','.join(values)})"
 
 
 class Exists(In):
+    """Matches a node that has the label."""
+
     def __init__(self) -> None:
         self.condition = labels.ANY
 
 
 class DoesNotExist(In):
+    """Matches a node that does not have the label."""
+
     def __init__(self) -> None:
         self.condition = f"!{labels.ANY}"
 

@@ -84,6 +84,8 @@ def outline_of(error: RayTaskError, traceback_str: str, summary: str) -> RayTask
 
 
 class _Outline:
+    """Pickles as an exception of the given class that has only a message."""
+
     def __init__(self, kind: type[BaseException], summary: str) -> None:
         self._args = (kind, (summary,))
 
@@ -136,6 +138,8 @@ class UserCodeException(RayError):
 
 
 class TaskCancelledError(RayError):
+    """The task was cancelled before it finished."""
+
     def __init__(self, task_id: object = None, error_message: str | None = None) -> None:
         super().__init__(error_message or f"task {task_id} was cancelled")
         self.task_id = task_id
@@ -146,7 +150,7 @@ class WorkerCrashedError(RayError):
 
 
 class NodeDiedError(RayError):
-    pass
+    """The node died while it ran the task, and no retry was left."""
 
 
 class LocalRayletDiedError(RayError):
@@ -154,24 +158,28 @@ class LocalRayletDiedError(RayError):
 
 
 class OutOfMemoryError(RayError):
-    pass
+    """The worker was killed because its node ran out of memory."""
 
 
 class RuntimeEnvSetupError(RayError):
+    """The runtime environment of the task or actor could not be built."""
+
     def __init__(self, error_message: str = "") -> None:
         super().__init__(error_message)
         self.error_message = error_message
 
 
 class TaskUnschedulableError(RayError):
-    pass
+    """No node can run the task, and waiting would not help."""
 
 
 class TaskPlacementGroupRemoved(RayError):
-    pass
+    """The task's placement group was removed."""
 
 
 class RayActorError(RayError):
+    """A call failed because of its actor, and not because the method raised."""
+
     actor_id: str | None = None
     preempted = False
     actor_init_failed = False
@@ -194,75 +202,77 @@ class ActorUnavailableError(RayActorError):
 
 
 class ActorUnschedulableError(ActorDiedError):
-    pass
+    """No node can run the actor, and waiting would not help."""
 
 
 class ActorPlacementGroupRemoved(ActorDiedError):
-    pass
+    """For programs written for Ray. obsray raises `ActorDiedError` when an actor's group is removed."""
 
 
 class ActorAlreadyExistsError(ValueError, RayError):
-    pass
+    """Another actor in the namespace has this name."""
 
 
 class PendingCallsLimitExceeded(RayError):
-    pass
+    """This caller already has `max_pending_calls` unfinished calls of the actor."""
 
 
 class AsyncioActorExit(RayError):
-    pass
+    """An async actor's method may raise this to end the actor, as `exit_actor` does."""
 
 
 class GetTimeoutError(RayError, TimeoutError):
-    pass
+    """`get` reached its time limit. The message says what the value waits for."""
 
 
 class ObjectStoreFullError(RayError):
-    pass
+    """The object store has no room for a value."""
 
 
 class OutOfDiskError(ObjectStoreFullError):
-    pass
+    """Neither the object store nor the disk has room for a value."""
 
 
 class ObjectLostError(RayError):
+    """An object's value has gone."""
+
     object_ref_hex = ""
 
 
 class OwnerDiedError(ObjectLostError):
-    pass
+    """The process that created the object has died."""
 
 
 class ObjectReconstructionFailedError(ObjectLostError):
-    pass
+    """An object was lost, and its task could not make it again."""
 
 
 class ObjectFetchTimedOutError(ObjectLostError):
-    pass
+    """For programs written for Ray. obsray never raises it."""
 
 
 class ObjectFreedError(ObjectLostError):
-    pass
+    """The object had been freed before this process got its reference."""
 
 
 class ReferenceCountingAssertionError(ObjectLostError, AssertionError):
-    pass
+    """For programs written for Ray. obsray never raises it."""
 
 
 class ObjectRefStreamEndOfStreamError(RayError):
-    pass
+    """For programs written for Ray. obsray never raises it."""
 
 
 class AuthenticationError(RayError, ConnectionError):
-    pass
+    """The cluster refused this process's token."""
 
 
 class RaySystemError(RayError):
-    pass
+    """obsray could not do what was asked, for example because it has been shut down."""
 
 
 class RayDirectTransportError(RaySystemError):
-    pass
+    """A value's tensors could not be fetched from the process that holds them."""
 
 
 for _name, _kind in list(globals().items()):

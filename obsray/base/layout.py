@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class ClusterInfo(msgspec.Struct):
+    """What `cluster.json` says about a cluster."""
+
     cluster_id: str
     started: int
     obsray_version: str
@@ -53,6 +55,8 @@ class Process(msgspec.Struct):
 
 
 class NodeInfo(msgspec.Struct):
+    """What `node.json` says about a node while it runs."""
+
     node_id: str
     head: HeadInfo
     raylet_address: str
@@ -109,6 +113,8 @@ def make_private(path: Path) -> Path:
 
 
 class ClusterFolder:
+    """The paths of one cluster's files. It caches nothing, so any thread may use it."""
+
     def __init__(self, history: Path) -> None:
         self.history = history
         self.private = history.parent / ".private" / history.name

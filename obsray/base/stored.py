@@ -13,6 +13,7 @@ _MOVED = {
     "common": "base",
     "exceptions": "base.exceptions",
     "experimental.rdt": "api.tensors",
+    "experimental.rdt.holder": "api.tensors.source",
     "job_submission.client": "jobs.client",
     "transport": "wire",
     "worker": "runtime.session",

@@ -21,6 +21,8 @@ _BACKENDS = {"GLOO": "GLOO", "TORCH_GLOO": "GLOO", "NCCL": "NCCL"}
 
 @dataclass(frozen=True)
 class CommunicatorHandle:
+    """A collective group's actors, name and backend."""
+
     actors: list[ActorHandle[Any]]
     name: str
     backend: str

@@ -17,7 +17,7 @@ from obsray.history import liveness
 from obsray.history.model import Event
 from obsray.history.readers.history import History
 from obsray.telemetry import catalogue, recorder
-from obsray.wire.messages.control import WarnDriver
+from obsray.wire.messages import cluster, leases
 
 PAUSE = Backoff(1.0, 15.0)
 REST_PER_SECOND_OF_WORK = 50
@@ -100,7 +100,7 @@ class DeadlockWatch:
 
         with GcsClient(self._config.head.address, self._config.token) as gcs:
             for job_id in job_ids:
-                gcs.call(WarnDriver(job_id, render.harmless(warning)))
+                gcs.call(cluster.ToDriver(job_id, leases.warning(render.harmless(warning))))
 
 
 def _members(cycle: Sequence[Step]) -> list[str]:

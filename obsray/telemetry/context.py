@@ -18,6 +18,8 @@ class TraceParent(msgspec.Struct, array_like=True, gc=False):
 
 
 class TaskContext(msgspec.Struct, gc=False):
+    """The attempt of a task that some code runs in, with its place in a trace."""
+
     task_id: str
     attempt: int
     label: str

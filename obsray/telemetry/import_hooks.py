@@ -10,6 +10,8 @@ Hook = Callable[[ModuleType], None]
 
 
 class _Watcher:
+    """An entry of `sys.meta_path` that holds the hooks. It runs on whichever thread imports."""
+
     def __init__(self) -> None:
         self.hooks: dict[str, Hook] = {}
 

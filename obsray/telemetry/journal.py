@@ -94,6 +94,8 @@ def _no_room(data: bytes) -> int:
 
 
 class Journal:
+    """The files to which one process writes its records. Any thread, finalizer or signal handler may append."""
+
     def __init__(self, folder: Path, writer: Writer) -> None:
         self.folder = folder
         self.writer = writer

@@ -112,6 +112,8 @@ class Instrument:
 
 
 class Series:
+    """One instrument with one set of labels. Any thread may use it."""
+
     __slots__ = ("_instrument", "_key", "_labels")
 
     def __init__(self, instrument: Instrument, labels: Labels) -> None:

@@ -13,6 +13,8 @@ _ALL = 1 << 64
 
 
 class Sampler(NamedTuple):
+    """Any of OpenTelemetry's six standard samplers."""
+
     bound: int = _ALL
     """A trace is kept if the low 64 bits of its id are below this: the OpenTelemetry SDK's rule."""
     follows_parent: bool = True

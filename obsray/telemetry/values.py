@@ -32,6 +32,8 @@ def plain_attributes(attributes: Mapping[str, Any] | None, budget: int = _BUDGET
 
 
 class _Copier:
+    """Copies one record's attributes, and counts the characters that are left for them."""
+
     def __init__(self, budget: int) -> None:
         self._left = budget
 

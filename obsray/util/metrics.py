@@ -18,6 +18,8 @@ _REMEMBERED_SERIES = 1000
 
 
 class Metric:
+    """The name, tag keys and default tags that every kind of metric has. Any thread may use it."""
+
     def __init__(self, name: str, definition: MetricDefinition, tag_keys: tuple[str, ...] | None) -> None:
         if not _NAME.fullmatch(name):
             raise ValueError(

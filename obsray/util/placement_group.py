@@ -20,6 +20,8 @@ _STRATEGIES = get_args(control.GroupStrategy)
 
 
 class PlacementGroup:
+    """A handle to a placement group. It can be passed to tasks and actors."""
+
     def __init__(self, id: PlacementGroupID, bundle_cache: list[dict[str, float]] | None = None) -> None:
         self.id = id
         self._bundles = bundle_cache
@@ -101,7 +103,7 @@ def placement_group(
     session, group_id = ensure_session(), ids.random_id(16)
     spec = control.GroupSpec(
         group_id, session.job_id, [resources.to_units(bundle) for bundle in bundles], strategy,  # type: ignore[arg-type]
-        selectors, name or "", session.job.namespace, lifetime == "detached", session.job.keeper,
+        selectors, name or "", session.job.namespace, lifetime == "detached", session.job.detached_actor,
         tracing.outgoing(group_id, context.current()),
     )  # fmt: skip
     if isinstance(answer := session.call_gcs(control.CreateGroup(spec)), Refused):

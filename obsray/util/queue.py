@@ -9,11 +9,11 @@ import obsray
 
 
 class Empty(queue.Empty):
-    pass
+    """The queue had too few items within the time limit."""
 
 
 class Full(queue.Full):
-    pass
+    """The queue had no room within the time limit."""
 
 
 class _QueueActor:
@@ -69,6 +69,8 @@ def _taken(items: list[Any] | None) -> list[Any]:
 
 
 class Queue:
+    """A handle to a queue that lives in an actor. It can be passed to tasks and actors."""
+
     def __init__(self, maxsize: int = 0, actor_options: dict[str, Any] | None = None) -> None:
         self.maxsize = maxsize
         self.actor: Any = obsray.remote(_QueueActor).options(**(actor_options or {})).remote(maxsize)

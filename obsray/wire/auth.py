@@ -16,11 +16,11 @@ _NONCE, _PROOF = 16, 32
 
 
 class AuthError(ValueError):
-    pass
+    """The peer does not have the token, or is not the process that was called."""
 
 
 class NoRoom(ValueError):
-    pass
+    """The peer has no file descriptor left for this connection."""
 
 
 class Handshake:

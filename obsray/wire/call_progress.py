@@ -35,6 +35,8 @@ def map_table(path: str) -> mmap.mmap:
 
 
 class CallProgress:
+    """One worker's lease and the calls that it has begun and finished. Each method says which side calls it."""
+
     def __init__(self, table: mmap.mmap, slot: int) -> None:
         self.slot = slot
         self._bytes = memoryview(table)[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES]

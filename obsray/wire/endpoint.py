@@ -46,6 +46,8 @@ def tcp_socket(host: str) -> socket.socket:
 
 
 class Endpoint:
+    """One process's listening sockets and connections. Once its loop runs, only that thread touches it."""
+
     def __init__(self, loop: Loop, token: str, name: str, node_id: str) -> None:
         self.address = ""
         self._loop = loop

@@ -27,6 +27,8 @@ def too_large(data: bytes, limit: int, what: str) -> str | None:
 
 
 class FrameReader:
+    """Cuts one connection's bytes into messages. Only the thread that reads the connection touches it."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._pieces: list[bytes] = []

@@ -1,6 +1,6 @@
 """Single requests to the GCS, for commands and daemons. Drivers and workers go through their raylet."""
 
-from typing import TypeVar, overload
+from typing import TypeVar
 
 import grpc
 
@@ -12,14 +12,16 @@ M = TypeVar("M", bound=Message)
 
 
 class GcsUnreachable(ConnectionError):
-    pass
+    """The GCS did not answer in time."""
 
 
 class GcsRefused(ValueError):
-    pass
+    """The GCS refused the token or the request."""
 
 
 class GcsClient:
+    """A gRPC channel to the GCS, on which each call waits for its answer. Any thread may use it."""
+
     def __init__(self, address: str, token: str, timeout: float = 10.0) -> None:
         self._address = address
         self._metadata = rpc.metadata(token)
@@ -29,11 +31,7 @@ class GcsClient:
             "/obsray.gcs.Gcs/Call", gcs_pb2.Batch.SerializeToString, gcs_pb2.Batch.FromString
         )
 
-    @overload
-    def call(self, request: Message) -> Message: ...
-    @overload
-    def call(self, request: Message, expected: type[M]) -> M: ...
-    def call(self, request: Message, expected: type[Message] = Message) -> Message:
+    def call(self, request: Message, expected: type[M] = Message) -> M:  # type: ignore[assignment]
         """Waits, up to the time-out, for a GCS that is starting or restarting."""
         batch = gcs_pb2.Batch(messages=[messages.encode(request)])
         try:

@@ -12,6 +12,8 @@ RUNTIME_ENV_NAMESPACE = "runtime_env"
 
 
 class GcsKeyValue:
+    """One namespace of the key-value data. Any thread that may call `ask` may use it."""
+
     def __init__(self, ask: Callable[[Message], Message], namespace: str) -> None:
         self._ask = ask
         self._namespace = namespace

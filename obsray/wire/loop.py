@@ -23,6 +23,8 @@ Command = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class Timer:
+    """A callback that waits for its time. Any thread may cancel it."""
+
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], object]) -> None:
@@ -66,7 +68,7 @@ class Loop:
         self._order = itertools.count()
         self.awake = False
         """It will look at its queues again without being woken."""
-        self.watch(self._wakeup.fd, lambda _: self._wakeup.clear())
+        self.watch(self._wakeup.fd, self._on_wake)
 
     def fileno(self) -> int:
         return self._poll.fileno()
@@ -179,6 +181,9 @@ class Loop:
                 callback(*args)
             except Exception:
                 self.on_error()
+
+    def _on_wake(self, mask: int) -> None:
+        self._wakeup.clear()
 
     def close(self) -> None:
         """Closes descriptors and nothing else, so a forked child may call it."""

@@ -9,6 +9,8 @@ _BATCH_BYTES = 1 << 20
 
 
 class Outgoing:
+    """Messages that wait for a gRPC stream. Any thread may add them, and gRPC's thread takes them."""
+
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 

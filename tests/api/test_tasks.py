@@ -278,7 +278,7 @@ def test_what_wait_leaves_of_a_long_list_is_checked_again_once_changed():
     assert obsray.wait(rest) == ([refs[3]], refs[4:])
     assert type(obsray.get(echo.remote(rest))) is list
     rest.append(rest[0])
-    with pytest.raises(ValueError, match="has a repeat"):
+    with pytest.raises(ValueError, match="has one twice"):
         obsray.wait(rest)
     _, rest = obsray.wait(refs)
     rest[-1] = "text"

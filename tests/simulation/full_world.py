@@ -8,7 +8,7 @@ import types
 from obsray.base import system
 from obsray.runtime.objects.service import StoreService
 from obsray.runtime.raylet.client import Client
-from obsray.runtime.raylet.peers import Peers
+from obsray.runtime.raylet.other_raylets import OtherRaylets
 from obsray.wire.messages import leases
 from obsray.wire.messages.base import Failure
 from tests.simulation.network import Network
@@ -52,7 +52,7 @@ class FullNode(Node):
             connect=functools.partial(network.connect, self.address),
             disconnect_node=functools.partial(network.disconnect_node, self.address),
         )
-        self._peers = Peers(node_id, endpoint, self.core.nodes)
+        self._peers = OtherRaylets(node_id, endpoint, self.core.nodes)
         loop = types.SimpleNamespace(later=self.later, every=lambda *_: None)
         self.objects = StoreService(loop, types.SimpleNamespace(fd=self.arena_fd), CAPACITY, self._peers)
 

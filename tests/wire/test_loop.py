@@ -5,16 +5,16 @@ from obsray.wire.loop import Loop
 
 
 def test_a_loop_that_another_drives_asks_for_a_step_whenever_work_is_left():
-    """A ring that comes just before the step reads the descriptor must not silence the next one."""
+    """A wake-up that comes just before the step reads the descriptor must not silence the next one."""
     done = []
 
-    class RungAsItWakes(Loop):
+    class WokenAsItWakes(Loop):
         def _on_wake(self, mask):
             if not done:
                 self.soon(self.soon, done.append, "second")
             super()._on_wake(mask)
 
-    with contextlib.closing(RungAsItWakes()) as loop:
+    with contextlib.closing(WokenAsItWakes()) as loop:
         loop.soon(done.append, "first")
         for _ in range(3):
             if select.select([loop], [], [], 0)[0]:

@@ -26,6 +26,8 @@ def _uuid(index: int) -> str:
 
 
 class CudaIpc(TensorTransportManager):
+    """The `cuda_ipc` transport. It keeps no state."""
+
     def tensor_transport_backend(self) -> str:
         return "CUDA_IPC"
 

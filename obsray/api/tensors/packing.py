@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from obsray.api.tensors import buffers, receiving, registry
-from obsray.api.tensors.holder import holder
 from obsray.api.tensors.registry import Transport
+from obsray.api.tensors.source import own_source
 from obsray.base import current
 from obsray.runtime.owner.failures import OnLoad
 from obsray.runtime.session import serialization
@@ -24,7 +24,7 @@ def packer_for(name: str, actor: Any) -> bytes | None:
             )
     elif name != "CUDA_IPC" and not registry.find(name).manager.actor_has_tensor_transport(actor):
         raise ValueError(
-            f"{actor} cannot use the tensor transport {name}, says its actor_has_tensor_transport"
+            f"{actor} cannot use the tensor transport {name}, because actor_has_tensor_transport returned False"
         )
     return serialization.dumps(partial(pack, name, current.require_session().job_id))
 
@@ -49,9 +49,9 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
             f"The {name.lower()} transport moves tensors that are all on one of {transport.devices}; "
             f"this value's are on {sorted(devices)}"
         )
-    held, anchor = holder().hold(object_id, transport, tensors)
+    held, anchor = own_source().hold(object_id, transport, tensors)
     actor = receiving.own_actor(as_handle=bool(transport.job_id))
-    ticket = receiving.Ticket(
+    location = receiving.Location(
         object_id,
         anchor._id,
         session.address,
@@ -62,7 +62,7 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
         len(tensors),
     )
     packed = serialization.pack(
-        OnLoad(receiving.load, ticket, serialization.dumps(held.metadata), rest.joined())
+        OnLoad(receiving.load, location, serialization.dumps(held.metadata), rest.joined())
     )
     packed.refs += rest.refs
     session.owner.references.export(anchor, packed.refs)
@@ -71,6 +71,8 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
 
 
 class _Splitter(serialization.Pickler):
+    """Pickles one value, and collects its tensors in a list instead of pickling them."""
+
     def __init__(self, transport: Transport, tensors: list[Any], *args: Any) -> None:
         super().__init__(*args)
         self._transport, self._tensors = transport, tensors

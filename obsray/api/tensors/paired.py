@@ -67,12 +67,16 @@ class _Rendezvous(Store):
 
 @dataclass
 class _Channel:
+    """The process group of one sender and one reader."""
+
     name: str
     store: _Rendezvous
     group: Any = None
 
 
 class _Paired(TensorTransportManager):
+    """A two-sided transport's channels, by sender and reader. A lock lets any thread use it."""
+
     def __init__(self) -> None:
         self._channels: dict[tuple[str, str], _Channel] = {}
         self._lock = threading.Lock()

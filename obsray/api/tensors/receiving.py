@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from obsray.api.tensors import buffers, registry
-from obsray.api.tensors.holder import holder
+from obsray.api.tensors.source import own_source
 from obsray.base import current, ids
 from obsray.base.exceptions import RayDirectTransportError, RayError
 from obsray.runtime.owner.refs import WeakTable
@@ -36,7 +36,9 @@ _target_devices: dict[str, Any] = {}
 _turns: WeakTable[threading.Semaphore] = WeakTable()
 
 
-class Ticket(NamedTuple):
+class Location(NamedTuple):
+    """Where a value's tensors are held, and by which transport they come."""
+
     object_id: str
     key: str
     source: str
@@ -87,14 +89,14 @@ def take(index: int, requires_grad: bool) -> Any:
     return tensor.requires_grad_() if requires_grad and not tensor.requires_grad else tensor
 
 
-def load(ticket: Ticket, metadata: bytes, rest: bytes) -> Any:
+def load(location: Location, metadata: bytes, rest: bytes) -> Any:
     session = current.require_session()
-    if ticket.source == session.address:
-        tensors = _delivered(ticket, holder().held[ticket.key].tensors)
+    if location.source == session.address:
+        tensors = _delivered(location, own_source().held[location.key].tensors)
     else:
-        with _recorded(ticket):
-            tensors = _copy(session, ticket) if _by_store.get() else _pull(session, ticket, metadata)
-    if (device := _target_devices.get(ticket.object_id)) is not None:
+        with _recorded(location):
+            tensors = _copy(session, location) if _by_store.get() else _pull(session, location, metadata)
+    if (device := _target_devices.get(location.object_id)) is not None:
         tensors = [tensor.to(device) for tensor in tensors]
     token = _loading.set(tensors)
     try:
@@ -115,51 +117,51 @@ def _values_of(sparse: Any) -> Any:
     return sparse._values() if sparse.is_sparse else sparse.values()
 
 
-def _delivered(ticket: Ticket, tensors: list[Any]) -> list[Any]:
-    if (targets := _targets.get(ticket.object_id)) is None:
+def _delivered(location: Location, tensors: list[Any]) -> list[Any]:
+    if (targets := _targets.get(location.object_id)) is None:
         return tensors
     buffers.check_targets([buffers.spec_of(each) for each in tensors], targets)
     return buffers.copy_into(targets, tensors)
 
 
 @contextlib.contextmanager
-def _recorded(ticket: Ticket) -> Iterator[None]:
+def _recorded(location: Location) -> Iterator[None]:
     began, task, failure = time.time_ns(), context.current(), None
-    way = "object_store" if _by_store.get() else ticket.transport.lower()
+    way = "object_store" if _by_store.get() else location.transport.lower()
     try:
         yield
-        _bytes.add(ticket.size, {"transport": way})
+        _bytes.add(location.size, {"transport": way})
     except Exception as error:
         failure = str(error)
         if isinstance(error, ValueError | RayError):
             raise
-        holder_name = f"worker {ids.short(name_of(ticket.source))}"
+        source_name = f"worker {ids.short(name_of(location.source))}"
         raise RayDirectTransportError(
-            f"The tensors of object {ticket.object_id} did not come from {holder_name} by {way}: {error}. "
-            f"More: obsray why {ids.short(name_of(ticket.source))}"
+            f"The tensors of object {location.object_id} did not come from {source_name} by {way}: {error}. "
+            f"More: obsray why {ids.short(name_of(location.source))}"
         ) from error
     finally:
         _transfers.add(1, {"transport": way, "outcome": "ok" if failure is None else "failed"})
         attributes = {
-            "obsray.object": ticket.object_id,
+            "obsray.object": location.object_id,
             "obsray.transport": way,
-            "obsray.bytes": ticket.size,
-            "obsray.tensors": ticket.tensors,
+            "obsray.bytes": location.size,
+            "obsray.tensors": location.tensors,
         }
         parent = context.TraceParent(task.trace_id, task.span_id, task.sampled) if task else None
         spans.record_span("transfer tensors", began, parent=parent, attributes=attributes, error=failure)
 
 
 def _ask(
-    session: sessions.Session, ticket: Ticket, action: str, payload: bytes, then: Callable[..., Any]
+    session: sessions.Session, location: Location, action: str, payload: bytes, then: Callable[..., Any]
 ) -> None:
-    request = TensorRequest(ticket.key, action, payload)
-    session.post(lambda: session.owner.peers.to(ticket.source).ask(request, then))
+    request = TensorRequest(location.key, action, payload)
+    session.post(lambda: session.owner.peers.to(location.source).ask(request, then))
 
 
-def _wait(session: sessions.Session, ticket: Ticket, done: Signal) -> Any:
+def _wait(session: sessions.Session, location: Location, done: Signal) -> Any:
     seconds = TENSOR_TIMEOUT.get()
-    message = f"waits for {ticket.size} bytes of tensors from worker {ids.short(name_of(ticket.source))}"
+    message = f"waits for {location.size} bytes of tensors from worker {ids.short(name_of(location.source))}"
     if not session.blocking.wait(done, seconds, lambda: {"reason": "DEPENDENCY", "message": message}):
         raise TimeoutError(f"the transfer did not end in {seconds:g} s ({TENSOR_TIMEOUT.variable})")
     if isinstance(done.result, BaseException):
@@ -175,49 +177,49 @@ def _failure_of(answer: TensorAnswer | Refused | None) -> Exception | None:
     return None
 
 
-def _copy(session: sessions.Session, ticket: Ticket) -> list[Any]:
+def _copy(session: sessions.Session, location: Location) -> list[Any]:
     answered = Signal()
-    _ask(session, ticket, "copy", b"", lambda answer: answered.set(_failure_of(answer) or answer.copy))
-    copy_id = _wait(session, ticket, answered)
+    _ask(session, location, "copy", b"", lambda answer: answered.set(_failure_of(answer) or answer.copy))
+    copy_id = _wait(session, location, answered)
     try:
         values: list[Any] = session.objects.get_one(
-            session.owner.references.adopt(copy_id, ticket.source), TENSOR_TIMEOUT.get()
+            session.owner.references.adopt(copy_id, location.source), TENSOR_TIMEOUT.get()
         )
     finally:
-        _ask(session, ticket, "copied", copy_id.encode(), bool)
-    if not ticket.job_id:
+        _ask(session, location, "copied", copy_id.encode(), bool)
+    if not location.job_id:
         values = [buffers.from_bytes(spec, memoryview(data.copy())) for spec, data in values]
-    return _delivered(ticket, values)
+    return _delivered(location, values)
 
 
-def _pull(session: sessions.Session, ticket: Ticket, pickled_metadata: bytes) -> list[Any]:
+def _pull(session: sessions.Session, location: Location, pickled_metadata: bytes) -> list[Any]:
     manager: Any
-    if ticket.transport in ("GLOO", "NCCL") or ticket.job_id:
-        manager = registry.find(ticket.transport, ticket.job_id).manager
+    if location.transport in ("GLOO", "NCCL") or location.job_id:
+        manager = registry.find(location.transport, location.job_id).manager
         if manager.is_one_sided():
-            return _transfer(session, ticket, manager, pickle.loads(pickled_metadata))
-        with _turns.add((ticket.transport, ticket.source), threading.Semaphore()):
-            return _transfer(session, ticket, manager, pickle.loads(pickled_metadata))
+            return _transfer(session, location, manager, pickle.loads(pickled_metadata))
+        with _turns.add((location.transport, location.source), threading.Semaphore()):
+            return _transfer(session, location, manager, pickle.loads(pickled_metadata))
     # These read this machine's memory, which cannot stall, so they need no thread to time them.
-    manager, metadata = registry.find(ticket.transport).manager, pickle.loads(pickled_metadata)
+    manager, metadata = registry.find(location.transport).manager, pickle.loads(pickled_metadata)
     tensors: list[Any] = manager.recv_multiple_tensors(
-        ticket.object_id, metadata, None, _checked(ticket, metadata)
+        location.object_id, metadata, None, _checked(location, metadata)
     )
     return tensors
 
 
-def _checked(ticket: Ticket, metadata: Any) -> list[Any] | None:
-    if (targets := _targets.get(ticket.object_id)) is not None and not ticket.job_id:
+def _checked(location: Location, metadata: Any) -> list[Any] | None:
+    if (targets := _targets.get(location.object_id)) is not None and not location.job_id:
         buffers.check_targets(metadata.tensor_meta, targets)
     return targets
 
 
-def _transfer(session: sessions.Session, ticket: Ticket, manager: Any, metadata: Any) -> list[Any]:
-    targets, done, settling = _checked(ticket, metadata), Signal(), threading.Lock()
-    if ticket.job_id:
-        route = manager.get_communicator_metadata(ticket.actor, own_actor(True), ticket.transport)
+def _transfer(session: sessions.Session, location: Location, manager: Any, metadata: Any) -> list[Any]:
+    targets, done, settling = _checked(location, metadata), Signal(), threading.Lock()
+    if location.job_id:
+        route = manager.get_communicator_metadata(location.actor, own_actor(True), location.transport)
     else:
-        route = manager.route(name_of(ticket.source), ticket.actor, own_actor(False))
+        route = manager.route(name_of(location.source), location.actor, own_actor(False))
 
     def settle(outcome: object) -> None:
         if outcome is not None:
@@ -226,19 +228,21 @@ def _transfer(session: sessions.Session, ticket: Ticket, manager: Any, metadata:
 
     def receive() -> None:
         try:
-            settle(list(manager.recv_multiple_tensors(ticket.object_id, metadata, route, targets)))
+            settle(list(manager.recv_multiple_tensors(location.object_id, metadata, route, targets)))
         except Exception as error:
             settle(error)
 
     if not manager.is_one_sided():
-        _ask(session, ticket, "send", serialization.dumps(route), lambda answer: settle(_failure_of(answer)))
+        _ask(
+            session, location, "send", serialization.dumps(route), lambda answer: settle(_failure_of(answer))
+        )
     threading.Thread(None, receive, "obsray-tensor-receive", daemon=True).start()
     try:
-        tensors: list[Any] = _wait(session, ticket, done)
+        tensors: list[Any] = _wait(session, location, done)
     except BaseException:
         if manager.can_abort_transport():
-            manager.abort_transport(ticket.object_id, route)
+            manager.abort_transport(location.object_id, route)
         raise
-    if len(tensors) != ticket.tensors:
-        raise RuntimeError(f"recv_multiple_tensors returned {len(tensors)} tensors, not {ticket.tensors}")
+    if len(tensors) != location.tensors:
+        raise RuntimeError(f"recv_multiple_tensors returned {len(tensors)} tensors, not {location.tensors}")
     return tensors

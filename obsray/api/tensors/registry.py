@@ -28,6 +28,8 @@ _making = threading.RLock()
 
 @dataclass(frozen=True)
 class Transport:
+    """A transport that this process has made, and the values that it carries."""
+
     name: str
     job_id: str
     """Of the job that registered it; empty if it is built in."""

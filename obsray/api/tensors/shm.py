@@ -39,6 +39,8 @@ class _Segment(NamedTuple):
 
 
 class SharedMemory(TensorTransportManager):
+    """The `shm` transport, with the files that are in use and a few kept for reuse. Any thread may use it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._in_use: dict[str, _Segment] = {}

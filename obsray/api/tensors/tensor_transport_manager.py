@@ -20,6 +20,8 @@ class CommunicatorMetadata:
 
 
 class TensorTransportManager(ABC):
+    """Subclass this to add a way of moving tensors, and pass it to `register_tensor_transport`."""
+
     @abstractmethod
     def tensor_transport_backend(self) -> str: ...
 

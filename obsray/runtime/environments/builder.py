@@ -28,6 +28,8 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)", re.ASCII)
 
 
 class Launch(msgspec.Struct, frozen=True):
+    """What a process is started with, so that it runs in a built environment."""
+
     python: str
     env_vars: dict[str, str]
     """To be set on top of the node's own."""

@@ -17,6 +17,8 @@ from obsray.base import layout
 
 
 class Cache:
+    """The folder of built environments. File locks let any thread or process use it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 

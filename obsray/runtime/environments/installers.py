@@ -21,6 +21,8 @@ def python_of(prefix: Path) -> str:
 
 
 class Installer:
+    """Runs the installers for one build, on that build's thread."""
+
     def __init__(self, build: Build, variables: Mapping[str, str], cwd: Path | None) -> None:
         self._build = build
         self._cwd = cwd

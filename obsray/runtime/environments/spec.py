@@ -57,7 +57,9 @@ def validate(env: Mapping[str, Any] | None) -> Env:
         if normal := _FIELDS[field](f"runtime_env[{field!r}]", value, *context):
             checked[field] = normal
     if len(chosen := [field for field in (*INSTALLERS, "py_executable") if field in checked]) > 1:
-        raise ValueError(f"runtime_env takes one of {' and '.join(chosen)}: each chooses the interpreter")
+        raise ValueError(
+            f"runtime_env takes one of {' and '.join(chosen)}, because each chooses the interpreter"
+        )
     return checked
 
 

@@ -12,6 +12,8 @@ _CHUNK = 4 << 20
 
 
 class Manifest(msgspec.Struct):
+    """A stored package's checksum, size and number of chunks."""
+
     sha256: str
     size: int
     chunks: int
@@ -27,6 +29,8 @@ def _chunk_key(sha256: str, index: int) -> bytes:
 
 
 class PackageStore:
+    """Uploads and downloads packages. Each method waits for the GCS, so no event loop may call it."""
+
     def __init__(self, kv: GcsKeyValue) -> None:
         self._kv = kv
 

@@ -20,6 +20,8 @@ unfinished: dict[tuple["_Stream", int], str] = {}
 
 
 class _Stream(io.TextIOWrapper):
+    """Stands in for `sys.stdout` or `sys.stderr`, and sends whole lines to the raylet. Any thread may write."""
+
     def __init__(self, session: Session, stream: str, fd: int) -> None:
         super().__init__(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
         self._session = session

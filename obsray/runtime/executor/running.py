@@ -34,6 +34,8 @@ class ActorExit(SystemExit):
 
 
 class Running(TaskContext, kw_only=True, gc=False):
+    """One call on this worker. It belongs to the thread that runs it; the I/O thread may cancel or pace it."""
+
     call: Call
     callee: Callee
     caller: Connection

@@ -34,7 +34,7 @@ class Life(Part):
     version: int = 0
     incarnation: int = 0
     restarts_spent: int = 0
-    ticket: int = 0
+    placement: int = 0
     node_id: str | None = None
     """Where it runs or is being started."""
     address: str | None = None
@@ -48,6 +48,8 @@ class Life(Part):
 
 
 class Actor:
+    """A living actor: what was asked for, and how it is doing."""
+
     def __init__(self, spec: ActorSpec, life: Life) -> None:
         self.spec = spec
         self.life = life
@@ -58,6 +60,11 @@ class Actor:
 
 
 class ActorRecords:
+    """Living and recently dead actors, indexed by name, owner, job and placement group.
+
+    Only the GCS's loop touches it.
+    """
+
     def __init__(self, effects: Effects) -> None:
         self.living: dict[str, Actor] = {}
         self.named: dict[tuple[str, str], Actor] = {}

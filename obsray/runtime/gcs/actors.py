@@ -20,6 +20,8 @@ _EARLY_KILLS_KEPT = 10_000
 
 
 class ActorManager:
+    """Decides where each actor runs, and whether it restarts. Only the GCS's loop touches it."""
+
     def __init__(
         self,
         effects: Effects,
@@ -92,7 +94,7 @@ class ActorManager:
 
     def hear(self, node_id: str, news: cluster.ActorNews) -> None:
         actor = self.records.living.get(news.actor_id)
-        if actor is None or actor.life.ticket != news.ticket or actor.life.node_id != node_id:
+        if actor is None or actor.life.placement != news.placement or actor.life.node_id != node_id:
             return
         if isinstance(news, cluster.ActorStopped):
             if news.restartable:
@@ -123,7 +125,7 @@ class ActorManager:
 
     def job_ended(self, job_id: str, failure: Failure) -> None:
         self.end_all(
-            lambda spec: spec.job.job_id == job_id and spec.job.keeper is None,
+            lambda spec: spec.job.job_id == job_id and spec.job.detached_actor is None,
             failure,
             graceful=failure.reason == "JOB_ENDED",
         )
@@ -135,11 +137,11 @@ class ActorManager:
 
     def reconcile(self, node_id: str, held: dict[str, int]) -> None:
         """A node's session has opened: say again whatever it may have missed."""
-        for actor_id, ticket in held.items():
+        for actor_id, placement in held.items():
             actor = self.records.living.get(actor_id)
-            if actor is None or actor.life.ticket != ticket or actor.life.node_id != node_id:
+            if actor is None or actor.life.placement != placement or actor.life.node_id != node_id:
                 failure = Failure("KILLED", "the actor was ended while its node was out of touch")
-                self._effects.send(node_id, cluster.StopActor(actor_id, ticket, failure))
+                self._effects.send(node_id, cluster.StopActor(actor_id, placement, failure))
         for actor in self._on_node(node_id):
             if actor.life.state != "ALIVE":
                 self._start(actor, node_id)
@@ -235,7 +237,7 @@ class ActorManager:
         if spec.demand.strategy != "GROUP":
             self._nodes.debit(node_id, spec.demand.resources, self._effects.now())
         self._unplaced.pop(spec.actor_id, None)
-        life.ticket += 1
+        life.placement += 1
         life.node_id = node_id
         self.records.save(actor)
         self._start(actor, node_id)
@@ -260,12 +262,14 @@ class ActorManager:
     def _start(self, actor: Actor, node_id: str) -> None:
         life = actor.life
         attempt = life.incarnation + life.lost_starts
-        self._effects.send(node_id, cluster.StartActor(actor.spec, life.ticket, life.incarnation, attempt))
+        self._effects.send(node_id, cluster.StartActor(actor.spec, life.placement, life.incarnation, attempt))
 
     def _stop(self, actor: Actor, failure: Failure, graceful: bool = False) -> None:
         life = actor.life
         if life.node_id is not None:
-            self._effects.send(life.node_id, cluster.StopActor(life.actor_id, life.ticket, failure, graceful))
+            self._effects.send(
+                life.node_id, cluster.StopActor(life.actor_id, life.placement, failure, graceful)
+            )
 
     def _on_node(self, node_id: str) -> list[Actor]:
         return [actor for actor in self.records.living.values() if actor.life.node_id == node_id]

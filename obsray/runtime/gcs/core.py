@@ -19,6 +19,11 @@ _STACK_SECONDS = 5.0
 
 
 class Gcs:
+    """Joins the tables of nodes, jobs, actors and groups, and hands each request to one.
+
+    Only the GCS's loop touches it.
+    """
+
     def __init__(
         self, effects: Effects, head: HeadInfo, rng: random.Random, node_timeout: float, drain_seconds: float
     ) -> None:
@@ -141,8 +146,6 @@ class Gcs:
                 self.groups.room.refused(request.group_id, node_id)
             case control.StartJob():
                 self.jobs.start(request)
-            case control.WarnDriver():
-                self.jobs.warn(request.job_id, request.text)
             case cluster.ToDriver():
                 self.jobs.to_driver(request)
             case cluster.JobCleared():
@@ -167,7 +170,7 @@ class Gcs:
             return answer
         if spec.demand.strategy == "GROUP" and self.groups.is_removed(spec.demand.target):
             self.actors.end(actor, Failure("UNSCHEDULABLE", "its placement group was removed"))
-        elif spec.job.keeper is None and self.jobs.has_ended(spec.job.job_id):
+        elif spec.job.detached_actor is None and self.jobs.has_ended(spec.job.job_id):
             self.actors.end(actor, Failure("JOB_ENDED", "its job ended"))
         return answer
 
@@ -189,12 +192,12 @@ class Gcs:
     def _job_ended(self, job_id: str, failure: Failure) -> None:
         self.actors.job_ended(job_id, failure)
         self.groups.remove_all(
-            lambda spec: spec.job_id == job_id and not (spec.detached or spec.keeper), failure
+            lambda spec: spec.job_id == job_id and not (spec.detached or spec.detached_actor), failure
         )
 
     def _actor_died(self, actor_id: str, cause: Failure) -> None:
         failure = Failure("OWNER_DIED", "the detached actor that created it died", cause.caused_by)
-        self.groups.keeper_died(actor_id, failure)
+        self.groups.detached_actor_died(actor_id, failure)
 
     def _find_stack(self, request: control.GetStack, reply: Respond) -> None:
         number = self.raylets.ask(request, reply)

@@ -26,7 +26,7 @@ class Entry:
         self.key: Hashable = msgspec.msgpack.encode(shape)
 
 
-class Kind:
+class SimilarGroups:
     """Groups that differ only in their amounts."""
 
     def __init__(self, model: Entry) -> None:
@@ -50,11 +50,14 @@ class Kind:
 
 
 class GroupQueue:
-    """Every group that lacks bundles has an entry. That is in a `Kind`, unless it is infeasible or being tried."""
+    """Has an entry for each group that lacks bundles. Only the GCS's loop touches it.
+
+    An entry is in a `SimilarGroups`, unless its group is infeasible or being tried.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        self.kinds: dict[Hashable, Kind] = {}
+        self.kinds: dict[Hashable, SimilarGroups] = {}
         self._places = itertools.count()
 
     def admit(self, spec: GroupSpec, placed: Sequence[str | None], *, urgent: bool) -> None:
@@ -64,7 +67,7 @@ class GroupQueue:
     def file(self, entry: Entry, *, feasible: bool) -> None:
         self.take_out(entry)
         if feasible:
-            kind = self.kinds.get(entry.key) or self.kinds.setdefault(entry.key, Kind(entry))
+            kind = self.kinds.get(entry.key) or self.kinds.setdefault(entry.key, SimilarGroups(entry))
             kind.entries.add(entry.place, entry.needs, entry)
             kind.untold[entry] = None
 

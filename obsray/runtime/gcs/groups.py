@@ -11,7 +11,7 @@ from typing import Any, Literal
 from obsray.base import ids, resources
 from obsray.base.tables import Index
 from obsray.runtime.gcs.effects import Effects
-from obsray.runtime.gcs.group_queue import Entry, GroupQueue, Kind
+from obsray.runtime.gcs.group_queue import Entry, GroupQueue, SimilarGroups
 from obsray.runtime.gcs.room import RoomKeeper
 from obsray.runtime.gcs.watches import Watches
 from obsray.runtime.scheduling.bundles import Stuck, place_bundles
@@ -33,14 +33,16 @@ _WATCH_SECONDS = 60.0
 
 
 class Group(Part):
+    """A placement group's stored record, with how far its reservation has come."""
+
     spec: GroupSpec
     nodes: list[str | None]
-    tickets: list[int]
-    """For each bundle that has a node, the ticket that reserved it."""
+    placements: list[int]
+    """For each bundle that has a node, the placement that reserved it."""
     since: int
     state: State = "PENDING"
     version: int = 0
-    ticket: int = 0
+    placement: int = 0
     trying: dict[int, str] = {}
     committing: bool = False
     unanswered: list[str] = []
@@ -48,6 +50,8 @@ class Group(Part):
 
 
 class GroupManager:
+    """Places, reserves and removes placement groups. Only the GCS's loop touches it."""
+
     def __init__(
         self,
         effects: Effects,
@@ -94,7 +98,7 @@ class GroupManager:
         self.place_waiting()
         return Done()
 
-    def keeper_died(self, actor_id: str, failure: Failure) -> None:
+    def detached_actor_died(self, actor_id: str, failure: Failure) -> None:
         for group_id in self._kept_by.pop(actor_id, ()):
             self.remove(group_id, failure)
 
@@ -107,7 +111,7 @@ class GroupManager:
             return
         self._removed[group_id] = group
         self._named.discard((group.spec.namespace, group.spec.name))
-        self._kept_by.discard(group.spec.keeper or "", group_id)
+        self._kept_by.discard(group.spec.detached_actor or "", group_id)
         self._stop_holding(group)
         self._queue.forget(group_id)
         self.room.forget(group_id)
@@ -116,14 +120,14 @@ class GroupManager:
             group_id, Failure("KILLED", f"its placement group {ids.short(group_id)} was removed", event_id)
         )
         for node_id in sorted({*filter(None, group.nodes), *group.trying.values()}):
-            self._effects.send(node_id, cluster.ReleaseBundles(group_id, group.ticket, removed=True))
+            self._effects.send(node_id, cluster.ReleaseBundles(group_id, group.placement, removed=True))
         if len(self._removed) > _REMOVED_KEPT:
             self._effects.forget("groups", self._removed.pop(next(iter(self._removed))).spec.group_id)
 
     def hear(self, node_id: str, news: cluster.BundlesPrepared | cluster.BundlesCommitted) -> None:
         group = self._live.get(news.group_id)
         committed = isinstance(news, cluster.BundlesCommitted)
-        if group is None or (group.ticket, group.committing) != (news.ticket, committed):
+        if group is None or (group.placement, group.committing) != (news.placement, committed):
             return
         if node_id not in group.unanswered:
             return
@@ -165,12 +169,12 @@ class GroupManager:
             self._explain(kind, kind.front())
 
     def reconcile(self, node_id: str, held: list[tuple[str, int]]) -> None:
-        for group_id, ticket in held:
+        for group_id, placement in held:
             group = self._live.get(group_id)
             if group is None:
-                self._effects.send(node_id, cluster.ReleaseBundles(group_id, ticket, removed=True))
-            elif ticket not in group.tickets and not (group.trying and ticket == group.ticket):
-                self._effects.send(node_id, cluster.ReleaseBundles(group_id, ticket))
+                self._effects.send(node_id, cluster.ReleaseBundles(group_id, placement, removed=True))
+            elif placement not in group.placements and not (group.trying and placement == group.placement):
+                self._effects.send(node_id, cluster.ReleaseBundles(group_id, placement))
         for group in self._live.values():
             if node_id in group.unanswered:
                 self._ask(group, node_id)
@@ -215,8 +219,8 @@ class GroupManager:
         self._live[spec.group_id] = group
         if spec.name:
             self._named.add((spec.namespace, spec.name))
-        if spec.keeper and not spec.detached:
-            self._kept_by.add(spec.keeper, spec.group_id)
+        if spec.detached_actor and not spec.detached:
+            self._kept_by.add(spec.detached_actor, spec.group_id)
 
     def _views(self) -> list[NodeView]:
         return list(self._nodes.live.values())
@@ -242,7 +246,7 @@ class GroupManager:
             self._nodes.debit(node_id, group.spec.bundles[index], now)
         self._queue.take_out(entry)
         self._held[entry.key] = (now + _PREPARE_SECONDS, entry)
-        group.ticket += 1
+        group.placement += 1
         group.trying = plan
         self._begin_phase(group, committing=False)
         self.room.forget(group.spec.group_id)
@@ -252,7 +256,7 @@ class GroupManager:
         if entry is not None and self._held.get(entry.key, (0, None))[1] is entry:
             del self._held[entry.key]
 
-    def _explain(self, kind: Kind, entries: list[Entry]) -> None:
+    def _explain(self, kind: SimilarGroups, entries: list[Entry]) -> None:
         front, nodes = kind.front(), self._views()
         for entry in entries:
             group = self._live[entry.spec.group_id]
@@ -287,16 +291,16 @@ class GroupManager:
     def _ask(self, group: Group, node_id: str) -> None:
         group_id = group.spec.group_id
         if group.committing:
-            self._effects.send(node_id, cluster.CommitBundles(group_id, group.ticket))
+            self._effects.send(node_id, cluster.CommitBundles(group_id, group.placement))
         else:
             bundles = {
                 index: group.spec.bundles[index] for index, each in group.trying.items() if each == node_id
             }
-            self._effects.send(node_id, cluster.PrepareBundles(group_id, group.ticket, bundles))
+            self._effects.send(node_id, cluster.PrepareBundles(group_id, group.placement, bundles))
 
     def _abort(self, group: Group) -> None:
         for node_id in sorted(set(group.trying.values())):
-            self._effects.send(node_id, cluster.ReleaseBundles(group.spec.group_id, group.ticket))
+            self._effects.send(node_id, cluster.ReleaseBundles(group.spec.group_id, group.placement))
         group.trying, group.unanswered, group.committing = {}, [], False
         entry = self._queue.entries[group.spec.group_id]
         self._held[entry.key] = (self._effects.now() + _RETRY_SECONDS, entry)
@@ -305,7 +309,7 @@ class GroupManager:
 
     def _settle(self, group: Group) -> None:
         for index, node_id in group.trying.items():
-            group.nodes[index], group.tickets[index] = node_id, group.ticket
+            group.nodes[index], group.placements[index] = node_id, group.placement
         group.trying, group.committing = {}, False
         self._save(group)
         if None in group.nodes:

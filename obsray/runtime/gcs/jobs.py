@@ -8,17 +8,18 @@ from obsray.runtime.gcs.nodes import NodeTable
 from obsray.runtime.gcs.retention import Retention
 from obsray.runtime.gcs.watches import Watches
 from obsray.telemetry.recorder import clip, event
-from obsray.wire import messages
 from obsray.wire.messages.base import Done, Failure, Part
 from obsray.wire.messages.cluster import EndJob, ToDriver
 from obsray.wire.messages.control import FinishJob, StartJob
-from obsray.wire.messages.leases import Output
+from obsray.wire.messages.leases import warning
 from obsray.wire.requests import Respond
 
 _CLEAR_SECONDS = 3.0
 
 
 class Job(Part):
+    """A job's stored record."""
+
     job_id: str
     driver_id: str
     node_id: str
@@ -29,6 +30,8 @@ class Job(Part):
 
 
 class JobTable:
+    """Running and recently ended jobs, and the nodes that have yet to clear each. Only the GCS's loop touches it."""
+
     def __init__(
         self, effects: Effects, nodes: NodeTable, node_timeout: float, on_end: Callable[[str, Failure], None]
     ) -> None:
@@ -120,7 +123,7 @@ class JobTable:
             self._effects.send(job.node_id, message)
 
     def warn(self, job_id: str, text: str) -> None:
-        self.to_driver(ToDriver(job_id, messages.raw(Output("obsray:", "warning", text.splitlines()))))
+        self.to_driver(ToDriver(job_id, warning(text)))
 
     def _move(self, job: Job, name: str, **fields: Any) -> str:
         self._effects.save("jobs", job.job_id, job)

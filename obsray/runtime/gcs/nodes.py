@@ -21,6 +21,8 @@ _ORDERLY = ("DRAINED", "SHUTDOWN")
 
 
 class NodeTable:
+    """Each node's last report, and when it was heard. Only the GCS's loop touches it."""
+
     def __init__(
         self, effects: Effects, timeout: float, drain_seconds: float, on_death: Callable[[str, Failure], None]
     ) -> None:

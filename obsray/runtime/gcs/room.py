@@ -36,7 +36,7 @@ class RoomKeeper:
         self._waited = waited
         self._amounts: dict[str, dict[str, int]] = {}
         self._refusals: dict[str, dict[str, tuple[float, int]]] = {}
-        """By group and node: until when it is not asked again, and how long that pause is."""
+        """By group and node: until when it is not asked again, and how often it has refused."""
 
     def renew(self) -> None:
         if self.entry is None:

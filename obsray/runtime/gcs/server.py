@@ -39,10 +39,14 @@ def _object_of(key: bytes) -> str:
 
 
 class _Session(Outgoing):
+    """One raylet's stream."""
+
     node_id = ""
 
 
 class GcsServer(gcs_pb2_grpc.GcsServicer):
+    """Gives `Gcs` its storage and connections. gRPC's threads call `Session` and `Call`; the rest is the loop's."""
+
     span = staticmethod(spans.record_span)
 
     def __init__(self, loop: Loop, folder: ClusterFolder, head: HeadInfo) -> None:

@@ -10,6 +10,8 @@ def _rounded(size: int) -> int:
 
 
 class Allocator:
+    """The free ranges of the arena. Only the raylet's loop touches it."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity // ALIGNMENT * ALIGNMENT
         self.used = 0

@@ -34,6 +34,8 @@ def folder_for(capacity: int, shm: Path, fallback: Path) -> tuple[Path, str | No
 
 
 class Arena:
+    """The store's memory and spill files. The raylet's loop calls it, and two threads of its own use the disk."""
+
     def __init__(self, loop: Loop, capacity: int, folder: Path, spill_folder: Path) -> None:
         self._loop = loop
         self._file = tempfile.TemporaryFile(dir=folder, prefix="obsray-store", buffering=0)  # noqa: SIM115

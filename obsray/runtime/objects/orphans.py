@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from obsray.base.tables import Recent
 from obsray.runtime.objects.store import ObjectStore
-from obsray.runtime.objects.transfer import Peers
+from obsray.runtime.objects.transfer import OtherRaylets
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages.base import Message
 from obsray.wire.messages.objects import Owners
@@ -19,7 +19,12 @@ _REMEMBERED = 10_000
 
 
 class Orphans:
-    def __init__(self, store: ObjectStore, peers: Peers) -> None:
+    """The processes that have ended on this node, and the nodes being asked about theirs.
+
+    Only the raylet's loop touches it.
+    """
+
+    def __init__(self, store: ObjectStore, peers: OtherRaylets) -> None:
         self._store, self._peers = store, peers
         self._gone: Recent[str, None] = Recent(_REMEMBERED)
         self._asking: set[str] = set()

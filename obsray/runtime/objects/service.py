@@ -12,7 +12,7 @@ from obsray.base import ids
 from obsray.runtime.objects.arena import Arena
 from obsray.runtime.objects.orphans import Orphans
 from obsray.runtime.objects.store import Copy, ObjectStore
-from obsray.runtime.objects.transfer import Peers, Transfers
+from obsray.runtime.objects.transfer import OtherRaylets, Transfers
 from obsray.telemetry import metrics, recorder
 from obsray.wire.connection import Connection
 from obsray.wire.endpoint import name_of
@@ -31,7 +31,9 @@ _NEWS_SECONDS = 10.0
 
 
 class StoreService:
-    def __init__(self, loop: Loop, arena: Arena, capacity: int, peers: Peers) -> None:
+    """Serves requests to this node's store, and passes frees on to other nodes. Only the raylet's loop touches it."""
+
+    def __init__(self, loop: Loop, arena: Arena, capacity: int, peers: OtherRaylets) -> None:
         self.store = ObjectStore(capacity, arena, self._record)
         self.orphans = Orphans(self.store, peers)
         self._loop, self._arena = loop, arena

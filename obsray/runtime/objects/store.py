@@ -41,6 +41,8 @@ class Copy:
 
 
 class Disk(Protocol):
+    """What the store needs in order to spill and restore objects."""
+
     def new_path(self) -> str: ...
     def spill(self, offset: int, size: int, path: str, done: Callable[[str | None], None]) -> None:
         """`done` gets the error, if there was one."""
@@ -50,6 +52,8 @@ class Disk(Protocol):
 
 
 class ObjectStore:
+    """The objects on this node, where each lies, and who has it open. Only the raylet's loop touches it."""
+
     def __init__(
         self, capacity: int, disk: Disk, record: Callable[[str, Copy, dict[str, Any]], None]
     ) -> None:

@@ -21,7 +21,9 @@ _RETRY_SECONDS = 0.3
 _PATIENCE_SECONDS = 600.0
 
 
-class Peers(Protocol):
+class OtherRaylets(Protocol):
+    """What the store needs in order to reach other nodes."""
+
     node_id: str
 
     def others(self) -> list[str]:
@@ -32,7 +34,9 @@ class Peers(Protocol):
 
 
 class Transfers:
-    def __init__(self, loop: Loop, store: ObjectStore, arena_fd: int, peers: Peers) -> None:
+    """The objects that are being copied to this node. Only the raylet's loop touches it."""
+
+    def __init__(self, loop: Loop, store: ObjectStore, arena_fd: int, peers: OtherRaylets) -> None:
         self.loop, self.store, self.arena_fd, self.peers = loop, store, arena_fd, peers
         self._pulls: dict[str, _Pull] = {}
 

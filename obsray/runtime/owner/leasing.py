@@ -17,7 +17,7 @@ from obsray.wire.endpoint import CALLS, CONTROL, node_of
 from obsray.wire.messages import leases
 from obsray.wire.messages.base import Demand, Failure, Message, Wait
 from obsray.wire.messages.calls import Reply
-from obsray.wire.messages.control import WarnDriver
+from obsray.wire.messages.cluster import ToDriver
 
 if TYPE_CHECKING:
     from obsray.runtime.owner.state import OwnerState
@@ -98,7 +98,7 @@ class Leasing:
     def warn_infeasible(self, task: Task, wait: Wait) -> None:
         advice = f"It runs when a node that fits joins. {failures.see_why(task.task_id)}"
         text = f"task {task.recipe.label} {wait.message}. {advice}"
-        self._peers.ask_gcs(WarnDriver(self._hello.job.job_id, text))
+        self._peers.ask_gcs(ToDriver(self._hello.job.job_id, leases.warning(text)))
 
     def node_died(self, node_id: str, failure: Failure) -> None:
         lost = [lease for lease in self._leases.values() if lease.link.node_id == node_id]

@@ -95,7 +95,7 @@ class TaskQueue:
     release = push
 
     def hold(self, task: Task) -> None:
-        pass
+        """A task that waits for its arguments holds up no other."""
 
     def withdraw(self, task: Task) -> None:
         """It stays in `pending` until it comes up, since taking it from the middle would be slow."""

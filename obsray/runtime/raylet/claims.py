@@ -14,14 +14,14 @@ from typing import NamedTuple
 from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.local_resources import Allocation, Claim, Pool
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
-from obsray.runtime.raylet.waiting import Kind, Line, Waiting
+from obsray.runtime.raylet.waiting import Line, SimilarLines, Waiting
 from obsray.runtime.scheduling.outcomes import CLAIM_AFTER
 
-WISH_SECONDS = 2.0
-"""How long a placement group's wish for room holds, unless the GCS repeats it."""
+GROUP_CLAIM_SECONDS = 2.0
+"""How long a placement group's claim holds, unless the GCS repeats it."""
 
 
-class Wish(NamedTuple):
+class GroupClaim(NamedTuple):
     """A placement group, which waits in the GCS, wants this much of the node."""
 
     claim: Claim
@@ -33,27 +33,27 @@ class Claims:
     """Sets `Pool.claim`: at most one for the node, and one for each placement group."""
 
     def __init__(self, waiting: Waiting, local: LocalTaskManager) -> None:
-        self.wish: Wish | None = None
-        self.on_hopeless_wish: Callable[[str], object] = lambda _: None
+        self.group_claim: GroupClaim | None = None
+        self.on_hopeless_group_claim: Callable[[str], object] = lambda _: None
         self._waiting = waiting
         self._local = local
         self._now = local.now
         self._claimed: dict[Pool, Claim] = {}
 
-    def drop_wish(self) -> None:
+    def drop_group_claim(self) -> None:
         """At once, so that the node's next report does not show the room as both taken and kept."""
         node = self._local.resources.node
-        if self.wish is not None and node.claim == self.wish.claim:
+        if self.group_claim is not None and node.claim == self.group_claim.claim:
             node.claim = None
             del self._claimed[node]
             self._local.on_change()
-        self.wish = None
+        self.group_claim = None
 
     def review(self, serve: Callable[[Line, Pool], bool]) -> None:
         """`serve` starts a line's first request from a pool, if the pool has enough."""
-        if self.wish is not None and self.wish.until <= self._now():
-            self.wish = None
-        if not (self._waiting.kinds or self.wish or self._claimed):
+        if self.group_claim is not None and self.group_claim.until <= self._now():
+            self.group_claim = None
+        if not (self._waiting.kinds or self.group_claim or self._claimed):
             return
         claimed: dict[Pool, Claim] = {}
         leases = collections.defaultdict(list)
@@ -78,11 +78,11 @@ class Claims:
         leases: list[Lease],
         serve: Callable[[Line, Pool], bool],
     ) -> Claim | None:
-        wish = self._attainable_wish(pool, leases) if group is None else None
+        group_claim = self._attainable_group_claim(pool, leases) if group is None else None
         # Deeper tasks go first because each parent that starts may block, in a process of its own. A claim
         # overrides that, so each task that started by one and then blocked makes the next wait twice as long.
         blocked = sum(lease.claimed and lease.blocked for lease in leases)
-        latest = min(self._now() - CLAIM_AFTER * 2**blocked, wish.since if wish else math.inf)
+        latest = min(self._now() - CLAIM_AFTER * 2**blocked, group_claim.since if group_claim else math.inf)
         while True:
             kinds = [
                 kind
@@ -91,7 +91,7 @@ class Claims:
             ]
             found = [line for kind in kinds if (line := self._oldest_attainable(kind, pool, leases, latest))]
             if not found:
-                return wish.claim if wish else None
+                return group_claim.claim if group_claim else None
             line = min(found, key=lambda line: line.place)
             request = line.first()
             if not serve(line, pool):
@@ -103,16 +103,18 @@ class Claims:
             if request.lease.claimed:
                 latest = min(latest, self._now() - CLAIM_AFTER * 2 ** (blocked := blocked + 1))
 
-    def _attainable_wish(self, pool: Pool, leases: list[Lease]) -> Wish | None:
-        wish = self.wish
-        if wish is not None and not self._likely_room(pool, leases, wish.since, wish.claim.amounts).fits(
-            wish.claim.amounts
-        ):
-            self.wish = None
-            self.on_hopeless_wish(wish.claim.entity_id)
-        return self.wish
+    def _attainable_group_claim(self, pool: Pool, leases: list[Lease]) -> GroupClaim | None:
+        group_claim = self.group_claim
+        if group_claim is not None and not self._likely_room(
+            pool, leases, group_claim.since, group_claim.claim.amounts
+        ).fits(group_claim.claim.amounts):
+            self.group_claim = None
+            self.on_hopeless_group_claim(group_claim.claim.entity_id)
+        return self.group_claim
 
-    def _oldest_attainable(self, kind: Kind, pool: Pool, leases: list[Lease], latest: float) -> Line | None:
+    def _oldest_attainable(
+        self, kind: SimilarLines, pool: Pool, leases: list[Lease], latest: float
+    ) -> Line | None:
         line: Line | None = kind.front()[0]
         while line is not None and line.since <= latest:
             # Those behind it have waited less, and can count on no more than it can.
@@ -155,5 +157,5 @@ class Claims:
         return max((line.depth for kind in competing for line in kind.front()), default=0)
 
 
-def _next_fitting(kind: Kind, room: Pool, line: Line) -> Line | None:
+def _next_fitting(kind: SimilarLines, room: Pool, line: Line) -> Line | None:
     return kind.lines.first(lambda needs: room.fits(kind.amounts(needs)), after=line.place)

@@ -21,6 +21,8 @@ _TERMINAL_BACKLOG = 8 << 20
 
 
 class TaskRequest(Request):
+    """An owner's request for a lease, whose outcome is sent to that owner."""
+
     def __init__(self, client: "Client", job: JobConfig, message: leases.RequestLease) -> None:
         requester = (client, repr(message.demand), spec.digest(message.runtime_env))
         super().__init__(requester, message.demand, message.label, job, message.runtime_env)
@@ -56,6 +58,8 @@ class TaskRequest(Request):
 
 
 class Client:
+    """Serves one connection, and undoes its requests and leases when it ends. Only the raylet's loop touches it."""
+
     def __init__(self, raylet: "Raylet", connection: Connection) -> None:
         self.requests: dict[int, TaskRequest] = {}
         self.hello: leases.Hello | None = None

@@ -15,7 +15,7 @@ from obsray.runtime.raylet.claims import Claims
 from obsray.runtime.raylet.leases import Request
 from obsray.runtime.raylet.local_resources import Pool
 from obsray.runtime.raylet.local_task_manager import PATIENCE, LocalTaskManager, Rival
-from obsray.runtime.raylet.waiting import Kind, Line, Waiting
+from obsray.runtime.raylet.waiting import Line, SimilarLines, Waiting
 from obsray.runtime.scheduling.fit_queue import Needs
 from obsray.runtime.scheduling.outcomes import Busy, Impossible, Infeasible, Placed, explain
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome, likeliest
@@ -69,7 +69,7 @@ class ClusterTaskManager:
         self.claims.review(self._serve_claim)
         self._serve(changed | self._take_changes())
         self._explain()
-        if self._waiting.kinds or self.claims.wish:
+        if self._waiting.kinds or self.claims.group_claim:
             self._local.share_with(self._rivals)
 
     def backlog(self) -> Iterator[Backlog]:
@@ -115,7 +115,7 @@ class ClusterTaskManager:
     def _serve(self, changed: dict[str | None, None]) -> None:
         waiting = self._waiting
         turns: list[tuple[int, int, int, Line]] = []
-        refused: dict[Kind, list[Needs]] = {}
+        refused: dict[SimilarLines, list[Needs]] = {}
 
         def enter(line: Line | None) -> None:
             if line is not None:
@@ -138,7 +138,7 @@ class ClusterTaskManager:
             if kind is not None:
                 enter(self._next_with_room(kind, place, refused.get(kind, [])))
 
-    def _next_with_room(self, kind: Kind, after: int, refused: list[Needs]) -> Line | None:
+    def _next_with_room(self, kind: SimilarLines, after: int, refused: list[Needs]) -> Line | None:
         """`refused` are amounts that seemed to fit and did not, as when free GPU fractions are on two devices."""
 
         def fits(needs: Needs) -> bool:
@@ -205,8 +205,8 @@ class ClusterTaskManager:
         """A few that stand for all that wait for this placement group's resources, or for the node's."""
         kinds = self._waiting.kinds.get(group, {}).values()
         rivals = [Rival(line.first().requester, line.demand.resources) for k in kinds for line in k.front()]
-        if group is None and (wish := self.claims.wish) is not None:
-            rivals.append(Rival(wish.claim.entity_id, wish.claim.amounts))
+        if group is None and (group_claim := self.claims.group_claim) is not None:
+            rivals.append(Rival(group_claim.claim.entity_id, group_claim.claim.amounts))
         return rivals
 
     def _tell_soon(self, line: Line) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from obsray.base import resources
 from obsray.base.tables import Recent
-from obsray.runtime.raylet.claims import WISH_SECONDS, Wish
+from obsray.runtime.raylet.claims import GROUP_CLAIM_SECONDS, GroupClaim
 from obsray.runtime.raylet.cluster_task_manager import ClusterTaskManager
 from obsray.runtime.raylet.hosted_actors import HostedActors
 from obsray.runtime.raylet.leases import Request, Workers
@@ -28,6 +28,8 @@ _DEAD_KEPT = 1000
 
 
 class Surroundings(Protocol):
+    """All that `RayletCore` can do to the world. The raylet provides it, and so does the simulation."""
+
     def now(self) -> float: ...
     def send_to_gcs(self, message: Message) -> None: ...
     def report(self) -> None: ...
@@ -41,6 +43,11 @@ class Surroundings(Protocol):
 
 
 class RayletCore:
+    """This node's resources, leases, queue and actors, and its view of the other nodes.
+
+    Only the raylet's loop touches it.
+    """
+
     def __init__(
         self, view: NodeView, gpu_ids: list[str], workers: Workers, world: Surroundings, rng: random.Random
     ) -> None:
@@ -53,7 +60,9 @@ class RayletCore:
         self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
         scheduler = ClusterResourceScheduler(self.nodes, rng)
         self.queue = ClusterTaskManager(view.node_id, scheduler, self.local, self.refresh_view)
-        self.queue.claims.on_hopeless_wish = lambda group_id: self.gcs.ask(cluster.CannotKeepRoom(group_id))
+        self.queue.claims.on_hopeless_group_claim = lambda group_id: self.gcs.ask(
+            cluster.CannotKeepRoom(group_id)
+        )
         self.actors = HostedActors(self.queue, self.local, self.gcs.ask)
         self._world = world
         self._stale = False
@@ -77,10 +86,10 @@ class RayletCore:
             case cluster.PrepareBundles():
                 self._prepare(message)
             case cluster.KeepRoom():
-                self._wish(message)
+                self._keep_room(message)
             case cluster.CommitBundles():
-                self.resources.commit(message.group_id, message.ticket)
-                self._answer_about_bundles(cluster.BundlesCommitted(message.group_id, message.ticket))
+                self.resources.commit(message.group_id, message.placement)
+                self._answer_about_bundles(cluster.BundlesCommitted(message.group_id, message.placement))
             case cluster.ReleaseBundles():
                 self._release(message)
             case _:
@@ -106,7 +115,7 @@ class RayletCore:
         starting = self.local.review()
         self.queue.schedule()
         self.refresh_view()
-        return starting or bool(self.queue) or self.queue.claims.wish is not None
+        return starting or bool(self.queue) or self.queue.claims.group_claim is not None
 
     def terminate_all(self, failure: Failure, chosen: Callable[[Request], bool] = lambda _: True) -> None:
         for request in filter(chosen, self.queue.requests()):
@@ -117,7 +126,9 @@ class RayletCore:
                 self.local.terminate(lease, failure)
 
     def holdings(self, jobs: list[str]) -> cluster.Holdings:
-        bundles = {(each.group_id, each.ticket) for each in self.resources.reservations if not each.released}
+        bundles = {
+            (each.group_id, each.placement) for each in self.resources.reservations if not each.released
+        }
         return cluster.Holdings(dict(sorted(self.actors.requests)), sorted(bundles), jobs)
 
     def refresh_view(self) -> None:
@@ -175,23 +186,23 @@ class RayletCore:
             self._world.drain_began(view)
 
     def _prepare(self, message: cluster.PrepareBundles) -> None:
-        fresh = self.view.state == "ALIVE" and message.ticket > self._released.get(message.group_id, 0)
+        fresh = self.view.state == "ALIVE" and message.placement > self._released.get(message.group_id, 0)
         granted = fresh and self.resources.prepare(
-            message.group_id, message.ticket, message.bundles, self._world.now()
+            message.group_id, message.placement, message.bundles, self._world.now()
         )
         if granted:
-            self._wish(cluster.KeepRoom(message.group_id, "", {}))
+            self._keep_room(cluster.KeepRoom(message.group_id, "", {}))
         else:
-            self._note_released(message.group_id, message.ticket)
-        self._answer_about_bundles(cluster.BundlesPrepared(message.group_id, message.ticket, granted))
+            self._note_released(message.group_id, message.placement)
+        self._answer_about_bundles(cluster.BundlesPrepared(message.group_id, message.placement, granted))
 
-    def _wish(self, message: cluster.KeepRoom) -> None:
+    def _keep_room(self, message: cluster.KeepRoom) -> None:
         claims, now = self.queue.claims, self._world.now()
         if message.amounts:
             claim = Claim(message.group_id, message.label, message.amounts)
-            claims.wish = Wish(claim, now - message.waited, now + WISH_SECONDS)
-        elif claims.wish is not None and claims.wish.claim.entity_id == message.group_id:
-            claims.drop_wish()
+            claims.group_claim = GroupClaim(claim, now - message.waited, now + GROUP_CLAIM_SECONDS)
+        elif claims.group_claim is not None and claims.group_claim.claim.entity_id == message.group_id:
+            claims.drop_group_claim()
 
     def _answer_about_bundles(self, answer: Message) -> None:
         """The GCS sees the new view first, so that it never calls a group created whose bundles nobody can find."""
@@ -201,8 +212,8 @@ class RayletCore:
         self.gcs.ask(answer)
 
     def _release(self, message: cluster.ReleaseBundles) -> None:
-        self._note_released(message.group_id, float("inf") if message.removed else message.ticket)
-        released = self.resources.unreserve(message.group_id, None if message.removed else message.ticket)
+        self._note_released(message.group_id, float("inf") if message.removed else message.placement)
+        released = self.resources.unreserve(message.group_id, None if message.removed else message.placement)
         pools, now = {each.pool for each in released}, self._world.now()
         for each in released:
             self.local.lifetimes.ended("bundle", now - each.since, now)
@@ -216,5 +227,5 @@ class RayletCore:
         if released:  # The next group may be waiting in the GCS for just this.
             self._world.report()
 
-    def _note_released(self, group_id: str, ticket: float) -> None:
-        self._released.put(group_id, max(ticket, self._released.get(group_id, 0)))
+    def _note_released(self, group_id: str, placement: float) -> None:
+        self._released.put(group_id, max(placement, self._released.get(group_id, 0)))

@@ -15,6 +15,8 @@ _LEAVING_SECONDS = 5.0
 
 
 class Node(Protocol):
+    """What a departure asks of its raylet."""
+
     def now(self) -> float: ...
     def remaining(self) -> list[Holder]:
         """Workers and drivers that are still here."""
@@ -31,6 +33,8 @@ class Node(Protocol):
 
 
 class Departure:
+    """How far this node has come in leaving the cluster, and why it leaves. Only the raylet's loop touches it."""
+
     def __init__(self, node: Node, exit_seconds: float = 0.0) -> None:
         self._exit_seconds = exit_seconds
         self.phase: Literal["SERVING", "DRAINING", "STOPPING", "LEAVING", "GONE"] = "SERVING"

@@ -13,6 +13,11 @@ _MIB = 1 << 20
 
 
 class Gauges:
+    """Sets the node's gauges, and remembers their values so that only changes are written.
+
+    Only the raylet's loop touches it.
+    """
+
     def __init__(self, core: RayletCore, pool: WorkerPool, store: ObjectStore) -> None:
         self._core, self._pool, self._store = core, pool, store
         self._ticks = system.cpu_ticks()

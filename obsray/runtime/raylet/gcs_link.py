@@ -23,6 +23,8 @@ def _wait_without_polling() -> None:
 
 
 class GcsLink:
+    """The stream to the GCS. A thread of its own reads it, and the raylet's loop does everything else."""
+
     def __init__(
         self, loop: Loop, on_open: Callable[[], None], on_message: Callable[[Message], None]
     ) -> None:

@@ -11,10 +11,12 @@ from obsray.wire.messages import cluster
 from obsray.wire.messages.base import Failure, Message, NodeView, Wait
 from obsray.wire.messages.leases import ActorEnding, BecomeActor, ExitActor
 
-_TICKETS_KEPT = 20_000
+_PLACEMENTS_KEPT = 20_000
 
 
 class ActorRequest(Request):
+    """The GCS's request to start an actor here, whose outcome is reported to the GCS."""
+
     def __init__(
         self, start: cluster.StartActor, tell_gcs: Callable[[Message], object], on_end: Callable[[], object]
     ) -> None:
@@ -23,9 +25,9 @@ class ActorRequest(Request):
         self.actor_id = spec.actor_id
         self.retriable = spec.max_restarts != 0
         self.trace = spec.trace
-        self.ticket = start.ticket
+        self.placement = start.placement
         self._ended = False
-        self._id = (spec.actor_id, start.ticket)
+        self._id = (spec.actor_id, start.placement)
         self._become = BecomeActor(spec, start.incarnation, start.attempt)
         self._tell_gcs = tell_gcs
         self._on_end = on_end
@@ -67,6 +69,11 @@ class ActorRequest(Request):
 
 
 class HostedActors:
+    """The actors that run or wait on this node. It ignores stale and repeated messages.
+
+    Only the raylet's loop touches it.
+    """
+
     def __init__(
         self, queue: ClusterTaskManager, local: LocalTaskManager, tell_gcs: Callable[[Message], object]
     ) -> None:
@@ -74,10 +81,10 @@ class HostedActors:
         self._queue = queue
         self._local = local
         self._tell_gcs = tell_gcs
-        self._seen: Recent[str, int] = Recent(_TICKETS_KEPT)
+        self._seen: Recent[str, int] = Recent(_PLACEMENTS_KEPT)
 
     def start(self, message: cluster.StartActor) -> None:
-        key = (message.spec.actor_id, message.ticket)
+        key = (message.spec.actor_id, message.placement)
         last = self._seen.get(key[0], 0)
         if self._first_sight(*key):
             # The word to stop its earlier process may have been lost, and the GCS is told of only the latest.
@@ -88,8 +95,8 @@ class HostedActors:
             self._queue.add(request)
 
     def stop(self, message: cluster.StopActor) -> None:
-        self._first_sight(message.actor_id, message.ticket)
-        request = self.requests.pop((message.actor_id, message.ticket), None)
+        self._first_sight(message.actor_id, message.placement)
+        request = self.requests.pop((message.actor_id, message.placement), None)
         if request is None:
             return
         if (lease := request.lease) is None:
@@ -100,8 +107,8 @@ class HostedActors:
         else:
             self._local.terminate(lease, message.failure)
 
-    def _first_sight(self, actor_id: str, ticket: int) -> bool:
-        if self._seen.get(actor_id, 0) >= ticket:
+    def _first_sight(self, actor_id: str, placement: int) -> bool:
+        if self._seen.get(actor_id, 0) >= placement:
             return False
-        self._seen.put(actor_id, ticket)
+        self._seen.put(actor_id, placement)
         return True

@@ -32,6 +32,8 @@ OnBuilt = Callable[[Failure | None], None]
 
 
 class Launcher:
+    """The workers that wait for an environment or a fork. Builds have threads; the rest is the raylet's loop's."""
+
     def __init__(self, loop: Loop, fork_server: socket.socket, node_folder: Path, kv: GcsKeyValue) -> None:
         self.on_news: Callable[[Spawned | Exited | None], None] = lambda _: None
         """`None` means that the fork server has gone."""

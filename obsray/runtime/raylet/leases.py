@@ -10,6 +10,8 @@ from obsray.wire.messages.base import Demand, Failure, Holder, JobConfig, Messag
 
 
 class Worker(Protocol):
+    """What the scheduler needs of a worker process."""
+
     worker_id: str
     address: str
     pid: int
@@ -29,7 +31,7 @@ class Workers(Protocol):
 
 
 class Request:
-    """An owner's wish for a worker to run tasks on, or the GCS's for one to be an actor."""
+    """An owner's request for a worker to run tasks on, or the GCS's for one to be an actor."""
 
     actor_id: str | None = None
     depth = 0
@@ -79,6 +81,8 @@ class Request:
 
 
 class Lease:
+    """The resources, and then the worker, that one request has been given. Only the raylet's loop touches it."""
+
     def __init__(self, number: int, request: Request, allocation: Allocation, now: float) -> None:
         self.number = number
         self.request = request

@@ -69,6 +69,8 @@ class Pool:
 
 
 class Allocation:
+    """The resources that one lease or bundle has taken from a pool."""
+
     def __init__(self, pool: Pool, amounts: dict[str, int], gpus: dict[str, int]) -> None:
         self.pool = pool
         self.amounts = amounts
@@ -91,11 +93,13 @@ class Allocation:
 
 
 class Reservation:
-    def __init__(self, group_id: str, index: int, ticket: int, share: Allocation, now: float) -> None:
+    """One bundle of a placement group on this node, with the pool that is made of it."""
+
+    def __init__(self, group_id: str, index: int, placement: int, share: Allocation, now: float) -> None:
         self.since = now
         self.group_id = group_id
         self.index = index
-        self.ticket = ticket
+        self.placement = placement
         self.share = share
         self.pool = Pool(share.amounts, share.gpus)
         self.committed = False
@@ -103,6 +107,8 @@ class Reservation:
 
 
 class LocalResources:
+    """The node's own pool of resources, and those of its bundles. Only the raylet's loop touches it."""
+
     def __init__(self, total: Mapping[str, int], gpu_ids: Sequence[str]) -> None:
         self.node = Pool(total, dict.fromkeys(gpu_ids, UNIT))
         self.reservations: list[Reservation] = []
@@ -128,27 +134,27 @@ class LocalResources:
             self._return_emptied()
 
     def prepare(
-        self, group_id: str, ticket: int, bundles: Mapping[int, Mapping[str, int]], now: float
+        self, group_id: str, placement: int, bundles: Mapping[int, Mapping[str, int]], now: float
     ) -> bool:
         """All of the bundles or none."""
-        if self._of(group_id, ticket):
+        if self._of(group_id, placement):
             return True
         claimant = self.node.claim is not None and self.node.claim.entity_id == group_id
         for index, wanted in bundles.items():
             if (share := self.node.allocate(wanted, claimant=claimant)) is None:
-                self.unreserve(group_id, ticket)
+                self.unreserve(group_id, placement)
                 return False
-            self.reservations.append(reservation := Reservation(group_id, index, ticket, share, now))
+            self.reservations.append(reservation := Reservation(group_id, index, placement, share, now))
             self._by_group.setdefault(group_id, []).append(reservation)
         return True
 
-    def commit(self, group_id: str, ticket: int) -> None:
-        for reservation in self._of(group_id, ticket):
+    def commit(self, group_id: str, placement: int) -> None:
+        for reservation in self._of(group_id, placement):
             reservation.committed = True
 
-    def unreserve(self, group_id: str, ticket: int | None) -> list[Reservation]:
+    def unreserve(self, group_id: str, placement: int | None) -> list[Reservation]:
         """The node gets each bundle back once the work inside it has gone."""
-        released = self._of(group_id, ticket)
+        released = self._of(group_id, placement)
         for reservation in released:
             reservation.released = True
         if left := [each for each in self._by_group.pop(group_id, ()) if not each.released]:
@@ -165,8 +171,8 @@ class LocalResources:
     def _usable(self) -> list[Reservation]:
         return [each for each in self.reservations if each.committed and not each.released]
 
-    def _of(self, group_id: str, ticket: int | None) -> list[Reservation]:
-        return [each for each in self._by_group.get(group_id, ()) if ticket in (None, each.ticket)]
+    def _of(self, group_id: str, placement: int | None) -> list[Reservation]:
+        return [each for each in self._by_group.get(group_id, ()) if placement in (None, each.placement)]
 
     def _return_emptied(self) -> None:
         for each in [each for each in self.reservations if each.released and not each.pool.allocations]:

@@ -24,6 +24,11 @@ class Rival(NamedTuple):
 
 
 class LocalTaskManager:
+    """The leases on this node, from taking their resources until giving them back.
+
+    Only the raylet's loop touches it.
+    """
+
     def __init__(
         self, local: LocalResources, workers: Workers, now: Callable[[], float], on_change: Callable[[], None]
     ) -> None:

@@ -1,4 +1,4 @@
-"""A worker's output: into the journal, on to its driver, and remembered for its epitaph."""
+"""A worker's output: into the journal, on to its driver, and kept for the account of its death."""
 
 import os
 import time

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from obsray.base import formatting, layout, resources, settings, system, versions
@@ -24,7 +23,7 @@ from obsray.runtime.raylet.gcs_link import GcsLink
 from obsray.runtime.raylet.launcher import Launcher
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
 from obsray.runtime.raylet.memory_monitor import MemoryMonitor
-from obsray.runtime.raylet.peers import Peers
+from obsray.runtime.raylet.other_raylets import OtherRaylets
 from obsray.runtime.raylet.worker_pool import WorkerPool
 from obsray.wire import messages
 from obsray.wire.endpoint import Endpoint
@@ -51,6 +50,8 @@ def _exit_seconds() -> float:
 
 
 class RayletConfig(NamedTuple):
+    """What a raylet is started with."""
+
     view: NodeView
     gpu_ids: list[str]
     folder: ClusterFolder
@@ -62,6 +63,8 @@ class RayletConfig(NamedTuple):
 
 
 class Raylet:
+    """Joins the scheduler, the workers and the store to their sockets and timers. Only the raylet's loop touches it."""
+
     now = staticmethod(time.monotonic)
 
     def __init__(
@@ -96,15 +99,12 @@ class Raylet:
         )
         view = replace(config.view, address=endpoint.address)
         self.core = RayletCore(view, config.gpu_ids, self.pool, self, random.Random())
-        self._peers = Peers(self.node_id, endpoint, self.core.nodes)
+        self.local: LocalTaskManager = self.core.local
+        self._peers = OtherRaylets(self.node_id, endpoint, self.core.nodes)
         self.objects = StoreService(loop, arena, config.store_size, self._peers)
         self._reported = b""
         self._monitor = MemoryMonitor(self.node_id, self.memory, self.pool, Path(arena.path))
         self._gauges = Gauges(self.core, self.pool, self.objects.store)
-
-    @property
-    def local(self) -> LocalTaskManager:
-        return self.core.local
 
     def run(self) -> None:
         self._link.start(self._config.head.address, self.token)
@@ -147,7 +147,7 @@ class Raylet:
         if not job.log_to_driver:
             return
         if job.driver_node != self.node_id:
-            self._link.send(Ask(0, messages.raw(cluster.ToDriver(job.job_id, messages.raw(output)))))
+            self._link.send(Ask(0, messages.raw(cluster.ToDriver(job.job_id, output))))
         elif (driver := self.drivers.get(job.job_id)) is not None:
             driver.show(output)
 
@@ -206,7 +206,8 @@ class Raylet:
         return found
 
     def retire_idle_workers(self) -> None:
-        self.pool.retire_idle(Failure("DRAINED", "its node is draining"))
+        for worker in self.pool.idle():
+            self.pool.retire(worker, Failure("DRAINED", "its node is draining"))
 
     def hand_over_objects(self) -> bool:
         self.objects.hand_over(
@@ -279,15 +280,13 @@ class Raylet:
             case cluster.EndJob():
                 self._end_job(message)
             case cluster.ToDriver() if message.job_id in self.drivers:
-                with contextlib.suppress(msgspec.DecodeError):
-                    if isinstance(output := messages.decode(message.body), leases.Output):
-                        self.drivers[message.job_id].show(output)
+                self.drivers[message.job_id].show(message.output)
             case Ask() if isinstance(request := messages.decode(message.body), control.GetStack):
                 self._find_stack(request.worker_id, message.number)
 
     def _end_job(self, message: cluster.EndJob) -> None:
         def belongs(job: JobConfig) -> bool:
-            return job.job_id == message.job_id and job.keeper is None
+            return job.job_id == message.job_id and job.detached_actor is None
 
         for worker in list(self.pool.workers.values()):
             if worker.job.job_id == message.job_id:

@@ -27,13 +27,13 @@ class Line:
         self.since = 0.0
         """When it took its place."""
         self.stuck: Busy | Infeasible | None = None
-        self.kind: Kind | None = None
+        self.kind: SimilarLines | None = None
 
     def first(self) -> Request:
         return next(iter(self.requests))
 
 
-class Kind:
+class SimilarLines:
     """Lines that wait for room on the same nodes, and differ only in their amounts."""
 
     def __init__(self, key: Hashable, model: Demand) -> None:
@@ -62,12 +62,12 @@ class Kind:
 
 
 class Waiting:
-    """Every line is in one of three places: untried, in a `Kind`, or set aside as infeasible."""
+    """Every line is in one of three places: untried, in a `SimilarLines`, or set aside as infeasible."""
 
     def __init__(self) -> None:
         self.lines: dict[Hashable, Line] = {}
         self.untried: dict[Line, None] = {}
-        self.kinds: dict[str | None, dict[Hashable, Kind]] = {}
+        self.kinds: dict[str | None, dict[Hashable, SimilarLines]] = {}
         """By placement group."""
         self.in_group: Index[str | None, Line] = Index()
         self._places = itertools.count()
@@ -113,7 +113,7 @@ class Waiting:
             chosen = [[labels.unmet(each, node.labels) is None for each in model.selectors] for node in nodes]
             key = (line.depth, msgspec.msgpack.encode((replace(model, selectors=[]), chosen)))
             kinds = self.kinds.setdefault(line.group, {})
-            line.kind = kinds.get(key) or kinds.setdefault(key, Kind(key, model))
+            line.kind = kinds.get(key) or kinds.setdefault(key, SimilarLines(key, model))
             line.kind.add(line)
 
     def _unfile(self, line: Line) -> None:

@@ -32,6 +32,11 @@ _ANSWER_SECONDS = 1.0
 
 
 class WorkerPool:
+    """Starts workers for leases, keeps idle ones for reuse, and deals with their deaths.
+
+    Only the raylet's loop touches it.
+    """
+
     def __init__(self, loop: Loop, raylet: "Raylet", launcher: Launcher, kept_idle: int) -> None:
         self.workers: dict[str, WorkerProcess] = {}
         self.exits = Exits(loop, self._lingers)
@@ -112,10 +117,6 @@ class WorkerPool:
         worker.send(Retire())
         if worker.lease is not None:
             self._raylet.local.recall(worker.lease)
-
-    def retire_idle(self, why: Failure) -> None:
-        for worker in self.idle():
-            self.retire(worker, why)
 
     def idle(self) -> list[WorkerProcess]:
         return [worker for workers in self._idle.values() for worker in workers]
@@ -267,4 +268,9 @@ def _key(lease: Lease) -> Hashable:
     request = lease.request
     if request.actor_id is not None:
         return lease.number
-    return request.job.job_id, request.job.keeper, spec.digest(request.env), tuple(lease.allocation.gpus)
+    return (
+        request.job.job_id,
+        request.job.detached_actor,
+        spec.digest(request.env),
+        tuple(lease.allocation.gpus),
+    )

@@ -25,6 +25,8 @@ _ALARMING = ("WORKER_DIED", "OUT_OF_MEMORY", "RUNTIME_ENV")
 
 
 class WorkerProcess:
+    """One worker's process, connection, lease and output. Only the raylet's loop touches it."""
+
     def __init__(
         self,
         loop: Loop,

@@ -21,6 +21,8 @@ def roughly(amounts: Mapping[str, int]) -> dict[str, int]:
 
 
 class _Node(Generic[T]):
+    """One node of the queue's search tree."""
+
     __slots__ = ("item", "least", "left", "needs", "place", "rank", "right")
 
     def __init__(self, place: int, needs: Needs, item: T) -> None:

@@ -49,6 +49,8 @@ def _score(node: NodeView) -> float:
 
 
 class ClusterResourceScheduler:
+    """Chooses a node for a demand. The GCS and each raylet have one, which only their loop touches."""
+
     def __init__(self, nodes: ClusterResourceManager, rng: random.Random) -> None:
         self.nodes = nodes
         self._rng = rng

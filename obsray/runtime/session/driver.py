@@ -43,7 +43,9 @@ def node_facts(raylet_address: str, token: str) -> NodeFacts:
     if isinstance(answer, Refused):
         raise ConnectionError(answer.why)
     if "token" in (raylet.error or ""):
-        raise exceptions.AuthenticationError("the cluster has another token than OBSRAY_TOKEN")
+        raise exceptions.AuthenticationError(
+            "the cluster refused this process's token. Set OBSRAY_TOKEN to the head's token"
+        )
     raise ConnectionError(f"cannot reach this machine's node: {raylet.error or 'it has gone'}")
 
 
@@ -92,7 +94,7 @@ def leave(session: Session, uncaught: BaseException | None) -> None:
     """Unfinished tasks are cancelled, and the job's last output is shown."""
     reachable = session.ended is None
     error = exceptions.RaySystemError(
-        "its cluster session has been shut down; make a new one after obsray.init()"
+        "this connection to the cluster has been shut down. After obsray.init(), make new references and handles"
     )
     try:
         session.post(session.end, Failure("JOB_ENDED", "its job ended"), error)

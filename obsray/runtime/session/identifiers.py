@@ -4,6 +4,8 @@ from typing import Self
 
 
 class BaseID:
+    """An id that never changes, and that can be read as hex or as bytes."""
+
     __slots__ = ("_hex",)
 
     def __init__(self, value: bytes | str) -> None:

@@ -18,6 +18,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _Pickling(threading.local):
+    """Each thread's own list of the references in the value that it is pickling."""
+
     found: list[Ref] | None = None
     """While obsray pickles a value on this thread: the references met in it."""
 

@@ -69,6 +69,8 @@ class Packed:
 
 
 class Pickler(CloudPickler):  # type: ignore[misc]
+    """cloudpickle, with registered serializers, file names in code, and compact Arrow tables."""
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if custom and kind in custom:

@@ -48,7 +48,9 @@ _inherited: "list[Session]" = []
 hooks: "list[Callable[[Session], object]]" = []
 
 
-class TensorHolder(Protocol):
+class TensorSource(Protocol):
+    """What a session needs of the tensors that this process holds for others."""
+
     def asked(self, request: calls.TensorRequest, answer: Respond) -> None: ...
 
     def close(self) -> None: ...
@@ -80,7 +82,7 @@ class Session:
         self.job_id, self.head, self.folder = job.job_id, node.head, ClusterFolder(Path(node.history))
         self.runtime_env = job.runtime_env
         self.executor: Executor | None = None
-        self.tensors: list[TensorHolder] = []
+        self.tensors: list[TensorSource] = []
         """The first one counts, if two threads have each made one."""
         self._callbacks = Threads(8, "obsray-futures")
         self.task_ids = ids.TaskIds()
@@ -166,7 +168,7 @@ class Session:
         self.post(ask, *args, (answered := Signal()).set)
         if not self.blocking.wait(answered, None, lend_cpu=False) or (answer := answered.result) is None:
             raise exceptions.RaySystemError(
-                "the cluster's head did not answer, because this node has lost it"
+                "the request got no answer, because this process has lost its node"
             )
         if isinstance(answer, Refused) and answer.internal:
             raise exceptions.RaySystemError(answer.why)
@@ -193,8 +195,8 @@ class Session:
         if self._terminal is not None:
             self._terminal.close()
         self._callbacks.close()
-        for holder in self.tensors:
-            holder.close()
+        for source in self.tensors:
+            source.close()
         recorder.close_journal()
         if current.session is self:
             current.session = None
@@ -291,7 +293,9 @@ def _after_fork_in_child() -> None:
     if (session := current.session) is not None:
         current.session, current.forked_from = None, session.head.address
         _inherited.append(session)
-        session.ended = exceptions.RaySystemError("it belongs to the process that this one was forked from")
+        session.ended = exceptions.RaySystemError(
+            "this process was forked, and the connection to the cluster belongs to its parent"
+        )
         session.endpoint.abandon()
         session.loop.close()
         session.loop.allow_collection()

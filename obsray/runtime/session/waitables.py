@@ -47,7 +47,7 @@ def references_of(waitables: list[Any]) -> list[ObjectRef[Any]]:
             f"wait takes ObjectRefs or generators, and the list holds a {strangers.pop().__name__}"
         )
     if len(set(waitables)) != len(waitables):
-        raise ValueError("wait takes a list of unique references, and this one has a repeat")
+        raise ValueError("wait takes a list of unique references, and this list has one twice")
     if ObjectRefGenerator not in kinds:
         return waitables
     return [each._news() if isinstance(each, ObjectRefGenerator) else each for each in waitables]

@@ -41,6 +41,8 @@ def reduce_meter(meter: Any) -> tuple[Any, ...]:
 
 
 class Meter(api.Meter):
+    """Makes OpenTelemetry instruments that record into obsray's. Any thread may use it."""
+
     def __init__(self, provider: MeterProvider, name: str, version: Any, schema_url: Any) -> None:
         super().__init__(name, version, schema_url)
         self.provider = provider
@@ -146,6 +148,8 @@ class _Histogram(_Instrument, api.Histogram):
 
 
 class _Observable(_Instrument):
+    """An instrument whose values come from callbacks, which the metrics timer polls."""
+
     def __init__(self, meter: Meter, name: str, unit: str, doc: str, callbacks: Any) -> None:
         super().__init__(meter, name, unit, doc, callbacks=callbacks)
         if self.successor() is None and Poller(self._ours, callbacks or ()).start():

@@ -110,6 +110,8 @@ class Span(KnownSpan):
 
 
 class Tracer(trace.Tracer):
+    """Starts spans for one instrumentation scope. Any thread may use it."""
+
     def __init__(self, scope: str) -> None:
         self._scope = str(scope)
 

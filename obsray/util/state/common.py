@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass
 class StateSchema:
+    """The base of every record that the state API returns."""
+
     def __getitem__(self, key: str) -> Any:
         if key not in self.columns():
             raise KeyError(key)

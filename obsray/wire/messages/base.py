@@ -63,7 +63,7 @@ class JobConfig(Part):
     cwd: str = ""
     runtime_env: dict[str, Any] = {}
     log_to_driver: bool = True
-    keeper: str | None = None
+    detached_actor: str | None = None
     """The detached actor that this process works for. Such a process outlives the job."""
 
 

@@ -1,14 +1,13 @@
 """Between a raylet and the GCS.
 
 Either side sends again what has had no effect, so any message may be lost, late or repeated. A
-`ticket` numbers the GCS's attempts to place one actor or group, and tells a stale message from a fresh one.
+`placement` numbers the GCS's attempts to place one actor or group, and tells a stale message from a fresh one.
 """
-
-import msgspec
 
 from obsray.base.layout import Process
 from obsray.wire.messages.base import Failure, Holder, Message, NodeView, Part, Wait
 from obsray.wire.messages.control import ActorSpec, Backlog
+from obsray.wire.messages.leases import Output
 
 
 class Holdings(Part):
@@ -66,15 +65,15 @@ class JobCleared(Message):
 
 
 class ToDriver(Message):
-    """A message for a job's driver, which may be on another node."""
+    """Output for a job's driver, which may be on another node."""
 
     job_id: str
-    body: msgspec.Raw
+    output: Output
 
 
 class StartActor(Message):
     spec: ActorSpec
-    ticket: int
+    placement: int
     incarnation: int
     attempt: int
     """Of its constructor."""
@@ -82,14 +81,14 @@ class StartActor(Message):
 
 class StopActor(Message):
     actor_id: str
-    ticket: int
+    placement: int
     failure: Failure
     graceful: bool = False
 
 
 class ActorWaiting(Message):
     actor_id: str
-    ticket: int
+    placement: int
     wait: Wait
 
 
@@ -97,19 +96,19 @@ class ActorDeclined(Message):
     """This node cannot start it now, and another seems able to."""
 
     actor_id: str
-    ticket: int
+    placement: int
 
 
 class ActorStarted(Message):
     actor_id: str
-    ticket: int
+    placement: int
     address: str
     pid: int
 
 
 class ActorStopped(Message):
     actor_id: str
-    ticket: int
+    placement: int
     failure: Failure
     restartable: bool = True
     init_error: bytes | None = None
@@ -121,31 +120,31 @@ ActorNews = ActorWaiting | ActorDeclined | ActorStarted | ActorStopped
 
 class PrepareBundles(Message):
     group_id: str
-    ticket: int
+    placement: int
     bundles: dict[int, dict[str, int]]
 
 
 class BundlesPrepared(Message):
     group_id: str
-    ticket: int
+    placement: int
     granted: bool
 
 
 class CommitBundles(Message):
     group_id: str
-    ticket: int
+    placement: int
 
 
 class BundlesCommitted(Message):
     group_id: str
-    ticket: int
+    placement: int
 
 
 class ReleaseBundles(Message):
-    """Give back what this ticket reserved; with `removed`, all that the group has, ending work inside it."""
+    """Give back what this placement reserved; with `removed`, all that the group has, ending work inside it."""
 
     group_id: str
-    ticket: int
+    placement: int
     removed: bool = False
 
 

@@ -117,11 +117,6 @@ class Stack(Message):
     error: str | None = None
 
 
-class WarnDriver(Message):
-    job_id: str
-    text: str
-
-
 class StartJob(Message):
     job: JobConfig
     driver_id: str
@@ -244,7 +239,7 @@ class GroupSpec(Part):
     name: str = ""
     namespace: str = ""
     detached: bool = False
-    keeper: str | None = None
+    detached_actor: str | None = None
     """The detached actor that it ends with, in place of its job."""
     trace: TraceParent | None = None
 

@@ -208,8 +208,12 @@ class Output(Message):
     lines: list[str]
 
 
+def warning(text: str) -> Output:
+    return Output("obsray:", "warning", text.splitlines())
+
+
 def lines_not_shown(count: int) -> Output:
-    return Output("obsray:", "warning", [f"{count} lines were not shown; see `obsray logs`"])
+    return warning(f"{count} lines were not shown; see `obsray logs`")
 
 
 class Spawn(Message):

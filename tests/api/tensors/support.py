@@ -2,7 +2,7 @@ import asyncio
 import os
 
 import obsray
-from obsray.api.tensors.holder import holder
+from obsray.api.tensors.source import own_source
 from obsray.experimental import collective, wait_tensor_freed
 from tests.support.programs import require_module
 
@@ -26,7 +26,7 @@ class Base:
     def held(self):
         """Values, and the memory files of `shm`."""
         links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-        return len(holder().held) + sum("obsray-tensors" in link for link in links)
+        return len(own_source().held) + sum("obsray-tensors" in link for link in links)
 
     def pid(self):
         return os.getpid()

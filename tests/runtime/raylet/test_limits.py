@@ -77,7 +77,8 @@ def test_senseless_requests_are_refused_and_end_no_daemon(shared, gcs):
         with pytest.raises(GcsRefused):
             gcs.call(request)
     job_id = obsray.get_runtime_context().get_job_id()
-    gcs.call(news.ToDriver(job_id, msgspec.Raw(msgspec.msgpack.encode(["no such message"]))))
+    with pytest.raises(GcsRefused):
+        gcs.call(news.ToDriver(job_id, msgspec.Raw(msgspec.msgpack.encode(["no such message"]))))
     assert obsray.get(Small.remote().ping.remote()) == 1
     assert not events("node.daemon_restarted")
 

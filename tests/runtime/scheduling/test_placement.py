@@ -60,13 +60,14 @@ def test_a_debit_lasts_until_the_next_report_or_expires():
     manager.debit("a", CPU, 0)
     assert (manager.live["a"].available, manager.reported("a")) == (CPU, view)
     assert not manager.update(view)
-    assert not manager.expire_debits(DEBIT_SECONDS / 2)
-    assert manager.expire_debits(DEBIT_SECONDS)
+    manager.expire_debits(DEBIT_SECONDS / 2)
+    assert manager.live["a"].available == CPU
+    manager.expire_debits(DEBIT_SECONDS)
     assert manager.live["a"] == view
 
     manager.debit("a", CPU, 0)
     assert manager.update(newer := replace(view, version=2, available={}))
-    assert not manager.expire_debits(9)
+    manager.expire_debits(9)
     assert manager.live["a"] == newer
 
 

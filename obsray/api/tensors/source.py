@@ -22,6 +22,8 @@ _held_bytes = metrics.instrument("obsray_tensor_held_bytes")
 
 @dataclass
 class Held:
+    """One value's tensors, and how many uses keep them."""
+
     object_id: str
     transport: Transport
     tensors: list[Any]
@@ -33,7 +35,9 @@ class Held:
     """In the object store, each until its reader has it."""
 
 
-class Holder:
+class TensorSource:
+    """The tensors that this process holds for readers. Any thread may use it, since `changed` guards it."""
+
     def __init__(self, session: sessions.Session) -> None:
         self.held: dict[str, Held] = {}
         """By the id of the reference that keeps each, since a retried call makes its object a second time."""
@@ -160,16 +164,16 @@ class Holder:
         _held_bytes.set(self._sizes[name], {"transport": name})
 
 
-def holder() -> Holder:
+def own_source() -> TensorSource:
     session = current.require_session()
     if not session.tensors:
-        session.tensors.append(Holder(session))
-    return cast("Holder", session.tensors[0])
+        session.tensors.append(TensorSource(session))
+    return cast("TensorSource", session.tensors[0])
 
 
 def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
     """Wait until no value of this process's holds `tensor`, after which it is safe to change."""
-    own = holder()
+    own = own_source()
     with own.changed:
 
         def is_free() -> bool:
@@ -177,5 +181,5 @@ def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
 
         if not own.changed.wait_for(is_free, timeout):
             raise TimeoutError(
-                f"The tensor is still held after {timeout:g} s: a reference to its value is left"
+                f"The tensor is still held after {timeout:g} s: some process still has a reference to its value"
             )

@@ -5,7 +5,9 @@ from obsray.wire.connection import Connection
 from obsray.wire.endpoint import Endpoint
 
 
-class Peers:
+class OtherRaylets:
+    """One connection to each other live node, opened when it is needed. Only the raylet's loop touches it."""
+
     def __init__(self, node_id: str, endpoint: Endpoint, nodes: ClusterResourceManager) -> None:
         self.node_id = node_id
         self._endpoint = endpoint

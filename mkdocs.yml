@@ -41,10 +41,12 @@ plugins:
             allow_inspection: false
             docstring_style: null
             filters: ["!^_"]
+            group_by_category: false
             inherited_members: true
             merge_init_into_class: true
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             separate_signature: true

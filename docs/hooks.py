@@ -51,6 +51,7 @@ def _contents(module):
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 names.append(node.name)
     public = [name for name in dict.fromkeys(names) if name[0] != "_" and name not in submodules]
+    public.sort(key=lambda name: name[0].isupper())  # Functions come before classes.
     return public, [f"{module}.{name}" for name in submodules]
 
 

@@ -20,6 +20,9 @@ from tests.support.programs import require_module, run_cli, run_script, write_pl
 HERE = Path(__file__).parent
 PAGES = sorted(HERE.glob("*.txt"))
 
+# Installers stay offline. PyTorch gets one thread, because its threads spin for each other on a busy machine.
+QUIET = {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+
 # FRAGMENTS stands for the page's `py` blocks.
 AROUND = {
     "autoscaler": "import obsray\nobsray.init(num_cpus=1)\nFRAGMENTS",
@@ -113,9 +116,7 @@ assert ("task.finished",) in sqlite3.connect("events.db").execute("select name f
         sink = f"sqlite://{tmp_path}/events.db"
         run_example(program, tmp_path, OBSRAY_EXPORTERS=sink, PYTHONPATH=str(tmp_path))
     else:
-        run_example(
-            AROUND[page.stem].replace("FRAGMENTS", source), tmp_path, PIP_NO_INDEX="1", UV_OFFLINE="1"
-        )
+        run_example(AROUND[page.stem].replace("FRAGMENTS", source), tmp_path, **QUIET)
 
 
 @pages_with("yaml")

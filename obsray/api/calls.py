@@ -152,6 +152,7 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
+    """A handle to the living actor of that name. The namespace defaults to this job's."""
     if not name:
         raise ValueError("get_actor needs a name")
     session = ensure_session()

@@ -79,6 +79,7 @@ class RayContext(Mapping[str, Any]):
 
 
 def is_initialized() -> bool:
+    """Whether this process is connected to a cluster."""
     return current.session is not None
 
 

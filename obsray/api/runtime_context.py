@@ -135,6 +135,7 @@ class RuntimeContext:
 
 
 def get_runtime_context() -> RuntimeContext:
+    """Tells the calling code which job, node, worker, task and actor it is in."""
     return RuntimeContext(ensure_session())
 
 

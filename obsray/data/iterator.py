@@ -35,6 +35,8 @@ class _Repeatable(Generic[T]):
 
 
 class DataIterator:
+    """Iterates over a dataset, or over one consumer's share of it. Each pass is an epoch."""
+
     def _epoch(self, prefetch: bool) -> Epoch:
         raise NotImplementedError
 

@@ -24,6 +24,8 @@ class Backend:
 
 @dataclass
 class BackendConfig:
+    """Chooses how a run's workers are set up to train together."""
+
     @property
     def backend_cls(self) -> type[Backend]:
         return Backend

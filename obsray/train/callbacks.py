@@ -27,6 +27,8 @@ class TrainRunContext:
 
 
 class UserCallback:
+    """Subclass this to hear of a run's reports and failures."""
+
     def after_report(
         self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:

@@ -55,6 +55,7 @@ def report(
 
 
 def get_context() -> TrainContext:
+    """Tells a training function about its worker and its run, such as its rank."""
     return session.require("get_context").context
 
 

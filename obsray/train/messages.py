@@ -12,6 +12,8 @@ from obsray.train.checkpoint import Checkpoint
 
 
 class CheckpointUploadMode(enum.Enum):
+    """Whether `report` uploads a checkpoint before it returns, in the background, or not at all."""
+
     SYNC = "SYNC"
     ASYNC = "ASYNC"
     NO_UPLOAD = "NO_UPLOAD"
@@ -25,6 +27,8 @@ class CheckpointConsistencyMode(enum.Enum):
 
 
 class ReportedCheckpointStatus(enum.Enum):
+    """How far a reported checkpoint has got."""
+
     COMMITTED = "COMMITTED"
 
 

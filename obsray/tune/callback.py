@@ -7,6 +7,8 @@ from obsray.tune.trial import Trial
 
 
 class Callback:
+    """Subclass this to run code on the driver as a search and its trials progress."""
+
     def setup(self, **info: Any) -> None:
         """Before the first trial. `info` has `stop`, `num_samples` and `total_num_samples`."""
 

@@ -22,6 +22,7 @@ _trainables: dict[str, Any] = {}
 
 
 def register_trainable(name: str, trainable: Any) -> None:
+    """Give a trainable a name, by which a `Tuner` can then refer to it."""
     if not callable(trainable):
         raise TypeError(f"A trainable is a function or a subclass of Trainable; got {trainable!r}")
     _trainables[name] = trainable

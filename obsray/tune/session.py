@@ -158,6 +158,7 @@ def get_checkpoint() -> Checkpoint | None:
 
 
 def get_context() -> TuneContext:
+    """Tells a trainable about the trial that it runs in."""
     if context.current is None:
         raise RuntimeError("tune.get_context works only inside a trainable that a Tuner runs")
     return context.current

@@ -11,6 +11,8 @@ from obsray.train.storage import number
 
 
 class Stopper:
+    """Subclass this to decide when a trial, or the whole search, ends."""
+
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         """Whether this trial ends with this result."""
         return False

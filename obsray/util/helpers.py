@@ -10,6 +10,7 @@ from obsray.wire.messages.control import ListActorNames
 
 
 def get_node_ip_address() -> str:
+    """The address of the node that this process runs on."""
     return ensure_session().node.host
 
 

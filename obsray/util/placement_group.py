@@ -121,6 +121,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
+    """The placement group of that name in this job's namespace."""
     session = ensure_session()
     for status in session.call_gcs(control.ListGroups()).groups:
         found = (status.spec.name, status.spec.namespace) == (placement_group_name, session.job.namespace)
@@ -132,6 +133,7 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
 
 
 def get_current_placement_group() -> PlacementGroup | None:
+    """The placement group that the calling task or actor runs in, if any."""
     group_id = get_runtime_context().get_placement_group_id()
     return None if group_id is None else PlacementGroup(PlacementGroupID(group_id))
 

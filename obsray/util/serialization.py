@@ -16,4 +16,5 @@ def register_serializer(
 
 
 def deregister_serializer(cls: type) -> None:
+    """Undo `register_serializer` for this class, in this process."""
     serialization.custom.pop(cls, None)

@@ -39,24 +39,36 @@ class BaseID:
 
 
 class TaskID(BaseID):
+    """The id of a task."""
+
     __slots__ = ()
 
 
 class ActorID(BaseID):
+    """The id of an actor."""
+
     __slots__ = ()
 
 
 class JobID(BaseID):
+    """The id of a job."""
+
     __slots__ = ()
 
 
 class NodeID(BaseID):
+    """The id of a node."""
+
     __slots__ = ()
 
 
 class WorkerID(BaseID):
+    """The id of a worker."""
+
     __slots__ = ()
 
 
 class PlacementGroupID(BaseID):
+    """The id of a placement group."""
+
     __slots__ = ()

@@ -159,6 +159,7 @@ class Function(Domain):
 
 
 def uniform(lower: float, upper: float) -> Range:
+    """A number between the bounds, all equally likely."""
     return Range(lower, upper)
 
 
@@ -173,6 +174,7 @@ def loguniform(lower: float, upper: float, base: float = 10) -> Range:
 
 
 def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Range:
+    """A multiple of `q`, uniform in the logarithm."""
     return Range(lower, upper, log=True, q=q)
 
 
@@ -190,6 +192,7 @@ def randint(lower: int, upper: int) -> Range:
 
 
 def lograndint(lower: int, upper: int, base: float = 10) -> Range:
+    """A whole number, uniform in the logarithm. `upper` is left out."""
     return Range(lower, _below(lower, upper), integer=True, log=True)
 
 
@@ -199,22 +202,27 @@ def qrandint(lower: int, upper: int, q: int = 1) -> Range:
 
 
 def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Range:
+    """A whole multiple of `q`, uniform in the logarithm."""
     return Range(lower, upper, integer=True, log=True, q=q)
 
 
 def randn(mean: float = 0.0, sd: float = 1.0) -> Normal:
+    """A normally distributed number, with this mean and standard deviation."""
     return Normal(mean, sd)
 
 
 def qrandn(mean: float, sd: float, q: float) -> Normal:
+    """A normally distributed number, rounded to a multiple of `q`."""
     return Normal(mean, sd, q)
 
 
 def choice(categories: Iterable[Any]) -> Categorical:
+    """One of the given values, each equally likely."""
     return Categorical(categories)
 
 
 def sample_from(func: Callable[..., Any]) -> Function:
+    """The value that `func` returns. It may take the trial's config, to depend on other values."""
     return Function(func)
 
 

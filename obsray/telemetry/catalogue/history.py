@@ -37,7 +37,7 @@ SIDE_MEMORY = Setting(
     "SIDE_MEMORY", "2GiB", size, "The dashboard, the watcher or a plug-in sink is restarted if it uses more."
 )
 SIDE_TIMEOUT = Setting(
-    "SIDE_TIMEOUT", "15s", duration, "Such a process is also restarted if it stalls this long."
+    "SIDE_TIMEOUT", "15s", duration, "A side process is restarted if it stalls for this long."
 )
 HISTORY_SIZE = Setting("HISTORY_SIZE", "2GiB", size, "Disk space for one cluster's events and spans.")
 HISTORY_AGE = Setting("HISTORY_AGE", "30d", duration, "How long stored records and ended clusters are kept.")

@@ -2,7 +2,7 @@
 
 from obsray import exceptions as exceptions  # Pickling an error imports it, which may be impossible by then.
 from obsray.base import lazy as _lazy
-from obsray.telemetry.setup import watch_opentelemetry as _watch_opentelemetry
+from obsray.telemetry.import_hooks import watch_opentelemetry as _watch_opentelemetry
 
 __getattr__, __dir__ = _lazy.exports(__name__)
 

@@ -1,12 +1,27 @@
-"""Run a function once a module has been imported, without importing it."""
+"""Connects OpenTelemetry's API, `logging` and structlog to the journal, each when it is first imported.
 
+`import obsray` loads this module, so it imports nothing that is slow.
+"""
+
+import functools
+import importlib
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 Hook = Callable[[ModuleType], None]
+
+_EARLY = {
+    "opentelemetry.context": "otel_context",
+    "opentelemetry.trace": "otel_tracers",
+    "opentelemetry.metrics": "otel_meters",
+    "structlog": "structlog_lines",
+}
+
+_watched: set[str] = set()
 
 
 class _Watcher:
@@ -57,3 +72,22 @@ def when_imported(name: str, hook: Hook) -> None:
     _watcher.hooks[name] = hook
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+
+
+def watch_opentelemetry() -> None:
+    """May come before any cluster, so that a span or a logger that is made before `init` is recorded too."""
+    watch(_EARLY)
+
+
+def watch(bridges: dict[str, str]) -> None:
+    for name, bridge in bridges.items():
+        if name not in _watched:
+            _watched.add(name)
+            when_imported(name, functools.partial(_connect, bridge))
+
+
+def _connect(bridge: str, module: ModuleType) -> None:
+    try:
+        importlib.import_module(f"obsray.telemetry.bridges.{bridge}").connect(module)
+    except (AttributeError, ImportError) as error:
+        warnings.warn(f"obsray cannot record from this version of {module.__name__}: {error}", stacklevel=2)

@@ -1,28 +1,15 @@
-"""Connects OpenTelemetry's API, `logging` and structlog to the journal, each when it is first imported."""
+"""Starts a process's telemetry: its journal, its sampler, and the bridges from other libraries."""
 
-import functools
-import importlib
 import os
-import warnings
-from types import ModuleType
 
 from obsray.base import ids
 from obsray.base.layout import ClusterFolder
 from obsray.telemetry import recorder, sampling
-from obsray.telemetry.import_hooks import when_imported
+from obsray.telemetry.import_hooks import watch, watch_opentelemetry
 from obsray.telemetry.records import Writer
-
-_EARLY = {
-    "opentelemetry.context": "otel_context",
-    "opentelemetry.trace": "otel_tracers",
-    "opentelemetry.metrics": "otel_meters",
-    "structlog": "structlog_lines",
-}
 
 records_programs_logs = False
 """Loggers are prepared from the start, since one may be bound before `init`. Only drivers and workers record."""
-
-_watched: set[str] = set()
 
 
 def open_daemon_journal(folder: ClusterFolder, node_id: str, source: str, job_id: str | None = None) -> None:
@@ -40,23 +27,4 @@ def install(source: str) -> None:
     # Libraries in a daemon log the URLs of sinks, with their credentials.
     if source in ("driver", "worker"):
         records_programs_logs = True
-        _watch({"logging": "stdlib_logging"})
-
-
-def watch_opentelemetry() -> None:
-    """May come before any cluster, so that a span or a logger that is made before `init` is recorded too."""
-    _watch(_EARLY)
-
-
-def _watch(bridges: dict[str, str]) -> None:
-    for name, bridge in bridges.items():
-        if name not in _watched:
-            _watched.add(name)
-            when_imported(name, functools.partial(_connect, bridge))
-
-
-def _connect(bridge: str, module: ModuleType) -> None:
-    try:
-        importlib.import_module(f"obsray.telemetry.bridges.{bridge}").connect(module)
-    except (AttributeError, ImportError) as error:
-        warnings.warn(f"obsray cannot record from this version of {module.__name__}: {error}", stacklevel=2)
+        watch({"logging": "stdlib_logging"})

@@ -2,13 +2,10 @@
 
 from opentelemetry import trace
 
-from obsray.telemetry import setup
 from obsray.telemetry.logs import Logger, get_logger
 from obsray.telemetry.otel.tracer import Tracer
 
 __all__ = ["Logger", "get_logger", "get_tracer"]
-
-setup.watch_opentelemetry()
 
 
 def get_tracer(name: str) -> trace.Tracer:

@@ -16,6 +16,7 @@ _MOVED = {
     "experimental.rdt.holder": "api.tensors.source",
     "job_submission.client": "jobs.client",
     "transport": "wire",
+    "util.state.listing:Kind": "util.state.listing:Listing",
     "worker": "runtime.session",
     "worker.failures": "runtime.owner.failures",
 }

@@ -34,14 +34,14 @@ _RUNTIME_ENVS = Listing("runtime_env", common.RuntimeEnvState, translation.runti
 _FOLLOW_PAUSE = 0.5
 
 
-list_tasks = _TASKS.list_states
-list_actors, get_actor = _ACTORS.list_states, _ACTORS.get_state
-list_nodes, get_node = _NODES.list_states, _NODES.get_state
-list_workers, get_worker = _WORKERS.list_states, _WORKERS.get_state
-list_placement_groups, get_placement_group = _GROUPS.list_states, _GROUPS.get_state
-list_jobs = _JOBS.list_states
-list_objects = _OBJECTS.list_states
-list_runtime_envs = _RUNTIME_ENVS.list_states
+list_tasks = _TASKS.listed
+list_actors, get_actor = _ACTORS.listed, _ACTORS.get_state
+list_nodes, get_node = _NODES.listed, _NODES.get_state
+list_workers, get_worker = _WORKERS.listed, _WORKERS.get_state
+list_placement_groups, get_placement_group = _GROUPS.listed, _GROUPS.get_state
+list_jobs = _JOBS.listed
+list_objects = _OBJECTS.listed
+list_runtime_envs = _RUNTIME_ENVS.listed
 
 
 def get_task(

@@ -92,7 +92,7 @@ class Listing(Generic[S]):
     schema: type[S]
     translate: Callable[[Sequence[Record], Evidence], list[S]]
 
-    def list_states(
+    def listed(
         self, address: str | None = None, filters: Sequence[Filter] | None = None, limit: int | None = None,
         timeout: float = 30, detail: bool = False, raise_on_missing_output: bool = True,
     ) -> list[S]:  # fmt: skip

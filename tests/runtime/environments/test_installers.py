@@ -73,8 +73,8 @@ def test_conda_makes_an_environment_from_a_channel(tmp_path, builder):
 BUILD_AND_USE = """
 import json, os, subprocess, sys
 from pathlib import Path
-from obsray.runtime_env import spec
-from obsray.runtime_env.builder import Builder
+from obsray.runtime.environments import spec
+from obsray.runtime.environments.builder import Builder
 
 launch = Builder(Path(sys.argv[1]), None).acquire(spec.validate(json.loads(sys.argv[2])), "job")
 subprocess.run(sys.argv[3], shell=True, check=True, env=os.environ | launch.env_vars)

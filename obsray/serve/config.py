@@ -136,6 +136,8 @@ class LoggingConfig(Struct, kw_only=True):
 
 
 class HTTPOptions(Struct, kw_only=True):
+    """Where the proxies listen, and the limits that they put on requests."""
+
     host: str | None = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     """0 takes a free port on each node; `serve.proxy_urls()` tells which."""

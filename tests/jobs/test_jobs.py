@@ -159,7 +159,7 @@ def test_an_entrypoint_waits_for_its_resources_and_runs_on_the_node_that_has_the
         runtime_env={"env_vars": {"GREETING": "hi"}},
     )
     assert "special: 1" in wait_until(
-        lambda: (answer := obsray.why(job)).reason == "INFEASIBLE" and str(answer)
+        lambda: (answer := obsray.why(job)).reason == "INFEASIBLE" and " ".join(str(answer).split())
     )
     assert client.get_job_status(job) is JobStatus.PENDING
     node = launch.start_node(

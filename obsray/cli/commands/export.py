@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.aggregator.export import sinks
+from obsray.aggregator.export import saved, sinks
 from obsray.base.settings import SettingError
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import ClusterOption, Format, FormatOption, select_folder
@@ -74,7 +74,6 @@ def _checked(sink: "Sink") -> "Sink":
 
 
 def _saved(history: "History") -> list["Sink"]:
-    from obsray.aggregator.export import saved
 
     assert history.folder is not None
     return saved.saved_sinks(history.folder)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from opentelemetry import context as otel_context, trace
+from opentelemetry import context as otel_context, propagate, trace
 from opentelemetry.context import Context
 
 from obsray.serve import telemetry
@@ -121,7 +121,6 @@ class ProxiedRequest:
                 carrier[name.decode()] = value.decode("latin-1")
         if not carrier:
             return _ROOT
-        from opentelemetry import propagate
 
         return propagate.extract(carrier, _ROOT)
 

@@ -228,7 +228,7 @@ def test_an_actor_with_no_descriptor_left_turns_a_new_caller_away_with_the_cause
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fault_in_a_workers_own_code_ends_the_worker(kind):
     def sabotage(_):
-        sys.modules["obsray.runtime.session.session"].active.executor.replies.reply = lambda *_: 1 / 0
+        sys.modules["obsray.base.current"].session.executor.replies.reply = lambda *_: 1 / 0
 
     actor = KINDS[kind]().remote()
     with pytest.raises(exceptions.ActorDiedError, match=f"code {INTERNAL_ERROR}"):
@@ -237,7 +237,7 @@ def test_a_fault_in_a_workers_own_code_ends_the_worker(kind):
 
 def test_a_fault_in_a_handler_fails_the_request_that_it_served():
     def sabotage(_):
-        sys.modules["obsray.runtime.session.session"].active.owner.references.serve = lambda *_: 1 / 0
+        sys.modules["obsray.base.current"].session.owner.references.serve = lambda *_: 1 / 0
         return [obsray.put(1)]
 
     actor = KINDS["serial"]().remote()

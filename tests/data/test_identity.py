@@ -61,7 +61,7 @@ SCRIPT = """
     from obsray import data
     from obsray.data.aggregate import Sum
     from obsray.data.expressions import col
-    from obsray.data.plan import fingerprint
+    from obsray.data.runs import fingerprint
     {padding}
     WORDS, LOCK, LOG = {{"a", "b", "c", "d", "e"}}, threading.Lock(), logging.getLogger("job")
     TABLE = pd.DataFrame({{"x": [1.5, 2], "s": ["a", "b"]}})

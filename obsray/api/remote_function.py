@@ -14,7 +14,7 @@ from obsray.runtime.environments import spec
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import Function, Recipe
 from obsray.runtime.owner.task_queue import TaskQueue
-from obsray.runtime.session import serialization
+from obsray.runtime.session import provenance, serialization
 from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.session import Session
 from obsray.wire.messages.calls import Callee
@@ -47,6 +47,7 @@ def pickled_code(session: Session, code: object, name: str) -> tuple[bytes, list
             f"{name} is {formatting.size(len(data))} when pickled, and the limit is {formatting.size(limit)}. "
             "It probably refers to a large object: pass that as an argument, or with obsray.put"
         )
+    provenance.record_code(code, name)
     return data, refs
 
 

@@ -1,6 +1,7 @@
 """Every call that only Linux has: /proc, cgroups (both versions), prctl, memory files, epoll and eventfd.
 
-A port to another system starts here. A process that has gone, or may not be read, counts as using no memory.
+A port to another system starts here, and in `consumption.py`.
+A process that has gone, or may not be read, counts as using no memory.
 """
 
 import collections
@@ -53,12 +54,12 @@ def number_after(text: str, name: str) -> int:
     return 0 if at < 0 else int(text[at + len(name) :].split(None, 1)[0])
 
 
-def _cgroups(controller: str) -> list[Path]:
-    """Folders whose limits bind this process, its own first."""
+def _cgroups(controller: str, pid: int | str = "self") -> list[Path]:
+    """Folders whose limits bind a process, its own first."""
     if chosen := settings.CGROUP_ROOT.get():
         return [Path(chosen)]
     found: list[Path] = []
-    for line in text_of("/proc/self/cgroup").splitlines():
+    for line in text_of(f"/proc/{pid}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             top = _ROOT / controllers
@@ -148,14 +149,14 @@ def resident_bytes(pid: int) -> int:
     return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE") if pages else 0
 
 
-def _stat(pid: int) -> list[str]:
+def stat_fields(pid: int) -> list[str]:
     """The fields after the process's name, which may hold anything."""
     return text_of(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def birth_of(pid: int) -> int | None:
     """When a live process started, in clock ticks. Tells it from a later one with the same pid."""
-    return int(fields[19]) if (fields := _stat(pid)) and fields[0] != "Z" else None
+    return int(fields[19]) if (fields := stat_fields(pid)) and fields[0] != "Z" else None
 
 
 def children() -> list[int]:
@@ -163,7 +164,7 @@ def children() -> list[int]:
     own = os.getpid()
     if os.path.exists(listed := f"/proc/self/task/{own}/children"):
         return [int(pid) for pid in text_of(listed).split()]
-    return [pid for pid in all_pids() if _stat(pid)[1:2] == [str(own)]]
+    return [pid for pid in all_pids() if stat_fields(pid)[1:2] == [str(own)]]
 
 
 def name_of(pid: int) -> str:
@@ -174,7 +175,7 @@ def families(leaders: Collection[int]) -> dict[int, list[int]]:
     """Each of these session leaders with its descendants, also those whose parents have gone."""
     children = collections.defaultdict(list)
     for pid in all_pids():
-        if fields := _stat(pid):
+        if fields := stat_fields(pid):
             parent, session = int(fields[1]), int(fields[3])
             if pid not in leaders:
                 children[session if session in leaders else parent].append(pid)
@@ -218,6 +219,35 @@ def _by_mapping(pid: int, left_out: Path) -> int:
             words = line.split(None, 5)
             is_shared_memory = words[3:5] != place and words[-1].startswith(_SHARED_MEMORY)
     return total << 10
+
+
+def shared_bytes() -> int:
+    """Of this process's resident memory, what it shares: libraries, and the parts of the store that it has touched."""
+    pages = text_of("/proc/self/statm").split()
+    return int(pages[2]) * os.sysconf("SC_PAGESIZE") if pages else 0
+
+
+def reset_peak_memory() -> bool:
+    """Make `ru_maxrss` count from now. False if this kernel cannot."""
+    try:
+        fd = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        try:
+            return os.write(fd, b"5") == 1
+        finally:
+            os.close(fd)
+    except OSError:
+        return False
+
+
+def throttled_seconds(pid: int) -> float | None:
+    """How long CPU limits have held back the cgroups that a process is in. `None` if none of them keeps count."""
+    texts = [text_of(folder / "cpu.stat") for folder in _cgroups("cpu", pid)]
+    times = [
+        number_after(text, "throttled_usec ") / 1e6 + number_after(text, "throttled_time ") / 1e9
+        for text in texts
+        if "throttled_" in text
+    ]
+    return max(times, default=None)
 
 
 def boot_id() -> str:

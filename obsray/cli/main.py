@@ -20,7 +20,22 @@ from obsray.cli.output import note
 from obsray.history.model import HistoryError, QueryError
 
 _SUMMARY = "Run distributed Python programs, and see what they did and why."
-_READERS = frozenset({"audit", "dashboard", "events", "list", "logs", "sql", "timeline", "why"})
+_READERS = frozenset(
+    {
+        "audit",
+        "dashboard",
+        "diff",
+        "events",
+        "list",
+        "logs",
+        "memory",
+        "profile",
+        "sql",
+        "timeline",
+        "top",
+        "why",
+    }
+)
 
 
 def _modules() -> dict[str, str]:

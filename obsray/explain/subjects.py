@@ -26,7 +26,7 @@ def name_of(subject: Any) -> str:
         subject = subject.task_id()
     if isinstance(subject, bytes | float) or not hasattr(subject, "hex"):
         raise TypeError(
-            f"why() takes an ObjectRef, an actor handle, a placement group, an id or a label, "
+            f"expected an ObjectRef, an actor handle, a placement group, an id or a label, "
             f"not {type(subject).__name__}"
         )
     return str(subject.hex())
@@ -39,6 +39,10 @@ def _is_hex(name: str) -> bool:
 def explain(name: str, evidence: Evidence) -> Explanation:
     record, alike = resolve(name, evidence)
     answer = chain.explain(record, evidence)
+    if evidence.history.snapshot.last("samples"):
+        from obsray.explain.profiles import time_spent
+
+        time_spent.add_to(answer, record, evidence)
     if len(alike) > 1:
         rows = [[other.entity_id, other.entity, other.state, other.reason] for other in alike]
         title = f"{'Everything' if len(alike) < _MOST_ALIKE else 'The latest'} with this label"

@@ -1,6 +1,7 @@
 """Which task the calling code runs in, for whatever is recorded or submitted from there."""
 
 from contextvars import ContextVar
+from typing import Any
 
 import msgspec
 
@@ -39,6 +40,17 @@ running: ContextVar[TaskContext | None] = ContextVar("obsray_task", default=None
 on_main_thread: TaskContext | None = None
 """The task of a worker that runs one at a time. Threads which that task starts inherit no context."""
 
+on_threads: dict[int, TaskContext] = {}
+"""In an actor whose calls overlap, the call that each thread is executing, for the sampler to read."""
+
 
 def current() -> TaskContext | None:
     return running.get() or on_main_thread
+
+
+class Stepped:
+    """An async call's coroutine, wrapped so that its steps can be timed. The sampler looks through it."""
+
+    __slots__ = ("coroutine", "task")
+    coroutine: Any
+    task: TaskContext

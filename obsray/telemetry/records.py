@@ -1,4 +1,4 @@
-"""What a journal holds: events, log lines, spans and metric updates, as MessagePack arrays.
+"""What a journal holds: events, log lines, spans, metric updates, samples and usage, as MessagePack arrays.
 
 Fields are positional, so new ones go at the end, with a default. Times are Unix nanoseconds. An id
 that is `None` is the writer's own (see `Writer`). Attributes are JSON values.
@@ -110,4 +110,87 @@ class MetricRecord(msgspec.Struct, array_like=True, tag=3, gc=False):
     points: list[MetricPoint]
 
 
-Record = EventRecord | LogRecord | SpanRecord | MetricRecord
+class Frame(msgspec.Struct, frozen=True, gc=False):
+    function: str
+    file: str
+    line: int
+    first_line: int
+    """Where the function begins, which tells it from others of its name. 0 if that is not known."""
+    origin: str
+    """Whose code it is: user, package, python or obsray."""
+
+
+class StackRecord(msgspec.Struct, array_like=True, tag=4, gc=False):
+    """Written before the first sample that names it."""
+
+    time: int
+    stack_id: int
+    frames: list[Frame]
+    """The outermost comes first."""
+
+
+class SampleRecord(msgspec.Struct, array_like=True, tag=5, gc=False):
+    """Time that one thread spent in one stack. What is neither CPU time nor waiting was spent ready for a CPU."""
+
+    time: int
+    """When it was last seen there."""
+    seconds: float
+    cpu_seconds: float
+    waiting_seconds: float
+    stack_id: int
+    thread: str
+    task_id: str | None = None
+    attempt: int | None = None
+    label: str | None = None
+    actor_id: str | None = None
+    job_id: str | None = None
+    worker_id: str | None = None
+
+
+class UsageRecord(msgspec.Struct, array_like=True, tag=6, gc=False):
+    """What one process used in the `seconds` up to `time`. `docs/profiles.md` describes the fields."""
+
+    time: int
+    pid: int
+    role: str
+    job_id: str | None = None
+    worker_id: str | None = None
+    actor_id: str | None = None
+    label: str | None = None
+    task_id: str | None = None
+    attempt: int | None = None
+    running: int | None = None
+    calls: int | None = None
+    cpus_reserved: float = 0.0
+    gpus_reserved: float = 0.0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    runnable_seconds: float | None = None
+    throttled_seconds: float | None = None
+    memory_bytes: int | None = None
+    child_memory_bytes: int | None = None
+    shared_bytes: int | None = None
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    threads: int | None = None
+    children: int | None = None
+    gpu_utilization: float | None = None
+    gpu_memory_bytes: int | None = None
+
+
+class MetricRow(msgspec.Struct, array_like=True, tag=7, gc=False):
+    """What one series, merged over all processes, gained since its last row; or a gauge's `level`."""
+
+    time: int
+    name: str
+    labels: str
+    """A JSON object."""
+    amount: float | None = None
+    count: int | None = None
+    le: float | None = None
+    level: float | None = None
+
+
+Record = (
+    EventRecord | LogRecord | SpanRecord | MetricRecord | StackRecord | SampleRecord | UsageRecord | MetricRow
+)

@@ -16,10 +16,12 @@ import time
 from obsray.base import system
 
 SLOTS = 1 << 15
-_SLOT_BYTES = 128
+_SLOT_BYTES = 256
 _LEASE, _STARTED, _FINISHED, _ATTEMPT = range(4)
 _TASK = slice(32, 64)
-_EXIT_DEADLINE = 8
+_EXIT_DEADLINE, _BEGUN, _RUNNING, _SAMPLER, _SAMPLE_DUE, _SAMPLED_UNTIL, _OVERLAP = range(8, 15)
+_LABEL_BYTES = 128
+_LABEL = slice(_SLOT_BYTES - _LABEL_BYTES, _SLOT_BYTES)
 
 
 def create_table() -> int:
@@ -43,6 +45,9 @@ class CallProgress:
         self._words = self._bytes.cast("Q")
         # Taking a lock is an atomic instruction, which keeps the write before it ahead of the read after.
         self._fence = threading.Lock()
+        self._label = ""
+        self.running = self._words[_RUNNING : _RUNNING + 1]
+        """One word: how many calls are running. `note` adds one, and the worker takes it off again."""
 
     def begin(self, ticket: int) -> bool:
         """Worker: claim a call. If this is false, the call must not run."""
@@ -62,9 +67,50 @@ class CallProgress:
         """Worker: the kernel has this call's reply."""
         self._words[_FINISHED] = ticket
 
-    def note(self, task_id: str, attempt: int) -> None:
+    def note(self, task_id: str, attempt: int, label: str) -> None:
+        """Worker: a call begins."""
+        words = self._words
         self._bytes[_TASK] = task_id.encode()
-        self._words[_ATTEMPT] = attempt
+        words[_ATTEMPT] = attempt
+        words[_BEGUN] += 1
+        words[_RUNNING] += 1
+        if label is not self._label:
+            self._label = label
+            self._bytes[_LABEL] = label.encode(errors="replace")[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0")
+
+    def expect_sample(self, thread: int, at: float) -> None:
+        """Worker: this thread takes its next sample then, by the monotonic clock. With 0, it takes none."""
+        self._words[_SAMPLER], self._words[_SAMPLE_DUE] = thread, int(at * 1e6)
+
+    @property
+    def expected_sample(self) -> tuple[int, float]:
+        return self._words[_SAMPLER], self._words[_SAMPLE_DUE] / 1e6
+
+    @property
+    def sampled_until(self) -> float:
+        """Set by the raylet when it has sampled in the worker's place."""
+        return self._words[_SAMPLED_UNTIL] / 1e6
+
+    @sampled_until.setter
+    def sampled_until(self, until: float) -> None:
+        self._words[_SAMPLED_UNTIL] = int(until * 1e6)
+
+    @property
+    def calls_overlap(self) -> bool:
+        """Whether the worker is an actor that may run several calls at once."""
+        return bool(self._words[_OVERLAP])
+
+    @calls_overlap.setter
+    def calls_overlap(self, overlap: bool) -> None:
+        self._words[_OVERLAP] = overlap
+
+    @property
+    def calls_begun(self) -> int:
+        return self._words[_BEGUN]
+
+    @property
+    def last_label(self) -> str | None:
+        return bytes(self._bytes[_LABEL]).rstrip(b"\0").decode(errors="ignore") or None
 
     def begin_exit(self, seconds: float) -> None:
         """Worker: it has begun to end, and gives its threads and `atexit` functions this long."""

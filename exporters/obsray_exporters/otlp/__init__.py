@@ -14,7 +14,13 @@ from obsray_exporters.otlp.settings import Destination, destinations
 MAX_REQUEST = (4 << 20) - 1024
 """Where gRPC servers stop, unless they are told otherwise."""
 
-_SENT_AS: dict[Signal, str] = {"events": "logs", "logs": "logs", "spans": "traces", "metrics": "metrics"}
+_SENT_AS: dict[Signal, str] = {
+    "events": "logs",
+    "logs": "logs",
+    "spans": "traces",
+    "metrics": "metrics",
+    "profiles": "profiles",
+}
 
 
 class _Sender(Protocol):

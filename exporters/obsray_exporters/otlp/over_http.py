@@ -73,7 +73,7 @@ def _as_json(request: Any) -> bytes:
     while pending:
         item = pending.pop()
         if isinstance(item, dict):
-            for key in item.keys() & {"traceId", "spanId", "parentSpanId"}:
+            for key in item.keys() & {"traceId", "spanId", "parentSpanId", "profileId"}:
                 item[key] = base64.b64decode(item[key]).hex()
             pending.extend(item.values())
         elif isinstance(item, list):

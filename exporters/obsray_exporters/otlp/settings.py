@@ -14,7 +14,7 @@ from obsray_exporters.posting import Tls, parse_url
 
 T = TypeVar("T")
 
-KINDS = ("logs", "traces", "metrics")
+KINDS = ("logs", "traces", "metrics", "profiles")
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 _FEWEST_MILLISECONDS, _MOST_SECONDS = 100, 1000
@@ -68,10 +68,13 @@ def _from_url(url: str) -> dict[str, Destination]:
         raise ValueError(f"the scheme must be one of {', '.join(_SCHEMES)}")
     protocol, scheme = _SCHEMES[parts.scheme]
     names = ("headers", "compression", "timeout", "certificate", "client_certificate", "client_key")
-    given = options.parse(parts.query, **dict.fromkeys(names, ""))
+    given = options.parse(parts.query, **dict.fromkeys(names, ""), profiles="false")
+    if (profiles := given.pop("profiles").lower()) not in ("true", "false"):
+        raise ValueError("profiles must be true or false")
     endpoint = parse_url(parts._replace(scheme=scheme, query="").geturl()).geturl()
     given |= {"endpoint": endpoint, "protocol": protocol}
-    return destinations("otlp", {_PREFIX + name.upper(): value for name, value in given.items()})
+    env = {_PREFIX + name.upper(): value for name, value in given.items()}
+    return destinations("otlp", env | {"OTEL_PROFILES_EXPORTER": "otlp" if profiles == "true" else "none"})
 
 
 class _Variables:
@@ -93,7 +96,11 @@ class _Variables:
             raise ValueError(f"{variable}: {error}") from None
 
     def destination(self) -> Destination | None:
-        chosen = self._env.get(f"OTEL_{self._kind.upper()}_EXPORTER", "").strip().lower() or "otlp"
+        # Profiles are alpha, and most receivers refuse them. So they go only where they are asked for.
+        unasked = self._kind == "profiles" and self._variable("ENDPOINT") == f"{_PREFIX}ENDPOINT"
+        chosen = self._env.get(f"OTEL_{self._kind.upper()}_EXPORTER", "").strip().lower() or (
+            "none" if unasked else "otlp"
+        )
         usual = next(
             (_EXPORTERS[name] for name in map(str.strip, chosen.split(",")) if name in _EXPORTERS), None
         )
@@ -127,7 +134,8 @@ class _Variables:
         url = parse_url(text)
         if self._variable("ENDPOINT") != f"{_PREFIX}ENDPOINT":
             return url
-        return url._replace(path=f"{url.path.rstrip('/')}/v1/{self._kind}")
+        version = "v1development" if self._kind == "profiles" else "v1"
+        return url._replace(path=f"{url.path.rstrip('/')}/{version}/{self._kind}")
 
     def _grpc_url(self, text: str) -> SplitResult:
         if "://" not in text:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.aggregator.export import log_records, spans
+from obsray.aggregator.export import log_records, profiles, spans
 from obsray.aggregator.export.interface import Signal, TooLarge
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
@@ -38,6 +38,17 @@ class Route:
     encode: Callable[[pa.Table, Resources], bytes]
     step: int = 2000
     """Rows for one batch. Where a task's three events give one record, it takes three times as many."""
+
+
+def profiles_route(snapshot: Callable[[], Snapshot]) -> Route:
+    """Samples only name their stacks, so encoding them reads the store."""
+    return Route(
+        "profiles",
+        "samples",
+        "profiles",
+        lambda rows: rows,
+        lambda *given: profiles.encode(snapshot(), *given),
+    )
 
 
 def routes(detail: str) -> list[Route]:
@@ -89,6 +100,8 @@ class RowBatch:
             from obsray.aggregator.export.as_json import spans_of
 
             return spans_of(self.otlp())
+        if self.signal == "profiles":
+            raise TypeError("profiles come only as OTLP: call otlp()")
         read = model.events_of if self.signal == "events" else model.logs_of
         return [record.to_dict() for record in read(self.rows)]
 

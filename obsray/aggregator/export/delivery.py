@@ -41,7 +41,8 @@ class Delivery:
         keep: bool = True,
     ) -> None:
         """Begin from where the progress stands. Without `keep`, it is not saved until something is delivered."""
-        routes = [route for route in batches.routes(sink.detail) if route.signal in exporter.signals]
+        offered = [*batches.routes(sink.detail), batches.profiles_route(self._snapshot)]
+        routes = [route for route in offered if route.signal in exporter.signals]
         metrics = metrics if "metrics" in exporter.signals else None
         for name in [route.name for route in routes] + ["metrics"] * (metrics is not None):
             progress.routes.setdefault(name, Position())

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Literal, Protocol
 
-Signal = Literal["events", "logs", "spans", "metrics"]
+Signal = Literal["events", "logs", "spans", "metrics", "profiles"]
 
 
 class Batch(Protocol):

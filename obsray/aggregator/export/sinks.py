@@ -25,7 +25,9 @@ ENTRY_POINTS = "obsray.exporters"
 FROM_VARIABLES = "otlp"
 """The URL, and the name, of the sink that the `OTEL_EXPORTER_OTLP_*` variables describe."""
 
-_ENDPOINTS = [f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("", "LOGS_", "TRACES_", "METRICS_")]
+_ENDPOINTS = [
+    f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("", "LOGS_", "TRACES_", "METRICS_", "PROFILES_")
+]
 _SHORTEST_SECRET = 4
 
 

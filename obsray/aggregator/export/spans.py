@@ -1,5 +1,6 @@
 """OTLP spans: one for each task attempt, made from its final event alone, and those that were recorded."""
 
+import functools
 import hashlib
 import struct
 from collections.abc import Iterable
@@ -18,8 +19,11 @@ _INTERNAL, _ERROR = 1, 2
 _SAMPLED = b"\x85\x01" + (1).to_bytes(4, "little")  # Field 16, the trace flags.
 
 _FROM, _TO = wire.time_head(_START), wire.time_head(_END)
-_WAIT, _RUN = (wire.double_head(_ATTRIBUTES, f"obsray.{part}_seconds") for part in ("wait", "run"))
+_WAIT, _RUN, _CPU = (
+    wire.double_head(_ATTRIBUTES, f"obsray.{part}_seconds") for part in ("wait", "run", "cpu")
+)
 _RUNNING = wire.field(_EVENTS, wire.text(2, "obsray.task.running") + wire.time(1, 0))[:-8]
+_used_cpu = struct.Struct(f"<{len(_CPU)}sd").pack
 _waited = struct.Struct(f"<cqcq{len(_WAIT)}sd").pack
 _waited_and_ran = struct.Struct(f"<cqcq{len(_WAIT)}sd{len(_RUN)}sd{len(_RUNNING)}sq").pack
 _LINK_TRACE, _LINK_SPAN = wire.field_head(_LINKS, 28) + wire.field_head(1, 16), wire.field_head(2, 8)
@@ -57,6 +61,7 @@ def encode_attempts(table: pa.Table, resources: Resources) -> bytes:
         *bulk.text_pairs(_ATTRIBUTES, "obsray.task_id", columns.texts(table, "entity_id")),
         *bulk.text_pairs(_ATTRIBUTES, "obsray.actor_id", actors, optional=True),
         map(_timing, endings, columns.values(table, "time")),
+        map(_consumed, endings),
         [_links(ending.links) if ending.links else b"" for ending in endings],
         failures,
     )
@@ -108,6 +113,16 @@ def _timing(ending: _Ending, time: int) -> bytes:
     start, end = start if start < started else started, end if end > started else started
     wait, run = (started - start) / 1e9, (end - started) / 1e9
     return _waited_and_ran(_FROM, start, _TO, end, _WAIT, wait, _RUN, run, _RUNNING, started)
+
+
+def _consumed(ending: _Ending) -> bytes:
+    cpu = b"" if ending.cpu_seconds is None else _used_cpu(_CPU, ending.cpu_seconds)
+    return cpu + _peak(ending.peak_memory_bytes)
+
+
+@functools.lru_cache(1024)
+def _peak(size: int | None) -> bytes:
+    return wire.present(_ATTRIBUTES, {"obsray.peak_memory_bytes": size})
 
 
 def _attempt_part(event: dict[str, Any]) -> bytes:

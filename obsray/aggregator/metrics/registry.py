@@ -5,7 +5,7 @@ holds one value for each live writer.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import msgspec
 
@@ -105,9 +105,11 @@ class Registry:
                 if family.definition.kind == "gauge":
                     self._retire_from(family, fresh, now)
 
-    def read(self, now: int) -> list[Reading]:
+    def read(self, now: int, only: Container[str] | None = None) -> list[Reading]:
         readings = []
-        for family in self._families.values():
+        for name, family in self._families.items():
+            if only is not None and name not in only:
+                continue
             self._forget_gone(family, now)
             description = family.description
             copy = msgspec.structs.replace(description, pushed_labels=description.pushed_labels.copy())

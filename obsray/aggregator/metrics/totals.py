@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from obsray.aggregator.metrics import stored
 from obsray.aggregator.metrics.family import Reading, Series
 from obsray.aggregator.metrics.lifecycles import Lifecycles, Tally
 from obsray.aggregator.metrics.registry import Registry, describe
@@ -50,6 +51,8 @@ class Metrics:
         self._started = saved.started
         self._lifecycles = Lifecycles(self._registry, saved.tally, now)
         self._tally_changed = False
+        self._stored_names = {name for name, spec in catalogue.metrics().items() if spec.stored}
+        self._stored = stored.StoredMetrics(self._registry.read(now, self._stored_names), now)
 
     def ingest(self, batch: Batch) -> None:
         now = time.time_ns()
@@ -66,6 +69,15 @@ class Metrics:
     def tick(self) -> None:
         with self._lock:
             self._registry.retire((), time.time_ns())
+        if time.time_ns() // stored.EVERY != self._stored.written_at // stored.EVERY:
+            self.store_rows()
+
+    def store_rows(self) -> None:
+        """Write what the stored metrics have gained to the journal, and so to the table `metrics`."""
+        with self._lock:
+            readings = self._registry.read(now := time.time_ns(), self._stored_names)
+        for row in self._stored.rows(readings, now):
+            recorder.append(row)
 
     def state(self) -> bytes | None:
         """JSON to commit with the last batch, or `None` if nothing has changed."""
@@ -108,7 +120,10 @@ class Metrics:
         yield "obsray_history_bytes", (), sum(table.bytes for table in manifest.tables.values())
         for account in self._sink_accounts():
             sink = (("sink", account["name"]),)
-            signals = [account, *(account[signal] for signal in ("logs", "spans") if account.get(signal))]
+            signals = [
+                account,
+                *(account[signal] for signal in ("logs", "spans", "profiles") if account.get(signal)),
+            ]
             yield "obsray_sink_up", sink, bool(account["up"])
             yield "obsray_sink_backlog", sink, sum(counts.get("waiting", 0) for counts in signals)
             yield "obsray_sink_lag_seconds", sink, self._lag(account)

@@ -45,7 +45,7 @@ def _print_audit(audit: dict[str, Any], clean: bool) -> None:
             for sink in audit["sinks"]
             for signal, counts in (
                 ("events", sink),
-                *((key, sink.get(key)) for key in ("logs", "spans", "metrics")),
+                *((key, sink.get(key)) for key in ("logs", "spans", "metrics", "profiles")),
             )
             if counts
         ]

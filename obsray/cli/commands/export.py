@@ -95,7 +95,7 @@ def _own_sinks(history: "History", from_start: bool) -> tuple[list["Sink"], list
 def _since(row: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
     """What this run added to an account."""
     news: dict[str, Any] = {key: row[key] - before.get(key, 0) for key in ("delivered", "rejected")}
-    for signal in ("logs", "spans", "metrics"):
+    for signal in ("logs", "spans", "metrics", "profiles"):
         if row.get(signal):
             news[signal] = _since(row[signal], before.get(signal) or {})
         else:

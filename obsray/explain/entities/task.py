@@ -69,9 +69,7 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Dia
     typical = evidence.typical(record.label)
     usual = f" Such tasks usually run for {wording.duration(typical.phases.running)}." if typical else ""
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
-    advice = (
-        "The history does not say what its code was doing. Add log lines or spans to the task to see that."
-    )
+    advice = "Run `obsray profile` with its id to see what its code was doing."
     if evidence.live:
         advice = f"`obsray stack {wording.short(record.entity_id)}` shows what it is doing."
     return Diagnosis(
@@ -129,7 +127,7 @@ _ADVICE = (
     "It waited for its arguments. Speed up the task that produced the last of them.",
     "Other work held the resources. Ask for less, or add a node.",
     "Its worker was starting, or finishing tasks that were sent ahead of it.",
-    "Its own code took the time. Add spans inside the task to see which part was slow.",
+    "Its own code took the time. Run `obsray profile` with its id to see which lines were slow.",
 )
 _CALL_ADVICE = (
     _ADVICE[0],

@@ -8,18 +8,20 @@ from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
 from obsray.history.journals import JournalReader
 from obsray.history.readers.sink_accounts import accounts
+from obsray.history.store.manifest import TABLES
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import columns
 from obsray.telemetry.records import EventRecord
 
 _FAULTS = ("rejected", "expired")
-_SIGNALS = ("logs", "spans", "metrics")
+_SIGNALS = ("logs", "spans", "metrics", "profiles")
 
 
 def audit(folder: ClusterFolder, snapshot: Snapshot) -> dict[str, Any]:
     """`written`, `stored` and `pending` count events. A lost record, of unknown kind, counts as one."""
     sequences = snapshot.manifest.sequences
-    others = snapshot.last("logs") + sequences.logs_cut + snapshot.last("spans") + sequences.metric_updates
+    others = sum(snapshot.last(table) for table in TABLES if table != "events")
+    others += sequences.logs_cut + sequences.metric_updates + sequences.repeated_stacks
     pending = _pending(folder, snapshot)
     unknown = [*sequences.torn_writers, *sequences.unreachable()]
     return {
@@ -36,6 +38,8 @@ def audit(folder: ClusterFolder, snapshot: Snapshot) -> dict[str, Any]:
             "expired": snapshot.expired("logs"),
         },
         "spans": {"stored": snapshot.last("spans"), "expired": snapshot.expired("spans")},
+        "samples": {"stored": snapshot.last("samples"), "expired": snapshot.expired("samples")},
+        "usage": {"stored": snapshot.last("usage"), "expired": snapshot.expired("usage")},
         "metric_updates": sequences.metric_updates,
         "ended": snapshot.manifest.ended,
         "sinks": accounts(folder, snapshot),

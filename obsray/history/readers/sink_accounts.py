@@ -18,8 +18,8 @@ def accounts(folder: ClusterFolder, snapshot: "Snapshot") -> list[dict[str, Any]
 def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
     """The top level counts events. Log lines, recorded spans and metric pushes stand beside them."""
 
-    def beside(table: str) -> dict[str, int] | None:
-        return _counts(progress.routes[table], snapshot, table) if table in progress.routes else None
+    def beside(route: str, table: str) -> dict[str, int] | None:
+        return _counts(progress.routes[route], snapshot, table) if route in progress.routes else None
 
     metrics = None
     if pushes := progress.routes.get("metrics"):
@@ -30,7 +30,8 @@ def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
         }  # fmt: skip
     return {
         "name": progress.name, **_events(progress, snapshot), "up": progress.outage is None, "error": progress.error,
-        "logs": beside("logs"), "spans": beside("spans"), "metrics": metrics,
+        "logs": beside("logs", "logs"), "spans": beside("spans", "spans"), "metrics": metrics,
+        "profiles": beside("profiles", "samples"),
     }  # fmt: skip
 
 

@@ -82,6 +82,30 @@ _TASKS = """
     from ordered
 """
 _SECONDS = "(epoch_us(ended) - epoch_us(started)) / 1e6 as seconds"
+_FIGURE_TYPES = {"run_seconds": "double", "cpu_seconds": "double", "peak_memory_bytes": "bigint"}
+_FIGURES = ", ".join(
+    f"try_cast(attributes ->> '{key}' as {kind}) as {key}" for key, kind in _FIGURE_TYPES.items()
+)
+_NAMES = "events, tasks, actors, nodes, jobs, logs, spans, profiles, usage and metrics"
+_VIEW_OF = {"events": "tasks", "samples": "profiles", "stacks": "profiles"}
+_FORMS = {
+    **{name: f"{name}::timestamptz as {name}" for name in schema.TIMES},
+    "attributes": "coalesce(attributes, '{}') as attributes",
+    "frames": """from_json(frames, '[{"function": "varchar", "file": "varchar", "line": "integer",
+        "first_line": "integer", "origin": "varchar"}]') as frames""",
+}
+_PROFILES = """
+    create view profiles as
+    with distinct_stacks as (select stack_id, any_value(frames) as stack from stacks group by stack_id),
+    placed as (
+        select *, coalesce(
+            list_filter(stack, lambda f: f.origin = 'user')[-1], list_filter(stack, lambda f: f.origin = 'package')[-1]
+        ) as place
+        from distinct_stacks
+    )
+    select samples.*, place.function as function, place.file as file, place.line as line, stack
+    from samples left join placed using (stack_id)
+"""
 
 
 def _tasks_query() -> str:
@@ -134,18 +158,21 @@ def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", st
     everything = not words.isdisjoint({"show", "information_schema", "duckdb_views", "duckdb_columns"})
     entities = {plural(entity): entity for entity in merge.entities_with_states()}
     for table in TABLES:
-        if everything or table in words or (table == "events" and "tasks" in words):
-            dated = [name for name in schema.SCHEMAS[table].names if name in schema.TIMES]
-            times = ", ".join(f"{name}::timestamptz as {name}" for name in dated)
+        if everything or table in words or _VIEW_OF.get(table) in words:
+            forms = [_FORMS[name] for name in schema.SCHEMAS[table].names if name in _FORMS]
             connection.register(f"stored_{table}", _dataset(history.snapshot, table))
             connection.execute(
                 f"create view {table} as select cursor, writer || ':' || seq as id, "
-                f"* exclude (cursor) replace (coalesce(attributes, '{{}}') as attributes, {times}) "
+                f"* exclude (cursor) replace ({', '.join(forms)}) "
                 f"from stored_{table}"
             )
+    if everything or "profiles" in words:
+        connection.execute(_PROFILES)
     for name, entity in entities.items():
         if name == "tasks" and (everything or name in words):
-            connection.execute(f"create view tasks as select *, {_SECONDS} from ({_tasks_query()})")
+            connection.execute(
+                f"create view tasks as select *, {_SECONDS}, {_FIGURES} from ({_tasks_query()})"
+            )
         elif everything or name in words:
             rows = pa.Table.from_pylist(list(map(_as_row, history.records(entity))), RECORDS)
             connection.register(f"stored_{name}", rows)
@@ -157,7 +184,7 @@ def _refusal(error: duckdb.Error) -> HistoryError:
         return QueryError("SQL here reads this history alone: no file, address or extension can be reached.")
     text = " ".join(str(error).partition("\n\nLINE")[0].split())
     if isinstance(error, duckdb.CatalogException) and "Table with name" in text:
-        text = f"{text.partition('!')[0]}. The tables are events, tasks, actors, nodes, jobs, logs and spans."
+        text = f"{text.partition('!')[0]}. The tables are {_NAMES}."
     failed = isinstance(error, duckdb.OutOfMemoryException | duckdb.IOException | duckdb.InternalException)
     return HistoryError(text) if failed else QueryError(text)
 

@@ -1,6 +1,6 @@
 """What is stored, as of one commit.
 
-Format 1, in a cluster's history folder:
+Format 2, in a cluster's history folder:
 
     manifest.json                   `Manifest`; replaced in one step, which is the commit
     open/<table>-<n>.arrows         the newest rows: an Arrow IPC stream, valid up to `Segment.bytes`
@@ -14,7 +14,10 @@ Invariants:
 - Rows, the sequence numbers and the metrics' totals change together, in one manifest. Files that it does not
   name, and bytes past the length that it gives, mean nothing.
 - Each table's cursors count from 1 without holes. Those up to `Table.expired` are gone, except for
-  events of entities that outlived them, which are in the segment marked `kept`.
+  events of entities that outlived them, which are in the segment marked `kept`. A segment that is `rolled_up`
+  has fewer rows than cursors.
+
+Format 1 is the same without the tables `stacks`, `samples`, `usage` and `metrics`. It is read with those empty.
 """
 
 import msgspec
@@ -23,9 +26,9 @@ from obsray.history.model import HistoryError
 from obsray.history.store.files import Readable
 from obsray.history.store.sequences import Sequences
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
-TABLES = ("events", "logs", "spans")
+TABLES = ("events", "logs", "spans", "stacks", "samples", "usage", "metrics")
 
 
 class Segment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -44,6 +47,7 @@ class Segment(msgspec.Struct, frozen=True, omit_defaults=True):
     """The event name that fills each leading row group. One more row group holds the other rows."""
     index: str | None = None
     kept: bool = False
+    rolled_up: bool = False
 
     @property
     def is_open(self) -> bool:
@@ -89,12 +93,13 @@ def load(files: Readable) -> Manifest:
     except FileNotFoundError:
         return Manifest()
     try:
-        if (found := msgspec.json.decode(data, type=_Version).format) != FORMAT:
+        if (found := msgspec.json.decode(data, type=_Version).format) not in range(1, FORMAT + 1):
             raise HistoryError(
-                f"the history in {files} has format {found}, and this obsray reads format {FORMAT}. "
+                f"the history in {files} has format {found}, and this obsray reads formats up to {FORMAT}. "
                 "Read it with the version that wrote it."
             )
-        return msgspec.json.decode(data, type=Manifest)
+        manifest = msgspec.json.decode(data, type=Manifest)
+        return msgspec.structs.replace(manifest, format=FORMAT, tables=Manifest().tables | manifest.tables)
     except msgspec.DecodeError as error:
         raise HistoryError(
             f"{NAME} in {files} is damaged ({error}). The Parquet files beside it can still be opened."

@@ -7,13 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from obsray.history.store import parquet
-from obsray.history.store.manifest import Manifest, Segment, Table
+from obsray.history.store import parquet, rollup
+from obsray.history.store.manifest import TABLES, Manifest, Segment, Table
 from obsray.history.store.selection import strings
 from obsray.history.store.writer import SEGMENT_BYTES, Store
 from obsray.telemetry.catalogue import history
+from obsray.telemetry.profiling.samples import REPEAT_STACKS_AFTER
 
 _SMALLEST_SEGMENT = 64 << 10
+_SMALL_SEGMENT = 4 << 20
 _KEPT_ROWS = 100_000
 _KEPT_ROW_BYTES = 400
 """A share of the limit for each kept row. One takes about a tenth of this."""
@@ -32,10 +34,12 @@ class Limits:
 
     def segment_bytes(self) -> dict[str, int]:
         """Open segments cannot expire, so they stay small beside the limit."""
-        limits = {"events": self.history_bytes, "spans": self.history_bytes, "logs": self.log_bytes}
-        return {
+        limits = dict.fromkeys(TABLES, self.history_bytes // 16)
+        limits |= {"events": self.history_bytes, "spans": self.history_bytes, "logs": self.log_bytes}
+        sizes = {
             name: min(max(limit // 4, _SMALLEST_SEGMENT), SEGMENT_BYTES) for name, limit in limits.items()
         }
+        return sizes | {name: min(sizes[name], _SMALL_SEGMENT) for name in ("stacks", *rollup.TABLES)}
 
 
 @dataclass(frozen=True)
@@ -57,21 +61,26 @@ def choose(manifest: Manifest, limits: Limits, now: int) -> list[Expiry]:
     """What must go, oldest first, for the rest to be within the limits."""
     chosen: dict[str, Expiry] = {}
     for names, room, setting in (
-        (("events", "spans"), limits.history_bytes, history.HISTORY_SIZE),
+        ([name for name in TABLES if name != "logs"], limits.history_bytes, history.HISTORY_SIZE),
         (("logs",), limits.log_bytes, history.LOG_SIZE),
     ):
         excess = sum(manifest.tables[name].bytes for name in names) - room
         segments = [(name, s) for name in names for s in manifest.tables[name].segments]
-        for name, segment in sorted(segments, key=lambda pair: pair[1].stored):
+        for name, segment in sorted(segments, key=lambda pair: _last_needed(*pair)):
             if segment.is_open or segment.kept:
                 continue
-            if excess <= 0 and segment.stored >= now - limits.age:
+            if excess <= 0 and _last_needed(name, segment) >= now - limits.age:
                 break
             reached = setting if excess > 0 else history.HISTORY_AGE
             last = max(segment.last, chosen[name].last if name in chosen else 0)
             chosen[name] = Expiry(name, manifest.tables[name].expired + 1, last, reached.variable)
             excess -= segment.bytes
     return list(chosen.values())
+
+
+def _last_needed(table: str, segment: Segment) -> int:
+    """Samples go on naming a stack for a while after it was written."""
+    return segment.stored + 2 * REPEAT_STACKS_AFTER * (table == "stacks")
 
 
 def expire(store: Store, expiry: Expiry, limits: Limits, open_ids: Callable[[], Iterable[str]]) -> None:

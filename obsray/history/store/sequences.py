@@ -28,6 +28,7 @@ class Sequences(msgspec.Struct):
     lost: int = 0
     logs_cut: int = 0
     metric_updates: int = 0
+    repeated_stacks: int = 0
     torn: int = 0
     """Writers that were read to the end, but whose end was damaged."""
     torn_writers: list[Writer] = []

@@ -10,18 +10,28 @@ import pyarrow.compute as pc
 
 from obsray.history.store.schema import SCHEMAS
 from obsray.telemetry import catalogue
-from obsray.telemetry.records import EventRecord, LogRecord, Record, SpanRecord, Writer
+from obsray.telemetry.records import (
+    EventRecord,
+    LogRecord,
+    MetricRow,
+    Record,
+    SampleRecord,
+    SpanRecord,
+    StackRecord,
+    UsageRecord,
+    Writer,
+)
 
 _decode_one = msgspec.msgpack.Decoder(Record).decode
 _decode_many = msgspec.msgpack.Decoder(list[Record]).decode
 _json = msgspec.json.Encoder()
 _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
-_FIELDS = {
-    "events": EventRecord.__struct_fields__,
-    "logs": LogRecord.__struct_fields__,
-    "spans": SpanRecord.__struct_fields__,
-}
-_JSON_FIELDS = ("attributes", "events", "links")
+TABLE_OF: dict[type[msgspec.Struct], str] = {
+    EventRecord: "events", LogRecord: "logs", SpanRecord: "spans", StackRecord: "stacks", SampleRecord: "samples",
+    UsageRecord: "usage", MetricRow: "metrics",
+}  # fmt: skip
+_FIELDS = {table: kind.__struct_fields__ for kind, table in TABLE_OF.items()}
+_JSON_FIELDS = ("attributes", "events", "links", "frames")
 _BY_EXECUTOR = ("task.running", "task.blocked", "task.unblocked")
 _NO_TEXT = pa.scalar(None, pa.string())
 
@@ -53,7 +63,7 @@ def _decode_or_none(payload: bytes) -> Record | None:
 
 def fits(record: Any) -> bool:
     """Whether the record's numbers fit their columns."""
-    wide = (record.time, getattr(record, "started", 0))
+    wide = (value for value in msgspec.structs.astuple(record) if type(value) is int)
     narrow = (getattr(record, name, None) or 0 for name in ("attempt", "kind", "status"))
     return all(abs(number) < 2**63 for number in wide) and all(abs(number) < 2**31 for number in narrow)
 
@@ -122,7 +132,9 @@ def rows_of(table: str, runs: Sequence[Run], first_cursor: int) -> pa.Table:
     columns["cursor"] = _counting(first_cursor, len(of_run))
     columns["writer"] = by_run([writer.id for writer in writers])
     columns["source"] = by_run([writer.source for writer in writers])
-    columns["job_id"] = pc.coalesce(columns["job_id"], by_run([writer.job_id for writer in writers]))
+    columns["job_id"] = pc.coalesce(
+        columns.get("job_id", _NO_TEXT), by_run([writer.job_id for writer in writers])
+    )
     workers = by_run([writer.worker_id for writer in writers])
     if table == "events":
         on_head = catalogue.listed("HEAD_SOURCES")  # Their own node says nothing about their events.
@@ -132,7 +144,7 @@ def rows_of(table: str, runs: Sequence[Run], first_cursor: int) -> pa.Table:
         _add_event_columns(columns, workers)
     else:
         columns["node_id"] = by_run([writer.node_id for writer in writers])
-        if table == "logs":
+        if "worker_id" in columns:
             columns["worker_id"] = pc.coalesce(columns["worker_id"], workers)
     return pa.Table.from_arrays([columns[name] for name in SCHEMAS[table].names], schema=SCHEMAS[table])
 

@@ -16,9 +16,10 @@ from obsray.history.store.sequences import Sequences
 from obsray.history.writing import columns
 from obsray.history.writing.columns import Run
 from obsray.history.writing.log_budget import LogBudget
-from obsray.telemetry.records import EventRecord, LogRecord, MetricRecord, Record, SpanRecord, Writer
+from obsray.telemetry.profiling.samples import REPEAT_STACKS_AFTER
+from obsray.telemetry.records import EventRecord, LogRecord, MetricRecord, Record, StackRecord, Writer
 
-_TABLE_OF = {EventRecord: "events", LogRecord: "logs", SpanRecord: "spans"}
+_REMEMBERED_STACKS = 100_000
 _LOSSES = {
     "NO_ROOM": "found no room in its journal: the disk was full, or they were over 1 MiB",
     "UNREADABLE": "cannot be read from its journal",
@@ -36,6 +37,11 @@ class Batch:
     ended: list[Writer] = field(default_factory=list)
     """Writers that were sealed, or whose node died. One may be named again in a later batch."""
     names: Counter[str] = field(default_factory=Counter)
+    others: dict[str, pa.Table] = field(default_factory=dict)
+    """Rows of the remaining tables."""
+
+    def tables(self) -> dict[str, pa.Table]:
+        return {"events": self.events, "logs": self.logs, "spans": self.spans, **self.others}
 
 
 class Incoming:
@@ -52,6 +58,7 @@ class Incoming:
         self._runs: dict[str, list[Run]] = {table: [] for table in TABLES}
         self._metrics: list[tuple[Writer, MetricRecord]] = []
         self._ended: list[Writer] = []
+        self._stacks: dict[int, int] = {}
 
     def take(self, chunk: Chunk) -> None:
         self.changed = True
@@ -124,8 +131,10 @@ class Incoming:
     def drain(self, next_cursor: Callable[[str], int]) -> Batch:
         """Everything taken since the last call, as rows."""
         # Events come last, since a record that does not fit adds one.
-        rows = {table: self._rows(table, next_cursor(table)) for table in ("logs", "spans", "events")}
-        batch = Batch(rows["events"], rows["logs"], rows["spans"], self._metrics, self._ended)
+        rows = {table: self._rows(table, next_cursor(table)) for table in reversed(TABLES)}
+        batch = Batch(
+            rows.pop("events"), rows.pop("logs"), rows.pop("spans"), self._metrics, self._ended, others=rows
+        )
         self._runs, self._metrics, self._ended = {table: [] for table in TABLES}, [], []
         self.changed = False
         return batch
@@ -171,8 +180,21 @@ class Incoming:
                 ]
                 self._sequences.logs_cut += kinds.count(LogRecord) - sum(admitted)
                 self._keep("logs", run, admitted)
-            elif kind in _TABLE_OF:
-                self._keep(_TABLE_OF[kind], run, [found is kind for found in kinds])
+            elif kind is StackRecord:
+                fresh = [isinstance(stack, StackRecord) and self._is_new(stack) for stack in records]
+                self._sequences.repeated_stacks += kinds.count(StackRecord) - sum(fresh)
+                self._keep("stacks", run, fresh)
+            elif kind in columns.TABLE_OF:
+                self._keep(columns.TABLE_OF[kind], run, [found is kind for found in kinds])
+
+    def _is_new(self, stack: StackRecord) -> bool:
+        """Every process that sees a stack writes it. It is stored once in a while, so that old copies can expire."""
+        if abs(stack.time - self._stacks.get(stack.stack_id, 0)) < REPEAT_STACKS_AFTER:
+            return False
+        if len(self._stacks) >= _REMEMBERED_STACKS:
+            self._stacks.clear()
+        self._stacks[stack.stack_id] = stack.time
+        return True
 
     def _reject(self, writer: Writer, rejected: Sequence[tuple[int, bytes]]) -> None:
         if rejected:

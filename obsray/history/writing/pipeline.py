@@ -14,9 +14,8 @@ from obsray.base import settings
 from obsray.history import lookup, merge, open_tasks
 from obsray.history.model import events_of
 from obsray.history.open_tasks import OpenTasks
-from obsray.history.store import retention
+from obsray.history.store import retention, rollup
 from obsray.history.store.files import Folder
-from obsray.history.store.manifest import TABLES
 from obsray.history.store.selection import Selection, Test, strings
 from obsray.history.store.writer import Store, count_names
 from obsray.history.writing import inference
@@ -87,6 +86,10 @@ class Pipeline:
                 self._give_up(self.sequences.give_up_on(node_id), "its node died")
         if retention.has_stale_open_segment(self.store.snapshot.manifest, self._limits, self._clock()):
             self.commit(finish=True)
+        if old := rollup.due(self.store.next, self._clock()):
+            self.commit()
+            rollup.roll_up(self.store, *old)
+            self.uncommitted = True
         self.apply_limits()
 
     def apply_limits(self) -> None:
@@ -120,8 +123,8 @@ class Pipeline:
         if len(batch.events):
             batch.names = count_names(batch.events)
             self._follow(batch)
-        for table in TABLES:
-            self.store.stage(table, getattr(batch, table))
+        for table, rows in batch.tables().items():
+            self.store.stage(table, rows)
         self.before_commit(batch)
 
     def _follow(self, batch: Batch) -> None:

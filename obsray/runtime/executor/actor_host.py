@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from obsray.base import stored, system
 from obsray.runtime.executor import output
+from obsray.runtime.executor.meter import StepMeter, ThreadMeter
 from obsray.runtime.executor.running import ActorExit, Running, describe_error, running_for
 from obsray.runtime.session.threads import Threads
 from obsray.telemetry import context, recorder, tracing
@@ -51,6 +52,7 @@ class ActorHost:
         spec, executor = self.spec, self._executor
         system.name_process(f"obsray:{spec.class_name}")
         output.label = spec.name or spec.class_name
+        executor.sampler.observer.actor = (self.actor_id, spec.class_name)
         executor.loop.stopped = False
         if spec.is_async:
             from obsray.runtime.executor import async_runner
@@ -129,18 +131,27 @@ class ActorHost:
             executor.ending.end_if_forked(1, error)
             raised = describe_error(session, running, error, None)
         executor.ending.end_if_forked(0)
+        executor.meter.stop(running)
+        executor.progress.running[0] -= 1
+        if spec.is_async or self._runners:
+            executor.meter = StepMeter() if spec.is_async else ThreadMeter()
+            executor.progress.calls_overlap = True
         tracing.leave(entered)
         context.running.reset(token)
         context.on_main_thread = None
         output.flush_lines()
         del executor.running[running.task_id]
-        times = {"submitted": submitted, "started": running.started, "ended": time.time_ns()}
+        times = {
+            "submitted": submitted, "started": running.started, "ended": running.ended,
+            "run_seconds": round(max(running.ended - running.started, 0) / 1e9, 6),
+            "cpu_seconds": round(running.cpu, 6), "peak_memory_bytes": running.peak_memory or None,
+        }  # fmt: skip
         if raised is not None:
             self._fail(running, raised, times)
         self._record(running, "task.finished", times)
         session.tell_raylet(ActorReady())
 
-    def _fail(self, running: Running, raised: Raised, times: dict[str, int]) -> NoReturn:
+    def _fail(self, running: Running, raised: Raised, times: dict[str, Any]) -> NoReturn:
         failure = raised.value.failure
         assert failure is not None
         details = {

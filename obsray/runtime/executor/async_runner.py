@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from obsray.base.exceptions import AsyncioActorExit
+from obsray.runtime.executor.meter import Steps
 from obsray.runtime.executor.running import CANCELLED, NONE, ActorExit, Running, describe_error, pack_results
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import arguments, awaiting
@@ -43,6 +44,11 @@ class AsyncRunner:
         self._free = limit
         self._tasks: set[object] = set()  # the loop holds its tasks only weakly
         self._queued: deque[tuple[Running, Find]] = deque()
+        executor.sampler.observer.coroutines.append(self._coroutines)
+
+    def _coroutines(self) -> list[Any]:
+        """On the sampler's thread."""
+        return [task.get_coro() for task in asyncio.all_tasks(self.loop)]
 
     def run_on_main_thread(self, construct: Callable[[], None]) -> None:
         """The event loop reads the calls itself, so they pass through no other thread."""
@@ -108,7 +114,7 @@ class AsyncRunner:
             context.running.set(running)
             entered = tracing.enter(running)
             try:
-                values, raised = await self._call(running, find, inner), None
+                values, raised = await Steps(running, self._call(running, find, inner)), None
             except SystemExit as request:
                 self._exit(request)
             except AsyncioActorExit:
@@ -117,7 +123,8 @@ class AsyncRunner:
                 executor.ending.end_if_forked(1, error)
                 if not running.cancelled and executor.ending.code is None:
                     raised = _or_crash(describe_error, executor.session, running, error, inner)
-        running.coroutine = None
+            executor.progress.running[0] -= 1
+        running.coroutine = running.maker = None
         try:
             tracing.leave(entered)
             if raised is None or executor.ending.code is None:
@@ -141,13 +148,15 @@ class AsyncRunner:
             args, kwargs = await asyncio.to_thread(arguments.unpack, call.data, call.inputs, fetched)
         else:
             args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
-        result = find()(*args, **kwargs)
+        running.maker = find()
+        result = running.maker(*args, **kwargs)
         del args, kwargs, fetched
         if inspect.iscoroutine(result):
             result = await result
         if session.ended is not None:
             self._executor.ending.end_if_forked(0)
         if running.callee.returns < 0:
+            running.maker = result
             await self._stream(running, result if hasattr(result, "__aiter__") else _asynchronously(result))
             return [NONE]
         running.ended = time.time_ns()

@@ -7,7 +7,6 @@ answered while a call runs, such as a cancellation, comes through the I/O thread
 import inspect
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -18,6 +17,7 @@ from obsray.base.tables import Recent
 from obsray.runtime.executor.actor_host import ActorHost
 from obsray.runtime.executor.ending import Ending
 from obsray.runtime.executor.functions import Functions
+from obsray.runtime.executor.meter import Meter, ProcessMeter
 from obsray.runtime.executor.replies import Replies
 from obsray.runtime.executor.running import (
     CANCELLED,
@@ -33,6 +33,7 @@ from obsray.runtime.session import arguments, serialization
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.session import Session
 from obsray.telemetry import context, tracing
+from obsray.telemetry.profiling.sampler import Sampler
 from obsray.wire.call_progress import CallProgress
 from obsray.wire.connection import Connection
 from obsray.wire.endpoint import CALLS
@@ -70,6 +71,8 @@ class Executor:
         self.actor: ActorHost | None = None
         self.running: dict[str, Running] = {}
         self.replies = Replies(session)
+        self.sampler = Sampler(session.journal, progress, [leases.STACK_SIGNAL])
+        self.meter: Meter = ProcessMeter(self.sampler)
         self.callers: set[Caller] = set()
         self.ending = Ending(self)
         self._cancelled: Recent[str, None] = Recent(_CANCELS_KEPT)
@@ -135,8 +138,11 @@ class Executor:
         self.running[running.task_id] = running
         if self._cancelled and running.task_id in self._cancelled:
             return False
-        self.progress.note(running.task_id, running.attempt)
+        self.progress.note(running.task_id, running.attempt, running.label)
+        if self.sampler.dozing:
+            self.sampler.wake()
         record_start(self.session, running)
+        self.meter.start(running)
         return True
 
     def run(self, running: Running, find: Callable[[], Callable[..., Any]], retiring: bool = False) -> None:
@@ -157,6 +163,9 @@ class Executor:
                 if not running.cancelled:
                     raised = describe_error(self.session, running, error, inner)
             finally:
+                if not running.ended:
+                    self.meter.stop(running)
+                self.progress.running[0] -= 1
                 tracing.leave(entered)
                 context.running.reset(token)
         self.replies.reply(running, values, raised, inner, retiring)
@@ -210,7 +219,7 @@ class Executor:
         try:
             if self.actor is None:
                 self._interruptible = running
-            function = find()
+            function = running.maker = find()
             args, kwargs = self.arguments_of(running)
             result = function(*args, **kwargs)
             del args, kwargs
@@ -220,7 +229,7 @@ class Executor:
                 self._stream(running, result)
                 self.ending.end_if_forked(0)
                 return [NONE]
-            running.ended = time.time_ns()
+            self.meter.stop(running)
             return pack_results(self.session, running, result, inner)
         finally:
             self._interruptible = None
@@ -240,7 +249,7 @@ class Executor:
             raise ValueError(
                 f"a task that streams its results must yield them, and this one returned {type(items)}"
             )
-        count = 0
+        count, running.maker = 0, items
         try:
             for item in items:
                 if self.session.ended is not None:
@@ -254,6 +263,7 @@ class Executor:
                 if running.cancelled or running.caller.closed:
                     raise KeyboardInterrupt
         finally:
+            running.maker = None
             if inspect.isgenerator(items):
                 items.close()
 

@@ -52,6 +52,7 @@ def run(config: WorkerConfig) -> NoReturn:
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)
     session.start()
+    executor.sampler.start()
     try:
         setup_hook.run()
     except BaseException:

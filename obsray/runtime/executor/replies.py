@@ -46,8 +46,11 @@ class Replies:
         handoff = self._hand_off(running, inner) if inner else 0
         ended, borrowing = running.ended or time.time_ns(), self._borrowing()
         data = frame(
-            Reply(running.task_id, running.started, ended, values, raised, handoff, retiring, borrowing)
-        )
+            Reply(
+                running.task_id, running.started, ended, values, raised, handoff, retiring, borrowing,
+                running.cpu * 1e6 // 1 / 1e6, running.peak_memory,
+            )
+        )  # fmt: skip
         if len(data) > running.caller.limit and (
             why := too_large(data, running.caller.limit, "the list of this call's results")
         ):

@@ -42,6 +42,10 @@ class Running(TaskContext, kw_only=True, gc=False):
     depth: int
     started: int = 0
     ended: int = 0
+    cpu: float = 0.0
+    peak_memory: int = 0
+    maker: Any = None
+    """The function that it calls, or the generator that this gave."""
     cancelled: bool = False
     coroutine: Any = None
     consumed: int = 0
@@ -104,7 +108,9 @@ def pack_result(
     if call.again and call.again.get(index, b"") not in (b"", digest):
         return UNWANTED
     running.storing = True
-    value = session.store.write(packed, ids.object_id(running.task_id, index), running.caller.peer, call.run)
+    value = session.store.write(
+        packed, ids.object_id(running.task_id, index), running.caller.peer, call.run, running.maker
+    )
     value.digest = digest
     return value
 

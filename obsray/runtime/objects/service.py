@@ -47,6 +47,7 @@ class StoreService:
         match request:
             case objects.CreateObject():
                 copy = Copy(request.object_id, request.size, request.owner, None, job_id)
+                copy.call_site = request.call_site
                 self.store.create(client, copy, lambda extent: answer(objects.Extents([extent])))
             case objects.OpenObjects():
                 self._open_all(client, request.objects, answer)
@@ -215,6 +216,7 @@ class StoreService:
         attributes: dict[str, Any] = {"size": copy.size}
         if name == "object.created":
             attributes |= {"owner": name_of(copy.owner), "task": ids.maker_of(copy.object_id)}
+            attributes |= {"call_site": copy.call_site} if copy.call_site else {}
         elif name != "object.freed":
             copy.version += 1
             attributes["version"] = copy.version

@@ -38,6 +38,7 @@ class Copy:
         self.restoring: list[Callable[[], None]] | None = None
         self.readers: set[str] = set()
         self.version = 0
+        self.call_site: str | None = None
 
 
 class Disk(Protocol):

@@ -12,6 +12,7 @@ from obsray.wire.messages.base import Failure, Wait
 from obsray.wire.messages.calls import Reply
 
 _MAX_LINKS = 32
+_SMALL_INPUT = 1024
 
 
 class Events:
@@ -116,7 +117,17 @@ class Events:
             attributes["sent"] = task.sent
         if reply is not None and reply.started:
             attributes["started"] = reply.started
-            attributes["ended"] = reply.ended
+            attributes["ended"] = ended = reply.ended
+            attributes["run_seconds"] = (
+                (ended - reply.started) // 1000 / 1e6 if ended > reply.started else 0.0
+            )
+            attributes["cpu_seconds"] = reply.cpu_seconds
+            if reply.peak_memory:
+                attributes["peak_memory_bytes"] = reply.peak_memory
+        if (task.inputs or task.data[_SMALL_INPUT - 1 : _SMALL_INPUT]) and (
+            size := _input_bytes(task)
+        ) >= _SMALL_INPUT:
+            attributes["input_bytes"] = size
         if task.queue.actor_id is not None:
             attributes["actor"] = task.queue.actor_id
         trace_id = task_id = task.task_id
@@ -130,6 +141,14 @@ class Events:
             link.node_id if link else None, link.worker_id if link else None,
             trace_id, ids.span_id(task_id, attempt) if attempt else task_id[16:], attributes,
         )  # fmt: skip
+
+
+def _input_bytes(task: Task) -> int:
+    size = len(task.data)
+    for _, ref in task.inputs or ():
+        if (value := ref._value) is not None:
+            size += value.size or len(value.data or b"")
+    return size
 
 
 def _add_relations(task: Task, attributes: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from functools import partial
 
 from obsray.base import exceptions, ids
 from obsray.runtime.owner import failures
+from obsray.runtime.owner.borrowers import Borrowers
 from obsray.runtime.owner.effects import Channel, Effects
 from obsray.runtime.owner.events import Events
 from obsray.runtime.owner.peers import Peers
@@ -56,6 +57,7 @@ class References:
         self._inline_limit = inline_limit
         self._pinned: set[Ref] = set()
         self._lent: dict[Channel, collections.Counter[Ref]] = {}
+        self._borrowers = Borrowers(effects, self._loan)
         self._passing_on = 0
         self._unannounced: collections.deque[Ref] = collections.deque()
         self._unacknowledged: dict[object, list[Callable[[], None]]] = {}
@@ -210,6 +212,7 @@ class References:
         self._lent.setdefault(borrower, collections.Counter()).update(
             filter(None, map(self.known.get, message.object_ids))
         )
+        self._borrowers.changed(borrower, message.object_ids)
 
     def take_back(self, borrower: Channel, message: Release) -> None:
         lent = self._lent.get(borrower, collections.Counter())
@@ -217,10 +220,11 @@ class References:
             lent[ref] -= 1
             if lent[ref] <= 0:
                 del lent[ref]
+        self._borrowers.changed(borrower, message.object_ids)
 
     def borrower_gone(self, borrower: Channel) -> None:
         if borrower in self._lent:
-            self._effects.later(_SUCCESSOR_SECONDS, partial(self._lent.pop, borrower, None))
+            self._effects.later(_SUCCESSOR_SECONDS, partial(self._forget_borrower, borrower))
 
     def serve(self, ref: Ref | None, object_id: str, answer: Respond) -> None:
         if ref is None:
@@ -241,6 +245,13 @@ class References:
                 self.resolve(ref, value)
         self._pinned.clear()
         self._lent.clear()
+
+    def _forget_borrower(self, borrower: Channel) -> None:
+        self._borrowers.changed(borrower, [ref._id for ref in self._lent.pop(borrower, ())])
+
+    def _loan(self, borrower: Channel, object_id: str) -> Ref | None:
+        ref = self.known.get(object_id)
+        return ref if ref in self._lent.get(borrower, ()) else None
 
     def _fetch(self, ref: Ref, lost_run: int | None) -> None:
         channel = self._peers.to(ref._owner)

@@ -24,9 +24,11 @@ from obsray.runtime.raylet.launcher import Launcher
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
 from obsray.runtime.raylet.memory_monitor import MemoryMonitor
 from obsray.runtime.raylet.other_raylets import OtherRaylets
+from obsray.runtime.raylet.usage import Subject, Usage
 from obsray.runtime.raylet.worker_pool import WorkerPool
+from obsray.telemetry.records import UsageRecord
 from obsray.wire import messages
-from obsray.wire.endpoint import Endpoint
+from obsray.wire.endpoint import Endpoint, name_of
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 from obsray.wire.loop import Loop
 from obsray.wire.messages import cluster, control, leases
@@ -105,6 +107,7 @@ class Raylet:
         self._reported = b""
         self._monitor = MemoryMonitor(self.node_id, self.memory, self.pool, Path(arena.path))
         self._gauges = Gauges(self.core, self.pool, self.objects.store)
+        self._usage = Usage(self.node_id, config.gpu_ids)
 
     def run(self) -> None:
         self._link.start(self._config.head.address, self.token)
@@ -251,6 +254,7 @@ class Raylet:
         self.objects.trim()
         self.objects.orphans.sweep()
         self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)
+        self._look_at_usage()
         silence = time.monotonic() - self._link.heard_at
         if silence > settings.GCS_TIMEOUT.get() + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
             self.departure.stop(
@@ -263,6 +267,19 @@ class Raylet:
             self._link.send(Ask(0, messages.raw(control.GetHead(versions.OBSRAY, versions.PYTHON))))
         else:
             self._pings = 0
+
+    def _look_at_usage(self) -> None:
+        drivers = [driver.hello for driver in self.drivers.values() if driver.hello]
+        self._usage.look(
+            [
+                *(worker.usage_subject() for worker in self.pool.workers.values() if worker.address),
+                *(
+                    Subject(UsageRecord(0, it.pid, "driver", it.job.job_id, name_of(it.address)))
+                    for it in drivers
+                ),
+                *(Subject(UsageRecord(0, daemon.pid, daemon.role)) for daemon in self._processes),
+            ]
+        )
 
     def _session_opened(self) -> None:
         self.report(opening=True)

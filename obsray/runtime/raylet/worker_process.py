@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
-from obsray.base import ids, system
+from obsray.base import ids, resources, system
 from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.output import WorkerOutput
+from obsray.runtime.raylet.usage import Subject
 from obsray.telemetry import recorder
-from obsray.telemetry.records import LogRecord
+from obsray.telemetry.records import LogRecord, UsageRecord
 from obsray.wire.call_progress import CallProgress
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop, Timer
@@ -83,6 +84,22 @@ class WorkerProcess:
             start = path.stat().st_size
             os.kill(self.pid, STACK_SIGNAL)
             self._loop.later(_STACK_SECONDS, read)
+
+    def usage_subject(self) -> Subject:
+        """Who this is, what it holds and what it is running."""
+        progress, held = self.progress, self.lease.allocation if self.lease else None
+        row = UsageRecord(
+            0, self.pid, "actor" if self.actor_id else "worker", self.job.job_id, self.worker_id
+        )
+        row.actor_id, row.running = self.actor_id, progress.running[0]
+        row.label = self.label if self.actor_id else progress.last_label if held else None
+        # Of calls that overlap, the one that began last may have ended.
+        if row.running == 1 and not progress.calls_overlap:
+            row.task_id, row.attempt = progress.last_task or (None, None)
+        if held is not None:
+            row.cpus_reserved = 0.0 if held.lent else held.amounts.get("CPU", 0) / resources.UNIT
+            row.gpus_reserved = held.amounts.get("GPU", 0) / resources.UNIT
+        return Subject(row, tuple(held.gpus) if held else (), progress, self.stack_fd)
 
     def record(self, name: str, **fields: Any) -> str | None:
         return recorder.record(

@@ -7,8 +7,11 @@ import traceback
 from typing import Any
 
 from obsray.base import exceptions, ids, versions
+from obsray.runtime.session import provenance
 from obsray.runtime.session.blocking import Signal
+from obsray.runtime.session.driver_output import Recorded
 from obsray.runtime.session.session import Session, hooks
+from obsray.telemetry.profiling.sampler import Sampler
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import Endpoint, node_of
 from obsray.wire.loop import Loop
@@ -18,6 +21,8 @@ from obsray.wire.messages.leases import GetNodeFacts, Goodbye, NodeFacts
 
 _CONNECT_SECONDS = 60.0
 _FINISH_SECONDS = 20.0
+
+_streams: list[Recorded] = []
 
 
 def _raise_again() -> None:
@@ -73,10 +78,12 @@ def start_job(session: Session, env: dict[str, Any], submission_id: str | None) 
     session.post(session.raylet.send, session.hello)
     script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else "python"
     label = script.encode(errors="replace").decode()
-    attributes = {"pid": os.getpid(), "namespace": session.job.namespace}
+    attributes = {"pid": os.getpid(), "namespace": session.job.namespace, **provenance.of_this_program()}
     if submission_id:
         attributes["submission_id"] = submission_id
     session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
+    _streams[:] = [Recorded(session.journal, "stdout"), Recorded(session.journal, "stderr")]
+    Sampler(session.journal).start()
     for hook in hooks:
         hook(session)
 
@@ -90,9 +97,18 @@ def _outcome(job_id: str, error: BaseException | None) -> FinishJob:
     return FinishJob(job_id, "FAILED", Failure("EXCEPTION", text.strip().splitlines()[-1][:2000]), clip(text))
 
 
+def _stop_recording_output(uncaught: BaseException | None) -> None:
+    # `with obsray.init():` ends the session before Python prints the traceback.
+    if _streams and isinstance(uncaught, Exception) and uncaught is not getattr(sys, "last_value", None):
+        _streams[1].record("".join(traceback.format_exception(uncaught)).splitlines())
+    while _streams:
+        _streams.pop().close()
+
+
 def leave(session: Session, uncaught: BaseException | None) -> None:
     """Unfinished tasks are cancelled, and the job's last output is shown."""
     reachable = session.ended is None
+    _stop_recording_output(uncaught)
     error = exceptions.RaySystemError(
         "this connection to the cluster has been shut down. After obsray.init(), make new references and handles"
     )

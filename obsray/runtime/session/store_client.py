@@ -13,6 +13,7 @@ from obsray.runtime.objects.mapping import Mapping
 from obsray.runtime.owner.refs import Finalizer
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.serialization import Packed
+from obsray.telemetry.profiling import frames
 from obsray.wire.messages import objects
 from obsray.wire.messages.base import Done, Message, Refused
 from obsray.wire.messages.calls import Value
@@ -42,11 +43,16 @@ class StoreClient:
             self._mappings.append(Mapping(self._session.node.store_path, self._session.node.store_size))
         return self._mappings[0]
 
-    def write(self, packed: Packed, object_id: str, owner: str, run: int = 0) -> Value:
-        """Blocks until the value is in the store."""
+    def write(
+        self, packed: Packed, object_id: str, owner: str, run: int = 0, made_by: object = None
+    ) -> Value:
+        """Blocks until the value is in the store. `made_by` is the function or generator whose result it is."""
         session, created = self._session, Signal()
+        site = frames.call_site() if made_by is None else frames.place_of(made_by)
         session.post(
-            self._create, objects.CreateObject(ids.stored_name(object_id, run), packed.size, owner), created
+            self._create,
+            objects.CreateObject(ids.stored_name(object_id, run), packed.size, owner, site),
+            created,
         )
         waits = {"reason": "OBJECT_STORE_FULL", "message": f"waits for room for {packed.size} bytes"}
         session.blocking.wait(created, None, lambda: waits)

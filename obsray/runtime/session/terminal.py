@@ -9,6 +9,7 @@ import time
 from typing import TextIO
 
 from obsray.base.terminal import safe
+from obsray.telemetry import logs
 from obsray.wire.messages.leases import Output, lines_not_shown
 
 _BACKLOG_BYTES = 32 << 20
@@ -53,6 +54,7 @@ class Terminal:
             self._withheld = 0
 
     def _run(self) -> None:
+        logs.echoing.set(True)  # These lines are in the history already, as their workers'.
         unread: set[bool] = set()
         skipped = 0
         while (output := self._outputs.get()) is not None:

@@ -173,6 +173,7 @@ METRICS = (
             "error_type",
         ),
         buckets=_LATENCY,
+        stored=True,
     ),
     MetricSpec(
         "http_server_active_requests",
@@ -188,16 +189,33 @@ METRICS = (
         "Time in a replica, for HTTP requests and handle calls. The outcome is ok, error or cancelled.",
         (*_WHO, "outcome"),
         buckets=_LATENCY,
+        stored=True,
     ),
-    MetricSpec("obsray_serve_ongoing_requests", "gauge", "", "Requests that replicas are running.", _WHO),
-    MetricSpec("obsray_serve_queued_requests", "gauge", "", "Requests that wait at their callers.", _WHO),
     MetricSpec(
-        "obsray_serve_refused_requests_total", "counter", "", "Requests past `max_queued_requests`.", _WHO
+        "obsray_serve_ongoing_requests", "gauge", "", "Requests that replicas are running.", _WHO, stored=True
     ),
-    MetricSpec("obsray_serve_replicas", "gauge", "", "Replicas, by state.", (*_WHO, "state")),
-    MetricSpec("obsray_serve_target_replicas", "gauge", "", "How many replicas there should be.", _WHO),
     MetricSpec(
-        "obsray_serve_replica_failures_total", "counter", "", "Replicas that failed to start, or later.", _WHO
+        "obsray_serve_queued_requests", "gauge", "", "Requests that wait at their callers.", _WHO, stored=True
+    ),
+    MetricSpec(
+        "obsray_serve_refused_requests_total",
+        "counter",
+        "",
+        "Requests past `max_queued_requests`.",
+        _WHO,
+        stored=True,
+    ),
+    MetricSpec("obsray_serve_replicas", "gauge", "", "Replicas, by state.", (*_WHO, "state"), stored=True),
+    MetricSpec(
+        "obsray_serve_target_replicas", "gauge", "", "How many replicas there should be.", _WHO, stored=True
+    ),
+    MetricSpec(
+        "obsray_serve_replica_failures_total",
+        "counter",
+        "",
+        "Replicas that failed to start, or later.",
+        _WHO,
+        stored=True,
     ),
     MetricSpec(
         "obsray_serve_batch_size",

@@ -38,6 +38,8 @@ class MetricSpec(msgspec.Struct, frozen=True):
     merge: Literal["sum", "max", "min", "last"] = "sum"
     """How a gauge's values from several live processes become one."""
     buckets: tuple[float, ...] = ()
+    stored: bool = False
+    """Whether it is also kept in the history, as rows of the table `metrics`."""
 
 
 class ReasonSpec(msgspec.Struct, frozen=True):

@@ -35,7 +35,14 @@ EVENTS = (
 )
 
 METRICS = (
-    MetricSpec("obsray_task_attempts_total", "counter", "", "Attempts that have ended.", ("label", "state")),
+    MetricSpec(
+        "obsray_task_attempts_total",
+        "counter",
+        "",
+        "Attempts that have ended.",
+        ("label", "state"),
+        stored=True,
+    ),
     MetricSpec(
         "obsray_task_failures_total",
         "counter",
@@ -88,9 +95,15 @@ METRICS = (
         "",
         "A node's resources: `total` and `used`.",
         ("node_id", "resource", "state"),
+        stored=True,
     ),
     MetricSpec(
-        "obsray_demand", "gauge", "", "Requests for workers that wait at a node.", ("node_id", "reason")
+        "obsray_demand",
+        "gauge",
+        "",
+        "Requests for workers that wait at a node.",
+        ("node_id", "reason"),
+        stored=True,
     ),
     MetricSpec("obsray_workers", "gauge", "", "A node's worker processes.", ("node_id", "state")),
     MetricSpec(
@@ -107,6 +120,7 @@ METRICS = (
         "1",
         "Share of a node's CPUs that is busy.",
         ("node_id",),
+        stored=True,
     ),
     MetricSpec(
         "obsray_node_memory_bytes",
@@ -114,6 +128,7 @@ METRICS = (
         "By",
         "A node's memory: `used` and `limit`.",
         ("node_id", "state"),
+        stored=True,
     ),
     MetricSpec(
         "obsray_object_store_bytes",
@@ -121,9 +136,17 @@ METRICS = (
         "By",
         "A node's store: `capacity`, `used` and `spilled`.",
         ("node_id", "state"),
+        stored=True,
     ),
     MetricSpec("obsray_objects", "gauge", "", "Objects in a node's store.", ("node_id",)),
-    MetricSpec("obsray_object_spilled_bytes_total", "counter", "By", "Bytes spilled to disk.", ("node_id",)),
+    MetricSpec(
+        "obsray_object_spilled_bytes_total",
+        "counter",
+        "By",
+        "Bytes spilled to disk.",
+        ("node_id",),
+        stored=True,
+    ),
     MetricSpec("obsray_object_restored_bytes_total", "counter", "By", "Bytes read back.", ("node_id",)),
     MetricSpec(
         "obsray_object_transferred_bytes_total",

@@ -121,6 +121,9 @@ class Reply(Message, tag="r", gc=False):
     retiring: bool = False
     borrowing: bool = False
     """Some owner does not know yet of a reference that the worker has. The caller keeps its own, and asks `Borrows`."""
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+    """0 if it is not known."""
 
 
 class Yielded(Message):

@@ -28,6 +28,7 @@ class CreateObject(Message):
     object_id: str
     size: int
     owner: str
+    call_site: str | None = None
 
 
 class SealObject(Message):

@@ -1,0 +1,1 @@
+"""What work consumed: profiles, usage, stored objects, and the difference between two runs."""

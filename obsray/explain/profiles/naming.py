@@ -1,0 +1,36 @@
+"""From what a user names to the samples that are meant."""
+
+import re
+
+from obsray.base import ids
+from obsray.explain import attempts, subjects
+from obsray.explain.evidence import Evidence
+from obsray.explain.profiles import scope
+from obsray.explain.profiles.scope import Part, Scope
+from obsray.history.store.selection import Selection, one_of
+
+
+def scope_of(name: str | None, evidence: Evidence, job: str | None = None) -> Scope:
+    """An id is one thing. A label is everything that has it, such as all tasks of a function."""
+    job_id = None if job is None else attempts.job_named(job, evidence)
+    if name is None:
+        whole = f"job {job_id}" if job_id else f"cluster {ids.short(evidence.history.cluster_id)}"
+        return Scope(whole, job_id=job_id)
+    actors = [
+        actor.entity_id
+        for actor in evidence.records("actor", limit=None)
+        if name in (actor.label, actor.attributes.get("class"))
+    ]
+    if actors:
+        return Scope(name, [Part("actor_id", actors), Part("label", [name])], job_id)
+    labelled = Selection(tests=[one_of("label", [name])])
+    looks_like_id = re.fullmatch("[0-9a-fA-F]{8,}", name) is not None
+    if not looks_like_id and any(
+        map(len, evidence.history.snapshot.scan("samples", labelled, ["cursor"], reverse=True))
+    ):
+        return Scope(name, [Part("label", [name])], job_id)
+    record, alike = subjects.resolve(name, evidence)
+    if alike and record.entity == "task":
+        return Scope(name, [Part("label", [name])], job_id)
+    latest = next((each for each in alike if job_id in (None, each.job_id, each.entity_id)), record)
+    return scope.of(latest, evidence)._replace(job_id=job_id)

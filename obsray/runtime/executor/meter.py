@@ -1,0 +1,115 @@
+"""What a call consumes. Its figures go to the owner with the reply, and from there into its final event."""
+
+import threading
+import time
+from collections.abc import Coroutine, Generator
+from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
+from typing import Any
+
+from obsray.base import system
+from obsray.runtime.executor.running import Running
+from obsray.telemetry import context
+from obsray.telemetry.profiling.sampler import Sampler
+
+_RESET_PEAK_AFTER = 50_000_000
+_BRIEF = 200_000
+"""Nanoseconds. A call that takes less has waited for no child process, and is not worth correcting for the sampler."""
+
+
+class ProcessMeter:
+    """For a worker that runs one call at a time, on its main thread. All that the process uses is that call's."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._reset_at = self._peak_kib = 0
+        self._shared = 0
+        self._can_reset = False
+        self._children = self._sampling = 0.0
+
+    def start(self, running: Running) -> None:
+        usage = getrusage(RUSAGE_SELF)
+        if usage[2] != self._peak_kib or not 0 <= running.started - self._reset_at < _RESET_PEAK_AFTER:
+            # The kernel keeps the peak, so even a spike inside C code is seen. It must forget earlier calls' spikes.
+            self._can_reset, self._shared = system.reset_peak_memory(), system.shared_bytes()
+            self._children, self._reset_at = _children_seconds(), running.started
+            self._peak_kib = (usage := getrusage(RUSAGE_SELF))[2]
+        running.cpu = -usage[0] - usage[1]
+        self._sampling = self._sampler.cpu_seconds
+
+    def stop(self, running: Running) -> None:
+        usage = getrusage(RUSAGE_SELF)
+        running.ended = ended = time.time_ns()
+        cpu = running.cpu + usage[0] + usage[1]
+        if ended - running.started > _BRIEF:
+            before, self._children = self._children, _children_seconds()
+            sampling = self._sampler.cpu_seconds_now() - self._sampling
+            cpu = max(cpu + self._children - before - sampling, 0.0)
+        running.cpu = cpu
+        if self._can_reset or usage[2] > self._peak_kib:
+            running.peak_memory = (usage[2] << 10) - self._shared
+
+
+class ThreadMeter:
+    """For an actor whose calls overlap, each on a thread. They share the process's memory, so no peak is theirs."""
+
+    def start(self, running: Running) -> None:
+        context.on_threads[threading.get_ident()] = running
+        running.cpu = -time.thread_time()
+
+    def stop(self, running: Running) -> None:
+        running.cpu += time.thread_time()
+        running.ended = time.time_ns()
+        del context.on_threads[threading.get_ident()]
+
+
+class StepMeter:
+    """For an async actor, whose calls are timed by `Steps`."""
+
+    def start(self, running: Running) -> None:
+        pass
+
+    def stop(self, running: Running) -> None:
+        running.ended = time.time_ns()
+
+
+class Steps(context.Stepped):
+    """Awaits a call's coroutine, and adds the CPU time of each of its steps to the call's."""
+
+    __slots__ = ()
+    task: Running
+
+    def __init__(self, task: Running, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self.task, self.coroutine = task, coroutine
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self  # type: ignore[return-value]
+
+    def send(self, value: Any = None, error: BaseException | None = None) -> Any:
+        thread, task = threading.get_ident(), self.task
+        context.on_threads[thread] = task
+        began = time.thread_time()
+        try:
+            return self.coroutine.send(value) if error is None else self.coroutine.throw(error)
+        finally:
+            task.cpu += time.thread_time() - began
+            context.on_threads.pop(thread, None)
+            del error  # Its traceback holds this frame.
+
+    __next__ = send
+
+    def throw(self, error: BaseException, *_: object) -> Any:
+        try:
+            return self.send(None, error)
+        finally:
+            del error
+
+    def close(self) -> None:
+        self.coroutine.close()
+
+
+Meter = ProcessMeter | ThreadMeter | StepMeter
+
+
+def _children_seconds() -> float:
+    usage = getrusage(RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

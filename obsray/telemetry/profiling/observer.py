@@ -1,0 +1,184 @@
+"""From a capture to samples: which threads ran, which call each one served, and what is worth keeping."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from obsray.base import thread_clocks
+from obsray.telemetry.context import TaskContext
+from obsray.telemetry.profiling import capture, frames
+from obsray.telemetry.profiling.capture import Capture, RawStack
+from obsray.telemetry.profiling.frames import PACKAGE, USER
+from obsray.telemetry.profiling.samples import Place, Samples
+from obsray.telemetry.profiling.shares import Shares, State
+
+_NOWHERE = Place(0, "")
+"""For a thread that serves nobody, such as an idle worker's. Its time is shared out too, and then dropped."""
+_CACHED_STACKS = 500
+_AWAITING_A_SAMPLE = 2
+_EVENT_LOOP = "event loop"
+
+
+def _is_at_socket(raw: RawStack) -> bool:
+    return bool(raw) and frames.origin_of(raw[0][1])[0].startswith("obsray/wire/")
+
+
+class _Thread:
+    """What was last read of one thread."""
+
+    def __init__(self, thread: threading.Thread, native_id: int, born_in: str | None) -> None:
+        self.name, self.native_id = thread.name[:100], native_id
+        self.born_in = born_in
+        """The task that was running when it was first seen."""
+        self.cpu = self.runnable = 0.0
+        self.shares = Shares[Place]()
+
+
+class Observer:
+    """The threads and event loops of this process, as of the last capture. It belongs to the sampler's thread."""
+
+    def __init__(self, samples: Samples, is_driver: bool) -> None:
+        self.actor: tuple[str, str] | None = None
+        """The id and class of the actor that this process is."""
+        self.coroutines: list[Callable[[], Sequence[Any]]] = []
+        """Each gives the coroutines of one event loop's tasks."""
+        self.places: list[Place] = []
+        """What the last capture showed that is worth keeping."""
+        self.used_cpu = self.crowded = False
+        """Whether any thread computed since the capture before, and whether several did."""
+        self._samples, self._is_driver = samples, is_driver
+        self._threads: dict[int, _Thread | None] = {}
+        self._stacks: dict[RawStack, int] = {}
+        self._waits: set[RawStack] = set()
+        """The innermost frames in which threads have been seen asleep."""
+        self._main, self._pid = threading.main_thread().ident, os.getpid()
+        self._looked_at = self._seen_at = 0.0
+        self._turn = 0
+
+    def start_afresh(self) -> None:
+        """Leave out the time up to now."""
+        self._threads.clear()
+        self._meet_threads(None)
+        for thread in filter(None, self._threads.values()):
+            thread.cpu = thread_clocks.cpu_seconds(thread.native_id) or 0.0
+            thread.runnable = thread_clocks.runnable_seconds(self._pid, thread.native_id) or 0.0
+        self._looked_at = time.monotonic()
+
+    def take(self, seen: Capture, interval: float | None) -> None:
+        """`interval` is the time that this capture speaks for, if that is less than the time since the last."""
+        now, self._seen_at = time.monotonic(), time.time()
+        elapsed, self._looked_at = now - self._looked_at, now
+        interval, before = min(interval or elapsed, elapsed), self._seen_at - elapsed
+        if self._samples.is_due_to_forget() or len(self._stacks) > _CACHED_STACKS:
+            self._stacks.clear()
+            if self._samples.is_due_to_forget():
+                self._samples.forget()
+        used = self._cpu_used(seen)
+        most, second, *_ = [*sorted(used.values(), reverse=True), 0.0, 0.0]
+        self.used_cpu, self.crowded, self.places = most > elapsed / 100, second > elapsed / 10, []
+        for ident, cpu in used.items():
+            thread, runnable = self._threads[ident], 0.0
+            assert thread is not None
+            if cpu:
+                total = thread_clocks.runnable_seconds(self._pid, thread.native_id) or thread.runnable
+                runnable, thread.runnable = total - thread.runnable, total
+            held_gil = seen.gil_wait is not None and cpu == most and cpu + runnable > elapsed / 50
+            state = self._state(thread, seen.stacks[ident], cpu, held_gil, cpu + runnable < 0.8 * elapsed)
+            place = self._place(ident, thread, seen, state is State.COMPUTING)
+            for at, *amounts in thread.shares.add(place, state, elapsed, cpu, runnable, interval):
+                if at is not _NOWHERE:
+                    self._samples.add(
+                        at, amounts[0], amounts[1], amounts[2], self._seen_at if at is place else before
+                    )
+            if place is not _NOWHERE:
+                self.places.append(place)
+        if self.coroutines:
+            self._take_awaiting(seen, interval)
+
+    def _state(self, thread: _Thread, raw: RawStack, cpu: float, held_gil: bool, has_waited: bool) -> State:
+        """Whoever held the GIL now waits for it. Any other thread that the kernel would run is in C code."""
+        if not cpu and thread.shares.state is State.WAITING:
+            return State.WAITING
+        if not (held_gil or thread_clocks.is_running(self._pid, thread.native_id)):
+            if not self.crowded and len(self._waits) < _CACHED_STACKS:
+                self._waits.add(raw[:1])
+            return State.WAITING
+        # On a busy machine, a thread is often found in a call that has returned, waiting for its turn.
+        in_finished_wait = _is_at_socket(raw) or (has_waited and raw[:1] in self._waits)
+        return State.READY if in_finished_wait else State.COMPUTING
+
+    def _cpu_used(self, seen: Capture) -> dict[int, float]:
+        """By each thread since the last capture."""
+        seen.stacks.pop(threading.get_ident(), None)
+        if seen.stacks.keys() != self._threads.keys():
+            self._meet_threads(seen.on_main_thread)
+            self._threads = {ident: self._threads.get(ident) for ident in seen.stacks}
+        used = {}
+        for ident, thread in list(self._threads.items()):
+            if thread is None:  # It was not started by `threading`, and its clock cannot be found.
+                continue
+            if (cpu := thread_clocks.cpu_seconds(thread.native_id)) is None:
+                del self._threads[ident]  # It has ended, and another may have its ident.
+            else:
+                used[ident], thread.cpu = cpu - thread.cpu, cpu
+        return used
+
+    def _meet_threads(self, task: TaskContext | None) -> None:
+        for thread in threading.enumerate():
+            if thread.ident and thread.native_id and self._threads.get(thread.ident) is None:
+                # After a fork, Python 3.11 still gives the parent's id for the main thread.
+                native_id = self._pid if thread.ident == self._main else thread.native_id
+                self._threads[thread.ident] = _Thread(thread, native_id, task.task_id if task else None)
+
+    def _place(self, ident: int, thread: _Thread, seen: Capture, running: bool) -> Place:
+        is_main, raw = ident == self._main, seen.stacks[ident]
+        task = seen.on_threads.get(ident) or (seen.on_main_thread if is_main else None)
+        if task is not None and _is_at_socket(raw) and not self._has_users_code(raw[:-1], True):
+            return _NOWHERE  # The call is over, and this is its reply.
+        if task is None and is_main and not self._is_driver:
+            # Between calls. Only an event loop runs the user's code then.
+            if not self.coroutines or not self._has_users_code(raw[:-1], running):
+                return _NOWHERE
+        elif task is None and not is_main:
+            helped = seen.on_main_thread
+            task = helped if helped and (running or thread.born_in == helped.task_id) else None
+            if not self._has_users_code(raw, running) or not (
+                task or running or self.actor or self._is_driver
+            ):
+                return _NOWHERE
+        return self._place_of(raw, thread.name, task, is_main)
+
+    @staticmethod
+    def _has_users_code(raw: RawStack, running: bool) -> bool:
+        """A package's thread counts only while it runs: most of them wait for ever, and for nothing of the user's."""
+        wanted = (USER, PACKAGE) if running else (USER,)
+        return any(frames.origin_of(frame[1])[1] in wanted for frame in raw)
+
+    def _place_of(self, raw: RawStack, thread: str, task: TaskContext | None, is_main: bool = False) -> Place:
+        if (stack_id := self._stacks.get(raw)) is None:
+            stack = frames.stored(raw)
+            stack = frames.from_program_start(stack) if is_main and not self._is_driver else stack
+            stack_id = self._stacks[raw] = self._samples.define(stack)
+        if task is None:
+            actor_id, label = self.actor or (None, None)
+            return Place(stack_id, thread, None, None, label, actor_id)
+        if not task.recorded:
+            return Place(stack_id, thread, None, None, task.label, task.actor_id)
+        return Place(stack_id, thread, task.task_id, task.attempt, task.label, task.actor_id)
+
+    def _take_awaiting(self, seen: Capture, interval: float) -> None:
+        """A few of the suspended coroutines in turn, each standing for its share of them all."""
+        waiting = sorted((each for source in self.coroutines for each in source()), key=id)
+        chosen = min(len(waiting), _AWAITING_A_SAMPLE)
+        for _ in range(chosen):
+            self._turn += 1
+            with contextlib.suppress(AttributeError):
+                coroutine = waiting[self._turn % len(waiting)]
+                raw, task = capture.awaiting(coroutine)
+                stepping = coroutine.cr_running or any(task is each for each in seen.on_threads.values())
+                if not stepping and self._has_users_code(raw, task is not None):
+                    self.places.append(place := self._place_of(raw, _EVENT_LOOP, task))
+                    self._samples.add(place, 0, 0, interval * len(waiting) / chosen, self._seen_at)

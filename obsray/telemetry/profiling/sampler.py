@@ -1,0 +1,174 @@
+"""The thread that samples a driver's or a worker's stacks."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol
+
+from obsray.base import thread_clocks
+from obsray.telemetry import logs, recorder
+from obsray.telemetry.catalogue.profiles import PROFILING
+from obsray.telemetry.journal import Journal
+from obsray.telemetry.profiling.capture import Capture, Capturer
+from obsray.telemetry.profiling.observer import Observer
+from obsray.telemetry.profiling.pace import USUAL, Pace
+from obsray.telemetry.profiling.samples import Samples
+
+_CROWDED_SECONDS = 0.004
+_PAUSE_SECONDS = 0.5
+_CLOSE_SECONDS = 1.0
+
+
+class Overseer(Protocol):
+    """Memory that a worker shares with its raylet, which samples in its place while C code keeps the GIL."""
+
+    sampled_until: float
+
+    def expect_sample(self, thread: int, at: float) -> None: ...
+
+
+class Sampler:
+    """Runs on a thread of its own from `start` until `close`. Any thread may call `wake`."""
+
+    def __init__(
+        self, journal: Journal, overseer: Overseer | None = None, signals: Iterable[int] = ()
+    ) -> None:
+        self.dozing = False
+        """It has slowed down for want of work, so a call that begins should `wake` it."""
+        self.cpu_seconds = 0.0
+        """What the thread had used when it last went to sleep."""
+        self._samples = Samples(journal.append, time.time_ns)
+        self._is_driver = journal.writer.source == "driver"
+        self.observer = Observer(self._samples, self._is_driver)
+        self._overseer, self._signals = overseer, set(signals)
+        """The only signals that the thread takes."""
+        self._capturer, self._pace = Capturer(), Pace()
+        self._alarm = threading.Lock()
+        self._alarm.acquire()
+        self._sleep: Callable[[float], bool] = partial(self._alarm.acquire, True)
+        self._closed = self._prompt = False
+        self._thread = threading.Thread(target=self._run, name="obsray-sampler", daemon=True)
+
+    def start(self) -> None:
+        """Unless sampling is turned off."""
+        if PROFILING.get():
+            self._thread.start()
+            _running.append(self)
+
+    def wake(self) -> None:
+        self.dozing = False
+        with contextlib.suppress(RuntimeError):
+            self._alarm.release()
+
+    def cpu_seconds_now(self) -> float:
+        return thread_clocks.cpu_seconds(self._thread.native_id or 0) or self.cpu_seconds
+
+    def close(self) -> None:
+        """Write what is left."""
+        self._closed = True
+        self.wake()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def abandon(self) -> None:
+        """In a forked child, which has no sampler."""
+        self.dozing = False
+        self._capturer.restore()
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - self._signals)
+        thread_clocks.keep_time_exactly()
+        try:
+            self.observer.start_afresh()
+            while not self._closed:
+                self._sample()
+            self._samples.flush()
+        except Exception:
+            # A program must not die of being watched. An audit hook, for one, may refuse to show frames.
+            logs.write(
+                "structlog", "error", "This process is no longer sampled.", logs.exception_attributes(True)
+            )
+        finally:
+            self.dozing = False
+            self._expect_sample(None)
+
+    def _sample(self) -> None:
+        pace, observer = self._pace, self.observer
+        if _is_being_profiled():
+            return self._stand_aside()
+        self.dozing = pace.interval > 2 * max(USUAL, pace.working_interval)
+        seen, interval = self._capture(pace.interval * (0.5 + _chance())), None
+        self.dozing = False
+        if seen.woken and not self._closed:
+            interval = pace.interval = pace.working_interval
+            seen = self._capture(interval * _chance())
+        if self._overseer is not None and self._overseer.sampled_until:
+            self._overseer.sampled_until = 0.0
+            observer.start_afresh()
+            return
+        observer.take(seen, interval)
+        gil_wait = seen.gil_wait or 0.0
+        let_go_early = not self._prompt and 0 < gil_wait < self._capturer.switch_interval
+        before, self.cpu_seconds = self.cpu_seconds, time.thread_time()
+        pace.sampled(observer.places, observer.used_cpu, gil_wait, let_go_early, self.cpu_seconds - before)
+        if pace.take_turn_to_write():
+            self._samples.flush()
+
+    def _capture(self, seconds: float) -> Capture:
+        pace = self._pace
+        self._expect_sample(seconds)
+        self._prompt = pace.wants_prompt and not self.dozing
+        if self._prompt and self.observer.crowded:
+            # Threads that compete for the GIL would hand it back and forth, so they get only a moment of this.
+            self._prompt = pace.calls_are_short and not self._is_driver
+            if self._prompt:
+                self._sleep(seconds)
+                seconds = _CROWDED_SECONDS * _chance()
+        return self._capturer.after(self._sleep, seconds, self._prompt)
+
+    def _expect_sample(self, seconds: float | None) -> None:
+        if self._overseer is not None:
+            self._overseer.expect_sample(
+                threading.get_native_id(), 0.0 if seconds is None else time.monotonic() + seconds
+            )
+
+    def _stand_aside(self) -> None:
+        self._samples.flush()
+        self._expect_sample(None)
+        pause = partial(self._sleep, _PAUSE_SECONDS)
+        while _is_being_profiled() and not self._closed:
+            pause()
+        self.observer.start_afresh()
+
+
+def _chance() -> float:
+    """Samples at fixed intervals would fall in step with a program that repeats itself."""
+    return time.monotonic_ns() * 0x9E3779B1 % 65521 / 65521
+
+
+if sys.version_info >= (3, 12):
+    # cProfile then follows every thread on one stack, and the sampler's calls would upset its figures.
+    _is_being_profiled = partial(sys.monitoring.get_tool, sys.monitoring.PROFILER_ID)
+else:
+    _is_being_profiled = bool
+
+_running: list[Sampler] = []
+
+
+def _close() -> None:
+    while _running:
+        _running.pop().close()
+
+
+def _after_fork() -> None:
+    while _running:
+        _running.pop().abandon()
+
+
+recorder.on_close.append(_close)
+os.register_at_fork(after_in_child=_after_fork)

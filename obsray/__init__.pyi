@@ -34,7 +34,7 @@ from obsray.api.lifecycle import (
 from obsray.api.runtime_context import get_gpu_ids as get_gpu_ids, get_runtime_context as get_runtime_context
 from obsray.base.version import __version__ as __version__
 from obsray.explain.api import timeline as timeline, why as why
-from obsray.explain.profiles.api import diff as diff, memory as memory, profile as profile, top as top
+from obsray.explain.profile_api import diff as diff, memory as memory, profile as profile, top as top
 from obsray.runtime.session.generators import (
     DynamicObjectRefGenerator as DynamicObjectRefGenerator,
     ObjectRefGenerator as ObjectRefGenerator,

@@ -293,7 +293,7 @@ def test_a_history_of_format_1_still_opens(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "complaint"),
     [
-        ("manifest.json", b'{"format": 2}', "has format 2, and this obsray reads format 1"),
+        ("manifest.json", b'{"format": 3}', "has format 3, and this obsray reads formats up to 2"),
         ("manifest.json", b"{", "manifest.json in .* is damaged"),
         ("events/000000000001.parquet", b"PAR1", "000000000001.parquet in .* cannot be read"),
     ],

@@ -12,6 +12,7 @@ from obsray.aggregator.export.interface import Signal, TooLarge
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
 from obsray.history import merge, model
+from obsray.history.store.snapshot import Snapshot
 
 _FOLDED = ("task.submitted", "task.running")
 

@@ -35,6 +35,8 @@ _RECORDED = ("source", "node_id", "scope", "name", "kind", "status", "status_mes
 class _Ending(AttemptTimes):
     """What a span needs of a final event's attributes."""
 
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
     parent_span: str | None = None
     actor: str | None = None
     links: list[tuple[Any, Any]] | None = None

@@ -156,6 +156,8 @@ class Service:
             self._cycle_during("receivers' last records", receiver.close)
         self._finished = True
         self._attempt(self._end_cluster)
+        with parts.guarded("metrics"):
+            self.metrics.store_rows()
         self._next_round()  # No relay need wait any longer for its receipt.
         if self._export.sinks:
             self._cycle_during("last export", lambda: self._export.finish(self.catch_up))

@@ -35,13 +35,14 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Show where work spent its time, by function; with no argument, all the cluster's work."""
-    from obsray.explain.profiles import formats, naming, samples
+    from obsray.explain.profile_subjects import scope_of
+    from obsray.explain.profiles import formats, samples
     from obsray.explain.profiles.model import Function
 
     encode = None if output is None else formats.writer_for(output.name)
     begin, end = (None if time is None else parse_time(time) for time in (since, until))
     evidence = Evidence(open_history(cluster, address))
-    within = naming.scope_of(None if subject is None else subjects.name_of(subject), evidence, job)
+    within = scope_of(None if subject is None else subjects.name_of(subject), evidence, job)
     profile = samples.read(within, evidence, since=begin, until=end, all_frames=all_frames)
     rows = profile.functions()
     if not rows:

@@ -38,6 +38,7 @@ def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
 def amounts(row: dict[str, Any], key: str) -> str:
     """One count of an account in words, such as "12 events and 3 log lines". Empty if all are 0."""
     nouns = {"events": "event", "logs": "log line", "spans": "span", "metrics": "metrics report"}
+    nouns["profiles"] = "sample"
     counts = {noun: (row.get(signal, row) or {}).get(key, 0) for signal, noun in nouns.items()}
     parts = [formatting.count(count, noun) for noun, count in counts.items() if count]
     return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))

@@ -57,7 +57,7 @@ def record_code(code: object, name: str) -> None:
 def digests_of(code: object) -> dict[str, str]:
     """A hash of each of the user's functions that `code` reaches by name. It runs none of the user's code."""
     digests: dict[str, str] = {}
-    todo, seen = [code], set()
+    todo, seen = [code], set[int]()
     while todo and len(digests) < _MOST_FUNCTIONS and len(seen) < 50 * _MOST_FUNCTIONS:
         if id(value := todo.pop()) in seen:
             continue

@@ -47,7 +47,9 @@ EVENTS = (
     EventSpec("job.pending", "PENDING", "info", "A submitted job waits for its driver to start."),
     EventSpec("job.running", "RUNNING", "info", "A driver connected. The label is its script.", {
         "pid": "The driver's process id.", "namespace": "Its namespace.",
-        "submission_id": "The submitted job that it belongs to.",
+        "submission_id": "The submitted job that it belongs to.", "script": "The path of its script.",
+        "arguments": "The script's arguments, without values that are named like secrets.",
+        "python": "The driver's version of Python.", "packages": "The version of each package that it has.",
     }),
     EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally.", final=True),
     EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {
@@ -154,6 +156,7 @@ EVENTS = (
 
     EventSpec("object.created", "CREATED", "debug", "A value was stored, or an actor holds its tensors.", {
         "size": "Its size in bytes.", "owner": "The worker or driver that owns it.", "task": "The task that made it.",
+        "call_site": "`file:line` of the `put` or `yield` that made it, or of the function that returned it.",
         "transport": "How held tensors are sent.", "tensors": "How many tensors are held.",
         "actor": "The actor that holds them.",
     }),

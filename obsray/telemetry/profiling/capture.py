@@ -73,7 +73,8 @@ class Capturer:
         ]
         # A collection would run the program's finalizers here, and in Python 3.11 could deadlock.
         without_collection = {True: [gc.disable, *copy, gc.enable], False: copy}
-        steps = [
+        copying = chain.from_iterable(map(without_collection.__getitem__, map(call, [gc.isenabled])))
+        steps: list[Callable[[], Any]] = [
             _own_usage, time.monotonic, partial(sleep, seconds), _own_usage, time.monotonic,
             partial(getattr, context, "on_main_thread"), context.on_threads.copy,
         ]  # fmt: skip
@@ -82,14 +83,10 @@ class Capturer:
         if prompt:
             sys.setswitchinterval(_PROMPT)
         try:
-            before, began, woken, after, ended, on_main_thread, on_threads, *_ = map(
-                call,
-                chain(
-                    steps, chain.from_iterable(map(without_collection.__getitem__, map(call, [gc.isenabled])))
-                ),
-            )
+            done: list[Any] = list(map(call, chain(steps, copying)))
         finally:
             self.restore()
+        before, began, woken, after, ended, on_main_thread, on_threads, *_ = done
         waited = after.ru_nvcsw - before.ru_nvcsw > 1  # The sleep itself is one voluntary switch.
         return Capture(
             stacks, on_main_thread, on_threads, bool(woken), ended - began - seconds if waited else None

@@ -6,7 +6,8 @@ from pathlib import Path
 from obsray.events import Cluster, open_history
 from obsray.explain import subjects
 from obsray.explain.evidence import Evidence
-from obsray.explain.profiles import comparison, formats, naming, runs, samples, stored_objects, usage
+from obsray.explain.profile_subjects import scope_of
+from obsray.explain.profiles import comparison, formats, runs, samples, stored_objects, usage
 from obsray.explain.profiles.comparison import Diff
 from obsray.explain.profiles.model import Profile
 from obsray.explain.profiles.stored_objects import CallSite
@@ -34,7 +35,7 @@ def profile(
     begin, end = (None if time is None else parse_time(time) for time in (since, until))
     evidence = Evidence(open_history(cluster))
     found = samples.read(
-        naming.scope_of(name, evidence, job), evidence, since=begin, until=end, all_frames=all_frames
+        scope_of(name, evidence, job), evidence, since=begin, until=end, all_frames=all_frames
     )
     if write is not None and output is not None:
         Path(output).write_bytes(write(found))

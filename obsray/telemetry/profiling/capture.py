@@ -13,7 +13,7 @@ import gc
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import accumulate, chain, islice, repeat, takewhile
 from operator import attrgetter, call
@@ -63,11 +63,15 @@ class Capturer:
     def __init__(self) -> None:
         self.switch_interval = sys.getswitchinterval()
 
-    def after(self, sleep: Callable[[float], Any], seconds: float, prompt: bool) -> Capture:
+    def after(
+        self, sleep: Callable[[float], Any], seconds: float, prompt: bool, skipped: Iterable[int]
+    ) -> Capture:
+        """The threads in `skipped` are left out."""
         frames: dict[int, Any] = {}
         stacks: dict[int, RawStack] = {}
         copy: list[Callable[[], Any]] = [
             partial(list, map(frames.update, map(call, [sys._current_frames]))),
+            partial(list, map(bool, map(frames.pop, skipped, repeat(None)))),
             partial(stacks.update, zip(_lazily(frames.keys), _walk(_lazily(frames.values)), strict=True)),
             frames.clear,
         ]

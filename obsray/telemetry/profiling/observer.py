@@ -19,6 +19,7 @@ _NOWHERE = Place(0, "")
 """For a thread that serves nobody, such as an idle worker's. Its time is shared out too, and then dropped."""
 _CACHED_STACKS = 500
 _AWAITING_A_SAMPLE = 2
+_OWN_THREADS = ("obsray-sampler", "obsray-io", "obsray-output")
 _EVENT_LOOP = "event loop"
 
 
@@ -49,18 +50,21 @@ class Observer:
         """What the last capture showed that is worth keeping."""
         self.used_cpu = self.crowded = False
         """Whether any thread computed since the capture before, and whether several did."""
+        self.own_threads: set[int] = set()
+        """They run none of the user's code, and are not worth the cost of a look."""
         self._samples, self._is_driver = samples, is_driver
         self._threads: dict[int, _Thread | None] = {}
         self._stacks: dict[RawStack, int] = {}
         self._waits: set[RawStack] = set()
         """The innermost frames in which threads have been seen asleep."""
         self._main, self._pid = threading.main_thread().ident, os.getpid()
-        self._looked_at = self._seen_at = 0.0
+        self._looked_at = self._seen_at = self._all_cpu = 0.0
         self._turn = 0
 
     def start_afresh(self) -> None:
         """Leave out the time up to now."""
         self._threads.clear()
+        self.own_threads = {each.ident or 0 for each in threading.enumerate() if each.name in _OWN_THREADS}
         self._meet_threads(None)
         for thread in filter(None, self._threads.values()):
             thread.cpu = thread_clocks.cpu_seconds(thread.native_id) or 0.0
@@ -77,14 +81,20 @@ class Observer:
             if self._samples.is_due_to_forget():
                 self._samples.forget()
         used = self._cpu_used(seen)
-        most, second, *_ = [*sorted(used.values(), reverse=True), 0.0, 0.0]
-        self.used_cpu, self.crowded, self.places = most > elapsed / 100, second > elapsed / 10, []
+        most, before_all, self._all_cpu = max(used.values(), default=0.0), self._all_cpu, time.process_time()
+        self.used_cpu, self.places = most > elapsed / 100, []
+        # Threads without a clock here, such as those of BLAS, take no part in the GIL. A driver's I/O thread does.
+        others = (self._all_cpu - before_all if self._is_driver else sum(used.values())) - most
+        self.crowded = others > elapsed / 10
         for ident, cpu in used.items():
             thread, runnable = self._threads[ident], 0.0
             assert thread is not None
-            if cpu:
+            if cpu > 0.95 * elapsed:  # It is not worth a look at the rest.
+                runnable = max(elapsed - cpu, 0.0)
+                thread.runnable += runnable
+            elif cpu:
                 total = thread_clocks.runnable_seconds(self._pid, thread.native_id) or thread.runnable
-                runnable, thread.runnable = total - thread.runnable, total
+                runnable, thread.runnable = max(total - thread.runnable, 0.0), total
             held_gil = seen.gil_wait is not None and cpu == most and cpu + runnable > elapsed / 50
             state = self._state(thread, seen.stacks[ident], cpu, held_gil, cpu + runnable < 0.8 * elapsed)
             place = self._place(ident, thread, seen, state is State.COMPUTING)
@@ -112,7 +122,6 @@ class Observer:
 
     def _cpu_used(self, seen: Capture) -> dict[int, float]:
         """By each thread since the last capture."""
-        seen.stacks.pop(threading.get_ident(), None)
         if seen.stacks.keys() != self._threads.keys():
             self._meet_threads(seen.on_main_thread)
             self._threads = {ident: self._threads.get(ident) for ident in seen.stacks}

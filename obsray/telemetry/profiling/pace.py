@@ -59,10 +59,12 @@ class Pace:
             self._seen.clear()
         for label in (labels := {place.label for place in places}):
             self._seen[label] = self._seen.get(label, 0.0) + self.interval
+        newest = min((self._seen[label] for label in labels), default=0.0)
         if labels:
-            newest = min(self._seen[label] for label in labels)
             self.working_interval = min(max(newest / _SAMPLES_A_LABEL, SHORTEST), USUAL)
-        self.working_interval = max(self.working_interval, self._cost / _CPU_SHARE)
+        # Short calls have no profile of their own, so their label is worth more samples until it has enough.
+        budget = _CPU_SHARE * (2 if self.wants_prompt and newest < _SAMPLES_A_LABEL * USUAL else 1)
+        self.working_interval = max(self.working_interval, self._cost / budget)
         if places or used_cpu:
             self.interval = max(self.working_interval, min(self._unchanged / 20, _LONGEST_WAITING))
         else:

@@ -129,7 +129,7 @@ class Sampler:
             if self._prompt:
                 self._sleep(seconds)
                 seconds = _CROWDED_SECONDS * _chance()
-        return self._capturer.after(self._sleep, seconds, self._prompt)
+        return self._capturer.after(self._sleep, seconds, self._prompt, self.observer.own_threads)
 
     def _expect_sample(self, seconds: float | None) -> None:
         if self._overseer is not None:

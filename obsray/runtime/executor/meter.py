@@ -12,8 +12,10 @@ from obsray.telemetry import context
 from obsray.telemetry.profiling.sampler import Sampler
 
 _RESET_PEAK_AFTER = 50_000_000
-_BRIEF = 200_000
-"""Nanoseconds. A call that takes less has waited for no child process, and is not worth correcting for the sampler."""
+_MAY_HAVE_CHILDREN = 200_000
+"""Nanoseconds. A call that takes less has waited for no child process."""
+_WORTH_CORRECTING = 50_000_000
+"""The sampler's own CPU time is known only as of its last sample, which is too coarse for a shorter call."""
 
 
 class ProcessMeter:
@@ -40,10 +42,11 @@ class ProcessMeter:
         usage = getrusage(RUSAGE_SELF)
         running.ended = ended = time.time_ns()
         cpu = running.cpu + usage[0] + usage[1]
-        if ended - running.started > _BRIEF:
+        if (ran := ended - running.started) > _MAY_HAVE_CHILDREN:
             before, self._children = self._children, _children_seconds()
-            sampling = self._sampler.cpu_seconds_now() - self._sampling
-            cpu = max(cpu + self._children - before - sampling, 0.0)
+            cpu += self._children - before
+            if ran > _WORTH_CORRECTING:
+                cpu = max(cpu - (self._sampler.cpu_seconds_now() - self._sampling), 0.0)
         running.cpu = cpu
         if self._can_reset or usage[2] > self._peak_kib:
             running.peak_memory = (usage[2] << 10) - self._shared

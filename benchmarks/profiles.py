@@ -115,7 +115,8 @@ def made_up_hour(home: Path, cores: int) -> tuple[float, str]:
 
     used = [
         UsageRecord(
-            now - second * 10**9, 1, "worker", seconds=round(rng.gauss(1, 0.001), 3), cpu_seconds=round(rng.random(), 4),
+            now - second * 10**9, 1, "worker", seconds=round(rng.gauss(1, 0.001), 3),
+            cpu_seconds=round(rng.random(), 4),
             runnable_seconds=round(rng.random() / 10, 4), memory_bytes=rng.randrange(10**5) << 12,
             read_bytes=rng.randrange(10**6), task_id=rng.randbytes(16).hex(), calls=rng.randrange(1000),
         )

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Collection
 
-from obsray.base import thread_clocks
+from obsray.base import consumption, system
 from obsray.telemetry import recorder
 from obsray.telemetry.profiling import frames
 from obsray.telemetry.profiling.samples import Place, Samples
@@ -47,13 +47,11 @@ class SilentWorkers:
         (thread, due), now = progress.expected_sample, time.monotonic()
         if not due or now - due < _SILENCE_SECONDS or not row.running:
             return
-        switches = thread_clocks.times_scheduled(row.pid, thread)
+        switches = consumption.times_scheduled(row.pid, thread)
         if (silence := self._silences.get(row.pid)) is None or silence.due != due:
             silence = self._silences[row.pid] = _Silence(due, switches)
         # A sampler that is ready, and has hardly run, may only lack a CPU. The program's frames are then changing.
-        lacks_gil = (
-            thread_clocks.state(row.pid, thread) == "S" or switches > silence.switches + _TRIES_FOR_GIL
-        )
+        lacks_gil = consumption.state(row.pid, thread) == "S" or switches > silence.switches + _TRIES_FOR_GIL
         if silence.stack is None and lacks_gil:
             silence.stack = _main_stack(row.pid, thread, stack_fd)
         if not silence.stack:
@@ -68,15 +66,15 @@ class SilentWorkers:
             samples.define(silence.stack), "MainThread", row.task_id, row.attempt,
             progress.last_label if row.task_id else row.label, row.actor_id, row.job_id, row.worker_id,
         )  # fmt: skip
-        rest = (seconds - cpu, 0.0) if thread_clocks.is_running(row.pid, row.pid) else (0.0, seconds - cpu)
+        rest = (seconds - cpu, 0.0) if consumption.is_running(row.pid, row.pid) else (0.0, seconds - cpu)
         samples.add(place, cpu, *rest, time.time())
         samples.flush()
 
 
 def _main_stack(pid: int, thread: int, stack_fd: int) -> list[Frame]:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/fd/{stack_fd}", "rb") as file:
+    with contextlib.suppress(OSError), open(system.path_of_descriptor(stack_fd, pid), "rb") as file:
         file.seek(0, os.SEEK_END)
-        thread_clocks.signal_thread(pid, thread, STACK_SIGNAL)
+        consumption.signal_thread(pid, thread, STACK_SIGNAL)
         text, deadline = b"", time.monotonic() + _ANSWER_SECONDS
         # The main thread comes last, and ends with the code that started the process.
         while not text.endswith((b" in <module>\n", b" in _run_module_as_main\n", b"  ...\n")):

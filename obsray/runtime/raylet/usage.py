@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from obsray.base import processes, system, thread_clocks
-from obsray.base.processes import Totals
+from obsray.base import consumption, system
+from obsray.base.consumption import Totals
 from obsray.runtime.raylet.gpus import Gpus, GpuUse
 from obsray.runtime.raylet.silent_workers import SilentWorkers
 from obsray.telemetry import logs, metrics, recorder
@@ -79,8 +79,8 @@ class Usage:
         gpus = self._gpus.read() if wants_gpus else {}
         for subject in subjects:
             key = (subject.row.pid, subject.row.worker_id)
-            if (clock := thread_clocks.process_cpu_seconds(key[0])) is not None:
-                process = self._processes[key] = known.get(key) or _Process(processes.started_at(key[0]))
+            if (clock := consumption.process_cpu_seconds(key[0])) is not None:
+                process = self._processes[key] = known.get(key) or _Process(consumption.started_at(key[0]))
                 if subject.progress is not None:
                     self._silent.look(subject.row, subject.progress, subject.stack_fd, clock - process.clock)
                 self._measure(subject, process, clock, beat, pids, gpus)
@@ -115,7 +115,7 @@ class Usage:
         elif last is not None and process.looked_at > process.since:
             self._close_quiet_spell(process, last)
         # A driver may have started the cluster, and a daemon has started the others.
-        if (totals := processes.totals(row.pid, not is_daemon, pids)) is None:
+        if (totals := consumption.totals(row.pid, not is_daemon, pids)) is None:
             return
         before, throttled = process.totals, system.throttled_seconds(row.pid)
         row = replace(

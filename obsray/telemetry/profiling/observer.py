@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from obsray.base import thread_clocks
+from obsray.base import consumption
 from obsray.telemetry.context import TaskContext
 from obsray.telemetry.profiling import capture, frames
 from obsray.telemetry.profiling.capture import Capture, RawStack
@@ -67,8 +67,8 @@ class Observer:
         self.own_threads = {each.ident or 0 for each in threading.enumerate() if each.name in _OWN_THREADS}
         self._meet_threads(None)
         for thread in filter(None, self._threads.values()):
-            thread.cpu = thread_clocks.cpu_seconds(thread.native_id) or 0.0
-            thread.runnable = thread_clocks.runnable_seconds(self._pid, thread.native_id) or 0.0
+            thread.cpu = consumption.cpu_seconds(thread.native_id) or 0.0
+            thread.runnable = consumption.runnable_seconds(self._pid, thread.native_id) or 0.0
         self._looked_at = time.monotonic()
 
     def take(self, seen: Capture, interval: float | None) -> None:
@@ -93,7 +93,7 @@ class Observer:
                 runnable = max(elapsed - cpu, 0.0)
                 thread.runnable += runnable
             elif cpu:
-                total = thread_clocks.runnable_seconds(self._pid, thread.native_id) or thread.runnable
+                total = consumption.runnable_seconds(self._pid, thread.native_id) or thread.runnable
                 runnable, thread.runnable = max(total - thread.runnable, 0.0), total
             held_gil = seen.gil_wait is not None and cpu == most and cpu + runnable > elapsed / 50
             state = self._state(thread, seen.stacks[ident], cpu, held_gil, cpu + runnable < 0.8 * elapsed)
@@ -112,7 +112,7 @@ class Observer:
         """Whoever held the GIL now waits for it. Any other thread that the kernel would run is in C code."""
         if not cpu and thread.shares.state is State.WAITING:
             return State.WAITING
-        if not (held_gil or thread_clocks.is_running(self._pid, thread.native_id)):
+        if not (held_gil or consumption.is_running(self._pid, thread.native_id)):
             if not self.crowded and len(self._waits) < _CACHED_STACKS:
                 self._waits.add(raw[:1])
             return State.WAITING
@@ -129,7 +129,7 @@ class Observer:
         for ident, thread in list(self._threads.items()):
             if thread is None:  # It was not started by `threading`, and its clock cannot be found.
                 continue
-            if (cpu := thread_clocks.cpu_seconds(thread.native_id)) is None:
+            if (cpu := consumption.cpu_seconds(thread.native_id)) is None:
                 del self._threads[ident]  # It has ended, and another may have its ident.
             else:
                 used[ident], thread.cpu = cpu - thread.cpu, cpu

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from obsray.base import thread_clocks
+from obsray.base import consumption
 from obsray.telemetry import logs, recorder
 from obsray.telemetry.catalogue.profiles import PROFILING
 from obsray.telemetry.journal import Journal
@@ -66,7 +66,7 @@ class Sampler:
             self._alarm.release()
 
     def cpu_seconds_now(self) -> float:
-        return thread_clocks.cpu_seconds(self._thread.native_id or 0) or self.cpu_seconds
+        return consumption.cpu_seconds(self._thread.native_id or 0) or self.cpu_seconds
 
     def close(self) -> None:
         """Write what is left."""
@@ -82,7 +82,7 @@ class Sampler:
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - self._signals)
-        thread_clocks.keep_time_exactly()
+        consumption.keep_time_exactly()
         try:
             self.observer.start_afresh()
             while not self._closed:

@@ -129,10 +129,8 @@ def made_up_hour(home: Path, cores: int) -> tuple[float, str]:
     }  # fmt: skip
     for core in range(cores):
         random_ids = os.urandom(16 * size).hex()
-        task_ids = [
-            task_id if core == 0 else random_ids[:32],
-            *(random_ids[n : n + 32] for n in range(32, 32 * size, 32)),
-        ]
+        task_ids = [random_ids[n : n + 32] for n in range(0, 32 * size, 32)]
+        task_ids[-1] = task_ids[-1] if core else task_id
         seconds = [step / 10_000 for step in range(250, 750)]
         first = store.next_cursor("samples")
         columns = {

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from obsray.base import current
 from obsray.events import Cluster, open_history
 from obsray.explain import subjects
 from obsray.explain.evidence import Evidence
@@ -45,16 +46,18 @@ def profile(
 def diff(before: str | None = None, after: str | None = None, *, cluster: Cluster = None) -> Diff:
     """Compare two jobs, by their ids. With one, compare it with the run of its script before it.
 
-    With none, it takes the last two runs of the script of the cluster's newest job.
+    With none, it takes the last two runs of the newest job's script. That job is sought in `cluster`, or in the
+    connected cluster, or else in the whole home.
     """
-    return comparison.diff(*runs.pair(before, after, Evidence(open_history(cluster))))
+    first = Evidence(open_history(cluster)) if cluster or current.session else None
+    return comparison.diff(*runs.pair(before, after, first))
 
 
 def top(*, at: Time | None = None, cluster: Cluster = None) -> list[TopRow]:
     """Say what each running task, actor and driver uses. For an ended cluster, the default is its busiest moment."""
     history = open_history(cluster)
     moment = parse_time(at) if at is not None else None if history.live else usage.busiest(history)
-    return usage.top(Evidence(history, as_of=moment))
+    return usage.top_at(history, moment)
 
 
 def memory(*, at: Time | None = None, cluster: Cluster = None) -> list[CallSite]:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from obsray.base import formatting
+from obsray.base import formatting, layout, settings
 from obsray.base.terminal import safe
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import note, print_object, print_table, write
@@ -26,7 +26,9 @@ def command(
     """Compare two jobs from any clusters; with no arguments, the last two runs of the newest script."""
     from obsray.explain.profiles import comparison, runs
 
-    found = comparison.diff(*runs.pair(before, after, Evidence(open_history(cluster, address))))
+    is_named = cluster or address or settings.ADDRESS.get() or not layout.clusters()
+    first = Evidence(open_history(cluster, address)) if is_named else None
+    found = comparison.diff(*runs.pair(before, after, first))
     if format is not Format.table:
         return print_object(found.to_dict(), format)
     write(

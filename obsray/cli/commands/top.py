@@ -49,10 +49,10 @@ def command(
             f"The cluster has ended. This is its busiest moment, {clock(moment, with_date=True)}; --at shows another."
         )
     if format is not Format.table:
-        rows = usage.top(Evidence(history, as_of=moment))
+        rows = usage.top_at(history, moment)
         print_rows(map(msgspec.structs.asdict, rows), format, usage.TopRow.__struct_fields__)
     elif once or moment is not None or not (history.live and is_watched()):
-        print_table(_HEADERS, map(_cells, usage.top(Evidence(history, as_of=moment))))
+        print_table(_HEADERS, map(_cells, usage.top_at(history, moment)))
     else:
         while history.live:
             rows, room = usage.top(Evidence(history)), max(shutil.get_terminal_size().lines - 3, 1)

@@ -1,6 +1,7 @@
 """One run of a job as `diff` compares it, and finding runs among the clusters of the home."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from obsray.explain.profiles.model import Profile
 from obsray.explain.profiles.scope import Scope
 from obsray.history.model import HistoryError, QueryError
 from obsray.history.readers.history import History
+from obsray.history.store import manifest
 from obsray.history.store.selection import Selection, one_of
 
 
@@ -95,16 +97,27 @@ class Run:
 
 
 def newest_first(first: Evidence | None = None) -> Iterator[Run]:
-    """The jobs that had a driver, cluster by cluster. `first` may be a cluster that is not in the home."""
-    if first is not None:
-        yield from _runs_in(first)
-    for folder in reversed(layout.clusters()):
-        if first is None or folder.history.name != first.history.cluster_id:
-            try:
-                evidence = Evidence(History.open(folder))
-            except HistoryError:
-                continue  # One damaged history must not hide the others.
-            yield from _runs_in(evidence)
+    """The jobs that had a driver, in the home and in `first`. A history is opened only once it may hold the next."""
+    found = list(_runs_in(first)) if first else []
+    others = [
+        each for each in layout.clusters() if not first or each.history.name != first.history.cluster_id
+    ]
+    for written, folder in sorted(
+        ((_last_written(each), each) for each in others), key=lambda pair: -pair[0]
+    ):
+        found.sort(key=lambda run: -run.job.started)
+        while found and found[0].job.started > written:
+            yield found.pop(0)
+        with contextlib.suppress(HistoryError):  # One damaged history must not hide the others.
+            found += _runs_in(Evidence(History.open(folder)))
+    yield from sorted(found, key=lambda run: -run.job.started)
+
+
+def _last_written(folder: layout.ClusterFolder) -> float:
+    try:
+        return (folder.history / manifest.NAME).stat().st_mtime_ns
+    except OSError:
+        return float("inf")
 
 
 def _runs_in(evidence: Evidence) -> Iterator[Run]:
@@ -140,12 +153,16 @@ def named(name: str, first: Evidence | None = None) -> Run:
 
 
 def pair(before: str | None, after: str | None, first: Evidence | None = None) -> tuple[Run, Run]:
-    """With one name, that run and the one before it. With none, the newest job takes its place."""
+    """With one name, that run and the one before it. With none, the newest job, of `first` if that is given."""
     if before is not None and after is not None:
         return named(before, first), named(after, first)
     name = before if after is None else after
-    if (later := next(newest_first(first), None) if name is None else named(name, first)) is None:
-        raise HistoryError(f"no job has run in {layout.home()} yet, so there is nothing to compare.")
+    if (
+        later := next(_runs_in(first) if first else newest_first(), None)
+        if name is None
+        else named(name, first)
+    ) is None:
+        raise HistoryError("no job has run here yet, so there is nothing to compare.")
     if (previous := next(earlier(later), None)) is None:
         raise HistoryError(
             f"job {later.job.entity_id} is the only run of {later.job.label} in {layout.home()}. "

@@ -1,6 +1,7 @@
 """What processes use, from the table `usage`; and series of the table `metrics`."""
 
 import collections
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from obsray.history.store.selection import Selection, one_of
 from obsray.telemetry.records import UsageRecord
 
 _ROLES = ("driver", "worker", "actor")
+_FIRST_ROW_SECONDS = 2.0
 _LATELY = 12 * 10**9
 """A driver or a worker has a row at least every five seconds."""
 
@@ -89,7 +91,7 @@ def top(evidence: Evidence) -> list[TopRow]:
     for task in evidence.running():
         process = latest.get(task.worker_id)
         if not task.attributes.get("actor"):
-            is_its = process is not None and process.last.label == task.label
+            is_its = process and process.last.label and (task.label or "").startswith(process.last.label)
             rows.append(_row("task", task.entity_id, task.label, task.node_id, process if is_its else None))
     for actor in evidence.records("actor", states=["PENDING", "ALIVE", "RESTARTING"], limit=None):
         process = by_actor.get(actor.entity_id)
@@ -101,6 +103,22 @@ def top(evidence: Evidence) -> list[TopRow]:
         if "pid" in job.attributes:
             rows.append(_row("driver", job.entity_id, job.label, job.node_id, drivers.get(job.entity_id)))
     return sorted(rows, key=lambda row: (-(row.cpu or 0), -(row.memory_bytes or 0)))
+
+
+def top_at(history: History, moment: int | None) -> list[TopRow]:
+    """With no moment, it waits a little for the first figures of what has just begun."""
+    deadline = time.monotonic() + _FIRST_ROW_SECONDS
+    while True:
+        rows = top(Evidence(history, as_of=moment))
+        if (
+            moment is not None
+            or not history.live
+            or time.monotonic() > deadline
+            or all(row.pid for row in rows)
+        ):
+            return rows
+        time.sleep(0.25)
+        history = history.refreshed(catch_up=True)
 
 
 def busiest(history: History) -> int | None:
@@ -145,7 +163,7 @@ def points(evidence: Evidence, name: str, since: int | None = None) -> list[Poin
     rows = evidence.history.snapshot.collect("metrics", selection, columns).sort_by("time")
     labels = {text: msgspec.json.decode(text) for text in rows["labels"].unique().to_pylist()}
     cells = zip(*(rows[column].to_pylist() for column in columns), strict=True)
-    return [Point(time, labels[text], *figures) for time, text, *figures in cells]
+    return [Point(at, labels[text], *figures) for at, text, *figures in cells]
 
 
 def quantile(buckets: Sequence[Point], share: float) -> float | None:

@@ -40,14 +40,14 @@ class ProcessMeter:
 
     def stop(self, running: Running) -> None:
         usage = getrusage(RUSAGE_SELF)
-        running.ended = ended = time.time_ns()
+        ended = time.time_ns()
         cpu = running.cpu + usage[0] + usage[1]
         if (ran := ended - running.started) > _MAY_HAVE_CHILDREN:
             before, self._children = self._children, _children_seconds()
             cpu += self._children - before
             if ran > _WORTH_CORRECTING:
                 cpu = max(cpu - (self._sampler.cpu_seconds_now() - self._sampling), 0.0)
-        running.cpu = cpu
+        running.cpu, running.ended = cpu, ended  # Together, since a cancellation may strike at any call.
         if self._can_reset or usage[2] > self._peak_kib:
             running.peak_memory = (usage[2] << 10) - self._shared
 

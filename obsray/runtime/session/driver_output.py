@@ -27,7 +27,10 @@ class Recorded:
         # A stream may be `None`, or take no attributes.
         with contextlib.suppress(AttributeError, TypeError):
             self._write, self._own = self._stream.write, vars(self._stream).get("write")
-            self._stream.write = self
+            if not (
+                isinstance(self._own, Recorded) and self._own._journal is journal
+            ):  # Both may be one stream.
+                self._stream.write = self
 
     def __call__(self, text: Any) -> Any:
         written = self._write(text)

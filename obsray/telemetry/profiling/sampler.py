@@ -106,6 +106,7 @@ class Sampler:
         self.dozing = False
         if seen.woken and not self._closed:
             interval = pace.interval = pace.working_interval
+            del seen  # It holds the call's arguments.
             seen = self._capture(interval * _chance())
         if self._overseer is not None and self._overseer.sampled_until:
             self._overseer.sampled_until = 0.0

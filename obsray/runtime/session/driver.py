@@ -82,7 +82,7 @@ def start_job(session: Session, env: dict[str, Any], submission_id: str | None) 
     if submission_id:
         attributes["submission_id"] = submission_id
     session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
-    _streams[:] = [Recorded(session.journal, "stdout"), Recorded(session.journal, "stderr")]
+    _streams[:] = [Recorded(session.journal, name, session.token) for name in ("stdout", "stderr")]
     Sampler(session.journal).start()
     for hook in hooks:
         hook(session)

@@ -20,7 +20,9 @@ _LONGEST_LINE = 64 << 10
 class Recorded:
     """One stream's `write`. Any thread may call it."""
 
-    def __init__(self, journal: Journal, name: str) -> None:
+    def __init__(self, journal: Journal, name: str, token: str) -> None:
+        self._secret = f"token={token}"
+        """`init` prints a link to the dashboard, and a history must be safe to hand on."""
         self._journal, self._name, self._stream = journal, name, getattr(sys, name)
         self._unfinished: dict[int, str] = {}
         self._closed = False
@@ -46,7 +48,7 @@ class Recorded:
 
     def record(self, lines: list[str]) -> None:
         span = active.span()
-        for line in lines:
+        for line in (line.replace(self._secret, "token=***") for line in lines):
             for start in range(0, len(line) or 1, _LONGEST_LINE):
                 record = LogRecord(time.time_ns(), line[start : start + _LONGEST_LINE], self._name)
                 if span is not None:

@@ -67,6 +67,7 @@ def test_a_drivers_output_and_traceback_are_stored_once_and_sampling_can_be_off(
                 assert sys.stdout is kept
                 print("from", "the driver", file=kept)
                 logging.warning("logged")
+                print("http://dashboard/?token=open-sesame")
                 obsray.get(obsray.remote(lambda: print("from a task") or time.sleep(0.1)).remote())
                 assert "obsray-sampler" not in [thread.name for thread in threading.enumerate()]
                 print("unfinished", end="")
@@ -76,11 +77,20 @@ def test_a_drivers_output_and_traceback_are_stored_once_and_sampling_can_be_off(
         obsray.init(num_cpus=0)
         raise ValueError("at the top")
     """
-    done = run_script(program, tmp_path, env={"OBSRAY_PROFILING": "0"}, check=False)
+    done = run_script(
+        program, tmp_path, env={"OBSRAY_PROFILING": "0", "OBSRAY_TOKEN": "open-sesame"}, check=False
+    )
     assert done.stderr.endswith("ValueError: at the top\n") and done.stdout.count("from the driver") == 1
     first, second = (obsray.events.open_history(folder.history) for folder in layout.clusters())
     lines = [line.body for line in first.logs()]
-    for text in ("from the driver", "logged", "from a task", "unfinished", "KeyError: 'inside with'"):
+    for text in (
+        "from the driver",
+        "logged",
+        "token=***",
+        "from a task",
+        "unfinished",
+        "KeyError: 'inside with'",
+    ):
         assert sum(line.endswith(text) for line in lines) == 1, text
     assert [
         (line.source, line.stream) for line in second.logs() if line.body == "ValueError: at the top"

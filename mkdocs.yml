@@ -66,6 +66,7 @@ nav:
       - security.md
   - Finding out what happened:
       - why.md
+      - profiles.md
       - events.md
       - history.md
       - dashboard.md

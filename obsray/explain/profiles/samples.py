@@ -42,7 +42,7 @@ def read(
     until: int | None = None,
     all_frames: bool = False,
 ) -> Profile:
-    """Unless `all_frames`, obsray's own are folded away, and so is a driver's wait for tasks that are here too."""
+    """Unless `all_frames`, obsray's own are folded away, and so are waits for work that is here too."""
     snapshot, skips_waits = evidence.history.snapshot, scope.is_broad and not all_frames
     until = until or (None if evidence.as_of is None else evidence.as_of + 1)
     rows = totals(
@@ -52,12 +52,12 @@ def read(
     for row in rows.to_pylist():
         stack = stored.get(row["stack_id"], ())
         seconds, cpu, waiting = (row[name] for name in _TIMES)
-        if row.get("source") == "driver" and stacks.ends_in_obsray(stack):
+        shown = stack if all_frames and stack else stacks.folded(stack)
+        is_runtime = shown == (stacks.RUNTIME,) and not scope.is_of_tasks
+        if is_runtime or (row.get("source") == "driver" and stacks.ends_in_obsray(stack)):
             seconds, waiting = seconds - waiting, 0.0
         if seconds > 1e-6:
-            spent.append(
-                Spent(stack if all_frames and stack else stacks.folded(stack), seconds, cpu, waiting)
-            )
+            spent.append(Spent(shown, seconds, cpu, waiting))
     return Profile(scope.title, added_up(spent))
 
 

@@ -52,6 +52,11 @@ class Scope(NamedTuple):
         """Whether it takes in both a driver and the tasks that the driver waits for."""
         return self.parts is None or any(part.column in ("job_id", "node_id") for part in self.parts)
 
+    @property
+    def is_of_tasks(self) -> bool:
+        """If not, a call that only waits in obsray may be waiting for another thread or task of this scope."""
+        return self.parts is not None and all(part.column in ("task_id", "label") for part in self.parts)
+
     def selection(self, since: int | None, until: int | None) -> Selection:
         tests = [one_of("job_id", [self.job_id])] if self.job_id else []
         if (attempt := self.attempt) is not None:

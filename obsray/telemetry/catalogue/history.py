@@ -39,7 +39,9 @@ SIDE_MEMORY = Setting(
 SIDE_TIMEOUT = Setting(
     "SIDE_TIMEOUT", "15s", duration, "A side process is restarted if it stalls for this long."
 )
-HISTORY_SIZE = Setting("HISTORY_SIZE", "2GiB", size, "Disk space for one cluster's records, apart from its logs.")
+HISTORY_SIZE = Setting(
+    "HISTORY_SIZE", "2GiB", size, "Disk space for one cluster's records, apart from its logs."
+)
 HISTORY_AGE = Setting("HISTORY_AGE", "30d", duration, "How long stored records and ended clusters are kept.")
 HOME_SIZE = Setting("HOME_SIZE", "10GiB", size, "Disk space for all ended clusters in `OBSRAY_HOME`.")
 LOG_SIZE = Setting("LOG_SIZE", "512MiB", size, "Disk space for one cluster's logs.")

@@ -21,7 +21,7 @@ def test_history_page_names_every_column_and_limit():
         if "|" in row
     }
     for table, schema in SCHEMAS.items():
-        assert set(re.findall(r"`(\w+)`", rows["All three"] + rows[table].split("|")[2])) == set(schema.names)
+        assert set(re.findall(r"`(\w+)`", rows["All"] + rows[table].split("|")[2])) == set(schema.names)
     for setting in (value for value in vars(history).values() if isinstance(value, history.Setting)):
         assert f"| `{setting.variable}` | {setting.default} |" in page
 

@@ -59,9 +59,9 @@ def test_a_call_that_ends_an_idle_spell_is_not_charged_for_it():
     assert [(share.place, round(share.waiting, 3)) for share in given] == [("idle", 1.99), ("call", 0.01)]
 
 
-def paced(pace, samples, places, used_cpu=True, cost=50e-6, gil_wait=0.005):
+def paced(pace, samples, places, used_cpu=True, cost=50e-6, gil_wait=0.005, calls=0):
     for index in range(samples):
-        pace.sampled(places(index), used_cpu, gil_wait, False, cost)
+        pace.sampled(places(index), calls, used_cpu, gil_wait, False, cost)
     return pace.interval
 
 
@@ -78,7 +78,7 @@ def test_the_pace_slows_for_known_work_idleness_and_costly_samples():
 
 
 def test_captures_are_prompt_only_while_calls_are_short():
-    paced(pace := Pace(), 5, lambda index: [Place(1, "main", str(index), 0, "work")])
+    paced(pace := Pace(), 5, lambda _: [], calls=10)
     assert pace.wants_prompt
     paced(pace, 1, lambda _: [Place(1, "main", "in C", 0, "work")], gil_wait=2.0)
     assert not pace.wants_prompt

@@ -69,10 +69,12 @@ class Capturer:
         """The threads in `skipped` are left out."""
         frames: dict[int, Any] = {}
         stacks: dict[int, RawStack] = {}
+        # The iterators keep the last frame that they saw, so they too must be dropped within the step.
+        walks = [zip(_lazily(frames.keys), _walk(_lazily(frames.values)), strict=True)]
         copy: list[Callable[[], Any]] = [
             partial(list, map(frames.update, map(call, [sys._current_frames]))),
             partial(list, map(bool, map(frames.pop, skipped, repeat(None)))),
-            partial(stacks.update, zip(_lazily(frames.keys), _walk(_lazily(frames.values)), strict=True)),
+            partial(list, map(stacks.update, map(call, [walks.pop]))),
             frames.clear,
         ]
         # A collection would run the program's finalizers here, and in Python 3.11 could deadlock.

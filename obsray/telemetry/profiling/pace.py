@@ -27,7 +27,7 @@ class Pace:
         self.calls_are_short = False
         self._prompt_samples = 0
         self._cost = self._turnover = self._early = 0.0
-        """Recent averages: CPU time a sample, how often the call had changed, how often the GIL came unforced."""
+        """Recent averages: CPU time a sample, how often a call had begun, how often the GIL came unforced."""
         self._seen: dict[str | None, float] = {}
         self._places: set[Place] = set()
         self._unchanged = self._unwritten = 0.0
@@ -38,12 +38,17 @@ class Pace:
         return self._prompt_samples > 0
 
     def sampled(
-        self, places: Collection[Place], used_cpu: bool, gil_wait: float, let_go_early: bool, cost: float
+        self,
+        places: Collection[Place],
+        calls: int,
+        used_cpu: bool,
+        gil_wait: float,
+        let_go_early: bool,
+        cost: float,
     ) -> None:
-        """`cost` is the CPU time that the sample took."""
+        """`calls` have begun since the last sample. `cost` is the CPU time that this one took."""
         before, self._places = self._places, set(places)
-        calls, calls_before = ({place.task_id for place in each} for each in (self._places, before))
-        self._turnover += ((used_cpu and calls != calls_before) - self._turnover) / 4
+        self._turnover += ((used_cpu and calls > 0) - self._turnover) / 4
         self._early += (let_go_early - self._early) / 4
         self.calls_are_short = self._turnover > 0.5
         if gil_wait > _LONG_GIL_WAIT or self._unchanged > _LONGEST_WAITING:

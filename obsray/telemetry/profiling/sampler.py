@@ -29,6 +29,9 @@ class Overseer(Protocol):
 
     sampled_until: float
 
+    @property
+    def calls_begun(self) -> int: ...
+
     def expect_sample(self, thread: int, at: float) -> None: ...
 
 
@@ -43,8 +46,7 @@ class Sampler:
         self.cpu_seconds = 0.0
         """What the thread had used when it last went to sleep."""
         self._samples = Samples(journal.append, time.time_ns)
-        self._is_driver = journal.writer.source == "driver"
-        self.observer = Observer(self._samples, self._is_driver)
+        self.observer = Observer(self._samples, journal.writer.source == "driver")
         self._overseer, self._signals = overseer, set(signals)
         """The only signals that the thread takes."""
         self._capturer, self._pace = Capturer(), Pace()
@@ -52,6 +54,7 @@ class Sampler:
         self._alarm.acquire()
         self._sleep: Callable[[float], bool] = partial(self._alarm.acquire, True)
         self._closed = self._prompt = False
+        self._calls = 0
         self._thread = threading.Thread(target=self._run, name="obsray-sampler", daemon=True)
 
     def start(self) -> None:
@@ -113,10 +116,18 @@ class Sampler:
             observer.start_afresh()
             return
         observer.take(seen, interval)
+        calls, self._calls = self._calls, self._overseer.calls_begun if self._overseer else 0
         gil_wait = seen.gil_wait or 0.0
         let_go_early = not self._prompt and 0 < gil_wait < self._capturer.switch_interval
         before, self.cpu_seconds = self.cpu_seconds, time.thread_time()
-        pace.sampled(observer.places, observer.used_cpu, gil_wait, let_go_early, self.cpu_seconds - before)
+        pace.sampled(
+            observer.places,
+            self._calls - calls,
+            observer.used_cpu,
+            gil_wait,
+            let_go_early,
+            self.cpu_seconds - before,
+        )
         if pace.take_turn_to_write():
             self._samples.flush()
 
@@ -126,7 +137,7 @@ class Sampler:
         self._prompt = pace.wants_prompt and not self.dozing
         if self._prompt and self.observer.crowded:
             # Threads that compete for the GIL would hand it back and forth, so they get only a moment of this.
-            self._prompt = pace.calls_are_short and not self._is_driver
+            self._prompt = pace.calls_are_short
             if self._prompt:
                 self._sleep(seconds)
                 seconds = _CROWDED_SECONDS * _chance()

@@ -5,11 +5,9 @@ then the pickle and its protocol-5 buffers, each aligned so that it can be used 
 """
 
 import io
-import marshal
 import pickle
 import struct
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 import xxhash
@@ -68,7 +66,7 @@ class Packed:
         return b"".join(parts)
 
 
-class Pickler(CloudPickler):  # type: ignore[misc]
+class Pickler(CloudPickler):
     """cloudpickle, with registered serializers, file names in code, and compact Arrow tables."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -76,16 +74,9 @@ class Pickler(CloudPickler):  # type: ignore[misc]
         if custom and kind in custom:
             dump, load = custom[kind]
             return load, (dump(value),)
-        if kind is CodeType:
-            return _reduce_code(value)
         if kind.__module__ == "pyarrow.lib" and kind.__name__ in ("Table", "RecordBatch"):
             return _reduce_arrow(value)
         return super().reducer_override(value)
-
-
-def _reduce_code(code: CodeType) -> Any:
-    """cloudpickle leaves the file's name out, and tracebacks need it. Both ends run the same Python."""
-    return marshal.loads, (marshal.dumps(code),)
 
 
 def _reduce_arrow(table: Any) -> Any:

@@ -78,6 +78,8 @@ nav:
       - grafana.md
   - Libraries:
       - serve.md
+      - serve-deploying.md
+      - serve-operating.md
       - data.md
       - data-values.md
       - data-failures.md

@@ -140,7 +140,8 @@ def _failures(evidence: Evidence) -> list[tuple[int, int, bool]]:
 def _traced(failures: list[tuple[int, int, bool]], evidence: Evidence) -> Iterator[_Symptom]:
     for number, cursor, same_label in failures:
         for event in evidence.history.events(after=cursor - 1, limit=1):
-            if record := evidence.as_left_by(event):
+            resolved = any(is_resolved(event, evidence) for is_resolved in hooks.declared("is_resolved"))
+            if not resolved and (record := evidence.as_left_by(event)):
                 yield _Symptom(number, record, evidence, failed=True, same_label=same_label)
 
 

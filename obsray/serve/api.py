@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import obsray
-from obsray.serve import client, config, context
+from obsray.serve import client, config, context, local
 from obsray.serve.build import Plan, build
-from obsray.serve.config import AutoscalingPolicy, HTTPOptions, ProxyLocation
+from obsray.serve.config import AutoscalingPolicy, Canary, HTTPOptions, ProxyLocation
 from obsray.serve.context import DEFAULT_APP, DeploymentID
 from obsray.serve.deployments import Application
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.handle import DeploymentHandle
-from obsray.serve.schema import ServeStatus
+from obsray.serve.schema import ServeStatus, VersionOverview
 
 
 def _refuse(**lacking: object) -> None:
@@ -54,6 +54,7 @@ class RunTarget:
     logging_config: Any = None
     external_scaler_enabled: bool = False
     autoscaling_policy: AutoscalingPolicy | Mapping[str, Any] | None = None
+    canary: Canary | Mapping[str, Any] | None = None
 
 
 def run_many(
@@ -61,11 +62,16 @@ def run_many(
     blocking: bool = False,
     wait_for_ingress_deployment_creation: bool = True,
     wait_for_applications_running: bool = True,
+    _local_testing_mode: bool = False,
 ) -> list[DeploymentHandle[Any]]:
     """Deploy several applications at once."""
     if len({target.name for target in targets}) < len(targets):
         raise ValueError("Each application needs a name of its own.")
+    if _local_testing_mode:
+        return [local.run(target.target, target.name) for target in targets]
     client.connect()
+    for target in targets:
+        local.delete(target.name)
     env, builds = dict(obsray.get_runtime_context().runtime_env), []
     for target in targets:
         given = target.autoscaling_policy
@@ -74,15 +80,16 @@ def run_many(
         plan = Plan(
             target.name, target.route_prefix, target.logging_config, external, policy, runtime_env=env
         )
+        plan.canary = None if target.canary is None else config.parse(Canary, target.canary, "canary")
         builds.append(build(target.target, plan))
     client.start(None)
-    client.deploy(builds)
+    numbers = client.deploy(builds)
     for target in targets if wait_for_applications_running else ():
-        client.wait_until_running(target.name)
+        client.wait_until_running(target.name, numbers[target.name])
     with contextlib.suppress(KeyboardInterrupt):
         while blocking:
             time.sleep(3600)
-    return [DeploymentHandle(built.spec.ingress, built.spec.name) for built in builds]
+    return [DeploymentHandle(built.spec.ingress, built.spec.name, _is_ingress=True) for built in builds]
 
 
 def run(
@@ -94,24 +101,43 @@ def run(
     _local_testing_mode: bool = False,
     external_scaler_enabled: bool = False,
     autoscaling_policy: AutoscalingPolicy | Mapping[str, Any] | None = None,
+    canary: Canary | Mapping[str, Any] | None = None,
 ) -> DeploymentHandle[Any]:
     """Deploy an application, or a new version of it, and return its ingress's handle once it runs.
 
-    Raises `RuntimeError` if it fails to come up; a previous version then serves on.
+    Raises `RuntimeError` if it fails to come up, or if its `canary` is rolled back. The application is then
+    as it was before. With `_local_testing_mode`, it runs in this process, without a cluster or HTTP.
     """
-    _refuse(_local_testing_mode=_local_testing_mode)
     wanted = RunTarget(
-        target, name, route_prefix, logging_config, external_scaler_enabled, autoscaling_policy
+        target, name, route_prefix, logging_config, external_scaler_enabled, autoscaling_policy, canary
     )
-    return run_many([wanted], blocking)[0]
+    return run_many([wanted], blocking, _local_testing_mode=_local_testing_mode)[0]
 
 
 def _run(target: Application, *, _blocking: bool = True, **options: Any) -> DeploymentHandle[Any]:
     return run_many([RunTarget(target, **options)], wait_for_applications_running=_blocking)[0]
 
 
+def rollback(name: str = DEFAULT_APP, to: int | None = None, _blocking: bool = True) -> int:
+    """Deploy an earlier version of an application again, and return the number of the version that this makes.
+
+    By default that is the version before the current one. During a deploy it is the current one.
+    """
+    number = client.roll_back(name, to)
+    if _blocking:
+        client.wait_until_running(name, number)
+    return number
+
+
+def versions(name: str = DEFAULT_APP) -> list[VersionOverview]:
+    """An application's recent versions, oldest first, each with what it changed."""
+    return client.versions(name)
+
+
 def delete(name: str, _blocking: bool = True) -> None:
     """Remove an application, once its requests have finished."""
+    if local.delete(name):
+        return
     client.ask("delete", name)
     if _blocking:
         client.wait_until_deleted(name)
@@ -119,6 +145,7 @@ def delete(name: str, _blocking: bool = True) -> None:
 
 def shutdown() -> None:
     """Remove every application, the proxies and the controller."""
+    local.shutdown()
     client.shutdown()
 
 
@@ -139,9 +166,11 @@ def proxy_urls() -> dict[str, str]:
 
 
 def get_app_handle(name: str) -> DeploymentHandle[Any]:
+    if (found := local.handle(name)) is not None:
+        return found
     if (ingress := client.ask("ingress", name)) is None:
         raise RayServeException(f"Application {name!r} does not exist.")
-    return DeploymentHandle(ingress, name)
+    return DeploymentHandle(ingress, name, _is_ingress=True)
 
 
 def get_deployment_handle(
@@ -149,10 +178,12 @@ def get_deployment_handle(
 ) -> DeploymentHandle[Any]:
     """Inside a replica, `app_name` defaults to its own application."""
     if app_name is None:
-        if context.replica is None:
+        if (context.local_replica.get() or context.replica) is None:
             raise RayServeException("Outside a replica, get_deployment_handle needs an app_name.")
-        app_name = context.replica.app_name
+        app_name = context.get_replica_context().app_name
+    if (found := local.handle(app_name, deployment_name)) is not None:
+        return found
     key = DeploymentID(deployment_name, app_name)
-    if _check_exists and not client.ask("exists", key):
+    if not deployment_name or (_check_exists and not client.ask("exists", key)):
         raise KeyError(f"There is no {key}.")
     return DeploymentHandle(deployment_name, app_name)

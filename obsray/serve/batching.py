@@ -10,10 +10,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import context as otel_context, trace
 from opentelemetry.context import Context
 
-from obsray.serve import context, telemetry
+from obsray.serve import context, telemetry, versioning
 from obsray.serve.exceptions import RayServeException
 
 _END = object()
@@ -49,7 +49,7 @@ class _Entry:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     span: trace.Span
-    model: str
+    request: context.RequestContext
     arrived: float
     outputs: "asyncio.Queue[tuple[Any, BaseException | None]]" = dataclasses.field(
         default_factory=asyncio.Queue
@@ -59,8 +59,8 @@ class _Entry:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Only calls of one shape, and for one model, can share a batch."""
-        return self.model, len(self.args), self.kwargs.keys()
+        """Only calls of one shape, for one model and in one version, can share a batch."""
+        return self.request.multiplexed_model_id, self.request.tag, len(self.args), self.kwargs.keys()
 
     def give(self, value: Any, error: BaseException | None = None) -> None:
         if not self.gone:
@@ -84,7 +84,9 @@ class _Batcher:
     async def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncIterator[Any]:
         """This caller's outputs: one, unless the function is a generator."""
         span = telemetry.tracer.start_span(f"batched {self._name}")
-        entry = _Entry(args, kwargs, span, context.get_multiplexed_model_id(), time.monotonic())
+        entry = _Entry(
+            args, kwargs, span, context.request.get() or context.RequestContext(), time.monotonic()
+        )
         try:
             if self._size([entry]) > self._limits.max_batch_size:
                 raise RayServeException(
@@ -146,7 +148,9 @@ class _Batcher:
                 self._timer.cancel()
                 self._timer = None
             # A context of its own: the batch belongs to none of its requests, and is not cancelled with one.
-            task = self.loop.create_task(self._run(batch), context=contextvars.Context())
+            own = contextvars.Context()
+            own.run(context.local_replica.set, context.local_replica.get())
+            task = self.loop.create_task(self._run(batch), context=own)
             for entry in batch:
                 self._waiting.remove(entry)
                 entry.batch = task, batch
@@ -160,7 +164,12 @@ class _Batcher:
 
     async def _run(self, batch: list[_Entry]) -> None:
         first, failure = batch[0], None
-        context.request.set(context.RequestContext(multiplexed_model_id=first.model))
+        model, tag = first.request.multiplexed_model_id, first.request.tag
+        request = context.RequestContext(multiplexed_model_id=model, tag=tag)
+        context.request.set(request)
+        if tag and context.replica is not None:
+            context.running[request] = None
+            otel_context.attach(versioning.with_tag(context.replica.app_name, tag))
         args = [list(column) for column in zip(*(entry.args for entry in batch), strict=True)]
         kwargs = {name: [entry.kwargs[name] for entry in batch] for name in first.kwargs}
         try:
@@ -177,7 +186,9 @@ class _Batcher:
             failure = error
         except asyncio.CancelledError:
             failure = RayServeException(f"The batch of {self._name} was cancelled.")
+        waited = request.finish()
         for entry in batch:
+            entry.request.waited += waited
             entry.give(_END, failure)
 
     def _span(self, batch: list[_Entry]) -> Any:

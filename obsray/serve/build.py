@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib
 import inspect
@@ -9,9 +10,10 @@ import io
 import json
 import os
 import pickle
+import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -19,7 +21,7 @@ import msgspec
 
 from obsray.base import pickling
 from obsray.serve import config
-from obsray.serve.config import AutoscalingPolicy
+from obsray.serve.config import AutoscalingPolicy, Canary
 from obsray.serve.deployments import Application, Deployment
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.handle import DeploymentHandle
@@ -28,6 +30,7 @@ from obsray.serve.spec import ApplicationSpec, Build, DeploymentSpec, Policy, di
 MAX_CODE_BYTES = 64 << 20
 
 _LOCK = type(threading.Lock())
+_CLASS_ID = re.compile("[0-9a-f]{32}").fullmatch
 _IN_PLACE = (
     "max_ongoing_requests",
     "graceful_shutdown_wait_loop_s",
@@ -57,7 +60,9 @@ class Plan:
     runtime_env: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     source: str | None = None
     code_version: str | None = None
-    """Without one, every deploy is of new code."""
+    """Without one, a deployment's code is new unless its fingerprint shows that it is the same."""
+    canary: Canary | None = None
+    config: dict[str, Any] | None = None
 
 
 def import_attribute(path: str) -> Any:
@@ -71,21 +76,34 @@ def import_attribute(path: str) -> Any:
     return found
 
 
-class _Pickler(pickling.Pickler):  # type: ignore[misc]
+def unused_name(base: str, taken: Collection[str]) -> str:
+    return next(
+        name for name in (base, *(f"{base}_{n}" for n in range(1, len(taken) + 1))) if name not in taken
+    )
+
+
+class _Pickler(pickling.Pickler):
     """Turns the applications that it meets, however deep in an argument, into handles."""
 
     def __init__(self, file: io.BytesIO, builder: "_Builder") -> None:
         super().__init__(file)
         self._builder = builder
+        self.bound: set[str] = set()
+        self.class_ids: list[bytes] = []
+        """cloudpickle gives each class that it pickles by value a random id."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Application):
-            return DeploymentHandle, (self._builder.add(value), self._builder.plan.name)
+            self.bound.add(name := self._builder.add(value))
+            return DeploymentHandle, (name, self._builder.plan.name)
         if type(value) is _LOCK and not value.locked():  # FastAPI's routers hold some.
             return threading.Lock, ()
         if (type(value).__module__, type(value).__name__) == ("starlette.datastructures", "State"):
             return type(value), (value._state,)  # Its __getattr__ recurses for ever on a blank instance.
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple):
+            self.class_ids += [arg.encode() for arg in reduced[1] if isinstance(arg, str) and _CLASS_ID(arg)]
+        return reduced
 
 
 class _Builder:
@@ -98,23 +116,29 @@ class _Builder:
         self._names: dict[int, str] = {}
         self._sys_path = _own_folders()
 
+    @functools.cached_property
+    def _modules(self) -> str:
+        return digest(sorted(file for folder in self._sys_path for file in _module_files(folder)))
+
     def add(self, app: Application) -> str:
         if id(app) in self._names:
             return self._names[id(app)]
-        base, taken = app.deployment.name, set(self._names.values())
-        name = self._names[id(app)] = next(
-            name for name in (base, *(f"{base}_{n}" for n in range(1, len(taken) + 1))) if name not in taken
-        )
-        pickled = self._pickle(app, name)
+        name = self._names[id(app)] = unused_name(app.deployment.name, self._names.values())
+        file = io.BytesIO()
+        pickler = _Pickler(file, self)
+        self._pickle(app, name, pickler, file)
+        pickled = content = file.getvalue()
         code = hashlib.blake2b(pickled, digest_size=16).hexdigest()
         self.code[code] = pickled
-        self.specs.append(self._spec(app.deployment, name, code))
+        for class_id in pickler.class_ids:
+            content = content.replace(class_id, b"")
+        fingerprint = hashlib.blake2b(content, digest_size=16).hexdigest()
+        self.specs.append(self._spec(app.deployment, name, code, fingerprint, sorted(pickler.bound)))
         return name
 
-    def _pickle(self, app: Application, name: str) -> bytes:
-        file = io.BytesIO()
+    def _pickle(self, app: Application, name: str, pickler: _Pickler, file: io.BytesIO) -> None:
         try:
-            _Pickler(file, self).dump((app.deployment.func_or_class, app.args, app.kwargs))
+            pickler.dump((app.deployment.func_or_class, app.args, app.kwargs))
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"Deployment {name!r} or its arguments cannot be pickled: {error}. Make that in __init__."
@@ -124,9 +148,11 @@ class _Builder:
                 f"Deployment {name!r} with its arguments is {file.tell() >> 20} MiB; the limit is "
                 f"{MAX_CODE_BYTES >> 20}. Load large objects in __init__, or pass an ObjectRef."
             )
-        return file.getvalue()
 
-    def _spec(self, deployment: Deployment, name: str, code: str) -> DeploymentSpec:
+    def _spec(
+        self, deployment: Deployment, name: str, code: str, fingerprint: str, bound: list[str]
+    ) -> DeploymentSpec:
+        """`bound` names the deployments that it is given handles to."""
         plan, what = self.plan, f"Deployment {name!r}"
         given = config.override(deployment.given, plan.overrides.get(name, {}))
         options = config.deployment_options({"logging_config": plan.logging_config, **given}, what)
@@ -148,10 +174,16 @@ class _Builder:
         )
         code_version = options.version or plan.code_version or os.urandom(8).hex()
         reporting = scaling and (scaling.metrics_interval_s, scaling.look_back_period_s)
+        restarting = (*(getattr(options, field) for field in _RESTARTING), *bound)
+        version = digest(code_version, *restarting)
         return DeploymentSpec(
             name=name,
             code=code,
-            version=digest(code_version, *(getattr(options, field) for field in _RESTARTING)),
+            version=version,
+            fingerprints=[]
+            if options.version
+            else [version, digest(fingerprint, self._modules, *restarting)],
+            user_config_digest="" if user_config is None else digest(json.dumps(user_config)),
             config=digest(
                 json.dumps(user_config), reporting, *(getattr(options, field) for field in _IN_PLACE)
             ),
@@ -171,6 +203,25 @@ def _own_folders() -> list[str]:
         for path in folders
         if os.path.isdir(path) and not path.startswith(tuple(p + "/lib" for p in prefixes))
     ]
+
+
+def _module_files(folder: str, is_top: bool = True) -> Iterator[tuple[str, int, int]]:
+    """The user's own modules, which a pickle names but does not hold. The running script is pickled whole."""
+    if os.path.basename(folder) in ("site-packages", "dist-packages"):
+        return
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if (
+                entry.name.endswith((".py", ".so"))
+                and entry.is_file()
+                and entry.path != os.path.abspath(script)
+            ):
+                yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns
+            elif entry.name.isidentifier() and entry.is_dir(follow_symlinks=is_top):
+                is_package = entry.name in sys.modules or os.path.exists(f"{entry.path}/__init__.py")
+                if is_package or not is_top:
+                    yield from _module_files(entry.path, is_top=False)
 
 
 def _merge_env(parent: Mapping[str, Any], child: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,11 +258,15 @@ def _policy(policy: AutoscalingPolicy | None, sys_path: list[str]) -> Policy | N
     return Policy(getattr(function, "__name__", type(function).__name__), pickled, sys_path)
 
 
-def build(app: Application, plan: Plan) -> Build:
+def check_application(app: object, name: object) -> None:
     if not isinstance(app, Application):
         hint = " Call .bind() on it." if isinstance(app, Deployment) else ""
         raise TypeError(f"Expected an application, which Deployment.bind() makes; got {app!r}.{hint}")
-    config.check_name(plan.name, "an application")
+    config.check_name(name, "an application")
+
+
+def build(app: Application, plan: Plan) -> Build:
+    check_application(app, plan.name)
     config.check_route_prefix(plan.route_prefix)
     builder = _Builder(plan)
     ingress = builder.add(app)
@@ -233,5 +288,9 @@ def build(app: Application, plan: Plan) -> Build:
         external_scaler_enabled=plan.external_scaler_enabled,
         policy=_policy(plan.autoscaling_policy, _own_folders()),
         source=plan.source,
+        id=os.urandom(8).hex(),
+        canary=plan.canary,
+        restart_if_unchanged=plan.code_version is None,
+        config=plan.config,
     )
     return Build(spec, builder.code)

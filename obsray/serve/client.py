@@ -18,7 +18,7 @@ from obsray.serve.control.runner import UNLIMITED
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.observability.catalogue import PACK
 from obsray.serve.routing.link import NOT_RUNNING, ControllerLink
-from obsray.serve.schema import ApplicationStatus
+from obsray.serve.schema import ApplicationStatus, VersionOverview
 from obsray.serve.spec import Build
 
 RESTART_WAIT_S = 60.0
@@ -83,21 +83,35 @@ def _create_controller(http: HTTPOptions) -> None:
     ).remote(settings)
 
 
-def deploy(builds: Sequence[Build], exclusive: bool = False) -> None:
-    if refusal := ask("deploy", list(builds), exclusive):
-        raise RayServeException(refusal)
+def _granted(method: str, *args: Any) -> Any:
+    if isinstance(answer := ask(method, *args), str):
+        raise RayServeException(answer)
+    return answer
 
 
-def wait_until_running(name: str) -> None:
+def deploy(builds: Sequence[Build], exclusive: bool = False) -> dict[str, int]:
+    """Returns the number of each application's version."""
+    return _granted("deploy", list(builds), exclusive)  # type: ignore[no-any-return]
+
+
+def roll_back(name: str, number: int | None) -> int:
+    return _granted("roll_back", name, number, os.urandom(8).hex())  # type: ignore[no-any-return]
+
+
+def versions(name: str) -> list[VersionOverview]:
+    return _granted("versions", name)  # type: ignore[no-any-return]
+
+
+def wait_until_running(name: str, number: int) -> None:
     """No time limit: a model may take long to load, or a node to arrive. The reason is printed."""
     began, known = time.monotonic(), None
-    while (found := ask("follow", name, known)) is not None:
+    while (found := ask("follow", name, number, known)) is not None:
         state, message = found
         if state is ApplicationStatus.RUNNING:
             return
         if state is ApplicationStatus.DEPLOY_FAILED:
             raise RuntimeError(f"Deploying application {name} failed: {message}")
-        if found != known and time.monotonic() - began >= TELL_AFTER_S and " replicas " in message:
+        if found != known and " replicas " in message and time.monotonic() - began >= TELL_AFTER_S:
             print(safe(f"Application {name!r} is not up yet. {message.splitlines()[0]}"), file=sys.stderr)
         known = found
     raise RuntimeError(f"Application {name!r} was deleted before it was running.")
@@ -105,7 +119,7 @@ def wait_until_running(name: str) -> None:
 
 def wait_until_deleted(name: str) -> None:
     known = None
-    while (known := ask("follow", name, known)) is not None and known[0] is ApplicationStatus.DELETING:
+    while (known := ask("follow", name, None, known)) is not None and known[0] is ApplicationStatus.DELETING:
         pass
 
 

@@ -1,11 +1,12 @@
 """What users can set. Each structure checks itself, whether it came from Python or from YAML."""
 
+import collections
 import difflib
 import enum
 import json
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -15,7 +16,7 @@ from obsray.serve.autoscaling_policy import AutoscalingContext
 
 __all__ = [
     "AggregationFunction", "AutoscalingConfig", "AutoscalingContext", "AutoscalingPolicy",
-    "BackpressureConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation",
+    "BackpressureConfig", "Canary", "HTTPOptions", "LoggingConfig", "ProxyLocation",
 ]  # fmt: skip
 
 MAX_REPLICAS = 10_000
@@ -119,6 +120,19 @@ class BackpressureConfig(Struct, kw_only=True):
     retry_after_s: Seconds | None = None
 
 
+class Canary(Struct):
+    """A trial of a new version on a share of the requests, after which it is promoted or rolled back."""
+
+    share: Annotated[float, Meta(gt=0, lt=1)] = 0.1
+    seconds: Positive = 60.0
+    max_error_rate: Annotated[float, Meta(ge=0, le=1)] = 0.02
+    """How far the share of its requests that fail may exceed the old version's."""
+    max_latency_ratio: Positive = 2.0
+    """How many times the old version's median and 95th percentile its own may be."""
+    min_requests: AtLeastOne = 10
+    """With fewer for either version, it cannot be judged, and is rolled back."""
+
+
 class LoggingConfig(Struct, kw_only=True):
     log_level: str | int = "INFO"
     enable_access_log: bool = False
@@ -148,6 +162,8 @@ class HTTPOptions(Struct, kw_only=True):
     request_timeout_s: Seconds | None = None
     keep_alive_timeout_s: Seconds = 90
     max_request_body_bytes: AtLeastOne = 100 << 20
+    max_buffered_bytes: AtLeastOne = 200 << 20
+    """What a proxy may hold of requests that are not yet answered. There is always room for one."""
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
     ssl_keyfile_password: str | None = None
@@ -274,3 +290,9 @@ def check_name(name: object, what: str) -> str:
     if not 0 < len(name) <= 200 or not name.isprintable():
         raise ValueError(f"The name of {what} must be 1 to 200 printable characters; got {name[:220]!r}.")
     return name
+
+
+def check_distinct(values: Sequence[str | None], complaint: str) -> None:
+    for value, count in collections.Counter(values).items():
+        if value is not None and count > 1:
+            raise ValueError(f"{complaint} {value!r}")

@@ -16,7 +16,7 @@ import obsray
 from obsray.base import signatures, yaml_files
 from obsray.serve import client, config
 from obsray.serve.build import Plan, build, import_attribute
-from obsray.serve.config import AutoscalingPolicy, HTTPOptions, LoggingConfig, ProxyLocation
+from obsray.serve.config import AutoscalingPolicy, Canary, HTTPOptions, LoggingConfig, ProxyLocation
 from obsray.serve.context import DEFAULT_APP
 from obsray.serve.deployments import Application, Deployment
 from obsray.serve.exceptions import RayServeException
@@ -44,6 +44,7 @@ class ApplicationConfig(Struct, kw_only=True):
     logging_config: LoggingConfig | None = None
     autoscaling_policy: AutoscalingPolicy | None = None
     external_scaler_enabled: bool = False
+    canary: Canary | None = None
 
     def __post_init__(self) -> None:
         config.check_name(self.name, "an application")
@@ -131,11 +132,13 @@ def parse(document: Any) -> ServeConfig:
         what = f"application {entry.get('name', number) if isinstance(entry, Mapping) else number!r}"
         if isinstance(entry, Mapping):
             entry = {"logging_config": document.get("logging_config"), **entry}
+            if entry.get("canary") is not None:
+                entry["canary"] = config.parse(Canary, entry["canary"], f"{what}: canary")
         applications.append(config.parse(ApplicationConfig, entry, what))
     for field in ("name", "route_prefix"):
-        values = [value for app in applications if (value := getattr(app, field)) is not None]
-        if twice := [value for index, value in enumerate(values) if value in values[:index]]:
-            raise ValueError(f"two applications have the {field} {twice[0]!r}")
+        config.check_distinct(
+            [getattr(app, field) for app in applications], f"two applications have the {field}"
+        )
     return ServeConfig(applications=applications, http=http)
 
 
@@ -154,6 +157,11 @@ def _application(entry: ApplicationConfig) -> Application:
     return typing.cast(Application, found(model(args) if model else args))
 
 
+def _as_written(entry: ApplicationConfig) -> dict[str, Any]:
+    fields = msgspec.to_builtins(entry, str_keys=True, enc_hook=str)
+    return {name: value for name, value in fields.items() if value is not None or name == "route_prefix"}
+
+
 def _build_in_its_environment(
     entry: ApplicationConfig, app_dir: str | None, version: str | None
 ) -> Build | str:
@@ -163,7 +171,7 @@ def _build_in_its_environment(
         plan = Plan(
             entry.name, entry.route_prefix, entry.logging_config, entry.external_scaler_enabled,
             entry.autoscaling_policy, entry.overrides(), dict(obsray.get_runtime_context().runtime_env),
-            entry.import_path, version,
+            entry.import_path, version, entry.canary, _as_written(entry),
         )  # fmt: skip
         return build(_application(entry), plan)
     except Exception as error:
@@ -172,8 +180,8 @@ def _build_in_its_environment(
         return f"{type(error).__name__}: {error}{where}"
 
 
-def apply(serve_config: ServeConfig, app_dir: str | None, exclusive: bool) -> None:
-    """Build every application in its own runtime environment, then deploy them all, or none.
+def apply(serve_config: ServeConfig, app_dir: str | None, exclusive: bool) -> dict[str, int]:
+    """Build every application in its own runtime environment, then deploy them all, or none. Returns their versions.
 
     With `exclusive` this is the whole target: other applications of config files are deleted, and an
     application's replicas restart only if its import path, args or environment have changed.
@@ -200,4 +208,4 @@ def apply(serve_config: ServeConfig, app_dir: str | None, exclusive: bool) -> No
             )
         builds.append(built)
     client.start(serve_config.http)
-    client.deploy(builds, exclusive)
+    return client.deploy(builds, exclusive)

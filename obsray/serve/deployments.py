@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, overload
 
+import starlette.requests  # noqa: F401  (for programs that import `starlette` after `serve`: see __init__.py)
+
 from obsray.serve import config
 from obsray.serve.config import DeploymentOptions
 

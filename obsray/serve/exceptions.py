@@ -1,3 +1,5 @@
+import math
+
 from obsray.base.exceptions import TaskCancelledError
 
 
@@ -45,3 +47,15 @@ class RequestCancelledError(RayServeException, TaskCancelledError):
 
 class DeploymentUnavailableError(RayServeException):
     """The deployment has no replica and will get none: it failed to deploy, or is gone."""
+
+
+def refusal_for(error: BaseException | None) -> tuple[int, str, int | None] | None:
+    """The HTTP status, text and seconds of `Retry-After` for an error that is no fault of the user's code."""
+    while (cause := getattr(error, "cause", None)) is not None:  # It was raised in another replica.
+        error = cause
+    if isinstance(error, BackPressureError):
+        wait = error.retry_after_s
+        return error.status_code, str(error), None if wait is None else math.ceil(wait)
+    if isinstance(error, DeploymentUnavailableError):
+        return 503, "The deployment is unavailable. `obsray serve status` says why.", None
+    return None

@@ -12,7 +12,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import cloudpickle
 
 import obsray
-from obsray.serve import context
+from obsray.serve import context, versioning, wire
 from obsray.serve.context import DEFAULT_APP, DeploymentID
 from obsray.serve.exceptions import RayServeException, RequestCancelledError
 from obsray.serve.routing.call import Call
@@ -28,6 +28,8 @@ STREAM_BUFFER = 1000
 class DeploymentHandle(Generic[T]):
     """`handle.remote(...)` calls `__call__`, and `handle.name.remote(...)` another method. Picklable."""
 
+    _call_type = Call
+
     def __init__(
         self,
         deployment_name: str,
@@ -35,7 +37,10 @@ class DeploymentHandle(Generic[T]):
         method_name: str = "__call__",
         multiplexed_model_id: str = "",
         stream: bool = False,
+        _is_ingress: bool = False,
     ) -> None:
+        """An application's handle follows it to its new ingress, if a new version has another."""
+        self._is_ingress = _is_ingress
         self.deployment_id = DeploymentID(deployment_name, app_name)
         self._method = method_name
         self._model = multiplexed_model_id
@@ -64,12 +69,13 @@ class DeploymentHandle(Generic[T]):
         for value in (method_name, multiplexed_model_id):
             if not isinstance(value, str | None):
                 raise TypeError(f"method_name and multiplexed_model_id must be strings; got {value!r}.")
-        handle: DeploymentHandle[T] = DeploymentHandle(
+        handle: DeploymentHandle[T] = type(self)(
             self.deployment_name,
             self.app_name,
             method_name or self._method,
             self._model if multiplexed_model_id is None else multiplexed_model_id,
             self._stream if stream is None else stream,
+            self._is_ingress,
         )
         handle._router = self._router
         return handle
@@ -77,9 +83,16 @@ class DeploymentHandle(Generic[T]):
     def remote(self, *args: Any, **kwargs: Any) -> Any:
         """A `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
         if self._router is None or self._router.closed:
-            self._router = ControllerLink.current().router(self.deployment_id)
+            self._router = self._find_router()
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
-        return kind(self._router, self._method, self._model, args, kwargs)
+        entry = "stream" if self._stream else "call"
+        return kind(
+            _PendingCall(self._call_type, self._router, entry, self._method, self._model), args, kwargs
+        )
+
+    def _find_router(self) -> Router:
+        key = DeploymentID(wire.INGRESS, self.app_name) if self._is_ingress else self.deployment_id
+        return ControllerLink.current().router(key)
 
     def __getattr__(self, name: str) -> "DeploymentHandle[T]":
         if name.startswith("__") and name != "__call__":
@@ -94,6 +107,7 @@ class DeploymentHandle(Generic[T]):
             self._method,
             self._model,
             self._stream,
+            self._is_ingress,
         )
 
     def __repr__(self) -> str:
@@ -103,15 +117,16 @@ class DeploymentHandle(Generic[T]):
 class _PendingCall:
     """The task that sees a call through: on the caller's loop if it has one, else on the link's."""
 
-    def __init__(self, router: Router, entry: str, method: str, model: str) -> None:
+    def __init__(self, kind: type[Call], router: Router, entry: str, method: str, model: str) -> None:
         self.loop = asyncio._get_running_loop() or router.loop
         self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self._parent = parent = context.request.get()
-        self.call = Call(router, self.loop, entry, method, model, parent.route if parent else "")
+        origin = versioning.origin_of_call(router.key.app_name)
+        self.call = kind(router, self.loop, entry, method, model, parent.route if parent else "", origin)
         self._task: asyncio.Task[Any] | None = None
         if parent is not None:
             self.call.request_id = parent.request_id
-            parent.calls.add(self)
+            parent.call_began(self)
 
     def start(self, work: Callable[[], Coroutine[Any, Any, Any]], args: Any, kwargs: dict[str, Any]) -> None:
         if any(isinstance(value, _Response) for value in (*args, *kwargs.values())):
@@ -133,7 +148,11 @@ class _PendingCall:
         async def resolve(value: Any) -> Any:
             if isinstance(value, DeploymentResponseGenerator):
                 raise TypeError("A streaming response cannot be an argument of another call. Pass its items.")
-            return await value._pending.wait() if isinstance(value, DeploymentResponse) else value
+            if not isinstance(value, DeploymentResponse):
+                return value
+            result = await value._pending.wait()
+            self.call.follow(value._pending.call)
+            return result
 
         self.call.begin(
             [await resolve(arg) for arg in args], {k: await resolve(v) for k, v in kwargs.items()}
@@ -160,7 +179,9 @@ class _PendingCall:
 
     def _finish(self, error: BaseException | None, value: Any) -> None:
         if self._parent is not None:
-            self._parent.calls.discard(self)
+            self._parent.call_ended(self)
+        if error is not None and type(error) is not RequestCancelledError:
+            self.call.note_error(error)
         try:
             self.call.close()
         finally:
@@ -221,8 +242,8 @@ class _Response:
 class DeploymentResponse(_Response, Generic[T]):
     """The result of a handle call, once it comes. Await it, or call `result()` from any thread."""
 
-    def __init__(self, router: Router, method: str, model: str, args: Any, kwargs: dict[str, Any]) -> None:
-        self._pending = pending = _PendingCall(router, "call", method, model)
+    def __init__(self, pending: _PendingCall, args: Any, kwargs: dict[str, Any]) -> None:
+        self._pending = pending
         pending.start(pending.call.reply, args, kwargs)
 
     def result(self, *, timeout_s: float | None = None) -> Any:
@@ -292,8 +313,8 @@ class _Buffer:
 class DeploymentResponseGenerator(_Response, Generic[T]):
     """Iterate it with `for` or `async for`. Dropping it cancels the request."""
 
-    def __init__(self, router: Router, method: str, model: str, args: Any, kwargs: dict[str, Any]) -> None:
-        self._pending = pending = _PendingCall(router, "stream", method, model)
+    def __init__(self, pending: _PendingCall, args: Any, kwargs: dict[str, Any]) -> None:
+        self._pending = pending
         self._buffer = _Buffer(pending.call)
         pending.outcome.add_done_callback(self._buffer.notify)
         pending.start(self._buffer.fill, args, kwargs)

@@ -38,7 +38,9 @@ class _Models:
         return await asyncio.shield(self._loading[model_id])
 
     async def _load_and_keep(self, model_id: str) -> Any:
-        context.request.set(context.RequestContext(multiplexed_model_id=model_id))
+        first = context.request.get()
+        loading = context.RequestContext(multiplexed_model_id=model_id, tag=first.tag if first else "")
+        context.request.set(loading)
         try:
             # One at a time, and the old one out first: the limit is there because memory is short.
             async with self._lock:
@@ -51,6 +53,7 @@ class _Models:
                 telemetry.model_loads.add(1, telemetry.own_labels())
                 return model
         finally:
+            loading.finish()
             del self._loading[model_id]
             announce_models([*self._loaded, *self._loading])
 

@@ -1,4 +1,11 @@
-"""Serve's REST routes: scaling from outside, and the status."""
+"""Serve's REST routes: reading the status, deploying a config, shutting down, and scaling from outside."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
@@ -12,6 +19,9 @@ from obsray.wire.gcs_client import GcsClient
 from obsray.wire.messages.control import Blob, KvGet
 
 MAX_BODY = 4096
+MAX_CONFIG = 4 << 20
+
+_SOURCES = ("imperative", "declarative")
 
 
 class _Scale(msgspec.Struct):
@@ -22,26 +32,54 @@ def _error(status: int, text: str) -> Response:
     return JSONResponse({"error": text}, status)
 
 
-def _forward(site: Site, order: admin.Request) -> Response:
+def _ask(site: Site, order: admin.Request) -> tuple[int, Any] | None:
+    """An HTTP status and its body, or `None` if Serve is not running."""
     assert site.config is not None
     try:
         with GcsClient(site.config.head.address, site.token) as gcs:
             address = gcs.call(KvGet(wire.NAMESPACE, wire.ADMIN_KEY), Blob).value
-        if address is None:
-            return _error(503, "Serve is not running on this cluster.")
-        status, body = admin.ask(address, order)
+        return None if address is None else admin.ask(address, order)
     except OSError as error:
-        return _error(503, f"Serve's controller cannot be reached, and may be restarting: {error}")
-    return JSONResponse(body, status)
+        return 503, {"error": f"Serve's controller cannot be reached, and may be restarting: {error}"}
+
+
+def _run_command(site: Site, command: str, *arguments: str) -> str:
+    """Returns why `obsray serve COMMAND` failed, if it did.
+
+    It needs a driver and runs the user's code, and neither belongs in the dashboard's process.
+    """
+    assert site.config is not None
+    done = subprocess.run(
+        [sys.executable, "-m", "obsray", "serve", command, *arguments, "--address", site.config.head.address],
+        env={**os.environ, "OBSRAY_TOKEN": site.token}, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE, text=True, errors="replace", check=False,
+    )  # fmt: skip
+    return (done.stderr.strip().rpartition("\n")[2] or "The command failed.") if done.returncode else ""
+
+
+def _deploy(site: Site, body: bytes) -> Response:
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        file.write(body)
+        file.flush()
+        fault = _run_command(site, "deploy", file.name)
+    return _error(400, fault.replace(file.name, "The body")) if fault else Response()
+
+
+async def _read(request: Request, limit: int) -> bytes | None:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            return None
+    return bytes(body)
 
 
 def routes(site: Site) -> list[BaseRoute]:
+    in_turn = asyncio.Lock()
+
     async def scale(request: Request) -> Response:
-        body = b""
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY:
-                return _error(400, f"The body is over {MAX_BODY} bytes.")
+        if (body := await _read(request, MAX_BODY)) is None:
+            return _error(400, f"The body is over {MAX_BODY} bytes.")
         try:
             count = msgspec.json.decode(body, type=_Scale).target_num_replicas
         except msgspec.DecodeError as error:
@@ -49,10 +87,37 @@ def routes(site: Site) -> list[BaseRoute]:
         if not 0 <= count <= config.MAX_REPLICAS:
             return _error(400, f"target_num_replicas must be from 0 to {config.MAX_REPLICAS}.")
         order = admin.Request(request.path_params["application"], request.path_params["deployment"], count)
-        return await run_in_threadpool(_forward, site, order)
+        if (answer := await run_in_threadpool(_ask, site, order)) is None:
+            return _error(503, "Serve is not running on this cluster.")
+        return JSONResponse(answer[1], answer[0])
 
-    def status(request: Request) -> Response:
-        return _forward(site, admin.Request())
+    def get(request: Request) -> Response:
+        if (source := request.query_params.get("api_type", "").lower()) not in ("", *_SOURCES):
+            return _error(400, f"api_type must be one of: {', '.join(_SOURCES)}.")
+        status, body = _ask(site, admin.Request()) or (
+            200,
+            {"proxies": {}, "applications": {}, "target_capacity": None},
+        )
+        if source and status == 200:
+            body["applications"] = {
+                name: app for name, app in body["applications"].items() if app["source"] == source
+            }
+        return JSONResponse(body, status)
+
+    async def put(request: Request) -> Response:
+        if (body := await _read(request, MAX_CONFIG)) is None:
+            return _error(413, f"The body is over {MAX_CONFIG} bytes.")
+        try:
+            body = msgspec.json.encode(msgspec.json.decode(body))  # Now YAML's reader takes it the same way.
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            return _error(400, f"The body must be a Serve config, as JSON: {error}")
+        async with in_turn:
+            return await run_in_threadpool(_deploy, site, body)
+
+    async def delete(request: Request) -> Response:
+        async with in_turn:
+            fault = await run_in_threadpool(_run_command, site, "shutdown", "--yes")
+        return _error(503, fault) if fault else Response()
 
     if site.config is None:
         return []
@@ -60,5 +125,7 @@ def routes(site: Site) -> list[BaseRoute]:
         Route(
             "/api/v1/applications/{application:path}/deployments/{deployment}/scale", scale, methods=["POST"]
         ),
-        Route("/api/serve/applications/", status),
+        Route("/api/serve/applications/", get),
+        Route("/api/serve/applications/", put, methods=["PUT"]),
+        Route("/api/serve/applications/", delete, methods=["DELETE"]),
     ]

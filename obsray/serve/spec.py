@@ -1,11 +1,12 @@
 """An application as the controller is given it: plain data, with the user's objects as opaque bytes."""
 
 import hashlib
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from obsray.serve.config import DeploymentOptions
+from obsray.serve.config import Canary, DeploymentOptions
 
 
 def digest(*values: object) -> str:
@@ -36,6 +37,14 @@ class DeploymentSpec(Struct, kw_only=True):
     user_config: bytes | None = None
     policy: Policy | None = None
     sys_path: list[str] = []
+    user_config_digest: str = ""
+    fingerprints: list[str] = []
+    """Two specs that share one of these have the same code, although their `version` differs."""
+
+    @property
+    def variant(self) -> str:
+        """Names its code and its `user_config`. Replicas of one variant give the same answers."""
+        return f"{self.name}/{self.version}/{self.user_config_digest}"
 
 
 class ApplicationSpec(Struct, kw_only=True):
@@ -49,6 +58,16 @@ class ApplicationSpec(Struct, kw_only=True):
     policy: Policy | None = None
     source: str | None = None
     """The import path, if it came from a config file."""
+    id: str = ""
+    """New for each build, so that a deploy which is sent again makes no second version."""
+    canary: Canary | None = None
+    restart_if_unchanged: bool = False
+    """Deploying it again with no change at all restarts the deployments that have no `version` option."""
+    config: dict[str, Any] | None = None
+    """Its entry in the config file."""
+
+    def deployment(self, name: str) -> DeploymentSpec | None:
+        return next((spec for spec in self.deployments if spec.name == name), None)
 
 
 class Build(Struct):

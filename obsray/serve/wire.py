@@ -12,13 +12,18 @@ NAMESPACE = "serve"
 CONTROLLER = "SERVE_CONTROLLER_ACTOR"
 ADMIN_KEY = b"admin"
 
-Header = tuple[str, str, str, str, str, float, float]
-"""Call id, request id, method, route, model id, seconds queued so far, seconds it may wait for a slot."""
+INGRESS = ""
+"""In place of a deployment's name: the ingress of whichever version gets the request."""
+
+Header = tuple[str, str, str, str, str, float, float, str, str, int]
+"""Call id, request id, method, route, model id, seconds queued so far, seconds it may wait for a slot,
+the tag of its version, the variant that it expects, and the epoch of the table that routed it.
+The epoch is negated for a background call, and is 0 for a call that another request waits for."""
 
 Reply = tuple[int, int, Any]
-"""One of the four below, the replica's ongoing requests, and the result or the next items."""
+"""One of the five below, the replica's ongoing requests, and the result or the next items."""
 
-DONE, MORE, BUSY, LEAVING = range(4)
+DONE, MORE, BUSY, LEAVING, STALE = range(5)
 
 STREAM_LEASE_S = 60.0
 """A replica ends a stream whose caller has been silent for this long, as a dead one is."""
@@ -32,6 +37,24 @@ class Endpoint(Struct):
     node_id: str | None
     max_ongoing: int
     models: list[str]
+    variant: str = ""
+
+
+class VersionRoute(Struct, frozen=True):
+    """Where one version of an application sends the requests for one deployment."""
+
+    tag: str
+    """`number:digest`. Two versions with the same digest have the same variants, and so answer alike."""
+    share: float
+    """Of the requests that have no version yet."""
+    variant: str
+    """Empty if this version lacks the deployment."""
+    members: tuple[str, ...] = ()
+    """The variants of all its deployments."""
+
+
+def digest_of(tag: str) -> str:
+    return tag.rpartition(":")[2]
 
 
 class Table(Struct):
@@ -46,6 +69,15 @@ class Table(Struct):
     backpressure: BackpressureConfig | None = None
     reporting: tuple[float, float] | None = None
     """The interval and look-back period of load reports, if it autoscales."""
+    name: str = ""
+    """The deployment's, also in the table of `INGRESS`."""
+    routes: list[VersionRoute] = []
+    epoch: int = 0
+    """Rises when a version is closed to new requests. Replicas refuse those that an older table sent."""
+    cut_short: list[str] = []
+    """The digests of recent versions that were ended while requests still ran in them."""
+    trial: str = ""
+    """The id of a canary trial that wants figures."""
 
 
 class Report(Struct):
@@ -59,11 +91,10 @@ class Report(Struct):
 
 
 class Route(Struct, frozen=True):
-    """A path prefix, and the deployment that gets its requests."""
+    """A path prefix, and the application that gets its requests."""
 
     prefix: str
     app: str
-    deployment: str
 
 
 def find_controller() -> Any:

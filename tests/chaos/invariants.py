@@ -11,8 +11,6 @@ from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support import leaks
 from tests.support.waiting import wait_until
 
-_SERVE_ENTITIES = ("application", "deployment", "replica", "proxy")
-
 
 def of_the_idle_cluster(stage):
     """With the driver still there, and holding nothing."""
@@ -69,13 +67,6 @@ def of_the_history(collector, disk_was_full):
         yield f"the collector lacks {len(missing)} events that the audit calls delivered, such as {missing[0]}"
 
 
-def _without_a_new_controllers_repeat(endings):
-    """As `docs/guarantees.md` allows: the same ending, for the same reason, once from each controller."""
-    if len({event.writer for event in endings}) < len(endings):
-        return endings
-    return list({(event.name, event.reason, event.inferred): event for event in endings}.values())
-
-
 def _one_ending_each(events):
     for event_id, count in collections.Counter(event.id for event in events).items():
         if count > 1:
@@ -86,8 +77,6 @@ def _one_ending_each(events):
             lives[merge.key_of(event)].append(event)
     for key, life in lives.items():
         endings = [event for event in life if event.name in merge.endings()]
-        if key[0] in _SERVE_ENTITIES:
-            endings = _without_a_new_controllers_repeat(endings)
         observed = sum(not event.inferred for event in endings)
         if not endings or observed > 1 or len(endings) - observed > 1:
             story = [f"{event.name} {event.reason or ''}{'?' * event.inferred}" for event in life]

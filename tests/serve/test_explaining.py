@@ -1,3 +1,6 @@
+import pytest
+
+from obsray import serve
 from tests.dashboard.rendering import render
 from tests.explain.story import Story
 from tests.serve.test_autoscaling import load
@@ -45,7 +48,7 @@ def test_a_failed_deploy_leads_to_the_exception():
     world, story = narrated()
     world.deploy(model(version="broken"))
     world.run(10)
-    why = story.why(world.reconciler.applications["app"].id)
+    why = story.why(world.app.stored.id)
     assert [link.reason for link in why.chain[1:]] == ["REPLICA_STARTUP_FAILED", "EXCEPTION"]
     assert "never came up. Its constructor raised OSError: no weights" in why.chain[-1].summary
 
@@ -57,3 +60,32 @@ def test_the_page_shows_deployments_and_decisions_and_names_stay_text():
     html = render(story, "/serve")
     assert "&lt;b&gt;Model" in html and "<b>Model" not in html
     assert "2 of 2" in html and "num_replicas is 2." in html
+
+
+@pytest.mark.parametrize("canary", [None, serve.Canary(seconds=2)])
+def test_a_failed_deploy_is_a_problem_until_a_good_one(canary):
+    world, story = narrated()
+    world.deploy(model(version="1"))
+    world.run(3)
+    world.deploy(model(version="2" if canary else "broken"), canary=canary)
+    world.run(15)
+    (problem, *_) = story.why().problems
+    assert ("too few requests" if canary else "no weights") in problem.summary
+    world.deploy(model(version="3"))
+    world.run(5)
+    assert story.why().problems == []
+    assert "Version 3 is the current one" in story.why(world.app.stored.id).summary
+    html = render(story, f"/application/{world.app.stored.id}")
+    assert "version from 1 to 3" in html and "Version 2 was rolled back" in html
+
+
+def test_a_crash_loop_is_named_even_while_a_replica_is_up():
+    world, story = narrated()
+    world.deploy(model())
+    for _ in range(3):
+        world.run(3)
+        world.kill(*world.replicas()[0])
+    world.run(3)
+    (loop,) = world.named("deployment.crash_looping")
+    assert {"failures_in_a_row": 3, "signal": "SIGKILL"}.items() <= loop.fields["attributes"].items()
+    assert "is healthy" in (summary := story.why(world.state().stored.id).summary) and "crash loop" in summary

@@ -42,7 +42,7 @@ def test_draining_a_node_with_a_task_and_a_busy_replica_fails_no_request(cluster
     wait_until((tmp_path / "began").exists)
     with Load(next(iter(urls.values())), handle) as load, httpx.Client(trust_env=False, timeout=60) as client:
         assert len(load.more(60)) == 2
-        assert dashboard("GET", "/api/serve/applications/").json()["proxies"][doomed] == "HEALTHY"
+        assert dashboard("GET", "/api/serve/applications/").json()["proxies"][doomed]["status"] == "HEALTHY"
         run_cli("drain", doomed, "--reason", "kernel upgrade", "--deadline", "120s")
         wait_until(lambda: "proxy.draining" in [e.name for e in obsray.events.query(node=doomed)])
         wait_until(lambda: doomed not in load.more())
@@ -111,6 +111,10 @@ def test_a_taken_port_is_named_and_serve_starts_again_with_a_request_timeout(tmp
     (url,) = serve.proxy_urls().values()
     with httpx.Client(trust_env=False, timeout=60) as client:
         wait_until(lambda: client.get(url).status_code == 408 and (tmp_path / "cancelled").exists())
+    assert dashboard("DELETE", "/api/serve/applications/").status_code == 200
+    assert dashboard("GET", "/api/serve/applications/").json()["applications"] == {}
+    serve.start(proxy_location="Disabled")
+    handle = serve.run(slow.bind())
     waiting = handle.remote(None)
     obsray.shutdown()
     with pytest.raises((RayServeException, obsray.exceptions.RayError)):

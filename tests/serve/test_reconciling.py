@@ -1,3 +1,4 @@
+import json
 import pickle
 from pathlib import Path
 
@@ -5,20 +6,19 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from obsray.serve.context import DeploymentID
-from obsray.serve.control import store
 from obsray.serve.control.reconciler import ScaleRefused
-from obsray.serve.control.records import Application, Deployment, Settings
 from obsray.serve.exceptions import RayServeException
 from tests.serve.world import World, model
 
 FIXTURES = Path(__file__).parent / "fixtures"
+KINDS = ("application", "deployment", "settings")
 
 
 def running(cpus=(100,), **options):
     world = World(cpus)
     world.deploy(model(version="1", **options))
     world.run(5)
-    assert world.reconciler.overview("app").status == "RUNNING"
+    assert world.app.overview().status == "RUNNING"
     return world
 
 
@@ -36,7 +36,7 @@ def test_a_broken_version_is_given_up_and_touches_no_old_replica():
     old = set(world.state().stored.replicas)
     world.deploy(model(version="broken", num_replicas=2))
     world.run()
-    overview = world.reconciler.overview("app")
+    overview = world.app.overview()
     assert overview.status == "DEPLOY_FAILED"
     assert "previous one serves on" in overview.message and "no weights" in overview.message
     assert set(world.state().stored.replicas) == old
@@ -51,8 +51,7 @@ def test_after_a_failed_update_a_lost_replica_is_replaced_by_the_old_version():
     world.deploy(model(version="broken"))
     world.run()
     state = world.state()
-    state.failed(state.serving()[0], "ACTOR_DIED", "It died.", world.now)
-    world.reconciler.dirty.add(state.key)
+    world.kill(state, state.serving()[0])
     world.run()
     assert world.versions() == ["1"]
 
@@ -71,7 +70,7 @@ def test_a_version_that_fits_nowhere_stops_nothing_and_says_what_it_lacks():
     world.deploy(model(version="2", ray_actor_options={"num_gpus": 1}))
     world.run()
     assert world.versions() == ["1"]
-    assert "none that takes work has CPU: 1, GPU: 1" in world.reconciler.overview("app").message
+    assert "none that takes work has CPU: 1, GPU: 1" in world.app.overview().message
 
 
 def test_a_new_user_config_restarts_nothing_and_a_broken_one_is_tried_once_and_undone():
@@ -127,12 +126,12 @@ def test_the_old_ingress_keeps_the_route_until_a_new_one_is_up():
     world = running()
     world.deploy(model(name="Front", version="broken"))
     world.run()
-    assert [route.deployment for route in world.reconciler.routes()] == ["Model"]
+    assert [world.app.spec.ingress] == ["Model"]
     assert world.versions() == ["1"]
     world.deploy(model(name="Front", version="2"))
     world.run()
-    assert [route.deployment for route in world.reconciler.routes()] == ["Front"]
-    assert list(world.reconciler.overview("app").deployments) == ["Front"]
+    assert [world.app.spec.ingress] == ["Front"]
+    assert list(world.app.overview().deployments) == ["Front"]
 
 
 def test_an_application_is_deleted_ingress_first_and_cannot_be_scaled_meanwhile():
@@ -145,7 +144,7 @@ def test_an_application_is_deleted_ingress_first_and_cannot_be_scaled_meanwhile(
         world.reconciler.scale(DeploymentID("Back", "app"), 3)
     world.run(5)
     assert [event.fields["label"] for event in world.named("deployment.stopped")] == ["Model", "Back"]
-    assert not world.reconciler.applications and not world.reconciler.deployments
+    assert not world.reconciler.applications and not world.values.keys(b"application/")
 
 
 def test_settled_deployments_are_not_looked_at():
@@ -155,9 +154,9 @@ def test_settled_deployments_are_not_looked_at():
         world.deploy(model(**options), name=f"app{number}")
     world.run(3)
     assert world.reconciler.next_due() is None
-    assert not world.step(3600).deployments
+    assert not world.step(3600)
     world.deploy(model(num_replicas=2), name="app0")
-    assert list(world.step(1).deployments) == [DeploymentID("Model", "app0")]
+    assert [change.app.stored.name for change in world.step(1)] == ["app0"]
 
 
 ACTIONS = st.one_of(
@@ -183,8 +182,7 @@ def test_whatever_happens_the_last_good_target_is_reached_and_the_controller_res
         elif args and replicas:
             state, replica = replicas[args[0] % len(replicas)]
             if kind == "crash":
-                state.failed(replica, "ACTOR_DIED", "It died.", world.now)
-                world.reconciler.dirty.add(state.key)
+                world.kill(state, replica)
             else:
                 world.advance(state, replica)
         elif kind == "run":
@@ -199,7 +197,7 @@ def test_whatever_happens_the_last_good_target_is_reached_and_the_controller_res
     world.deploy(model(version="2", num_replicas=3, user_config="a"))
     world.run(30)
     assert world.versions() == ["2"] * 3
-    assert world.reconciler.overview("app").status == "RUNNING"
+    assert world.app.overview().status == "RUNNING"
     assert world.reconciler.next_due() is None
     assert len(world.named("replica.starting")) - len(world.named("replica.stopped")) == 3
     latest = {}
@@ -209,15 +207,63 @@ def test_whatever_happens_the_last_good_target_is_reached_and_the_controller_res
             latest[event.entity_id] = version
 
 
-def test_state_stored_in_format_1_is_carried_on_from():
-    def load(name, kind):
-        return store.decode((FIXTURES / f"{name}-1.json").read_bytes(), kind)
+def format_1(**changes):
+    records = {kind: json.loads((FIXTURES / f"{kind}-1.json").read_text()) for kind in KINDS}
+    for kind, fields in changes.items():
+        records[kind] = fields and records[kind] | fields
+    return {f"{kind}/{r['id']}".encode(): json.dumps(r).encode() for kind, r in records.items() if r}
 
-    world = World()
-    world.reconciler.restore([load("application", Application)], [load("deployment", Deployment)])
+
+def test_state_stored_in_format_1_is_carried_on_from():
+    world = World(stored=format_1())
     world.run(2)
-    assert world.reconciler.overview("app").deployments["Model"].replica_states == {"RUNNING": 1}
+    assert world.app.overview().deployments["Model"].replica_states == {"RUNNING": 1}
+    assert (world.app.overview().status, world.app.overview().version, world.app.current.share) == (
+        "RUNNING",
+        1,
+        1,
+    )
     assert not world.named("replica.starting")
-    assert load("settings", Settings).http.port == 8000
-    with pytest.raises(RayServeException, match="format 2"):
-        store.decode(b'{"format": 2}', Settings)
+    assert world.settings.http.port == 8000
+    assert {json.loads(value)["format"] for value in world.values.values()} == {2}
+    world.deploy(model(version="2"))
+    world.run(5)
+    world.roll_back()
+    world.run(5)
+    assert world.versions() == ["1"]
+
+
+@pytest.mark.parametrize("given_up", [False, True])
+def test_format_1_is_carried_on_from_in_the_middle_of_an_update_and_after_a_failed_one(given_up):
+    app = json.loads((FIXTURES / "application-1.json").read_text())
+    new = app["spec"]["deployments"][0] | {"version": "0123456789ab"}
+    new["options"] = new["options"] | {"version": "2"}
+    status = "DEPLOY_FAILED" if given_up else "DEPLOYING"
+    stored = format_1(
+        application={"status": status, "spec": app["spec"] | {"deployments": [new]}},
+        deployment={"spec": new, "rolling": True, "given_up": given_up, "message": "It was given up."},
+    )
+    world = World(stored=stored)
+    world.run(10)
+    assert (world.versions(), world.app.stored.status) == (
+        (["1"], status) if given_up else (["2"], "RUNNING")
+    )
+
+
+def test_a_format_1_deployment_that_outlived_its_application_is_deleted():
+    world = World(stored=format_1(application=None))
+    world.run(2)
+    assert len(world.named("replica.stopped")) == 1 and not world.reconciler.applications
+
+
+def test_state_stored_in_format_2_in_the_middle_of_a_canary_is_carried_on_from():
+    stored = json.loads((FIXTURES / "state-2.json").read_text())
+    world = World(stored={key.encode(): json.dumps(value).encode() for key, value in stored.items()})
+    world.run(90)
+    assert world.versions() == ["2", "2"]
+    assert world.named("application.canary_passed")[0].fields["attributes"]["requests"] == 50
+
+
+def test_state_of_a_later_format_is_refused():
+    with pytest.raises(RayServeException, match="format 3"):
+        World(stored={b"settings/a": b'{"format": 3}'})

@@ -1,20 +1,20 @@
-"""The controller's deciding code under a simulated clock and cluster."""
+"""The controller's deciding code and its store, under a simulated clock and cluster."""
 
+import contextlib
 import itertools
 import pickle
 import types
 
-import msgspec
-
 from obsray import serve
 from obsray.serve.build import Plan, build
+from obsray.serve.config import HTTPOptions
 from obsray.serve.context import DeploymentID
-from obsray.serve.control import store
 from obsray.serve.control.controller import _load_policy
 from obsray.serve.control.reconciler import Reconciler
-from obsray.serve.control.records import Application, Deployment
+from obsray.serve.control.records import Settings
 from obsray.serve.control.scaler import Scaler
 from obsray.serve.control.scheduling import Node, covers
+from obsray.serve.control.store import Store
 from obsray.telemetry import catalogue
 
 
@@ -30,24 +30,51 @@ def model(*others, name="Model", **options):
     return serve.deployment(Model, name, **options).bind(*others)
 
 
-class World:
-    """Replicas of the version `broken`, and the user_config `broken`, fail."""
+class Killed(Exception):
+    """The controller's process ends here."""
 
-    def __init__(self, cpus=(100,), pack=False):
+
+class Values(dict):
+    def __init__(self, before_change):
+        self._before_change = before_change
+
+    def keys(self, prefix):
+        return [key for key in self if key.startswith(prefix)]
+
+    def put(self, key, value):
+        self._before_change()
+        self[key] = value
+
+    def delete(self, key):
+        self._before_change()
+        self.pop(key, None)
+
+
+class World:
+    """Replicas of the version `broken`, and the user_config `broken`, fail. Those of `slow` never come up."""
+
+    def __init__(self, cpus=(100,), pack=False, stored=()):
         self.now = 1000.0
         self.events = []
         self.totals = {f"n{number}": {"CPU": count} for number, count in enumerate(cpus)}
         self.deadlines = {}
         self.on_event = lambda event: None
+        self.writes_until_killed = None
+        self.values = Values(self._may_die)
+        self.values.update(stored)
         self._ids = (f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}" for number in itertools.count(1))
         self._pack = pack
-        self.reconciler = self._reconciler()
-        self.step()
+        self.restart_controller()
 
-    def _reconciler(self):
-        return Reconciler(self._record, lambda: next(self._ids), Scaler(_load_policy), self._pack)
+    def _may_die(self):
+        if self.writes_until_killed is not None:
+            self.writes_until_killed -= 1
+            if self.writes_until_killed < 0:
+                self.writes_until_killed = None
+                raise Killed
 
     def _record(self, name, entity_id, **fields):
+        self._may_die()
         assert set(fields["attributes"]) <= set(catalogue.events()[name].attributes)
         assert fields.get("reason") in (None, *catalogue.reasons())
         self.events.append(
@@ -56,28 +83,44 @@ class World:
         return self.on_event(self.events[-1]) or f"writer:{len(self.events)}"
 
     def deploy(self, app, name="app", **plan):
-        self.reconciler.deploy(build(app, Plan(name, **{"route_prefix": f"/{name}", **plan})).spec, self.now)
-        self.step()
+        spec = build(app, Plan(name, **{"route_prefix": f"/{name}", **plan})).spec
+        return self.ask(lambda: self.reconciler.deploy(spec, self.now))
+
+    def roll_back(self, to=None):
+        request_id = next(self._ids)
+        return self.ask(lambda: self.reconciler.roll_back("app", to, self.now, request_id))
+
+    def ask(self, request):
+        """As a client does: again, if the controller dies before it answers."""
+        while True:
+            controller, answer = self.reconciler, request()
+            self.step()
+            if controller is self.reconciler:
+                return answer
 
     def restart_controller(self):
-        def stored(record, kind):
-            return store.decode(msgspec.json.encode(record), kind)
-
-        applications = [stored(app, Application) for app in self.reconciler.applications.values()]
-        deployments = [stored(state.stored, Deployment) for state in self.reconciler.deployments.values()]
-        self.reconciler = self._reconciler()
-        self.reconciler.restore(applications, deployments)
+        while True:
+            with contextlib.suppress(Killed):
+                self.store = Store(self.values, self._record)
+                self.settings, applications = self.store.load(Settings(id="serve", http=HTTPOptions()))
+                self.store.settle_doubts({event.fields["attributes"]["change"] for event in self.events})
+                break
+        self.reconciler = Reconciler(lambda: next(self._ids), Scaler(_load_policy), self._pack)
+        self.reconciler.restore(applications, self.now)
         self.step()
 
+    @property
+    def app(self):
+        return self.reconciler.applications["app"]
+
     def state(self, name="Model", app="app"):
-        return self.reconciler.deployments[DeploymentID(name, app)]
+        return self.reconciler.deployment(DeploymentID(name, app))
 
     def replicas(self):
-        return [
-            (state, r)
-            for state in self.reconciler.deployments.values()
-            for r in state.stored.replicas.values()
+        states = [
+            state for app in self.reconciler.applications.values() for state in app.deployments.values()
         ]
+        return [(state, replica) for state in states for replica in state.stored.replicas.values()]
 
     def nodes(self):
         nodes = {}
@@ -96,9 +139,34 @@ class World:
         self.now += seconds
         self.reconciler.set_nodes(self.nodes())
         changes = self.reconciler.step(self.now)
-        for state in changes.deployments.values():
-            state.moved.clear()
+        try:
+            for change in changes:
+                self.store.commit(change.app.stored)
+        except Killed:
+            self.restart_controller()
+            return []
+        for change in changes:
+            for state in change.deployments:
+                state.moved.clear()
+            self.act(change.app)
         return changes
+
+    def act(self, app):
+        """What the controller does once a step is stored."""
+
+    def finish_versions(self):
+        for name, app in self.reconciler.applications.items():
+            for version in app.active:
+                if version.closed_at is not None and not self.has_requests(version):
+                    app.drained(version.number, version.closed_at, ())
+                    self.reconciler.dirty.add(name)
+
+    def has_requests(self, version):
+        return False
+
+    def kill(self, state, replica):
+        state.failed(replica, "ACTOR_DIED", "It died.", self.now, {"signal": "SIGKILL"})
+        self.reconciler.dirty.add(state.key.app_name)
 
     def advance(self, state, replica):
         """What the replica's actor would do next."""
@@ -120,17 +188,21 @@ class World:
                 replica, "EXCEPTION", "Its constructor raised OSError: no weights\nTraceback...", self.now
             )
         elif replica.state == "UPDATING" and bad_config:
-            state.reconfigure_failed(replica, "reconfigure raised KeyError: 'scale'\nTraceback...", self.now)
-        elif replica.state in ("STARTING", "UPDATING", "RECOVERING"):
+            on_trial = self.reconciler.applications[state.key.app_name].candidate is not None
+            state.reconfigure_failed(
+                replica, "reconfigure raised KeyError: 'scale'\nTraceback...", self.now, on_trial
+            )
+        elif replica.state in ("STARTING", "UPDATING", "RECOVERING") and options.version != "slow":
             state.ready(replica)
         else:
             return
-        self.reconciler.dirty.add(state.key)
+        self.reconciler.dirty.add(state.key.app_name)
 
     def run(self, seconds=60, check=lambda: None):
         for _ in range(int(seconds * 2)):
             for state, replica in self.replicas():
                 self.advance(state, replica)
+            self.finish_versions()
             self.step(0.5)
             check()
 

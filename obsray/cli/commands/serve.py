@@ -1,9 +1,10 @@
-"""`obsray serve`: run, deploy, inspect and shut down Serve applications."""
+"""`obsray serve`: run, deploy, inspect, roll back and shut down Serve applications."""
 
 import contextlib
 import signal
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,6 +30,7 @@ Target = Annotated[str, typer.Argument(metavar="CONFIG_OR_IMPORT_PATH", help="A 
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For a builder function.")
 ]
+Application = Annotated[str, typer.Argument(metavar="APP", help="The application's name.")]
 Address = Annotated[str | None, typer.Option("--address", "-a", help="The cluster, as host:port.")]
 Name = Annotated[str | None, typer.Option("--name", "-n", help="The application's name.")]
 RoutePrefix = Annotated[str | None, typer.Option(help="Where the application is served.")]
@@ -94,12 +96,12 @@ def _connected(address: str | None, may_start: bool = False) -> Iterator[None]:
         obsray.shutdown()
 
 
-def _wait(config: "ServeConfig") -> None:
+def _wait(config: "ServeConfig", numbers: dict[str, int]) -> None:
     from obsray.serve import client
 
     for entry in config.applications:
         try:
-            client.wait_until_running(entry.name)
+            client.wait_until_running(entry.name, numbers[entry.name])
         except RuntimeError as error:
             raise Failure(f"{str(error).splitlines()[0]} See `obsray why {entry.name}`.") from None
         url = next(iter(serve.proxy_urls().values()), None)
@@ -132,8 +134,7 @@ def run(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _connected(address, may_start=blocking):
         try:
-            config_file.apply(config, app_dir, exclusive=is_file)
-            _wait(config)
+            _wait(config, config_file.apply(config, app_dir, exclusive=is_file))
             while blocking:
                 time.sleep(3600)
         except KeyboardInterrupt:
@@ -169,9 +170,9 @@ def deploy(
         target, arguments, env, {"host": host, "port": port}, name=name, route_prefix=route_prefix
     )
     with _connected(address):
-        config_file.apply(config, app_dir, exclusive=True)
+        numbers = config_file.apply(config, app_dir, exclusive=True)
         if wait:
-            _wait(config)
+            _wait(config, numbers)
         else:
             note("Accepted. `obsray serve status` shows the rollout.")
 
@@ -194,6 +195,7 @@ def status(address: Address = None, name: Name = None, format: FormatOption = Fo
     rows = [
         {
             "application": application, "route": overview.route_prefix, "state": overview.status.value,
+            "version": overview.version,
             "deployment": deployment, "status": details.status.value, "target": details.target_num_replicas,
             "replicas": ", ".join(f"{count} {state}" for state, count in details.replica_states.items()),
             "message": details.message.partition("\n")[0] if format is Format.table else details.message,
@@ -205,8 +207,46 @@ def status(address: Address = None, name: Name = None, format: FormatOption = Fo
         print_rows(rows, format)
     else:
         note("No application is deployed.")
+    for application, overview in found.applications.items():
+        if overview.message and format is Format.table:
+            note(safe(f"Application {application}: {overview.message.splitlines()[0]}"))
     for node_id, state in found.proxies.items():
         note(f"Proxy on node {node_id[:8]}: {state} {urls.get(node_id, '')}".rstrip())
+
+
+@app.command()
+def versions(application: Application, address: Address = None, format: FormatOption = Format.table) -> None:
+    """List an application's recent versions, with what each one changed."""
+    with _connected(address):
+        found = serve.versions(application)
+    in_table = format is Format.table
+    rows = [
+        {
+            "version": each.version, "state": each.state.value,
+            "deployed": datetime.fromtimestamp(each.deployed_time_s).astimezone().isoformat(timespec="seconds"),
+            "share": f"{each.share:.0%}" if in_table else each.share,
+            "changes": each.changes if format is Format.json else "; ".join(each.changes),
+            "message": each.message.partition("\n")[0] if in_table else each.message,
+        }
+        for each in found
+    ]  # fmt: skip
+    print_rows(rows, format)
+
+
+@app.command()
+def rollback(
+    application: Application,
+    to: Annotated[int | None, typer.Option(help="The version to restore. Default: the one before.")] = None,
+    address: Address = None,
+    wait: Annotated[bool, typer.Option(help="Return once it runs; exit 1 if it fails.")] = True,
+) -> None:
+    """Deploy an earlier version of an application again. During a deploy, go back to the current one."""
+    with _connected(address):
+        number = serve.rollback(application, to, _blocking=wait)
+        restores = "".join(each.message for each in serve.versions(application) if each.version == number)
+    print(
+        safe(f"Version {number} of {application} {'is running' if wait else 'is being deployed'}. {restores}")
+    )
 
 
 @app.command()

@@ -10,7 +10,7 @@ import obsray
 from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obsray.base.backoff import Backoff
 from obsray.serve import wire
-from obsray.serve.control.records import Recorder, Settings
+from obsray.serve.control.records import Settings, recorder
 from obsray.serve.control.runner import UNLIMITED, ask
 from obsray.serve.control.scheduling import Node
 from obsray.serve.proxy.actor import CLOSE_TIMEOUT_S, ServeProxy
@@ -50,6 +50,12 @@ class Proxy:
         self._changes = (
             time.time_ns() // 1_000_000
         )  # Not stored, so it must start above any earlier controller's.
+        settings = owner.settings
+        # A proxy that has been recorded as stopped never comes back, so a later one has another id.
+        new_id = digest(
+            settings.id, node.id, *([settings.stopped_proxies] if settings.stopped_proxies else [])
+        )
+        self._id = settings.proxies.setdefault(node.id, new_id)
         self._write("proxy.starting")
         self.task = asyncio.create_task(self._live())
 
@@ -124,8 +130,8 @@ class Proxy:
                         await actor.stop.remote(reason == "DRAINED")
                 finally:
                     obsray.kill(actor)
-        self._write("proxy.stopped", reason=reason)
         self._owner.running.pop(self.node.id, None)
+        self._owner.note_stopped(self.node.id, reason)
         self._owner.changed()
 
     def _move(self, status: ProxyStatus, message: str = "") -> None:
@@ -138,18 +144,16 @@ class Proxy:
         self._changes += 1
         actor = self._actor._actor_id.hex() if self._actor is not None else None
         attributes = {"version": self._changes, "url": self.url if self._port else None, "actor": actor}
-        entity_id, label = digest(self._owner.settings.id, self.node.id), f"proxy#{self.node.id[:8]}"
-        self._owner.record(
-            name, entity_id, label=label, attributes=attributes, node_id=self.node.id, **fields
-        )
+        label = f"proxy#{self.node.id[:8]}"
+        self._owner.record(name, self._id, label=label, attributes=attributes, node_id=self.node.id, **fields)
 
 
 class Proxies:
     """Decides which nodes have a proxy, and holds the routes that each must be told."""
 
-    def __init__(self, settings: Settings, record: Recorder, changed: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, new_id: Callable[[], str], changed: Callable[[], None]) -> None:
         self.settings = settings
-        self.record = record
+        self.record = recorder(settings.unwritten, new_id)
         self.changed = changed
         self.routes: list[wire.Route] = []
         self.running: dict[str, Proxy] = {}
@@ -176,9 +180,16 @@ class Proxies:
             if wanted or (node.id not in self._seen and _find(node.id) is not None):
                 self.running[node.id] = Proxy(node, self)
         self._seen = set(nodes)
+        for node_id in self.settings.proxies.keys() - self.running.keys():  # Lost while no controller ran.
+            self.note_stopped(node_id, "DRAINED" if node_id in nodes else "NODE_DIED")
         for node_id, proxy in self.running.items():
             if node_id not in nodes or nodes[node_id].draining:
                 proxy.leave("DRAINED" if node_id in nodes else "NODE_DIED")
+
+    def note_stopped(self, node_id: str, reason: str) -> None:
+        self.settings.stopped_proxies += 1
+        entity_id, label = self.settings.proxies.pop(node_id), f"proxy#{node_id[:8]}"
+        self.record("proxy.stopped", entity_id, label=label, reason=reason, attributes={}, node_id=node_id)
 
     def close(self) -> None:
         self._closed = True

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import re
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 import obsray
@@ -11,6 +12,7 @@ from obsray.api import scheduling_strategies
 from obsray.serve import telemetry, wire
 from obsray.serve.context import ReplicaID
 from obsray.serve.control import store
+from obsray.serve.control.application import ApplicationState
 from obsray.serve.control.deployment import DeploymentState
 from obsray.serve.control.records import Replica
 from obsray.serve.replica.actor import CONTROL, ServeReplica
@@ -18,6 +20,8 @@ from obsray.serve.schema import ReplicaState
 from obsray.util.placement_group import get_placement_group, placement_group, remove_placement_group
 
 HEALTH_FAILURES = 3
+MIN_FINISH_S = 1.0
+"""Even an idle replica needs a moment to answer."""
 UNLIMITED = 1_000_000
 
 _Actor: Any = obsray.remote(
@@ -34,10 +38,46 @@ async def ask(actor: Any, method: str, *args: Any) -> Any:
             await asyncio.sleep(0.2)
 
 
+def _details(reason: str, message: str) -> dict[str, Any]:
+    """How a replica's process ended, or what its code raised, as an event's attributes."""
+    if reason != "ACTOR_DIED":
+        found = re.search(r" raised (\w+): ", message)
+        return {"error_type": found[1]} if found else {}
+    if found := re.search(r"exited with code (\d+)", message):
+        return {"exit_code": int(found[1])}
+    return {"signal": found[0]} if (found := re.search(r"\bSIG[A-Z0-9]+", message)) else {}
+
+
+async def finish_version(actors: Mapping[str, Any], digest: str, epoch: int, timeout: float) -> list[str]:
+    """Close a version at these replicas, and wait for its requests. Returns the ids of those that stay busy."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + max(timeout, MIN_FINISH_S)
+
+    async def finishes(actor: Any, background: bool) -> bool:
+        try:
+            async with asyncio.timeout_at(deadline):
+                await ask(actor, "finish_version", digest, epoch, background, deadline - loop.time() + 1)
+        except TimeoutError:
+            return False
+        except obsray.exceptions.RayError:
+            pass
+        return True
+
+    # A call that nobody awaits may reach a replica which has already answered, so the last round is repeated.
+    for background in (False, True, True):
+        done = await asyncio.gather(*(finishes(actor, background) for actor in actors.values()))
+        if not all(done):
+            return [replica_id for replica_id, idle in zip(actors, done, strict=True) if not idle]
+    return []
+
+
 class Runner:
     """Starts, checks, reconfigures and stops one replica's actor, on the controller's event loop."""
 
-    def __init__(self, state: DeploymentState, replica: Replica, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, app: ApplicationState, state: DeploymentState, replica: Replica, changed: Callable[[], None]
+    ) -> None:
+        self._app = app
         self.actor: Any = None
         self._state = state
         self._replica = replica
@@ -77,7 +117,7 @@ class Runner:
     def _fail(self, reason: str, message: str) -> None:
         if self._replica.state is not ReplicaState.STOPPING:
             telemetry.replica_failures.add(1, telemetry.labels(self._state.key))
-            self._state.failed(self._replica, reason, message, time.time())
+            self._state.failed(self._replica, reason, message, time.time(), _details(reason, message))
 
     def _launch(self) -> Any:
         replica, options = self._replica, self._replica.spec.options
@@ -120,6 +160,7 @@ class Runner:
         if replica.state is ReplicaState.STARTING:
             self.actor = self.actor or self._launch()
             state.launched(replica, self.actor._actor_id.hex())
+            self._changed()
             state.placed(replica, *await ask(self.actor, "locate"))
             self._changed()
             if fault := await ask(self.actor, "start", replica.spec, store.code_key(replica.spec.code)):
@@ -152,7 +193,7 @@ class Runner:
         if self.actor is None:
             return
         if fault := await ask(self.actor, "reconfigure", replica.spec, self._state.stored.wanted):
-            self._state.reconfigure_failed(replica, fault, time.time())
+            self._state.reconfigure_failed(replica, fault, time.time(), self._app.candidate is not None)
         else:
             self._state.ready(replica)
 

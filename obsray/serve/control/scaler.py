@@ -72,14 +72,16 @@ class Scaler:
             self._autoscalers[key].forget(sender)
 
     def run(self, now: float) -> list[DeploymentID]:
-        """The deployments whose target changed."""
-        scaled = []
+        """The deployments whose target changed, or whose policy has newly failed."""
+        scaled: list[DeploymentID] = []
         for group in [group for group, due in self.due.items() if due <= now]:
             contexts = {
                 key: self._autoscalers[key].context(now, [r.id for r in state.serving()], state.stored.wanted)
                 for key, state in group.members.items()
             }
-            for key, (desired, policy_state) in self._ask(group, contexts).items():
+            fault, answers = group.fault, self._ask(group, contexts)
+            scaled += group.members if group.fault != fault else ()
+            for key, (desired, policy_state) in answers.items():
                 autoscaler = self._autoscalers[key]
                 autoscaler.policy_state = policy_state
                 if decision := autoscaler.decide(

@@ -24,13 +24,14 @@ _COMPLETED = {
 
 
 def out_of_tries(stored: Deployment) -> bool:
-    return stored.failures >= min(stored.spec.options.max_constructor_retry_count, 3 * max(1, stored.wanted))
+    limit = min(stored.spec.options.max_constructor_retry_count, 3 * max(1, stored.wanted))
+    return stored.failures.get(stored.spec.variant, 0) >= limit
 
 
 def at_target(stored: Deployment) -> bool:
-    wanted = (ReplicaState.RUNNING, stored.spec.version, stored.spec.config, False)
+    wanted = (ReplicaState.RUNNING, stored.spec.variant, stored.spec.config)
     return len(stored.replicas) == stored.wanted and all(
-        (replica.state, replica.spec.version, replica.spec.config, replica.config_unknown) == wanted
+        (replica.state, replica.ready_as, replica.spec.config) == wanted
         for replica in stored.replicas.values()
     )
 
@@ -39,10 +40,8 @@ def of_deployment(
     stored: Deployment, demand: Demand, now: float, nodes: Mapping[str, Node]
 ) -> tuple[DeploymentStatus, Trigger, str]:
     version = stored.spec.version
-    if stored.given_up:
-        outcome = "The previous one serves on." if stored.good else "No replica of it is running."
-        message = f"Version {version} was given up. {outcome} {stored.fault}"
-        return DeploymentStatus.DEPLOY_FAILED, Trigger.REPLICA_STARTUP_FAILED, message
+    if stored.rejected:
+        return DeploymentStatus.DEPLOY_FAILED, Trigger.REPLICA_STARTUP_FAILED, stored.rejected
     if at_target(stored):
         kept = stored.trigger if stored.status is DeploymentStatus.HEALTHY else Trigger.UNSPECIFIED
         return DeploymentStatus.HEALTHY, _COMPLETED.get(stored.status, kept), ""
@@ -92,7 +91,7 @@ def _obstacle(stored: Deployment, demand: Demand, nodes: Mapping[str, Node]) -> 
 def of_application(
     stored: Application, deployments: Sequence[Deployment], leftovers: int
 ) -> tuple[ApplicationStatus, str, Deployment | None]:
-    """Also the deployment that is the cause. `leftovers` counts the deployments of earlier versions."""
+    """Also the deployment that is the cause. `leftovers` counts what is left of earlier versions."""
     for state, outcome in (
         (DeploymentStatus.DEPLOY_FAILED, ApplicationStatus.DEPLOY_FAILED),
         (DeploymentStatus.UPDATING, ApplicationStatus.DEPLOYING),
@@ -106,7 +105,7 @@ def of_application(
             if deployment.trigger is Trigger.CONFIG_UPDATE_STARTED:
                 return stored.status, f"{deployment.spec.name}: {deployment.message}", deployment
         if leftovers:
-            return stored.status, "Removing the deployments that it no longer has.", None
+            return stored.status, "The version before it finishes its requests.", None
     return ApplicationStatus.RUNNING, "", None
 
 

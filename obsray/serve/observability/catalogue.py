@@ -1,4 +1,4 @@
-"""Serve: applications, deployments, replicas and proxies. Requests give spans and metrics, never events."""
+"""Serve: applications, deployments, replicas and proxies. Requests give spans and metrics."""
 
 from obsray.base.settings import Setting, duration, flag
 from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, ReasonSpec
@@ -18,14 +18,43 @@ PROXY_DRAIN = Setting(
     "How long a draining node's proxy fails `/-/healthz`, and still serves, before it closes its port.",
 )
 
-_VERSION = {"version": "Rises with each change of this entity."}
+_CHANGE = {"change": "Identifies the event, so that a restarted controller does not write it again."}
+_VERSION = {"version": "Rises with each change of this entity.", **_CHANGE}
 _APPLICATION = {
     **_VERSION,
     "route_prefix": "Where it is served.",
     "ingress": "The name of the deployment that gets its requests.",
     "deployment": "The deployment that is the cause of this state.",
+    "current_version": "The last version that was deployed in full.",
 }
-_OF_APPLICATION = {"application": "Its application.", "application_name": "That application's name."}
+_OF_VERSION = {**_CHANGE, "application_version": "The version's number."}
+_FIGURES = {
+    "seconds": "How long the canary ran.",
+    "share": "Its share of the requests.",
+    **{
+        f"{prefix}{name}": text.format(whose)
+        for prefix, whose in (("", "The canary's"), ("old_", "The old version's"))
+        for name, text in (
+            ("requests", "{} requests."),
+            ("errors", "{} failed requests."),
+            ("error_rate", "{} failed requests, as a share of all."),
+            ("p50_s", "{} median latency."),
+            ("p95_s", "{} latency at the 95th percentile."),
+        )
+    },
+}
+_FAILURE = {
+    "lived_s": "How long the replica that failed had existed.",
+    "failures_in_a_row": "How many of the deployment's replicas have failed, each within a minute of its start.",
+    "error_type": "The type of the exception, if its code raised one.",
+    "exit_code": "Its process's exit code, if it exited.",
+    "signal": "The signal that killed its process, if one did.",
+}
+_OF_APPLICATION = {
+    **_CHANGE,
+    "application": "Its application.",
+    "application_name": "That application's name.",
+}
 _DEPLOYMENT = {
     **_VERSION,
     **_OF_APPLICATION,
@@ -56,6 +85,61 @@ EVENTS = (
     ),
     EventSpec(
         "application.deploy_failed", "DEPLOY_FAILED", "error", "A new version did not come up.", _APPLICATION
+    ),
+    EventSpec(
+        "application.version_created",
+        None,
+        "info",
+        "A deploy or a rollback made a new version.",
+        {**_OF_VERSION, "changes": "What differs from the current version."},
+    ),
+    EventSpec(
+        "application.canary_started",
+        None,
+        "info",
+        "A new version got its share of the requests.",
+        {
+            **_OF_VERSION,
+            "share": "That share.",
+            "seconds": "How long the trial is to last.",
+            "max_error_rate": "How far its error rate may exceed the old version's.",
+            "max_latency_ratio": "How many times the old version's latency its own may be.",
+            "min_requests": "How many requests each version needs for a verdict.",
+        },
+    ),
+    EventSpec(
+        "application.canary_passed",
+        None,
+        "info",
+        "A canary did well, and is rolled out in full.",
+        {**_OF_VERSION, **_FIGURES},
+    ),
+    EventSpec("application.promoted", None, "info", "A new version became the current one.", _OF_VERSION),
+    EventSpec(
+        "application.rolled_back",
+        None,
+        "warning",
+        "A new version failed, and the deploy is undone.",
+        {
+            **_OF_VERSION,
+            **_FIGURES,
+            "restored": "The version that serves on, if there is one.",
+            "deployment": "The deployment that failed to start, if that was the cause.",
+        },
+    ),
+    EventSpec(
+        "application.version_abandoned",
+        None,
+        "info",
+        "Another deploy began before this one was complete.",
+        _OF_VERSION,
+    ),
+    EventSpec(
+        "application.version_cut_short",
+        None,
+        "warning",
+        "An old version was ended while requests still ran in it.",
+        _OF_VERSION,
     ),
     EventSpec("application.deleting", "DELETING", "info", "Its replicas are being drained.", _APPLICATION),
     EventSpec("application.stopped", "STOPPED", "info", "It was deleted.", _APPLICATION, final=True),
@@ -105,6 +189,13 @@ EVENTS = (
         },
     ),
     EventSpec(
+        "deployment.crash_looping",
+        None,
+        "warning",
+        "Its replicas keep failing. Written at every third failure.",
+        {**_OF_APPLICATION, **_FAILURE, "replica": "The replica that failed last."},
+    ),
+    EventSpec(
         "deployment.stopped",
         "STOPPED",
         "info",
@@ -122,7 +213,26 @@ EVENTS = (
     ),
     EventSpec("replica.pending_migration", "PENDING_MIGRATION", "info", "Its node is draining.", _REPLICA),
     EventSpec(
-        "replica.stopping", "STOPPING", "info", "It gets no more requests. An error, if it failed.", _REPLICA
+        "replica.stopping",
+        "STOPPING",
+        "info",
+        "It gets no more requests. An error, if it failed.",
+        {**_REPLICA, **_FAILURE, "came_up": "Whether the replica that failed had been running."},
+    ),
+    EventSpec(
+        "replica.request_failed",
+        None,
+        "warning",
+        "An example of a failed request: at most one a minute for each replica, version and type of error.",
+        {
+            "application_name": "Its application's name.",
+            "deployment_name": "Its deployment's name.",
+            "application_version": "The version that served the request.",
+            "method": "The method that was called.",
+            "error_type": "The exception's type, or an HTTP status of 500 or more.",
+            "request_id": "The request's id.",
+            "traceback": "The traceback.",
+        },
     ),
     EventSpec(
         "replica.stopped",
@@ -149,6 +259,12 @@ REASONS = (
     ReasonSpec("EXTERNALLY_SCALED", "waiting", "A deployment's target was set through the scale route."),
     ReasonSpec("REPLICA_STARTUP_FAILED", "ending", "A replica's constructor or `reconfigure` failed."),
     ReasonSpec("HEALTH_CHECK_FAILED", "ending", "A replica failed its health checks, or died."),
+    ReasonSpec("CANARY_ERRORS", "ending", "Too many of a canary's requests failed."),
+    ReasonSpec("CANARY_LATENCY", "ending", "A canary answered too slowly."),
+    ReasonSpec(
+        "TOO_FEW_REQUESTS", "ending", "A canary's time ran out before there were enough requests to judge it."
+    ),
+    ReasonSpec("NO_ROOM", "ending", "A new version did not fit, and kept the old one from serving."),
     ReasonSpec("REPLACED", "ending", "A replica of another version took its place."),
     ReasonSpec("SCALED_DOWN", "ending", "Its deployment needs fewer replicas."),
     ReasonSpec("DELETED", "ending", "Its application or deployment was deleted."),
@@ -186,8 +302,27 @@ METRICS = (
         "obsray_serve_request_duration_seconds",
         "histogram",
         "s",
-        "Time in a replica, for HTTP requests and handle calls. The outcome is ok, error or cancelled.",
-        (*_WHO, "outcome"),
+        "Time in a replica, for HTTP requests and handle calls. The outcome is ok, error or cancelled. The "
+        "version is the application's. The error's type is an exception's, or an HTTP status of 500 or more.",
+        (*_WHO, "version", "outcome", "error_type"),
+        buckets=_LATENCY,
+        stored=True,
+    ),
+    MetricSpec(
+        "obsray_serve_own_duration_seconds",
+        "histogram",
+        "s",
+        "The part of a request's time in a replica in which none of its handle calls was unfinished.",
+        (*_WHO, "version"),
+        buckets=_LATENCY,
+        stored=True,
+    ),
+    MetricSpec(
+        "obsray_serve_downstream_wait_seconds",
+        "histogram",
+        "s",
+        "The rest of that time, for the requests that made handle calls.",
+        (*_WHO, "version"),
         buckets=_LATENCY,
         stored=True,
     ),

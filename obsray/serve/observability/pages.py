@@ -5,6 +5,7 @@ import collections
 from obsray.explain.evidence import Event, Record
 from obsray.explain.pages.blocks import Bar, Block, Chart, Ref, Series, State, Stats, Table, Time
 from obsray.explain.pages.page import Page, View
+from obsray.serve.observability.versions import versions_of
 
 MAX_LINES = 8
 
@@ -69,6 +70,7 @@ def serve(view: View) -> list[Block]:
         [
             _ref(a),
             State(a.state or ""),
+            a.attributes.get("current_version"),
             a.attributes.get("route_prefix"),
             a.attributes.get("ingress"),
             Time(a.started),
@@ -97,12 +99,12 @@ def serve(view: View) -> list[Block]:
         ("Deployments", len(deployments)),
         ("Replicas up", len(serving)),
     ]
-    columns = ["Deployment", "Application", "State", "Replicas", "Autoscales", "Version", "Message"]
+    columns = ["Deployment", "Application", "State", "Replicas", "Autoscales", "Code", "Message"]
     return [
         Stats([*counts, ("Failing deployments", failing)]),
         Table(
             "Applications",
-            ["Application", "State", "Route", "Ingress", "Since"],
+            ["Application", "State", "Version", "Route", "Ingress", "Since"],
             application_rows,
             empty="None.",
         ),
@@ -124,5 +126,15 @@ def _deployment(record: Record, view: View) -> list[Block]:
     ]
 
 
+def _application(record: Record, view: View) -> list[Block]:
+    rows = [
+        [version.number, Time(version.time), State(version.state), version.changes, version.verdict]
+        for version in reversed(versions_of(record.entity_id, view.evidence))
+    ]
+    return [
+        Table("Each version", ["Version", "Deployed", "State", "Changes", "Verdict"], rows, empty="None.")
+    ]
+
+
 PAGES = [Page("/serve", "Serve", serve, entities=("application", "deployment"))]
-PANELS = {"deployment": _deployment}
+PANELS = {"application": _application, "deployment": _deployment}

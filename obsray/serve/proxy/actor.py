@@ -41,9 +41,12 @@ class ServeProxy:
     def _serve(self, port: int) -> None:
         import uvicorn
 
+        from obsray.serve.proxy.protocol import LimitedProtocol
+
         options, host = self._options, self._options.host or ""
         config = uvicorn.Config(
             Lingering(self._app),
+            http=LimitedProtocol,
             interface="asgi3",
             lifespan="off",
             access_log=False,

@@ -3,18 +3,17 @@
 import asyncio
 import contextlib
 import json
-import math
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
 from obsray.serve.config import HTTPOptions
 from obsray.serve.context import DeploymentID
-from obsray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from obsray.serve.exceptions import refusal_for
 from obsray.serve.proxy.request import HUNG_UP, ProxiedRequest
 from obsray.serve.routing.call import Call
 from obsray.serve.routing.link import ControllerLink
 from obsray.serve.routing.router import Router
-from obsray.serve.wire import Route
+from obsray.serve.wire import INGRESS, Route
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -23,6 +22,9 @@ WATCH_AFTER_S = 0.02
 """Most requests are over by then, and never need a task that listens for a hang-up."""
 GOODBYE_S = 5.0
 """How long a WebSocket's handler may go on after its client has left."""
+
+REQUEST_BYTES = 16 << 10
+"""What a waiting request costs the proxy besides its headers and body."""
 
 _FORWARDED = (
     "type",
@@ -44,6 +46,10 @@ class _TooLarge(Exception):
     pass
 
 
+class _Full(Exception):
+    pass
+
+
 class ProxyApp:
     """Serves requests on uvicorn's thread. The actor's thread only replaces the routes."""
 
@@ -51,6 +57,7 @@ class ProxyApp:
         self.draining = False
         self._options = options
         self._routes: dict[str, Route] | None = None
+        self._held = 0
         self._routers: dict[Route, Router] = {}
 
     def set_routes(self, routes: Iterable[Route]) -> None:
@@ -84,15 +91,12 @@ class ProxyApp:
         except _TooLarge:
             limit = self._options.max_request_body_bytes
             await request.refuse(413, f"The body is over {limit} bytes (max_request_body_bytes).", close=True)
-        except BackPressureError as error:
-            wait = error.retry_after_s
-            await request.refuse(
-                error.status_code, str(error), error, None if wait is None else math.ceil(wait)
-            )
-        except DeploymentUnavailableError as error:
-            await request.refuse(503, "The deployment is unavailable. `obsray serve status` says why.", error)
+        except _Full:
+            text = f"The proxy already holds {self._options.max_buffered_bytes} bytes of requests (max_buffered_bytes)."
+            await request.refuse(503, text, BufferError(text), 1, close=True)
         except Exception as error:
-            await request.refuse(500, "Internal Server Error", error)
+            status, text, wait = refusal_for(error) or (500, "Internal Server Error", None)
+            await request.refuse(status, text, error, wait)
         finally:
             request.end()
 
@@ -111,7 +115,7 @@ class ProxyApp:
 
     def _router(self, route: Route) -> Router:
         if (router := self._routers.get(route)) is None:
-            key = DeploymentID(route.deployment, route.app)
+            key = DeploymentID(INGRESS, route.app)
             router = self._routers[route] = ControllerLink.current().router(key, prefer_local=True)
         return router
 
@@ -145,12 +149,21 @@ class ProxyApp:
         try:
             if timeout:
                 pending.append(loop.call_later(timeout, interrupt, 408))
+            self._hold(
+                request,
+                REQUEST_BYTES
+                + request.header_bytes
+                + 2 * len(scope["raw_path"])
+                + len(scope["query_string"]),
+            )
             body = b"" if websocket else await self._read(receive, request)
             if body is None:
                 return request.hung_up()
             call.begin((self._forwarded(scope, route), body), {})
             pending.append(loop.call_later(0 if websocket else WATCH_AFTER_S, watch))
+            del body
             messages = await call.reply()
+            self._hold(request, -request.held)
             while True:
                 await request.relay(messages)
                 if not call.more:
@@ -160,7 +173,13 @@ class ProxyApp:
             if not verdict:
                 raise
             task.uncancel()
+        except Exception as error:
+            call.note_error(error)
+            raise
         finally:
+            self._hold(request, -request.held)
+            if not call.error and (request.status >= 500 or verdict == 408):
+                call.error = f"status {verdict or request.status}"
             for waiting in pending:
                 waiting.cancel()
             request.queued = call.queued
@@ -172,12 +191,22 @@ class ProxyApp:
         elif verdict:
             request.hung_up()
 
+    def _hold(self, request: ProxiedRequest, size: int) -> None:
+        """Count bytes that stay in memory until a replica has answered. One request alone always fits."""
+        if size > 0 and self._held + size > self._options.max_buffered_bytes and self._held > request.held:
+            raise _Full
+        self._held += size
+        request.held += size
+
     async def _read(self, receive: Receive, request: ProxiedRequest) -> bytes | None:
         limit, parts, size = self._options.max_request_body_bytes, [], 0
         if request.length > limit:
             raise _TooLarge
         if not request.length:
             return b""
+        if request.length > 0:  # Refuse it unread. But a client that only promises bytes holds none.
+            self._hold(request, request.length)
+            self._hold(request, -request.length)
         while True:
             message = await receive()
             if message["type"] != "http.request":
@@ -186,6 +215,7 @@ class ProxyApp:
             size += len(parts[-1])
             if size > limit:
                 raise _TooLarge
+            self._hold(request, len(parts[-1]))
             if not message.get("more_body"):
                 return b"".join(parts)
 

@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import context as otel_context, propagate, trace
 from opentelemetry.context import Context
 
-from obsray.serve import telemetry
+from obsray.serve import telemetry, versioning
 from obsray.serve.wire import Route
 
 Message = MutableMapping[str, Any]
@@ -23,6 +23,8 @@ _MODEL = frozenset((b"serve_multiplexed_model_id", b"serve-multiplexed-model-id"
 _OF_INTEREST = (
     _PROPAGATED | _MODEL | {b"content-length", b"transfer-encoding", b"x-request-id", b"user-agent"}
 )
+_HEADER_BYTES = 130
+"""What Python needs to hold one header, besides its text."""
 _ROOT = Context()
 
 
@@ -64,6 +66,8 @@ class ProxiedRequest:
         "_span",
         "_websocket",
         "client_left",
+        "header_bytes",
+        "held",
         "length",
         "model",
         "queued",
@@ -77,6 +81,8 @@ class ProxiedRequest:
         self._began = time.perf_counter()
         self.status = self.length = 0
         """`length` is the body's, or -1 if it comes in chunks."""
+        self.held = 0
+        """The bytes that it counts for against `max_buffered_bytes`."""
         self.queued = 0.0
         self.request_id = self.model = self._error = ""
         self.client_left = self._complete = False
@@ -102,8 +108,9 @@ class ProxiedRequest:
         self._active.add(1)
 
     def _read_headers(self, headers: Iterable[tuple[bytes, bytes]], attributes: dict[str, str]) -> Context:
-        carrier = {}
+        carrier, size = {}, 0
         for name, value in headers:
+            size += len(name) + len(value) + _HEADER_BYTES
             if name not in _OF_INTEREST:
                 continue
             if name == b"user-agent":
@@ -119,10 +126,11 @@ class ProxiedRequest:
                 self.model = value.decode(errors="replace")
             else:
                 carrier[name.decode()] = value.decode("latin-1")
+        self.header_bytes = size
         if not carrier:
             return _ROOT
 
-        return propagate.extract(carrier, _ROOT)
+        return versioning.without_tags(propagate.extract(carrier, _ROOT))
 
     async def relay(self, messages: Iterable[Message]) -> None:
         for message in messages:

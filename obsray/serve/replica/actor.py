@@ -18,7 +18,7 @@ import obsray
 from obsray.base import pickling
 from obsray.base.stored import loads as load_stored
 from obsray.experimental import internal_kv
-from obsray.serve import context, ingress_app, wire
+from obsray.serve import context, ingress_app, versioning, wire
 from obsray.serve.config import LoggingConfig
 from obsray.serve.context import ReplicaContext, ReplicaID, ReplicaRank
 from obsray.serve.exceptions import RayServeException
@@ -26,13 +26,14 @@ from obsray.serve.replica import reporting
 from obsray.serve.replica.http import HttpHandler
 from obsray.serve.replica.observer import Observed, Observer, log
 from obsray.serve.replica.reply_stream import ReplyStream
-from obsray.serve.replica.servable import Servable, is_stream
+from obsray.serve.replica.servable import ContextExecutor, Servable, check_streaming
 from obsray.serve.replica.slots import Slots
 from obsray.serve.spec import DeploymentSpec
 from obsray.util import metrics
 
 CONTROL = "control"
 MAX_QUIET_S = 0.5
+POLL_S = 0.01
 
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 
@@ -60,7 +61,11 @@ class ServeReplica:
         self._streams: dict[str, ReplyStream] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._starting: asyncio.Task[str | None] | None = None
-        self._user_config: bytes | None = None
+        self._variant = ""
+        """What it answers as. Empty until it is up, and while it takes another `user_config`."""
+        self._closed: dict[tuple[str, bool], int] = {}
+        """The epoch before which a table is out of date: by a version's digest, and whether for background calls."""
+        self._reconfiguring = asyncio.Lock()
 
     @obsray.method(concurrency_group=CONTROL)
     async def locate(self) -> tuple[str, int]:
@@ -82,6 +87,9 @@ class ServeReplica:
         """Construct the user's object, once: a restarted controller may ask again."""
         if self._starting is None:
             self._loop = asyncio.get_running_loop()
+            self._loop.set_default_executor(ContextExecutor())
+            context.variant = spec.variant
+            versioning.follow_requests_into_threads()
             self._starting = asyncio.create_task(self._start(spec, code_key))
         return await asyncio.shield(self._starting)
 
@@ -109,12 +117,36 @@ class ServeReplica:
         self._slots.configure(options.max_ongoing_requests, scaling.look_back_period_s if scaling else None)
         self._reporter.configure(scaling)
         self._configure_logging(options.logging_config or LoggingConfig())
-        if spec.user_config is None or spec.user_config == self._user_config:
-            return None
-        self._user_config = None
-        fault = await _fault_of("reconfigure", self._apply(spec.user_config))
-        self._user_config = None if fault else spec.user_config
-        return fault
+        async with self._reconfiguring:
+            if spec.variant == self._variant:
+                return None
+            # Requests are handed back from here on, so that none sees two configs.
+            self._variant = ""
+            while self._slots.ongoing:
+                await asyncio.sleep(POLL_S)
+            context.variant = spec.variant
+            if spec.user_config and (fault := await _fault_of("reconfigure", self._apply(spec.user_config))):
+                return fault
+            self._variant = spec.variant
+        return None
+
+    async def finish_version(self, digest: str, epoch: int, background: bool, timeout: float) -> None:
+        """Refuse a version's new requests, or its background calls. Returns once none of its requests runs here."""
+        self._closed[digest, background] = max(epoch, self._closed.get((digest, background), 0))
+        deadline = time.monotonic() + timeout
+        await asyncio.sleep(0)  # A request that has just been given a slot begins.
+        while time.monotonic() < deadline and any(r.tag.endswith(digest) for r in list(context.running)):
+            await asyncio.sleep(POLL_S)
+
+    def _is_stale(self, header: wire.Header) -> bool:
+        """Whether its caller's table is out of date. If so, its slot is given back."""
+        closed = self._closed and 0 < abs(header[9]) < self._closed.get(
+            (wire.digest_of(header[7]), header[9] < 0), 0
+        )
+        if header[8] == self._variant and not closed:
+            return False
+        self._slots.leave()
+        return True
 
     async def _apply(self, user_config: bytes) -> None:
         await self._servable.reconfigure(load_stored(user_config), self._context)
@@ -143,13 +175,12 @@ class ServeReplica:
         slots = self._slots
         if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
+        if self._is_stale(header):
+            return wire.STALE, slots.ongoing, None
         try:
             with Observed(self._observer, header):
                 result = await self._servable.call(self._servable.method(header[2]), args, kwargs)
-                if is_stream(result):
-                    raise TypeError(
-                        f"{header[2]} is a generator. Call it through handle.options(stream=True)."
-                    )
+                check_streaming(header[2], result, False)
         finally:
             slots.leave()
         return wire.DONE, slots.ongoing, result
@@ -157,8 +188,7 @@ class ServeReplica:
     async def stream(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
         async def produce(replies: ReplyStream) -> None:
             source = await self._servable.call(self._servable.method(header[2]), args, kwargs)
-            if not is_stream(source):
-                raise TypeError(f"{header[2]} is not a generator. Call it without stream=True.")
+            check_streaming(header[2], source, True)
             async with contextlib.aclosing(self._servable.iterate(source)) as items:  # type: ignore[type-var]
                 async for item in items:
                     # Pickled now: the generator may change the object before it is sent.
@@ -177,6 +207,8 @@ class ServeReplica:
         slots = self._slots
         if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
+        if self._is_stale(header):
+            return wire.STALE, slots.ongoing, None
         replies = self._streams[header[0]] = ReplyStream()
         replies.start(self._produce(header, produce, replies))
         self._tasks.add(replies.task)
@@ -194,8 +226,9 @@ class ServeReplica:
         replies: ReplyStream,
     ) -> None:
         try:
-            with Observed(self._observer, header):
+            with Observed(self._observer, header) as observed:
                 await produce(replies)
+                observed.status = replies.status
         except Exception as error:
             replies.finish(error)
         except asyncio.CancelledError:

@@ -2,40 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, MutableMapping
+import sys
+from collections.abc import AsyncIterator, Iterable, MutableMapping
 from typing import Any
 
-import msgspec
-
+from obsray.serve.exceptions import refusal_for
+from obsray.serve.replica.encoding import TEXT, encode, to_json
 from obsray.serve.replica.reply_stream import ReplyStream
 from obsray.serve.replica.servable import Servable, is_stream
 
 Message = MutableMapping[str, Any]
-
-_TEXT = b"text/plain; charset=utf-8"
-
-
-def _plain(value: Any) -> Any:
-    for convert in ("tolist", "model_dump"):  # numpy, torch and pandas; pydantic
-        if hasattr(value, convert):
-            return getattr(value, convert)()
-    for kind in (str, int, float):
-        if isinstance(value, kind):
-            return kind(value)
-    raise TypeError(
-        f"A {type(value).__name__} cannot be sent as JSON. Return plain data, or a Starlette Response."
-    )
-
-
-_json = msgspec.json.Encoder(enc_hook=_plain).encode
-
-
-def _encode(value: Any) -> tuple[bytes, bytes]:
-    if isinstance(value, str):
-        return value.encode(), _TEXT
-    if isinstance(value, bytes):
-        return value, b"text/plain"
-    return (b"", _TEXT) if value is None else (_json(value), b"application/json")
 
 
 class AsgiChannel:
@@ -69,7 +45,14 @@ class AsgiChannel:
         if replies.finished:
             return
         if not self.started:
-            self.started = True
+            # A framework sends its 500 while it handles the exception, and raises that only afterwards.
+            if (
+                message.get("status") == 500
+                and kind == "http.response.start"
+                and self.refuse(sys.exception())
+            ):
+                return
+            self.started, replies.status = True, message.get("status", 0)
             message = {**message, "route": self._template()}
         if kind == "http.response.start":
             replies.add(message)
@@ -87,15 +70,25 @@ class AsgiChannel:
         included = (self._scope.get("fastapi") or {}).get("effective_route_context")
         return getattr(included, "path", None) or getattr(self._scope.get("route"), "path", None)
 
-    def respond(self, status: int, body: bytes, content_type: bytes) -> None:
-        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+    def refuse(self, error: BaseException | None) -> bool:
+        """Answer as the proxy would, if the error says that another deployment is full or unavailable."""
+        if (refusal := refusal_for(error)) is None:
+            return False
+        status, text, wait = refusal
+        self.respond(status, text.encode(), TEXT, [] if wait is None else [(b"retry-after", b"%d" % wait)])
+        return True
+
+    def respond(
+        self, status: int, body: bytes, content_type: bytes, more: Iterable[tuple[bytes, bytes]] = ()
+    ) -> None:
+        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *more]
         start = {
             "type": "http.response.start",
             "status": status,
             "headers": headers,
             "route": self._template(),
         }
-        self.started = True
+        self.started, self._replies.status = True, status
         self._replies.add(start)
         self._replies.add({"type": "http.response.body", "body": body})
         self._replies.finish()
@@ -154,9 +147,9 @@ class HttpHandler:
                 await self._call(scope, channel)
             if scope["type"] == "http" and not replies.finished:
                 raise RuntimeError("The application returned without finishing its response.")
-        except Exception:
-            if scope["type"] == "http" and not channel.started:
-                channel.respond(500, b"Internal Server Error", _TEXT)
+        except Exception as error:
+            if scope["type"] == "http" and not channel.started and not channel.refuse(error):
+                channel.respond(500, b"Internal Server Error", TEXT)
             raise
 
     async def _call(self, scope: Message, channel: AsgiChannel) -> None:
@@ -175,8 +168,8 @@ class HttpHandler:
         if isinstance(result, Response):
             await result(scope, channel, channel.send)
         else:
-            channel.respond(200, *_encode(result))
+            channel.respond(200, *encode(result))
 
     async def _chunks(self, source: Any) -> AsyncIterator[bytes]:
         async for item in self._servable.iterate(source):
-            yield _encode(item)[0] if isinstance(item, str | bytes) else _json(item) + b"\n"
+            yield encode(item)[0] if isinstance(item, str | bytes) else to_json(item) + b"\n"

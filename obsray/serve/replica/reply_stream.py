@@ -16,11 +16,24 @@ MAX_BYTES = 1 << 20
 class ReplyStream:
     """The parts of one reply that the caller has not yet pulled. It belongs to the replica's event loop."""
 
-    __slots__ = ("_bytes", "_error", "_inbox", "_items", "_ready", "_room", "finished", "heard", "task")
+    __slots__ = (
+        "_bytes",
+        "_error",
+        "_inbox",
+        "_items",
+        "_ready",
+        "_room",
+        "finished",
+        "heard",
+        "status",
+        "task",
+    )
 
     def __init__(self) -> None:
         self.finished = False
         """No more parts will come. The task may go on, with a response's background work."""
+        self.status = 0
+        """That of an HTTP response, once it has begun."""
         self.heard = time.monotonic()
         self._items: list[Any] = []
         self._bytes = 0

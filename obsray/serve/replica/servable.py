@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from obsray.base import signatures
@@ -29,6 +29,13 @@ class Method:
 
 async def _settled(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
+
+
+class ContextExecutor(ThreadPoolExecutor):
+    """The event loop's default executor, so that `run_in_executor` keeps a request's version and trace."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return super().submit(contextvars.copy_context().run, function, *args, **kwargs)
 
 
 class Servable:
@@ -59,6 +66,10 @@ class Servable:
             self._threads = ThreadPoolExecutor(
                 min(count, MAX_THREADS), thread_name_prefix="obsray-serve-call"
             )
+
+    def close(self) -> None:
+        if self._threads is not None:
+            self._threads.shutdown(wait=False)
 
     def method(self, name: str) -> Method:
         if (method := self._methods.get(name)) is None:
@@ -131,3 +142,10 @@ def _guarded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 
 def is_stream(value: object) -> bool:
     return inspect.isgenerator(value) or inspect.isasyncgen(value)
+
+
+def check_streaming(method: str, result: object, wanted: bool) -> None:
+    if is_stream(result) != wanted:
+        if wanted:
+            raise TypeError(f"{method} is not a generator. Call it without stream=True.")
+        raise TypeError(f"{method} is a generator. Call it through handle.options(stream=True).")

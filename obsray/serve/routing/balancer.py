@@ -1,4 +1,4 @@
-"""One caller's choice among a deployment's replicas. No I/O, no locks, and its randomness is handed in."""
+"""One caller's choice among replicas that answer alike. No I/O, no locks, and its randomness is handed in."""
 
 import collections
 import dataclasses
@@ -6,7 +6,8 @@ import random
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from obsray.serve.wire import Endpoint
+from obsray.serve.versioning import NEW_REQUEST, Origin
+from obsray.serve.wire import Endpoint, VersionRoute
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -31,6 +32,13 @@ class Ticket:
     """One request's claim on a replica."""
 
     model: str
+    origin: Origin = NEW_REQUEST
+    route: VersionRoute | None = None
+    """The version that it has been given."""
+    epoch: int = 0
+    """See `wire.Header`."""
+    balancer: "Balancer | None" = None
+    queued_at: float = 0.0
     target: Target | None = None
     waker: Any = None
     error: Exception | None = None

@@ -11,6 +11,7 @@ import obsray
 from obsray.serve import wire
 from obsray.serve.routing.balancer import Ticket
 from obsray.serve.routing.router import Router
+from obsray.serve.versioning import NEW_REQUEST, Bond, Origin
 
 FIRST_PATIENCE_S = 0.025
 MAX_PATIENCE_S = 0.5
@@ -48,6 +49,7 @@ class Call:
         "_ref",
         "_router",
         "_ticket",
+        "error",
         "id",
         "method",
         "more",
@@ -57,7 +59,14 @@ class Call:
     )
 
     def __init__(
-        self, router: Router, loop: asyncio.AbstractEventLoop, entry: str, method: str, model: str, route: str
+        self,
+        router: Router,
+        loop: asyncio.AbstractEventLoop,
+        entry: str,
+        method: str,
+        model: str,
+        route: str,
+        origin: Origin = NEW_REQUEST,
     ) -> None:
         """`entry` is the replica's method: `call`, `stream` or `http`. `loop` is where `reply` is awaited."""
         self.id = self.request_id = new_id()
@@ -65,16 +74,24 @@ class Call:
         self.route = route
         self.more = False
         self.queued = 0.0
+        self.error = ""
+        """What went wrong, for a canary's figures."""
         self._router = router
         self._loop = loop
         self._entry = entry
-        self._ticket = Ticket(model)
+        self._ticket = Ticket(model, origin)
         self._ref: Any = None
         self._patience = FIRST_PATIENCE_S
 
     @property
     def actor(self) -> Any:
         return self._ticket.target and self._ticket.target.actor
+
+    def follow(self, earlier: "Call") -> None:
+        """It takes an earlier call's result as an argument, and so belongs in that call's version."""
+        route, same_app = earlier._ticket.route, earlier._router.key.app_name == self._router.key.app_name
+        if same_app and route is not None and self._ticket.origin == NEW_REQUEST:
+            self._ticket.origin = Origin(route.tag, Bond.PREFERENCE)
 
     def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Send at once, on this thread, if a replica has room."""
@@ -84,8 +101,12 @@ class Call:
             self._send()
 
     def _send(self) -> None:
-        model = self._ticket.model
-        header = (self.id, self.request_id, self.method, self.route, model, self.queued, self._patience)
+        ticket, route = self._ticket, self._ticket.route
+        assert route is not None
+        header = (
+            self.id, self.request_id, self.method, self.route, ticket.model, self.queued, self._patience,
+            route.tag, route.variant, ticket.epoch,
+        )  # fmt: skip
         self._ref = getattr(self.actor, self._entry).remote(header, *self._args, **self._kwargs)
 
     async def reply(self) -> Any:
@@ -106,7 +127,11 @@ class Call:
                 status = wire.LEAVING
             if status in (wire.DONE, wire.MORE):
                 self._args, self._kwargs = (), {}
+                if self._router.trial is not None:
+                    self._router.answered(ticket)
                 return payload
+            if status == wire.STALE:  # A newer table is on its way.
+                await asyncio.sleep(self._patience / 5)
             self._patience = min(2 * self._patience, MAX_PATIENCE_S)
             self._router.reclaim(ticket, self._loop, avoid=status == wire.LEAVING)
 
@@ -130,6 +155,11 @@ class Call:
         target.others = max(0, ongoing - target.sent + (not self.more))
         return status, payload
 
+    def note_error(self, error: BaseException) -> None:
+        if self._router.trial is not None:
+            cause = getattr(error, "cause", None) or error
+            self.error = f"{type(cause).__name__}: {str(cause)[:200]}"
+
     def close(self) -> None:
         """Give the slot back, and cancel whatever is left of the request."""
         ref, self._ref, actor = self._ref, None, self.actor
@@ -142,4 +172,4 @@ class Call:
         finally:
             self.more = False
             self._router.streams.pop(self.id, None)
-            self._router.release(self._ticket)
+            self._router.release(self._ticket, self.error)

@@ -10,13 +10,16 @@ from collections.abc import Coroutine
 from typing import Any, ClassVar
 
 import obsray
+from obsray.base.backoff import Backoff
 from obsray.serve import wire
 from obsray.serve.context import DeploymentID
 from obsray.serve.exceptions import RayServeException
 from obsray.serve.routing.router import Router
 from obsray.serve.wire import Report
 
-RETRY_S = 0.2
+RETRY_BACKOFF = Backoff(0.05, 0.5)
+COUNT_S = 0.25
+"""How often a caller sends its figures while a canary is on trial."""
 NOT_RUNNING = "Serve is not running on this cluster."
 
 
@@ -95,6 +98,7 @@ class ControllerLink:
 
     async def ask(self, method: str, *args: Any) -> Any:
         """Call the controller, through its restarts. `None` if there is none, or we have disconnected."""
+        failures = 0
         while _session() == self._session:
             try:
                 self._controller = self._controller or wire.find_controller()
@@ -104,9 +108,9 @@ class ControllerLink:
             except obsray.exceptions.RayTaskError:
                 raise
             except Exception:
-                self._controller = None
+                self._controller, failures = None, failures + 1
             if _session() == self._session:
-                await asyncio.sleep(RETRY_S)
+                await asyncio.sleep(RETRY_BACKOFF.delay(failures))
         self.close()
         return None
 
@@ -129,7 +133,8 @@ class _TableUpdater:
     def __init__(self, link: ControllerLink, key: DeploymentID, home: str | None) -> None:
         self.router = Router(key, home, link.loop, self._on_no_replica)
         self._link = link
-        self._listening = self._reporting = self._asking = self._again = False
+        self._id = f"{link.id}/{key.name}"
+        self._listening = self._counting = self._reporting = self._asking = self._again = False
         self._reported_load = False
         link.spawn(self._listen())
 
@@ -138,6 +143,9 @@ class _TableUpdater:
         if table.reporting and not self._reporting:
             self._reporting = True
             self._link.spawn(self._keep_reporting())
+        if table.trial and not self._counting:
+            self._counting = True
+            self._link.spawn(self._keep_counting())
 
     async def _listen(self) -> None:
         if self._listening:
@@ -168,17 +176,26 @@ class _TableUpdater:
             self._again = False
             if not (tickets := router.without_replica()):
                 break
-            table = await self._link.ask("table", router.key, None)
+            askers = list({name for t in tickets for name in (t.origin.tag, t.origin.variant) if name})
+            table = await self._link.ask("table_for_waiting", router.key, askers)
             if table is None or (table.unavailable and not table.endpoints):
                 router.give_up(tickets, table.unavailable if table else NOT_RUNNING)
             if table is not None:
                 self._apply(table)
+                router.note_fresh(askers)
                 self._link.spawn(self._listen())
                 await self._report()
             await asyncio.sleep(0.05 if table is None or table.unavailable else 0.5)
         self._asking = False
         if self._again and not router.closed:
             self._on_no_replica()
+
+    async def _keep_counting(self) -> None:
+        while (figures := self.router.tallies()) is not None:
+            if figures[1]:
+                await self._link.ask("count", self.router.key, figures[0], self._id, figures[1])
+            await asyncio.sleep(COUNT_S)
+        self._counting = False
 
     async def _keep_reporting(self) -> None:
         while reporting := self.router.table.reporting:
@@ -192,4 +209,4 @@ class _TableUpdater:
             loaded = any(value for points in load for _, value in points)
             if loaded or self._reported_load:
                 self._reported_load = loaded
-                await self._link.ask("report", self.router.key, Report(self._link.id, False, *load))
+                await self._link.ask("report", self.router.key, Report(self._id, False, *load))

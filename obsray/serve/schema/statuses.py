@@ -1,14 +1,7 @@
-"""What `serve.status()` returns."""
+"""The states of Serve's parts, and what `serve.status()` returns."""
 
 import dataclasses
 import enum
-
-from obsray.serve.config import LoggingConfig
-
-__all__ = [
-    "ApplicationStatus", "ApplicationStatusOverview", "DeploymentStatus", "DeploymentStatusOverview",
-    "DeploymentStatusTrigger", "LoggingConfig", "ProxyStatus", "ReplicaState", "ServeStatus",
-]  # fmt: skip
 
 
 class _Named(enum.StrEnum):
@@ -83,6 +76,29 @@ class ApplicationStatusOverview:
     last_deployed_time_s: float
     deployments: dict[str, DeploymentStatusOverview]
     route_prefix: str | None
+    version: int | None = None
+    """The last version that was deployed in full."""
+
+
+class VersionState(_Named):
+    DEPLOYING = enum.auto()
+    CANARY = enum.auto()
+    CURRENT = enum.auto()
+    REPLACED = enum.auto()
+    FAILED = enum.auto()
+    ABANDONED = enum.auto()
+
+
+@dataclasses.dataclass
+class VersionOverview:
+    """One line of `obsray serve versions`."""
+
+    version: int
+    state: VersionState
+    deployed_time_s: float
+    share: float
+    changes: list[str]
+    message: str
 
 
 @dataclasses.dataclass

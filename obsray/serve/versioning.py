@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from opentelemetry import baggage
+from opentelemetry import baggage, context as otel_context
 from opentelemetry.context import Context
 
 from obsray.serve import context
@@ -45,6 +45,8 @@ NEW_REQUEST = Origin()
 
 def origin_of_call(app_name: str) -> Origin:
     replica = context.replica
+    if replica is None and not otel_context.get_current():
+        return NEW_REQUEST
     at_home = replica is not None and replica.app_name == app_name
     if at_home and (request := context.request.get()) is not None and request.tag:
         return Origin(request.tag, Bond.BACKGROUND if request.finished else Bond.REQUEST, context.variant)
@@ -86,8 +88,8 @@ def follow_requests_into_threads() -> None:
     ThreadPoolExecutor.submit = submit_in_request  # type: ignore[method-assign,assignment]
 
 
-def with_tag(app_name: str, tag: str, parent: Context | None = None) -> Context:
-    return baggage.set_baggage(BAGGAGE_PREFIX + app_name, tag, parent)
+def with_tag(app_name: str, tag: str) -> Context:
+    return baggage.set_baggage(BAGGAGE_PREFIX + app_name, tag)
 
 
 def without_tags(parent: Context) -> Context:

@@ -175,7 +175,7 @@ class ServeReplica:
         slots = self._slots
         if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
-        if self._is_stale(header):
+        if (header[8] != self._variant or self._closed) and self._is_stale(header):
             return wire.STALE, slots.ongoing, None
         try:
             with Observed(self._observer, header):
@@ -207,7 +207,7 @@ class ServeReplica:
         slots = self._slots
         if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
-        if self._is_stale(header):
+        if (header[8] != self._variant or self._closed) and self._is_stale(header):
             return wire.STALE, slots.ongoing, None
         replies = self._streams[header[0]] = ReplyStream()
         replies.start(self._produce(header, produce, replies))

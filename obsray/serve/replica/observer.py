@@ -10,6 +10,7 @@ from opentelemetry import context as otel_context, trace
 from obsray import events
 from obsray.serve import context, telemetry, versioning, wire
 from obsray.serve.context import ReplicaID, RequestContext
+from obsray.telemetry.otel.contexts import with_span_and_entry
 
 log = logging.getLogger("obsray.serve")
 
@@ -24,6 +25,7 @@ class Observer:
     def __init__(self, replica: ReplicaID) -> None:
         key = replica.deployment_id
         self.name, self.app_name = key.name, key.app_name
+        self.baggage_key = versioning.BAGGAGE_PREFIX + key.app_name
         self._replica = replica
         self._series: dict[tuple[str, str, str], tuple[Any, Any, Any]] = {}
         self._error_types: set[str] = set()
@@ -91,7 +93,7 @@ class Observed:
         context.running[self._request] = None
         context.request.set(self._request)
         self._span = telemetry.tracer.start_span(f"{self._observer.name}.{method}", attributes=attributes)
-        tagged = versioning.with_tag(self._observer.app_name, tag, trace.set_span_in_context(self._span))
+        tagged = with_span_and_entry(otel_context.get_current(), self._span, self._observer.baggage_key, tag)
         self._attached = otel_context.attach(tagged)
         self._began = time.perf_counter()
         return self

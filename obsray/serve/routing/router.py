@@ -17,6 +17,7 @@ from obsray.serve.routing.balancer import Balancer, Target, Ticket
 from obsray.serve.routing.trial import TrialCounter
 from obsray.serve.routing.versions import VersionChooser
 from obsray.serve.series import LoadMeter, Series
+from obsray.serve.versioning import NEW_REQUEST
 from obsray.serve.wire import Table
 
 AVOID_S = 2.0
@@ -75,7 +76,11 @@ class Router:
     def claim(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
         """Give the ticket a replica, or a `waker` that resolves on `loop` once it has one or an error."""
         with self._lock:
-            balancer = self._assign(ticket)
+            if ticket.origin is NEW_REQUEST and (route := self._chooser.only) is not None:
+                ticket.route, ticket.epoch = route, self.table.epoch
+                balancer = ticket.balancer = self._balancers[route.variant]
+            else:
+                balancer = self._assign(ticket)
             if self.trial is not None and ticket.epoch > 0:
                 self.trial.running[ticket] = time.monotonic()
             if balancer.queue or not balancer.take(ticket):
@@ -83,6 +88,8 @@ class Router:
                     raise self._refusal()
                 ticket.waker, ticket.queued_at = loop.create_future(), time.monotonic()
                 balancer.queue[ticket] = None
+            elif self._meters is None:
+                return
             self._settle()
 
     def _assign(self, ticket: Ticket) -> Balancer:
@@ -123,7 +130,8 @@ class Router:
             if self.trial is not None:
                 self.trial.ended(ticket, time.monotonic(), error)
             _release(ticket)
-            self._settle()
+            if self._queued or self._meters is not None:
+                self._settle()
 
     def avoid(self, target: Target) -> None:
         with self._lock:

@@ -18,6 +18,8 @@ class VersionChooser:
         self._named: dict[str, VersionRoute] = {}
         """By tag, by digest, and by the variant of each of its deployments."""
         self._open: list[VersionRoute] = []
+        self.only: VersionRoute | None = None
+        """The version of every new request, if there is no choice."""
         self._credit: dict[str, float] = {}
         self._ended: Recent[str, None] = Recent(1000)
         """Tags and variants that a fresh table did not have. Others may only be newer than our table."""
@@ -31,6 +33,7 @@ class VersionChooser:
         # New requests do not wait for one version's replica while another version has one.
         staffed = {endpoint.variant for endpoint in table.endpoints}
         self._open = [route for route in wanted if route.variant in staffed] or wanted
+        self.only = self._open[0] if len(self._open) == 1 else None
         self._credit = {route.tag: self._credit.get(route.tag, 0.0) for route in self._open}
         if len(self._open) > 1 and not any(self._credit.values()):
             self._credit[self._open[0].tag] = 2 * self._random() - 1
@@ -66,7 +69,7 @@ class VersionChooser:
             if ticket.route is not None or variant not in self._ended:
                 return
         if self._open:
-            ticket.route = self._open[0] if len(self._open) == 1 else self._next_in_turn()
+            ticket.route = self.only or self._next_in_turn()
             ticket.epoch = epoch
 
     def _next_in_turn(self) -> VersionRoute:

@@ -51,6 +51,14 @@ def of_task(task: TaskContext) -> Context:
     return made
 
 
+def with_span_and_entry(context: Context, span: trace.Span, key: str, value: str) -> Context:
+    """`set_span_in_context` and `set_baggage` in one step, for code that runs on every request."""
+    earlier: Any = context.get(_BAGGAGE_KEY)
+    return Context(
+        {**context, SPAN_KEY: span, _BAGGAGE_KEY: {**earlier, key: value} if earlier else {key: value}}
+    )
+
+
 def span_in(context: Context) -> TraceParent | None:
     span: Any = context.get(SPAN_KEY)
     # `isinstance` is slow for abstract classes.

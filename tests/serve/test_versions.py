@@ -7,11 +7,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 import obsray
 from obsray import serve
 from obsray.serve import schema
+from obsray.serve.control.records import PendingEvent
+from obsray.serve.control.store import ClusterKeyValues
 from obsray.serve.exceptions import DeploymentUnavailableError
 from tests.serve import deploys
 from tests.serve.helpers import dashboard, light, opened, samples, total
@@ -31,6 +34,20 @@ def runtime(module_home):
 def test_no_answer_mixes_versions_while_the_controller_and_replicas_are_killed(url, seed):
     answers, _ = deploys.run_seed(seed, 6, url, deploys=2)
     assert answers > 0 and deploys.endings_written_twice() == []
+
+
+def test_a_new_controller_writes_only_those_stored_events_that_the_history_lacks():
+    def pending(change):
+        fields = {"label": "old", "reason": "DELETED", "attributes": {"version": 1}}
+        return PendingEvent(change, "replica.stopped", change * 16, fields)
+
+    values = ClusterKeyValues()
+    obsray.events.record("replica.stopped", "a" * 16, label="old", attributes={"change": "a"})
+    values.put(b"events-in-doubt", msgspec.json.encode([pending("a"), pending("b")]))
+    deploys.kill_controller()
+    wait_until(lambda: values.get(b"events-in-doubt") is None)
+    written = obsray.events.query(name="replica.stopped", label="old")
+    assert sorted(event.attributes["change"] for event in written) == ["a", "b"]
 
 
 def back(value, **options):

@@ -13,10 +13,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+
+import psutil
 
 HERE = Path(__file__).parent
 _MARK = "FIGURE "
@@ -44,6 +47,9 @@ def quiet_environment() -> Iterator[dict[str, str]]:
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "DO_NOT_TRACK": "1",
+            "DAFT_ANALYTICS_ENABLED": "0",
+            "DAFT_PROGRESS_BAR": "0",
         }
 
 
@@ -81,7 +87,7 @@ def alternate(
 
 def is_program() -> bool:
     """Whether this process was started by `run`."""
-    return sys.argv[1:2] in (["obsray"], ["ray"])
+    return sys.argv[1:2] in (["obsray"], ["ray"], ["daft"])
 
 
 def engine() -> ModuleType:
@@ -97,6 +103,37 @@ def machine_cpu_seconds() -> float:
     """CPU time used so far by the whole machine, which counts every daemon and every worker that has exited."""
     user, nice, system, _idle, _iowait, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def _of_family(measure: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += measure(process)
+    return total
+
+
+def family_cpu_seconds() -> float:
+    """CPU time used so far by this process and those under it. Other work on the machine changes it little."""
+    return _of_family(lambda process: sum(process.cpu_times()[:4]))
+
+
+@contextlib.contextmanager
+def peak_memory(every: float = 0.25) -> Iterator[Callable[[], float]]:
+    """Gives a function that says the most memory which this process and those under it have held together."""
+    done, samples = threading.Event(), [0.0]
+
+    def watch() -> None:
+        while not done.wait(min(every, threading.TIMEOUT_MAX)):
+            samples.append(_of_family(lambda process: process.memory_full_info().pss))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield lambda: max(samples)
+    finally:
+        done.set()
+        watcher.join()
 
 
 def figure(value: float) -> str:

@@ -124,7 +124,8 @@ def q6(t):
 
 
 @query(f"""
-    select n_name, extract(year from o_orderdate) o_year, sum({PRICE} - ps_supplycost * l_quantity) profit
+    select n_name, extract(year from o_orderdate) o_year,
+        sum(cast({PRICE} as decimal(15, 4)) - ps_supplycost * l_quantity) profit
     from lineitem join part on l_partkey = p_partkey
         join partsupp on l_partkey = ps_partkey and l_suppkey = ps_suppkey
         join orders on l_orderkey = o_orderkey join supplier on l_suppkey = s_suppkey
@@ -169,7 +170,7 @@ def q10(t):
         and l_receiptdate >= date '1994-01-01' and l_receiptdate < date '1995-01-01'
     group by l_shipmode order by l_shipmode""")
 def q12(t):
-    col, agg, _ = api()
+    col, _, _ = api()
     rows = join(t("orders"), t("lineitem"), "o_orderkey", "l_orderkey").filter(
         expr=col("l_shipmode").is_in(["MAIL", "SHIP"])
         & (col("l_commitdate") < col("l_receiptdate"))
@@ -196,7 +197,7 @@ def q13(t):
 
 
 @query(f"""
-    select sum(case when p_type like 'PROMO%' then {PRICE} else 0 end) promotions, sum({PRICE}) revenue
+    select sum(case when p_type like 'PROMO%' then {PRICE} end) promotions, sum({PRICE}) revenue
     from lineitem join part on l_partkey = p_partkey
     where l_shipdate >= date '1995-09-01' and l_shipdate < date '1995-10-01'""")
 def q14(t):
@@ -204,7 +205,9 @@ def q14(t):
     rows = join(t("lineitem"), t("part"), "l_partkey", "p_partkey")
     rows = rows.filter(expr=within(col("l_shipdate"), date(1995, 9, 1), date(1995, 10, 1)))
     rows = rows.with_column("revenue", price)
-    rows = rows.with_column("promotions", col("revenue") * col("p_type").str.starts_with("PROMO").cast("int8"))
+    rows = rows.with_column(
+        "promotions", col("revenue") * col("p_type").str.starts_with("PROMO").cast("int8")
+    )
     return rows.groupby(None).sum(["promotions", "revenue"])
 
 
@@ -219,7 +222,9 @@ def q18(t):
     sums = t("lineitem").groupby("l_orderkey").aggregate(agg.Sum("l_quantity", alias_name="quantity"))
     rows = join(join(t("orders"), sums, "o_orderkey", "l_orderkey"), t("customer"), "o_custkey", "c_custkey")
     rows = rows.filter(expr=col("quantity") > 300)
-    rows = rows.select_columns(["c_name", "o_custkey", "o_orderkey", "o_orderdate", "o_totalprice", "quantity"])
+    rows = rows.select_columns(
+        ["c_name", "o_custkey", "o_orderkey", "o_orderdate", "o_totalprice", "quantity"]
+    )
     return rows.sort(["o_totalprice", "o_orderdate"], [True, False]).limit(100)
 
 
@@ -268,4 +273,6 @@ def many_groups(t):
 
 @query("select * from lineitem order by l_extendedprice desc, l_orderkey, l_linenumber limit 10")
 def sort_take_10(t):
-    return t("lineitem").sort(["l_extendedprice", "l_orderkey", "l_linenumber"], [True, False, False]).limit(10)
+    return (
+        t("lineitem").sort(["l_extendedprice", "l_orderkey", "l_linenumber"], [True, False, False]).limit(10)
+    )

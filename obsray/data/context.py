@@ -59,6 +59,8 @@ class DataContext:
     target_min_block_size: int = 1 << 20
     execution_options: ExecutionOptions = field(default_factory=ExecutionOptions)
     enable_progress_bars: bool = True
+    optimize_plans: bool = True
+    """If false, a plan runs as it was written."""
     borrow_cpus: bool = True
     """When every CPU is held and no task can start, run a few without reserving one."""
     wait_for_min_actors_s: float = 600

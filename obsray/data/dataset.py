@@ -10,12 +10,12 @@ from obsray.data.api.exchanging import ExchangeMethods
 from obsray.data.api.mapping import BlockMethods
 from obsray.data.api.splitting import SplittingMethods
 from obsray.data.api.writing import WritingMethods
-from obsray.data.blocks import tables, types
+from obsray.data.blocks import tables
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.losses import Losses
-from obsray.data.plan import nodes, pushdown
+from obsray.data.plan import describing, nodes, optimizer
 from obsray.data.runs.execution import Execution
 from obsray.data.schema import Schema
 from obsray.data.work.pieces import Piece
@@ -97,11 +97,15 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
         return ExecutionId(self._stats.id) if self._stats else None
 
     def explain(self) -> None:
-        """Print the plan, with limits and columns pushed into the reads."""
-        print(terminal.safe(_tree(pushdown.optimize(self._plan, self._context.may_drop_rows)), lines=True))
+        """Print the plan as it was written, and as it will run."""
+        plans = {"As written": self._plan, "As it runs": optimizer.optimize(self._plan, self._context)}
+        text = "\n\n".join(
+            f"{title}:\n{describing.tree(plan, details=True)}" for title, plan in plans.items()
+        )
+        print(terminal.safe(text, lines=True))
 
     def __repr__(self) -> str:
-        return _tree(self._plan)
+        return describing.tree(self._plan)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a Dataset is not iterable: use iter_rows() or iter_batches()")
@@ -115,20 +119,3 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
 
 class MaterializedDataset(Dataset):
     """A dataset whose blocks exist, so that consuming it again computes nothing."""
-
-
-def _tree(node: nodes.Node, depth: int = 0) -> str:
-    text = node.name
-    if isinstance(node, nodes.Limit):
-        text += f"({node.rows})"
-    elif isinstance(node, nodes.Input | nodes.Read):
-        rows, schema = nodes.known_rows(node), nodes.known_schema(node)
-        facts = [] if rows is None else [f"num_rows={rows}"]
-        if schema:
-            facts.append(f"schema={{{', '.join(f'{f.name}: {types.describe(f.type)}' for f in schema)}}}")
-        if isinstance(node, nodes.Read):
-            facts += [] if node.columns is None else [f"columns={sorted(node.columns)}"]
-            facts += [] if node.limit is None else [f"limit={node.limit}"]
-        text += f"({', '.join(facts)})"
-    line = f"{'   ' * (depth - 1)}+- {text}" if depth else text
-    return "\n".join([line, *(_tree(upstream, depth + 1) for upstream in node.inputs)])

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, strategies as st
 
-from obsray.data import expressions
 from obsray.data.blocks import batches, building, columns, tables
 from obsray.data.exceptions import SchemaError
 from obsray.data.execution import bottleneck
 from obsray.data.execution.sharing import Sharing
+from obsray.data.expressions import parsing
 from obsray.data.work.pieces import Piece
 from obsray.data.work.stats import ExecutionStats, OperatorStats, StageStats, Wait
 
@@ -95,14 +95,14 @@ def test_a_deal_gives_no_row_twice_and_drops_fewer_than_one_each(sizes, consumer
 )
 def test_expressions_mean_what_python_means(text):
     rows = [{"a": a, "b": b} for a in (-7, 0, 7) for b in (-2, 2)]
-    assert expressions.parse(text).evaluate(pa.Table.from_pylist(rows)).to_pylist() == [
+    assert parsing.parse(text).evaluate(pa.Table.from_pylist(rows)).to_pylist() == [
         eval(text, {}, row) for row in rows
     ]
 
 
 def test_an_expression_is_never_run_as_code():
     with pytest.raises(ValueError, match="is not a column"):
-        expressions.parse("print(1)")
+        parsing.parse("print(1)")
 
 
 def operator(name, seconds, **facts):

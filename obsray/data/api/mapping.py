@@ -8,9 +8,9 @@ take `fn_args` and `fn_kwargs`, and for a class `fn_constructor_args` and `fn_co
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from obsray.data import arguments, compute, expressions
+from obsray.data import arguments, compute
 from obsray.data.blocks import batches
-from obsray.data.expressions import Expr
+from obsray.data.expressions import Expr, parsing
 from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
 from obsray.data.work import stages, udf_stages
@@ -41,7 +41,7 @@ class BlockMethods(Base):
         if fn is not None:
             udf, how = user_function(fn, options)
             return self._then(udf_stages.FilterRows(udf), how)
-        condition = expressions.parse(expr) if isinstance(expr, str) else expr
+        condition = parsing.parse(expr) if isinstance(expr, str) else expr
         if not isinstance(condition, Expr):
             raise TypeError(f"expr must be text or an expression made with col(), not {type(expr).__name__}")
         return self._then(stages.Where(condition), compute.resolve(**options))

@@ -19,6 +19,10 @@ def ascending(names: Sequence[str]) -> Order:
     return [(name, "ascending") for name in names]
 
 
+def describe(order: Order) -> str:
+    return ", ".join(name if direction == "ascending" else f"{name} descending" for name, direction in order)
+
+
 def of(table: pa.Table, names: Sequence[str]) -> pa.Table:
     """The key columns, in a form in which equal keys have equal bits."""
     tables.require(table.schema, names)

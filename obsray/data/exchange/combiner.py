@@ -1,5 +1,6 @@
 """Applies aggregations to blocks: rows to states, states to fewer states, states to results."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.data.aggregate import Aggregation, Column, Kernel
-from obsray.data.blocks import columns, keys, tables
+from obsray.data.blocks import casting, columns, keys, tables, types
+from obsray.data.exceptions import SchemaError
 from obsray.data.exchange import dense
 from obsray.data.work.stages import Needed, Stage
 
@@ -38,7 +40,13 @@ class Combiner:
     def start(self, table: pa.Table) -> pa.Table:
         tables.require(table.schema, [a.on for a in self.aggregations if a.on])
         kernels = [aggregation.start(table) for aggregation in self.aggregations]
-        groups, results = self._group(keys.of(table, self.by).columns, kernels, len(table))
+        tables.require(table.schema, self.by)
+        by, dictionaries = zip(*(_key(table, name) for name in self.by), strict=True) if self.by else ((), ())
+        groups, results = self._group(list(by), kernels, len(table))
+        groups = [
+            group if values is None else casting.computable(pa.chunked_array([values]).take(group))
+            for group, values in zip(groups, dictionaries, strict=True)
+        ]
         return self._states(
             groups, [a.started(r, table) for a, r in zip(self.aggregations, results, strict=True)]
         )
@@ -50,7 +58,7 @@ class Combiner:
 
     def finish(self, states: pa.Table) -> pa.Table:
         """One row for each group, in the order of the keys."""
-        if not len(states):
+        if not len(states) and not (self.by and states.num_columns):
             return tables.nothing()
         states = self.combine(states)
         if self.by:
@@ -68,7 +76,9 @@ class Combiner:
     def _group(
         self, by: list[Column], kernels: list[list[Kernel]], rows: int
     ) -> tuple[list[Column], list[list[Column]]]:
-        flat = [kernel for some in kernels for kernel in some]
+        # Such as the sum that a mean of the same column needs too.
+        distinct = {_identity(kernel): kernel for some in kernels for kernel in some}
+        flat = list(distinct.values())
         if len(by) == 1 and (quick := dense.grouped(by[0], flat)):
             grouped = quick
         elif by:
@@ -80,8 +90,26 @@ class Combiner:
             grouped = table.group_by(self.key_names, use_threads=False).aggregate(requests).columns
         else:
             grouped = [_whole(kernel, rows) for kernel in flat]
-        results = iter(grouped[len(by) :])
-        return grouped[: len(by)], [[next(results) for _ in some] for some in kernels]
+        results = dict(zip(distinct, grouped[len(by) :], strict=True))
+        return grouped[: len(by)], [[results[_identity(kernel)] for kernel in some] for some in kernels]
+
+
+def _identity(kernel: Kernel) -> tuple[Any, ...]:
+    column, function, options = kernel
+    chunks = [] if column is None else getattr(column, "chunks", [column])
+    if any(pa.types.is_nested(c.type) or pa.types.is_dictionary(c.type) for c in chunks):
+        return id(column), function, id(options)
+    memory = tuple((c.offset, len(c), *(b and b.address for b in c.buffers())) for c in chunks)
+    return memory, column is None or column.type, function, str(options)
+
+
+def _key(table: pa.Table, name: str) -> tuple[Column, pa.Array | None]:
+    """Text in a dictionary is grouped by its numbers, which are then looked up in the second result."""
+    column = table[name]
+    if not (pa.types.is_dictionary(column.type) and types.is_text(column.type.value_type) and len(column)):
+        return keys.of(table, [name]).column(0), None
+    encoded = columns.single(column)
+    return encoded.indices, columns.single(casting.computable(pa.chunked_array([encoded.dictionary])))
 
 
 def _table(arrays: list[Column], names: list[str]) -> pa.Table:
@@ -110,6 +138,9 @@ class Combine(Stage):
         held: list[pa.Table] = []
         size = 0
         for table in _not_tiny(blocks):
+            if not len(table):
+                yield from self._of_no_rows(table)
+                continue
             held.append(self.combiner.start(table))
             size += held[-1].nbytes
             if size > _HELD_BYTES:
@@ -117,6 +148,12 @@ class Combine(Stage):
                 held, size = [], 0
         if held:
             yield self._merged(held)
+
+    def _of_no_rows(self, table: pa.Table) -> Iterator[pa.Table]:
+        """Groups without rows still have columns, which an outer join gives as nulls."""
+        if self.combiner.by:
+            with contextlib.suppress(SchemaError, pa.ArrowException):
+                yield self.combiner.start(table)
 
     def _merged(self, held: list[pa.Table]) -> pa.Table:
         return held[0] if len(held) == 1 else self.combiner.combine(tables.concat(held))
@@ -126,15 +163,16 @@ class Combine(Stage):
 
 
 def _not_tiny(blocks: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """Join small batches: each call of Arrow's group-by has a fixed cost."""
+    """Join small batches: each call of Arrow's group-by has a fixed cost. If all are empty, give one."""
     held: list[pa.Table] = []
-    size = 0
+    size, table, empty = 0, tables.nothing(), True
     for table in blocks:
         if len(table):
+            empty = False
             held.append(table)
             size += table.nbytes
         if size >= 1 << 20 or len(held) >= 256:
             yield tables.concat(held)
             held, size = [], 0
-    if held:
-        yield tables.concat(held)
+    if held or empty:
+        yield tables.concat(held or [table])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from obsray.data.blocks import keys, provenance, tables
 from obsray.data.blocks.tables import Chunk
-from obsray.data.exchange import rounds
+from obsray.data.exchange import key_filter, rounds
 from obsray.data.exchange.combiner import Combiner
 from obsray.data.exchange.join import Join
 from obsray.data.exchange.partitioners import AtRandom, ByRange
@@ -36,6 +37,10 @@ class Exchange:
 
     def needs(self, needed: Needed) -> Needed:
         return needed if self.keeps_rows else None
+
+    def details(self) -> str:
+        """Its arguments, for `explain()`."""
+        return ""
 
 
 def _by_range(
@@ -71,6 +76,12 @@ class Sort(Exchange):
     def needs(self, needed: Needed) -> Needed:
         return None if needed is None else needed.union(name for name, _ in self.order)
 
+    def details(self) -> str:
+        return keys.describe(self.order)
+
+    def _least(self, pieces: list[Piece], sizing: Sizing) -> int:
+        return 2 * sizing.parallelism if self.whole else min(len(pieces), 2 * sizing.parallelism)
+
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         (pieces,) = inputs
         schema = rounds.schema_of(pieces)
@@ -85,11 +96,19 @@ class Sort(Exchange):
                 pieces, schema, ByRange(edges, self.order[:1]), len(edges) + 1, sizing
             )
         else:
-            least = 2 * sizing.parallelism if self.whole else min(len(pieces), 2 * sizing.parallelism)
-            count = rounds.partition_count(pieces, sizing, 1 if self.partitions else least)
+            count = rounds.partition_count(
+                pieces, sizing, 1 if self.partitions else self._least(pieces, sizing)
+            )
             count = max(count, min(self.partitions or 1, sum(piece.rows for piece in pieces)))
             parts = yield from _by_range(pieces, schema, self.order, count, sizing)
         return [Work(functools.partial(_sorted, schema, self.order), part, self.whole) for part in parts]
+
+
+class SortCandidates(Sort):
+    """Sorts the few rows that `TopK` left."""
+
+    def _least(self, pieces: list[Piece], sizing: Sizing) -> int:
+        return 1
 
 
 def _aggregated(combiner: Combiner, schema: pa.Schema, chunks: list[Chunk]) -> Iterator[Chunk]:
@@ -104,6 +123,10 @@ class Aggregate(Exchange):
     partitions: int | None = None
     name = "Aggregate"
     keeps_rows = repeatable = False
+
+    def details(self) -> str:
+        by = f" by {', '.join(self.combiner.by)}" if self.combiner.by else ""
+        return (", ".join(self.combiner.names) + by).strip()
 
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         (pieces,) = inputs
@@ -239,9 +262,17 @@ class JoinSides(Exchange):
     name = "Join"
     keeps_rows = False
 
+    def details(self) -> str:
+        pairs = (
+            a if a == b else f"{a} == {b}" for a, b in zip(self.join.on, self.join.right_on, strict=True)
+        )
+        return f"{self.join.kind} on {', '.join(pairs)}"
+
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        return self._by_key(inputs, self.join.agree(*map(rounds.schema_of, inputs)), sizing)
+
+    def _by_key(self, inputs: list[list[Piece]], schemas: Sequence[pa.Schema], sizing: Sizing) -> Rounds:
         join = self.join
-        schemas = join.agree(*map(rounds.schema_of, inputs))
         sides = list(zip(inputs, schemas, (join.on, join.right_on), strict=True))
         count = rounds.partition_count([*inputs[0], *inputs[1]], sizing, self.partitions or 1)
         parts = [[inputs[0]], [inputs[1]]]
@@ -258,3 +289,59 @@ class JoinSides(Exchange):
             Work(functools.partial(_join, join, schemas, len(left)), [*left, *right])
             for left, right in zip(*parts, strict=True)
         ]
+
+
+@dataclass(eq=False)
+class PlannedJoin(JoinSides):
+    """Gives each task all of the smaller side if its real size allows, so that the larger one stays where it is."""
+
+    used: tuple[Needed, Needed] = (None, None)
+    """The columns of each side that the join or something after it uses."""
+    summarized: tuple[int, tuple[str, ...]] | None = None
+    """A side and its key columns, for whose `key_filter` the reads of the other side wait."""
+
+    def details(self) -> str:
+        first = f", {('left', 'right')[self.summarized[0]]} side first" if self.summarized else ""
+        return super().details() + first
+
+    def summary(self, pieces: list[Piece], sizing: Sizing) -> list[Work]:
+        """No work, if the side turned out too large to be of use."""
+        assert self.summarized is not None
+        queue = PieceQueue(piece for piece in pieces if piece.rows)
+        if queue.nbytes > sizing.partition_bytes or 4 * queue.rows > key_filter.MOST_BITS:
+            return []
+        return [Work(functools.partial(key_filter.summarize, self.summarized[1]), queue.drain())]
+
+    def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
+        agreed = self.join.agree(*map(rounds.schema_of, inputs))
+        schemas = [
+            pa.schema([field for field in schema if used is None or field.name in used])
+            for schema, used in zip(agreed, self.used, strict=True)
+        ]
+        sizes = [sum(piece.nbytes for piece in pieces) for pieces in inputs]
+        for side in sorted(filter(self.join.can_divide, (0, 1)), key=lambda side: -sizes[side]):
+            whole, room = sizes[1 - side], sizing.partition_bytes
+            tasks = rounds.partition_count(inputs[side], sizing, self.partitions or 1)
+            if 2 * whole <= room:
+                tasks = max(tasks, math.ceil(sizes[side] / (room - whole)))
+                # Each task hashes the whole side again. That must cost less than moving every row would.
+                if whole <= sizing.min_block_bytes or (tasks - 1) * whole <= 2 * sum(sizes):
+                    return self._broadcast(inputs, schemas, side, tasks)
+        return (yield from self._by_key(inputs, schemas, sizing))
+
+    def _broadcast(
+        self, inputs: list[list[Piece]], schemas: list[pa.Schema], side: int, tasks: int
+    ) -> list[Work]:
+        divided, whole = PieceQueue(inputs[side]), [piece for piece in inputs[1 - side] if piece.rows]
+        works, share = [], max(1, divided.nbytes / tasks)
+        while divided.rows or not works:
+            part: list[Piece] = []
+            room = share if len(works) < tasks - 1 else math.inf
+            while divided and room > 0:
+                first = divided.first
+                fits = first.rows if first.nbytes <= room else math.ceil(first.rows * room / first.nbytes)
+                part.append(divided.pop(fits) if first.rows else divided.pop())
+                room -= max(1, part[-1].nbytes)
+            left, right = (part, whole) if side == 0 else (whole, part)
+            works.append(Work(functools.partial(_join, self.join, schemas, len(left)), [*left, *right]))
+        return works

@@ -16,6 +16,19 @@ JOIN_TYPES = (
 _ROWS_AT_ONCE = 1 << 16
 
 
+def _in_order(matches: pa.Table, lefts: int, rights: int) -> pa.Table:
+    """By the left row and then the right, with nulls last. Arrow's own order is not repeatable."""
+    if matches.num_columns == 1 or not len(matches) or (lefts + 1) * (rights + 1) >= 2**63:
+        return keys.sort(matches, keys.ascending(sorted(matches.column_names)))
+    left, right = (
+        columns.to_numpy(matches[side].fill_null(size)) for side, size in (("left", lefts), ("right", rights))
+    )
+    left, right = np.divmod(np.sort(left * (rights + 1) + right), rights + 1)
+    return pa.table(
+        {"left": pa.array(left, mask=left == lefts), "right": pa.array(right, mask=right == rights)}
+    )
+
+
 @dataclass(frozen=True)
 class Join:
     """The kind of a join, its keys, and the suffixes for columns that both sides have."""
@@ -49,6 +62,23 @@ class Join:
         self._names(*sides)
         return sides[0], sides[1]
 
+    def keeps_unmatched(self, side: int) -> bool:
+        """Whether rows of that side (0 for the left) are given although they match nothing."""
+        own = ("left", "right")[side]
+        return self.kind in ("full_outer", f"{own}_outer", f"{own}_anti")
+
+    def can_divide(self, side: int) -> bool:
+        """Whether joining each part of that side with all of the other gives the right rows."""
+        return self.kind == "inner" or self.kind.startswith(("left", "right")[side])
+
+    def origins(self, left: pa.Schema, right: pa.Schema) -> dict[str, tuple[int, str]]:
+        """For each column of the result, the side that it comes from and its name there."""
+        names = self._names(left, right)
+        if self.kind.endswith(("semi", "anti")):
+            return {name: (int(self.kind.startswith("right")), name) for name in names}
+        others = [(1, name) for name in right.names if name not in self.right_on]
+        return dict(zip(names, [*((0, name) for name in left.names), *others], strict=True))
+
     def _names(self, left: pa.Schema, right: pa.Schema) -> list[str]:
         if self.kind.endswith(("semi", "anti")):
             return list((left if self.kind.startswith("left") else right).names)
@@ -69,11 +99,13 @@ class Join:
             .append_column(side, columns.from_numpy(np.arange(len(table))))
             for side, table, on in (("left", left, self.on), ("right", right, self.right_on))
         )
-        matches = left_rows.join(
-            right_rows, key_names, join_type=self.kind.replace("_", " "), use_threads=False
-        )
-        matches = matches.drop_columns(key_names)
-        matches = keys.sort(matches, keys.ascending(matches.column_names))
+        kind = self.kind.replace("_", " ")
+        if len(right) > len(left):
+            # Arrow makes its hash table of the second table.
+            left_rows, right_rows = right_rows, left_rows
+            kind = kind.replace("left", "right") if "left" in kind else kind.replace("right", "left")
+        matches = left_rows.join(right_rows, key_names, join_type=kind, use_threads=False)
+        matches = _in_order(matches.drop_columns(key_names), len(left), len(right))
         left, right = left.combine_chunks(), right.combine_chunks()
         row_bytes = sum(table.nbytes // max(1, len(table)) for table in (left, right))
         step = max(1, min(_ROWS_AT_ONCE, (16 << 20) // max(1, row_bytes)))
@@ -85,6 +117,6 @@ class Join:
             return tables.take(left if matches.column_names == ["left"] else right, matches.column(0))
         names = self._names(left.schema, right.schema)
         left, right = tables.take(left, matches["left"]), tables.take(right, matches["right"])
-        for name, other in zip(self.on, self.right_on, strict=True):
+        for name, other in zip(self.on, self.right_on, strict=True) if self.keeps_unmatched(1) else ():
             left = tables.with_column(left, name, pc.coalesce(left[name], right[other]))
         return pa.Table.from_arrays([*left.columns, *right.drop_columns(list(self.right_on)).columns], names)

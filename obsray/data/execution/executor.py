@@ -1,6 +1,7 @@
 """The streaming executor. It has no thread: it runs while its consumer asks it for blocks."""
 
 import contextlib
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -200,7 +201,9 @@ class Executor:
 
     def _advance(self, allowance: Allowance) -> None:
         self._recover(allowance)
-        for operator in self._operators:
+        # A join may open the gate of a read that comes before it in the list.
+        gated = (op for op in self._runners if op.stats.state == "PENDING" and not op.inputs)
+        for operator in itertools.chain(self._operators, gated):
             if not operator.ended:
                 with _blamed(operator):
                     operator.advance(allowance)

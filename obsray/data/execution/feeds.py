@@ -63,6 +63,32 @@ class OpenFeed(Feed):
         return False
 
 
+class Gate:
+    """Holds reads back until a join has summarised its other side. Only the executor's thread may touch it."""
+
+    pieces: list[Piece] | None = None
+    """`None` while it is closed. Empty if there will be no summary."""
+
+
+class GatedFeed(Feed):
+    """A fixed list of work, which `complete` finishes once every gate is open."""
+
+    def __init__(
+        self, works: Iterable[Work], gates: Sequence[Gate], complete: Callable[[Work], Work]
+    ) -> None:
+        super().__init__(works)
+        self._closed = gates
+        self._complete = complete
+
+    def poll(self, idle: bool) -> None:
+        if self._closed and all(gate.pieces is not None for gate in self._closed):
+            self._closed, self._works = (), deque(map(self._complete, self._works))
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._works) and not self._closed
+
+
 class BlockFeed(Feed):
     """A task for each block. With a batch size, tasks get whole batches, so only a unit's last is short."""
 
@@ -151,6 +177,7 @@ class ExchangeFeed(Feed):
             return
         for gathered, upstream in zip(self._gathered, self.inputs, strict=True):
             gathered += upstream.outputs.drain()
+        idle = idle and self._may_begin()
         while idle and not self.final and not self._works and all(op.drained for op in self.inputs):
             try:
                 if self._rounds is None:
@@ -163,6 +190,9 @@ class ExchangeFeed(Feed):
                 self._works.extend(end.value)
                 self.final, self._gathered = True, []
 
+    def _may_begin(self) -> bool:
+        return True
+
     @property
     def exhausted(self) -> bool:
         return self.final and not self._works
@@ -173,3 +203,28 @@ class ExchangeFeed(Feed):
     def clear(self) -> None:
         super().clear()
         self.final, self._gathered, self._results, self._rounds = True, [], [], None
+
+
+class SummarizingFeed(ExchangeFeed):
+    """Before its rounds, it summarises the input that ends first, and so opens the gate of the other."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Operator],
+        start: Callable[[list[list[Piece]]], Rounds],
+        side: int,
+        summary: Callable[[list[Piece]], list[Work]],
+        gate: Gate,
+    ) -> None:
+        super().__init__(inputs, start)
+        self._side = side
+        self._summary: Callable[[list[Piece]], list[Work]] | None = summary
+        self._gate = gate
+
+    def _may_begin(self) -> bool:
+        if self._summary is not None and self.inputs[self._side].drained:
+            self._works.extend(self._summary(self._gathered[self._side]))
+            self._summary = None
+        if self._summary is None and not self._works and self._gate.pieces is None:
+            self._gate.pieces, self._results = self._results, []
+        return self._gate.pieces is not None

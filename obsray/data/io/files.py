@@ -45,6 +45,15 @@ class Format:
         """Raise `ReadError` without the file's name, which the caller adds."""
         raise NotImplementedError
 
+    def joined(self, parts: Sequence[Part]) -> Sequence[Part]:
+        """One task's parts, with those that are best read together made one."""
+        return parts
+
+    def own_columns(self, needed: frozenset[str], added: set[str]) -> Needed:
+        """What to read, if some needed columns are `added` by the reader. A file may have them too, and then its
+        own values count."""
+        return None
+
     def beside(self, others: pa.Schema) -> "Format":
         """For reading a file, given the columns that other files of the dataset have."""
         return self
@@ -90,15 +99,15 @@ class Reader:
 
     def _tables(self, part: Part, columns: Needed, chunk_bytes: int) -> Iterator[pa.Table]:
         added = {*self.partition_schema.names, *(["path"] if self.include_paths else [])}
-        # A partition's name may be a column of the file too, and then the file's values count.
-        columns = None if columns is not None and columns & added else columns
+        if columns is not None and columns & added:
+            columns = self.format.own_columns(columns, added)
         for table in self.format.read(part, columns, chunk_bytes):
             yield self.decorate(table, part.file)
 
     def read(
         self, parts: Sequence[Part], columns: Needed, chunk_bytes: int, _: list[Chunk]
     ) -> Iterator[Chunk]:
-        for part in parts:
+        for part in self.format.joined(parts):
             for table in naming(part.file, functools.partial(self._tables, part, columns, chunk_bytes)):
                 yield Chunk(table, (part.file.path,))
 
@@ -156,8 +165,10 @@ class FileSource(Source):
     def works(self, request: ReadRequest) -> list[Work]:
         return self.works_with(self.reader, request)
 
-    def works_with(self, reader: Reader, request: ReadRequest) -> list[Work]:
-        parts = self.parts()
+    def works_with(
+        self, reader: Reader, request: ReadRequest, chosen: list[Part] | None = None
+    ) -> list[Work]:
+        parts = chosen or self.parts()
         if self._shuffle:
             seed = getattr(self._shuffle, "seed", None)
             random.Random(request.seed if seed is None else seed).shuffle(parts)

@@ -1,9 +1,11 @@
 """Reads Parquet. The footers give the schema and the number of rows, and row groups are read apart."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ import pyarrow.parquet as pq
 
 from obsray.data.blocks import frames, tables, types
 from obsray.data.exceptions import ReadError, SchemaError
-from obsray.data.io import files
+from obsray.data.expressions import Expr, analysis
+from obsray.data.io import files, row_groups
 from obsray.data.io.inferred import Agreement
 from obsray.data.io.paths import File
-from obsray.data.io.source import ReadRequest
+from obsray.data.io.source import Hints, ReadRequest
 from obsray.data.work.pieces import Work
 from obsray.data.work.stages import Needed
 
@@ -41,8 +44,57 @@ class Parquet(files.Format):
             yield tables.empty(schema)
             return
         with part.file.filesystem.open_input_file(part.file.path) as stream:
-            for table in _File(stream).tables(part, schema, chunk_bytes):
-                yield tables.conform(table, schema).replace_schema_metadata()
+            yield from self._tables(_File(stream), part, schema, chunk_bytes)
+
+    def _tables(
+        self, file: "_File", part: files.Part, schema: pa.Schema, chunk_bytes: int
+    ) -> Iterator[pa.Table]:
+        for table in file.tables(part, schema, chunk_bytes):
+            yield tables.conform(table, schema).replace_schema_metadata()
+
+    def own_columns(self, needed: frozenset[str], added: set[str]) -> Needed:
+        assert self.common is not None
+        return needed - added.difference(self.common.names)
+
+
+@dataclass
+class _Hinted(Parquet):
+    """Skips the row groups that cannot have a wanted row, and leaves text in its dictionaries where it may."""
+
+    hints: Hints = field(default_factory=Hints)
+
+    def joined(self, parts: Sequence[files.Part]) -> Sequence[files.Part]:
+        """A footer is then parsed once for each task, and not for each row group."""
+        runs = [list(run) for _, run in itertools.groupby(parts, lambda part: id(part.file))]
+        return [
+            files.Part(
+                run[0].file,
+                sum(part.nbytes for part in run),
+                sum(part.rows or 0 for part in run),
+                [group for part in run if part.rows for group in part.row_groups or ()],
+            )
+            for run in runs
+        ]
+
+    def _tables(
+        self, file: "_File", part: files.Part, schema: pa.Schema, chunk_bytes: int
+    ) -> Iterator[pa.Table]:
+        assert self.common is not None
+        groups, condition = list(part.row_groups or ()), self.hints.condition
+        # Only where the file has the very type that the dataset has.
+        own = {f.name: f.type for f in self.common if file.stores(f)}
+        if condition is not None:
+            kinds = {name: own[name] for name in condition.columns if name in own}
+            wanted = analysis.may_match(condition, row_groups.bounds(file.metadata, groups, kinds))
+            groups = list(itertools.compress(groups, wanted))
+        if not groups:
+            yield tables.empty(schema)
+            return
+        names = [name for name in schema.names if name in own and name in self.hints.encoded]
+        encoded = row_groups.with_few_values(file.metadata, groups[0], names) if names else []
+        kinds = {f.name: pa.dictionary(pa.int32(), f.type) if f.name in encoded else f.type for f in schema}
+        for table in file.tables(replace(part, row_groups=groups), schema, chunk_bytes, encoded):
+            yield tables.conform(table, pa.schema(kinds)).replace_schema_metadata()
 
 
 class _File:
@@ -74,37 +126,56 @@ class _File:
                 if len(numbers) == self.metadata.num_rows and str(index["name"]) not in self._stored_names:
                     self._ranges[str(index["name"])] = numbers
 
-    def tables(self, part: files.Part, wanted: pa.Schema, chunk_bytes: int) -> Iterator[pa.Table]:
+    def stores(self, field: pa.Field) -> bool:
+        return (
+            self._stored_names.get(field.name) == field.name
+            and self.schema.field(field.name).type == field.type
+        )
+
+    def tables(
+        self, part: files.Part, wanted: pa.Schema, chunk_bytes: int, encoded: Sequence[str] = ()
+    ) -> Iterator[pa.Table]:
         names = [name for name in wanted.names if name in self._stored_names] or list(self._stored_names)[:1]
         stored = [self._stored_names[name] for name in names]
         groups = part.row_groups or [0]
         rows = max(1, min(chunk_bytes, 32 << 20) * (part.rows or 0) // max(1, part.nbytes))
-        first = sum(self.metadata.row_group(i).num_rows for i in range(groups[0])) if self._ranges else 0
-        for batch in self._exact(groups, wanted).iter_batches(rows, groups, stored, use_threads=False):
-            table = pa.Table.from_batches([batch]).select(stored).rename_columns(names)
-            for name, numbers in self._ranges.items():
-                some = numbers[first : first + len(table)]
-                table = table.append_column(name, pa.array(np.arange(some.start, some.stop, some.step)))
-            first += len(table)
-            yield table
+        unit = "us" if self._needs_coarse_times(groups, wanted) else None
+        file = self._reopened(unit, encoded) if unit or encoded else self._file
+        for group in groups:
+            first = sum(self.metadata.row_group(i).num_rows for i in range(group)) if self._ranges else 0
+            for batch in file.iter_batches(rows, [group], stored, use_threads=False):
+                table = pa.Table.from_batches([batch]).select(stored).rename_columns(names)
+                for name, numbers in self._ranges.items():
+                    some = numbers[first : first + len(table)]
+                    table = table.append_column(name, pa.array(np.arange(some.start, some.stop, some.step)))
+                first += len(table)
+                yield table
 
-    def _exact(self, groups: Sequence[int], wanted: pa.Schema) -> pq.ParquetFile:
+    def _reopened(self, unit: str | None, encoded: Sequence[str] = ()) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            self._stream,
+            metadata=self.metadata,
+            coerce_int96_timestamp_unit=unit,
+            read_dictionary=encoded or None,
+        )
+
+    def _needs_coarse_times(self, groups: Sequence[int], wanted: pa.Schema) -> bool:
         """Arrow reads the INT96 times of Spark and Hive as nanoseconds, which wrap around after 2262."""
         roots = {leaf.path.split(".")[0] for leaf in self._file.schema if leaf.physical_type == "INT96"}
         names = [name for name in wanted.names if name in roots]
         if not names:
-            return self._file
-        coarse = pq.ParquetFile(self._stream, metadata=self.metadata, coerce_int96_timestamp_unit="us")
+            return False
+        coarse = self._reopened("us")
         fine = [name for name in names if any(map(_is_in_nanoseconds, types.within(wanted.field(name).type)))]
-        for name in fine:
+        for name, group in itertools.product(fine, groups):
             try:
-                tables.conform(coarse.read_row_groups(groups, [name]), pa.schema([wanted.field(name)]))
+                tables.conform(coarse.read_row_group(group, [name]), pa.schema([wanted.field(name)]))
             except SchemaError:
                 raise ReadError(
                     f"the column {name!r} has times outside the years 1677 to 2262. Set schema= with "
                     "pa.timestamp('us') for its times."
                 ) from None
-        return self._file if fine else coarse
+        return not fine
 
 
 def _is_in_nanoseconds(kind: pa.DataType) -> bool:
@@ -182,8 +253,38 @@ class ParquetSource(files.FileSource):
     def schema(self) -> pa.Schema:
         return self.reader.decorate(tables.empty(self._footers[0]), self._files[0]).schema
 
+    def _wanted_parts(self, condition: Expr | None, columns: Needed) -> list[files.Part]:
+        """Those of the partitions that can have a wanted row, each with the size of the needed columns."""
+        parts, common = self.parts(), self._footers[0]
+        added = [name for name in self.schema().names if name not in common.names]
+        usable = (
+            [one for one in analysis.parts(condition) if one.columns <= {*added}]
+            if condition is not None
+            else []
+        )
+        if usable and added:
+            one_row = pa.table({common.names[0]: pa.nulls(1)})
+            values = tables.concat([self.reader.decorate(one_row, file) for file in self._files])
+            # A condition that fails is left to the filter, which says so.
+            with contextlib.suppress(*analysis.FAILURES):
+                passes = analysis.all_of(usable).evaluate(values).to_pylist()
+                wanted = {id(file) for file in itertools.compress(self._files, passes)}
+                parts = [p for p in parts if id(p.file) in wanted] or [files.Part(self._files[0], 0, 0, [])]
+        if columns is None or not parts[0].rows:
+            return parts
+        with parts[0].file.filesystem.open_input_file(parts[0].file.path) as stream:
+            sizes = row_groups.sizes(pq.read_metadata(stream))
+        # Other files may be unlike this one, hence the floor.
+        share = max(1 / 8, sum(sizes.get(name, 0) for name in columns) / max(1, sum(sizes.values())))
+        return [replace(part, nbytes=int(part.nbytes * share)) for part in parts]
+
     def works(self, request: ReadRequest) -> list[Work]:
         format = replace(self._format, common=self._footers[0])
+        if format.filter is None and request.hints is not None:
+            hinted = replace(self.reader, format=_Hinted(**vars(format), hints=request.hints))
+            return self.works_with(
+                hinted, request, self._wanted_parts(request.hints.condition, request.columns)
+            )
         if format.filter is None:
             return self.works_with(replace(self.reader, format=format), request)
         reader = _FilteringReader(

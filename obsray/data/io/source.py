@@ -11,8 +11,19 @@ import pyarrow as pa
 
 from obsray.data.blocks import columns, tables
 from obsray.data.blocks.tables import Chunk
+from obsray.data.expressions import Expr
 from obsray.data.work.pieces import Sizing, Work
 from obsray.data.work.stages import Needed
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the optimiser allows a read to do. The steps after it give the same rows whether or not it does."""
+
+    condition: Expr | None = None
+    """Rows for which this is not true may be left out."""
+    encoded: frozenset[str] = frozenset()
+    """These columns of text may be given as dictionaries."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +39,13 @@ class ReadRequest:
     """The user asked for that many blocks; otherwise it is the fewest that keep the cluster busy."""
     sizing: Sizing
     seed: int
+    hints: Hints | None = None
 
     def tasks_for(self, nbytes: int) -> int:
-        return self.blocks if self.exact else max(self.blocks, math.ceil(nbytes / self.sizing.block_bytes))
+        if self.exact:
+            return self.blocks
+        step = self.sizing.parallelism if self.hints else 1
+        return max(self.blocks, step * math.ceil(nbytes / self.sizing.block_bytes / step))
 
 
 class Source:
@@ -51,6 +66,10 @@ class Source:
 
     def schema(self) -> pa.Schema | None:
         return None
+
+    def exact_schema(self) -> pa.Schema | None:
+        """The schema, if every block is sure to have just that one."""
+        return self.schema()
 
     def files(self) -> list[str]:
         return []

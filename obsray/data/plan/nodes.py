@@ -9,7 +9,8 @@ import pyarrow as pa
 from obsray.data.blocks import tables
 from obsray.data.compute import Compute
 from obsray.data.exchange.exchanges import Exchange
-from obsray.data.io.source import Source
+from obsray.data.execution.feeds import Gate
+from obsray.data.io.source import Hints, Source
 from obsray.data.work.pieces import Piece
 from obsray.data.work.stages import Needed, Stage
 
@@ -38,6 +39,24 @@ class Read(Node):
     @property
     def name(self) -> str:
         return self.source.name
+
+
+@dataclass(frozen=True)
+class KeysOf:
+    """Says that a read need only give the rows whose `column` may be among one key's values in a join."""
+
+    gate: Gate
+    key: int
+    """Its place among the keys that the join summarises."""
+    column: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Read):
+    """A read as the optimiser leaves it."""
+
+    hints: Hints = field(default_factory=Hints)
+    among: tuple[KeysOf, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +108,23 @@ class AllToAll(Node):
         return self.exchange.name
 
 
+@dataclass(frozen=True, eq=False)
+class GatingJoin(AllToAll):
+    """A join whose gate the reads of one side wait at."""
+
+    gate: Gate
+
+
 def walk(node: Node) -> Iterator[Node]:
     yield node
     for upstream in node.inputs:
         yield from walk(upstream)
+
+
+def is_seeded(node: Node) -> bool:
+    """Whether the user gave it a seed. What it draws depends on how its input is cut, so that must not change."""
+    step = node.stage if isinstance(node, Map) else node.exchange if isinstance(node, AllToAll) else None
+    return getattr(step, "seed", None) is not None
 
 
 def needs_order(plan: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -10,9 +10,18 @@ import pyarrow as pa
 from obsray.data.compute import Compute
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
-from obsray.data.exchange.exchanges import Gather
+from obsray.data.exchange import key_filter
+from obsray.data.exchange.exchanges import Gather, PlannedJoin
 from obsray.data.execution.failures import Tolerance
-from obsray.data.execution.feeds import BlockFeed, ExchangeFeed, Feed, Rounds, WholeUnitsFeed
+from obsray.data.execution.feeds import (
+    BlockFeed,
+    ExchangeFeed,
+    Feed,
+    GatedFeed,
+    Rounds,
+    SummarizingFeed,
+    WholeUnitsFeed,
+)
 from obsray.data.execution.launchers import Job
 from obsray.data.execution.losses import Losses
 from obsray.data.execution.operators import InputOperator, LimitOperator, Operator, UnionOperator
@@ -20,10 +29,10 @@ from obsray.data.execution.task import Recipe
 from obsray.data.execution.task_operator import TaskOperator
 from obsray.data.io.files import FileSource
 from obsray.data.io.source import ReadRequest
-from obsray.data.plan import nodes, pushdown, unreadable
+from obsray.data.plan import nodes, optimizer, unreadable
 from obsray.data.plan.units import Units, root_of
 from obsray.data.work.pieces import Piece, Sizing, Work
-from obsray.data.work.stages import Head, Stage
+from obsray.data.work.stages import Stage
 from obsray.data.work.stats import Incident
 
 _FEW_TASKS, _MOST_TASKS = 64, 1024
@@ -50,13 +59,21 @@ class _Group:
 
 def _shared(earlier: Compute, later: Compute, stage: Stage) -> Compute | None:
     """What to run both with, or `None` if fusing would change what either asked for."""
-    if isinstance(stage, Head):
+    if stage.follows:
         return earlier
     if stage.stands_alone or earlier.pool is not None or earlier.options != later.options:
         return None
     if later.pool is not None:
         return later if earlier.max_tasks is None else None
     return earlier if earlier.max_tasks == later.max_tasks else None
+
+
+def _among_keys(among: Sequence[nodes.KeysOf], work: Work) -> Work:
+    """The summaries are inputs of the read's task, so a lost one is rebuilt like any block."""
+    given = [(keys.column, keys.gate.pieces[keys.key]) for keys in among if keys.gate.pieces]
+    assert work.source is not None
+    source = functools.partial(key_filter.filtered, work.source, [name for name, _ in given])
+    return replace(work, source=source, inputs=[piece for _, piece in given])
 
 
 @dataclass
@@ -140,7 +157,7 @@ class _Planner:
         """Take the first group, if it can run in the tasks of a read or an exchange."""
         if groups:
             first = groups[0]
-            leading = next((stage for stage in first.stages if not isinstance(stage, Head)), first.stages[0])
+            leading = next((stage for stage in first.stages if not stage.follows), first.stages[0])
             if shared := _shared(compute, first.compute, leading):
                 return replace(groups.pop(0), compute=shared)
         return _Group(compute)
@@ -167,9 +184,9 @@ class _Planner:
             node = replace(node, source=source)
         batch_size = groups[0].batch_size if groups else None
         blocks = self._blocks(node, width, batch_size)
-        request = ReadRequest(
-            node.columns, node.limit, blocks, node.blocks is not None, self.sizing, self.seeds.getrandbits(63)
-        )
+        hints, among = (node.hints, node.among) if isinstance(node, nodes.Scan) else (None, ())
+        exact, seed = node.blocks is not None, self.seeds.getrandbits(63)
+        request = ReadRequest(node.columns, node.limit, blocks, exact, self.sizing, seed, hints)
         works = node.source.works(request)
         # Too few files for the blocks that were asked for, or to keep the user's function busy.
         too_few = (
@@ -183,6 +200,8 @@ class _Planner:
         apart = short_batches or (too_few and (width or node.blocks))
         group = _Group(node.compute) if apart else self._fused(node.compute, groups)
         feed = Feed(() if self.in_units else works)
+        if among:
+            feed = GatedFeed(works, [keys.gate for keys in among], functools.partial(_among_keys, among))
         operator = self._operator(node.name, feed, group, node.source.file_check())
         operator.stats.errored_blocks += len(errors)
         operator.stats.untold += (Incident("errored_block", str(error)) for error in errors)
@@ -200,7 +219,12 @@ class _Planner:
 
         before = replace(self, in_units=False, ordered=True) if units else self
         inputs = [before.build(upstream) for upstream in node.inputs]
-        feed = ExchangeFeed(inputs, functools.partial(divided, units) if units else start)
+        begin = functools.partial(divided, units) if units else start
+        feed = ExchangeFeed(inputs, begin)
+        if isinstance(node, nodes.GatingJoin):
+            assert isinstance(node.exchange, PlannedJoin) and node.exchange.summarized is not None
+            summary = functools.partial(node.exchange.summary, sizing=self.sizing)
+            feed = SummarizingFeed(inputs, begin, node.exchange.summarized[0], summary, node.gate)
         apart = not groups or groups[0].batch_size or groups[0].compute.pool
         group = _Group(Compute()) if apart else self._fused(Compute(), groups)
         operator = self._operator(node.name, feed, group, repeatable=node.exchange.repeatable)
@@ -214,8 +238,8 @@ class _Planner:
         check_file: Callable[[str, pa.Schema], None] | None = None,
         repeatable: bool = False,
     ) -> Operator:
-        names = [stage.name for stage in group.stages if not isinstance(stage, Head)]
-        name = "->".join([source, *names] if source else names) or "Head"
+        names = [stage.name for stage in group.stages if not stage.hidden]
+        name = "->".join([source, *names] if source else names) or group.stages[0].name
         tolerance = Tolerance.of(group.compute, self.context)
         recipe = Recipe(source, group.stages, self.sizing.block_bytes, tolerance, repeatable)
         job = Job(name, group.compute, recipe, self.context)
@@ -236,4 +260,4 @@ def build(
         # Each unit goes at its own pace, unless files have a least size and so take rows from several.
         ordered = isinstance(plan, nodes.Map) and plan.stage.batch_size is not None
     planner = _Planner(context, sizing, ordered, random.Random(seed), losses, units, units is not None)
-    return planner.build(pushdown.optimize(plan, context.may_drop_rows))
+    return planner.build(optimizer.optimize(plan, context))

@@ -1,11 +1,13 @@
 """Stages: what is done to the blocks inside one task. These run no code of the user's."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from obsray.data.blocks import tables
+from obsray.data.blocks import columns, keys, tables
 from obsray.data.exceptions import SchemaError
 from obsray.data.expressions import Expr
 
@@ -30,6 +32,10 @@ class Stage:
     seeded = False
     stands_alone = False
     """It cannot share a task with the stages before it."""
+    follows = False
+    """The optimiser added it, and it runs wherever the stage before it does."""
+    hidden = False
+    """It is left out of its operator's name."""
     writes = False
     """It gives one small table that lists files, with the `rows` and `bytes` that went into each."""
 
@@ -44,6 +50,10 @@ class Stage:
 
     def apply(self, table: pa.Table) -> pa.Table:
         raise NotImplementedError
+
+    def details(self) -> str:
+        """Its arguments, for `explain()`."""
+        return ""
 
     def needs(self, needed: Needed) -> Needed:
         """The input columns from which it can make the `needed` ones."""
@@ -69,6 +79,9 @@ class Select(Stage):
     def apply(self, table: pa.Table) -> pa.Table:
         tables.require(table.schema, self.names)
         return table.select(self.names)
+
+    def details(self) -> str:
+        return ", ".join(self.names)
 
     def needs(self, needed: Needed) -> Needed:
         return frozenset(self.names)
@@ -112,16 +125,58 @@ class Rename(Stage):
         return needed.difference(self.names.values()).union(self.names)
 
 
+class Keep(Select):
+    """Leaves out the columns that nothing uses further on."""
+
+    name = "Keep"
+    follows = hidden = True
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        return _only(table, frozenset(self.names))
+
+
+def _only(table: pa.Table, names: Needed) -> pa.Table:
+    """One column always stays, since it holds the number of rows."""
+    return table if names is None else table.select([n for n in table.column_names if n in names] or [0])
+
+
+class Decode(Stage):
+    """Gives text its own type again, after a reader gave it as a dictionary."""
+
+    name = "Decode"
+    keeps_rows = follows = hidden = True
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        for field in self.schema:
+            if field.name in table.column_names:
+                table = tables.with_column(
+                    table, field.name, tables.cast(field.name, table[field.name], field.type)
+                )
+        return table
+
+
 class Where(Stage):
     """Keeps the rows for which an expression is true."""
 
     name = "Filter"
 
-    def __init__(self, condition: Expr) -> None:
+    def __init__(self, condition: Expr, used: Needed = None) -> None:
         self.condition = condition
+        self.used = used
+        self.calls_user = condition.calls_user
+
+    def run(self, blocks: Iterator[pa.Table], task: int) -> Iterator[pa.Table]:
+        for table in blocks:
+            yield self.apply(table) if len(table) or (table.num_columns and not self.calls_user) else table
 
     def apply(self, table: pa.Table) -> pa.Table:
-        return tables.where(table, self.condition.evaluate(table))
+        return tables.where(_only(table, self.used), self.condition.evaluate(table))
+
+    def details(self) -> str:
+        return repr(self.condition)
 
     def needs(self, needed: Needed) -> Needed:
         return None if needed is None else needed | self.condition.columns
@@ -136,9 +191,16 @@ class WithColumn(Stage):
     def __init__(self, column: str, value: Expr) -> None:
         self.column = column
         self.value = value
+        self.calls_user = value.calls_user
+        self.has_schema = not value.calls_user
 
     def apply(self, table: pa.Table) -> pa.Table:
+        if self.calls_user and not len(table):
+            return tables.nothing()
         return tables.with_column(table, self.column, self.value.evaluate(table))
+
+    def details(self) -> str:
+        return f"{self.column} = {self.value!r}"
 
     def needs(self, needed: Needed) -> Needed:
         return None if needed is None else (needed - {self.column}) | self.value.columns
@@ -148,6 +210,7 @@ class Head(Stage):
     """Ends a task once it alone has given as many rows as a later limit lets through."""
 
     name = "Head"
+    follows = hidden = True
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
@@ -162,6 +225,55 @@ class Head(Stage):
 
     def needs(self, needed: Needed) -> Needed:
         return needed
+
+
+class TopK(Stage):
+    """Keeps those of a task's rows that could be among the first of a sort."""
+
+    name = "TopK"
+    has_schema = False
+    follows = True
+
+    def __init__(self, order: keys.Order, rows: int) -> None:
+        self.order = order
+        self.rows = rows
+
+    def run(self, blocks: Iterator[pa.Table], task: int) -> Iterator[pa.Table]:
+        held: list[pa.Table] = []
+        count = 0
+        for table in blocks:
+            held.append(self._candidates(table))
+            count += len(held[-1])
+            if count > 4 * self.rows + 1024 or len(held) > 256:
+                held = [self._first(tables.concat(held))]
+                count = len(held[0])
+        if held:
+            yield self._first(tables.concat(held))
+
+    def _candidates(self, table: pa.Table) -> pa.Table:
+        """The rows whose first key is no worse than the k-th best. Arrow finds that one without a sort."""
+        name, direction = self.order[0]
+        if len(table) <= 2 * self.rows or name not in table.column_names:
+            return table
+        key = columns.single(keys.of(table, [name]).column(0))
+        known = key.filter(pc.invert(pc.is_null(key, nan_is_null=True)))
+        if len(known) >= self.rows:
+            with contextlib.suppress(pa.ArrowNotImplementedError, pa.ArrowTypeError):
+                edge = known[pc.select_k_unstable(known, self.rows, [("", direction)])[-1].as_py()]
+                compare = pc.less_equal if direction == "ascending" else pc.greater_equal
+                return tables.where(table, compare(key, edge))
+        return table
+
+    def _first(self, table: pa.Table) -> pa.Table:
+        # A key that these blocks lack is null in all their rows. If every block lacks it, the sort says so.
+        order = [key for key in self.order if key[0] in table.column_names]
+        return (keys.sort(table, order) if order else table).slice(0, self.rows)
+
+    def details(self) -> str:
+        return f"{self.rows} by {keys.describe(self.order)}"
+
+    def needs(self, needed: Needed) -> Needed:
+        return None if needed is None else needed.union(name for name, _ in self.order)
 
 
 class Sample(Stage):

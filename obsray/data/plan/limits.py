@@ -1,18 +1,17 @@
-"""Moves limits and the choice of columns towards the reads."""
+"""Moves limits towards the reads, and makes a top-k of a sort before a limit."""
 
 from dataclasses import replace
 
+from obsray.data.exchange import exchanges
 from obsray.data.plan.nodes import AllToAll, Limit, Map, Node, Read, Union
-from obsray.data.work.stages import Head, Needed
+from obsray.data.work.stages import Head, TopK
+
+_MOST_CANDIDATES = 100_000
 
 
-def optimize(plan: Node, lossy: bool = False) -> Node:
+def pushed(node: Node, lossy: bool) -> Node:
     """`lossy`: reads and functions may drop rows that fail, so a limit cannot count on their input."""
-    return _prune(_push_limits(plan, lossy), None)
-
-
-def _push_limits(node: Node, lossy: bool) -> Node:
-    node = replace(node, inputs=tuple(_push_limits(upstream, lossy) for upstream in node.inputs))
+    node = replace(node, inputs=tuple(pushed(upstream, lossy) for upstream in node.inputs))
     return _limited(node.inputs[0], node.rows, lossy) if isinstance(node, Limit) else node
 
 
@@ -26,15 +25,12 @@ def _limited(node: Node, rows: int, lossy: bool) -> Node:
     elif isinstance(node, Read):
         node = Map((node if lossy else replace(node, limit=rows),), Head(rows), node.compute)
     elif isinstance(node, Map | AllToAll):
-        node = Map((node,), Head(rows))
+        node = Map((_top(node, rows),), Head(rows))
     return Limit((node,), rows)
 
 
-def _prune(node: Node, needed: Needed) -> Node:
-    if isinstance(node, Read):
-        return replace(node, columns=needed)
-    if isinstance(node, Map):
-        needed = node.stage.needs(needed)
-    elif isinstance(node, AllToAll):
-        needed = node.exchange.needs(needed)
-    return replace(node, inputs=tuple(_prune(upstream, needed) for upstream in node.inputs))
+def _top(node: Node, rows: int) -> Node:
+    sort = node.exchange if isinstance(node, AllToAll) else None
+    if type(sort) is not exchanges.Sort or sort.whole or sort.boundaries or not 0 < rows <= _MOST_CANDIDATES:
+        return node
+    return AllToAll((Map(node.inputs, TopK(sort.order, rows)),), exchanges.SortCandidates(sort.order))

@@ -1,0 +1,7 @@
+"""Column expressions for `filter(expr=...)` and `with_column`, computed by Arrow."""
+
+from obsray.data.datatype import DataType
+from obsray.data.expressions.functions import pyarrow_udf, udf
+from obsray.data.expressions.tree import Expr, col, lit, star
+
+__all__ = ["DataType", "Expr", "col", "lit", "pyarrow_udf", "star", "udf"]

@@ -156,8 +156,26 @@ def _numpy_holds(array: pa.Array) -> bool:
     return bool(plain or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
+def unscaled(column: pa.Array | pa.ChunkedArray) -> NDArray[Any] | None:
+    """The digits of 128-bit decimals as `int64`. `None` if there are none, or one is null or does not fit."""
+    if not len(column) or column.null_count or not pa.types.is_decimal128(column.type):
+        return None
+    array = single(column)
+    words = np.frombuffer(array.buffers()[1], "<i8", 2 * len(array), 16 * array.offset)
+    low = np.ascontiguousarray(words[::2])
+    return low if np.array_equal(words[1::2], low >> 63) else None
+
+
+def from_unscaled(digits: NDArray[Any], scale: int) -> pa.Array:
+    words = np.empty((len(digits), 2), "<i8")
+    words[:, 0], words[:, 1] = digits, digits >> 63
+    return pa.Array.from_buffers(pa.decimal128(38, scale), len(digits), [None, pa.py_buffer(words)])
+
+
 def magnitude(column: pa.Array | pa.ChunkedArray) -> Any:
     """The greatest absolute value, or 0."""
+    if (digits := unscaled(column)) is not None:
+        return decimal.Decimal(f"{max(-int(digits.min()), int(digits.max()))}e{-column.type.scale}")
     ends = [end or 0 for end in pc.min_max(column).as_py().values()]
     # `abs` would round a decimal to the precision of the thread's context.
     return max(end.copy_abs() if isinstance(end, decimal.Decimal) else abs(end) for end in ends)

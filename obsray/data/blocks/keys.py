@@ -46,6 +46,10 @@ def sort(table: pa.Table, order: Order) -> pa.Table:
     table = table.combine_chunks()
     found = of(table, [name for name, _ in order])
     first = found.column(0)
+    if len(order) == 1 and pa.types.is_integer(first.type) and not first.null_count:
+        values = columns.to_numpy(first)[:: 1 if order[0][1] == "ascending" else -1]
+        if (values[:-1] <= values[1:]).all():
+            return table
     if len(order) == 1 and pa.types.is_floating(first.type) and not first.null_count and len(first) < 1 << 31:
         values = columns.to_numpy(first)
         if not np.isnan(values.min()):

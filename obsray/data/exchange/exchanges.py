@@ -322,7 +322,7 @@ class PlannedJoin(JoinSides):
         for side in sorted(filter(self.join.can_divide, (0, 1)), key=lambda side: -sizes[side]):
             whole, room = sizes[1 - side], sizing.partition_bytes
             tasks = rounds.partition_count(inputs[side], sizing, self.partitions or 1)
-            if 2 * whole <= room:
+            if 2 * whole <= room and whole <= max(sizes[side], sizing.min_block_bytes):
                 tasks = max(tasks, math.ceil(sizes[side] / (room - whole)))
                 # Each task hashes the whole side again. That must cost less than moving every row would.
                 if whole <= sizing.min_block_bytes or (tasks - 1) * whole <= 2 * sum(sizes):

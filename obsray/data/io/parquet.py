@@ -44,7 +44,7 @@ class Parquet(files.Format):
             yield tables.empty(schema)
             return
         with part.file.filesystem.open_input_file(part.file.path) as stream:
-            yield from self._tables(_File(stream), part, schema, chunk_bytes)
+            yield from self._tables(_File(part.file, stream), part, schema, chunk_bytes)
 
     def _tables(
         self, file: "_File", part: files.Part, schema: pa.Schema, chunk_bytes: int
@@ -100,9 +100,10 @@ class _Hinted(Parquet):
 class _File:
     """One open file, with the index that pandas stored in it shown as columns."""
 
-    def __init__(self, stream: pa.NativeFile) -> None:
+    def __init__(self, file: File, stream: pa.NativeFile) -> None:
         self._stream = stream
-        self._file = pq.ParquetFile(stream)
+        self._is_remote = file.filesystem.type_name != "local"
+        self._file = pq.ParquetFile(stream, pre_buffer=self._is_remote)
         self.metadata = self._file.metadata
         stored = self._file.schema_arrow
         if len(set(stored.names)) < len(stored):
@@ -155,6 +156,7 @@ class _File:
         return pq.ParquetFile(
             self._stream,
             metadata=self.metadata,
+            pre_buffer=self._is_remote,
             coerce_int96_timestamp_unit=unit,
             read_dictionary=encoded or None,
         )
@@ -191,7 +193,7 @@ def _width(kind: pa.DataType) -> int:
 
 def _footer(file: File) -> Iterator[tuple[pa.Schema, list[files.Part]]]:
     with file.filesystem.open_input_file(file.path) as stream:
-        opened = _File(stream)
+        opened = _File(file, stream)
     schema, metadata = opened.schema, opened.metadata
     width = sum(map(_width, schema.types))
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]

@@ -37,3 +37,22 @@ def block_count(override_num_blocks: int | None, parallelism: int = -1) -> int |
     if override_num_blocks is None and parallelism != -1:
         return whole("parallelism", parallelism)
     return None if override_num_blocks == -1 else optional_whole("override_num_blocks", override_num_blocks)
+
+
+def compression(stream_args: Mapping[str, Any] | None, default: str | None) -> str | None:
+    """From `arrow_open_stream_args`, whose `buffer_size` changes nothing that a user can see."""
+    given = dict(stream_args or {})
+    given.pop("buffer_size", None)
+    found: str | None = given.pop("compression", default)
+    if given:
+        raise NotImplementedError(f"arrow_open_stream_args does not support {next(iter(given))}")
+    return found
+
+
+def codec(name: str, value: Any) -> Any:
+    if not all(
+        one is None or isinstance(one, bool) or callable(one)
+        for one in (value if isinstance(value, list) else [value])
+    ):
+        raise ValueError(f"{name} must be true, false, a function or a list of those, not {value!r}")
+    return value

@@ -96,11 +96,15 @@ def resolve(
         raise ValueError("give compute or concurrency, not both")
     is_class = inspect.isclass(fn)
     strategy = _strategy(compute, concurrency, is_class)
+    in_pool = isinstance(strategy, ActorPoolStrategy)
+    if misplaced := [name for name in (_TASKS_ONLY if in_pool else _ACTORS_ONLY) if name in options]:
+        where = ("tasks", "actors") if in_pool else ("actors", "tasks")
+        raise ValueError(f"the option {misplaced[0]} is for {where[0]}, and this step runs in {where[1]}")
     if isinstance(strategy, ActorPoolStrategy):
-        return Compute({k: v for k, v in options.items() if k not in _TASKS_ONLY}, pool=strategy)
+        return Compute(options, pool=strategy)
     if is_class:
         raise ValueError(f"the class {fn.__name__} runs in actors: give compute=ActorPoolStrategy(...)")
-    return Compute({k: v for k, v in options.items() if k not in _ACTORS_ONLY}, max_tasks=strategy.size)
+    return Compute(options, max_tasks=strategy.size)
 
 
 def _strategy(compute: Any, concurrency: Concurrency, is_class: bool) -> TaskPoolStrategy | ActorPoolStrategy:

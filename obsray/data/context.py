@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from obsray.data.checkpoint import CheckpointConfig
@@ -21,9 +21,44 @@ _ERROR_LISTS = {
     "write_file_retry_on_errors": str,
     "actor_task_retry_on_errors": type,
 }
+_RAY_TUNING = frozenset("""
+    accurate_map_phase_timing actor_prefetcher_enabled autoscaling_config batch_to_block_arrow_format
+    dataset_logger_id decoding_size_estimation default_hash_shuffle_parallelism default_map_logical_memory_enabled
+    downstream_capacity_backpressure_ratio enable_aggregate_shuffle_elimination enable_aggregation_based_preprocessors
+    enable_dynamic_output_queue_size_backpressure enable_get_object_locations_for_metrics
+    enable_lineage_reconstruction_resource_accounting enable_operator_progress_bars enable_pandas_block
+    enable_per_node_metrics enable_progress_bar_name_truncation enable_rich_progress_bars
+    enable_stats_summary_collection hash_aggregate_operator_actor_num_cpus_override
+    hash_shuffle_aggregator_health_warning_interval_s hash_shuffle_compression
+    hash_shuffle_operator_actor_num_cpus_override hash_shuffle_reduce_batch_size hash_shuffle_reduce_get_timeout_s
+    issue_detectors_config join_operator_actor_num_cpus_override large_args_threshold log_internal_stack_trace
+    log_internal_stack_trace_to_stdout max_hash_shuffle_aggregators max_hash_shuffle_finalization_batch_size
+    max_tasks_in_flight_per_actor memory_usage_poll_interval_s min_hash_shuffle_aggregator_wait_time_in_s
+    min_parallelism object_store_memory_pressure_fraction object_store_reservation_overshoot_ratio
+    op_resource_reservation_enabled op_resource_reservation_ratio output_backpressure_guard_release_interval_s
+    override_object_store_memory_limit_fraction pandas_block_ignore_metadata per_stage_map_timing
+    pipeline_push_based_shuffle_reduce_tasks print_on_execution_start read_op_min_num_blocks shuffle_compression
+    shuffle_input_batch_bytes shuffle_strategy small_shuffle_chunk_size streaming_read_buffer_size trace_allocations
+    use_arrow_tensor_v2 use_datasource_v2 use_disk_based_hash_shuffle use_external_hash_shuffle use_polars
+    use_polars_sort use_push_based_shuffle use_ray_tqdm verbose_stats_logs warn_on_driver_memory_usage_bytes
+""".split())  # fmt: skip  # noqa: SIM905
+"""Settings that only tune Ray's own executor and its logs. They may be set, and change nothing."""
+_AS_IT_IS: dict[str, tuple[Any, ...]] = {
+    "enable_arrow_backed_pandas_conversion": (False,),
+    "enable_auto_log_stats": (False,),
+    "enable_fallback_to_arrow_object_ext_type": (True, None),
+    "enable_tensor_extension_casting": (True,),
+    "enforce_schemas": (False,),
+    "isolate_read_workers": (False,),
+    "raise_original_map_exception": (False,),
+    "s3_try_create_dir": (False,),
+    "scheduling_strategy": ("DEFAULT", "SPREAD"),
+    "scheduling_strategy_large_args": ("DEFAULT", "SPREAD"),
+}
+"""Settings of Ray's that may have only the values which say what obsray does anyway."""
 
 
-@dataclass
+@dataclass(slots=True)
 class ExecutionResources:
     """Upper limits on what one execution uses."""
 
@@ -37,8 +72,11 @@ class ExecutionResources:
     ) -> "ExecutionResources":
         return cls(cpu, gpu, object_store_memory)
 
+    def copy(self, **limits: float | None) -> "ExecutionResources":
+        return replace(self, **limits)
 
-@dataclass
+
+@dataclass(slots=True)
 class ExecutionOptions:
     """Limits on the resources of an execution, and whether it keeps the order of blocks."""
 
@@ -88,6 +126,8 @@ class DataContext:
     checkpoint_config: CheckpointConfig | None = None
     """If set, writes have `resume=True`."""
 
+    _config: dict[str, Any] = field(default_factory=dict, repr=False)
+
     _current: ClassVar["DataContext | None"] = None
 
     @staticmethod
@@ -111,7 +151,20 @@ class DataContext:
     def copy(self) -> "DataContext":
         return copy.deepcopy(self)
 
+    def get_config(self, key: str, default: Any = None) -> Any:
+        """A value of the user's own, such as for a `Datasource`."""
+        return self._config.get(key, default)
+
+    def set_config(self, key: str, value: Any) -> None:
+        self._config[key] = value
+
+    def remove_config(self, key: str) -> None:
+        self._config.pop(key, None)
+
     def __setattr__(self, name: str, value: Any) -> None:
+        known = name in self.__dataclass_fields__ or name == "preserve_order" or name in _RAY_TUNING
+        if not known and value not in _AS_IT_IS.get(name, ()):
+            raise NotImplementedError(f"DataContext does not support {name}={value!r}")
         if name in _COUNTS and not isinstance(value, int) and (name, value) != ("max_bad_rows", None):
             raise TypeError(f"DataContext.{name} must be a whole number, not {value!r}")
         kind = None if isinstance(value, bool) else _ERROR_LISTS.get(name)

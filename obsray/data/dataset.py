@@ -9,7 +9,7 @@ from obsray.data.api.consuming import ConsumingMethods
 from obsray.data.api.exchanging import ExchangeMethods
 from obsray.data.api.mapping import BlockMethods
 from obsray.data.api.splitting import SplittingMethods
-from obsray.data.api.writing import WritingMethods
+from obsray.data.api.table_writing import TableWritingMethods
 from obsray.data.blocks import tables
 from obsray.data.context import DataContext
 from obsray.data.exceptions import ReadError
@@ -22,7 +22,7 @@ from obsray.data.work.pieces import Piece
 from obsray.data.work.stats import ExecutionId
 
 
-class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods, WritingMethods):
+class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods, TableWritingMethods):
     """Rows in Arrow blocks, and a plan for making them that runs each time they are consumed."""
 
     _found_schema: pa.Schema | None = None
@@ -46,6 +46,11 @@ class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods,
     def set_name(self, name: str | None) -> None:
         """Label the executions of this dataset and those derived from it, for `obsray why NAME`."""
         self._name = name
+
+    @staticmethod
+    def copy(ds: "Dataset") -> "Dataset":
+        """The same plan, with settings of its own."""
+        return type(ds)(ds._plan, ds._context, ds._name)
 
     def schema(self, fetch_if_missing: bool = True) -> Schema | None:
         """If need be, the dataset runs until its first row. `None` if it has none, and no known columns."""

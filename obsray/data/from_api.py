@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 import obsray
-from obsray.data import arguments, compute
+from obsray.data import arguments, compute, extras, tables_api
 from obsray.data.blocks import batches, frames, snapshots, tables
 from obsray.data.context import DataContext
 from obsray.data.dataset import Dataset, MaterializedDataset
 from obsray.data.execution.executor import cluster_totals, sizing_for
+from obsray.data.execution.launchers import on_my_node
+from obsray.data.io import libraries
 from obsray.data.io.source import Range
 from obsray.data.plan import nodes
 from obsray.data.work.pieces import INLINE_BYTES, Piece, Sizing
@@ -49,9 +51,9 @@ def _sizing() -> Sizing:
     return sizing_for(context, cluster_totals(context))
 
 
-def _stored(title: str, blocks: Sequence[pa.Table], count: int | None) -> MaterializedDataset:
+def _stored(title: str, blocks: Iterable[pa.Table], count: int | None) -> MaterializedDataset:
     if count is not None:
-        table = tables.concat(blocks)
+        table = tables.concat(list(blocks))
         cuts = tables.even_cuts(len(table), max(1, min(count, len(table))))
         blocks = [table.slice(start, stop - start) for start, stop in itertools.pairwise(cuts)]
     limit = _sizing().block_bytes
@@ -107,3 +109,59 @@ def from_numpy(ndarrays: Any) -> MaterializedDataset:
     # A copy: small blocks stay in this process, where a later change to the array would reach them.
     blocks = [batches.from_batch({"data": np.atleast_1d(array).copy()}) for array in arrays]
     return _stored("FromNumpy", blocks, None)
+
+
+def from_blocks(blocks: Sequence[Any]) -> MaterializedDataset:
+    """A block for each Arrow table or DataFrame."""
+    return _stored("FromBlocks", [batches.from_batch(block, batches.Origins()) for block in blocks], None)
+
+
+def _from_refs(kind: str, refs: Any) -> MaterializedDataset:
+    source = libraries.Refs(_listed(f"from_{kind.lower()}_refs", refs, obsray.ObjectRef), kind)
+    return Dataset(nodes.Read((), source)).materialize()
+
+
+def from_arrow_refs(tables: Any) -> MaterializedDataset:
+    """A block for each reference to an Arrow table."""
+    return _from_refs("Arrow", tables)
+
+
+def from_pandas_refs(dfs: Any) -> MaterializedDataset:
+    """A block for each reference to a DataFrame. Its index becomes a column, as in `from_pandas`."""
+    return _from_refs("Pandas", dfs)
+
+
+def from_numpy_refs(ndarrays: Any) -> MaterializedDataset:
+    """A block for each reference to an array, whose first axis is the rows, in the column `data`."""
+    return _from_refs("Numpy", ndarrays)
+
+
+def from_huggingface(
+    dataset: Any,
+    parallelism: int = -1,
+    concurrency: int | None = None,
+    override_num_blocks: int | None = None,
+) -> Dataset:
+    """The rows of one split of a Hugging Face dataset. A streaming one is read by tasks, each time that it runs."""
+    library, blocks = (
+        extras.load("datasets", "huggingface"),
+        arguments.block_count(override_num_blocks, parallelism),
+    )
+    read = tables_api.reader(concurrency=concurrency, override_num_blocks=blocks)
+    if isinstance(dataset, library.IterableDataset):
+        return read(libraries.HuggingFaceStream(dataset))
+    if not isinstance(dataset, library.Dataset):
+        splits = f": choose one of its splits, {list(dataset)}" if isinstance(dataset, Mapping) else ""
+        raise TypeError(f"from_huggingface() cannot take a {type(dataset).__name__}{splits}")
+    sizing = _sizing()
+    size = max(
+        sizing.min_block_bytes, min(sizing.block_bytes, dataset.data.nbytes // (4 * sizing.parallelism))
+    )
+    return _stored("FromHuggingFace", tables.gathered(libraries.hugging_face_tables(dataset), size), blocks)
+
+
+def from_torch(dataset: Any, local_read: bool = False) -> Dataset:
+    """Each item of a PyTorch dataset, in the column `item`. With `local_read`, only the driver's node reads it."""
+    return tables_api.reader(scheduling_strategy=on_my_node() if local_read else None)(
+        libraries.TorchItems(dataset)
+    )

@@ -10,9 +10,10 @@ from obsray.data.aggregate import Aggregation, Count, Max, Mean, Min, Std, Sum
 from obsray.data.blocks import batches, keys, types
 from obsray.data.exchange import exchanges
 from obsray.data.exchange.combiner import Combine, Combiner
+from obsray.data.expressions import Expr
 from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
-from obsray.data.work import udf_stages
+from obsray.data.work import stages, udf_stages
 from obsray.data.work.udf_stages import Function, user_function
 
 if TYPE_CHECKING:
@@ -74,6 +75,11 @@ class GroupedData:
         )
         stage = udf_stages.MapGroups(udf, batches.check_format(batch_format), not zero_copy_batch, self._by)
         return self._dataset._derive(nodes.Map((nodes.AllToAll((self._dataset._plan,), group),), stage, how))
+
+    def with_column(self, column_name: str, expr: Expr, **options: Any) -> "Dataset":
+        """Add or replace a column with an expression, whose functions get one whole group at a time."""
+        stage = stages.WithColumn(column_name, expr)
+        return self.map_groups(stage.apply, batch_format="pyarrow", **options)
 
     def _each(self, kind: type[Aggregation], on: On, **options: Any) -> "Dataset":
         names = columns_to_aggregate(self._dataset, on, self._by, issubclass(kind, Min))

@@ -1,6 +1,6 @@
 """Functions that make a dataset from files. Paths are listed at once; files are read when rows are needed.
 
-Beside their own options they all take those of `_read`, and resources such as `num_cpus`.
+Beside their own options they all take those of `read_files`, and resources such as `num_cpus`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +11,9 @@ import pyarrow as pa
 from obsray.data import arguments, compute
 from obsray.data.dataset import Dataset
 from obsray.data.datasource import Partitioning
-from obsray.data.io import decoding, formats, paths as finding
+from obsray.data.io import decoding, formats, orc, paths as finding, records
 from obsray.data.io.files import FileSource, Format
-from obsray.data.io.inferred import HeaderedSource, InferredSource
+from obsray.data.io.inferred import HeaderedSource, InferredSource, TfRecordsSource, TypedSource
 from obsray.data.io.paths import Paths
 from obsray.data.plan import nodes
 
@@ -25,7 +25,7 @@ _COMMON = compute.REMOTE_OPTIONS | {
 }  # fmt: skip
 
 
-def _read(
+def read_files(
     source: type[FileSource],
     format: Format,
     paths: Paths,
@@ -45,7 +45,7 @@ def _read(
 ) -> Dataset:
     how = compute.resolve(concurrency=concurrency, **resources)
     blocks = arguments.block_count(override_num_blocks, parallelism)
-    format.compression = (arrow_open_stream_args or {}).get("compression", "detect")
+    format.compression = arguments.compression(arrow_open_stream_args, "detect")
     files = finding.find(paths, filesystem, file_extensions, ignore_missing_paths)
     if partition_filter is not None:
         kept = set(partition_filter([file.given for file in files]))
@@ -71,7 +71,7 @@ def read_parquet(
     for tuning in ("use_threads", "batch_size"):
         options.pop(tuning, None)
     options = {"partitioning": _HIVE, "file_extensions": ["parquet", "parq", "pq"], **options}
-    dataset = _read(ParquetSource, Parquet(filter, schema, allow_pickle), paths, **options)
+    dataset = read_files(ParquetSource, Parquet(filter, schema, allow_pickle), paths, **options)
     if columns is None:
         return dataset
     return dataset.select_columns(
@@ -89,7 +89,7 @@ def read_csv(paths: Paths, **options: Any) -> Dataset:
     from obsray.data.io.csv_options import CsvOptions
 
     own = CsvOptions.of({name: options.pop(name) for name in list(options) if name not in _COMMON})
-    return _read(HeaderedSource, Csv(own), paths, **{"partitioning": _HIVE, **options})
+    return read_files(HeaderedSource, Csv(own), paths, **{"partitioning": _HIVE, **options})
 
 
 def read_json(
@@ -111,26 +111,28 @@ def read_json(
         arguments.refuse("read_json", {"unexpected_field_behavior": True})
     format = Json(encoding, kinds | csv_options.column_types(column_types))
     options = {"partitioning": _HIVE, "file_extensions": ["json", "jsonl", "ndjson"], **options}
-    return _read(InferredSource, format, paths, **options)
+    return read_files(InferredSource, format, paths, **options)
 
 
 def read_text(
     paths: Paths, *, encoding: str | None = None, drop_empty_lines: bool = True, **options: Any
 ) -> Dataset:
     """Read each line as a row, in the column `text`."""
-    return _read(
+    return read_files(
         FileSource, formats.Text(decoding.check_encoding(encoding), drop_empty_lines), paths, **options
     )
 
 
 def read_numpy(paths: Paths, *, allow_pickle: bool = False, **options: Any) -> Dataset:
     """Read `.npy` files along their first axis, into the column `data`."""
-    return _read(FileSource, formats.Numpy(allow_pickle), paths, **{"file_extensions": ["npy"], **options})
+    return read_files(
+        FileSource, formats.Numpy(allow_pickle), paths, **{"file_extensions": ["npy"], **options}
+    )
 
 
 def read_binary_files(paths: Paths, **options: Any) -> Dataset:
     """Read each file as a row, in the column `bytes`."""
-    return _read(FileSource, formats.Binary(), paths, **options)
+    return read_files(FileSource, formats.Binary(), paths, **options)
 
 
 def read_images(
@@ -140,4 +142,52 @@ def read_images(
     if size is not None and (len(size) != 2 or min(size) < 1):
         raise ValueError(f"size must be (height, width), both positive, not {size!r}")
     extensions = ["png", "jpg", "jpeg", "tif", "tiff", "bmp", "gif", "webp"]
-    return _read(FileSource, formats.Images(size, mode), paths, **{"file_extensions": extensions, **options})
+    return read_files(
+        FileSource, formats.Images(size, mode), paths, **{"file_extensions": extensions, **options}
+    )
+
+
+def read_orc(paths: Paths, *, merge_schema: bool = True, **options: Any) -> Dataset:
+    """Read ORC files. Files' schemas are always merged."""
+    return read_files(TypedSource, orc.Orc(), paths, **{"file_extensions": ["orc"], **options})
+
+
+def read_avro(paths: Paths, **options: Any) -> Dataset:
+    """Read Avro container files. Needs `obsray[avro]`."""
+    return read_files(TypedSource, records.Avro(), paths, **options)
+
+
+def read_tfrecords(paths: Paths, *, lists: Sequence[str] = (), **options: Any) -> Dataset:
+    """Read files of `tf.train.Example`s. The features in `lists` are lists even where each has one value.
+
+    Needs `obsray[tfrecords]`.
+    """
+    arguments.refuse("read_tfrecords", {"tf_schema": options.pop("tf_schema", None)})
+    return read_files(
+        TfRecordsSource, records.TfRecords(arguments.names("lists", lists) if lists else ()), paths, **options
+    )
+
+
+def read_webdataset(
+    paths: Paths,
+    *,
+    decoder: Any = True,
+    fileselect: Callable[[str], bool] | None = None,
+    filerename: Callable[[str], str] | None = None,
+    suffixes: Sequence[str] | None = None,
+    expand_json: bool = False,
+    verbose_open: bool = False,
+    **options: Any,
+) -> Dataset:
+    """Read tar files whose members `NAME.jpg`, `NAME.cls` and so on make one row. Needs `obsray[webdataset]`.
+
+    `decoder` is true to decode by extension, false to keep bytes, a function of a row, or a list of those.
+    """
+    for name, function in (("fileselect", fileselect), ("filerename", filerename)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function of a member's name, not {function!r}")
+    wanted = None if suffixes is None else arguments.names("suffixes", suffixes)
+    format = records.WebDataset(
+        arguments.codec("decoder", decoder), fileselect, filerename, wanted, expand_json
+    )
+    return read_files(FileSource, format, paths, **options)

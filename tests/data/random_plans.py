@@ -21,7 +21,10 @@ KINDS = {
     "huge": (pa.int64(), [-(2**63), -1, 0, 1, 2, 2**26 + 1, 2**53, 2**53 + 1, 2**63 - 1]),
     "unsigned": (pa.uint64(), [0, 1, 2, 2**63, 2**64 - 1]),
     "float": (pa.float64(), [float("-inf"), -1.5, -0.0, 0.0, 2.0, float("inf"), float("nan")]),
-    "money": (pa.decimal128(15, 2), [Decimal(text) for text in ("-0.01", "0", "2", "2.50", "9999999999999.99")]),
+    "money": (
+        pa.decimal128(15, 2),
+        [Decimal(text) for text in ("-0.01", "0", "2", "2.50", "9999999999999.99")],
+    ),
     "long": (pa.decimal128(38, 0), [Decimal(n) for n in (-(10**30), 0, 2, 2**64, 10**30)]),
     "text": (pa.string(), ["", "A", "a", "a\0", "ab", "é", "z" * 70]),
     "large": (pa.large_string(), ["a", "b", "é"]),
@@ -77,7 +80,11 @@ class Planner:
         return Plan(dataset.materialize() if self.draw.random() < 0.1 else dataset, kinds)
 
     def plan(self, depth=2):
-        plan = self.join(self.plan(depth - 1), self.plan(depth - 1)) if self.draw.random() < 0.4 * depth else None
+        plan = (
+            self.join(self.plan(depth - 1), self.plan(depth - 1))
+            if self.draw.random() < 0.4 * depth
+            else None
+        )
         plan = plan or self.read()
         steps = [self.filter, self.compute, self.select, self.rename, self.group, self.top, self.other]
         for step in self.draw.choices(steps, [6, 2, 2, 1, 1.5, 1, 1.5], k=self.draw.randint(0, 1 + depth)):
@@ -104,7 +111,9 @@ class Planner:
         if plan.kinds[name] in ("small", "huge"):
             # The second and third fail on rows that the first drops.
             dataset = dataset.filter(expr=(col(name) > 0) & (col(name) < 100))
-            return replace(plan, dataset=dataset.filter(expr=64 // col(name) > 1).filter(expr=col(name) > 0.5))
+            return replace(
+                plan, dataset=dataset.filter(expr=64 // col(name) > 1).filter(expr=col(name) > 0.5)
+            )
         return replace(plan, dataset=dataset.filter(expr=self.condition(plan.kinds)))
 
     def compute(self, plan):
@@ -122,7 +131,9 @@ class Planner:
 
     def rename(self, plan):
         old = self.draw.sample(list(plan.kinds), min(2, len(plan.kinds)))
-        names = dict(zip(old, old[::-1] if self.draw.random() < 0.5 else [self.name() for _ in old], strict=True))
+        names = dict(
+            zip(old, old[::-1] if self.draw.random() < 0.5 else [self.name() for _ in old], strict=True)
+        )
         kinds = {names.get(name, name): kind for name, kind in plan.kinds.items()}
         return Plan(plan.dataset.rename_columns(names), kinds, plan.ordered)
 
@@ -134,7 +145,9 @@ class Planner:
         choices = [(Count, "huge")] if kind == "float" else [(Min, kind), (Max, kind)]
         choices += [(Sum, "long"), (Mean, "float")] * (kind in ("small", "huge", "unsigned", "money", "long"))
         aggregation, result = self.draw.choice(choices)
-        dataset = plan.dataset.groupby(by).aggregate(Count(alias_name=names[0]), aggregation(on, alias_name=names[1]))
+        dataset = plan.dataset.groupby(by).aggregate(
+            Count(alias_name=names[0]), aggregation(on, alias_name=names[1])
+        )
         return Plan(dataset, {name: plan.kinds[name] for name in by} | {names[0]: "small", names[1]: result})
 
     def top(self, plan):

@@ -64,7 +64,9 @@ def test_a_filter_skips_row_groups(shop):
 
 
 def test_a_filter_skips_partitions(tmp_path):
-    data.from_items([{"day": i % 3, "v": i} for i in range(9)]).write_parquet(tmp_path, partition_cols=["day"])
+    data.from_items([{"day": i % 3, "v": i} for i in range(9)]).write_parquet(
+        tmp_path, partition_cols=["day"]
+    )
     for day, values in (("1", [1, 4, 7]), ("5", [])):
         chosen = data.read_parquet(tmp_path).filter(expr=col("day") == day)
         assert chosen.take_all() == [{"v": v, "day": day} for v in values]
@@ -77,7 +79,9 @@ def test_one_side_of_a_join_filters_the_read_of_the_other(shop, capsys):
     assert rows_out(red, "ReadParquet") == [40, 200]
     red.explain()
     written, running = capsys.readouterr().out.split("As it runs:")
-    assert written.index("Filter(") < written.index("Join(") and running.index("Join(") < running.index("Filter(")
+    assert written.index("Filter(") < written.index("Join(") and running.index("Join(") < running.index(
+        "Filter("
+    )
     assert "columns=['id', 'item'], item among a join's keys" in running and "weight" not in running
 
 

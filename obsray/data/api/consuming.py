@@ -1,13 +1,15 @@
 """Methods that run the dataset and bring a result to the caller."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
+import obsray
 from obsray.data import arguments
-from obsray.data.aggregate import Aggregation, Count, Max, Mean, Min, Std, Sum
+from obsray.data.aggregate import Aggregation, Count, CountDistinct, Max, Mean, Min, Std, Sum
 from obsray.data.blocks import batches, columns, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.exceptions import SchemaError
@@ -64,6 +66,28 @@ class ConsumingMethods(Base):
         frame = batches.to_pandas(tables.concat(self._all(limit)))
         return frame if self._index is None else self._index.restore(frame)
 
+    def _refs(self, convert: Callable[[pa.Table], Any]) -> list[Any]:
+        with self._execute() as execution:
+            return [obsray.put(convert(table)) for table in execution.tables()]
+
+    def to_arrow_refs(self) -> list[Any]:
+        """A reference to each block, in order. They are copies that this process owns, and are never rebuilt."""
+        return self._refs(lambda table: table)
+
+    def to_pandas_refs(self) -> list[Any]:
+        """As `to_arrow_refs`, with a DataFrame for each block."""
+        return self._refs(batches.to_pandas)
+
+    def to_numpy_refs(self, *, column: str | None = None) -> list[Any]:
+        """As `to_arrow_refs`, with a dict of arrays for each block, or one column's array."""
+        if column is None:
+            return self._refs(lambda table: batches.to_batch(table, "numpy"))
+        return (
+            self._derive(self._plan)
+            .select_columns([column])
+            ._refs(lambda table: columns.to_numpy(table.column(0)) if table.num_columns else np.empty(0))
+        )
+
     def count(self) -> int:
         """The number of rows: from metadata where that has it, and else by running the dataset."""
         known = None if self._context.max_errored_blocks else nodes.known_rows(self._plan)
@@ -76,7 +100,7 @@ class ConsumingMethods(Base):
         combiner = Combiner([], aggs)
         states = tables.concat(self._tables(nodes.Map((self._plan,), Combine(combiner))))
         none = {
-            name: 0 if isinstance(agg, Count) else None
+            name: 0 if isinstance(agg, Count | CountDistinct) else None
             for name, agg in zip(combiner.names, aggs, strict=True)
         }
         return next(batches.to_rows(combiner.finish(states)), none)

@@ -60,11 +60,13 @@ class ExchangeMethods(Base):
         keys: str | Sequence[str] | None = None,
         sort: bool = False,
     ) -> "Dataset":
-        """Cut into equal blocks, keeping the order. With `keys`, rows of one key share a block."""
+        """Cut into equal blocks, keeping the order. With `keys`, rows of one key share a block, sorted."""
         blocks = arguments.optional_whole("num_blocks", num_blocks)
         rows = arguments.optional_whole("target_num_rows_per_block", target_num_rows_per_block)
         if (blocks is None) == (rows is None) or (rows and (shuffle or keys)):
             raise ValueError("give num_blocks, or else target_num_rows_per_block without shuffle or keys")
+        if sort and not keys:
+            raise ValueError("sort=True needs keys to sort by")
         if keys:
             return self._exchange(_by_keys(arguments.names("keys", keys), blocks))
         if shuffle:

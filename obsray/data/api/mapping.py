@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from obsray.data import arguments, compute
 from obsray.data.blocks import batches
 from obsray.data.expressions import Expr, parsing
+from obsray.data.expressions.tree import Unnest
 from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
 from obsray.data.work import stages, udf_stages
@@ -81,6 +82,25 @@ class BlockMethods(Base):
         if not isinstance(expr, Expr):
             raise TypeError(f"expr must be made with col() or lit(), not be a {type(expr).__name__}")
         return self._then(stages.WithColumn(column_name, expr), compute.resolve(**options))
+
+    def with_columns(self, exprs: Mapping[str, Expr] | Unnest, *more_exprs: Any, **options: Any) -> "Dataset":
+        """Add or replace several columns, each computed from the columns as they were. `unnest` adds a struct's fields."""
+        values: list[tuple[str | None, Expr]] = []
+        for some in (exprs, *more_exprs):
+            values += [(None, some.expr)] if isinstance(some, Unnest) else dict(some).items()
+        if not all(isinstance(value, Expr) for _, value in values):
+            raise TypeError("each value of exprs must be made with col() or lit()")
+        return self._then(stages.WithColumns(values), compute.resolve(**options))
+
+    def shuffle_batches(
+        self, batch_size: int | None = None, *, seed: int | None = None, **options: Any
+    ) -> "Dataset":
+        """Put the rows of each batch, or without a size of each block, in a random order. No row leaves its batch."""
+        size, seed = (
+            arguments.optional_whole("batch_size", batch_size),
+            arguments.optional_whole("seed", seed, 0),
+        )
+        return self._then(stages.ShuffleBatches(size, seed), compute.resolve(**options))
 
     def select_columns(self, cols: str | Sequence[str], **options: Any) -> "Dataset":
         return self._then(stages.Select(arguments.names("cols", cols)), compute.resolve(**options))

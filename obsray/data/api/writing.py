@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from obsray.data import arguments, compute
-from obsray.data.datasource import SaveMode
-from obsray.data.io import encoders, paths
+from obsray.data.datasource import RowBasedFileDatasink, SaveMode
+from obsray.data.datasource.file_datasink import FileDatasink
+from obsray.data.io import custom, encoders, orc, paths, records
 from obsray.data.io.commits import Folder
 from obsray.data.io.sink import Sink
 from obsray.data.runs.base import Base
@@ -45,10 +46,35 @@ class WritingMethods(Base):
         selected._write(encoders.NumpyEncoder, path, **options)
         self._stats = selected._stats
 
+    def write_orc(self, path: paths.Path, **options: Any) -> None:
+        """Other options go to pyarrow's `ORCWriter`."""
+        self._write(orc.OrcEncoder, path, **options)
+
+    def write_tfrecords(self, path: paths.Path, **options: Any) -> None:
+        """A `tf.train.Example` for each row. Needs `obsray[tfrecords]`."""
+        self._write(records.TfRecordsEncoder, path, **options)
+
+    def write_webdataset(self, path: paths.Path, *, encoder: Any = True, **options: Any) -> None:
+        """Tar files with a member for each value, named by `__key__` and the column. Needs `obsray[webdataset]`."""
+        self._write(
+            records.WebDatasetEncoder, path, {"encoder": arguments.codec("encoder", encoder)}, **options
+        )
+
+    def write_images(self, path: paths.Path, column: str, file_format: str = "png", **options: Any) -> None:
+        """One column's arrays, each as an image file."""
+        self._write_files(custom.ImagesDatasink(path, column, file_format), **options)
+
+    def _write_files(self, datasink: FileDatasink, **options: Any) -> None:
+        each_row = {"max_rows_per_file": 1} if isinstance(datasink, RowBasedFileDatasink) else {}
+        options = datasink.file_options | options | each_row
+        self._write(custom.encoder_for(datasink), datasink.path, {"datasink": datasink}, **options)
+
     def _write(
         self,
         encoder: type[encoders.Encoder],
         path: paths.Path,
+        own: Mapping[str, Any] | None = None,
+        /,
         *,
         partition_cols: Sequence[str] | None = None,
         filesystem: Any = None,
@@ -65,16 +91,16 @@ class WritingMethods(Base):
     ) -> None:
         method = f"write_{encoder.name.lower()}"
         arguments.refuse(method, {name: options.pop(name, None) for name in _UNSUPPORTED})
-        for name in ("arrow_parquet_args_fn", "arrow_csv_args_fn"):
+        for name in ("arrow_parquet_args_fn", "arrow_csv_args_fn", "arrow_orc_args_fn"):
             options |= (options.pop(name, None) or dict)()
-        if issubclass(encoder, encoders.JsonEncoder | encoders.NumpyEncoder):
-            arguments.refuse(method, options)
+        encoder.check(method, options)
+        options |= own or {}
         least = arguments.optional_whole("min_rows_per_file", min_rows_per_file or num_rows_per_file)
         most = arguments.optional_whole(
             "max_rows_per_file", max_rows_per_file or num_rows_per_file, least or 1
         )
-        compression = (arrow_open_stream_args or {}).get("compression")
-        if compression and encoder is encoders.ParquetEncoder:
+        compression = arguments.compression(arrow_open_stream_args, None)
+        if compression and encoder in (encoders.ParquetEncoder, orc.OrcEncoder):
             options, compression = {"compression": compression, **options}, None
         by = arguments.names("partition_cols", partition_cols) if partition_cols else []
         if SaveMode(mode) == SaveMode.OVERWRITE_PARTITIONS and not by:

@@ -97,6 +97,20 @@ def rebatch(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
         yield merge(held)
 
 
+def gathered(tables: Iterable[pa.Table], nbytes: int = 128 << 20) -> Iterator[pa.Table]:
+    """Neighbours joined into tables of at least that size, but for the last."""
+    held: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        held.append(table)
+        size += table.nbytes
+        if size >= nbytes:
+            yield concat(held)
+            held, size = [], 0
+    if held:
+        yield concat(held)
+
+
 def even_cuts(total: int, parts: int) -> list[int]:
     """The `parts + 1` edges of ranges whose lengths differ by at most one, the longer ones first."""
     base, extra = divmod(total, parts)

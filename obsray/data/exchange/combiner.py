@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.aggregate import Aggregation, Column, Kernel
+from obsray.data.aggregate.arrow import Aggregation, Column, Kernel
 from obsray.data.blocks import casting, columns, keys, tables, types
 from obsray.data.exceptions import SchemaError
 from obsray.data.exchange import dense
@@ -99,7 +99,9 @@ def _identity(kernel: Kernel) -> tuple[Any, ...]:
     chunks = [] if column is None else getattr(column, "chunks", [column])
     if any(pa.types.is_nested(c.type) or pa.types.is_dictionary(c.type) for c in chunks):
         return id(column), function, id(options)
-    memory = tuple((c.offset, len(c), *(None if b is None else b.address for b in c.buffers())) for c in chunks)
+    memory = tuple(
+        (c.offset, len(c), *(None if b is None else b.address for b in c.buffers())) for c in chunks
+    )
     return memory, column is None or column.type, function, str(options)
 
 

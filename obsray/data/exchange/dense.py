@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from obsray.data.aggregate import Column, Kernel
+from obsray.data.aggregate.arrow import Column, Kernel
 from obsray.data.blocks import columns
 
 _MOST_SLOTS_PER_ROW = 6

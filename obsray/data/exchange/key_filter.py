@@ -14,6 +14,7 @@ from obsray.data.blocks.tables import Chunk
 from obsray.data.work.pieces import Source
 
 _BITS_PER_KEY = 64
+_FEWEST_BITS = 1 << 16
 MOST_BITS = 1 << 26
 """Enough to be of use for a quarter as many keys."""
 
@@ -25,8 +26,8 @@ def _bits(found: Sequence[pa.ChunkedArray]) -> pa.Array:
     keys = np.concatenate([np.zeros(0, np.int64), *numbers])
     span = int(keys.max()) - int(keys.min()) + 1 if len(keys) else 1
     # Keys within a span that fits have a bit each, so a short span is worth more bits than few keys need.
-    wanted = span if span <= MOST_BITS >> 3 else min(span, _BITS_PER_KEY * len(keys), MOST_BITS)
-    size = 1 << (max(wanted, min(_BITS_PER_KEY * len(keys), MOST_BITS >> 3)) - 1).bit_length()
+    wanted = max(_BITS_PER_KEY * len(keys), span if span <= MOST_BITS >> 3 else 0, _FEWEST_BITS)
+    size = 1 << (min(wanted, max(span, MOST_BITS >> 3), MOST_BITS) - 1).bit_length()
     seen = np.zeros(size, np.bool_)
     seen[keys & (size - 1)] = True
     return pa.Array.from_buffers(pa.bool_(), size, [None, pa.py_buffer(np.packbits(seen, bitorder="little"))])

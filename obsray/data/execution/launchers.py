@@ -36,6 +36,12 @@ def beside_me() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(obsray.get_runtime_context().get_node_id(), soft=True)
 
 
+def on_my_node() -> NodeAffinitySchedulingStrategy:
+    if not obsray.is_initialized():
+        obsray.init()
+    return NodeAffinitySchedulingStrategy(obsray.get_runtime_context().get_node_id(), soft=False)
+
+
 def _needs_text(needs: dict[str, float]) -> str:
     return ", ".join(f"{name}: {amount:g}" for name, amount in needs.items()) or "no resources"
 
@@ -66,7 +72,7 @@ class Launcher:
     def shared_recipe(self) -> Any:
         """The recipe as an object, if it has the user's code, which may be large."""
         if self._shared is None:
-            stored = any(stage.calls_user for stage in self.recipe.stages)
+            stored = any(stage.calls_user or stage.holds_user_code for stage in self.recipe.stages)
             self._shared = obsray.put(self.recipe) if stored else self.recipe
         return self._shared
 

@@ -2,6 +2,6 @@
 
 from obsray.data.datatype import DataType
 from obsray.data.expressions.functions import pyarrow_udf, udf
-from obsray.data.expressions.tree import Expr, col, lit, star
+from obsray.data.expressions.tree import Expr, col, lit, unnest
 
-__all__ = ["DataType", "Expr", "col", "lit", "pyarrow_udf", "star", "udf"]
+__all__ = ["DataType", "Expr", "col", "lit", "pyarrow_udf", "udf", "unnest"]

@@ -234,11 +234,11 @@ def _itself(value: Any, name: str) -> Any:
     return value
 
 
-class Star(Expr):
-    """All columns, in `select_columns`."""
+@dataclass(frozen=True)
+class Unnest:
+    """Stands for a column for each field of a struct, in `with_columns`."""
 
-    def compute(self, table: pa.Table) -> Any:
-        raise ValueError("star() stands for all columns, and has no value of its own")
+    expr: Expr
 
 
 def col(name: str) -> Expr:
@@ -249,5 +249,5 @@ def lit(value: Any) -> Expr:
     return Literal(value if isinstance(value, pa.Scalar) else building.from_values("lit", [value])[0])
 
 
-def star() -> Expr:
-    return Star()
+def unnest(expr: Expr) -> Unnest:
+    return Unnest(expr)

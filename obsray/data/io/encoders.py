@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from obsray.data import arguments
 from obsray.data.blocks import batches, columns, tables, types
 from obsray.data.exceptions import SchemaError
 from obsray.data.io import csv_lines
@@ -50,9 +51,20 @@ class Encoder:
 
     name: str
     extension: str
+    takes_options = False
+    has_types = True
+    """Whether the files of one write must agree on a schema."""
 
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:
         self.stream = stream
+
+    @classmethod
+    def check(cls, method: str, options: Mapping[str, Any]) -> None:
+        """Raises for an option that it does not take, before anything is computed."""
+        if not cls.takes_options:
+            arguments.refuse(method, options)
+        elif options:
+            cls(pa.BufferOutputStream(), pa.schema({"x": pa.int64()}), options)
 
     def write(self, table: pa.Table) -> None:
         raise NotImplementedError
@@ -65,6 +77,7 @@ class ParquetEncoder(Encoder):
     """Writes one Parquet file."""
 
     name, extension = "Parquet", "parquet"
+    takes_options = True
     _ROW_GROUP_BYTES = 4 << 20
 
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:
@@ -110,6 +123,7 @@ class CsvEncoder(Encoder):
     """Writes one CSV file, with its header."""
 
     name, extension = "CSV", "csv"
+    takes_options = True
 
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:
         import pyarrow.csv as pacsv

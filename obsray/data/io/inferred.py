@@ -90,10 +90,11 @@ class InferredSource(files.FileSource):
     """Looks at the start of some files first, so that their blocks agree on whole numbers and floats."""
 
     headers = False
+    remedy = staticmethod(column_types_remedy)
 
     @functools.cached_property
     def _surveyed(self) -> pa.Schema:
-        agreement = Agreement(column_types_remedy, self.headers)
+        agreement = Agreement(self.remedy, self.headers)
         format, parts = self.reader.format, self.parts()
         for part in parts[:: -(-len(parts) // _SURVEYED_FILES)] if len(parts) > 1 else ():
             chunks = files.naming(part.file, functools.partial(format.read, part, None, _SURVEYED_BYTES))
@@ -108,8 +109,21 @@ class InferredSource(files.FileSource):
         )
 
     def file_check(self) -> Agreement:
-        return Agreement(column_types_remedy, self.headers)
+        return Agreement(self.remedy, self.headers)
 
 
 class HeaderedSource(InferredSource):
     headers = True
+
+
+class TypedSource(InferredSource):
+    """For a format whose files say their types."""
+
+    @staticmethod
+    def remedy(name: str) -> str:
+        return "Read the files separately, and give the column one type."
+
+
+class TfRecordsSource(files.FileSource):
+    def file_check(self) -> Agreement:
+        return Agreement(lambda name: f"If one is a list, set lists=[{name!r}].")

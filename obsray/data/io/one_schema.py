@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from obsray.data.blocks import building, tables, types
 from obsray.data.blocks.tables import Chunk
-from obsray.data.io import encoders, sink
+from obsray.data.io import encoders, orc, sink
 from obsray.data.io.sink import Sink, Written
 from obsray.data.io.source import ReadRequest, Source
 from obsray.data.work.pieces import Work
@@ -19,6 +19,8 @@ from obsray.data.work.pieces import Work
 
 def odd_files(files: Sequence[Written], encoder: type[encoders.Encoder]) -> tuple[pa.Schema, list[Written]]:
     """The write's schema, and the files that would read differently. Raises if there is no such schema."""
+    if not encoder.has_types:
+        return pa.schema([]), []
     schemas = {
         data: pa.ipc.read_schema(pa.py_buffer(data)) for data in dict.fromkeys(f.schema for f in files)
     }
@@ -85,6 +87,10 @@ def _reloaded(target: Sink, file: Written) -> Iterator[pa.Table]:
         with filesystem.open_input_file(path) as stream:
             for batch in pq.ParquetFile(stream).iter_batches(use_threads=False):
                 yield pa.Table.from_batches([batch])
+        return
+    if target.encoder is orc.OrcEncoder:
+        with filesystem.open_input_file(path) as stream:
+            yield from orc.reloaded(stream, schema)
         return
     with filesystem.open_input_stream(path, compression=target.compression) as stream:
         if target.encoder is encoders.CsvEncoder:

@@ -83,6 +83,10 @@ class Source:
         return None
 
 
+def no_rows(schema: pa.Schema, _: list[Chunk]) -> Iterator[Chunk]:
+    yield Chunk(tables.empty(schema))
+
+
 def _range(
     start: int, stop: int, shape: tuple[int, ...] | None, step: int, _: list[Chunk]
 ) -> Iterator[Chunk]:

@@ -116,6 +116,10 @@ def _moved(node: Node, schema: pa.Schema, condition: Expr) -> dict[int, Expr]:
     passes = (
         isinstance(stage, stages.Select)
         or (isinstance(stage, stages.WithColumn) and stage.column not in condition.columns)
+        or (
+            isinstance(stage, stages.WithColumns)
+            and all(n and n not in condition.columns for n, _ in stage.values)
+        )
         or (isinstance(stage, stages.Where) and _is_safe(condition, schema))
     )
     return {0: condition} if passes else {}

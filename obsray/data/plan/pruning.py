@@ -64,8 +64,11 @@ def _used_by_join(node: AllToAll, exchange: exchanges.PlannedJoin, needed: Neede
     if left is None or right is None or schemas.of(node) is None:
         return None, None
     origins = join.origins(left, right)
+    if needed is None or not needed <= origins.keys():
+        given = {side for side, _ in origins.values()} if join.kind.endswith(("semi", "anti")) else {0, 1}
+        return None if 0 in given else frozenset(join.on), None if 1 in given else frozenset(join.right_on)
     used = [set(join.on), set(join.right_on)]
-    for name in needed if needed is not None and needed <= origins.keys() else origins:
+    for name in needed:
         side, own = origins[name]
         used[side].add(own)
         if name != own:

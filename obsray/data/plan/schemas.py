@@ -52,7 +52,7 @@ def _if_equal(schemas: list[pa.Schema]) -> pa.Schema | None:
 def _after_stage(stage: stages.Stage, schema: pa.Schema | None) -> pa.Schema | None:
     if schema is None or isinstance(stage, Combine):
         return None
-    if isinstance(stage, stages.Where | stages.TopK | stages.Head | stages.Sample):
+    if isinstance(stage, stages.Where | stages.TopK | stages.Head | stages.Sample | stages.ShuffleBatches):
         return schema
     if stage.calls_user or not stage.has_schema:
         return schema if stage.has_schema else None

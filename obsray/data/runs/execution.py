@@ -68,6 +68,9 @@ class Execution:
 
     def pieces(self) -> Iterator[Piece]:
         yield from self.uncommitted()
+        self.finished()
+
+    def finished(self) -> None:
         self._executor.close("FINISHED")
 
     def committed(self, path: str, files: int, replaced: int) -> None:

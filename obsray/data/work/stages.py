@@ -25,6 +25,7 @@ class Stage:
     """One row out for each row in, so that a limit may move before it."""
     calls_user = False
     """Its result's schema is unknown until it has run, and it may be slow for each row."""
+    holds_user_code = False
     row_by_row = False
     needs_whole_blocks = False
     has_schema = True
@@ -206,6 +207,44 @@ class WithColumn(Stage):
         return None if needed is None else (needed - {self.column}) | self.value.columns
 
 
+class WithColumns(Stage):
+    """Adds or replaces several columns, each computed from the columns as they were before."""
+
+    name = "WithColumns"
+    keeps_rows = True
+
+    def __init__(self, values: Sequence[tuple[str | None, Expr]]) -> None:
+        """An expression without a name gives a column for each field of its struct."""
+        self.values = values
+        self.calls_user = any(value.calls_user for _, value in values)
+        self.has_schema = not self.calls_user
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        if self.calls_user and not len(table):
+            return tables.nothing()
+        for name, column in [(name, value.evaluate(table)) for name, value in self.values]:
+            if name is None and not pa.types.is_struct(column.type):
+                raise SchemaError(f"unnest() needs a struct, and got {column.type}")
+            pairs = (
+                [(name, column)]
+                if name is not None
+                else zip(column.type.names, column.flatten(), strict=True)
+            )
+            for own, values in pairs:
+                table = tables.with_column(table, own, values)
+        return table
+
+    def details(self) -> str:
+        return ", ".join(f"{name or '*'} = {value!r}" for name, value in self.values)
+
+    def needs(self, needed: Needed) -> Needed:
+        if needed is None or any(name is None for name, _ in self.values):
+            return None
+        return needed.difference(name for name, _ in self.values).union(
+            *(value.columns for _, value in self.values)
+        )
+
+
 class Head(Stage):
     """Ends a task once it alone has given as many rows as a later limit lets through."""
 
@@ -293,6 +332,28 @@ class Sample(Stage):
         random = np.random.default_rng([self.seed or 0, task])
         for table in blocks:
             yield tables.take(table, np.flatnonzero(random.random(len(table)) < self.fraction))
+
+    def needs(self, needed: Needed) -> Needed:
+        return needed
+
+
+class ShuffleBatches(Stage):
+    """Puts the rows of each batch in a random order."""
+
+    name = "ShuffleBatches"
+    seeded = True
+
+    def __init__(self, batch_size: int | None, seed: int | None) -> None:
+        self.batch_size = batch_size
+        self.seed = seed
+
+    def with_seed(self, seed: int) -> Stage:
+        return self if self.seed is not None else ShuffleBatches(self.batch_size, seed)
+
+    def run(self, blocks: Iterator[pa.Table], task: int) -> Iterator[pa.Table]:
+        random = np.random.default_rng([self.seed or 0, task])
+        for table in blocks:
+            yield tables.take(table, random.permutation(len(table))) if len(table) else table
 
     def needs(self, needed: Needed) -> Needed:
         return needed

@@ -9,8 +9,6 @@ from typing import Any
 
 from obsray.data.exceptions import ReadError
 
-__all__ = ["FileShuffleConfig", "PartitionStyle", "Partitioning", "PathPartitionFilter", "SaveMode"]
-
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 

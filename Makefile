@@ -32,7 +32,7 @@ generated: $(VENV)/.test $(PROTOC)/.ready
 	$(VENV)/bin/python docs/generate_reference.py
 	$(VENV)/bin/python docs/chart.py
 
-# Ray and Dask, in an environment of their own, for the benchmarks and the bridge's tests.
+# Ray, Dask and Daft, in an environment of their own, for the benchmarks and the bridge's tests.
 peers: $(PEERS)/.ready
 
 $(VENV)/bin/python:
@@ -64,4 +64,5 @@ $(PEERS)/.ready:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install -q torch==2.13.0
 	$(PEERS)/bin/python -m pip install -q 'ray[default,serve,data,train,tune,rllib]==2.61.*' 'dask[distributed]' scikit-learn psutil
+	$(PEERS)/bin/python -m pip install -q 'daft==0.7.*' pillow 'tpchgen-cli==4.*'
 	touch $@

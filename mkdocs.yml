@@ -83,6 +83,8 @@ nav:
       - data.md
       - data-values.md
       - data-failures.md
+      - data-plans.md
+      - data-tables.md
       - train.md
       - tensors.md
       - tune.md

@@ -2,6 +2,7 @@ from obsray.data import (
     aggregate as aggregate,
     block as block,
     checkpoint as checkpoint,
+    collate_fn as collate_fn,
     context as context,
     dataset as dataset,
     datasource as datasource,

@@ -12,6 +12,7 @@ from obsray.data import arguments
 from obsray.data.blocks import batches, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.blocks.tables import Chunk
+from obsray.data.collate_fn import CollateFn
 from obsray.data.execution import bottleneck
 from obsray.data.runs.base import Base
 from obsray.data.schema import Schema
@@ -106,7 +107,7 @@ class DataIterator:
         *,
         dtypes: Any = None,
         device: Any = "auto",
-        collate_fn: Callable[[dict[str, Any]], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         **options: Any,
     ) -> Iterable[Any]:
@@ -116,13 +117,16 @@ class DataIterator:
         """
         if collate_fn is not None and dtypes is not None:
             raise ValueError("with collate_fn, convert to dtypes in that function")
-        arrays = self.iter_batches(batch_format="numpy", **options)
+        form = collate_fn.batch_format if isinstance(collate_fn, CollateFn) else "numpy"
+        arrays = self.iter_batches(batch_format=form, **options)
 
         def tensors() -> Iterator[Any]:
             target = _training_device() if isinstance(device, str) and device == "auto" else device
             for batch in arrays:
                 if collate_fn is not None:
-                    made = collate_fn({name: array.copy() for name, array in batch.items()})
+                    made = collate_fn(
+                        {name: array.copy() for name, array in batch.items()} if form == "numpy" else batch
+                    )
                 else:
                     made = {name: _tensor(name, array, dtypes) for name, array in batch.items()}
                 yield _placed(made, target, pin_memory)

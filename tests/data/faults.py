@@ -63,6 +63,13 @@ def joined(dataset):
     return both.map_batches(lambda batch: padded(batch["id"], batch["k"], batch["v"] + batch["w"]))
 
 
+def among_chosen(dataset):
+    """One join's keys filter a read, and the next join gives its small side to every task."""
+    every = data.range(KEYS * 40_000, override_num_blocks=3).rename_columns({"id": "k"})
+    chosen = data.range(KEYS * 2).filter(expr="id < 40").rename_columns({"id": "k"})
+    return dataset.join(every.join(chosen, on="k"), "left_semi", 3, "k")
+
+
 def summed(dataset):
     sums = (
         dataset.map_batches(lambda b: {"g": b["id"] // 2, "v": b["v"]})
@@ -100,6 +107,7 @@ STEPS = {
     "repartition": (lambda d: d.repartition(5), SAME),
     "top": (lambda d: d.sort("id").limit(9000), "select * from t order by id limit 9000"),
     "join": (joined, f"select id, k, v + k * 7 v from t where k < {KEYS - 5}"),
+    "chosen": (among_chosen, "select * from t where k < 40"),
     "sum": (summed, f"select id // 2 id, id // 2 % {KEYS} k, sum(v)::bigint v from t group by all"),
     "groups": (
         lambda d: d.groupby("k").map_groups(ranked),

@@ -119,6 +119,7 @@ def test_aggregations_that_collect_values():
         None,
         [],
     ]
+    assert data.from_items(rows).filter(expr="v < 0").groupby("k").aggregate(*kinds).take_all() == []
     (found,) = data.range(100_000).aggregate(agg.ApproximateQuantile("id", [0.1, 0.5], 100)).values()
     assert found == pytest.approx([10_000, 50_000], abs=1000)
 

@@ -7,10 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import obsray
 from obsray import data
 from obsray.data.exceptions import SchemaError
 from obsray.data.expressions import col
 from tests.data import random_plans
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("runtime")
 FIRST_SEED = int(os.environ.get("OBSRAY_TEST_FIRST_SEED", 0))
@@ -99,6 +101,21 @@ def test_a_sort_before_a_limit_moves_only_candidates(shop):
     dearest = shop("sales").sort("price", descending=True)
     assert [row["price"] for row in dearest.take(2)] == [Decimal("1999.75"), Decimal("1999.5")]
     assert rows_out(dearest, "Sort")[0] <= 2 * 8
+
+
+def test_a_key_with_many_of_the_rows_is_recorded():
+    uneven = (
+        data.range(4000)
+        .with_column("k", col("id") * (col("id") >= 3000).cast("int8"))
+        .repartition(4, keys="k")
+    )
+    assert uneven.num_blocks() <= 4
+    (event,) = wait_until(
+        lambda: obsray.events.query(name="operator.skewed", entity_id=uneven._stats.operators[-1].id)
+    )
+    assert (event.attributes["key"], event.attributes["rows"]) == ("0", 4000) and 0.6 < event.attributes[
+        "share"
+    ] < 0.9
 
 
 def test_no_filter_passes_a_function(shop):

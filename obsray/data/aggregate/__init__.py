@@ -20,7 +20,7 @@ from obsray.data.aggregate.values import (
 )
 
 __all__ = [
-    "AbsMax", "AggregateFn", "AggregateFnV2", "Aggregation", "ApproximateQuantile", "ApproximateTopK", "AsList", "Count",
-    "CountDistinct", "Max", "Mean", "Min", "MissingValuePercentage", "Quantile", "Std", "Sum", "TopKUnique", "Unique",
-    "ValueCounter", "ZeroPercentage",
+    "AbsMax", "AggregateFn", "AggregateFnV2", "Aggregation", "ApproximateQuantile", "ApproximateTopK", "AsList",
+    "Count", "CountDistinct", "Max", "Mean", "Min", "MissingValuePercentage", "Quantile", "Std", "Sum", "TopKUnique",
+    "Unique", "ValueCounter", "ZeroPercentage",
 ]  # fmt: skip

@@ -84,7 +84,7 @@ class BlockMethods(Base):
         return self._then(stages.WithColumn(column_name, expr), compute.resolve(**options))
 
     def with_columns(self, exprs: Mapping[str, Expr] | Unnest, *more_exprs: Any, **options: Any) -> "Dataset":
-        """Add or replace several columns, each computed from the columns as they were. `unnest` adds a struct's fields."""
+        """Add or replace several columns, computed from the old ones. `unnest` adds a struct's fields."""
         values: list[tuple[str | None, Expr]] = []
         for some in (exprs, *more_exprs):
             values += [(None, some.expr)] if isinstance(some, Unnest) else dict(some).items()

@@ -108,10 +108,12 @@ def _identity(kernel: Kernel) -> tuple[Any, ...]:
 def _key(table: pa.Table, name: str) -> tuple[Column, pa.Array | None]:
     """Text in a dictionary is grouped by its numbers, which are then looked up in the second result."""
     column = table[name]
-    if not (pa.types.is_dictionary(column.type) and types.is_text(column.type.value_type) and len(column)):
-        return keys.of(table, [name]).column(0), None
-    encoded = columns.single(column)
-    return encoded.indices, columns.single(casting.computable(pa.chunked_array([encoded.dictionary])))
+    if pa.types.is_dictionary(column.type) and types.is_text(column.type.value_type) and len(column):
+        # Arrow cannot join dictionaries that have nulls, or more values together than their numbers can count.
+        with contextlib.suppress(pa.ArrowException):
+            encoded = columns.single(column)
+            return encoded.indices, columns.single(casting.computable(pa.chunked_array([encoded.dictionary])))
+    return keys.of(table, [name]).column(0), None
 
 
 def _table(arrays: list[Column], names: list[str]) -> pa.Table:

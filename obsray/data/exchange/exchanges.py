@@ -44,7 +44,12 @@ class Exchange:
 
 
 def _by_range(
-    pieces: list[Piece], schema: pa.Schema, order: keys.Order, partitions: int, sizing: Sizing
+    pieces: list[Piece],
+    schema: pa.Schema,
+    order: keys.Order,
+    partitions: int,
+    sizing: Sizing,
+    of_rows: bool = True,
 ) -> Step[list[list[Piece]]]:
     names = [name for name, _ in order]
     if len(schema):
@@ -52,6 +57,8 @@ def _by_range(
     if partitions == 1:
         return [pieces]
     samples = yield from rounds.sample_keys(pieces, schema, names, partitions, sizing)
+    if of_rows:
+        yield from rounds.note_skew(samples, pieces, partitions)
     edges = rounds.boundaries(samples, order, partitions)
     parts = yield from rounds.scatter(pieces, schema, ByRange(edges, order), len(edges) + 1, sizing)
     return [part for part in parts if part]
@@ -132,7 +139,7 @@ class Aggregate(Exchange):
         (pieces,) = inputs
         schema, order = rounds.schema_of(pieces), keys.ascending(self.combiner.key_names)
         count = rounds.partition_count(pieces, sizing, self.partitions or 1) if order else 1
-        parts = yield from _by_range(pieces, schema, order, count, sizing)
+        parts = yield from _by_range(pieces, schema, order, count, sizing, of_rows=False)
         return [Work(functools.partial(_aggregated, self.combiner, schema), part) for part in parts]
 
 
@@ -280,6 +287,8 @@ class JoinSides(Exchange):
             samples = []
             for pieces, schema, on in sides:
                 sample = yield from rounds.sample_keys(pieces, schema, on, count, sizing)
+                if pieces is max(inputs, key=lambda side: sum(piece.nbytes for piece in side)):
+                    yield from rounds.note_skew(sample, pieces, count)
                 samples.append(sample.rename_columns(list(join.on)))
             edges = rounds.boundaries(tables.concat(samples), keys.ascending(join.on), count)
             for side, (pieces, schema, on) in enumerate(sides):

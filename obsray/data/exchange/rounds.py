@@ -10,15 +10,17 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from obsray.data.blocks import keys, tables
+from obsray.data.blocks import columns, keys, tables
 from obsray.data.blocks.tables import Chunk
 from obsray.data.exchange.partitioners import Partitioner, divide
 from obsray.data.work.pieces import Piece, Sizing, Work, bundles
+from obsray.data.work.stats import Incident
 
 T = TypeVar("T")
-Step = Generator[list[Work], list[Piece], T]
+Step = Generator[list[Work] | Incident, list[Piece], T]
 
 _SAMPLES_PER_PARTITION = 100
+_SKEWED_SHARE = 0.2
 _SMALLEST_SHARE = 192 << 10
 """Objects under 100 KiB live in their owner's heap, and cannot spill. Shares must stay above that."""
 
@@ -69,6 +71,27 @@ def sample_keys(
     narrow = pa.schema([schema.field(name) for name in names])
     found = [tables.conform(piece.fetch(), narrow) for piece in samples]
     return keys.of(tables.concat(found) if found else tables.empty(narrow), names)
+
+
+def note_skew(samples: pa.Table, pieces: Sequence[Piece], partitions: int) -> Step[None]:
+    """Says so if one key has a large share of the rows, all of which go to one task."""
+    names = samples.column_names
+    if not len(samples):
+        return
+    ordered = keys.sort(samples, keys.ascending(names))
+    edges = keys.run_edges(ordered, names)
+    shares = np.diff(edges) / len(samples)
+    second, first = np.sort(np.append(shares, 0))[-2:]
+    if first >= _SKEWED_SHARE:
+        row = ordered.slice(edges[int(shares.argmax())], 1)
+        key = ", ".join(str(columns.to_values(column)[0]) for column in row.columns)[:100]
+        figures = {
+            "columns": names, "key": key, "share": round(float(first), 3), "next_share": round(float(second), 3),
+            "rows": sum(piece.rows for piece in pieces), "partitions": partitions,
+        }  # fmt: skip
+        yield Incident(
+            "skewed", f"About {first:.0%} of the rows have one value of {', '.join(names)}.", None, figures
+        )
 
 
 def boundaries(samples: pa.Table, order: keys.Order, partitions: int) -> pa.Table:

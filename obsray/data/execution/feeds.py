@@ -5,9 +5,10 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 
 from obsray.data.execution.operators import Operator
 from obsray.data.work.pieces import Piece, PieceQueue, Work
+from obsray.data.work.stats import Incident
 
-Rounds = Generator[list[Work], list[Piece], Iterable[Work]]
-"""Yields rounds of work and gets their blocks, in order. Returns the work that makes the result."""
+Rounds = Generator[list[Work] | Incident, list[Piece], Iterable[Work]]
+"""Yields what it notices, and rounds of work, whose blocks it gets in order. Returns the work for the result."""
 
 
 class Feed:
@@ -19,6 +20,7 @@ class Feed:
 
     def __init__(self, works: Iterable[Work] = ()) -> None:
         self._works = deque(works)
+        self.noticed: list[Incident] = []
 
     def extend(self, works: Iterable[Work]) -> None:
         self._works.extend(works)
@@ -182,10 +184,15 @@ class ExchangeFeed(Feed):
             try:
                 if self._rounds is None:
                     self._rounds = self._start(self._gathered)
-                    self._works.extend(next(self._rounds))
+                    step = next(self._rounds)
                 else:
                     results, self._results = self._results, []
-                    self._works.extend(self._rounds.send(results))
+                    step = self._rounds.send(results)
+                if isinstance(step, Incident):
+                    self.noticed.append(step)
+                else:
+                    self._works.extend(step)
+                del step
             except StopIteration as end:
                 self._works.extend(end.value)
                 self.final, self._gathered = True, []

@@ -25,6 +25,8 @@ from obsray.util.tracing import get_tracer
 _MAX_OPERATOR_LABELS = 100
 _FIRST_PROGRESS, _LONGEST_SILENCE = 1.0, 10.0
 
+_GATED = "It starts when the other side of a join has finished, whose keys say which of its rows are needed."
+
 _log = logging.getLogger("obsray.data")
 _tracer = get_tracer("obsray.data")
 _executions = instrument("obsray_data_executions_total")
@@ -77,7 +79,9 @@ class Reporter:
         self._borrowing = False
         self._dataset("running", operators=[op.id for op in stats.operators])
         for position, operator in enumerate(stats.operators):
-            self._operator("pending", operator, position=position)
+            self._operator(
+                "pending", operator, position=position, message=_GATED if operator.follows_keys else None
+            )
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         """Within this, submitted tasks are children of the dataset's span."""
@@ -132,7 +136,8 @@ class Reporter:
         for operator in self._stats.operators:
             incidents, operator.untold = operator.untold, []
             for one in incidents:
-                self._operator(one.event, operator, message=one.message, task=one.task, **operator.setbacks())
+                figures = one.figures or {"task": one.task, **operator.setbacks()}
+                self._operator(one.event, operator, message=one.message, **figures)
 
     def update(self) -> None:
         stats = self._stats

@@ -80,6 +80,8 @@ class TaskOperator(Operator):
             self._waiting.remove(task)
             self._launch(task)
         feed.poll(idle=not self._queues)
+        self.stats.untold += feed.noticed
+        feed.noticed.clear()
         while self._takes_more(allowance):
             self.stats.state = "RUNNING"
             if not feed.first.closes and not self.launcher.has_room(len(self._running), allowance):

@@ -150,7 +150,7 @@ class DeltaSource(Source):
 
     def works(self, request: ReadRequest) -> list[Work]:
         chosen = self._files
-        if chosen and request.hints is not None and request.hints.condition is not None:
+        if chosen and not self._shuffle and request.hints is not None and request.hints.condition is not None:
             chosen = list(
                 itertools.compress(chosen, analysis.may_match(request.hints.condition, self._bounds))
             )

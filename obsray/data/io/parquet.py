@@ -271,11 +271,20 @@ class ParquetSource(files.FileSource):
             with contextlib.suppress(*analysis.FAILURES):
                 passes = analysis.all_of(usable).evaluate(values).to_pylist()
                 wanted = {id(file) for file in itertools.compress(self._files, passes)}
-                parts = [p for p in parts if id(p.file) in wanted] or [files.Part(self._files[0], 0, 0, [])]
+                # Shuffled files keep their places, so that a seed gives the same order with any filter.
+                parts = [
+                    part if id(part.file) in wanted else files.Part(part.file, 0, 0, [])
+                    for part in parts
+                    if self._shuffle or id(part.file) in wanted
+                ] or [files.Part(self._files[0], 0, 0, [])]
         if columns is None or not parts[0].rows:
             return parts
-        with parts[0].file.filesystem.open_input_file(parts[0].file.path) as stream:
-            sizes = row_groups.sizes(pq.read_metadata(stream))
+        try:
+            with parts[0].file.filesystem.open_input_file(parts[0].file.path) as stream:
+                sizes = row_groups.sizes(pq.read_metadata(stream))
+        except (OSError, pa.ArrowException):
+            # The task that reads it may retry, or else says what is wrong.
+            return parts
         # Other files may be unlike this one, hence the floor.
         share = max(1 / 8, sum(sizes.get(name, 0) for name in columns) / max(1, sum(sizes.values())))
         return [replace(part, nbytes=int(part.nbytes * share)) for part in parts]

@@ -127,6 +127,21 @@ EVENTS = (
         "operator.resumed", None, "info", "The operator skips inputs that an earlier run wrote.", _INCIDENT
     ),
     EventSpec(
+        "operator.skewed",
+        None,
+        "debug",
+        "In a sample of an exchange's input, one key has at least a fifth of the rows. They all go to one task.",
+        {
+            **_OF,
+            "columns": "The names of the key's columns.",
+            "key": "The commonest key, as text of at most 100 characters.",
+            "share": "Its share of the rows, from 0 to 1.",
+            "next_share": "The share of the second commonest key.",
+            "rows": "The rows of the whole input; for a join, of its larger side.",
+            "partitions": "How many partitions the rows were to be divided among.",
+        },
+    ),
+    EventSpec(
         "operator.finished", "FINISHED", "info", "The operator produced its last block.", _WORK, final=True
     ),
     EventSpec(

@@ -114,6 +114,8 @@ def operator(record: Record, evidence: Evidence) -> Diagnosis:
     if is_waiting(record):
         return Diagnosis(record.message or f"{name} is waiting.", cause=facts.get("waits_for"))
     if record.state == "PENDING":
+        if record.message:
+            return Diagnosis(f"{name} has not started. {record.message}", trouble=False)
         return Diagnosis(f"{name} waits for blocks from the operators before it.", trouble=False)
     stages = [
         [stage["name"], f"{stage['rows']:,}", wording.size(stage["bytes"]), _seconds(stage["seconds"])]

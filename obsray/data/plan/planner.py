@@ -203,6 +203,7 @@ class _Planner:
         if among:
             feed = GatedFeed(works, [keys.gate for keys in among], functools.partial(_among_keys, among))
         operator = self._operator(node.name, feed, group, node.source.file_check())
+        operator.stats.follows_keys = bool(among)
         operator.stats.errored_blocks += len(errors)
         operator.stats.untold += (Incident("errored_block", str(error)) for error in errors)
         if self.units and self.in_units:

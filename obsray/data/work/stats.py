@@ -55,11 +55,13 @@ class Wait:
 
 @dataclass(frozen=True)
 class Incident:
-    """Something that went wrong in an operator, and did not end it."""
+    """Something that went wrong in an operator or was noticed there, and did not end it."""
 
     event: str
     message: str
     task: str | None = None
+    figures: dict[str, Any] | None = None
+    """The event's attributes, if they are not the operator's counts of setbacks."""
 
 
 @dataclass
@@ -95,6 +97,8 @@ class OperatorStats:
     limited_by: str = "CPU"
     """What sets `slots`: a resource, `concurrency`, `actors`, or `borrowing`."""
     wait: Wait | None = None
+    follows_keys: bool = False
+    """It is a read that starts only when a join has the keys of its other side."""
     failed_task: str | None = None
     retries: int = 0
     rebuilds: int = 0

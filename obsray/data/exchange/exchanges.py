@@ -342,7 +342,8 @@ class PlannedJoin(JoinSides):
         self, inputs: list[list[Piece]], schemas: list[pa.Schema], side: int, tasks: int
     ) -> list[Work]:
         divided, whole = PieceQueue(inputs[side]), [piece for piece in inputs[1 - side] if piece.rows]
-        works, share = [], max(1, divided.nbytes / tasks)
+        works: list[Work] = []
+        share = max(1, divided.nbytes / tasks)
         while divided.rows or not works:
             part: list[Piece] = []
             room = share if len(works) < tasks - 1 else math.inf

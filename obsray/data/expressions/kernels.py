@@ -72,7 +72,7 @@ def _of_long_decimals(name: str, left: Any, right: Any) -> Any:
         return pc.call_function(name, short).cast(pa.decimal128(_DIGITS, scale))
     with decimal.localcontext(prec=160):
         function = {"add_checked": operator.add, "subtract_checked": operator.sub}.get(name, operator.mul)
-        return _row_by_row(function, *sides, pa.decimal128(_DIGITS, scale))
+        return _row_by_row(function, sides[0], sides[1], pa.decimal128(_DIGITS, scale))
 
 
 def _row_by_row(function: Callable[[Any, Any], Any], left: Any, right: Any, kind: Any = None) -> Any:

@@ -54,7 +54,7 @@ class CustomSource(Source):
 
     def works(self, request: ReadRequest) -> list[Work]:
         make = self.datasource.get_read_tasks
-        offered = {"per_task_row_limit": request.limit, "data_context": self.context}
+        offered: dict[str, Any] = {"per_task_row_limit": request.limit, "data_context": self.context}
         taken = {name: value for name, value in offered.items() if name in inspect.signature(make).parameters}
         tasks = make(request.tasks_for(self.datasource.estimate_inmemory_data_size() or 0), **taken)
         works = []

@@ -35,7 +35,7 @@ _WRITER_FEATURES = {"appendOnly", "invariants", "timestampNtz"}
 
 
 def located(path: Any) -> str:
-    text = os.fspath(path)
+    text: str = os.fspath(path)
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 

@@ -128,7 +128,7 @@ class _File:
                     self._ranges[str(index["name"])] = numbers
 
     def stores(self, field: pa.Field) -> bool:
-        return (
+        return bool(
             self._stored_names.get(field.name) == field.name
             and self.schema.field(field.name).type == field.type
         )

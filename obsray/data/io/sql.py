@@ -109,7 +109,7 @@ class SqlSource(Source):
         """Some types, such as PostgreSQL's uuid, have no minimum. The failure may spoil its connection."""
         with (
             _connected(self.connect) as connection,
-            contextlib.suppress(getattr(connection, "ProgrammingError", ())),
+            contextlib.suppress(getattr(connection, "ProgrammingError", ReadError)),
         ):
             row = _executed(connection, sql, self.parameters).fetchone()
             return list(row.values() if isinstance(row, dict) else row)

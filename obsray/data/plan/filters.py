@@ -151,11 +151,15 @@ def _implied(node: Node, schema: pa.Schema, condition: Expr) -> dict[int, Expr]:
     return {side: one.renamed(names) for side, (one, names) in follow.items() if one is not None}
 
 
+def _schemas_of_sides(node: AllToAll) -> list[pa.Schema]:
+    """They are known wherever the join's own is."""
+    return [schemas.of(side) for side in node.inputs]
+
+
 def _names_on_sides(node: AllToAll) -> list[dict[str, str]]:
     """For each side of a join, the result's columns that have that side's very values, and their names there."""
     assert isinstance(node.exchange, exchanges.JoinSides)
-    join, sides = node.exchange.join, [schemas.of(side) for side in node.inputs]
-    assert sides[0] is not None and sides[1] is not None
+    join, sides = node.exchange.join, _schemas_of_sides(node)
     on, names = (join.on, join.right_on), [dict[str, str](), dict[str, str]()]
     for name, (side, own) in join.origins(*sides).items():
         if own not in on[side]:
@@ -179,9 +183,9 @@ def with_key_filters(node: Node) -> Node:
 
 
 def _gated(node: AllToAll, exchange: exchanges.PlannedJoin) -> Node:
-    sides, on = [schemas.of(side) for side in node.inputs], (exchange.join.on, exchange.join.right_on)
-    if schemas.of(node) is None or sides[0] is None or sides[1] is None:
+    if schemas.of(node) is None:
         return node
+    sides, on = _schemas_of_sides(node), (exchange.join.on, exchange.join.right_on)
     pairs = [
         pair
         for pair in zip(*on, strict=True)

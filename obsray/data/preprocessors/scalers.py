@@ -180,7 +180,7 @@ class CustomKBinsDiscretizer(EachColumn):
     def _column(self, name: str, values: pa.Array) -> Any:
         import pandas as pd
 
-        dtype = (self.dtypes or {}).get(name)
+        dtype: Any = (self.dtypes or {}).get(name)
         categories = isinstance(dtype, pd.CategoricalDtype)
         options: dict[str, Any] = {"include_lowest": self.include_lowest, "duplicates": self.duplicates}
         options |= {"labels": dtype.categories, "ordered": dtype.ordered} if categories else {"labels": False}

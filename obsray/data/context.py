@@ -72,8 +72,12 @@ class ExecutionResources:
     ) -> "ExecutionResources":
         return cls(cpu, gpu, object_store_memory)
 
-    def copy(self, **limits: float | None) -> "ExecutionResources":
-        return replace(self, **limits)
+    def copy(
+        self, cpu: float | None = None, gpu: float | None = None, object_store_memory: float | None = None
+    ) -> "ExecutionResources":
+        """The same limits, but for those given."""
+        given = {"cpu": cpu, "gpu": gpu, "object_store_memory": object_store_memory}
+        return replace(self, **{name: limit for name, limit in given.items() if limit is not None})
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from obsray.data.work.stages import Needed
 
 
 def _stripes(stream: pa.NativeFile, needed: Needed) -> Iterator[pa.Table]:
-    from pyarrow import orc
+    import pyarrow.orc as orc
 
     file = orc.ORCFile(stream)
     names = files.pruned(file.schema.names, needed)
@@ -39,7 +39,7 @@ class OrcEncoder(Encoder):
     takes_options = True
 
     def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:
-        from pyarrow import orc
+        import pyarrow.orc as orc
 
         super().__init__(stream, schema, options)
         fields = [f.with_type(pa.string()) if pa.types.is_null(f.type) else f for f in schema]

@@ -18,6 +18,7 @@ INTERNAL = {
     "data.Dataset.streaming_split": "locality_hints",
     "data.ActorPoolStrategy": "max_num_output_bytes_per_actor max_num_outputs_per_actor max_input_bytes_per_actor",
     "data.checkpoint.CheckpointConfig": "id_column override_backend filter_num_threads write_num_threads",
+    "data.ExecutionOptions": "actor_locality_enabled locality_with_output verbose_progress",
     "data.read_json": "lines read_options",
     "data.read_orc": "merge_schema",
     "data.read_parquet": "merge_schema",
@@ -42,7 +43,8 @@ REFUSED = {
     "data.Dataset.*": "ray_remote_args_fn",
     "data.grouped_data.*": "ray_remote_args_fn",
     "data.Dataset.write_*": "filename_provider catalog min_bytes_per_file pandas_json_args_fn tf_schema",
-    "data.ActorPoolStrategy": "enable_true_multi_threading",
+    "data.ActorPoolStrategy": "enable_true_multi_threading max_concurrent_calls_per_actor",
+    "data.Dataset.iter_batches": "_collate_fn",
     "data.read_*": "catalog tensor_column_schema include_row_hash skip_paths arrow_open_file_args tf_schema",
     "data.read_delta": "filesystem",
 }

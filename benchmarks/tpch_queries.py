@@ -124,13 +124,15 @@ def q6(t):
 
 
 @query(f"""
+    select n_name, o_year, sum(amount) profit from (
     select n_name, extract(year from o_orderdate) o_year,
-        sum(cast({PRICE} as decimal(15, 4)) - ps_supplycost * l_quantity) profit
+        cast({PRICE} as decimal(15, 4)) - ps_supplycost * l_quantity amount
     from lineitem join part on l_partkey = p_partkey
         join partsupp on l_partkey = ps_partkey and l_suppkey = ps_suppkey
         join orders on l_orderkey = o_orderkey join supplier on l_suppkey = s_suppkey
         join nation on s_nationkey = n_nationkey
-    where p_name like '%green%' group by n_name, o_year order by n_name, o_year desc""")
+    where p_name like '%green%') amounts
+    group by n_name, o_year order by n_name, o_year desc""")
 def q9(t):
     col, _, price = api()
     rows = join(t("lineitem"), t("part"), "l_partkey", "p_partkey")

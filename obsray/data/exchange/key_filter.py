@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from obsray.data.blocks import columns, tables
 from obsray.data.blocks.tables import Chunk
@@ -40,14 +41,24 @@ def summarize(names: Sequence[str], chunks: list[Chunk]) -> Iterator[Chunk]:
         yield Chunk(pa.Table.from_arrays([bits], ["bits"]), part=index)
 
 
+def _unpacked(bits: pa.Array) -> NDArray[np.bool_]:
+    flags = np.unpackbits(np.frombuffer(bits.buffers()[1], np.uint8), bitorder="little")
+    return flags[bits.offset : bits.offset + len(bits)].view(np.bool_)
+
+
 def filtered(read: Source, names: Sequence[str], summaries: list[Chunk]) -> Iterator[Chunk]:
     """The rows of a read whose values in these columns are in the summaries."""
+    bits = [columns.single(summary.table.column(0)) for summary in summaries]
+    # As bytes they are twice as quick to look up, while they fit in the processor's cache.
+    unpacked = [_unpacked(one) if len(one) <= MOST_BITS >> 3 else None for one in bits]
     for chunk in read([]):
         table = chunk.table
-        for name, summary in zip(names, summaries, strict=True):
-            bits = columns.single(summary.table.column(0))
-            places = pc.bit_wise_and(table[name].cast(pa.int64(), safe=False), len(bits) - 1)
-            passes = bits.take(columns.single(places))
-            if passes.true_count < len(table):
-                table = tables.where(table, passes)
+        for name, packed, flags in zip(names, bits, unpacked, strict=True):
+            keys = columns.single(table[name].cast(pa.int64(), safe=False))
+            if flags is None or keys.null_count:
+                rows = pc.indices_nonzero(packed.take(pc.bit_wise_and(keys, len(packed) - 1)))
+            else:
+                rows = np.flatnonzero(flags.take(columns.to_numpy(keys) & (len(flags) - 1)))
+            if len(rows) < len(table):
+                table = tables.take(table, rows)
         yield chunk._replace(table=table)

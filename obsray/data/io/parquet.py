@@ -293,9 +293,13 @@ class ParquetSource(files.FileSource):
         format = replace(self._format, common=self._footers[0])
         if format.filter is None and request.hints is not None:
             hinted = replace(self.reader, format=_Hinted(**vars(format), hints=request.hints))
-            return self.works_with(
-                hinted, request, self._wanted_parts(request.hints.condition, request.columns)
-            )
+            parts = self._wanted_parts(request.hints.condition, request.columns)
+            if request.hints.joined and not request.exact:
+                # A task costs about as much as reading a megabyte or two.
+                size, width = sum(part.nbytes for part in parts), request.sizing.parallelism
+                worth = max(min(width, 1 + (size >> 22)), width * (size // (width << 25)))
+                request = replace(request, blocks=min(request.blocks, worth))
+            return self.works_with(hinted, request, parts)
         if format.filter is None:
             return self.works_with(replace(self.reader, format=format), request)
         reader = _FilteringReader(

@@ -24,6 +24,8 @@ class Hints:
     """Rows for which this is not true may be left out."""
     encoded: frozenset[str] = frozenset()
     """These columns of text may be given as dictionaries."""
+    joined: bool = False
+    """The rows go to a join, through no function of the user's, so it does not matter in how many blocks."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class ReadRequest:
     def tasks_for(self, nbytes: int) -> int:
         if self.exact:
             return self.blocks
-        step = self.sizing.parallelism if self.hints else 1
+        step = min(self.blocks, self.sizing.parallelism) if self.hints else 1
         return max(self.blocks, step * math.ceil(nbytes / self.sizing.block_bytes / step))
 
 

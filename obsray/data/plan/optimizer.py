@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from obsray.data.context import DataContext
 from obsray.data.exchange import exchanges
+from obsray.data.io.source import Hints
 from obsray.data.plan import filters, limits, nodes, pruning
 
 
@@ -11,15 +12,18 @@ def optimize(plan: nodes.Node, context: DataContext) -> nodes.Node:
     """The result is for one execution, since its joins hold that execution's gates."""
     if not context.optimize_plans:
         return plan
-    plan = filters.with_key_filters(filters.pushed(_adaptable(plan)))
+    plan = filters.with_key_filters(filters.pushed(_adaptable(plan, context.may_drop_rows)))
     return pruning.with_late_decoding(pruning.pruned(limits.pushed(plan, context.may_drop_rows)))
 
 
-def _adaptable(node: nodes.Node) -> nodes.Node:
+def _adaptable(node: nodes.Node, lossy: bool, joined: bool = False) -> nodes.Node:
+    """`lossy`: a task that fails may be dropped, so each file keeps a task of its own."""
     if nodes.is_seeded(node):
         return node
     if isinstance(node, nodes.Read):
-        return nodes.Scan(**vars(node))
+        return nodes.Scan(**vars(node), hints=Hints(joined=joined and not lossy))
+    joined = joined and isinstance(node, nodes.Map) and not node.stage.calls_user
     if isinstance(node, nodes.AllToAll) and isinstance(node.exchange, exchanges.JoinSides):
         node = replace(node, exchange=exchanges.PlannedJoin(node.exchange.join, node.exchange.partitions))
-    return replace(node, inputs=tuple(map(_adaptable, node.inputs)))
+        joined = True
+    return replace(node, inputs=tuple(_adaptable(upstream, lossy, joined) for upstream in node.inputs))

@@ -199,7 +199,8 @@ def q13(t):
 
 
 @query(f"""
-    select sum(case when p_type like 'PROMO%' then {PRICE} end) promotions, sum({PRICE}) revenue
+    select sum(case when p_type like 'PROMO%' then {PRICE} else cast(0 as decimal(38, 4)) end) promotions,
+        sum({PRICE}) revenue
     from lineitem join part on l_partkey = p_partkey
     where l_shipdate >= date '1995-09-01' and l_shipdate < date '1995-10-01'""")
 def q14(t):

@@ -14,6 +14,8 @@ _MOVED = {
     "exceptions": "base.exceptions",
     "experimental.rdt": "api.tensors",
     "experimental.rdt.holder": "api.tensors.source",
+    "explain.model:Explanation": "explain.answers:Explanation",
+    "explain.model:Report": "explain.answers:Report",
     "explain:timeline": "explain.api:timeline",
     "explain:why": "explain.api:why",
     "job_submission.client": "jobs.client",

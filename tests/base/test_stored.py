@@ -52,6 +52,12 @@ def test_code_and_values_that_the_release_pickled_still_work():
     assert isinstance(values["deployment"], serve.Deployment) and values["deployment"].num_replicas == 2
 
 
+def test_the_answers_of_why_that_the_release_pickled_still_print():
+    explanation, report = stored.loads((FIXTURE / "answers.pkl").read_bytes())
+    assert explanation.root.reason == report.problems[0].reason == "EXCEPTION"
+    assert "too late" in str(explanation) and "too late" in str(report)
+
+
 def test_a_missing_module_of_the_users_is_still_an_error():
     with pytest.raises(ModuleNotFoundError, match="no_such_package"):
         stored.loads(b"ccloudpickle.cloudpickle\nsubimport\n(Vno_such_package\ntR.")

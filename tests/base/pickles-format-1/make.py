@@ -1,4 +1,4 @@
-"""Wrote the two files beside it, when it was run on the first release."""
+"""Wrote the files beside it, when it was run on the first release."""
 
 import importlib
 import inspect
@@ -72,4 +72,7 @@ if __name__ == "__main__":
         "deployment": serve.deployment(num_replicas=2)(fail),
     }
     Path("values.pkl").write_bytes(cloudpickle.dumps(values))
+    answers = obsray.why("fail"), obsray.why()
+    answers[0].sections = []  # The traceback holds this machine's paths.
+    Path("answers.pkl").write_bytes(cloudpickle.dumps(answers))
     Path("names.txt").write_text("".join(sorted(set(names()))))

@@ -11,7 +11,6 @@ import jinja2
 from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from obsray.base import libraries
 from obsray.dashboard import drawing, pages
 from obsray.dashboard.pages import entity, lists
 from obsray.events import HistoryError, QueryError
@@ -21,7 +20,7 @@ from obsray.explain.pages import blocks
 from obsray.explain.pages.blocks import Block, Heading, Text
 from obsray.explain.pages.page import Page, View
 from obsray.history import times
-from obsray.telemetry import catalogue
+from obsray.telemetry import catalogue, parts
 
 _TONES = {
     "ok": "FINISHED SUCCEEDED ALIVE CREATED HEALTHY RECONSTRUCTED",
@@ -78,9 +77,7 @@ def _templates() -> jinja2.Environment:
 
 @functools.cache
 def _pages() -> dict[str, Page]:
-    found = (
-        page for module in libraries.load("pages", pages.__name__) for page in getattr(module, "PAGES", ())
-    )
+    found = (page for module in parts.load("pages", pages.__name__) for page in getattr(module, "PAGES", ()))
     return {page.path: page for page in sorted(found, key=lambda page: page.place)}
 
 

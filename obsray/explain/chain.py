@@ -1,5 +1,6 @@
 """Follows one entity's explainer to the next, from the symptom to the root cause."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from obsray.explain import endings, hooks, wording
 from obsray.explain.answers import Explanation
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.model import Diagnosis, Link, Section
+from obsray.telemetry import parts
 
 MOST_LINKS = 40
 SHOWN_IN_A_ROW = 4
@@ -19,6 +21,16 @@ _PASSED_ON = {"DEPENDENCY": "PENDING", "DEPENDENCY_FAILED": "FAILED"}
 @functools.cache
 def _explainers(entity: str) -> list[Callable[[Record, Evidence], Diagnosis | None]]:
     return [table[entity] for table in reversed(hooks.declared("EXPLAINERS")) if entity in table]
+
+
+def _diagnose(record: Record, evidence: Evidence) -> Diagnosis:
+    """A library's explainer that fails is reported and passed over, so that it cannot hide other answers."""
+    for explainer in _explainers(record.entity):
+        is_core = explainer.__module__.startswith("obsray.explain.")
+        with contextlib.nullcontext() if is_core else parts.guarded(f"{record.entity} explainer"):
+            if diagnosis := explainer(record, evidence):
+                return diagnosis
+    return as_recorded(record, evidence)
 
 
 def explain(subject: Record, evidence: Evidence) -> Explanation:
@@ -34,8 +46,7 @@ def explain(subject: Record, evidence: Evidence) -> Explanation:
             )
             break
         seen.add(key)
-        answers = (explainer(record, evidence) for explainer in _explainers(record.entity))
-        diagnosis = next(filter(None, answers), None) or as_recorded(record, evidence)
+        diagnosis = _diagnose(record, evidence)
         reason = record.reason if diagnosis.reason is None else diagnosis.reason or None
         chain.append(Link.to(record, reason, diagnosis.summary, diagnosis.trouble))
         chain += diagnosis.through

@@ -15,11 +15,11 @@ It defines any of the names below. Each function reads only the `Evidence` that 
 import functools
 from typing import Any
 
-from obsray.base import libraries
+from obsray.telemetry import parts
 
 
 @functools.cache
 def declared(name: str) -> list[Any]:
     """What the modules define under this name, the core's first."""
-    modules = libraries.load("explanations", "obsray.explain.entities")
+    modules = parts.load("explanations", "obsray.explain.entities")
     return [getattr(module, name) for module in modules if hasattr(module, name)]

@@ -1,11 +1,13 @@
 """Going on without a part of a daemon that has failed, and saying so in the history."""
 
 import contextlib
+import importlib
 import sys
 import traceback
 from collections.abc import Iterator
+from types import ModuleType
 
-from obsray.base import terminal
+from obsray.base import libraries, terminal
 from obsray.telemetry import recorder
 
 _reported: set[tuple[str, type]] = set()
@@ -22,6 +24,15 @@ def guarded(part: str) -> Iterator[None]:
             log(traceback.format_exc())
             message = f"obsray's {part} failed: {type(error).__name__}: {error}"
             recorder.record("telemetry.part_failed", None, label=part, message=message)
+
+
+def load(part: str, core: str) -> list[ModuleType]:
+    """Like `libraries.load`, but a library whose module cannot be imported is reported and left out."""
+    modules = [importlib.import_module(name) for name in libraries.modules_in(core)]
+    for library, name in libraries.registered(part).items():
+        with guarded(f"{library} {part}"):
+            modules.append(importlib.import_module(name))
+    return modules
 
 
 def log(text: str) -> None:

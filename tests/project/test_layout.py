@@ -149,3 +149,22 @@ def test_a_library_is_one_folder(tmp_path):
     assert done.stdout.splitlines() == [
         "['loaf.baking', 'loaf.failed']", "The loaf rye was baked for 90 minutes.", "BURNT", "True True",
     ]  # fmt: skip
+
+
+def test_a_faulty_library_is_reported_and_hides_no_other_answer_or_page(tmp_path):
+    shutil.copytree(ROOT / "obsray", tmp_path / "obsray", copy_function=shutil.copy2)
+    shutil.copytree(ROOT / "tests/project/oven", tmp_path / "obsray/oven")
+    (tmp_path / "obsray/oven/observability/pages.py").write_text("import flour")
+    program = """
+        import urllib.request, obsray
+
+        url = obsray.init(num_cpus=1).dashboard_url
+        obsray.events.record("loaf.failed", "1", label="rye")  # Its explainer needs the minutes.
+        obsray.wait([obsray.remote(lambda: 1 / 0).remote()])
+        request = urllib.request.Request(f"http://{url}/", headers={"Authorization": "Bearer secret"})
+        assert b"ZeroDivisionError" in urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
+        print(*(problem.summary for problem in obsray.why().problems))
+    """
+    told = run_script(program, tmp_path, env={"PYTHONPATH": str(tmp_path), "OBSRAY_TOKEN": "secret"}).stdout
+    for words in ("ZeroDivisionError", "rye", "loaf explainer failed: KeyError", "No module named 'flour'"):
+        assert words in told

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from obsray.base import libraries
 from obsray.dashboard import pages
 from obsray.dashboard.pages import lists, streams
 from obsray.explain import chain, render, timing
@@ -23,6 +22,7 @@ from obsray.explain.pages.blocks import (
     Why,
 )
 from obsray.explain.pages.page import View, url
+from obsray.telemetry import parts
 
 MOST_RELATED = 10
 MOST_EVENTS = 50
@@ -55,7 +55,7 @@ _WITH_OUTPUT = ("task", "actor", "worker", "job", "node")
 def _panels() -> list[tuple[str, Callable[[Record, View], Sequence[Block]]]]:
     return [
         pair
-        for module in libraries.load("pages", pages.__name__)
+        for module in parts.load("pages", pages.__name__)
         for pair in getattr(module, "PANELS", {}).items()
     ]
 

@@ -38,6 +38,8 @@ class Sink(Exporter):
                 ctypes.string_at(0)
             if self.path.name == "hang":
                 ctypes.PyDLL(None).sleep(600)
+            while self.path.name == "wait" and not self.path.with_suffix(".cured").exists():
+                time.sleep(0.05)
             if self.path.name == "memory":
                 held = b"x" * (320 << 20)
                 time.sleep(600)
@@ -71,6 +73,7 @@ def problems():
 
 def test_sinks_that_crash_hang_or_grow_stop_nothing_and_get_everything_once_cured(env, tmp_path, monkeypatch):
     bad = {"segfault": "SIGSEGV", "memory": "more than 300 MiB", "hang": "did not respond"}
+    bad["wait"] = "has not returned"
     urls = [f"file://{tmp_path}/file", *(f"odd://{name}" for name in ("good", *bad))]
     env |= {"OBSRAY_EXPORTERS": ",".join(urls), "OBSRAY_SIDE_MEMORY": "300MiB", "OBSRAY_SIDE_TIMEOUT": "5s"}
     for name, value in env.items():
@@ -84,11 +87,11 @@ def test_sinks_that_crash_hang_or_grow_stop_nothing_and_get_everything_once_cure
     obsray.init(num_cpus=1)
     try:
         before = pids()
-        assert sum(role.startswith("exporter-odd-") for role in before) == 4
+        assert sum(role.startswith("exporter-odd-") for role in before) == 5
         assert sum(obsray.get([obsray.remote(lambda x: x).remote(n) for n in range(20)])) == 190
         for name, words in bad.items():
             wait_until(lambda: words in (sinks().get(name, {}).get("error") or ""))  # noqa: B023
-            assert words in failures() and words in problems()
+            assert (words in failures()) == (name != "wait") and words in problems()
             assert sinks()[name]["waiting"] and not sinks()[name]["delivered"]
             (tmp_path / f"{name}.cured").touch()
         assert pids()["aggregator"] == before["aggregator"]

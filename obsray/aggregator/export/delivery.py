@@ -73,6 +73,10 @@ class Delivery:
         for destination in self._destinations:
             destination.tracker.report(everything)
 
+    def report_silence(self, limit: float) -> None:
+        for sender in self._senders:
+            sender.report_silence(limit)
+
     def accounts(self) -> list[dict[str, Any]]:
         """As in the audit."""
         return [sink_accounts.account(it.tracker.progress, self._snapshot()) for it in self._destinations]

@@ -11,6 +11,7 @@ from obsray.history import liveness
 from obsray.history.readers import remote
 from obsray.history.store.files import Folder
 from obsray.history.store.snapshot import Snapshot
+from obsray.telemetry.catalogue.history import SIDE_TIMEOUT
 
 _POLL_SECONDS = 0.1
 _LAST_EVENTS_SECONDS = 10.0
@@ -40,4 +41,6 @@ def run(config: DaemonConfig) -> None:
         time.sleep(_POLL_SECONDS)
         refresh(catch_up=False)
         export.delivery.report()
+        # The heartbeat misses an exporter that waits without the GIL. A restart would starve a slow one.
+        export.delivery.report_silence(SIDE_TIMEOUT.get())
     export.finish(refresh)

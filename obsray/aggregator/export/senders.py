@@ -15,6 +15,7 @@ from obsray.aggregator.export.interface import Batch, Exporter, Refused, Signal,
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
 from obsray.aggregator.export.tracker import Tracker
+from obsray.base import formatting
 from obsray.history.store.snapshot import Snapshot
 
 _READ_ROWS = 24_000
@@ -35,7 +36,7 @@ class Destination:
 
 
 class Sender(ABC):
-    """Sends batches on its own thread. Other threads only wake, hurry and stop it, and ask what it owes."""
+    """Sends batches on its own thread. Other threads only wake, hurry and stop it, and ask how it is doing."""
 
     def __init__(self, name: str, signal: Signal, destination: Destination) -> None:
         self.name = name
@@ -45,6 +46,8 @@ class Sender(ABC):
         self.failures = 0
         self._destination = destination
         self._tracker = destination.tracker
+        self._asked_at: float | None = None
+        self._asked_lock = threading.Lock()
         self._limit = pacing.BatchLimit()
         self._woken, self._hurried, self._stopped = threading.Event(), threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"export-{name}", daemon=True)
@@ -66,6 +69,22 @@ class Sender(ABC):
     def stop(self) -> None:
         self._stopped.set()
         self.hurry()
+
+    def report_silence(self, limit: float) -> None:
+        """Count the sink as down if it has held a batch for `limit` seconds. Its answer ends that."""
+        with self._asked_lock:
+            if self._asked_at is not None and time.monotonic() - self._asked_at > limit:
+                why = f"its exporter has not returned for over {formatting.seconds(limit)}"
+                self._tracker.failed(self.name, self.signal, why, is_outage=True)
+
+    def _export(self, batch: Batch, timed: bool) -> None:
+        with self._destination.turns[self.signal]:
+            self._asked_at = time.monotonic() if timed else None
+            try:
+                self._destination.exporter.export(batch)
+            finally:
+                with self._asked_lock:
+                    self._asked_at = None
 
     def _run(self) -> None:
         jitter = random.Random()
@@ -93,8 +112,7 @@ class Sender(ABC):
             return None
         refusal: Refused | None = None
         try:
-            with self._destination.turns[self.signal]:
-                self._destination.exporter.export(batch)
+            self._export(batch, timed=report)
         except TooLarge as error:
             if divisible:
                 if not isinstance(error, Unencodable):
@@ -137,7 +155,7 @@ class RowSender(Sender):
         rows, batch = self._pending[-1]
         rejected: int | None = 0
         if batch:
-            # Reporting the refusal of a report would never end.
+            # Reporting the refusal or the delay of a report would never end.
             rejected = self._send(batch, batch.rows.nbytes, len(batch) > 1, report=not batch.is_about_sinks())
         if rejected is None:
             half = len(rows) // 2

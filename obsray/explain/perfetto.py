@@ -19,7 +19,7 @@ class _Tracks:
     def __init__(self, evidence: Evidence) -> None:
         self._hosts = {node.entity_id: node.label for node in evidence.records("node", limit=None)}
         self.nodes: dict[str, int] = {}
-        self._lanes: dict[str, list[list[int]]] = {}
+        self._by_worker: dict[str, list[list[int]]] = {}
         self._numbers = itertools.count(1)
 
     def place(self, attempt: Attempt) -> tuple[int, int, list[dict[str, Any]]]:
@@ -30,15 +30,17 @@ class _Tracks:
             title = f"node {short(attempt.node_id)} {self._hosts.get(attempt.node_id) or ''}".strip()
             names.append(_name("process_name", self.nodes[attempt.node_id], 0, title))
         pid = self.nodes[attempt.node_id]
-        lanes = self._lanes.setdefault(attempt.worker_id, [])
-        lane = next((lane for lane in lanes if lane[1] <= attempt.started or attempt.ended <= lane[2]), None)
-        if lane is None:
-            lane = [next(self._numbers), attempt.ended, attempt.started]
-            lanes.append(lane)
+        tracks = self._by_worker.setdefault(attempt.worker_id, [])
+        track = next(
+            (track for track in tracks if track[1] <= attempt.started or attempt.ended <= track[2]), None
+        )
+        if track is None:
+            track = [next(self._numbers), attempt.ended, attempt.started]
+            tracks.append(track)
             owner = attempt.label.partition(".")[0] if attempt.actor else "worker"
-            names.append(_name("thread_name", pid, lane[0], f"{owner} {short(attempt.worker_id)}"))
-        lane[1:] = max(lane[1], attempt.ended), min(lane[2], attempt.started)
-        return pid, lane[0], names
+            names.append(_name("thread_name", pid, track[0], f"{owner} {short(attempt.worker_id)}"))
+        track[1:] = max(track[1], attempt.ended), min(track[2], attempt.started)
+        return pid, track[0], names
 
 
 def _name(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:

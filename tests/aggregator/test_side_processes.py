@@ -149,6 +149,8 @@ def test_the_dashboard_and_the_watcher_start_on_first_use_and_come_back(monkeypa
             assert json.loads(get("/api/jobs/"))
             assert words in failures() and words in problems()
 
+        assert os.path.isfile(failures().rpartition("its output is in ")[2])
+
         @obsray.remote
         class Loop:
             def outer(self, own):
@@ -174,7 +176,9 @@ def test_a_plug_in_that_crashes_as_it_loads_is_refused_before_the_cluster_starts
     write_plugin(tmp_path, "odd", "import ctypes; ctypes.string_at(0)", "[obsray.exporters]\nodd = odd:Sink")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("OBSRAY_EXPORTERS", "odd://any")
-    with pytest.raises(launch.NodeStartError, match="checks the sinks' settings was killed by SIGSEGV"):
+    with pytest.raises(
+        launch.NodeStartError, match=r"checks the sinks' settings was killed by SIGSEGV.*OBSRAY_EXPORTERS"
+    ):
         launch.start_node(launch.NodeOptions(parent_pid=os.getpid()))
 
 

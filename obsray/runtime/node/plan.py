@@ -237,7 +237,11 @@ def _check_sinks() -> list[str]:
     if check.returncode:
         how, _ = system.describe_exit(check.returncode)
         lines = check.stderr.decode(errors="replace").splitlines() if check.returncode > 0 else []
-        raise NodeStartError(lines[-1] if lines else f"the process that checks the sinks' settings {how}")
+        crashed = (
+            f"the process that checks the sinks' settings {how}. "
+            "It loads the exporter of each sink in OBSRAY_EXPORTERS, so try them one at a time"
+        )
+        raise NodeStartError(lines[-1] if lines else crashed)
     return check.stdout.rpartition(b"\0")[2].decode().split()
 
 

@@ -233,7 +233,8 @@ class Supervisor:
             why = self._side.killed_for.pop(role, None)
             how = self._last_failure[role] = f"was ended because {why}" if why else how
             # Its output is not quoted, since a plug-in may have printed credentials.
-            message = f"the {role} process {how}; its output is in {role}.err, in the node's folder"
+            output = self._plan.folder.node(self._plan.node_id) / f"{role}.err"
+            message = f"the {role} process {how}; its output is in {output}"
             recorder.record("telemetry.part_failed", None, label=role, message=message, attributes=attributes)
         else:
             words = f": {self._last_words(role)}" if code > 0 else ""

@@ -8,6 +8,8 @@ from obsray.train.torch.config import TorchConfig
 
 
 class TorchTrainer(DataParallelTrainer):
+    """Runs a training function on several workers that torch.distributed joins into one group."""
+
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],

@@ -6,7 +6,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from obsray.api import options as opts
+from obsray.api import dag, options as opts
 from obsray.api.actor_handle import ActorHandle, ActorInfo, MethodInfo, load_handle, queue_of
 from obsray.api.lifecycle import ensure_session
 from obsray.api.remote_function import pickled_code
@@ -27,6 +27,10 @@ METHOD_OPTIONS = "__obsray_options__"
 _ASYNC_CONCURRENCY = 1000
 _BUILT_IN = ("__ray_ready__", "__ray_terminate__", "__ray_call__")
 _RESOURCE_OPTIONS = ("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "object_store_memory")
+
+
+class ActorClassInheritanceException(TypeError):
+    pass
 
 
 class _Blueprint:
@@ -76,7 +80,7 @@ class ActorClass(Generic[P, T]):
         raise TypeError(f"{self.__name__} is an actor class: call {self.__name__}.remote(...)")
 
     def __mro_entries__(self, bases: object) -> NoReturn:
-        raise TypeError(
+        raise ActorClassInheritanceException(
             f"{self.__name__} is an actor class and cannot be inherited from; inherit from a plain class"
         )
 
@@ -106,6 +110,11 @@ class ActorClass(Generic[P, T]):
             except exceptions.ActorAlreadyExistsError:
                 continue
         return found
+
+    def bind(self, *args: Any, **kwargs: Any) -> dag.ClassNode:
+        """An actor as a step of a graph, to be started by `execute`."""
+        self._blueprint.constructor.check(args, kwargs)
+        return dag.ClassNode(self, self._blueprint.methods, args, kwargs)
 
     def _create(self, session: Session, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActorHandle[T]:
         info = self._describe()

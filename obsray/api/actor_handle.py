@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from obsray.api import options as opts
+from obsray.api import dag, options as opts
 from obsray.base import current, exceptions
 from obsray.runtime.owner.actor_queue import ActorQueue
 from obsray.runtime.owner.task import Recipe
@@ -91,6 +91,14 @@ class ActorMethod:
                 f"{target} has max_pending_calls={limit} calls pending"
             )
         return target.session.submit(recipe, queue, args, kwargs, target.anchor)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Any:
+        """The same call as a step of a graph, to be made by `execute`. Several steps, with `num_returns`."""
+        self._method.signature.check(args, kwargs)
+        target = self._target
+        handle: ActorHandle[Any] = ActorHandle(target.session, target.info, target.anchor)
+        node = dag.ClassMethodNode(handle, self._name, self._options, args, kwargs)
+        return node.outputs(self._options.get("num_returns"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_method, (self._target.info, self._target.anchor, self._name, self._options)

@@ -1,6 +1,7 @@
 """`init` and `shutdown`."""
 
 import atexit
+import logging
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from obsray.base.layout import NodeInfo
 from obsray.runtime.environments import spec
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
+from obsray.wire.messages.base import LogStyle
 
 if TYPE_CHECKING:
     from obsray.api.job_config import JobConfig
@@ -21,10 +23,10 @@ if TYPE_CHECKING:
 
 # Options of Ray's that only tune its own internals.
 _IGNORED = frozenset({
-    "_enable_object_reconstruction", "_metrics_export_port", "_node_name", "_plasma_directory", "_redis_max_memory",
+    "_enable_object_reconstruction", "_node_name", "_plasma_directory", "_redis_max_memory",
     "_redis_password", "_redis_username", "_skip_env_hook", "_system_config", "_temp_dir",
     "_driver_object_store_memory",
-    "configure_logging", "logging_config", "logging_format", "logging_level",
+    "configure_logging", "logging_format", "logging_level",
 })  # fmt: skip
 
 _lock = threading.RLock()
@@ -32,11 +34,29 @@ _own_node: tuple[NodeInfo, layout.ClusterFolder] | None = None
 
 
 class LoggingConfig(msgspec.Struct, kw_only=True):
-    """Accepted for Ray's sake. obsray records log lines with their task whatever their format."""
+    """Gives the root logger of the driver and of each worker a level, and a handler that writes TEXT or JSON."""
 
     encoding: str = "TEXT"
-    log_level: str = "INFO"
+    log_level: str | int = "INFO"
     additional_log_standard_attrs: list[str] = []
+
+    def __post_init__(self) -> None:
+        if self.encoding not in ("TEXT", "JSON"):
+            raise ValueError(f"encoding must be 'TEXT' or 'JSON', not {self.encoding!r}")
+        if not isinstance(self.log_level, int) and self.log_level not in logging.getLevelNamesMapping():
+            raise ValueError(
+                f"log_level must be a level of `logging`, such as 'INFO', not {self.log_level!r}"
+            )
+
+
+def _log_style(config: LoggingConfig | Mapping[str, Any]) -> LogStyle:
+    config = config if isinstance(config, LoggingConfig) else LoggingConfig(**config)
+    level = (
+        config.log_level
+        if isinstance(config.log_level, int)
+        else logging.getLevelNamesMapping()[config.log_level]
+    )
+    return LogStyle(config.encoding == "JSON", level, list(config.additional_log_standard_attrs))
 
 
 class RayContext(Mapping[str, Any]):
@@ -107,6 +127,7 @@ def init(
     dashboard_port: int | None = None,
     job_config: "JobConfig | None" = None,
     log_to_driver: bool | None = None,
+    logging_config: LoggingConfig | Mapping[str, Any] | None = None,
     namespace: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     object_spilling_directory: str | None = None,
@@ -143,15 +164,17 @@ def init(
         env = spec.merge(spec.validate(submitted.get("runtime_env")), own_env)
         namespace = namespace or (job_config.ray_namespace if job_config else None)
         paths = (job_config.code_search_path if job_config else None) or []
+        style = None if logging_config is None else _log_style(logging_config)
+        metadata = {str(k): str(v) for k, v in ((job_config.metadata if job_config else None) or {}).items()}
         try:
             node = _find_node(address, options)
             from obsray.runtime.session import driver
 
             token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
             session = driver.start_session(
-                node.raylet_address, token, namespace, paths, log_to_driver is not False
+                node.raylet_address, token, namespace, paths, log_to_driver is not False, style
             )
-            driver.start_job(session, env, submitted.get("submission_id"))
+            driver.start_job(session, env, submitted.get("submission_id"), metadata)
             _greet(session)
             return RayContext(session)
         except BaseException:

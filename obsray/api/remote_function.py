@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
-from obsray.api import options as opts
+from obsray.api import dag, options as opts
 from obsray.api.lifecycle import ensure_session
 from obsray.base import current, formatting
 from obsray.runtime.environments import spec
@@ -126,8 +126,10 @@ class RemoteFunction(Generic[P, R]):
         result: ObjectRef[R] = session.submit(prepared[2], prepared[3], args, kwargs)
         return result
 
-    def bind(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("obsray does not support Ray's DAG API (`bind` on tasks and actors)")
+    def bind(self, *args: Any, **kwargs: Any) -> dag.FunctionNode:
+        """The same call as a step of a graph, to be made by `execute`."""
+        self._code.signature.check(args, kwargs)
+        return dag.FunctionNode(self, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_prepared": None}

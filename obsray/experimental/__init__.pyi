@@ -9,4 +9,4 @@ from obsray.api.tensors.tensor_transport_manager import (
     TensorTransportManager as TensorTransportManager,
     TensorTransportMetadata as TensorTransportMetadata,
 )
-from obsray.experimental import collective as collective, internal_kv as internal_kv
+from obsray.experimental import collective as collective, internal_kv as internal_kv, tqdm_ray as tqdm_ray

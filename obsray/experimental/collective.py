@@ -13,6 +13,7 @@ from obsray.api.actor_handle import ActorHandle, load_handle
 from obsray.api.lifecycle import ensure_session
 from obsray.api.tensors.registry import group_of, members
 from obsray.base import ids
+from obsray.experimental.util.types import AllGatherOp, AllReduceOp, ReduceOp, ReduceScatterOp
 from obsray.runtime.session import serialization
 from obsray.wire.gcs_kv import GcsKeyValue
 
@@ -94,3 +95,27 @@ def destroy_collective_group(group_or_name: CommunicatorHandle | str) -> None:
 def destroy_all_collective_groups() -> None:
     for group in get_collective_groups([]):
         destroy_collective_group(group)
+
+
+class _InGraph:
+    """A collective as steps of a graph. Each actor reads the others' tensors from the object store."""
+
+    def __init__(self, name: str, kind: Any) -> None:
+        self._name, self._kind = name, kind
+
+    def bind(self, input_nodes: list[Any], op: ReduceOp | None = None) -> list[Any]:
+        """Takes a call of each actor, and gives a step of each actor."""
+        if not input_nodes or not all(hasattr(type(node), "on_same_actor") for node in input_nodes):
+            raise ValueError(f"{self._name} takes a list of bound calls of actors; got {input_nodes!r}")
+        operation = self._kind() if op is None else self._kind(op)
+
+        def apply(instance: object, rank: int, *tensors: Any) -> Any:
+            return operation.apply([tensor.to(tensors[rank].device) for tensor in tensors], rank)
+
+        apply.__name__ = self._name
+        return [node.on_same_actor(apply, rank, *input_nodes) for rank, node in enumerate(input_nodes)]
+
+
+allgather = _InGraph("allgather", AllGatherOp)
+allreduce = _InGraph("allreduce", AllReduceOp)
+reducescatter = _InGraph("reducescatter", ReduceScatterOp)

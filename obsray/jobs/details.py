@@ -75,7 +75,7 @@ def _driver(record: "Record", hosts: dict[str | None, str]) -> JobDetails:
         message=record.message,
         start_time=_milliseconds(record.started),
         end_time=_milliseconds(record.ended),
-        metadata={},
+        metadata=record.attributes.get("metadata") or {},
         runtime_env={},
         driver_node_id=record.node_id,
     )

@@ -5,26 +5,22 @@ one. It is separate from any that the user's code makes.
 """
 
 import threading
-import time
 from abc import abstractmethod
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from obsray.api.tensors import buffers, registry
+from obsray.api.tensors.process_groups import Rendezvous, gloo, nccl
 from obsray.api.tensors.tensor_transport_manager import (
     CommunicatorMetadata,
     TensorTransportManager,
     TensorTransportMetadata,
 )
 from obsray.base import current, ids
-from obsray.base.backoff import Backoff
 from obsray.telemetry.catalogue.tensors import TENSOR_TIMEOUT
-from obsray.wire.gcs_kv import GcsKeyValue
 
 _SENDER, _READER = 0, 1
 
@@ -36,41 +32,12 @@ class _Route(CommunicatorMetadata):
     channel: str
 
 
-class _Rendezvous(Store):
-    """The two ends find each other through the GCS, so no further port is opened for that."""
-
-    def __init__(self, channel: str) -> None:
-        super().__init__()
-        self._table = GcsKeyValue(current.require_session().call_gcs, "obsray.tensor_channels")
-        self._prefix = f"{channel}/".encode()
-
-    def set(self, key: str, value: Any) -> None:
-        self._table.put(
-            self._prefix + key.encode(), value.encode() if isinstance(value, str) else value, True
-        )
-
-    def get(self, key: str) -> bytes:
-        deadline, misses = time.monotonic() + TENSOR_TIMEOUT.get(), 0
-        while (value := self._table.get(self._prefix + key.encode())) is None:
-            if time.monotonic() > deadline:
-                raise TimeoutError("the other actor did not connect")
-            time.sleep(Backoff(0.001, 0.1).delay(misses := misses + 1))
-        return value
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def clear(self) -> None:
-        self._table.delete(self._prefix, True)
-
-
 @dataclass
 class _Channel:
     """The process group of one sender and one reader."""
 
     name: str
-    store: _Rendezvous
+    store: Rendezvous
     group: Any = None
 
 
@@ -82,7 +49,7 @@ class _Paired(TensorTransportManager):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any: ...
+    def _connect(self, store: Rendezvous, rank: int, timeout: timedelta) -> Any: ...
 
     def _device(self) -> torch.device:
         return torch.device("cpu")
@@ -168,7 +135,9 @@ class _Paired(TensorTransportManager):
         with self._lock:
             channel = self._channels.pop(key, None)
             if channel is None or channel.name != route.channel:
-                channel = _Channel(route.channel, _Rendezvous(route.channel))
+                channel = _Channel(
+                    route.channel, Rendezvous("obsray.tensor_channels", route.channel, TENSOR_TIMEOUT.get())
+                )
             self._channels[key] = channel
         if channel.group is None:
             channel.group = self._connect(channel.store, rank, timedelta(seconds=TENSOR_TIMEOUT.get()))
@@ -179,12 +148,8 @@ class Gloo(_Paired):
     def tensor_transport_backend(self) -> str:
         return "GLOO"
 
-    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=current.require_session().node.host)]
-        options._timeout, options._threads = timeout, 1
-        return gloo(store, rank, 2, options)
+    def _connect(self, store: Rendezvous, rank: int, timeout: timedelta) -> Any:
+        return gloo(store, rank, 2, timeout)
 
 
 class Nccl(_Paired):
@@ -194,13 +159,8 @@ class Nccl(_Paired):
     def _device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
 
-    def _connect(self, store: Store, rank: int, timeout: timedelta) -> Any:
-        if not dist.is_nccl_available():
-            raise ValueError("The nccl transport needs a build of PyTorch with CUDA")
-        nccl: Any = dist.ProcessGroupNCCL
-        options = nccl.Options()
-        options._timeout = timeout
-        return nccl(store, rank, 2, options)
+    def _connect(self, store: Rendezvous, rank: int, timeout: timedelta) -> Any:
+        return nccl(store, rank, 2, timeout)
 
     def _finish(self, work: Any) -> None:
         work.wait()

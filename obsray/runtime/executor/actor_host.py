@@ -1,8 +1,10 @@
 """A worker that has become an actor: its constructor, and where each of its calls runs."""
 
+import contextlib
 import gc
+import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -61,7 +63,7 @@ class ActorHost:
                 self._runners[name] = async_runner.on_new_thread(executor, count, name).submit
             runner = async_runner.AsyncRunner(executor, spec.max_concurrency)
             self._runners[None] = runner.submit
-            runner.run_on_main_thread(self._construct)
+            runner.run_on_main_thread(self._construct_on_loop)
             return
         for name, count in spec.concurrency_groups.items():
             self._runners[name] = partial(Threads(count, name).submit, executor.run)
@@ -112,6 +114,25 @@ class ActorHost:
         return method
 
     def _construct(self) -> None:
+        with self._constructing() as running:
+            kind = stored.loads(self.spec.code)
+            args, kwargs = self._executor.arguments_of(running)
+            self.instance = kind(*args, **kwargs)
+
+    async def _construct_on_loop(self) -> None:
+        """No call is read until the constructor has returned, even if it is `async` and waits."""
+        with self._constructing() as running:
+            kind = stored.loads(self.spec.code)
+            args, kwargs = self._executor.arguments_of(running)
+            if inspect.iscoroutinefunction(kind.__init__):
+                instance = kind.__new__(kind, *args, **kwargs)
+                await instance.__init__(*args, **kwargs)
+                self.instance = instance
+            else:
+                self.instance = kind(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _constructing(self) -> Iterator[Running]:
         spec, executor, session = self.spec, self._executor, self._executor.session
         given = spec.arguments or Arguments(b"")
         callee = Callee(f"{spec.class_name}.__init__", "__init__", recorded=spec.recorded)
@@ -122,9 +143,7 @@ class ActorHost:
         context.on_main_thread = running
         token, entered, raised = context.running.set(running), tracing.enter(running), None
         try:
-            kind = stored.loads(spec.code)
-            args, kwargs = executor.arguments_of(running)
-            self.instance = kind(*args, **kwargs)
+            yield running
         except SystemExit as request:
             executor.ending.exit_from_code(request)
         except BaseException as error:

@@ -7,7 +7,7 @@ import inspect
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from obsray.base.exceptions import AsyncioActorExit
@@ -50,13 +50,13 @@ class AsyncRunner:
         """On the sampler's thread."""
         return [task.get_coro() for task in asyncio.all_tasks(self.loop)]
 
-    def run_on_main_thread(self, construct: Callable[[], None]) -> None:
+    def run_on_main_thread(self, construct: Callable[[], Awaitable[None]]) -> None:
         """The event loop reads the calls itself, so they pass through no other thread."""
         calls = self._executor.loop
 
         async def main() -> None:
             try:
-                construct()
+                await construct()
             except Exception:
                 crash()
             self.loop.add_reader(calls.fileno(), calls.step, False)

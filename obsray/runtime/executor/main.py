@@ -17,6 +17,7 @@ from obsray.base import system
 from obsray.runtime.environments import setup_hook
 from obsray.runtime.executor import output
 from obsray.runtime.executor.executor import Executor
+from obsray.runtime.session import log_style
 from obsray.runtime.session.session import Session
 from obsray.wire import call_progress
 from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, WorkerConfig
@@ -53,6 +54,7 @@ def run(config: WorkerConfig) -> NoReturn:
     faulthandler.register(STACK_SIGNAL, session.hello.stack_fd)
     session.start()
     executor.sampler.start()
+    log_style.apply(session)
     try:
         setup_hook.run()
     except BaseException:

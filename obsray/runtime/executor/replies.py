@@ -41,7 +41,10 @@ class Replies:
     ) -> None:
         if output.unfinished:
             output.flush_lines()
-        if raised is not None:
+        if raised is not None and running.yielded is not None:
+            (values, held), running.yielded = running.yielded, None
+            inner = [*inner, *held]
+        elif raised is not None:
             raised = replace(raised, left_results=running.storing)
         handoff = self._hand_off(running, inner) if inner else 0
         ended, borrowing = running.ended or time.time_ns(), self._borrowing()

@@ -5,8 +5,8 @@ import os
 import pickle
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from types import TracebackType
+from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType, TracebackType
 from typing import Any
 
 from obsray.base import exceptions, ids
@@ -25,6 +25,7 @@ from obsray.wire.messages.calls import Call, Callee, Raised, Value
 NONE = Value(pickle.dumps(None, 5))
 CANCELLED = Raised(Value(None, failure=Failure("CANCELLED", "")))
 UNWANTED = Value(b"")
+_END = object()
 _LARGEST_ERROR = 1 << 20
 _OWN_CODE = os.path.dirname(__file__)
 
@@ -55,6 +56,8 @@ class Running(TaskContext, kw_only=True, gc=False):
     """It has begun to store a result."""
     inputs: list[Ref] | None = None
     """While its arguments are being fetched: the references among them."""
+    yielded: tuple[list[Value], list[Ref]] | None = None
+    """What a generator with a fixed number of results gave before it failed, and the references inside that."""
 
 
 def running_for(call: Call, callee: Callee, caller: Connection, actor_id: str | None) -> Running:
@@ -117,6 +120,8 @@ def pack_result(
 
 def pack_results(session: Session, running: Running, result: Any, inner: list[Ref]) -> list[Value]:
     count = running.callee.returns
+    if type(result) is GeneratorType and count:
+        return _pack_yielded(session, running, result, inner)
     if count == 1:
         return [NONE if result is None else pack_result(session, running, 1, result, inner)]
     if count == 0:
@@ -131,6 +136,30 @@ def pack_results(session: Session, running: Running, result: Any, inner: list[Re
         values.append(pack_result(session, running, index, each, inner, inline=room > 0))
         room -= len(values[-1].data or b"")
     return values
+
+
+def _pack_yielded(
+    session: "Session", running: Running, items: Iterator[Any], inner: list[Ref]
+) -> list[Value]:
+    """Each result is stored as it comes, so the task holds one at a time. A failure takes only those still to come."""
+    values: list[Value] = []
+    count, room = running.callee.returns, session.inline_limit
+    while True:
+        try:
+            item = next(items, _END)
+            if (item is _END) != (len(values) == count):
+                made = len(values) if item is _END else f"more than {count}"
+                raise ValueError(f"Task returned {made} objects, but num_returns={count}.")
+        except Exception:
+            running.yielded = (values, list(inner))
+            if len(values) == count:  # No reference is left to carry the error.
+                traceback.print_exc()
+            raise
+        if item is _END:
+            return values
+        values.append(pack_result(session, running, len(values) + 1, item, inner, inline=room > 0))
+        room -= len(values[-1].data or b"")
+        del item
 
 
 def describe_error(

@@ -56,6 +56,11 @@ def task_error(label: str, task_id: str, attempts: int, failure: Failure) -> exc
     return kind(f"task {label} failed{tries} ({failure.reason}): {failure.message}. {see_why(task_id)}")
 
 
+def while_running(label: str, cancelled: exceptions.RayError) -> exceptions.RayError:
+    """A call that was interrupted has raised, so `get` raises what is both a `RayTaskError` and the cancellation."""
+    return exceptions.RayTaskError(label, f"{type(cancelled).__name__}: {cancelled}", cancelled)
+
+
 def actor_error(
     label: str, actor_id: str, failure: Failure, *, final: bool, sent: bool
 ) -> exceptions.RayError:
@@ -93,5 +98,7 @@ def passed_on(label: str, value: Value, failure: Failure) -> Value:
 
 def _of_an_argument(label: str, pickled: bytes) -> exceptions.RayTaskError:
     cause = pickle.loads(pickled)
+    if type(cause) is exceptions.RayTaskError:
+        cause = cause.cause
     text = f"One of its arguments could not be computed:\n{type(cause).__name__}: {cause}"
     return exceptions.RayTaskError(label, text, cause)

@@ -72,12 +72,17 @@ class Stream:
     def final_value(self, returned: Value) -> Value:
         return returned if self._gather is None else self._gather(list(self.items))
 
-    def end(self, error: Value | None) -> None:
-        """A failure is the stream's last item."""
+    def keeps_items(self, error: Value) -> bool:
+        """Whether the task's result is still to be made of its items, with this error as the last of them."""
+        raised = error.failure is not None and error.failure.reason == "EXCEPTION"
+        return raised and self._gather is not None and bool(self.items) and self.completed._value is None
+
+    def end(self, error: Value | None, inner: list[Ref] | None = None) -> None:
+        """A failure is the stream's last item. `inner` are the references inside it."""
         self._task = None
         if error is not None:
             ref = self.next_ref()
-            ref._value, ref._inner = error, self.completed._inner
+            ref._value, ref._inner = error, inner
             self.add(ref)
         self.ended = True
         self._announce()

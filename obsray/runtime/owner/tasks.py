@@ -236,6 +236,8 @@ class Tasks:
     def end_cancelled(self, task: Task, reply: Reply | None = None) -> None:
         if not task.done:
             error = failures.task_error(task.recipe.label, task.task_id, 1, _CANCEL)
+            if reply is not None and reply.started and reply.raised is not None:
+                error = failures.while_running(task.recipe.label, error)
             self._settle(
                 task, failures.as_value(error, self.move(task, CANCELLED, reply, _CANCEL) or _CANCEL)
             )
@@ -294,19 +296,20 @@ class Tasks:
         task.queue.release(task)
 
     def _finish_badly(self, task: Task, reply: Reply, link: "Link") -> None:
-        for index, value in enumerate(reply.values, 1):
-            self._results.discard(task.task_id, index, value)
-        raised = reply.raised
+        raised, kept = reply.raised, False
         if raised is not None and raised.left_results:
             self._results.abandon(task)
         failure = raised.value.failure if raised else None
         if raised is None or failure is None or failure.reason == "CANCELLED" or task.state is not SENT:
             self.end_cancelled(task, reply)
         else:
-            self._raised(task, reply, raised, failure)
+            kept = self._raised(task, reply, raised, failure)
+        for index, value in enumerate(() if kept else reply.values, 1):
+            self._results.discard(task.task_id, index, value)
         self._adopted(link, reply.handoff)
 
-    def _raised(self, task: Task, reply: Reply, raised: Raised, failure: Failure) -> None:
+    def _raised(self, task: Task, reply: Reply, raised: Raised, failure: Failure) -> bool:
+        """Returns whether the results that it yielded before it raised were taken."""
         details: dict[str, Any] = {"error_type": raised.error_type, "traceback": raised.traceback}
         worth_retrying = raised.retry
         if raised.missing is not None:
@@ -318,9 +321,13 @@ class Tasks:
                 and (ref._value is None or ref._value.failure is None)
                 for _, ref in task.inputs or ()
             )
-        if not (worth_retrying and self.retry(task, failure, reply, details)):
-            outcome = self.move(task, FAILED, reply, failure, details)
-            self._settle(task, replace(raised.value, failure=outcome))
+        if worth_retrying and self.retry(task, failure, reply, details):
+            return False
+        outcome, first_run = self.move(task, FAILED, reply, failure, details), bool(task.returns)
+        for index, (ref, value) in enumerate(zip(task.returns, reply.values, strict=False), 1):
+            self._results.take_first(task, index, ref, value, _span_of(task))
+        self._settle(task, replace(raised.value, failure=outcome))
+        return first_run
 
     def _settle(self, task: Task, error: Value) -> None:
         """It has ended without its results."""
@@ -332,12 +339,16 @@ class Tasks:
                 self._events.object_lost(ref._id, error.failure, False, obstacle="TASK_ENDED")
         task.let_go()
         task.data, task.charge = b"", None
+        if stream is not None and stream.keeps_items(error):
+            stream.end(error, inner)
+            self._results.take_first(task, 1, stream.completed, stream.final_value(error), None)
+            stream = None
         for ref in refs:
             if ref._value is None:
                 ref._inner = inner
                 self._references.resolve(ref, error)
         if stream is not None:
-            stream.end(error)
+            stream.end(error, inner)
         if task.link is None:
             task.queue.withdraw(task)
 

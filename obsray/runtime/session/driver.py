@@ -4,23 +4,26 @@ import os
 import sys
 import sysconfig
 import traceback
+from pathlib import Path
 from typing import Any
 
 from obsray.base import exceptions, ids, versions
 from obsray.runtime.session import provenance
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.driver_output import Recorded
+from obsray.runtime.session.log_style import apply as apply_log_style
 from obsray.runtime.session.session import Session, hooks
 from obsray.telemetry.profiling.sampler import Sampler
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import Endpoint, node_of
 from obsray.wire.loop import Loop
-from obsray.wire.messages.base import Failure, JobConfig, Message, Refused
+from obsray.wire.messages.base import Failure, JobConfig, LogStyle, Message, Refused
 from obsray.wire.messages.control import FinishJob, StartJob
 from obsray.wire.messages.leases import GetNodeFacts, Goodbye, NodeFacts
 
 _CONNECT_SECONDS = 60.0
 _FINISH_SECONDS = 20.0
+_PACKAGE = os.path.join(Path(os.path.abspath(__file__)).parents[2], "")
 
 _streams: list[Recorded] = []
 
@@ -59,28 +62,49 @@ def own_paths() -> list[str]:
     paths = sysconfig.get_paths()
     installed = (os.path.dirname(paths["stdlib"]) + os.sep + "python", paths["purelib"], paths["platlib"])
     absolute = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    return [entry for entry in dict.fromkeys(absolute) if not entry.startswith(installed)]
+    # A folder inside obsray is kept even if obsray is installed there: `obsray run` puts its `ray` in one.
+    return [
+        entry
+        for entry in dict.fromkeys(absolute)
+        if entry.startswith(_PACKAGE) or not entry.startswith(installed)
+    ]
 
 
 def start_session(
-    raylet: str, token: str, namespace: str | None, paths: list[str], log_to_driver: bool
+    raylet: str,
+    token: str,
+    namespace: str | None,
+    paths: list[str],
+    log_to_driver: bool,
+    log_style: LogStyle | None,
 ) -> Session:
     node = node_facts(raylet, token)
     paths, namespace = [*paths, *own_paths()], namespace or ids.random_id(16)
-    job = JobConfig(ids.random_id(4), namespace, node.node_id, paths, os.getcwd(), {}, log_to_driver)
+    job = JobConfig(
+        ids.random_id(4), namespace, node.node_id, paths, os.getcwd(), {}, log_to_driver, log_style=log_style
+    )
     session = Session(ids.random_id(), node, token, job, driver=True)
     session.start()
+    apply_log_style(session)
     return session
 
 
-def start_job(session: Session, env: dict[str, Any], submission_id: str | None) -> None:
+def start_job(
+    session: Session, env: dict[str, Any], submission_id: str | None, metadata: dict[str, str]
+) -> None:
     session.runtime_env = session.job.runtime_env = session.upload(env)
     session.post(session.raylet.send, session.hello)
     script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else "python"
     label = script.encode(errors="replace").decode()
-    attributes = {"pid": os.getpid(), "namespace": session.job.namespace, **provenance.of_this_program()}
+    attributes: dict[str, Any] = {
+        "pid": os.getpid(),
+        "namespace": session.job.namespace,
+        **provenance.of_this_program(),
+    }
     if submission_id:
         attributes["submission_id"] = submission_id
+    if metadata:
+        attributes["metadata"] = metadata
     session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
     _streams[:] = [Recorded(session.journal, name, session.token) for name in ("stdout", "stderr")]
     Sampler(session.journal).start()

@@ -50,6 +50,7 @@ EVENTS = (
         "submission_id": "The submitted job that it belongs to.", "script": "The path of its script.",
         "arguments": "The script's arguments, without values that are named like secrets.",
         "python": "The driver's version of Python.", "packages": "The version of each package that it has.",
+        "metadata": "The `metadata` of its `JobConfig`.",
     }),
     EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally.", final=True),
     EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {

@@ -55,6 +55,14 @@ class Wait(Part):
     attributes: dict[str, Any] = {}
 
 
+class LogStyle(Part):
+    """What `init(logging_config=...)` asks of `logging` in each process of a job."""
+
+    as_json: bool
+    level: int
+    fields: list[str]
+
+
 class JobConfig(Part):
     job_id: str
     namespace: str
@@ -65,6 +73,7 @@ class JobConfig(Part):
     log_to_driver: bool = True
     detached_actor: str | None = None
     """The detached actor that this process works for. Such a process outlives the job."""
+    log_style: LogStyle | None = None
 
 
 class Demand(Part):

@@ -1,0 +1,1 @@
+"""Types that the experimental API shares."""

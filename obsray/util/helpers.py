@@ -1,5 +1,6 @@
 """Small conveniences."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,6 +8,13 @@ from typing import Any
 import obsray
 from obsray.api.lifecycle import ensure_session
 from obsray.wire.messages.control import ListActorNames
+
+
+def name_of(function: Any) -> str:
+    """What to call a user's function in the history."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def get_node_ip_address() -> str:

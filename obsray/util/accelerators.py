@@ -1,0 +1,11 @@
+"""Values for the `accelerator_type` option. These are the kinds that a node finds by itself."""
+
+NVIDIA_TESLA_K80 = "K80"
+NVIDIA_TESLA_P4 = "P4"
+NVIDIA_TESLA_P100 = "P100"
+NVIDIA_TESLA_V100 = "V100"
+NVIDIA_TESLA_T4 = "T4"
+NVIDIA_TESLA_A10G = "A10G"
+NVIDIA_L4 = "L4"
+NVIDIA_A100 = "A100"
+NVIDIA_H100 = "H100"

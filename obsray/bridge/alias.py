@@ -7,7 +7,7 @@ This file is also copied to interpreters that have only Ray, so it imports the s
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -28,37 +28,66 @@ class _KeepsItsNames(ModuleType):
 class _Alias:
     """A finder and a loader."""
 
-    def __init__(self, alias: str, real: str, hint: str) -> None:
+    def __init__(
+        self,
+        alias: str,
+        real: str,
+        hint: str,
+        elsewhere: Mapping[str, str],
+        on_import: Mapping[str, Callable[[ModuleType], None]],
+    ) -> None:
         self.alias, self._real, self._hint = alias, real, hint
+        self._elsewhere, self._on_import = elsewhere, on_import
 
     def _real_name(self, name: str) -> str:
-        return self._real + name[len(self.alias) :]
+        _, first, *rest = name.split(".")
+        return ".".join([self._elsewhere.get(first, f"{self._real}.{first}"), *rest])
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] != self.alias:
+        if not name.startswith(f"{self.alias}."):
             return None
         real = self._real_name(name)
-        if real not in sys.modules and importlib.util.find_spec(real) is None:
-            raise ModuleNotFoundError(f"No module named {name!r}: {self._hint}", name=name)
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
+        if real in sys.modules or importlib.util.find_spec(real) is not None:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        if sys._getframe(2).f_globals["__name__"] == "importlib.util":
+            return None  # The program asks whether the module exists, and expects an answer.
+        raise ModuleNotFoundError(f"No module named {name!r}: {self._hint}", name=name)
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, placeholder: ModuleType) -> None:
-        real = importlib.import_module(self._real_name(placeholder.__name__))
+        name = placeholder.__name__
+        real = importlib.import_module(self._real_name(name))
+        if name in self._on_import:
+            self._on_import[name](real)
         parent_name, _, own_name = real.__name__.rpartition(".")
         parent = sys.modules.get(parent_name)
         if type(parent) is ModuleType and vars(parent).get(own_name, real) is not real:
             parent.__class__ = _KeepsItsNames
-        sys.modules[placeholder.__name__] = real
+        if placeholder.__spec__ is not None and placeholder.__spec__.loader_state:
+            # `importlib.util.LazyLoader` has handed the placeholder out, and forbids replacing it.
+            vars(placeholder).update(__getattr__=lambda each: getattr(real, each), __dir__=lambda: dir(real))
+        else:
+            sys.modules[name] = real
+
+
+def for_submodules(
+    alias: str,
+    real: str,
+    hint: str,
+    elsewhere: Mapping[str, str] | None = None,
+    on_import: Mapping[str, Callable[[ModuleType], None]] | None = None,
+) -> None:
+    """Import `alias.x` from `real.x`, or from `elsewhere[x]`. `hint` is told to whoever asks for another."""
+    if not any(isinstance(finder, _Alias) and finder.alias == alias for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Alias(alias, real, hint, elsewhere or {}, on_import or {}))
 
 
 def install(alias: str, real: str, hint: str) -> ModuleType:
-    """`hint` is told to whoever imports a submodule that the real package lacks."""
-    if not any(isinstance(finder, _Alias) and finder.alias == alias for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Alias(alias, real, hint))
+    """The package itself, as well as its submodules."""
+    for_submodules(alias, real, hint)
     sys.modules[alias] = importlib.import_module(real)
     return sys.modules[alias]

@@ -58,7 +58,7 @@ PROGRAM = """
         failure = [isinstance(error, ValueError), str(error.cause)]
     if hasattr(engine, "events"):
         engine.events.emit("sums.known", last=sums[-1])
-    print("RESULT", json.dumps([engine.__name__, sums, failure, sys.argv[1:]]))
+    print("RESULT", json.dumps([engine.init.__module__.partition(".")[0], sums, failure, sys.argv[1:]]))
 """
 RESULT = [[12, 13], [True, "bad input"], ["--engine", "-m", "x y"]]
 COUNTS = {
@@ -111,6 +111,45 @@ def test_workers_of_a_cluster_that_was_already_running_get_the_alias(cluster, tm
     """
     done = run_cli("run", write_script(source, tmp_path), env={"OBSRAY_ADDRESS": cluster.address})
     assert done.stdout.split() == ["obsray.util.queue"]
+
+
+def test_what_libraries_ask_about_ray(tmp_path):
+    source = """
+        import importlib.metadata, importlib.util, pickle, sys
+
+        def lazily(name):
+            spec = importlib.util.find_spec(name)
+            spec.loader = importlib.util.LazyLoader(spec.loader)
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module
+
+        ray = lazily("ray")
+        assert ray.is_initialized() is False and lazily("ray.dag").InputNode
+        import obsray
+        assert ray.__version__ == importlib.metadata.version("ray") == "2.61.0" != obsray.__version__
+        assert importlib.util.find_spec("ray.absent") is None and not hasattr(ray, "absent")
+        assert ray.ObjectID is ray._raylet.ObjectRef is obsray.ObjectRef and not hasattr(obsray, "_private")
+        assert ray._private.worker.global_worker.mode is None
+        assert pickle.loads(ray.cloudpickle.dumps(ray)) is ray
+    """
+    run_cli("run", write_script(source, tmp_path))
+
+
+def test_workers_of_a_submitted_job_get_the_alias_where_obsray_is_installed(cluster, tmp_path):
+    cluster.add_node(num_cpus=1)
+    source = """
+        import os, sysconfig
+        import obsray, ray
+
+        # As if this checkout were site-packages, which a driver does not send to its workers.
+        paths = sysconfig.get_paths() | {"purelib": os.path.dirname(obsray.__path__[0])}
+        sysconfig.get_paths = lambda: paths
+        print("version", ray.get(ray.remote(lambda: __import__("ray").__version__).remote()))
+    """
+    command = [sys.executable, "-m", "obsray", "run", write_script(source, tmp_path).name]
+    done = run_cli("job", "submit", "--working-dir", tmp_path, "--", *command)
+    assert "version 2.61.0" in done.stdout
 
 
 @pytest.mark.timeout(500)

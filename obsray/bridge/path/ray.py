@@ -1,5 +1,7 @@
 """`obsray run` puts this folder first on the path, so that `import ray` gives obsray in every process."""
 
-from obsray.bridge import alias
+import sys as _sys
 
-alias.install("ray", "obsray", "this program runs on obsray, which lacks it. See docs/ray-compatibility.md")
+from obsray.bridge import as_ray as _as_ray
+
+_as_ray.fill(_sys.modules[__name__])

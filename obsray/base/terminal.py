@@ -7,6 +7,11 @@ UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run this cell of a CSV file. A quote before it prevents that."""
+    return text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
+
+
 def safe(text: str, lines: bool = False) -> str:
     """With what a terminal would obey written out, as `\\x1b`. With `lines`, newlines and tabs are kept."""
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import msgspec
 
-from obsray.base.terminal import UNSAFE, safe
+from obsray.base.terminal import UNSAFE, is_formula, safe
 
 _STYLES = {"debug": "2", "warning": "33", "error": "31", "ok": "32", "bold": "1"}
-_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+
 _WIDEST_CELL = 60
 _NARROWEST_LAST = 30
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -129,9 +129,8 @@ def print_table(
 
 
 def _csv_cell(value: Any) -> str:
-    """A spreadsheet runs text that starts like a formula, unless a quote comes first."""
     text = safe(as_text(value), lines=True)
-    return f"'{text}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA) else text
+    return f"'{text}" if isinstance(value, str) and is_formula(value) else text
 
 
 def print_rows(

@@ -7,6 +7,7 @@ from obsray.train.config import (
     FailureConfig as FailureConfig,
     RunConfig as RunConfig,
     ScalingConfig as ScalingConfig,
+    SyncConfig as SyncConfig,
 )
 from obsray.train.context import TrainContext as TrainContext
 from obsray.train.data_config import TRAIN_DATASET_KEY as TRAIN_DATASET_KEY, DataConfig as DataConfig

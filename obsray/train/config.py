@@ -119,6 +119,17 @@ class FailureConfig:
 
 
 @dataclass
+class SyncConfig:
+    """Files are written straight to storage, so there is nothing to copy later, and the times are not used."""
+
+    sync_period: float = 300
+    sync_timeout: float = 1800
+    sync_artifacts: bool = False
+    """A trial's own files are always kept in local storage. They cannot be in an object store."""
+    sync_artifacts_on_checkpoint: bool = True
+
+
+@dataclass
 class RunConfig:
     """Where a run's files go, and what happens on failure."""
 
@@ -134,8 +145,7 @@ class RunConfig:
     verbose: int | None = None
     progress_reporter: Any = None
     log_to_file: bool | str | tuple[str, str] = False
-    sync_config: Any = None
-    """Accepted and unused: files are written straight to storage."""
+    sync_config: SyncConfig | None = None
 
     def __post_init__(self) -> None:
         self.failure_config = self.failure_config or FailureConfig()
@@ -154,4 +164,12 @@ class RunConfig:
     def locate(self, default_name: str) -> "tuple[FileSystem, str]":
         """The run's file system and folder."""
         filesystem, root = files.locate(self.storage_path or DEFAULT_STORAGE_PATH, self.storage_filesystem)
+        if (
+            self.sync_config is not None
+            and self.sync_config.sync_artifacts
+            and not files.is_local(filesystem)
+        ):
+            raise ValueError(
+                "`sync_artifacts` is not supported in an object store: put the files in a checkpoint"
+            )
         return filesystem, posixpath.join(root, self.name or default_name)

@@ -67,6 +67,10 @@ class DataParallelTrainer:
 
     def fit(self) -> Result:
         """Train until every worker returns. Raises `TrainingFailedError` once `max_failures` is passed."""
+        _refuse_options_of_tune(self.run_config)
+        return self._fit()
+
+    def _fit(self) -> Result:
         if not obsray.is_initialized():
             obsray.init()
         run_id = ids.random_id(8)
@@ -94,7 +98,7 @@ class DataParallelTrainer:
             scratch, callbacks=[*(scratch.callbacks or ()), _ToTrial(trial)]
         )
         trainer.resume_from_checkpoint = trial.get_checkpoint() or self.resume_from_checkpoint
-        trainer.fit()
+        trainer._fit()
 
     def _tuned(self, config: dict[str, Any]) -> "DataParallelTrainer":
         if unknown := sorted(config.keys() - _TUNABLE):
@@ -118,6 +122,20 @@ class _ToTrial(UserCallback):
         self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
         self._trial.report(metrics[0], checkpoint)
+
+
+def _refuse_options_of_tune(run: RunConfig) -> None:
+    """A trainer may hold them for a Tuner, which takes its RunConfig."""
+    given = {
+        "progress_reporter": run.progress_reporter,
+        "fail_fast": run.failure_config.fail_fast,
+        "checkpoint_frequency": run.checkpoint_config.checkpoint_frequency,
+        "checkpoint_at_end": run.checkpoint_config.checkpoint_at_end,
+    }
+    if named := [name for name, value in given.items() if value]:
+        raise ValueError(
+            f"{named} can be used only with Tune. A trainer keeps the checkpoints that it is given"
+        )
 
 
 def _takes_config(function: Callable[..., Any]) -> bool:

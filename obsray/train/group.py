@@ -12,7 +12,7 @@ from obsray.base.exceptions import RayError
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import ScalingConfig
 from obsray.train.context import TrainContext, assign_ranks
-from obsray.train.diagnosis import Failure
+from obsray.train.failures import Failure
 from obsray.train.storage import RunStorage
 from obsray.train.worker import CONCURRENCY, Location, TrainWorker
 from obsray.util.placement_group import placement_group, remove_placement_group

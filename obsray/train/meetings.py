@@ -8,7 +8,7 @@ import obsray
 from obsray import ObjectRef
 from obsray.base.backoff import Backoff
 from obsray.base.exceptions import RayError
-from obsray.train.diagnosis import Failure, in_order, ranks
+from obsray.train.failures import Failure, in_order, ranks
 from obsray.train.group import WorkerGroup, WorkersFailed
 from obsray.train.messages import Arrival, Ended, Release, Whereabouts
 

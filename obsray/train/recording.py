@@ -11,7 +11,7 @@ from opentelemetry import trace
 import obsray.events
 from obsray.train import tuning
 from obsray.train.callbacks import TrainRunContext
-from obsray.train.diagnosis import Failure, ranks, straggler
+from obsray.train.failures import Failure, ranks, straggler
 from obsray.train.group import WorkerGroup
 from obsray.train.messages import Arrival, Step
 from obsray.train.storage import Committed, flatten, number

@@ -3,10 +3,18 @@ from obsray.train.config import (
     CheckpointConfig as CheckpointConfig,
     FailureConfig as FailureConfig,
     RunConfig as RunConfig,
+    SyncConfig as SyncConfig,
 )
 from obsray.train.result import Result as Result
-from obsray.tune import registry as registry, schedulers as schedulers, search as search, stopper as stopper
-from obsray.tune.analysis import ExperimentAnalysis as ExperimentAnalysis, run as run
+from obsray.tune import (
+    logger as logger,
+    registry as registry,
+    schedulers as schedulers,
+    search as search,
+    stopper as stopper,
+    utils as utils,
+)
+from obsray.tune.analysis import ExperimentAnalysis as ExperimentAnalysis
 from obsray.tune.callback import Callback as Callback
 from obsray.tune.context import TuneContext as TuneContext
 from obsray.tune.progress_reporter import (
@@ -17,6 +25,9 @@ from obsray.tune.progress_reporter import (
 from obsray.tune.registry import register_env as register_env, register_trainable as register_trainable
 from obsray.tune.resources import PlacementGroupFactory as PlacementGroupFactory
 from obsray.tune.result_grid import ResultGrid as ResultGrid
+from obsray.tune.running import Experiment as Experiment, run as run, run_experiments as run_experiments
+from obsray.tune.schedulers import create_scheduler as create_scheduler
+from obsray.tune.search import create_searcher as create_searcher
 from obsray.tune.search.sample import (
     choice as choice,
     grid_search as grid_search,

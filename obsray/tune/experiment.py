@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from obsray.base import ids
 from obsray.train import files
+from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import RunConfig
 from obsray.train.storage import RunStorage, flatten, lookup, number
 from obsray.tune.schedulers.base import FIFOScheduler
@@ -44,6 +45,8 @@ class Experiment:
 
     filesystem: "FileSystem"
     path: str
+    first_checkpoint: Checkpoint | None = None
+    """What every new trial starts from."""
 
     def __init__(self, trainable_name: str, space: dict[str, Any], tune: TuneConfig, run: RunConfig) -> None:
         self.id = ids.random_id(6)
@@ -53,7 +56,7 @@ class Experiment:
         """A restore gave the space again, and the searcher still has the old one."""
         self.tune = dataclasses.replace(tune, search_alg=None, scheduler=None)
         self.checkpoints, self.failures = run.checkpoint_config, run.failure_config
-        self.verbose, self.runtime_env = run.verbose, run.worker_runtime_env
+        self.verbose, self.runtime_env = getattr(run.verbose, "value", run.verbose), run.worker_runtime_env
         self.callbacks, self.reporter = list(run.callbacks or []), run.progress_reporter
         self.stopper = as_stopper(run.stop)
         self.budget = None if tune.time_budget_s is None else TimeoutStopper(tune.time_budget_s)
@@ -61,7 +64,14 @@ class Experiment:
         self.metric = _agreed("metric", tune) or (DEFAULT_METRIC if self.mode else None)
         self.searcher = tune.search_alg or BasicVariantGenerator()
         self.scheduler = tune.scheduler or FIFOScheduler()
-        self.searcher.set_search_properties(self.metric, self.mode, space, num_samples=tune.num_samples)
+        self.searcher.set_search_properties(
+            self.metric,
+            self.mode,
+            space,
+            num_samples=tune.num_samples,
+            time_budget_s=tune.time_budget_s,
+            stop=run.stop,
+        )
         self.scheduler.set_search_properties(self.metric, self.mode)
         self.total: int | None = None if tune.num_samples < 0 else tune.num_samples
         if isinstance(inner := getattr(self.searcher, "searcher", self.searcher), BasicVariantGenerator):
@@ -153,12 +163,9 @@ class Experiment:
             if key not in fixed or not spaces.same(fixed[key], value)
         }
 
-    def best(self) -> Trial | None:
-        scored = [
-            (value, t) for t in self.trials if (value := number(t.last_result, self.metric or "")) is not None
-        ]
+    def best(self, metric: str | None = None, mode: str | None = None) -> Trial | None:
+        metric, mode = metric or self.metric or "", mode or self.mode
+        scored = [(value, t) for t in self.trials if (value := number(t.last_result, metric)) is not None]
         return (
-            (max if self.mode == "max" else min)(scored, key=lambda pair: pair[0])[1]
-            if scored and self.mode
-            else None
+            (max if mode == "max" else min)(scored, key=lambda pair: pair[0])[1] if scored and mode else None
         )

@@ -111,6 +111,14 @@ class Saver:
         state = {key: value for key, value in vars(trial).items() if key not in ("storage", "error")}
         _write(storage.filesystem, storage.file(_TRIAL), {"experiment": self._experiment.id, "trial": state})
 
+    def policy(self, trial: Trial, donor: Trial, iteration: int, config: dict[str, Any]) -> None:
+        """A trial that copies another takes on that one's past changes too. See `schedulers.replay`."""
+        filesystem, folder = self._experiment.filesystem, self._experiment.path
+        own, donors = (posixpath.join(folder, f"pbt_policy_{each.trial_id}.txt") for each in (trial, donor))
+        reached = trial.last_result.get("training_iteration")
+        change = files.to_json([donor.name, trial.name, reached, iteration, donor.config, config])
+        files.write(filesystem, own, (files.read(filesystem, donors) or b"") + change + b"\n")
+
     def experiment(self, *, force: bool = False) -> None:
         """Unless forced, as often as a small share of the driver's time allows."""
         started = time.monotonic()

@@ -49,22 +49,39 @@ class ProgressReporter:
 
 
 class CLIReporter(ProgressReporter):
-    """Redraws one table on a terminal. Elsewhere it prints it every `max_report_frequency` seconds.
+    """Redraws one table on a terminal. Elsewhere it prints it every `max_report_frequency` seconds."""
 
-    Ray's other options only change the look of its table, and are accepted.
-    """
+    # Defaults, for a reporter in a stored search that has none of these.
+    _total: int | None = None
+    _error_rows: int | None = None
+    _width: int | None = None
+    _metric: str | None = None
+    _mode: str | None = None
+    _inferred, _intermediate, _by_metric, _overwrite = _MAX_COLUMNS, True, False, True
 
     def __init__(
         self,
         *,
         metric_columns: Columns = None,
         parameter_columns: Columns = None,
+        total_samples: int | None = None,
         max_progress_rows: int = 20,
+        max_error_rows: int | None = None,
+        max_column_length: int | None = None,
         max_report_frequency: float = 30,
-        **appearance: Any,
+        infer_limit: int = _MAX_COLUMNS,
+        print_intermediate_tables: bool | None = None,
+        metric: str | None = None,
+        mode: str | None = None,
+        sort_by_metric: bool = False,
+        overwrite: bool = True,
     ) -> None:
         self._metrics, self._parameters = _titled(metric_columns), _titled(parameter_columns)
         self._rows, self._period = max_progress_rows, max_report_frequency
+        self._total, self._error_rows, self._width = total_samples, max_error_rows, max_column_length
+        self._metric, self._mode, self._by_metric = metric, mode, sort_by_metric
+        self._inferred, self._intermediate = infer_limit, print_intermediate_tables is not False
+        self._overwrite = overwrite
 
     def add_metric_column(self, metric: str, representation: str | None = None) -> None:
         self._metrics[metric] = representation or metric
@@ -74,28 +91,32 @@ class CLIReporter(ProgressReporter):
 
     def _shown(self, experiment: Experiment, rows: int) -> list[Trial]:
         """What runs, a few failures, and then the best."""
-        sign = -1 if experiment.mode == "max" else 1
+        sign = -1 if (self._mode or experiment.mode) == "max" else 1
         failures = [trial for trial in experiment.trials if trial.status == Trial.ERROR]
-        spare = set(failures[max(rows // 4, 1) :])
+        spare = set(failures[max(rows // 4, 1) if self._error_rows is None else self._error_rows :])
 
         def urgency(trial: Trial) -> tuple[bool, int, bool, float]:
-            score = number(trial.last_result, experiment.metric or "")
+            score = number(trial.last_result, self._metric or experiment.metric or "")
             return trial in spare, min(_FIRST.index(trial.status), 2), score is None, sign * (score or 0)
 
-        return sorted(sorted(experiment.trials, key=urgency)[:rows], key=lambda trial: trial.index)
+        eligible = [t for t in experiment.trials if self._error_rows is None or t not in spare]
+        chosen = sorted(eligible, key=urgency)[:rows]
+        return sorted(
+            chosen, key=lambda trial: urgency(trial)[2:] if self._by_metric else (False, trial.index)
+        )
 
     def _table(self, experiment: Experiment, trials: list[Trial]) -> Table:
         varied = list(dict.fromkeys(name for trial in trials for name in experiment.varied(trial)))
         reported = [name for trial in trials for name in reported_numbers(trial.last_result)]
-        named = list(dict.fromkeys(filter(None, [experiment.metric, *reported])))
-        parameters = self._parameters or _titled(varied[:_MAX_COLUMNS])
-        metrics = self._metrics or _titled(named[: _MAX_COLUMNS if len(named) < 10 else 1])
+        named = list(dict.fromkeys(filter(None, [self._metric or experiment.metric, *reported])))
+        parameters = self._parameters or _titled(varied[: self._inferred])
+        metrics = self._metrics or _titled(named[: self._inferred if len(named) < 10 else 1])
         notes = any(trial.note for trial in trials)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for title in ("trial", "status"):
             table.add_column(title, no_wrap=True)
         for title in (*parameters.values(), "iter", "time (s)", *metrics.values()):
-            table.add_column(_text(title), justify="right", overflow="fold")
+            table.add_column(_text(title), justify="right", overflow="fold", max_width=self._width)
         if notes:
             table.add_column("last decision", overflow="fold")
         for trial in trials:
@@ -119,7 +140,7 @@ class CLIReporter(ProgressReporter):
     def render(self, experiment: Experiment, seconds: float, rows: int | None = None) -> Group:
         counts = Counter(trial.status for trial in experiment.trials)
         statuses = ", ".join(f"{counts[status]} {status.lower()}" for status in _FIRST if counts[status])
-        of = "" if experiment.total is None else f" of {experiment.total}"
+        of = "" if (total := self._total or experiment.total) is None else f" of {total}"
         trials = self._shown(experiment, min(self._rows, rows or self._rows))
         lines: list[Any] = [
             _text(
@@ -130,12 +151,11 @@ class CLIReporter(ProgressReporter):
         ]
         if len(trials) < len(experiment.trials):
             lines.append(_text(f"{len(experiment.trials) - len(trials)} more are not shown.", "dim"))
-        if best := experiment.best():
+        metric = self._metric or experiment.metric
+        if best := experiment.best(metric, self._mode):
             values = ", ".join(f"{name}={_text(value)}" for name, value in experiment.varied(best).items())
-            score = _text(number(best.last_result, experiment.metric or ""))
-            lines.append(
-                _text(f"Best: {best}, {experiment.metric} {score}" + (f", with {values}" if values else ""))
-            )
+            score = _text(number(best.last_result, metric or ""))
+            lines.append(_text(f"Best: {best}, {metric} {score}" + (f", with {values}" if values else "")))
         return Group(*lines)
 
     @contextlib.contextmanager
@@ -143,12 +163,13 @@ class CLIReporter(ProgressReporter):
         console, began = Console(highlight=False), time.monotonic()
         if not console.is_terminal:
             console.width = 240
-        live = Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
+        redraws = console.is_terminal and self._overwrite
+        live = Live(console=console, auto_refresh=False, transient=True) if redraws else None
         due = began + (0 if live else self._period)
 
         def update() -> None:
             nonlocal due
-            if (now := time.monotonic()) < due:
+            if (now := time.monotonic()) < due or not self._intermediate:
                 return
             if live:
                 live.update(self.render(experiment, now - began, max(console.height - 6, 1)), refresh=True)

@@ -96,7 +96,9 @@ def reopen(experiment: Experiment, trial: Trial, *, from_scratch: bool) -> None:
 
 def _outline(value: Any) -> Any:
     """The numbers and texts in a part of a space. Other objects may be given anew."""
-    if isinstance(value, Range | Normal | Categorical):
+    if isinstance(value, Range):
+        value = [value.lower, value.last, value.integer, value.log, value.q]
+    elif isinstance(value, Normal | Categorical):
         value = vars(value)
     if isinstance(value, dict):
         return {key: _outline(item) for key, item in value.items()}

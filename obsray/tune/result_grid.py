@@ -14,7 +14,7 @@ from obsray.tune.trial import Trial
 if TYPE_CHECKING:
     import pandas
 
-_WINDOWS = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10, "all": 0}
+SCOPES = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10, "all": 0}
 
 
 def _scores(results: list[dict[str, Any]], metric: str) -> list[tuple[float, dict[str, Any]]]:
@@ -50,8 +50,8 @@ class ResultGrid:
         """`scope` says which of a trial's scores count: `last`, `avg`, `last-5-avg`, `last-10-avg`, or
         its best: `all`.
         """
-        if scope not in _WINDOWS:
-            raise ValueError(f"`scope` must be one of {list(_WINDOWS)}; got {scope!r}")
+        if scope not in SCOPES:
+            raise ValueError(f"`scope` must be one of {list(SCOPES)}; got {scope!r}")
         if len(self) == 1 and not (metric or self._metric):
             return self[0]
         metric, best = self._objective(metric, mode)
@@ -60,7 +60,7 @@ class ResultGrid:
             history = [trial.last_result]
             if scope != "last" or metric not in flatten(trial.last_result):
                 history = trial.storage.read_results()
-            values = [value for value, _ in _scores(history, metric)][-_WINDOWS[scope] :]
+            values = [value for value, _ in _scores(history, metric)][-SCOPES[scope] :]
             if values:
                 score = best(values) if scope == "all" else statistics.mean(values)
                 if math.isfinite(score) or not filter_nan_and_inf:

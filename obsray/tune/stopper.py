@@ -26,6 +26,10 @@ class Stopper:
         return f"{type(self).__name__} ended it"
 
 
+class NoopStopper(Stopper):
+    """Never stops anything."""
+
+
 class Thresholds(Stopper):
     """`stop={"accuracy": 0.9}`: any one metric has reached its value."""
 

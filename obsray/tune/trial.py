@@ -1,9 +1,10 @@
 """One configuration, and all that is known of its runs."""
 
+import statistics
 from typing import Any
 
 from obsray.train.checkpoint import Checkpoint
-from obsray.train.storage import RunStorage
+from obsray.train.storage import RunStorage, flatten, number
 
 
 class Trial:
@@ -48,6 +49,22 @@ class Trial:
     @property
     def checkpoint(self) -> Checkpoint | None:
         return self.storage.latest.checkpoint if self.storage.latest else None
+
+    @property
+    def metric_analysis(self) -> dict[str, dict[str, float]]:
+        """Figures of each metric over all the results in its folder, which this reads."""
+        series: dict[str, list[float]] = {}
+        for result in map(flatten, self.storage.read_results()):
+            for name in result:
+                if (value := number(result, name)) is not None:
+                    series.setdefault(name, []).append(value)
+        return {
+            name: {
+                "max": max(values), "min": min(values), "avg": statistics.mean(values), "last": values[-1],
+                "last-5-avg": statistics.mean(values[-5:]), "last-10-avg": statistics.mean(values[-10:]),
+            }
+            for name, values in series.items()
+        }  # fmt: skip
 
     def is_finished(self) -> bool:
         return self.status in (self.TERMINATED, self.ERROR)

@@ -92,12 +92,12 @@ class Tuner:
         self._workload = workload(trainable)
         run = run_config or getattr(trainable, "run_config", None) or RunConfig()
         _check_checkpoints(self._workload, run)
-        self._experiment = Experiment(
+        self.experiment = Experiment(
             self._workload.name, _as_space(param_space), tune_config or TuneConfig(), run
         )
-        default_name = f"{self._workload.name}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{self._experiment.id[:4]}"
-        self._experiment.filesystem, self._experiment.path = run.locate(default_name)
-        self._prepare: Callable[[], None] = lambda: persistence.set_aside_earlier(self._experiment)
+        default_name = f"{self._workload.name}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{self.experiment.id[:4]}"
+        self.experiment.filesystem, self.experiment.path = run.locate(default_name)
+        self._prepare: Callable[[], None] = lambda: persistence.set_aside_earlier(self.experiment)
         self._has_results = False
 
     @classmethod
@@ -125,7 +125,7 @@ class Tuner:
         tuner = cls.__new__(cls)
         tuner._workload, tuner._has_results = workload(trainable), True
         experiment, seen = persistence.load(*files.locate(path, storage_filesystem))
-        tuner._experiment = experiment
+        tuner.experiment = experiment
         if experiment.trainable_name != tuner._workload.name:
             raise ValueError(
                 f"{path} is a search of {experiment.trainable_name}, and not of {tuner._workload.name}"
@@ -148,7 +148,7 @@ class Tuner:
 
     def fit(self) -> ResultGrid:
         """Run the search. A trial's failure is in its result, and is not raised."""
-        experiment = self._experiment
+        experiment = self.experiment
         if not obsray.is_initialized():
             obsray.init()
         registry.publish()
@@ -174,4 +174,4 @@ class Tuner:
         """The results so far, without running anything."""
         if not self._has_results:
             raise RuntimeError("There are no results yet: call `fit`, or make the Tuner with `Tuner.restore`")
-        return ResultGrid(self._experiment)
+        return ResultGrid(self.experiment)

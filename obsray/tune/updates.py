@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from obsray.train.storage import number
 from obsray.train.summaries import headline
 from obsray.tune.experiment import Experiment
+from obsray.tune.logger import default_loggers
 from obsray.tune.persistence import Saver
+from obsray.tune.progress import Progress
 from obsray.tune.recording import Recorder
 from obsray.tune.schedulers.base import Controller, Decision
 from obsray.tune.session import Report, new_token
@@ -36,6 +38,7 @@ class TrialUpdates:
         self.first_failure: Trial | None = None
         self.turn_began = self._counted = 0.0
         self._turn = 0
+        self._callbacks = [*default_loggers(experiment.callbacks), *experiment.callbacks]
 
     def open(self) -> None:
         experiment = self._experiment
@@ -44,7 +47,7 @@ class TrialUpdates:
         for trial in self.live.values():
             self.saver.trial(trial)
             self.recorder.created(trial)
-        for callback in experiment.callbacks:
+        for callback in self._callbacks:
             callback.setup(
                 stop=experiment.stopper,
                 num_samples=experiment.tune.num_samples,
@@ -54,11 +57,11 @@ class TrialUpdates:
     def close(self, ending: Outcome | None, error: BaseException | None) -> None:
         self.saver.experiment(force=True)
         self.recorder.experiment_ended(ending and ending.reason, ending and ending.decision.message, error)
-        for callback in self._experiment.callbacks:
+        for callback in self._callbacks:
             callback.on_experiment_end(trials=self._experiment.trials)
 
     def _notify(self, hook: str, **arguments: Any) -> None:
-        for callback in self._experiment.callbacks:
+        for callback in self._callbacks:
             getattr(callback, hook)(iteration=self._turn, trials=self._experiment.trials, **arguments)
 
     def begin_turn(self) -> None:
@@ -78,6 +81,9 @@ class TrialUpdates:
             self.by_id[trial.trial_id] = self.live[trial.trial_id] = trial
             self._experiment.scheduler.on_trial_add(controller, trial)
             self.saver.trial(trial, new_config=True)
+            if (first := self._experiment.first_checkpoint) is not None:
+                trial.storage.stage(first, token := new_token(0))
+                trial.storage.commit(token, {}, state=Progress().state())
             self.recorder.created(trial)
         return trial
 
@@ -134,6 +140,8 @@ class TrialUpdates:
         iteration = int(number(source.state, "training_iteration") or 0)
         trial.storage.stage(source.checkpoint, token := new_token(iteration))
         trial.storage.commit(token, source.metrics, state=source.state)
+        if getattr(self._experiment.scheduler, "log_config", False):
+            self.saver.policy(trial, donor, iteration, config)
         trial.config, trial.note = config, decision.message
         self.saver.trial(trial, new_config=True)
         self.recorder.decided(

@@ -2,7 +2,7 @@ from hypothesis import given, strategies as st
 
 from obsray.exceptions import ActorDiedError
 from obsray.train.context import assign_ranks
-from obsray.train.diagnosis import Failure, in_order, straggler
+from obsray.train.failures import Failure, in_order, straggler
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=12))

@@ -47,6 +47,7 @@ class TorchConfig(BackendConfig):
 def _on_own_device() -> Iterator[None]:
     if (device := get_device()).type == "cuda":
         torch.cuda.set_device(device)
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # Left alone, Accelerate goes by the local rank.
     yield
 
 

@@ -30,7 +30,7 @@ class PopulationBasedTraining(ScoringScheduler):
     """At each interval, a trial of the worst quantile takes over the checkpoint of one of the best, and a
     perturbed copy of its configuration. A population larger than the cluster takes turns.
 
-    With `synch`, all wait for each other at each interval. `log_config` is accepted; every copy is an event.
+    With `synch`, all wait for each other at each interval. `log_config` keeps a file of changes for a replay.
     """
 
     def __init__(
@@ -69,6 +69,7 @@ class PopulationBasedTraining(ScoringScheduler):
             perturbation_factors,
             custom_explore_fn,
         )
+        self.log_config = log_config
         self._require_attrs, self._synch = require_attrs, synch
         self._rng = random.Random(seed_from(seed))
         self._merits: dict[str, float] = {}

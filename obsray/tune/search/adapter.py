@@ -27,7 +27,7 @@ def require(module: str, extra: str, user: str) -> ModuleType:
 def is_fixed(domain: Domain) -> bool:
     """Most libraries refuse a dimension that has only one value."""
     if isinstance(domain, Range):
-        return domain.lower == domain.upper
+        return domain.lower == domain.last
     return isinstance(domain, Categorical) and len(domain.categories) == 1
 
 
@@ -118,8 +118,8 @@ class Adapter(Searcher):
         given = spaces.point_of(self._space, config)
         for name, value in given.items():
             domain = self._dimensions.get(name)
-            if isinstance(domain, Range) and not domain.lower <= value <= domain.upper:
-                raise ValueError(f"{name}={value} lies outside its range, {domain.lower} to {domain.upper}")
+            if isinstance(domain, Range) and not domain.lower <= value <= domain.last:
+                raise ValueError(f"{name}={value} lies outside its range, {domain.lower} to {domain.last}")
         return {name: given.get(name, domain.draw(self._rng)) for name, domain in self._dimensions.items()}
 
     def _loss(self, value: float | None) -> float | None:
@@ -154,4 +154,4 @@ class Adapter(Searcher):
     ) -> None:
         self._ensure_started()
         if (asked := self._ask(self._point(parameters))) is not None:
-            self._tell(asked[0], None if error else self._loss(value), {})
+            self._tell(asked[0], None if error or pruned else self._loss(value), {})

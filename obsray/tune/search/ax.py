@@ -33,7 +33,7 @@ def _parameter(name: str, domain: Domain) -> Any:
         return ChoiceParameterConfig(name, list(range(count)), "int", is_ordered=count == 2)
     assert isinstance(domain, Range)
     kind, scaling = "int" if domain.integer else "float", "log" if domain.log else "linear"
-    return RangeParameterConfig(name, (domain.lower, domain.upper), kind, scaling=scaling)
+    return RangeParameterConfig(name, (domain.lower, domain.last), kind, scaling=scaling)
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from obsray.tune.search.space import Point
 class BayesOptSearch(Adapter):
     """Searches the unit cube, which is mapped onto ranges and choices. `space` may give `(low, high)` pairs.
 
-    `patience`, `repeat_float_precision` and `verbose` are accepted and unused: with `skip_duplicate`, a point
-    that has been tried is replaced by a random one.
+    With `skip_duplicate`, a point that has been tried, to `repeat_float_precision` decimals, is replaced by a
+    random one. So the search never runs out of `patience` with repeats.
     """
 
     library = "bayes_opt"
     extra = "bayesopt"
+    _decimals = 5
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class BayesOptSearch(Adapter):
             raise ValueError(f"`kind` must be 'ucb', 'ei' or 'poi'; got {self._utility['kind']!r}")
         self._rng.seed(random_state)
         self._random_steps = random_search_steps
-        self._skip_duplicate = skip_duplicate
+        self._skip_duplicate, self._decimals = skip_duplicate, repeat_float_precision
         self._tried: list[Point] = []
         self._losses: dict[int, float] = {}
 
@@ -73,13 +74,18 @@ class BayesOptSearch(Adapter):
             fractions = optimizer.suggest(*arguments)
         return {name: domain.from_unit(fractions[name]) for name, domain in domains.items()}
 
+    def _rounded(self, point: Point) -> Point:
+        """A small range keeps its precision: the decimals are those of a value's place within its range."""
+        domains: dict[str, Any] = self._dimensions
+        return {name: round(domains[name].to_unit(value), self._decimals) for name, value in point.items()}
+
     def _ask(self, preset: Point | None) -> tuple[Any, dict[str, Any]]:
         point = preset
         if point is None and self._losses and len(self._tried) >= self._random_steps:
             # Running trials count as average ones, or parallel trials would all be given the same point.
             average = sum(self._losses.values()) / len(self._losses)
             point = self._propose(dict.fromkeys(self._open.values(), average) | self._losses)
-            if self._skip_duplicate and point in self._tried:
+            if self._skip_duplicate and self._rounded(point) in map(self._rounded, self._tried):
                 point = None
         self._tried.append(
             point or {name: domain.draw(self._rng) for name, domain in self._dimensions.items()}

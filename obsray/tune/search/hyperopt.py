@@ -47,7 +47,7 @@ class HyperOptSearch(Adapter):
         if isinstance(domain, Normal):
             return hp.normal(name, domain.mean, domain.sd)
         assert isinstance(domain, Range)
-        lower, upper = domain.lower - (domain.q or 0) / 2, domain.upper + (domain.q or 0) / 2
+        lower, upper = domain.lower - (domain.q or 0) / 2, domain.last + (domain.q or 0) / 2
         return (
             hp.loguniform(name, math.log(lower), math.log(upper))
             if domain.log

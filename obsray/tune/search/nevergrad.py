@@ -16,7 +16,7 @@ def _parameter(domain: Domain) -> Any:
         return nevergrad.p.Scalar(init=domain.mean).set_mutation(sigma=domain.sd)
     assert isinstance(domain, Range)
     kind = nevergrad.p.Log if domain.log else nevergrad.p.Scalar
-    return kind(lower=domain.lower, upper=domain.upper)
+    return kind(lower=domain.lower, upper=domain.last)
 
 
 class NevergradSearch(Adapter):

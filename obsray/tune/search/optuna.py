@@ -16,9 +16,9 @@ def suggest_coordinate(trial: Any, name: str, domain: Domain) -> Any:
     # Optuna has no steps on a logarithmic scale. The domain rounds afterwards.
     if domain.integer:
         step = 1 if domain.log else int(domain.q or 1)
-        return trial.suggest_int(name, domain.lower, domain.upper, step=step, log=domain.log)
+        return trial.suggest_int(name, domain.lower, domain.last, step=step, log=domain.log)
     return trial.suggest_float(
-        name, domain.lower, domain.upper, log=domain.log, step=None if domain.log else domain.q
+        name, domain.lower, domain.last, log=domain.log, step=None if domain.log else domain.q
     )
 
 

@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from obsray.base import signatures
@@ -24,8 +25,47 @@ def seed_from(random_state: Any) -> int:
     return int(random_state.random() * (1 << 31))
 
 
+class Sampler:
+    """Describes a domain's distribution to the searchers of other libraries, which know it by its `str`."""
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+class Uniform(Sampler):
+    pass
+
+
+class LogUniform(Sampler):
+    pass
+
+
+@dataclass
+class Quantized(Sampler):
+    """Another distribution, rounded to multiples of `q`."""
+
+    sampler: Sampler
+    q: float
+
+    def get_sampler(self) -> Sampler:
+        return self.sampler
+
+
 class Domain:
     """Where one value of a configuration comes from."""
+
+    def get_sampler(self) -> Sampler:
+        return Uniform()
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.get_sampler()
+
+    def cast(self, value: Any) -> Any:
+        return value
+
+    def is_valid(self, value: Any) -> bool:
+        return True
 
     def draw(self, rng: random.Random) -> Any:
         """A coordinate: the value itself, or for a choice its position."""
@@ -46,7 +86,7 @@ def _multiple(value: float, q: float) -> float:
 
 
 class Range(Domain):
-    """Numbers from `lower` to `upper`, both included."""
+    """Numbers from `lower` to `last`, both included."""
 
     def __init__(
         self, lower: float, upper: float, *, integer: bool = False, log: bool = False, q: float | None = None
@@ -67,18 +107,32 @@ class Range(Domain):
         self.integer, self.log = integer, log
         self.q = q or (1 if integer else None)
 
+    @property
+    def last(self) -> float:
+        return self.upper
+
+    def get_sampler(self) -> Sampler:
+        shape = LogUniform() if self.log else Uniform()
+        return Quantized(shape, self.q) if self.q and self.last == self.upper else shape
+
+    def cast(self, value: Any) -> float:
+        return int(value) if self.integer else float(value)
+
+    def is_valid(self, value: float) -> bool:
+        return self.lower <= value <= self.last
+
     def draw(self, rng: random.Random) -> float:
         return self.from_unit(rng.random())
 
     def value(self, coordinate: float) -> float:
         """The nearest number that the range holds."""
-        nearest = min(max(_multiple(coordinate, self.q) if self.q else coordinate, self.lower), self.upper)
-        return int(nearest) if self.integer else float(nearest)
+        nearest = min(max(_multiple(coordinate, self.q) if self.q else coordinate, self.lower), self.last)
+        return self.cast(nearest)
 
     def _ends(self) -> tuple[float, float]:
         # Half a step more at each end gives the first and last multiples a full share.
         margin = (self.q or 0) / 2
-        lower, upper = self.lower - margin, self.upper + margin
+        lower, upper = self.lower - margin, self.last + margin
         return (math.log(lower), math.log(upper)) if self.log else (lower, upper)
 
     def from_unit(self, fraction: float) -> float:
@@ -91,16 +145,60 @@ class Range(Domain):
         return ((math.log(value) if self.log else value) - lower) / (upper - lower) if upper > lower else 0.5
 
     def __repr__(self) -> str:
-        return f"Range({self.lower}, {self.upper}, log={self.log}, q={self.q})"
+        return f"Range({self.lower}, {self.last}, log={self.log}, q={self.q})"
 
 
-class Normal(Domain):
-    """A normal distribution."""
+class Float(Range):
+    """Real numbers. The methods give the same range with another distribution."""
+
+    def uniform(self) -> "Float":
+        return Float(self.lower, self.upper, q=self.q)
+
+    def loguniform(self, base: float = 10) -> "Float":
+        return Float(self.lower, self.upper, log=True, q=self.q)
+
+    def quantized(self, q: float) -> "Float":
+        return Float(self.lower, self.upper, log=self.log, q=q)
+
+
+class Integer(Range):
+    """Whole numbers. Without `q`, `upper` is left out, as in `range`."""
+
+    def __init__(self, lower: int, upper: int, *, log: bool = False, q: int | None = None) -> None:
+        if q is None and upper <= lower:
+            raise ValueError(
+                f"There is no whole number from {lower} to below {upper}: the upper bound is left out"
+            )
+        self._step = q
+        super().__init__(lower, upper, integer=True, log=log, q=q)
+
+    @property
+    def last(self) -> float:
+        return self.upper - (self._step is None)
+
+    def is_valid(self, value: int) -> bool:  # type: ignore[override]
+        return super().is_valid(value)
+
+    def uniform(self) -> "Integer":
+        return Integer(int(self.lower), int(self.upper), q=self._step)
+
+    def loguniform(self, base: float = 10) -> "Integer":
+        return Integer(int(self.lower), int(self.upper), log=True, q=self._step)
+
+    def quantized(self, q: int) -> "Integer":
+        return Integer(int(self.lower), int(self.upper), log=self.log, q=q)
+
+
+class Normal(Domain, Sampler):
+    """A normal distribution. It has no bounds, so it is its own `Sampler`."""
 
     def __init__(self, mean: float, sd: float, q: float | None = None) -> None:
         if not sd > 0 or (q is not None and not q > 0):
             raise ValueError(f"`sd` and `q` must be above 0; got {sd} and {q}")
         self.mean, self.sd, self.q = mean, sd, q
+
+    def get_sampler(self) -> Sampler:
+        return Quantized(self, self.q) if self.q else self
 
     def draw(self, rng: random.Random) -> float:
         return rng.gauss(self.mean, self.sd)
@@ -119,6 +217,12 @@ class Categorical(Domain):
         self.categories = list(categories)
         if not self.categories:
             raise ValueError("`choice` needs at least one value")
+
+    def uniform(self) -> "Categorical":
+        return self
+
+    def is_valid(self, value: Any) -> bool:
+        return value in self.categories
 
     def draw(self, rng: random.Random) -> int:
         return rng.randrange(len(self.categories))
@@ -158,52 +262,44 @@ class Function(Domain):
         return f"sample_from({self.func!r})"
 
 
-def uniform(lower: float, upper: float) -> Range:
+def uniform(lower: float, upper: float) -> Float:
     """A number between the bounds, all equally likely."""
-    return Range(lower, upper)
+    return Float(lower, upper)
 
 
-def quniform(lower: float, upper: float, q: float) -> Range:
+def quniform(lower: float, upper: float, q: float) -> Float:
     """Multiples of `q`, both bounds included."""
-    return Range(lower, upper, q=q)
+    return Float(lower, upper, q=q)
 
 
-def loguniform(lower: float, upper: float, base: float = 10) -> Range:
+def loguniform(lower: float, upper: float, base: float = 10) -> Float:
     """Uniform in the logarithm. The base makes no difference to that."""
-    return Range(lower, upper, log=True)
+    return Float(lower, upper, log=True)
 
 
-def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Range:
+def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Float:
     """A multiple of `q`, uniform in the logarithm."""
-    return Range(lower, upper, log=True, q=q)
+    return Float(lower, upper, log=True, q=q)
 
 
-def _below(lower: int, upper: int) -> int:
-    if upper <= lower:
-        raise ValueError(
-            f"There is no whole number from {lower} to below {upper}: the upper bound is left out"
-        )
-    return upper - 1
-
-
-def randint(lower: int, upper: int) -> Range:
+def randint(lower: int, upper: int) -> Integer:
     """`upper` is left out, as in `range`."""
-    return Range(lower, _below(lower, upper), integer=True)
+    return Integer(lower, upper)
 
 
-def lograndint(lower: int, upper: int, base: float = 10) -> Range:
+def lograndint(lower: int, upper: int, base: float = 10) -> Integer:
     """A whole number, uniform in the logarithm. `upper` is left out."""
-    return Range(lower, _below(lower, upper), integer=True, log=True)
+    return Integer(lower, upper, log=True)
 
 
-def qrandint(lower: int, upper: int, q: int = 1) -> Range:
+def qrandint(lower: int, upper: int, q: int = 1) -> Integer:
     """Multiples of `q`, both bounds included."""
-    return Range(lower, upper, integer=True, q=q)
+    return Integer(lower, upper, q=q)
 
 
-def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Range:
+def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Integer:
     """A whole multiple of `q`, uniform in the logarithm."""
-    return Range(lower, upper, integer=True, log=True, q=q)
+    return Integer(lower, upper, log=True, q=q)
 
 
 def randn(mean: float = 0.0, sd: float = 1.0) -> Normal:

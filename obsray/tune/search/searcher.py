@@ -1,6 +1,10 @@
 """What proposes configurations."""
 
+import os
+from pathlib import Path
 from typing import Any
+
+from obsray.base import pickling, stored
 
 
 class Searcher:
@@ -61,6 +65,20 @@ class Searcher:
     ) -> None:
         """Learn from a configuration that this searcher did not suggest."""
 
+    def get_state(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def save(self, checkpoint_path: str | os.PathLike[str]) -> None:
+        """Write what it has learnt, for a searcher of another search to `restore`."""
+        Path(checkpoint_path).write_bytes(pickling.dumps(self.get_state()))
+
+    def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
+        """The file is a pickle, so it must be one that you trust."""
+        self.set_state(stored.loads(Path(checkpoint_path).read_bytes()))
+
 
 class ConcurrencyLimiter(Searcher):
     """Lets a searcher have only so many trials running.
@@ -114,5 +132,12 @@ class ConcurrencyLimiter(Searcher):
         self._running.add(trial_id)
         self.searcher.on_unpause(trial_id)
 
-    def add_evaluated_point(self, *args: Any, **kwargs: Any) -> None:
-        self.searcher.add_evaluated_point(*args, **kwargs)
+    def add_evaluated_point(
+        self,
+        parameters: dict[str, Any],
+        value: float,
+        error: bool = False,
+        pruned: bool = False,
+        intermediate_values: list[float] | None = None,
+    ) -> None:
+        self.searcher.add_evaluated_point(parameters, value, error, pruned, intermediate_values)

@@ -129,6 +129,15 @@ def point_of(node: Any, value: Any, name: str = "") -> Point:
     return {inner: coordinate for part in parts for inner, coordinate in part.items()}
 
 
+def chosen(node: Any, value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The path and value of each part of a configuration that the space left open."""
+    if isinstance(node, Domain) or _is_grid(node):
+        yield path, value
+        return
+    for key, child in _children(node):
+        yield from chosen(child, value[key], (*path, key))
+
+
 def merge(space: Any, values: Any) -> Any:
     """`values` laid over a space, dictionary by dictionary."""
     if type(space) is not dict or not isinstance(values, dict) or _is_grid(space):

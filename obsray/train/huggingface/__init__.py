@@ -1,0 +1,1 @@
+"""Train together with Hugging Face's libraries."""

@@ -1,0 +1,101 @@
+"""Data-parallel LightGBM. Each worker trains on its own rows, and all end with the same model."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import lightgbm
+
+from obsray.train.backend import Backend, BackendConfig
+from obsray.train.boosting import BoostingReporter
+from obsray.train.checkpoint import Checkpoint
+from obsray.train.data_parallel_trainer import DataParallelTrainer
+from obsray.train.group import WorkerGroup
+
+if TYPE_CHECKING:
+    import pandas
+
+_network: dict[str, Any] = {}
+_reserved: list[socket.socket] = []
+"""Holds this worker's port until every worker has one, so that no two get the same."""
+
+
+def get_network_params() -> dict[str, Any]:
+    """Add these to LightGBM's parameters, with a `tree_learner` such as "data_parallel". Empty outside a trainer."""
+    return dict(_network)
+
+
+def normalize_pandas_for_lightgbm(df: "pandas.DataFrame") -> "pandas.DataFrame":
+    """LightGBM refuses columns that are backed by Arrow. This gives numbers and flags numpy's types."""
+    import pandas
+
+    return df.astype({
+        name: float if df[name].hasnans else kind.pyarrow_dtype.to_pandas_dtype()
+        for name, kind in df.dtypes.items()
+        if isinstance(kind, pandas.ArrowDtype) and kind.kind in "iufb"
+    })  # fmt: skip
+
+
+@dataclass
+class LightGBMConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _LightGBMBackend
+
+
+class _LightGBMBackend(Backend):
+    def on_start(self, worker_group: WorkerGroup, backend_config: LightGBMConfig) -> None:
+        hosts = [place.address for place in worker_group.locations]
+        ports = worker_group.gather(
+            [worker_group.execute_single_async(r, _reserve, h) for r, h in enumerate(hosts)]
+        )
+        worker_group.execute(_learn, [f"{host}:{port}" for host, port in zip(hosts, ports, strict=True)])
+
+
+def _reserve(host: str) -> int:
+    _reserved.append(held := socket.socket())
+    held.bind((host, 0))
+    return int(held.getsockname()[1])
+
+
+def _learn(machines: list[str]) -> None:
+    with _reserved.pop() as held:
+        port = held.getsockname()[1]
+    _network.update(num_machines=len(machines), machines=",".join(machines), local_listen_port=port)
+
+
+class LightGBMTrainer(DataParallelTrainer):
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        lightgbm_config: LightGBMConfig | None = None,
+        **options: Any,
+    ) -> None:
+        """`options` are those of `DataParallelTrainer`."""
+        super().__init__(train_loop_per_worker, backend_config=lightgbm_config or LightGBMConfig(), **options)
+
+
+class RayTrainReportCallback(BoostingReporter):
+    """Give it to `lightgbm.train`. Metrics are named `<evaluation set>-<metric>`."""
+
+    CHECKPOINT_NAME = "model.txt"
+
+    @classmethod
+    def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> Any:
+        with checkpoint.as_directory() as folder:
+            return lightgbm.Booster(model_file=os.path.join(folder, filename))
+
+    def __call__(self, env: Any) -> None:
+        values: dict[str, Any] = {}
+        for entry in env.evaluation_result_list or ():
+            name, value, deviation = f"{entry[0]}-{entry[1]}", entry[2], entry[4] if len(entry) > 4 else None
+            values |= (
+                {name: value} if deviation is None else {f"{name}-mean": value, f"{name}-stdv": deviation}
+            )
+        rounds = env.iteration + 1
+        self._report(
+            values, env.model, self._is_due(rounds) or (self._at_end and rounds == env.end_iteration)
+        )

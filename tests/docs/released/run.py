@@ -20,8 +20,8 @@ from tests.support.programs import require_module, run_cli, run_script, write_pl
 HERE = Path(__file__).parent
 PAGES = sorted(HERE.glob("*.txt"))
 
-# Installers stay offline. PyTorch gets one thread, because its threads spin for each other on a busy machine.
-QUIET = {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+# Installers stay offline.
+QUIET = {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
 
 # FRAGMENTS stands for the page's `py` blocks.
 AROUND = {

@@ -1,6 +1,7 @@
 """One learner in this process, or several actors that average their gradients at every step."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,17 @@ from obsray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 if TYPE_CHECKING:
     from obsray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+
+@contextlib.contextmanager
+def _threads(cpus: float) -> Iterator[None]:
+    """PyTorch starts a thread for each core, and they wait for one another whenever the runners have the cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(int(cpus), 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class LearnerActor:
@@ -48,6 +60,7 @@ class LearnerGroup:
     def __init__(self, config: "AlgorithmConfig", spec: RLModuleSpec, weights: dict[str, Array]) -> None:
         self._local = None if config.num_learners else LearnerActor(config, spec, weights, 0)
         self._actors: list[Any] = []
+        self._cpus = config.num_cpus_for_main_process
         if config.num_learners:
             own = dict(config.learner_resources)
             kind = obsray.remote(LearnerActor).options(
@@ -66,7 +79,8 @@ class LearnerGroup:
         """
         replies: list[Any]
         if self._local:
-            replies = [self._local.begin(batch, timesteps)]
+            with _threads(self._cpus):
+                replies = [self._local.begin(batch, timesteps)]
         else:
             parts = zip(self._actors, shards(batch, len(self._actors)), strict=True)
             replies = obsray.get([actor.begin.remote(shard, timesteps) for actor, shard in parts])

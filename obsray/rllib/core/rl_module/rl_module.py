@@ -93,7 +93,7 @@ class RLModule(torch.nn.Module):
     def get_train_action_dist_cls(self) -> type[Distribution]:
         return self._distribution()
 
-    def get_state(self, **kwargs: Any) -> dict[str, Array]:
+    def get_state(self, *, inference_only: bool = False) -> dict[str, Array]:
         return {name: tensor.detach().cpu().numpy().copy() for name, tensor in self.state_dict().items()}
 
     def set_state(self, state: dict[str, Array]) -> None:

@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS := benchmarks/.peers
+INTEGRATIONS := $(VENV)/integrations
+PACKAGES_OF = $(shell $(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 PROTOC := $(VENV)/protoc
 
-.PHONY: demo test test-released docs lint generated peers
+.PHONY: demo test test-released docs lint test-integrations library-environments generated peers
 
 demo: $(VENV)/.core
 	$(VENV)/bin/obsray demo
@@ -19,6 +21,16 @@ test-released: $(VENV)/.test
 docs: $(VENV)/.docs
 	$(VENV)/bin/python -m mkdocs build
 
+# Other libraries on obsray. They have an environment of their own, which Ray is not in.
+test-integrations: $(INTEGRATIONS)/.borrows
+	$(INTEGRATIONS)/bin/python -m pytest -q -n 2 tests/integrations
+
+# That environment, and one that adds Ray to it, for `python -m benchmarks.libraries`.
+library-environments: $(INTEGRATIONS)/.borrows $(PEERS)/.ready
+	$(PYTHON) -m venv --without-pip $(INTEGRATIONS)-on-ray
+	printf 'import site; site.addsitedir("%s")\n' $(call PACKAGES_OF,$(INTEGRATIONS)) $(call PACKAGES_OF,$(PEERS)) \
+		> $(subst $(INTEGRATIONS),$(INTEGRATIONS)-on-ray,$(call PACKAGES_OF,$(INTEGRATIONS)))/borrowed.pth
+
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -31,6 +43,7 @@ generated: $(VENV)/.test $(PROTOC)/.ready
 	$(VENV)/bin/python -m grafana.build
 	$(VENV)/bin/python docs/generate_reference.py
 	$(VENV)/bin/python docs/chart.py
+	$(VENV)/bin/python -m benchmarks.ray_names --docs
 
 # Ray, Dask and Daft, in an environment of their own, for the benchmarks and the bridge's tests.
 peers: $(PEERS)/.ready
@@ -58,6 +71,17 @@ $(VENV)/.lint: pyproject.toml | $(VENV)/bin/python
 $(PROTOC)/.ready: | $(VENV)/bin/python
 	$(PYTHON) -m venv $(PROTOC)
 	$(PROTOC)/bin/python -m pip install -q grpcio-tools==1.71.0
+	touch $@
+
+$(INTEGRATIONS)/.installed: tests/integrations/requirements.txt tests/integrations/excluded.txt | $(VENV)/.test
+	$(PYTHON) -m venv $(INTEGRATIONS)
+	$(INTEGRATIONS)/bin/python -m pip install -q uv
+	$(INTEGRATIONS)/bin/uv pip install -q --python $(INTEGRATIONS) -r $< --excludes tests/integrations/excluded.txt
+	touch $@
+
+# It sees the main environment's packages after its own: obsray, pytest, scikit-learn and PyTorch.
+$(INTEGRATIONS)/.borrows: $(INTEGRATIONS)/.installed
+	echo 'import site; site.addsitedir("$(call PACKAGES_OF,$(VENV))")' > $(call PACKAGES_OF,$(INTEGRATIONS))/zz_main.pth
 	touch $@
 
 $(PEERS)/.ready:

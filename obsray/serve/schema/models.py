@@ -148,8 +148,10 @@ class HTTPOptionsSchema(_Config):
         return self
 
 
-class gRPCOptionsSchema(_Config):
+class gRPCOptionsSchema(BaseModel):
     """Accepted only without servicer functions, since Serve has no gRPC proxy."""
+
+    model_config = ConfigDict(extra="forbid")
 
     port: int = 9000
     grpc_servicer_functions: list[str] = Field(default=[], max_length=0)

@@ -59,6 +59,7 @@ nav:
   - tutorial.md
   - Running work:
       - core.md
+      - graphs.md
       - clusters.md
       - jobs.md
       - runtime-environments.md
@@ -86,11 +87,13 @@ nav:
       - data-plans.md
       - data-tables.md
       - train.md
+      - frameworks.md
       - tensors.md
       - tune.md
       - rllib.md
   - Coming from Ray:
       - ray-compatibility.md
+      - ray-libraries.md
       - ray-bridge.md
   - Reference:
       - glossary.md

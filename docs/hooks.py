@@ -20,7 +20,10 @@ TOP_PAGES = {"README.md": "overview.md", "CONTRIBUTING.md": "CONTRIBUTING.md", "
 MORE_MODULES = {
     "obsray.autoscaler": "sdk",
     "obsray.events": "exporter",
-    "obsray.util": "metrics placement_group queue scheduling_strategies state tracing",
+    "obsray.util": "collective dask joblib metrics multiprocessing placement_group queue scheduling_strategies "
+    "state tracing",
+    "obsray.air": "integrations.mlflow integrations.wandb",
+    "obsray.train": "huggingface.transformers lightgbm lightning xgboost",
     "obsray.tune.search": "ax bayesopt bohb hyperopt nevergrad optuna",
     "obsray.rllib": "algorithms algorithms.ppo algorithms.dqn callbacks core core.rl_module "
     "core.rl_module.apis core.rl_module.torch",

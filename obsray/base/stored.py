@@ -20,6 +20,7 @@ _MOVED = {
     "explain:why": "explain.api:why",
     "job_submission.client": "jobs.client",
     "transport": "wire",
+    "tune.analysis:run": "tune.running:run",
     "util.state.listing:Kind": "util.state.listing:Listing",
     "worker": "runtime.session",
     "worker.failures": "runtime.owner.failures",

@@ -136,6 +136,26 @@ def from_numpy_refs(ndarrays: Any) -> MaterializedDataset:
     return _from_refs("Numpy", ndarrays)
 
 
+def from_dask(df: Any) -> MaterializedDataset:
+    """A block for each partition of a Dask data frame, which is computed on the cluster."""
+    from obsray.util.dask import ray_dask_get
+
+    kept = df.persist(scheduler=ray_dask_get, ray_persist=True)
+    return from_pandas_refs(list(ray_dask_get(kept.dask, kept.__dask_keys__(), ray_persist=True)))
+
+
+def from_modin(df: Any) -> MaterializedDataset:
+    """A block for each row partition of a Modin data frame. Modin must use its Ray engine, under `obsray run`."""
+    from modin.distributed.dataframe.pandas import unwrap_partitions
+
+    return from_pandas_refs(unwrap_partitions(df, axis=0))
+
+
+def from_daft(df: Any) -> MaterializedDataset:
+    """The rows of a Daft data frame. They pass through this process, whichever runner Daft uses."""
+    return from_arrow(list(df.to_arrow_iter()) or df.to_arrow())
+
+
 def from_huggingface(
     dataset: Any,
     parallelism: int = -1,

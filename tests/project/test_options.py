@@ -73,6 +73,8 @@ def ours(package):
             continue
         if inspect.isclass(value) and issubclass(value, enum.Enum | BaseException):
             continue
+        if not (getattr(value, "__module__", None) or "").startswith("obsray"):
+            continue  # It is inherited from another library's class.
         with contextlib.suppress(ValueError):
             found = inspect.signature(value).parameters.values()
             rest = [each.name for each in found if each.kind is each.VAR_KEYWORD]
@@ -118,6 +120,10 @@ def test_a_refused_or_unknown_option_raises_an_error_that_names_it(package, tmp_
                 ):
                     faults.append(f"{path} does not name {name}: {error}")
     assert not faults, "\n".join(faults)
+
+
+def test_every_package_has_its_lists():
+    assert set(PACKAGES) == {"core", *LIBRARIES}
 
 
 def test_the_page_has_the_table_of_stable_names():

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def _value_of(block: Any) -> Any:
+    """obsray's scheduler for Dask has already fetched it. Dask's own schedulers have not."""
+    return obsray.get(block) if isinstance(block, obsray.ObjectRef) else block
+
+
 class ConsumingMethods(Base):
     def _tables(self, plan: nodes.Node) -> list[pa.Table]:
         with self._execute(plan) as execution:
@@ -87,6 +92,30 @@ class ConsumingMethods(Base):
             .select_columns([column])
             ._refs(lambda table: columns.to_numpy(table.column(0)) if table.num_columns else np.empty(0))
         )
+
+    def to_dask(self, meta: Any = None, verify_meta: bool = True) -> Any:
+        """A Dask data frame with a partition for each block. `meta` and `verify_meta` go to Dask's `from_delayed`."""
+        import dask.dataframe
+
+        refs = self.to_pandas_refs() or [obsray.put(self.to_pandas())]
+        meta = obsray.get(refs[0]).iloc[:0] if meta is None else meta
+        return dask.dataframe.from_delayed(
+            list(map(dask.delayed(_value_of), refs)), meta, verify_meta=verify_meta
+        )
+
+    def to_modin(self) -> Any:
+        """A Modin data frame with a row partition for each block. Modin must use its Ray engine, under `obsray run`."""
+        from modin.distributed.dataframe.pandas import from_partitions
+
+        return from_partitions(self.to_pandas_refs() or [obsray.put(self.to_pandas())], axis=0).reset_index(
+            drop=True
+        )
+
+    def to_daft(self) -> Any:
+        """A Daft data frame. The rows pass through this process, whichever runner Daft uses."""
+        import daft
+
+        return daft.from_arrow(tables.concat(self._all(None)))
 
     def count(self) -> int:
         """The number of rows: from metadata where that has it, and else by running the dataset."""

@@ -8,6 +8,13 @@ _OF_A_DEPLOYMENT = (
 )
 INTERNAL = {
     "serve.start": "detached",
+    # Ray only prints it.
+    "serve.HTTPOptions": "root_url",
+    # These are facts that obsray gives, and users read.
+    "serve.config.AutoscalingContext": "aggregated_metrics capacity_adjusted_max_replicas raw_metrics "
+    "capacity_adjusted_min_replicas last_scale_down_time last_scale_up_time",
+    "serve.schema.Application*": "last_deployed_time_s",
+    "serve.schema.Deployment*": "status_trigger",
     # They choose how Ray's router finds a replica and encodes a call.
     "serve.handle.DeploymentHandle.options": "_prefer_local_routing _by_reference request_serialization "
     "response_serialization",

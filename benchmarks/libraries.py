@@ -32,7 +32,7 @@ def run_job(library: str, python: Path | str, engine: str, **variables: str) -> 
     """Its `answer`, the `seconds` of the job, and the `whole` time with imports, start and shutdown."""
     through = ["-m", "obsray", "run"] if engine == "obsray" else []
     with harness.quiet_environment() as env:
-        env |= NO_REPORTING | {"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "200"} | variables
+        env |= NO_REPORTING | variables
         began = time.perf_counter()
         command = [python, *through, JOBS / f"{library}_job.py"]
         done = subprocess.run(command, env=env, cwd=env["HOME"], capture_output=True, text=True, timeout=400)

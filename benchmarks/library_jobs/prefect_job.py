@@ -3,6 +3,7 @@
 import timing
 from prefect import flow, task
 from prefect.runtime import task_run
+from prefect.testing.utilities import prefect_test_harness
 from prefect_ray import RayTaskRunner
 from prefect_ray.context import remote_options
 
@@ -26,4 +27,6 @@ def sum_of_squares(count):
     return total.submit(squares).result()
 
 
-timing.run(lambda: sum_of_squares(4))
+# One server for the driver and the workers. Without it, each process starts its own.
+with prefect_test_harness(server_startup_timeout=200):
+    timing.run(lambda: sum_of_squares(4))

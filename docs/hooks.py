@@ -16,6 +16,9 @@ log = logging.getLogger("mkdocs.hooks")
 # They are built as pages of the site, so that MkDocs checks their links and anchors too.
 TOP_PAGES = {"README.md": "overview.md", "CONTRIBUTING.md": "CONTRIBUTING.md", "CHANGELOG.md": "CHANGELOG.md"}
 
+# `obsray/__init__.pyi` leaves these out, so that a type checker need not read them for every program.
+LIBRARIES = ("air", "autoscaler", "data", "rllib", "serve", "train", "tune")
+
 # Public modules that no `__init__.pyi` lists.
 MORE_MODULES = {
     "obsray.autoscaler": "sdk",
@@ -67,8 +70,9 @@ def _sections(module, level):
 
 
 def _api_pages():
-    """The core has a page, and so has each package that `obsray/__init__.pyi` lists."""
+    """The core has a page, and so has each library and each package that `obsray/__init__.pyi` lists."""
     packages = [name for name in _contents("obsray")[1] if _source(name).stem == "__init__"]
+    packages += [f"obsray.{name}" for name in LIBRARIES]
     return {name: f"api/{name}.md" for name in ["obsray", *packages]}
 
 

@@ -11,45 +11,67 @@ from obsray.runtime.executor.running import Running
 from obsray.telemetry import context
 from obsray.telemetry.profiling.sampler import Sampler
 
+# All in nanoseconds.
+_UNBROKEN = 50_000
+"""In less time than this a thread cannot have slept or lost its CPU, nor taken more than a few pages of memory."""
+_READ_AGAIN_AFTER = 1_000_000
 _RESET_PEAK_AFTER = 50_000_000
 _MAY_HAVE_CHILDREN = 200_000
-"""Nanoseconds. A call that takes less has waited for no child process."""
+"""A call that takes less has waited for no child process."""
 _WORTH_CORRECTING = 50_000_000
 """The sampler's own CPU time is known only as of its last sample, which is too coarse for a shorter call."""
 
 
 class ProcessMeter:
-    """For a worker that runs one call at a time, on its main thread. All that the process uses is that call's."""
+    """For a worker that runs one call at a time, on its main thread. All that the process uses is that call's.
+
+    Asking the kernel twice would add a fifth to the cost of an empty call. So while the thread goes from one brief
+    step to the next, its CPU time is carried forward from the last reading by the clock.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._reset_at = self._peak_kib = 0
-        self._shared = 0
+        self._read_at = self._reset_at = self._ended = 0
+        self._cpu = self._children = self._sampling = 0.0
+        self._peak_kib = self._peak = self._shared = 0
         self._can_reset = False
-        self._children = self._sampling = 0.0
 
     def start(self, running: Running) -> None:
-        usage = getrusage(RUSAGE_SELF)
-        if usage[2] != self._peak_kib or not 0 <= running.started - self._reset_at < _RESET_PEAK_AFTER:
-            # The kernel keeps the peak, so even a spike inside C code is seen. It must forget earlier calls' spikes.
-            self._can_reset, self._shared = system.reset_peak_memory(), system.shared_bytes()
-            self._children, self._reset_at = _children_seconds(), running.started
-            self._peak_kib = (usage := getrusage(RUSAGE_SELF))[2]
-        running.cpu = -usage[0] - usage[1]
-        self._sampling = self._sampler.cpu_seconds
+        started = running.started
+        if not 0 <= started - self._ended < _UNBROKEN or started - self._read_at > _READ_AGAIN_AFTER:
+            self._read_at_start(started)
 
     def stop(self, running: Running) -> None:
+        ended, started = time.time_ns(), running.started
+        ran = ended - started
+        cpu = ran / 1e9 if 0 <= ran < _UNBROKEN else self._read_at_end(started, ended)
+        # Together, since a cancellation may strike at any call.
+        running.cpu, running.peak_memory = cpu, self._peak
+        running.ended = self._ended = ended
+
+    def _read_at_start(self, now: int) -> None:
         usage = getrusage(RUSAGE_SELF)
-        ended = time.time_ns()
-        cpu = running.cpu + usage[0] + usage[1]
-        if (ran := ended - running.started) > _MAY_HAVE_CHILDREN:
+        if usage.ru_maxrss != self._peak_kib or not 0 <= now - self._reset_at < _RESET_PEAK_AFTER:
+            # The kernel keeps the peak, so even a spike inside C code is seen. It must forget earlier calls' spikes.
+            self._can_reset, self._shared = system.reset_peak_memory(), system.shared_bytes()
+            self._children, self._reset_at = _children_seconds(), now
+            self._peak_kib = (usage := getrusage(RUSAGE_SELF)).ru_maxrss
+        self._cpu, self._read_at = usage.ru_utime + usage.ru_stime, now
+        self._sampling = self._sampler.cpu_seconds
+        self._peak = (self._peak_kib << 10) - self._shared if self._can_reset else 0
+
+    def _read_at_end(self, started: int, ended: int) -> float:
+        usage = getrusage(RUSAGE_SELF)
+        cpu = usage.ru_utime + usage.ru_stime - self._cpu - (started - self._read_at) / 1e9
+        self._read_at = 0  # The next call starts from a reading of its own.
+        if ended - started > _MAY_HAVE_CHILDREN:
             before, self._children = self._children, _children_seconds()
             cpu += self._children - before
-            if ran > _WORTH_CORRECTING:
-                cpu = max(cpu - (self._sampler.cpu_seconds_now() - self._sampling), 0.0)
-        running.cpu, running.ended = cpu, ended  # Together, since a cancellation may strike at any call.
-        if self._can_reset or usage[2] > self._peak_kib:
-            running.peak_memory = (usage[2] << 10) - self._shared
+        if ended - started > _WORTH_CORRECTING:
+            cpu -= self._sampler.cpu_seconds_now() - self._sampling
+        if usage.ru_maxrss > self._peak_kib:
+            self._peak = (usage.ru_maxrss << 10) - self._shared
+        return max(cpu, 0.0)
 
 
 class ThreadMeter:

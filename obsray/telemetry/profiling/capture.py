@@ -51,8 +51,6 @@ class Capture(NamedTuple):
     """By thread ident."""
     on_main_thread: TaskContext | None
     on_threads: dict[int, TaskContext]
-    woken: bool
-    """The sleep was cut short."""
     gil_wait: float | None
     """Seconds for which another thread kept the GIL after the sleep. `None` if the GIL was free."""
 
@@ -92,11 +90,9 @@ class Capturer:
             done: list[Any] = list(map(call, chain(steps, copying)))
         finally:
             self.restore()
-        before, began, woken, after, ended, on_main_thread, on_threads, *_ = done
+        before, began, _, after, ended, on_main_thread, on_threads, *_ = done
         waited = after.ru_nvcsw - before.ru_nvcsw > 1  # The sleep itself is one voluntary switch.
-        return Capture(
-            stacks, on_main_thread, on_threads, bool(woken), ended - began - seconds if waited else None
-        )
+        return Capture(stacks, on_main_thread, on_threads, ended - began - seconds if waited else None)
 
     def restore(self) -> None:
         """Put the program's switch interval back, unless it has set another meanwhile."""

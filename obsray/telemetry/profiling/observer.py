@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from obsray.base import consumption
@@ -106,7 +106,24 @@ class Observer:
             if place is not _NOWHERE:
                 self.places.append(place)
         if self.coroutines:
-            self._take_awaiting(seen, interval)
+            self._take_awaiting(seen.on_threads.values(), interval)
+
+    def go_on_if_still(self) -> bool:
+        """If no thread has run since the last capture, each still waits where it did, and no capture is needed."""
+        threads = list(filter(None, self._threads.values()))
+        if self._samples.is_due_to_forget() or any(
+            each.shares.state is not State.WAITING or consumption.cpu_seconds(each.native_id) != each.cpu
+            for each in threads
+        ):
+            return False
+        now, self._seen_at = time.monotonic(), time.time()
+        elapsed, self._looked_at = now - self._looked_at, now
+        self.places = [place for each in threads if (place := each.shares.place) and place is not _NOWHERE]
+        for place in self.places:
+            self._samples.add(place, 0, 0, elapsed, self._seen_at)
+        if self.coroutines:
+            self._take_awaiting((), elapsed)
+        return True
 
     def _state(self, thread: _Thread, raw: RawStack, cpu: float, held_gil: bool, has_waited: bool) -> State:
         """Whoever held the GIL now waits for it. Any other thread that the kernel would run is in C code."""
@@ -178,7 +195,7 @@ class Observer:
             return Place(stack_id, thread, None, None, task.label, task.actor_id)
         return Place(stack_id, thread, task.task_id, task.attempt, task.label, task.actor_id)
 
-    def _take_awaiting(self, seen: Capture, interval: float) -> None:
+    def _take_awaiting(self, stepped: Collection[TaskContext], interval: float) -> None:
         """A few of the suspended coroutines in turn, each standing for its share of them all."""
         waiting = sorted((each for source in self.coroutines for each in source()), key=id)
         chosen = min(len(waiting), _AWAITING_A_SAMPLE)
@@ -187,7 +204,7 @@ class Observer:
             with contextlib.suppress(AttributeError):
                 coroutine = waiting[self._turn % len(waiting)]
                 raw, task = capture.awaiting(coroutine)
-                stepping = coroutine.cr_running or any(task is each for each in seen.on_threads.values())
+                stepping = coroutine.cr_running or any(task is each for each in stepped)
                 if not stepping and self._has_users_code(raw, task is not None):
                     self.places.append(place := self._place_of(raw, _EVENT_LOOP, task))
                     self._samples.add(place, 0, 0, interval * len(waiting) / chosen, self._seen_at)

@@ -37,6 +37,15 @@ class Pace:
         """Whether the program lets go of the GIL so often that an ordinary capture would be misled."""
         return self._prompt_samples > 0
 
+    @property
+    def is_still(self) -> bool:
+        """Whether the last sample showed nothing new."""
+        return self._unchanged > 0
+
+    @property
+    def is_slow(self) -> bool:
+        return self.interval > 2 * max(USUAL, self.working_interval)
+
     def sampled(
         self,
         places: Collection[Place],
@@ -70,10 +79,23 @@ class Pace:
         # Short calls have no profile of their own, so their label is worth more samples until it has enough.
         budget = _CPU_SHARE * (2 if self.wants_prompt and newest < _SAMPLES_A_LABEL * USUAL else 1)
         self.working_interval = max(self.working_interval, self._cost / budget)
-        if places or used_cpu:
-            self.interval = max(self.working_interval, min(self._unchanged / 20, _LONGEST_WAITING))
+        self._set_interval(bool(places) or used_cpu)
+
+    def found_still(self) -> None:
+        """In place of a sample: no thread has run since the last."""
+        self._unchanged += self.interval
+        self._unwritten += self.interval
+        self._prompt_samples = 0
+        self._set_interval(bool(self._places))
+
+    def _set_interval(self, has_work: bool) -> None:
+        if has_work:
+            # The end of a call's wait is then known to a twentieth of its length.
+            precision = 20 if any(place.label for place in self._places) else 5
+            slow = min(self._unchanged / precision, _LONGEST_WAITING)
         else:
-            self.interval = max(self.working_interval, min(2 * self.interval, _LONGEST_IDLE))
+            slow = min(2 * self.interval, _LONGEST_IDLE)
+        self.interval = max(self.working_interval, slow)
 
     def take_turn_to_write(self) -> bool:
         """A call's samples are written at once. A thread that only goes on waiting must not keep the cluster awake."""

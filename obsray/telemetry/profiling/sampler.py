@@ -16,7 +16,7 @@ from obsray.telemetry.catalogue.profiles import PROFILING
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.profiling.capture import Capture, Capturer
 from obsray.telemetry.profiling.observer import Observer
-from obsray.telemetry.profiling.pace import USUAL, Pace
+from obsray.telemetry.profiling.pace import Pace
 from obsray.telemetry.profiling.samples import Samples
 
 _CROWDED_SECONDS = 0.004
@@ -104,13 +104,16 @@ class Sampler:
         pace, observer = self._pace, self.observer
         if _is_being_profiled():
             return self._stand_aside()
-        self.dozing = pace.interval > 2 * max(USUAL, pace.working_interval)
-        seen, interval = self._capture(pace.interval * (0.5 + _chance())), None
-        self.dozing = False
-        if seen.woken and not self._closed:
-            interval = pace.interval = pace.working_interval
-            del seen  # It holds the call's arguments.
-            seen = self._capture(interval * _chance())
+        seconds, interval = pace.interval * (0.5 + _chance()), None
+        if pace.is_still or pace.is_slow:
+            if self._doze(seconds):
+                interval = pace.interval = pace.working_interval
+            elif observer.go_on_if_still():
+                self.cpu_seconds = time.thread_time()
+                pace.found_still()
+                return self._write_if_due()
+            seconds = pace.working_interval * _chance()
+        seen = self._capture(seconds)
         if self._overseer is not None and self._overseer.sampled_until:
             self._overseer.sampled_until = 0.0
             observer.start_afresh()
@@ -128,20 +131,33 @@ class Sampler:
             let_go_early,
             self.cpu_seconds - before,
         )
-        if pace.take_turn_to_write():
+        self._write_if_due()
+
+    def _write_if_due(self) -> None:
+        if self._pace.take_turn_to_write():
             self._samples.flush()
+
+    def _doze(self, seconds: float) -> bool:
+        """Whether a call has cut the sleep short."""
+        self._expect_sample(seconds)
+        self.dozing = self._pace.is_slow
+        woken = self._sleep(seconds)
+        self.dozing = False
+        return woken
 
     def _capture(self, seconds: float) -> Capture:
         pace = self._pace
         self._expect_sample(seconds)
-        self._prompt = pace.wants_prompt and not self.dozing
+        self._prompt = pace.wants_prompt
         if self._prompt and self.observer.crowded:
             # Threads that compete for the GIL would hand it back and forth, so they get only a moment of this.
             self._prompt = pace.calls_are_short
             if self._prompt:
                 self._sleep(seconds)
                 seconds = _CROWDED_SECONDS * _chance()
-        return self._capturer.after(self._sleep, seconds, self._prompt, self.observer.own_threads)
+        return self._capturer.after(
+            self._sleep, 0.0 if self._closed else seconds, self._prompt, self.observer.own_threads
+        )
 
     def _expect_sample(self, seconds: float | None) -> None:
         if self._overseer is not None:

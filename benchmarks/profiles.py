@@ -67,9 +67,9 @@ def idle_and_size(scale: float) -> None:
     actor = ray.remote(type("Idle", (), {"ping": lambda self: None})).remote()
     ray.get([actor.ping.remote(), ray.remote(lambda: None).remote()])
     time.sleep(12 * scale)
-    cpu = cluster_cpu_seconds()
+    first, cpu = cluster_cpu_seconds(), cluster_cpu_seconds()  # The difference is the cost of asking.
     time.sleep(10 * scale)
-    harness.report(idle=(cluster_cpu_seconds() - cpu) / (10 * scale))
+    harness.report(idle=(cluster_cpu_seconds() - cpu - (cpu - first)) / (10 * scale))
     brief, began = ray.remote(deep), time.time()
     while time.time() - began < 15 * scale:
         ray.get([brief.remote(depth % 20, 15_000) for depth in range(500)])

@@ -51,6 +51,8 @@ class Capture(NamedTuple):
     """By thread ident."""
     on_main_thread: TaskContext | None
     on_threads: dict[int, TaskContext]
+    at: float
+    """By the monotonic clock."""
     gil_wait: float | None
     """Seconds for which another thread kept the GIL after the sleep. `None` if the GIL was free."""
 
@@ -92,7 +94,7 @@ class Capturer:
             self.restore()
         before, began, _, after, ended, on_main_thread, on_threads, *_ = done
         waited = after.ru_nvcsw - before.ru_nvcsw > 1  # The sleep itself is one voluntary switch.
-        return Capture(stacks, on_main_thread, on_threads, ended - began - seconds if waited else None)
+        return Capture(stacks, on_main_thread, on_threads, ended, ended - began - seconds if waited else None)
 
     def restore(self) -> None:
         """Put the program's switch interval back, unless it has set another meanwhile."""

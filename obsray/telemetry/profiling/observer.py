@@ -58,7 +58,7 @@ class Observer:
         self._waits: set[RawStack] = set()
         """The innermost frames in which threads have been seen asleep."""
         self._main, self._pid = threading.main_thread().ident, os.getpid()
-        self._looked_at = self._seen_at = self._all_cpu = 0.0
+        self.looked_at = self._seen_at = self._all_cpu = 0.0
         self._turn = 0
 
     def start_afresh(self) -> None:
@@ -69,18 +69,21 @@ class Observer:
         for thread in filter(None, self._threads.values()):
             thread.cpu = consumption.cpu_seconds(thread.native_id) or 0.0
             thread.runnable = consumption.runnable_seconds(self._pid, thread.native_id) or 0.0
-        self._looked_at = time.monotonic()
+        self.looked_at = time.monotonic()
 
-    def take(self, seen: Capture, interval: float | None) -> None:
-        """`interval` is the time that this capture speaks for, if that is less than the time since the last."""
+    def take(self, seen: Capture, interval: float | None, known: float) -> None:
+        """`interval` is the time that this capture speaks for, if that is less than the time since the last.
+
+        `known` seconds of it have been sampled by the raylet.
+        """
         now, self._seen_at = time.monotonic(), time.time()
-        elapsed, self._looked_at = now - self._looked_at, now
+        elapsed, self.looked_at = now - self.looked_at, now
         interval, before = min(interval or elapsed, elapsed), self._seen_at - elapsed
         if self._samples.is_due_to_forget() or len(self._stacks) > _CACHED_STACKS:
             self._stacks.clear()
             if self._samples.is_due_to_forget():
                 self._samples.forget()
-        used = self._cpu_used(seen)
+        used, kept = self._cpu_used(seen), max(1 - known / interval, 0.0) if interval else 1.0
         most, before_all, self._all_cpu = max(used.values(), default=0.0), self._all_cpu, time.process_time()
         self.used_cpu, self.places = most > elapsed / 100, []
         # Threads without a clock here, such as those of BLAS, take no part in the GIL. A driver's I/O thread does.
@@ -101,7 +104,11 @@ class Observer:
             for at, *amounts in thread.shares.add(place, state, elapsed, cpu, runnable, interval):
                 if at is not _NOWHERE:
                     self._samples.add(
-                        at, amounts[0], amounts[1], amounts[2], self._seen_at if at is place else before
+                        at,
+                        amounts[0] * kept,
+                        amounts[1] * kept,
+                        amounts[2] * kept,
+                        self._seen_at if at is place else before,
                     )
             if place is not _NOWHERE:
                 self.places.append(place)
@@ -117,7 +124,7 @@ class Observer:
         ):
             return False
         now, self._seen_at = time.monotonic(), time.time()
-        elapsed, self._looked_at = now - self._looked_at, now
+        elapsed, self.looked_at = now - self.looked_at, now
         self.places = [place for each in threads if (place := each.shares.place) and place is not _NOWHERE]
         for place in self.places:
             self._samples.add(place, 0, 0, elapsed, self._seen_at)

@@ -19,6 +19,7 @@ from obsray.telemetry.profiling.observer import Observer
 from obsray.telemetry.profiling.pace import Pace
 from obsray.telemetry.profiling.samples import Samples
 
+_LATE_SECONDS = 0.05
 _CROWDED_SECONDS = 0.004
 _PAUSE_SECONDS = 0.5
 _CLOSE_SECONDS = 1.0
@@ -55,6 +56,7 @@ class Sampler:
         self._sleep: Callable[[float], bool] = partial(self._alarm.acquire, True)
         self._closed = self._prompt = False
         self._calls = 0
+        self._woken_at = self._due = 0.0
         self._thread = threading.Thread(target=self._run, name="obsray-sampler", daemon=True)
 
     def start(self) -> None:
@@ -64,7 +66,8 @@ class Sampler:
             _running.append(self)
 
     def wake(self) -> None:
-        self.dozing = False
+        self.dozing, self._woken_at = False, time.monotonic()
+        self._expect_sample(0)
         with contextlib.suppress(RuntimeError):
             self._alarm.release()
 
@@ -104,21 +107,20 @@ class Sampler:
         pace, observer = self._pace, self.observer
         if _is_being_profiled():
             return self._stand_aside()
-        seconds, interval = pace.interval * (0.5 + _chance()), None
-        if pace.is_still or pace.is_slow:
-            if self._doze(seconds):
-                interval = pace.interval = pace.working_interval
-            elif observer.go_on_if_still():
-                self.cpu_seconds = time.thread_time()
-                pace.found_still()
-                return self._write_if_due()
-            seconds = pace.working_interval * _chance()
-        seen = self._capture(seconds)
-        if self._overseer is not None and self._overseer.sampled_until:
-            self._overseer.sampled_until = 0.0
-            observer.start_afresh()
-            return
-        observer.take(seen, interval)
+        self.dozing, self._woken_at = pace.is_slow, 0.0
+        seen, interval = self._capture(pace.interval * (0.5 + _chance())), None
+        self.dozing = False
+        if self._woken_at:
+            pace.interval = pace.working_interval
+            if seen.at - self._woken_at < _LATE_SECONDS:  # It shows only that a call begins.
+                del seen  # It holds the call's arguments.
+                seen = self._capture(pace.interval * _chance())
+            interval = max(pace.interval, seen.at - self._woken_at)
+        elif pace.is_still and observer.go_on_if_still():
+            self.cpu_seconds = time.thread_time()
+            pace.found_still()
+            return self._write_if_due()
+        observer.take(seen, interval, self._sampled_by_raylet())
         calls, self._calls = self._calls, self._overseer.calls_begun if self._overseer else 0
         gil_wait = seen.gil_wait or 0.0
         let_go_early = not self._prompt and 0 < gil_wait < self._capturer.switch_interval
@@ -137,18 +139,28 @@ class Sampler:
         if self._pace.take_turn_to_write():
             self._samples.flush()
 
-    def _doze(self, seconds: float) -> bool:
-        """Whether a call has cut the sleep short."""
-        self._expect_sample(seconds)
-        self.dozing = self._pace.is_slow
-        woken = self._sleep(seconds)
-        self.dozing = False
-        return woken
+    def _sampled_by_raylet(self) -> float:
+        """How many seconds of the time since the last sample."""
+        if self._overseer is None or not (until := self._overseer.sampled_until):
+            return 0.0
+        self._overseer.sampled_until = 0.0
+        return max(until - self._due, 0.0)
 
     def _capture(self, seconds: float) -> Capture:
+        """C code may take the GIL from this thread at any line. When it lets go, the program is still at the call."""
+        awake_since = max(self.observer.looked_at, self._woken_at)
+        if (late := time.monotonic() - awake_since) < _LATE_SECONDS:
+            seen = self._capture_after(seconds)
+            if (late := time.monotonic() - seen.at) < _LATE_SECONDS:
+                return seen
+        return self._capturer.after(self._sleep, 0.0, False, self.observer.own_threads)._replace(
+            gil_wait=late
+        )
+
+    def _capture_after(self, seconds: float) -> Capture:
         pace = self._pace
         self._expect_sample(seconds)
-        self._prompt = pace.wants_prompt
+        self._prompt = pace.wants_prompt and not self.dozing
         if self._prompt and self.observer.crowded:
             # Threads that compete for the GIL would hand it back and forth, so they get only a moment of this.
             self._prompt = pace.calls_are_short
@@ -160,10 +172,9 @@ class Sampler:
         )
 
     def _expect_sample(self, seconds: float | None) -> None:
+        self._due = 0.0 if seconds is None else time.monotonic() + seconds
         if self._overseer is not None:
-            self._overseer.expect_sample(
-                threading.get_native_id(), 0.0 if seconds is None else time.monotonic() + seconds
-            )
+            self._overseer.expect_sample(self._thread.native_id or 0, self._due)
 
     def _stand_aside(self) -> None:
         self._samples.flush()

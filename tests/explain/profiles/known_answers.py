@@ -133,7 +133,9 @@ if __name__ == "__main__":
         killed.options(name=name, num_cpus=0).remote(name == "killed_in_c")
         for name in ("killed", "killed_in_c")
     ]
-    truth = {"phases": obsray.get(phases.remote()), "holds_the_gil": obsray.get(holds_the_gil.remote())}
+    truth = {"phases": obsray.get(phases.remote())}
+    time.sleep(1)  # The next call finds the sampler dozing.
+    truth["holds_the_gil"] = obsray.get(holds_the_gil.remote())
     obsray.get([spike.remote(), after_the_spike.remote(), delegates.remote()])
     obsray.get([brief.remote() for _ in range(6000)])
     overlapping = [Async.options(name="looper").remote(), Threaded.remote()]

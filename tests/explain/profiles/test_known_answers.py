@@ -115,7 +115,7 @@ def test_usage_agrees_with_the_attempts_and_the_audit_balances():
     counted = "select sum(amount) as n from metrics where name = 'obsray_task_attempts_total' and labels like '%brief%'"
     assert obsray.events.sql(counted).to_pylist() == [{"n": 6000}]
     assert cli_json("audit")[0]["samples"]["stored"] > 100
-    assert "task" in {row.entity for row in obsray.top()}
+    assert any(row.cpu and row.entity != "driver" for row in obsray.top())
 
 
 def test_every_form_of_a_profile_has_the_same_time(tmp_path):

@@ -94,7 +94,8 @@ def test_an_actor_is_found_by_its_name_and_an_async_generator_is_seen_waiting():
 
 def test_a_job_has_its_driver_but_not_the_drivers_waits_for_tasks_nor_our_frames():
     rows = functions(PROGRAM.name)
-    assert rows["in_the_driver"].total_seconds > 0.1 and rows["<module>"].waiting_seconds < 1
+    assert rows["in_the_driver"].total_seconds > 0.1
+    assert 0.6 < rows["<module>"].waiting_seconds < 4  # It slept for a second, and spent many more in `get`.
     assert not any(row.file.startswith("obsray/") for row in rows.values())
     assert functions(PROGRAM.name, all_frames=True)["get"].file.startswith("obsray/")
 

@@ -190,7 +190,7 @@ def simulate(seed):
         version = world.app.version(made)
         if version.state == "CURRENT":
             assert not bad and (
-                not bad_canary or version.message.startswith("It has no canary") or version is before
+                not bad_canary or version.message.startswith("It has no canary") or made == before.number
             )
             good = stages
         elif version.state == "FAILED":
@@ -221,7 +221,8 @@ def settle(world, clean):
         world.roll_back()
     for _ in range(300):
         world.tick(arrivals=0)
-        if not world.requests and world.reconciler.next_due() is None:
+        running = all(replica.state == "RUNNING" for _, replica in world.replicas())
+        if running and not world.requests and world.reconciler.next_due() is None:
             break
     else:
         raise AssertionError(f"it does not come to rest: {world.app.stored.message}")

@@ -135,6 +135,17 @@ def test_rollbacks_go_further_back_and_the_versions_say_what_changed():
         world.roll_back(3)
 
 
+def test_a_rollback_to_a_version_that_is_still_finishing_takes_over_its_replicas_and_requests():
+    world = running(pair())
+    old, world.has_requests = ids(world, "Back"), lambda version: version.number == 1
+    world.deploy(pair(back="2"))
+    world.run(5)
+    assert world.app.version(1).active and world.app.current.number == 2
+    world.roll_back()
+    world.run(5)
+    assert (world.app.stored.status, ids(world, "Back")) == ("RUNNING", old)
+
+
 def tally(count, seconds=0.02, errors=0, slow=0, hung=0):
     return Tally(
         errors, "KeyError", {bucket(seconds): count - errors - slow, bucket(5): slow}, {bucket(9): hung}

@@ -108,6 +108,10 @@ class Rollout:
     def advance(self, now: float, nodes: Mapping[str, Node]) -> None:
         """Set each version's share and each deployment's aim."""
         if not self._measured:
+            for version in self.others:
+                # Replicas cannot tell its requests from the goal's, so it would never be seen to finish.
+                if version.closed_at is not None and version.digest == self.goal.digest:
+                    close(self._app, version)
             self._set_aims(now)
         if self.under_way:
             self._measure_room(now, nodes)

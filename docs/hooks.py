@@ -23,7 +23,7 @@ LIBRARIES = ("air", "autoscaler", "data", "rllib", "serve", "train", "tune")
 MORE_MODULES = {
     "obsray.autoscaler": "sdk",
     "obsray.events": "exporter",
-    "obsray.util": "collective dask joblib metrics multiprocessing placement_group queue scheduling_strategies "
+    "obsray.util": "collective dask joblib metrics multiprocessing.pool placement_group queue scheduling_strategies "
     "state tracing",
     "obsray.air": "integrations.mlflow integrations.wandb",
     "obsray.train": "huggingface.transformers lightgbm lightning xgboost",

@@ -1,6 +1,5 @@
 from obsray import (
     actor as actor,
-    cloudpickle as cloudpickle,
     cluster_utils as cluster_utils,
     dag as dag,
     events as events,

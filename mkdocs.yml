@@ -67,6 +67,7 @@ nav:
       - security.md
   - Finding out what happened:
       - why.md
+      - findings.md
       - profiles.md
       - events.md
       - history.md

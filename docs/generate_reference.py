@@ -67,7 +67,11 @@ def _events() -> Iterator[str]:
 
 def _reasons() -> Iterator[str]:
     yield "## Reasons\n"
-    for kind, title in (("waiting", "Why something waits"), ("ending", "Why something ended, or is missing")):
+    for kind, title in (
+        ("waiting", "Why something waits"),
+        ("ending", "Why something ended, or is missing"),
+        ("finding", "What a finding is about"),
+    ):
         yield f"### {title}\n"
         rows = [(spec.name, spec.doc) for spec in catalogue.reasons().values() if spec.kind == kind]
         yield from _table(("Reason", "Meaning"), rows)

@@ -37,6 +37,15 @@ groups:
           summary: The actor {{ $labels.label }} keeps restarting
           description: Run `obsray events --name actor.restarting --since 10m`.
 
+      - alert: ObsrayFinding
+        expr: max by (reason) (obsray_findings) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: obsray has an open finding ({{ $labels.reason }})
+          description: Run `obsray why` to see its culprit.
+
       - alert: ObsrayEventsLost
         expr: |
           sum(increase(obsray_events_lost_total[10m])) > 0

@@ -35,6 +35,11 @@ def times_scheduled(pid: int, thread: int) -> int:
     return int(words[2]) if words else 0
 
 
+def kernel_wait(pid: int, thread: int) -> str:
+    """The kernel's function in which it waits, such as `hrtimer_nanosleep`. Empty or `0` if that is hidden."""
+    return _read(f"/proc/{pid}/task/{thread}/wchan").decode()
+
+
 def state(pid: int, thread: int) -> str:
     """`R` if it runs or is ready to, `S` if it sleeps, and so on."""
     return _read(f"/proc/{pid}/task/{thread}/stat").rpartition(b") ")[2][:1].decode()

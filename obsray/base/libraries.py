@@ -4,6 +4,7 @@ A package of obsray registers by having a folder `observability/`, with any of t
 
 - `catalogue`: its `EVENTS`, `METRICS`, `REASONS` and settings. See `obsray.telemetry.catalogue`.
 - `explanations`: its `EXPLAINERS`, which answer `why`. See `obsray.explain.hooks`.
+- `detectors`: its `DETECTORS`, which open findings. See `obsray.explain.findings.detecting`.
 - `pages`: its `PAGES` and `PANELS` on the dashboard. See `obsray.explain.pages.page`.
 - `receiver`: what takes in another system's records, as `create(service)`. See `obsray.aggregator.ingest.service`.
 

@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 
 from obsray.explain import render, wording
-from obsray.explain.model import Link, Problem, Section
+from obsray.explain.model import Check, Finding, Link, Problem, Section
 from obsray.explain.render import harmless, wrapped
+
+_MOST_EARLIER = 5
 
 Paint = Callable[[str, str], str]
 """Colours text by its role: a severity, `ok` or `bold`."""
@@ -42,6 +44,8 @@ class Explanation(Answer):
     advice: str
     chain: list[Link]
     sections: list[Section]
+    findings: list[Finding] = []
+    checked: list[Check] = []
 
     @property
     def root(self) -> Link:
@@ -59,11 +63,19 @@ class Explanation(Answer):
             yield from ("", paint("What is behind it", "bold"))
         for number, link in enumerate(causes, 1):
             yield from wrapped(link.summary + render.codes(reason=link.reason), width, f"  {number}. ")
+        for finding in self.findings:
+            title = render.finding_heading(finding) + render.codes(reason=finding.reason)
+            yield from ("", paint(harmless(title), finding.severity))
+            yield from wrapped(wording.paragraph(finding.summary, render.how_it_ended(finding)), width, "  ")
+            if finding.advice != self.advice:
+                yield from wrapped(finding.advice, width, "  Advice: ")
         for section in self.sections:
             yield from ("", paint(harmless(section.title), "bold"))
             yield from (f"  {line}".rstrip() for line in render.section_lines(section))
         yield from ("", paint("Advice", "bold"))
         yield from wrapped(self.advice, width, "  ")
+        if self.checked and not (self.findings or any(link.trouble for link in self.chain)):
+            yield from ("", *render.checks(self.checked, width))
 
 
 class Report(Answer):
@@ -73,16 +85,28 @@ class Report(Answer):
     live: bool
     summary: str
     problems: list[Problem]
+    earlier: list[Finding] = []
+    """While the cluster runs, the findings that have closed in the last hour."""
+    checked: list[Check] = []
 
     def lines(self, paint: Paint, width: int) -> Iterator[str]:
         yield paint(f"Cluster {self.cluster_id} {'is running' if self.live else 'has ended'}.", "bold")
         yield from wrapped(self.summary, width)
         for problem in self.problems:
-            heading = wording.listing(map(render.affected, problem.affected)) or "The telemetry has a problem"
-            heading = heading[0].upper() + heading[1:] + render.codes(reason=problem.reason)
+            heading = render.heading(problem) + render.codes(reason=problem.reason)
             yield from ("", paint(harmless(heading), problem.severity))
             yield from wrapped(problem.summary, width, "  ")
             yield from wrapped(problem.advice, width, "  Advice: ")
-            for example in (group.example for group in problem.affected[:1]):
+            examples = (
+                [problem.root] if problem.finding else [group.example for group in problem.affected[:1]]
+            )
+            for example in examples:
                 brief = harmless(wording.brief_id(example.entity, example.entity_id))
                 yield f"  For the details, run: obsray why {brief}"
+        if self.earlier:
+            yield from ("", paint("Earlier in the last hour", "bold"))
+        for finding in self.earlier[-_MOST_EARLIER:]:
+            yield from wrapped(
+                wording.paragraph(finding.summary, render.how_it_ended(finding)), width, "  - "
+            )
+        yield from ("", *render.checks(self.checked, width))

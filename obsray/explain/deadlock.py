@@ -46,6 +46,8 @@ class Wait(NamedTuple):
     can_end: Callable[[AbstractSet[str]], bool]
     """Whether it ends although everything in the given set never does."""
     resources: Mapping[str, float] = {}
+    through_groups: Collection[str] = ()
+    """The blockers that hold those resources by running in a placement group."""
 
 
 class Step(NamedTuple):
@@ -58,6 +60,8 @@ class Step(NamedTuple):
         waiter, blocker = wording.titled(self.wait.record), wording.named(self.blocker)
         if self.wait.kind == "resources":
             holder = f"the actor of {blocker}" if self.blocker.attributes.get("actor") else blocker
+            if self.blocker.entity_id in self.wait.through_groups:
+                holder = f"the placement group of {blocker}"
             return f"{waiter} needs {wording.resources(self.wait.resources)}, which {holder} holds."
         return f"{waiter} {_VERBS[self.wait.kind]} {blocker}."
 
@@ -129,6 +133,11 @@ def is_full(actor: Record, calls: Sequence[str], blocked: Mapping[str, Event]) -
 
 def advice(cycle: Sequence[Step]) -> str:
     kinds = {step.wait.kind for step in cycle}
+    if "resources" in kinds and any(step.wait.record.entity != "task" for step in cycle):
+        return (
+            "The work that waits holds resources that its own actors or placement groups need. Run fewer of them "
+            "at once, make each hold less while it waits, or add a node."
+        )
     if "resources" in kinds:
         return (
             "The work that waits holds resources that the awaited work needs. Make the waiting work ask for less, "
@@ -160,6 +169,16 @@ def _never_ending(waits: Mapping[str, Wait]) -> set[str]:
 def _needing(record: Record, kind: str, on: Sequence[str], spare: int = 0) -> Wait:
     """A wait that can do without `spare` of its blockers."""
     return Wait(record, kind, on, lambda stuck: sum(blocker in stuck for blocker in on) <= spare)
+
+
+class _Holding(NamedTuple):
+    """Resources on a node that are not given back while a task is stuck."""
+
+    task: str
+    holder: str
+    node: str
+    held: Mapping[str, float]
+    is_bundle: bool
 
 
 class _WaitGraph:
@@ -257,29 +276,54 @@ class _WaitGraph:
             if any(held.get(name) for name in asked):
                 yield task, holder, held
 
+    def _node_holdings(self, asked: Collection[str]) -> Iterable[_Holding]:
+        """A placement group keeps all its bundles for as long as anything in it is stuck, whatever that holds."""
+        in_groups = set()
+        for task in self._blocked_tasks:
+            member = self._actors.get(task.attributes.get("actor") or "", task)
+            group_id = member.attributes.get("placement_group")
+            group = self._situation.several([group_id]).get(group_id) if group_id else None
+            if group is not None and group.state == "CREATED":
+                in_groups.add(task.entity_id)
+                places = zip(group.attributes["bundle_nodes"], group.attributes["bundles"], strict=True)
+                for index, (node, held) in enumerate(places):
+                    if any(held.get(name) for name in asked):
+                        yield _Holding(task.entity_id, f"{group_id} {index}", node, held, True)
+        for task, holder, held in self._holdings(asked):
+            if task.entity_id not in in_groups:
+                yield _Holding(task.entity_id, holder, task.node_id or "", held, False)
+
     def _among_nodes(self, record: Record, event: Event) -> Wait | None:
-        asked = event.attributes.get("resources") or {}
+        first = event.attributes.get("resources") or {}
         objections = event.attributes.get("nodes") or {}
         totals = {
-            node.entity_id: total
-            for node in self._situation.living_nodes()
-            if _covers(total := node.attributes.get("resources") or {}, asked)
-            and objections.get(node.entity_id, "busy").endswith("busy")
+            node.entity_id: node.attributes.get("resources") or {} for node in self._situation.living_nodes()
         }
-        holdings = [holding for holding in self._holdings(asked) if holding[0].node_id in totals]
+        fitting = [
+            node
+            for node, total in totals.items()
+            if _covers(total, first) and objections.get(node, "busy").endswith("busy")
+        ]
+        # A new group is placed whole, so the nodes together must also have room for all of it.
+        bundles = record.attributes.get("bundles") or [] if record.state == "PENDING" else []
+        asked = {
+            name: sum(each.get(name, 0) for each in bundles) for bundle in bundles for name in bundle
+        } or first
+        holdings = [
+            each for each in self._node_holdings(asked) if each.node in (totals if bundles else fitting)
+        ]
 
         def can_end(stuck: AbstractSet[str]) -> bool:
             left = {node: dict(total) for node, total in totals.items()}
-            kept = {
-                holder: (task.node_id, held) for task, holder, held in holdings if task.entity_id in stuck
-            }
-            for node, held in kept.values():
+            for each in {each.holder: each for each in holdings if each.task in stuck}.values():
                 for name in asked:
-                    left[node or ""][name] = left[node or ""].get(name, 0) - held.get(name, 0)
-            return any(_covers(rest, asked) for rest in left.values())
+                    left[each.node][name] = left[each.node].get(name, 0) - each.held.get(name, 0)
+            together = {name: sum(rest.get(name, 0) for rest in left.values()) for name in asked}
+            return any(_covers(left[node], first) for node in fitting) and _covers(together, asked)
 
-        on = [task.entity_id for task, _, _ in holdings]
-        return Wait(record, "resources", on, can_end, asked) if on else None
+        on = list(dict.fromkeys(each.task for each in holdings))
+        through_groups = {each.task for each in holdings if each.is_bundle}
+        return Wait(record, "resources", on, can_end, asked, through_groups) if on else None
 
     def _within_group(self, record: Record, event: Event) -> Wait | None:
         asked = event.attributes.get("resources") or {}

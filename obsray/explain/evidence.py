@@ -48,12 +48,12 @@ class Evidence:
 
     def at(self, moment: int) -> "Evidence":
         """Only what had happened by then."""
-        return self._remember(("at", moment), lambda: Evidence(self.history, as_of=moment))
+        return self.remember(("at", moment), lambda: Evidence(self.history, as_of=moment))
 
     def once(self, compute: Callable[["Evidence"], T]) -> T:
-        return self._remember(compute, lambda: compute(self))
+        return self.remember(compute, lambda: compute(self))
 
-    def _remember(self, question: Any, answer: Callable[[], T]) -> T:
+    def remember(self, question: Any, answer: Callable[[], T]) -> T:
         if question not in self._answers:
             self._answers[question] = answer()
         remembered: T = self._answers[question]
@@ -122,7 +122,7 @@ class Evidence:
             wanted = (attributes or {}).items()
             return [e for e in found if all(e.attributes.get(key) == value for key, value in wanted)][-limit:]
 
-        return list(self._remember((entity_id, name, repr(attributes), limit), read))
+        return list(self.remember((entity_id, name, repr(attributes), limit), read))
 
     def event(self, event_id: str | None) -> Event | None:
         return self.history.event(event_id) if event_id else None
@@ -147,14 +147,14 @@ class Evidence:
         return list(self.several(wanted).values())
 
     def running(self) -> list[Record]:
-        return self._remember("running", lambda: self.records("task", states=["RUNNING"], limit=None))
+        return self.remember("running", lambda: self.records("task", states=["RUNNING"], limit=None))
 
     def running_on(self, worker_id: str) -> Record | None:
         return next((task for task in reversed(self.running()) if task.worker_id == worker_id), None)
 
     def blocked(self) -> dict[str, Event]:
         """For each task that is inside `get` or `wait`, its `task.blocked`."""
-        return self._remember("blocked", self._read_blocked)
+        return self.remember("blocked", self._read_blocked)
 
     def _read_blocked(self) -> dict[str, Event]:
         attempts = (
@@ -177,7 +177,7 @@ class Evidence:
         return last if last and last.name.endswith(".waiting") else None
 
     def living_nodes(self) -> list[Record]:
-        return self._remember("nodes", lambda: self.records("node", states=["ALIVE"], limit=None))
+        return self.remember("nodes", lambda: self.records("node", states=["ALIVE"], limit=None))
 
     def may_grow(self) -> bool:
         """Whether something may still add a node to the cluster."""
@@ -189,7 +189,7 @@ class Evidence:
         return (record.ended or self.now) - (record.started or self.now)
 
     def typical(self, label: str | None) -> Typical | None:
-        return self._remember(("typical", label), lambda: self._read_typical(label)) if label else None
+        return self.remember(("typical", label), lambda: self._read_typical(label)) if label else None
 
     def _read_typical(self, label: str) -> Typical | None:
         finished = self.history.events(name="task.finished", label=label, limit=MEDIAN_OF)
@@ -210,7 +210,7 @@ class Evidence:
             times = [row["time_min"] for row in firsts if job_id is None or row["job_id"] in (job_id, None)]
             return int(min([ended, *times])) - 1
 
-        return self._remember(("end", job_id, ended), read)
+        return self.remember(("end", job_id, ended), read)
 
 
 def _last_time(history: "History") -> int:

@@ -1,7 +1,8 @@
-"""What an explainer returns, and the parts that an answer is built from."""
+"""What explainers and detectors return, and the parts that an answer is built from."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -59,6 +60,58 @@ class Diagnosis(msgspec.Struct):
     """Explain the cause from the history up to this time."""
 
 
+class Finding(msgspec.Struct, kw_only=True):
+    """One problem. `entity`, `entity_id` and `label` are its culprit's."""
+
+    id: str = ""
+    reason: str = ""
+    severity: str = "warning"
+    summary: str
+    advice: str
+    key: str
+    """Findings of one reason with the same key are the same problem. It holds no figure that changes."""
+    entity: str
+    entity_id: str
+    label: str | None = None
+    job_id: str | None = None
+    """The finding ends with this job."""
+    node_id: str | None = None
+    since: int
+    until: int | None = None
+    """A detector sets this for a problem that is already over."""
+    ending: str | None = None
+    """CLEARED, JOB_ENDED, or the reason for which the cluster ended."""
+    number: int = 1
+    affected: list[str] = []
+    """The ids of other entities that have the problem, or suffer from it."""
+    evidence: dict[str, Any] = {}
+
+    @property
+    def open(self) -> bool:
+        return self.until is None
+
+    def as_successor_of(self, earlier: "Finding | None") -> "Finding":
+        """With an id that depends only on its key's past, so that `why` and the watcher choose the same."""
+        seed = f"{self.key} {earlier.id if earlier else ''}".encode(errors="replace")
+        return msgspec.structs.replace(self, id=hashlib.blake2b(seed, digest_size=8).hexdigest())
+
+
+class Remark(NamedTuple):
+    """What a detector saw and cannot judge. `why` shows it beside what was checked."""
+
+    text: str
+
+
+class Check(msgspec.Struct):
+    """One kind of trouble that `why` has looked for."""
+
+    reason: str | None
+    what: str
+    complete: bool = True
+    note: str = ""
+    """What could not be checked, or what was seen and cannot be judged."""
+
+
 class Problem(msgspec.Struct):
     """Everything that has one root cause."""
 
@@ -68,6 +121,8 @@ class Problem(msgspec.Struct):
     advice: str
     root: Link
     affected: list["Affected"]
+    finding: Finding | None = None
+    """Set if a detector found it. `root` is then its culprit."""
 
 
 class Affected(msgspec.Struct):

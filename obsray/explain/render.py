@@ -2,12 +2,12 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from obsray.base import terminal
 from obsray.explain import wording
-from obsray.explain.model import Affected, Link, Section
+from obsray.explain.model import Affected, Check, Finding, Link, Problem, Section
 
 MOST_ROWS = 20
 _ID_COLUMNS = ("id", "task", "node", "actor")
@@ -38,6 +38,43 @@ def affected(group: Affected) -> str:
     if group.number != 1:
         return f"{wording.count(group.number, wording.paragraph(label, kind) if group.same_label else kind)} {what}"
     return wording.paragraph(kind, label or wording.brief_id(link.entity, link.entity_id), what)
+
+
+def heading(problem: Problem) -> str:
+    if problem.finding is not None:
+        return finding_heading(problem.finding)
+    words = wording.listing(map(affected, problem.affected)) or "The telemetry has a problem"
+    return words[0].upper() + words[1:]
+
+
+def finding_heading(finding: Finding) -> str:
+    """`Memory growth: actor Cache`"""
+    kind = finding.reason.replace("_", " ").capitalize().replace("Cpu", "CPU")
+    if not finding.label or finding.entity == "node":
+        return f"{kind}: {wording.noun(finding.entity)} {wording.brief_id(finding.entity, finding.entity_id)}"
+    noun = "task" if finding.entity in ("queue", "worker") else wording.noun(finding.entity)
+    return f"{kind}: {noun} {wording.first_line(finding.label, 80)}"
+
+
+def how_it_ended(finding: Finding) -> str:
+    """Empty while it is open."""
+    if finding.until is None:
+        return ""
+    lasted, at = wording.duration(finding.until - finding.since), wording.clock(finding.until)
+    if finding.ending == "CLEARED":
+        return f"The problem cleared at {at}, after {lasted}."
+    return f"The problem lasted until {'its job' if finding.ending == 'JOB_ENDED' else 'the cluster'} ended, at {at}."
+
+
+def checks(checked: Sequence[Check], width: int) -> Iterator[str]:
+    if complete := [check.what for check in checked if check.complete]:
+        yield from wrapped(f"Checked: {wording.listing(complete, len(complete))}.", width)
+    for check in checked:
+        if not check.complete:
+            yield from wrapped(f"Not fully checked: {check.what}. {check.note}", width)
+    for check in checked:
+        if check.complete and check.note:
+            yield from wrapped(check.note, width, "Note: ")
 
 
 def wrapped(words: str, width: int, opening: str = "") -> list[str]:

@@ -43,6 +43,9 @@ def explain(name: str, evidence: Evidence) -> Explanation:
         from obsray.explain.profiles import time_spent
 
         time_spent.add_to(answer, record, evidence)
+    from obsray.explain.findings import review
+
+    review.add_to(answer, record, evidence)
     if len(alike) > 1:
         rows = [[other.entity_id, other.entity, other.state, other.reason] for other in alike]
         title = f"{'Everything' if len(alike) < _MOST_ALIKE else 'The latest'} with this label"
@@ -76,9 +79,11 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
 
 
 def _labelled(label: str, evidence: Evidence) -> list[Record]:
-    """The latest, newest first. Queues and workers only borrow their labels."""
+    """The latest, newest first. Queues, workers and findings only borrow their labels."""
     names = [
-        name for name in evidence.history.name_counts() if not name.startswith(("queue.", "worker.", "user."))
+        name
+        for name in evidence.history.name_counts()
+        if not name.startswith(("queue.", "worker.", "user.", "finding."))
     ]
     mentions = evidence.history.event_table(["entity_id"], name=names, label=label, limit=20 * _MOST_ALIKE)
     latest = list(dict.fromkeys(filter(None, mentions["entity_id"].to_pylist()[::-1])))

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.explain import chain, deadlock, hooks, wording
+from obsray.explain import chain, deadlock, hooks, render, wording
 from obsray.explain.answers import Explanation, Report
 from obsray.explain.evidence import Evidence, Record
-from obsray.explain.model import Affected, Link, Problem
+from obsray.explain.findings import review
+from obsray.explain.findings.review import RECENT
+from obsray.explain.model import Affected, Check, Finding, Link, Problem
 
-RECENT = 3600 * wording.SECOND
-"""While a cluster runs, older failures are no longer what is wrong with it now."""
 MOST_TRACED = 30
 """Of waits, and of kinds of failure."""
 
 MOST_COUNTED = 5000
 """With more tasks pending than this, a queue is counted by its first task's label."""
 
-_NOT_FAILURES = ("telemetry.", "user.", "task.deadlocked")
+_NOT_FAILURES = ("telemetry.", "user.", "finding.", "task.deadlocked")
 _KIND = r"[A-Z][\w.]+:|SIG[A-Z]+|code -?\d+"
 """An exception's class, a signal or an exit code."""
 _SEVERITIES = ("error", "warning", "info")
@@ -45,31 +45,56 @@ def survey(evidence: Evidence) -> Report:
     problems: dict[object, Problem] = {}
     for symptom in [*waiting[:MOST_TRACED], *_traced(failing[:MOST_TRACED], evidence)]:
         _add(problems, symptom, chain.explain(symptom.record, symptom.evidence))
+    findings, checked = evidence.once(review.review)
+    current, earlier = _current_and_earlier(findings, evidence)
     found = sorted(
-        [*problems.values(), *_telemetry(evidence)],
+        [*map(_of_finding, current), *problems.values(), *_telemetry(evidence)],
         key=lambda p: (
-            _SEVERITIES.index(p.severity),
             p.reason != "DEADLOCK",
+            _SEVERITIES.index(p.severity),
+            p.finding is None,
             -sum(a.number for a in p.affected),
         ),
     )
     left_out = max(len(waiting) - MOST_TRACED, 0) + max(len(failing) - MOST_TRACED, 0)
-    return Report(evidence.history.cluster_id, evidence.live, _summary(found, left_out, evidence), found)
+    checked = [Check(None, "waits"), Check("DEADLOCK", "deadlocks"), Check(None, "failures"), *checked]
+    summary = _summary(found, left_out, checked, evidence)
+    return Report(evidence.history.cluster_id, evidence.live, summary, found, earlier, checked)
 
 
-def _summary(problems: list[Problem], left_out: int, evidence: Evidence) -> str:
+def _current_and_earlier(findings: list[Finding], evidence: Evidence) -> tuple[list[Finding], list[Finding]]:
+    """Once the cluster or its newest job has ended, what went wrong in it is still what its user asks about."""
+    latest = list({finding.key: finding for finding in findings}.values())
+    if not evidence.live:
+        return latest[::-1], []
+    newest = max(evidence.records("job"), key=lambda job: job.started, default=None)
+    over = newest.entity_id if newest and newest.ended and newest.ended > evidence.now - RECENT else ""
+    current = [finding for finding in latest if finding.open or finding.job_id == over]
+    return current, [f for f in latest if f not in current and (f.until or 0) > evidence.now - RECENT]
+
+
+def _of_finding(finding: Finding) -> Problem:
+    summary = wording.paragraph(finding.summary, render.how_it_ended(finding))
+    culprit = Link(finding.entity, finding.entity_id, finding.label, None, finding.reason, summary)
+    return Problem(finding.severity, finding.reason, summary, finding.advice, culprit, [], finding)
+
+
+def _summary(problems: list[Problem], left_out: int, checked: list[Check], evidence: Evidence) -> str:
     serious = sum(problem.severity != "info" for problem in problems)
     if serious:
         verdict = (
             f"It has {wording.count(serious, 'problem')}. Waits and failures are grouped by their cause."
         )
+    elif not all(check.complete for check in checked):
+        missing = wording.listing(dict.fromkeys(check.what for check in checked if not check.complete))
+        verdict = f"No problem was found, but not everything could be checked: {missing}."
     elif problems:
         verdict = "Nothing has failed. Some work is waiting its turn." if evidence.live else "Nothing failed."
     elif evidence.live:
-        verdict = "No problem was found. Nothing is stuck now, and nothing has failed in the last hour."
+        verdict = "No problem was found. Nothing has failed in the last hour."
     else:
-        verdict = "No problem was found. Nothing was stuck when the cluster ended, and nothing failed."
-    past = not evidence.live and any(problem.severity != "error" for problem in problems)
+        verdict = "No problem was found. Nothing failed."
+    past = not evidence.live and any(p.severity != "error" and not p.finding for p in problems)
     return wording.paragraph(
         verdict,
         "Waits are described as they were just before the cluster ended." if past else "",

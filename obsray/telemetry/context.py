@@ -44,6 +44,10 @@ on_threads: dict[int, TaskContext] = {}
 """In an actor whose calls overlap, the call that each thread is executing, for the sampler to read."""
 
 
+awaited_threads: set[int] = set()
+"""Threads that do the work of the main thread's call, which only waits for them. Their waits are that call's."""
+
+
 def current() -> TaskContext | None:
     return running.get() or on_main_thread
 

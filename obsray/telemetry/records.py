@@ -145,6 +145,8 @@ class SampleRecord(msgspec.Struct, array_like=True, tag=5, gc=False):
     actor_id: str | None = None
     job_id: str | None = None
     worker_id: str | None = None
+    stuck_seconds: float | None = None
+    """How long it had not run at all, if that is some seconds and it was not in a sleep."""
 
 
 class UsageRecord(msgspec.Struct, array_like=True, tag=6, gc=False):

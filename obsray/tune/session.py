@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
+from obsray.telemetry.context import awaited_threads
 from obsray.train import tuning
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.config import RunConfig
@@ -86,6 +87,7 @@ class FunctionSession:
         return not self._thread.is_alive()
 
     def _run(self, function: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> None:
+        awaited_threads.add(threading.get_ident())
         try:
             returned = function(config)
             for output in returned if isinstance(returned, Generator) else [returned]:
@@ -95,6 +97,8 @@ class FunctionSession:
             if not (isinstance(error, SystemExit) and not error.code):
                 self._reports.put(error)
                 return
+        finally:
+            awaited_threads.discard(threading.get_ident())
         self._reports.put(Report(None))
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> None:

@@ -209,7 +209,7 @@ def test_a_state_is_put_into_words_which_a_library_may_give():
 def test_a_healthy_cluster_says_so():
     story = Story()
     story.finish("fine", 1)
-    assert "Nothing is stuck" in str(story.why())
+    assert "No problem was found" in str(story.why()) and "Checked: waits" in str(story.why())
 
 
 def test_causes_that_point_at_each_other_end_the_chain():

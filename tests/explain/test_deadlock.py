@@ -188,3 +188,16 @@ def test_what_waits_behind_a_cycle_leads_to_it_and_is_reported_with_it():
     assert [problem.reason for problem in story.why().problems] == ["DEADLOCK"]
     story.add("task.unblocked", call, attempt=0, worker_id=call[:16])
     assert not stuck(story)
+
+
+def test_a_placement_group_holds_all_its_bundles_while_a_task_in_it_is_stuck():
+    for cpus, expected in ((2, "DEADLOCK"), (3, "RESOURCES_BUSY")):
+        story = Story()
+        story.node(CPU=cpus)
+        group, bundles = story.new_id(), {"bundles": [{"CPU": 1}] * 2, "bundle_nodes": [NODE] * 2}
+        story.add("placement_group.created", group, attributes={"version": 1, **bundles})
+        parent = story.run("parent", resources={"CPU": 1}, placement_group=group)
+        story.block(parent, story.queued("child", "RESOURCES_BUSY", {"CPU": 1}))
+        answer = story.why("child")
+        assert answer.reason == expected
+        assert ("which the placement group of parent" in answer.summary) == (expected == "DEADLOCK")

@@ -142,12 +142,12 @@ def test_a_library_is_one_folder(tmp_path):
         obsray.get(obsray.remote(oven.bake).remote("rye", minutes=90))
         print([event.name for event in obsray.events.query(entity="loaf")])
         print(obsray.why("rye").summary)
-        print(obsray.why().problems[0].reason)
+        print(*(problem.reason for problem in obsray.why().problems))
         print('href="/oven"' in page("/"), "rye" in page("/oven"))
     """
     done = run_script(program, tmp_path, env={"PYTHONPATH": str(tmp_path), "OBSRAY_TOKEN": "secret"})
     assert done.stdout.splitlines() == [
-        "['loaf.baking', 'loaf.failed']", "The loaf rye was baked for 90 minutes.", "BURNT", "True True",
+        "['loaf.baking', 'loaf.failed']", "The loaf rye was baked for 90 minutes.", "BURNT OVERBAKING", "True True",
     ]  # fmt: skip
 
 

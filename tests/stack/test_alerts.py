@@ -48,6 +48,10 @@ CASES = {
         },
         ['label="Flaky"'],
     ),
+    "ObsrayFinding": (
+        {'obsray_findings{reason="STALLED"}': "1x12", 'obsray_findings{reason="SKEW"}': "0x12"},
+        ['reason="STALLED"'],
+    ),
     "ObsrayEventsLost": (
         {
             "obsray_events_lost_total": ONCE,

@@ -37,6 +37,8 @@ _SHORT_PAUSE, _LONG_PAUSE, _IDLE_PAUSE = 0.1, 0.25, 0.5
 _IDLE_AFTER = 10.0
 _TRICKLE = 100
 """A commit costs milliseconds whatever its size, so only a trickle of events gets the short pause."""
+_WATCH_WORK_AFTER = 8.0
+"""Seconds from a cluster's first work to the start of the watcher. Little is a finding any sooner."""
 _TICK = 1.0
 _RETRY = 0.5
 _LAST_SHIPMENTS = 3.0
@@ -84,6 +86,7 @@ class Service:
         self._stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
         self._ticked_at, self._active_at = 0.0, time.monotonic()
+        self._no_work_at = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._wakeup = system.Wakeup()
         self._selector.register(self._wakeup.fd, selectors.EVENT_READ, self._wakeup.clear)
@@ -254,7 +257,7 @@ class Service:
             with parts.guarded("metrics"):
                 self.metrics.tick()
             self._export.delivery.report()
-            if not self.config.ingest_only and catalogue.listed("WATCHED_EVENTS") & before.names.keys():
+            if not self.config.ingest_only and self._wants_watcher(before, now):
                 daemon.tell_supervisor(self.config, "wanted", "watcher")
         self._answer_waiters(stored, now)
         if not stored:
@@ -265,6 +268,12 @@ class Service:
             self._active_at = now
             return _SHORT_PAUSE if added < _TRICKLE else _LONG_PAUSE
         return _IDLE_PAUSE if now - self._active_at > _IDLE_AFTER and not self._waiters else _LONG_PAUSE
+
+    def _wants_watcher(self, snapshot: Snapshot, now: float) -> bool:
+        if not catalogue.listed("WORK_EVENTS") & snapshot.names.keys():
+            self._no_work_at = now
+        is_due = now - self._no_work_at >= _WATCH_WORK_AFTER
+        return is_due or bool(catalogue.listed("WATCHED_EVENTS") & snapshot.names.keys())
 
     def _ingest(self, now: float, ticks: bool) -> None:
         pipeline = self._pipeline

@@ -89,7 +89,7 @@ def diff(before: Run, after: Run) -> Diff:
         _functions(before, after),
         list(_changes(before, after, labels)),
     )
-    found.summary = _summary(found)
+    found.summary = summary(found)
     return found
 
 
@@ -189,7 +189,7 @@ def _capacity(run: Run) -> str:
     return f"{formatting.count(len(nodes), 'node')} with {wording.resources(total)}"
 
 
-def _summary(found: Diff) -> str:
+def summary(found: Diff) -> str:
     before, after, took = found.before, found.after, formatting.seconds
     verb = "has run for" if after.state == "RUNNING" else "took"
     opening = f"{after.label} {verb} {took(after.seconds)} in job {after.job_id}"

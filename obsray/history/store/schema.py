@@ -12,7 +12,7 @@ _COUNTS = (
 )
 _AMOUNTS = (
     "seconds cpu_seconds waiting_seconds runnable_seconds throttled_seconds cpus_reserved gpus_reserved "
-    "gpu_utilization amount le level"
+    "stuck_seconds gpu_utilization amount le level"
 )
 _TYPES = {
     "cursor": pa.int64(), "time": pa.int64(), "seq": pa.int64(), "started": pa.int64(),

@@ -20,6 +20,7 @@ class Gauges:
 
     def __init__(self, core: RayletCore, pool: WorkerPool, store: ObjectStore) -> None:
         self._core, self._pool, self._store = core, pool, store
+        self._cpus = system.cpu_count()
         self._ticks = system.cpu_ticks()
         self._last: dict[tuple[object, ...], float] = {}
         for verb in ("spilled", "restored", "transferred"):
@@ -47,6 +48,7 @@ class Gauges:
         # Rounded, so that an idle node has nothing new to write.
         self._set("obsray_node_memory_bytes", memory_used // (16 * _MIB) * 16 * _MIB, state="used")
         self._set("obsray_node_memory_bytes", memory_limit, state="limit")
+        self._set("obsray_node_cpus", self._cpus)
         before, self._ticks = self._ticks, system.cpu_ticks()
         busy, total = (now - then for now, then in zip(self._ticks, before, strict=True))
         self._set("obsray_node_cpu_utilization_ratio", round(busy / max(total, 1) * 20) / 20)

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from obsray.base import consumption, system
 from obsray.telemetry import recorder
-from obsray.telemetry.profiling import frames
+from obsray.telemetry.profiling import frames, stillness
 from obsray.telemetry.profiling.samples import Place, Samples
 from obsray.telemetry.records import Frame, UsageRecord
 from obsray.wire.call_progress import CallProgress
@@ -31,6 +31,7 @@ class _Silence:
         self.due = self.sampled_until = due
         self.switches = switches
         self.stack: list[Frame] | None = None
+        self.main_switches, self.main_ran_at = 0, due
 
 
 class SilentWorkers:
@@ -68,6 +69,14 @@ class SilentWorkers:
         )  # fmt: skip
         rest = (seconds - cpu, 0.0) if consumption.is_running(row.pid, row.pid) else (0.0, seconds - cpu)
         samples.add(place, cpu, *rest, time.time())
+        if (switches := consumption.times_scheduled(row.pid, row.pid)) != silence.main_switches or not rest[
+            1
+        ]:
+            silence.main_switches, silence.main_ran_at = switches, now
+        if (still := now - silence.main_ran_at) >= stillness.WORTH_TELLING and not stillness.is_asleep(
+            row.pid, row.pid, ()
+        ):
+            samples.stuck[place] = round(still, 1)
         samples.flush()
 
 

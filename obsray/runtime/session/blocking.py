@@ -113,6 +113,8 @@ class Blocking:
             self.signals.add(signal)
             if session.ended is None:
                 task = context.running.get()
+                if task is None and threading.get_ident() in context.awaited_threads:
+                    task = context.on_main_thread
                 if threading.get_ident() == self._loop.thread_id:
                     self.wait_even_if_ended(signal, timeout)
                 elif not lend_cpu or (task is None and context.on_main_thread is None):

@@ -8,6 +8,7 @@ It may also list names, which `listed` gathers:
 - `LASTING_ENTITIES`: entities that go on when their writer and its job have ended.
 - `NODE_STARTERS`: daemons that may add nodes to their cluster.
 - `WATCHED_EVENTS`: events that start the watcher, the process that looks for trouble.
+- `WORK_EVENTS`: events that start it a few seconds later, so that a short script never pays for it.
 
 It imports nothing but `kinds` and `obsray.base`.
 """
@@ -55,7 +56,7 @@ def reasons() -> dict[str, ReasonSpec]:
 
 @functools.cache
 def listed(
-    table: Literal["HEAD_SOURCES", "LASTING_ENTITIES", "NODE_STARTERS", "WATCHED_EVENTS"],
+    table: Literal["HEAD_SOURCES", "LASTING_ENTITIES", "NODE_STARTERS", "WATCHED_EVENTS", "WORK_EVENTS"],
 ) -> frozenset[str]:
     return frozenset(name for area in _areas() for name in getattr(area, table, ()))
 

@@ -44,5 +44,5 @@ class MetricSpec(msgspec.Struct, frozen=True):
 
 class ReasonSpec(msgspec.Struct, frozen=True):
     name: str
-    kind: Literal["waiting", "ending"]
+    kind: Literal["waiting", "ending", "finding"]
     doc: str

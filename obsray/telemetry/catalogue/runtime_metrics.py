@@ -115,6 +115,14 @@ METRICS = (
         buckets=_CALL_SECONDS,
     ),
     MetricSpec(
+        "obsray_node_cpus",
+        "gauge",
+        "",
+        "The CPUs that a node's machine or container lets it use, whatever its `num_cpus`.",
+        ("node_id",),
+        stored=True,
+    ),
+    MetricSpec(
         "obsray_node_cpu_utilization_ratio",
         "gauge",
         "1",

@@ -102,10 +102,13 @@ class Capturer:
             sys.setswitchinterval(self.switch_interval + _HALF_A_MICROSECOND)
 
 
-def awaiting(coroutine: Any) -> tuple[RawStack, TaskContext | None]:
-    """Where a suspended coroutine waits, and the call that it is. Raises `AttributeError` if it has ended."""
+def awaiting(coroutine: Any) -> tuple[RawStack, TaskContext | None, Any]:
+    """Where a suspended coroutine waits, the call that it is, and the future that it awaits.
+
+    Raises `AttributeError` if it has ended.
+    """
     frames: list[RawFrame] = []
-    task = None
+    task = future = None
     while coroutine is not None and len(frames) < DEEPEST:
         kind = type(coroutine).__name__
         if isinstance(coroutine, context.Stepped):
@@ -114,11 +117,13 @@ def awaiting(coroutine: Any) -> tuple[RawStack, TaskContext | None]:
             describe, awaited = _SUSPENDED[kind]
             frames.append(describe(coroutine))
             coroutine = awaited(coroutine)
+        elif kind == "FutureIter":
+            future, coroutine = next(iter(gc.get_referents(coroutine)[-1:]), None), None
         else:  # `async for` waits on a helper, which alone refers to the generator.
             coroutine = (
                 next(iter(gc.get_referents(coroutine)), None) if kind == "async_generator_asend" else None
             )
-    return tuple(reversed(frames)), task
+    return tuple(reversed(frames)), task, future
 
 
 def _is_prompt(interval: float) -> bool:

@@ -4,12 +4,14 @@ import contextlib
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from obsray.base import consumption
+from obsray.telemetry import context
 from obsray.telemetry.context import TaskContext
-from obsray.telemetry.profiling import capture, frames
+from obsray.telemetry.profiling import capture, frames, stillness
 from obsray.telemetry.profiling.capture import Capture, RawStack
 from obsray.telemetry.profiling.frames import PACKAGE, USER
 from obsray.telemetry.profiling.samples import Place, Samples
@@ -36,6 +38,10 @@ class _Thread:
         """The task that was running when it was first seen."""
         self.cpu = self.runnable = 0.0
         self.shares = Shares[Place]()
+        self.stack: RawStack = ()
+        self.ran_at = time.monotonic()
+        self.is_asleep: bool | None = None
+        """Found out once in each long wait."""
 
 
 class Observer:
@@ -60,6 +66,7 @@ class Observer:
         self._main, self._pid = threading.main_thread().ident, os.getpid()
         self.looked_at = self._seen_at = self._all_cpu = 0.0
         self._turn = 0
+        self._awaited_since = weakref.WeakKeyDictionary[Any, float]()
 
     def start_afresh(self) -> None:
         """Leave out the time up to now."""
@@ -110,8 +117,12 @@ class Observer:
                         amounts[2] * kept,
                         self._seen_at if at is place else before,
                     )
+            thread.stack = seen.stacks[ident]
+            if cpu or state is not State.WAITING:
+                thread.ran_at, thread.is_asleep = now, None
             if place is not _NOWHERE:
                 self.places.append(place)
+                self._note_stillness(thread, place)
         if self.coroutines:
             self._take_awaiting(seen.on_threads.values(), interval)
 
@@ -125,12 +136,22 @@ class Observer:
             return False
         now, self._seen_at = time.monotonic(), time.time()
         elapsed, self.looked_at = now - self.looked_at, now
-        self.places = [place for each in threads if (place := each.shares.place) and place is not _NOWHERE]
-        for place in self.places:
-            self._samples.add(place, 0, 0, elapsed, self._seen_at)
+        self.places = []
+        for thread in threads:
+            if (place := thread.shares.place) and place is not _NOWHERE:
+                self.places.append(place)
+                self._samples.add(place, 0, 0, elapsed, self._seen_at)
+                self._note_stillness(thread, place)
         if self.coroutines:
             self._take_awaiting((), elapsed)
         return True
+
+    def _note_stillness(self, thread: _Thread, place: Place) -> None:
+        if (seconds := self.looked_at - thread.ran_at) >= stillness.WORTH_TELLING:
+            if thread.is_asleep is None:
+                thread.is_asleep = stillness.is_asleep(self._pid, thread.native_id, thread.stack)
+            if not thread.is_asleep:
+                self._samples.stuck[place] = round(seconds, 1)
 
     def _state(self, thread: _Thread, raw: RawStack, cpu: float, held_gil: bool, has_waited: bool) -> State:
         """Whoever held the GIL now waits for it. Any other thread that the kernel would run is in C code."""
@@ -177,7 +198,8 @@ class Observer:
                 return _NOWHERE
         elif task is None and not is_main:
             helped = seen.on_main_thread
-            task = helped if helped and (running or thread.born_in == helped.task_id) else None
+            helps = running or ident in context.awaited_threads
+            task = helped if helped and (helps or thread.born_in == helped.task_id) else None
             if not self._has_users_code(raw, running) or not (
                 task or running or self.actor or self._is_driver
             ):
@@ -210,8 +232,12 @@ class Observer:
             self._turn += 1
             with contextlib.suppress(AttributeError):
                 coroutine = waiting[self._turn % len(waiting)]
-                raw, task = capture.awaiting(coroutine)
+                raw, task, future = capture.awaiting(coroutine)
                 stepping = coroutine.cr_running or any(task is each for each in stepped)
                 if not stepping and self._has_users_code(raw, task is not None):
                     self.places.append(place := self._place_of(raw, _EVENT_LOOP, task))
                     self._samples.add(place, 0, 0, interval * len(waiting) / chosen, self._seen_at)
+                    if stillness.may_never_end(raw, future):
+                        seconds = self.looked_at - self._awaited_since.setdefault(future, self.looked_at)
+                        if seconds >= stillness.WORTH_TELLING:
+                            self._samples.stuck[place] = round(seconds, 1)

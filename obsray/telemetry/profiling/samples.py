@@ -34,6 +34,8 @@ class Samples:
         self._began = clock()
         self.pending: dict[Place, list[float]] = {}
         """Seconds in all, on a CPU and waiting; and when the place was last seen, in Unix seconds."""
+        self.stuck: dict[Place, float] = {}
+        """For how many seconds the thread in each of these places has not run."""
 
     def is_due_to_forget(self) -> bool:
         return len(self._written) > _REMEMBERED or self._clock() - self._began > REPEAT_STACKS_AFTER
@@ -55,10 +57,9 @@ class Samples:
         totals[3] = max(totals[3], seen)
 
     def flush(self) -> None:
-        pending, self.pending = self.pending, {}
+        pending, self.pending, stuck, self.stuck = self.pending, {}, self.stuck, {}
         for place, (seconds, cpu, waiting, seen) in sorted(pending.items(), key=lambda item: item[1][3]):
             # Further digits would be noise, and noise does not compress.
             if seconds := round(seconds, 4):
-                self._write(
-                    SampleRecord(int(seen * 1000) * 10**6, seconds, round(cpu, 4), round(waiting, 4), *place)
-                )
+                time, cpu, waiting = int(seen * 1000) * 10**6, round(cpu, 4), round(waiting, 4)
+                self._write(SampleRecord(time, seconds, cpu, waiting, *place, stuck_seconds=stuck.get(place)))

@@ -5,4 +5,7 @@ EVENTS = (
     EventSpec("loaf.finished", "FINISHED", "info", "A loaf is ready.", final=True),
     EventSpec("loaf.failed", "FAILED", "error", "A loaf cannot be eaten.", final=True),
 )
-REASONS = (ReasonSpec("BURNT", "ending", "The loaf was baked for too long."),)
+REASONS = (
+    ReasonSpec("BURNT", "ending", "The loaf was baked for too long."),
+    ReasonSpec("OVERBAKING", "finding", "The loaf will be dry."),
+)

@@ -1,0 +1,1 @@
+"""Findings: the detectors, what they read, and how their results are recorded and shown."""

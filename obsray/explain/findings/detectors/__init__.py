@@ -1,0 +1,1 @@
+"""The detectors for the core's entities, one in each module."""

@@ -69,6 +69,10 @@ nav:
       - why.md
       - findings.md
       - profiles.md
+      - notifications.md
+      - reports.md
+      - debugging.md
+      - notebooks.md
       - events.md
       - history.md
       - dashboard.md

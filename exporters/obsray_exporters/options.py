@@ -1,10 +1,11 @@
 """Options in a sink's URL."""
 
 from typing import cast
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs, parse_qsl
 
 from obsray.events.exporter import Signal
 
+FILTERS = ("entity", "name", "for", "job", "node", "label", "reason", "severity", "since", "until")
 _STORED = ("events", "logs", "spans")
 
 
@@ -13,6 +14,19 @@ def parse(text: str, **defaults: str) -> dict[str, str]:
     if given.keys() - defaults.keys():
         raise ValueError(f"the only options are {', '.join(defaults)}")
     return defaults | given
+
+
+def filters(text: str) -> dict[str, str | list[str]]:
+    """The filters of `obsray events` among the options. Names and reasons may be joined by `+`."""
+    found: dict[str, str | list[str]] = {}
+    for key, values in parse_qs(text).items():
+        if key in ("name", "reason", "label"):
+            found[key] = values if key == "label" else " ".join(values).split()
+        elif key in FILTERS:
+            if len(values) > 1:
+                raise ValueError(f"{key} is given twice")
+            found[key] = values[0]
+    return found
 
 
 def signals(text: str) -> tuple[Signal, ...]:

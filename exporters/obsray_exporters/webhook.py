@@ -19,7 +19,9 @@ class WebhookExporter(Exporter):
 
     def __init__(self, url: str) -> None:
         parts = parse_url(url.partition("+")[2])
-        chosen = options.parse(parts.fragment, signals="events", timeout="10", max_bytes="1000000", ca="")
+        defaults = {"signals": "events", "timeout": "10", "max_bytes": "1000000", "ca": ""}
+        chosen = options.parse(parts.fragment, **defaults, **dict.fromkeys(options.FILTERS, ""))
+        self.filters = options.filters(parts.fragment)
         self.signals = options.signals(chosen["signals"])
         self._max_bytes = options.number("max_bytes", chosen["max_bytes"])
         self._timeout = options.number("timeout", chosen["timeout"]) or None

@@ -56,11 +56,11 @@ class _Blueprint:
             self.is_async |= inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         constructor = self.methods.pop("__init__", None)
         self.constructor = constructor.signature if constructor else opts.Signature(kind)
-        self._pickled: tuple[Session, tuple[bytes, list[Ref]]] | None = None
+        self._pickled: tuple[object, tuple[bytes, list[Ref]]] | None = None
 
     def pickled(self, session: Session) -> tuple[bytes, list[Ref]]:
-        if self._pickled is None or self._pickled[0] is not session:
-            self._pickled = (session, pickled_code(session, self.kind, self.kind.__name__))
+        if self._pickled is None or self._pickled[0] is not session.code_version:
+            self._pickled = (session.code_version, pickled_code(session, self.kind, self.kind.__name__))
         return self._pickled[1]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from obsray.base import current, ids, layout, settings
+from obsray.base import addresses, current, html_tables, ids, layout, settings
 from obsray.base.layout import NodeInfo
 from obsray.runtime.environments import spec
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
+from obsray.runtime.session import reloading
 from obsray.wire.messages.base import LogStyle
 
 if TYPE_CHECKING:
@@ -87,6 +88,15 @@ class RayContext(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"RayContext(address={self['address']!r}, dashboard_url={self.dashboard_url!r})"
+
+    def _repr_html_(self) -> str:
+        """Without the token, since notebooks are passed around."""
+        rows = [
+            ["Cluster", self["cluster_id"]], ["Address", self["address"]], ["Python", self.python_version],
+            ["Dashboard", f"http://{self.dashboard_url}" if self.dashboard_url else "turned off"],
+            ["History", self["session_dir"]],
+        ]  # fmt: skip
+        return html_tables.table([], rows, "`obsray status` prints a link that logs in to the dashboard.")
 
     def __enter__(self) -> "RayContext":
         return self
@@ -175,6 +185,7 @@ def init(
                 node.raylet_address, token, namespace, paths, log_to_driver is not False, style
             )
             driver.start_job(session, env, submitted.get("submission_id"), metadata)
+            reloading.watch(session, env)
             _greet(session)
             return RayContext(session)
         except BaseException:
@@ -205,6 +216,7 @@ def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
         address = newest.head.address if newest else "local"
     assert address is not None
     if address != "local":
+        address = addresses.joinable(address)
         if "://" in address:
             raise ValueError(
                 f"obsray has no client mode, so it cannot use {address!r}. Give the head's host:port"
@@ -234,7 +246,8 @@ def _greet(session: "Session") -> None:
     facts, token = session.node, session.token
     if (own := sinks_digest()) and own != facts.head.sinks:
         launch.warn(
-            "this driver's OTEL_EXPORTER_OTLP_* or OBSRAY_EXPORTERS settings are not used: sinks are the head's"
+            "this driver's OTEL_EXPORTER_OTLP_*, OBSRAY_EXPORTERS or OBSRAY_NOTIFY settings are not used: "
+            "sinks are the head's"
         )
     if (
         _own_node is not None

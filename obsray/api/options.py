@@ -9,7 +9,7 @@ from obsray.api.scheduling_strategies import PlacementGroupSchedulingStrategy
 from obsray.base import resources, signatures
 from obsray.runtime.environments import spec
 from obsray.runtime.scheduling import labels
-from obsray.runtime.session import serialization
+from obsray.runtime.session import reloading, serialization
 from obsray.runtime.session.session import Session
 from obsray.telemetry import context
 from obsray.wire.messages.base import Demand
@@ -200,9 +200,10 @@ def demand_of(
 
 
 def environment_of(session: Session, options: Options) -> dict[str, Any]:
+    inherited = reloading.environment(session)
     if "runtime_env" not in options:
-        return session.runtime_env
-    return spec.merge(session.runtime_env, session.upload(spec.validate(options["runtime_env"])))
+        return inherited
+    return spec.merge(inherited, session.upload(spec.validate(options["runtime_env"])))
 
 
 class Signature:

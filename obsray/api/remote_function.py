@@ -14,7 +14,7 @@ from obsray.runtime.environments import spec
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import Function, Recipe
 from obsray.runtime.owner.task_queue import TaskQueue
-from obsray.runtime.session import provenance, serialization
+from obsray.runtime.session import provenance, reloading, serialization
 from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.session import Session
 from obsray.wire.messages.calls import Callee
@@ -48,6 +48,7 @@ def pickled_code(session: Session, code: object, name: str) -> tuple[bytes, list
             "It probably refers to a large object: pass that as an argument, or with obsray.put"
         )
     provenance.record_code(code, name)
+    reloading.warn_if_replaced(code)
     return data, refs
 
 
@@ -57,13 +58,16 @@ class _Code:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.signature = opts.Signature(function)
-        self._pickled: tuple[Session, Function] | None = None
+        self._pickled: tuple[object, Function] | None = None
 
     def pickled(self, session: Session, name: str) -> Function:
-        if self._pickled is None or self._pickled[0] is not session:
+        if self._pickled is None or self._pickled[0] is not session.code_version:
             data, refs = pickled_code(session, self.function, name)
             function_id = hashlib.blake2b(data, digest_size=10).hexdigest()
-            self._pickled = (session, session.owner.leasing.new_function(function_id, data, refs))
+            self._pickled = (
+                session.code_version,
+                session.owner.leasing.new_function(function_id, data, refs),
+            )
         return self._pickled[1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,7 +92,7 @@ class RemoteFunction(Generic[P, R]):
         self._name: str = getattr(function, "__name__", None) or type(function).__name__
         self._code = _Code(function)
         self._options = opts.checked(options, opts.TASK, "a task")
-        self._prepared: tuple[Session | None, str | None, Recipe, TaskQueue] | None = None
+        self._prepared: tuple[object, str | None, Recipe, TaskQueue] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} is a remote function: call {self._name}.remote(...)")
@@ -118,8 +122,8 @@ class RemoteFunction(Generic[P, R]):
         session = current.session or ensure_session()
         captured = opts.captured_group(session) if session.executor else None
         prepared = self._prepared
-        if prepared is None or prepared[0] is not session or prepared[1] != captured:
-            prepared = self._prepared = (session, captured, *self._prepare(session, captured))
+        if prepared is None or prepared[0] is not session.code_version or prepared[1] != captured:
+            prepared = self._prepared = (session.code_version, captured, *self._prepare(session, captured))
         signature = self._code.signature
         if kwargs or len(args) not in signature.accepted:
             signature.check(args, kwargs)

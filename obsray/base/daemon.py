@@ -33,6 +33,8 @@ SIDE_PROCESSES = {
 """For each kind, the module whose `run(config)` does its work."""
 SINK_CHECK = "obsray.aggregator.export.sinks"
 """The program that checks the sinks' settings, and names the exporter processes that they need."""
+NOTIFY_CHECK = "obsray.explain.notifications.targets"
+"""The program that checks the URLs of `OBSRAY_NOTIFY`."""
 
 
 class DaemonConfig(msgspec.Struct):

@@ -16,6 +16,7 @@ A machine that runs only other nodes has the same folders, without `cluster.json
 """
 
 import os
+import zlib
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,6 +34,8 @@ class ClusterInfo(msgspec.Struct):
     started: int
     obsray_version: str
     format: int = 1
+    origin: tuple[str, int] | None = None
+    """The `identity` of the folder that the cluster wrote to. Missing from the files of earlier releases."""
 
 
 class HeadInfo(msgspec.Struct):
@@ -121,6 +124,14 @@ class ClusterFolder:
 
     def info(self) -> ClusterInfo | None:
         return read_json(self.history / "cluster.json", ClusterInfo)
+
+    def identity(self) -> tuple[str, int]:
+        """A hash of the folder's path, and its inode. Moving or mounting it keeps one, and copying it neither."""
+        return f"{zlib.crc32(os.fsencode(self.history.resolve())):08x}", self.history.stat().st_ino
+
+    def is_copy(self) -> bool:
+        info = self.info()
+        return bool(info and info.origin and not set(info.origin) & set(self.identity()))
 
     def head(self) -> HeadInfo | None:
         return read_json(self.private / "head.json", HeadInfo)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from obsray.base import layout, settings
+from obsray.base import addresses, layout, settings
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import note
 from obsray.history.readers import locate
+from obsray.wire.endpoint import join_host
 from obsray.wire.messages.control import ClusterState, GetClusterState
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ ClusterOption = Annotated[
     ),
 ]
 AddressOption = Annotated[
-    str | None, typer.Option("--address", metavar="HOST:PORT", help="A running cluster's head.")
+    str | None,
+    typer.Option("--address", metavar="HOST:PORT", help="A running cluster's head, or its dashboard."),
 ]
 FormatOption = Annotated[
     Format, typer.Option("--format", help="json is one object a line.", case_sensitive=False)
@@ -54,20 +56,22 @@ def _running_here() -> list[tuple[HeadInfo, str]]:
 
 
 def _ask_head(address: str) -> tuple[HeadInfo, str]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdigit():
+    if (place := addresses.host_and_port(address)) is None:
         raise Misuse(f"{address!r} is not an address. Write HOST:PORT, as `obsray start --head` printed it.")
-    for head, token in _running_here():
-        if head.address in (address, address.replace("localhost", "127.0.0.1")):
-            return head, token
+    tokens = {head.cluster_id: (head, token) for head, token in _running_here()}
+    if head := addresses.head_at(address, (head for head, _ in tokens.values())):
+        return tokens[head.cluster_id]
     if not (token := settings.TOKEN.get()):
         raise Failure(
             f"no cluster at {address} was started from {layout.home()}. Set OBSRAY_TOKEN to its token."
         )
+    from obsray.history.readers import remote
     from obsray.wire.gcs_client import GcsClient, GcsRefused
 
+    if head := remote.head_behind(join_host(*place), token):
+        return head, token
     try:
-        with GcsClient(address, token) as gcs:
+        with GcsClient(join_host(*place), token) as gcs:
             return gcs.call(GetClusterState(), ClusterState).head, token
     except (GcsRefused, ConnectionError) as error:
         raise Failure(str(error)) from None

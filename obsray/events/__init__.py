@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from obsray.events.results import Events
 from obsray.events.user import emit
 from obsray.history.model import Event, HistoryError, Log, QueryError, Record, Repeat, Transition
 from obsray.history.readers import locate
@@ -44,7 +45,7 @@ def flush(timeout: float = 60.0) -> None:
 
 def query(*, cluster: Cluster = None, **filters: Any) -> Iterator[Event]:
     """Stored events in cursor order. See `obsray.history.readers.filters.Filters` for what may be asked."""
-    return open_history(cluster).events(**filters)
+    return Events(open_history(cluster).events(**filters))
 
 
 def follow(after: int | None = None, *, cluster: Cluster = None, **filters: Any) -> Iterator[Event]:

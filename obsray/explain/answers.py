@@ -31,6 +31,11 @@ class Answer(msgspec.Struct):
     def __str__(self) -> str:
         return "\n".join(self.lines(lambda words, _: words, 100))
 
+    def _repr_html_(self) -> str:
+        from obsray.explain import html_answers
+
+        return html_answers.of(self)
+
 
 class Explanation(Answer):
     """The answer for one entity. `chain` begins with that entity and ends at the root cause."""
@@ -88,9 +93,16 @@ class Report(Answer):
     earlier: list[Finding] = []
     """While the cluster runs, the findings that have closed in the last hour."""
     checked: list[Check] = []
+    record_ends: int | None = None
+    """For a copy that was made while the cluster ran, the time of its last event."""
+
+    def heading(self) -> str:
+        if self.record_ends is not None:
+            return f"This is a copy of cluster {self.cluster_id}. The record ends at {wording.clock(self.record_ends)}."
+        return f"Cluster {self.cluster_id} {'is running' if self.live else 'has ended'}."
 
     def lines(self, paint: Paint, width: int) -> Iterator[str]:
-        yield paint(f"Cluster {self.cluster_id} {'is running' if self.live else 'has ended'}.", "bold")
+        yield paint(self.heading(), "bold")
         yield from wrapped(self.summary, width)
         for problem in self.problems:
             heading = render.heading(problem) + render.codes(reason=problem.reason)

@@ -96,7 +96,8 @@ def until_then(diagnosis: Diagnosis, record: Record, evidence: Evidence) -> Diag
     if before is None or before.ended is not None:
         return diagnosis
     working = before.state in ("RUNNING", "ALIVE", "CREATED")
-    if working and before.entity_id not in evidence.at(moment).blocked():
+    then = evidence.at(moment)
+    if working and before.entity_id not in then.blocked() and not then.breakpoint_of(before.entity_id):
         return diagnosis
     if isinstance(diagnosis.cause, Record):
         diagnosis.summary = wording.paragraph(diagnosis.summary, wording.sentence(diagnosis.cause.message))

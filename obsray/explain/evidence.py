@@ -24,7 +24,7 @@ _LONGEST_ENDING = 60 * 10**9
 
 
 class Typical(NamedTuple):
-    """The median times of the latest finished attempts that share a label."""
+    """The median times of the latest finished attempts of a job that share a label."""
 
     attempts: int
     total: int
@@ -167,6 +167,20 @@ class Evidence:
         last = {e.entity_id: e for e in changes if e.entity_id and e.attempt == attempts[e.entity_id]}
         return {key: event for key, event in last.items() if event.name == "task.blocked"}
 
+    def breakpoints(self) -> list[Record]:
+        """Those at which code waits now, the oldest first."""
+
+        def read() -> list[Record]:
+            found = self.records("breakpoint", states=["WAITING", "ATTACHED"], limit=None)
+            workers = self.several([each.worker_id or "" for each in found])
+            dead = {key for key, worker in workers.items() if worker.state == "DEAD"}
+            return [each for each in found if each.worker_id not in dead]
+
+        return self.remember("breakpoints", read)
+
+    def breakpoint_of(self, task_id: str) -> Record | None:
+        return next((each for each in self.breakpoints() if each.attributes.get("task") == task_id), None)
+
     def wait_of(self, entity_id: str) -> Event | None:
         """The `waiting` event of a queue, actor or placement group, while it holds."""
         events = self.events(entity_id, limit=20) if entity_id else []
@@ -188,11 +202,14 @@ class Evidence:
         """Nanoseconds from its start to its end, or to now."""
         return (record.ended or self.now) - (record.started or self.now)
 
-    def typical(self, label: str | None) -> Typical | None:
-        return self.remember(("typical", label), lambda: self._read_typical(label)) if label else None
+    def typical(self, label: str | None, job_id: str | None) -> Typical | None:
+        """Within one job. Another run may have other code and other data under the same label."""
+        if not label:
+            return None
+        return self.remember(("typical", label, job_id), lambda: self._read_typical(label, job_id))
 
-    def _read_typical(self, label: str) -> Typical | None:
-        finished = self.history.events(name="task.finished", label=label, limit=MEDIAN_OF)
+    def _read_typical(self, label: str, job_id: str | None) -> Typical | None:
+        finished = self.history.events(name="task.finished", label=label, job=job_id, limit=MEDIAN_OF)
         spent = [each for event in finished if (each := phases(event.attributes, event.time))]
         if not spent:
             return None

@@ -10,6 +10,7 @@ from obsray.explain import wording
 from obsray.explain.model import Affected, Check, Finding, Link, Problem, Section
 
 MOST_ROWS = 20
+_HELD_BY: dict[str | None, str] = {"DEADLOCK": "STUCK", "BREAKPOINT": "AT_A_BREAKPOINT"}
 _ID_COLUMNS = ("id", "task", "node", "actor")
 
 
@@ -34,7 +35,7 @@ def affected(group: Affected) -> str:
     link = group.example
     kind = "task" if link.entity == "queue" else wording.noun(link.entity)
     label = wording.first_line(wording.own_label(link), 80)
-    what = wording.state("STUCK" if link.reason == "DEADLOCK" else link.state, group.number)
+    what = wording.state(_HELD_BY.get(link.reason, link.state), group.number)
     if group.number != 1:
         return f"{wording.count(group.number, wording.paragraph(label, kind) if group.same_label else kind)} {what}"
     return wording.paragraph(kind, label or wording.brief_id(link.entity, link.entity_id), what)

@@ -47,9 +47,9 @@ def explain(name: str, evidence: Evidence) -> Explanation:
 
     review.add_to(answer, record, evidence)
     if len(alike) > 1:
-        rows = [[other.entity_id, other.entity, other.state, other.reason] for other in alike]
+        rows = [[other.entity_id, other.entity, _job_of(other), other.state, other.reason] for other in alike]
         title = f"{'Everything' if len(alike) < _MOST_ALIKE else 'The latest'} with this label"
-        answer.sections.append(Section(title, ["id", "entity", "state", "reason"], rows))
+        answer.sections.append(Section(title, ["id", "entity", "job", "state", "reason"], rows))
     return answer
 
 
@@ -63,9 +63,9 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
     printed_id = _is_hex(name) and len(name) >= _PRINTED_ID
     found = evidence.history.find(name, _MOST_ALIKE) if printed_id else []
     if not any(each.entity_id.startswith(name.lower()) for each in found) and (
-        alike := _labelled(name, evidence)
+        alike := _labelled(name, evidence) or _actors_of_class(name, evidence)
     ):
-        return _most_urgent(name, alike, evidence), alike
+        return _most_urgent(name, _current(alike, evidence), evidence), alike
     distinct = {record.entity_id: record for record in found or evidence.history.find(name, _MOST_ALIKE)}
     if len(distinct) > 1:
         candidates = wording.listing((f"{each.entity} {each.entity_id}" for each in distinct.values()), 4)
@@ -90,6 +90,32 @@ def _labelled(label: str, evidence: Evidence) -> list[Record]:
     return list(evidence.several(latest[:_MOST_ALIKE]).values())
 
 
+def _actors_of_class(name: str, evidence: Evidence) -> list[Record]:
+    """An actor that has a name has that as its label."""
+    return evidence.records("actor", attributes={"class": name}, limit=_MOST_ALIKE)[::-1]
+
+
+def _current(alike: list[Record], evidence: Evidence) -> list[Record]:
+    """Those of the latest run, and of runs that go on. An earlier run's failure says nothing about them."""
+    latest = max(alike, key=lambda record: record.started)
+    jobs = {_job_of(latest), *(job.entity_id for job in evidence.records("job", states=["RUNNING"]))}
+
+    def superseded(record: Record) -> bool:
+        """A job may hold several runs too, as when an experiment is restored."""
+        later = (other.started for other in alike if other.entity == record.entity)
+        return record.entity not in ("task", "actor") and max(later) > (record.ended or evidence.now)
+
+    return [
+        each
+        for each in alike
+        if each is latest or each.open or (_job_of(each) in jobs and not superseded(each))
+    ]
+
+
+def _job_of(record: Record) -> str | None:
+    return record.entity_id if record.entity == "job" else record.job_id
+
+
 def _with_whole_id(entity_id: str, evidence: Evidence) -> Record | None:
     """A result is explained by its task, unless the task did its part and the value is lost or held."""
     if len(entity_id) < ids.TASK_ID_LENGTH:
@@ -105,10 +131,10 @@ def _with_whole_id(entity_id: str, evidence: Evidence) -> Record | None:
 def _most_urgent(label: str, latest: list[Record], evidence: Evidence) -> Record:
     """One failure among thousands of successes is not among the latest, so it is asked for."""
     candidates = list(latest)
-    if any(record.entity == "task" for record in latest):
+    for job_id in dict.fromkeys(record.job_id for record in latest if record.entity == "task"):
         for states in (["FAILED"], ["PENDING"]):
             found = evidence.records(
-                "task", label=label, states=states, limit=5, oldest=states == ["PENDING"]
+                "task", label=label, job_id=job_id, states=states, limit=5, oldest=states == ["PENDING"]
             )
             candidates = [*evidence.several([task.entity_id for task in found]).values(), *candidates]
 

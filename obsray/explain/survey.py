@@ -59,7 +59,8 @@ def survey(evidence: Evidence) -> Report:
     left_out = max(len(waiting) - MOST_TRACED, 0) + max(len(failing) - MOST_TRACED, 0)
     checked = [Check(None, "waits"), Check("DEADLOCK", "deadlocks"), Check(None, "failures"), *checked]
     summary = _summary(found, left_out, checked, evidence)
-    return Report(evidence.history.cluster_id, evidence.live, summary, found, earlier, checked)
+    ends = evidence.now if evidence.history.cut_off else None
+    return Report(evidence.history.cluster_id, evidence.live, summary, found, earlier, checked, ends)
 
 
 def _current_and_earlier(findings: list[Finding], evidence: Evidence) -> tuple[list[Finding], list[Finding]]:
@@ -94,10 +95,11 @@ def _summary(problems: list[Problem], left_out: int, checked: list[Check], evide
         verdict = "No problem was found. Nothing has failed in the last hour."
     else:
         verdict = "No problem was found. Nothing failed."
+    moment = "where the record ends" if evidence.history.cut_off else "just before the cluster ended"
     past = not evidence.live and any(p.severity != "error" and not p.finding for p in problems)
     return wording.paragraph(
         verdict,
-        "Waits are described as they were just before the cluster ended." if past else "",
+        f"Waits are described as they were {moment}." if past else "",
         f"{left_out:,} more waits or kinds of failure are not shown." if left_out else "",
     )
 
@@ -105,7 +107,7 @@ def _summary(problems: list[Problem], left_out: int, checked: list[Check], evide
 def _waits(evidence: Evidence) -> Iterator[_Symptom]:
     """For a cluster that has ended, what still waited just before."""
     then = evidence
-    if not evidence.live and (jobs := evidence.records("job")):
+    if not (evidence.live or evidence.history.cut_off) and (jobs := evidence.records("job")):
         last = max(jobs, key=lambda job: job.ended or 0)
         then = evidence.at(evidence.before_the_end(last.entity_id, last.ended or evidence.now))
     for cycle in then.once(deadlock.Deadlocks).cycles():
@@ -206,7 +208,9 @@ def _telemetry(evidence: Evidence) -> Iterator[Problem]:
                 "warning",
                 event.reason,
                 summary,
-                "Run `obsray audit` to see how many records were lost or not exported.",
+                "Check that URL and its service. While the cluster runs, obsray keeps trying."
+                if event.name == "telemetry.notification_failed"
+                else "Run `obsray audit` to see how many records were lost or not exported.",
                 link,
                 [],
             )

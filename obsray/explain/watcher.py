@@ -5,26 +5,40 @@ after one of its `WORK_EVENTS`. It may be restarted at any time, so a
 watch keeps nothing that it cannot read again from the history.
 """
 
-import time
+import signal
 
 from obsray.base.daemon import DaemonConfig
+from obsray.explain.evidence import Evidence
 from obsray.explain.findings.watch import FindingsWatch
 from obsray.explain.watch import DeadlockWatch
+from obsray.history import liveness
 from obsray.history.readers.history import History
 from obsray.telemetry import parts
+from obsray.telemetry.catalogue.incidents import NOTIFY
 
 _TICK_SECONDS = 1.0
+_LAST_EVENTS_SECONDS = 5.0
 
 
 def run(config: DaemonConfig) -> None:
-    watches: dict[str, DeadlockWatch | FindingsWatch] = {
-        "deadlock watch": DeadlockWatch(config),
-        "findings watch": FindingsWatch(),
-    }
+    findings = FindingsWatch()
+    watches = {"deadlock watch": DeadlockWatch(config).tick, "findings watch": findings.tick}
+    notifier = None
+    if NOTIFY.get():
+        from obsray.explain.notifications.notifier import Notifier
+
+        notifier = Notifier(config)
+        watches = ({} if config.ingest_only else watches) | {"notifications": notifier.tick}
     history = History.open(config.folder)  # With all that an earlier watcher wrote.
     while True:
-        for name, watch in watches.items():
+        for name, tick in watches.items():
             with parts.guarded(name):
-                watch.tick(history)
-        time.sleep(_TICK_SECONDS)
+                tick(history)
+        if signal.sigtimedwait({signal.SIGTERM}, _TICK_SECONDS):
+            break
         history = history.refreshed()
+    if notifier is not None:
+        with parts.guarded("findings watch"):  # The last job may have ended since the last look.
+            if not config.ingest_only and liveness.catch_up(config.folder, _LAST_EVENTS_SECONDS):
+                findings.look(Evidence(history.refreshed()))
+        notifier.finish(history)

@@ -17,7 +17,7 @@ _CHECK_EVERY = 0.05
 def is_running(folder: ClusterFolder) -> bool:
     """Whether the head is alive. While it is, only its aggregator may write the store."""
     head = folder.head()
-    if head is None:
+    if head is None or (folder.is_copy() and not is_being_written(folder)):
         return False
     if any(node.node_id == head.node_id for node in folder.live_nodes()):
         return True

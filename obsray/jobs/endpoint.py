@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from obsray.base import current, layout, settings, uris
+from obsray.base import addresses, current, layout, settings, uris
 from obsray.base.backoff import Backoff
 from obsray.base.layout import HeadInfo
 from obsray.wire.messages.control import ClusterState, GetClusterState
@@ -136,15 +136,9 @@ def _locate(address: str | None) -> tuple[str, str | None, str]:
 def _at(address: str) -> tuple[str, str | None]:
     """A token that is found on this machine goes only to its own cluster."""
     given = settings.TOKEN.get() or None
-    for node in reversed(layout.running_nodes()):
-        url = _url_of(node.head)
-        if address.replace("localhost", "127.0.0.1") in (
-            "auto",
-            node.head.address,
-            url,
-            url.partition("://")[2],
-        ):
-            return url, given or layout.ClusterFolder(layout.home() / node.head.cluster_id).token()
+    heads = [node.head for node in reversed(layout.running_nodes())]
+    if head := next(iter(heads), None) if address == "auto" else addresses.head_at(address, heads):
+        return _url_of(head), given or layout.ClusterFolder(layout.home() / head.cluster_id).token()
     if address == "auto":
         raise ConnectionError(
             "No cluster runs on this machine. Start one with `obsray start --head`, or give its address."

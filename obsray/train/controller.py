@@ -198,9 +198,9 @@ class Controller:
         self._recorder.checkpointed(entry, seconds)
         return entry.checkpoint
 
-    def _late(self, waiting: dict[int, str], missing: dict[int, str]) -> None:
+    def _late(self, waiting: dict[int, str], missing: dict[int, str], since: int | None) -> None:
         self._flush()
-        self._recorder.late(waiting, missing)
+        self._recorder.late(waiting, missing, since)
 
     def _tick(self) -> None:
         if time.monotonic() >= self._flush_due:

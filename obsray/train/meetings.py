@@ -18,8 +18,8 @@ _BETWEEN_LOOKS = Backoff(LATE_SECONDS, 60.0)
 _TICK_SECONDS = 0.5
 _FAILURE_GRACE_SECONDS = 0.5
 
-OnLate = Callable[[dict[int, str], dict[int, str]], None]
-"""Given what each waiting rank waits in, and the stack of each rank that they wait for."""
+OnLate = Callable[[dict[int, str], dict[int, str], int | None], None]
+"""Given what each waiting rank waits in, the stack of each rank that they wait for, and when the first arrived."""
 
 
 class Meetings:
@@ -30,6 +30,7 @@ class Meetings:
         self._on_late = on_late
         self._on_tick = on_tick
         self._ended: dict[int, float] = {}
+        self._first_arrival = 0
 
     def next(self, release: Release | None) -> list[Arrival] | None:
         """Every rank's arrival, or `None` once all have returned. Raises `WorkersFailed`."""
@@ -43,6 +44,7 @@ class Meetings:
                     self._ended[rank] = answer.time
                     obsray.get(self._group.running[rank])
                 else:
+                    self._first_arrival = self._first_arrival if arrived else time.time_ns()
                     arrived[rank] = answer
             except RayError as error:
                 raise self._failed(rank, error, pending) from None
@@ -88,7 +90,7 @@ class Meetings:
         else:
             missing = {rank: where.stack for rank, where in found.items()}
         if waiting:
-            self._on_late(waiting, missing)
+            self._on_late(waiting, missing, self._first_arrival if arrived else None)
 
     def _failed(self, rank: int, error: RayError, pending: dict[ObjectRef[Any], int]) -> WorkersFailed:
         """The first failure to be heard of may be the effect of another, so give the others a moment."""

@@ -123,7 +123,7 @@ class Recorder:
         _tracer.start_span("checkpoint", start_time=began, attributes={"obsray.index": entry.index}).end()
         self._event("checkpointed", checkpoint=entry.checkpoint.path, index=entry.index, seconds=seconds)
 
-    def late(self, waiting: dict[int, str], missing: dict[int, str]) -> None:
+    def late(self, waiting: dict[int, str], missing: dict[int, str], since: int | None) -> None:
         if self._said_late == sorted(missing):
             return
         self._said_late = sorted(missing)
@@ -134,7 +134,9 @@ class Recorder:
         )
         stacks = {str(rank): missing[rank] for rank in self._said_late[:_MAX_STACKS]}
         actor = self._actors[min(missing)]
-        self._event("waiting", None, message, missing=self._said_late, actor=actor, stacks=stacks)
+        self._event(
+            "waiting", None, message, missing=self._said_late, actor=actor, stacks=stacks, since=since
+        )
 
     def moved(self, nodes: list[str], *, in_time: bool) -> None:
         self._workers.set(0)

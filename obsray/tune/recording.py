@@ -21,6 +21,8 @@ from obsray.util.tracing import get_tracer
 
 _LIVE = (Trial.PENDING, Trial.RUNNING, Trial.PAUSED)
 
+_BEST_BEFORE = 5
+
 _tracer = get_tracer("obsray.tune")
 
 
@@ -52,6 +54,19 @@ class Recorder:
     def experiment_began(self) -> None:
         experiment = self._experiment
         searcher = getattr(experiment.searcher, "searcher", experiment.searcher)
+        earlier = [
+            {
+                "id": trial.entity_id,
+                "label": trial.name,
+                "score": score,
+                "config": bounded(experiment.varied(trial)),
+            }
+            for trial in experiment.trials
+            if trial.is_finished() and (score := self._score(trial.last_result)) is not None
+        ]
+        earlier.sort(key=lambda each: each["score"], reverse=experiment.mode == "max")
+        for trial in experiment.trials:
+            self._note_score(self._score(trial.last_result))
         self._record(
             "experiment.running",
             self.id,
@@ -67,6 +82,7 @@ class Recorder:
                 "searcher": type(searcher).__name__,
                 "scheduler": type(experiment.scheduler).__name__,
                 "finished_before": sum(trial.is_finished() for trial in experiment.trials),
+                "best_before": earlier[:_BEST_BEFORE],
             },
         )
         for state in ("FINISHED", "STOPPED", "FAILED"):
@@ -105,7 +121,12 @@ class Recorder:
             attributes={"obsray.trial": trial.entity_id, "obsray.label": trial.name},
         )
         config = bounded(self._experiment.varied(trial))
-        self.event("trial.pending", trial, config=config, path=trial.path, trial_id=trial.trial_id)
+        resumed = (
+            {"score": self._score(trial.last_result), "iteration": _iteration(trial)}
+            if trial.last_result
+            else {}
+        )
+        self.event("trial.pending", trial, config=config, path=trial.path, trial_id=trial.trial_id, **resumed)
 
     def reported(self, trial: Trial, result: dict[str, Any]) -> None:
         score = number(result, self._experiment.metric or "")
@@ -114,6 +135,12 @@ class Recorder:
             "trial.reported", trial, iteration=_iteration(trial), metrics=metrics, score=bounded(score)
         )
         self._results.add(1)
+        self._note_score(score)
+
+    def _score(self, result: dict[str, Any]) -> Any:
+        return bounded(number(result, self._experiment.metric or ""))
+
+    def _note_score(self, score: float | None) -> None:
         sign = 1 if self._experiment.mode == "max" else -1
         if score is not None and math.isfinite(score) and sign * score > self._best_merit:
             self._best_merit = sign * score

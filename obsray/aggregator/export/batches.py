@@ -1,9 +1,10 @@
 """Which stored rows become which records."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,6 +13,7 @@ from obsray.aggregator.export.interface import Signal, TooLarge
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
 from obsray.history import merge, model
+from obsray.history.readers import filters
 from obsray.history.store.snapshot import Snapshot
 
 _FOLDED = ("task.submitted", "task.running")
@@ -69,6 +71,23 @@ def routes(detail: str) -> list[Route]:
         Route("task_spans", "events", "spans", with_span, spans.encode_attempts, 6000),
         Route("spans", "spans", "spans", everything, spans.encode_recorded),
     ]
+
+
+def filtered(route: Route, wanted: Mapping[str, Any], snapshot: Callable[[], Snapshot]) -> Route:
+    """The route with only the events that match, as `obsray events` would match them."""
+    chosen = filters.parse(filters.Filters, dict(wanted))
+
+    def select(rows: pa.Table) -> pa.Table:
+        if not len(rows := route.select(rows)):
+            return rows
+        store, cursors = snapshot(), rows["cursor"]
+        window = {"after": cursors[0].as_py() - 1, "before": cursors[-1].as_py() + 1}
+        selection = filters.select_events(store, msgspec.structs.replace(chosen, **window))
+        return rows.filter(
+            pc.is_in(cursors, store.collect("events", selection, ["cursor"])["cursor"].combine_chunks())
+        )
+
+    return replace(route, select=select)
 
 
 class Unencodable(TooLarge):

@@ -43,6 +43,10 @@ class Delivery:
         """Begin from where the progress stands. Without `keep`, it is not saved until something is delivered."""
         offered = [*batches.routes(sink.detail), batches.profiles_route(self._snapshot)]
         routes = [route for route in offered if route.signal in exporter.signals]
+        if wanted := getattr(exporter, "filters", None):
+            routes = [
+                batches.filtered(r, wanted, self._snapshot) if r.name == "events" else r for r in routes
+            ]
         metrics = metrics if "metrics" in exporter.signals else None
         for name in [route.name for route in routes] + ["metrics"] * (metrics is not None):
             progress.routes.setdefault(name, Position())

@@ -1,6 +1,8 @@
 """What an exporter implements, and what it is handed. Published as `obsray.events.exporter`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
 Signal = Literal["events", "logs", "spans", "metrics", "profiles"]
@@ -31,6 +33,8 @@ class Exporter(ABC):
     """
 
     signals: tuple[Signal, ...] = ("events",)
+    filters: Mapping[str, Any] = MappingProxyType({})
+    """Arguments of `obsray.events.query`. The exporter gets only the events that match; others count as folded."""
 
     @abstractmethod
     def export(self, batch: Batch) -> None:

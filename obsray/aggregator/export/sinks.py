@@ -78,6 +78,10 @@ class Sink(msgspec.Struct, frozen=True):
         others = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
         try:
             exporter: Exporter = plugins[kind].load()(self.url, others | self.env)
+            if getattr(exporter, "filters", None):
+                from obsray.history.readers import filters
+
+                filters.parse(filters.Filters, dict(exporter.filters))
         except Exception as error:
             where = "" if self.url == FROM_VARIABLES else f"{self.name}: "
             raise SettingError(where + self.scrub(describe(error, plain=ValueError))) from None

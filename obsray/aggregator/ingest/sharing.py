@@ -16,6 +16,8 @@ def read(service: Service, name: str, start: int, end: int) -> bytes:
         return msgspec.json.encode(msgspec.structs.replace(snapshot.manifest, states={}))
     if name == "audit":
         return msgspec.json.encode(audit(service.folder, snapshot))
+    if name == "head":
+        return msgspec.json.encode(service.config.head)
     if name == "metrics":
         return service.metrics.otlp()
     if name not in snapshot.manifest.files() or not 0 <= start <= end < 2**62:

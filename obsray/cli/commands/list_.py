@@ -127,6 +127,9 @@ def _clusters() -> Iterator[Record]:
         else:
             events = stored.tables["events"]
             record.reason = None if running else stored.ended or "CLUSTER_LOST"
+            if not running and not stored.ended and folder.is_copy():
+                record.state, record.reason = "COPY", None
+                record.message = "The record ends where the folder was copied."
             record.attributes["events"] = events.last
             if events.segments and not running:
                 record.ended = max(segment.latest for segment in events.segments)

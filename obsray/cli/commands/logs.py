@@ -14,7 +14,12 @@ from obsray.history.times import clock
 
 def command(
     for_id: Annotated[
-        str | None, typer.Option("--for", metavar="ID", help="A task, actor, worker, job or node.")
+        str | None,
+        typer.Option(
+            "--for",
+            metavar="ID",
+            help="A task, actor, worker, job or node; an actor's name; a submission id.",
+        ),
     ] = None,
     stream: Annotated[
         str | None, typer.Option("--stream", metavar="NAME", help="stdout, stderr, logging or structlog.")
@@ -39,11 +44,16 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Show what tasks and actors printed and logged, also after their node has gone."""
+    from obsray.jobs import entrypoint_output
+
     history = open_history(cluster, address)
-    lines = (history.follow_logs if follow else history.logs)(
-        for_id=for_id, stream=stream, severity=severity, contains=contains,
-        since=since, until=until, after=after, limit=limit,
-    )  # fmt: skip
+    wanted = {
+        "for_id": for_id, "stream": stream, "severity": severity, "contains": contains,
+        "since": since, "until": until, "after": after, "limit": limit,
+    }  # fmt: skip
+    lines = (history.follow_logs if follow else history.logs)(**wanted)
+    if for_id is not None and (kept := entrypoint_output.lines(history, for_id)) is not None:
+        lines = entrypoint_output.matching(kept, wanted)
     if format != Format.table:
         print_rows((line.to_dict() for line in lines), format, Log.__struct_fields__, flush=follow)
     elif not _print_lines(lines, follow):

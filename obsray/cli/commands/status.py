@@ -1,6 +1,6 @@
 """`obsray status`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -10,11 +10,7 @@ from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect
 from obsray.cli.output import dashboard_link, print_object, print_table
 from obsray.history.times import iso
-from obsray.wire.messages.control import ClusterState, GetClusterState
-
-if TYPE_CHECKING:
-    from obsray.wire.messages.base import NodeView
-    from obsray.wire.messages.control import ClusterState
+from obsray.wire.messages.control import ClusterState, GetClusterState, NodeStatus
 
 _BYTES = ("memory", "object_store_memory")
 _COLOURS = {"ALIVE": None, "DRAINING": "warning", "DEAD": "debug"}
@@ -34,11 +30,19 @@ def command(
         print(f"Dashboard {status['dashboard_url']}")
     print()
     rows = [
-        (ids.short(node["node_id"]), node["state"], node["host"] + " (head)" * node["head"], _usage(node))
+        (
+            ids.short(node["node_id"]),
+            node["state"],
+            node["host"] + " (head)" * node["head"],
+            _memory(node),
+            _reserved(node),
+        )
         for node in status["nodes"]
     ]
     print_table(
-        ("NODE", "STATE", "HOST", "IN USE"), rows, [_COLOURS[node["state"]] for node in status["nodes"]]
+        ("NODE", "STATE", "HOST", "MEMORY IN USE", "RESERVED"),
+        rows,
+        [_COLOURS[node["state"]] for node in status["nodes"]],
     )
     print()
     waiting = [
@@ -67,13 +71,13 @@ def _describe(head: HeadInfo, token: str) -> dict[str, Any]:
         "address": head.address,
         "dashboard_url": head.dashboard_url and dashboard_link(head.dashboard_url, token),
         "metrics_url": head.metrics_url,
-        "nodes": [_node(each.view) for each in state.nodes] if state else [],
+        "nodes": [_node(each) for each in state.nodes] if state else [],
         "demand": _demand(state) if state else [],
         "processes": msgspec.to_builtins([process for of_node in processes.values() for process in of_node]),
     }
 
 
-def _ask(head: HeadInfo, token: str) -> "ClusterState":
+def _ask(head: HeadInfo, token: str) -> ClusterState:
     from obsray.wire.gcs_client import GcsClient, GcsRefused
 
     with GcsClient(head.address, token) as gcs:
@@ -83,7 +87,9 @@ def _ask(head: HeadInfo, token: str) -> "ClusterState":
             raise Failure(str(error)) from None
 
 
-def _node(view: "NodeView") -> dict[str, Any]:
+def _node(status: NodeStatus) -> dict[str, Any]:
+    view = status.view
+    used, limit = status.memory if status.memory and view.state != "DEAD" else (None, None)
     return {
         "node_id": view.node_id,
         "state": view.state,
@@ -91,6 +97,8 @@ def _node(view: "NodeView") -> dict[str, Any]:
         "host": view.host,
         "resources": resources.to_floats(view.total),
         "available": resources.to_floats(view.available),
+        "memory_used": used,
+        "memory_limit": limit,
         "labels": view.labels,
         "drain_reason": view.drain_reason,
         "drain_deadline": view.drain_deadline and iso(view.drain_deadline),
@@ -98,7 +106,7 @@ def _node(view: "NodeView") -> dict[str, Any]:
     }
 
 
-def _demand(state: "ClusterState") -> list[dict[str, Any]]:
+def _demand(state: ClusterState) -> list[dict[str, Any]]:
     demand = [
         {
             "resources": resources.to_floats(each.demand.resources),
@@ -122,7 +130,13 @@ def _demand(state: "ClusterState") -> list[dict[str, Any]]:
     return demand
 
 
-def _usage(node: dict[str, Any]) -> str:
+def _memory(node: dict[str, Any]) -> str:
+    used, limit = node["memory_used"], node["memory_limit"]
+    return "-" if used is None else f"{formatting.size(used)} of {formatting.size(limit)}"
+
+
+def _reserved(node: dict[str, Any]) -> str:
+    """What tasks and actors have asked for, whether or not they use it."""
     if node["state"] == "DEAD":
         return str(node["message"])
     used = {name: total - node["available"].get(name, 0) for name, total in node["resources"].items()}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from obsray.explain import endings, timing, waits, wording
 from obsray.explain.attempts import FINAL
+from obsray.explain.entities import breakpoint
 from obsray.explain.evidence import JOB_WIDE_ENDINGS, Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
@@ -54,6 +55,8 @@ def _pending(record: Record, events: Sequence[Event], evidence: Evidence) -> Dia
 
 def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagnosis:
     title, ran = wording.titled(record), evidence.now - waits.began(record)
+    if stop := evidence.breakpoint_of(record.entity_id):
+        return breakpoint.diagnosis(stop, title, evidence)
     blocked = evidence.blocked().get(record.entity_id)
     if blocked is not None:
         waited = wording.duration(evidence.now - blocked.time + BLOCKED_AFTER)
@@ -66,7 +69,7 @@ def _running(record: Record, events: Sequence[Event], evidence: Evidence) -> Dia
             f"{opening} a value. The history does not say which task produces it.", "DEPENDENCY"
         )
         return waits.for_owners(opening, blocked) or unknown
-    typical = evidence.typical(record.label)
+    typical = evidence.typical(record.label, record.job_id)
     usual = f" Such tasks usually run for {wording.duration(typical.phases.running)}." if typical else ""
     where = f" on node {wording.short(record.node_id)}" if record.node_id else ""
     advice = "Run `obsray profile` with its id to see what its code was doing."
@@ -90,7 +93,7 @@ def _finished(record: Record, final: Event, evidence: Evidence) -> Diagnosis:
             f"{title} finished{retried}. The history does not say where its time went.", trouble=False
         )
     names = _CALL_PHASES if final.attributes.get("actor") else _PHASES
-    typical = evidence.typical(record.label)
+    typical = evidence.typical(record.label, record.job_id)
     medians = typical.phases if typical and typical.attempts > 1 else None
     excess = [own - usual for own, usual in zip(spent, medians or (0, 0, 0, 0), strict=True)]
     worst = excess.index(max(excess))

@@ -36,10 +36,18 @@ class Detector(NamedTuple):
         if self.entity and not window.evidence.has(f"{self.entity}."):
             return [], []
         results = list(self.find(window))
+        # Someone has stopped these on purpose, and `why` says so.
+        stops = window.evidence.breakpoints()
+        paused = {
+            key
+            for each in stops
+            for key in (each.worker_id, *map(each.attributes.get, ("task", "actor")))
+            if key
+        }
         findings = [
             replace(each, reason=self.reason, key=f"{self.reason} {each.job_id or '-'} {each.key}")
             for each in results
-            if isinstance(each, Finding)
+            if isinstance(each, Finding) and each.entity_id not in paused
         ]
         return findings, [each.text for each in results if isinstance(each, Remark)]
 

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from obsray.history import merge
 from obsray.history.model import HistoryError, QueryError, events_of
 from obsray.history.store.selection import Selection, Test, one_of, starts_with, strings
-from obsray.history.store.snapshot import Snapshot
+from obsray.history.store.snapshot import Snapshot, in_cursor_order
 from obsray.history.times import Time, parse_time
 from obsray.telemetry import catalogue
 
@@ -35,7 +36,7 @@ class Window(msgspec.Struct, kw_only=True):
     node: str | None = None
     worker: str | None = None
     for_id: Any = None
-    """An id or a unique prefix of one, or an object of the API that has one."""
+    """An id or a unique prefix of one, an object of the API that has one, an actor's name or a submission id."""
 
 
 class Filters(Window, kw_only=True):
@@ -162,7 +163,8 @@ def _common_tests(snapshot: Snapshot, filters: Window) -> list[Test]:
             known = snapshot.collect("events", Selection(names, prefixes=spellings(prefix)), ["entity_id"])
             if prefix not in (candidates := set(known["entity_id"].to_pylist())):
                 unique(prefix, candidates)
-            tests.append(starts_with([f"{entity}_id"], spellings(prefix)))
+            submitted = _submitted(snapshot, prefix) if entity == "job" and prefix not in candidates else []
+            tests.append(starts_with([f"{entity}_id"], submitted or spellings(prefix)))
     return tests
 
 
@@ -170,12 +172,41 @@ def _bounds(filters: Window) -> dict[str, Any]:
     return {"after": filters.after, "before": filters.before, "since": filters.since, "until": filters.until}
 
 
-def _with_queue(snapshot: Snapshot, prefix: str) -> list[str]:
-    if (entity_id := unique(prefix, ids_starting(snapshot, prefix))) is None:
-        return []
-    naming_it = Selection(names=merge.TASK_PROGRESS[:2], ids=strings([entity_id]))
+def ids_meant(snapshot: Snapshot, name: str) -> list[str]:
+    """What `--for` means: the latest actor with this name, a submitted job with its drivers, or one id.
+
+    A short name such as `db` is a name before it is the start of an id, but an id as commands print it is not.
+    """
+    if re.fullmatch("[0-9a-fA-F]{8,}", name) and (entity_id := unique(name, ids_starting(snapshot, name))):
+        return [entity_id]
+    (name,) = _several(name)
+    if jobs := _submitted(snapshot, name):
+        return jobs
+    labelled = snapshot.collect("events", Selection(["actor.pending"], tests=[one_of("label", [name])]))
+    if named := [
+        each for each in events_of(in_cursor_order(labelled)) if each.attributes.get("name") == name
+    ]:
+        return [named[-1].entity_id or ""]
+    return list(filter(None, [unique(name, ids_starting(snapshot, name))]))
+
+
+def _submitted(snapshot: Snapshot, submission_id: str) -> list[str]:
+    """A submitted job and its drivers. The id can be used again after its job is deleted, so this is the latest."""
+    jobs = events_of(snapshot.collect("events", Selection(["job.pending", "job.running"])))
+    own = sorted(
+        (job for job in jobs if job.attributes.get("submission_id") == submission_id),
+        key=lambda job: job.time,
+    )
+    submissions = [job for job in own if job.attributes.get("type") == "submission"] or own
+    since = next((job.time for job in submissions if job.entity_id == submissions[-1].entity_id), 0)
+    return list(dict.fromkeys(job.entity_id or "" for job in own if job.time >= since))
+
+
+def _with_queue(snapshot: Snapshot, name: str) -> list[str]:
+    meant = ids_meant(snapshot, name)
+    naming_it = Selection(names=merge.TASK_PROGRESS[:2], ids=strings(meant))
     queues = {event.attributes.get("queue") for event in events_of(snapshot.collect("events", naming_it))}
-    return [entity_id, *(queue for queue in queues if isinstance(queue, str))]
+    return [*meant, *(queue for queue in queues if isinstance(queue, str))]
 
 
 def _several(value: str | Collection[str]) -> list[str]:
@@ -208,8 +239,9 @@ def select_logs(snapshot: Snapshot, filters: LogFilters) -> Selection:
     check_cursor(snapshot, "logs", filters.after)
     tests = _common_tests(snapshot, filters)
     if filters.for_id is not None:
-        entity_id = unique(filters.for_id, ids_starting(snapshot, filters.for_id))
-        tests.append(starts_with(_LOG_SUBJECTS, [entity_id] if entity_id else spellings(filters.for_id)))
+        tests.append(
+            starts_with(_LOG_SUBJECTS, ids_meant(snapshot, filters.for_id) or spellings(filters.for_id))
+        )
     if filters.stream is not None:
         tests.append(one_of("stream", _several(filters.stream)))
     if filters.contains is not None:

@@ -40,7 +40,9 @@ class History:
         self.snapshot, self.live = snapshot, live
         files = snapshot.files
         self.folder = ClusterFolder(files.path) if isinstance(files, Folder) else None
-        self.notes = opening.notes_on(snapshot, behind)
+        self.cut_off = not live and snapshot.manifest.ended is None
+        """It is a copy that was made before the cluster ended, so nothing is known of what came after."""
+        self.notes = opening.notes_on(snapshot, behind, self.cut_off)
         """What a reader should know before trusting it: what is missing, and why."""
         self._attempts = Attempts(snapshot, None)
 

@@ -3,6 +3,7 @@
 from obsray.base import formatting
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
+from obsray.history.model import iso
 from obsray.history.readers import locate
 from obsray.history.readers.remote import RemoteStore
 from obsray.history.store.files import Folder, Overlay
@@ -31,7 +32,7 @@ def load(
     return snapshot, False, False
 
 
-def notes_on(snapshot: Snapshot, behind: bool) -> list[str]:
+def notes_on(snapshot: Snapshot, behind: bool, cut_off: bool) -> list[str]:
     sequences, faults = snapshot.manifest.sequences, []
     if snapshot.manifest.ended == "CLUSTER_LOST":
         faults.append("the cluster ended without shutting down, so endings marked CLUSTER_LOST are inferred")
@@ -42,6 +43,12 @@ def notes_on(snapshot: Snapshot, behind: bool) -> list[str]:
             f"the last records of {formatting.count(unsealed, 'process', 'processes')} may be missing"
         )
     notes = [f"This history is incomplete: {'; '.join(faults)}. See `obsray audit`."] if faults else []
+    if cut_off:
+        last = max((part.latest for part in snapshot.manifest.tables["events"].segments), default=0)
+        notes.append(
+            f"This is a copy that was made before the cluster was shut down. The record ends at {iso(last)[:19]}Z, "
+            "and does not say what happened after that."
+        )
     if behind:
         notes.append("The newest events are missing: the aggregator is not answering, or its disk is full.")
     if expired := snapshot.expired("events"):

@@ -137,5 +137,24 @@ class _OverGrpc(RemoteStore):
                 raise ConnectionError(error.details()) from None
 
 
+def head_behind(address: str, token: str) -> HeadInfo | None:
+    """The head whose HTTP port this is; `None` if it is not one. With TLS on, the token is never sent over HTTP."""
+    connection = http.client.HTTPConnection(address, timeout=5)
+    try:
+        connection.request("GET", "/api/history/read?name=head")
+        if connection.getresponse().status != 401:
+            return None
+    except (OSError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
+    if tls.files():
+        raise HistoryError(
+            f"{address} is the head's HTTP port, which has no TLS. Give the address that nodes join."
+        )
+    store = _OverHttp(HeadInfo("", "", address, "", metrics_url=f"http://{address}"), token)
+    return msgspec.json.decode(store.read("head"), type=HeadInfo)
+
+
 def connect(head: HeadInfo, token: str) -> RemoteStore:
     return _OverGrpc(head, token) if tls.files() or not head.metrics_url else _OverHttp(head, token)

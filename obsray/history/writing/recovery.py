@@ -7,6 +7,7 @@ from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
 from obsray.history.journals import JournalReader
 from obsray.history.model import HistoryError
+from obsray.history.store import manifest
 from obsray.history.store.files import Folder, Overlay
 from obsray.history.store.lock import StoreLock
 from obsray.history.store.snapshot import Snapshot
@@ -16,6 +17,9 @@ from obsray.history.writing.pipeline import Pipeline
 
 def recover(folder: ClusterFolder) -> Snapshot:
     """Store an ended cluster's journals and close what is open; in memory, if the folder is read-only."""
+    if folder.is_copy() and manifest.load(Folder(folder.history)).ended is None:
+        # Its cluster may be running still, and the folder may be copied over again.
+        return _recover(folder, Overlay(folder.history), may_go_on=True)
     lock = StoreLock(folder.history)
     try:
         lock.acquire(blocking=True)
@@ -26,7 +30,7 @@ def recover(folder: ClusterFolder) -> Snapshot:
         lock.release()
 
 
-def _recover(folder: ClusterFolder, files: Folder) -> Snapshot:
+def _recover(folder: ClusterFolder, files: Folder, may_go_on: bool = False) -> Snapshot:
     info = folder.info()
     last_sign_of_life = info.started if info else 0
 
@@ -45,10 +49,8 @@ def _recover(folder: ClusterFolder, files: Folder) -> Snapshot:
     finally:
         for reader in readers:
             reader.close()
-    if (
-        before.manifest.ended is None
-        or pipeline.store.snapshot.manifest.sequences != before.manifest.sequences
-    ):
+    changed = pipeline.store.snapshot.manifest.sequences != before.manifest.sequences
+    if (before.manifest.ended is None or changed) and (pipeline.entities.shut_down or not may_go_on):
         lost = (
             before.manifest.ended != "SHUTDOWN" and not pipeline.entities.shut_down and before.manifest.infers
         )

@@ -15,7 +15,7 @@ import msgspec
 
 from obsray.base import system
 from obsray.runtime.environments import setup_hook
-from obsray.runtime.executor import output
+from obsray.runtime.executor import breakpoints, output
 from obsray.runtime.executor.executor import Executor
 from obsray.runtime.session import log_style
 from obsray.runtime.session.session import Session
@@ -63,6 +63,7 @@ def run(config: WorkerConfig) -> NoReturn:
         os._exit(SETUP_FAILED)
     session.post(session.raylet.send, session.hello)
     output.capture(session)
+    sys.breakpointhook = breakpoints.hook
     try:
         executor.loop.run()
         if executor.actor is not None:

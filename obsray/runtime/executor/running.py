@@ -10,6 +10,7 @@ from types import GeneratorType, TracebackType
 from typing import Any
 
 from obsray.base import exceptions, ids
+from obsray.runtime.executor import breakpoints
 from obsray.runtime.owner.failures import OnLoad
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import serialization
@@ -198,6 +199,8 @@ def describe_error(
         each.encode(errors="backslashreplace").decode() for each in (text, failure.message)
     )
     packed = serialization.pack(wrapped)
+    if missing is None and cause is error:  # Another task's error has had its post-mortem there.
+        breakpoints.after_error(session, frames, failure.message)
     if packed.size > min(_LARGEST_ERROR, session.inline_limit):
         outline = exceptions.outline_of(wrapped, recorder.clip(text), failure.message)
         whole = None

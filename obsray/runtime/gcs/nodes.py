@@ -180,7 +180,12 @@ class NodeTable:
             report = self._reports.get(node_id)
             idle = now - self._busy_at[node_id] if report and report.idle else 0.0
             statuses.append(
-                NodeStatus(self.views.reported(node_id), idle, report.processes if report else [])
+                NodeStatus(
+                    self.views.reported(node_id),
+                    idle,
+                    report.processes if report else [],
+                    report.memory if report else None,
+                )
             )
         return sorted(statuses, key=lambda status: not status.view.head)
 

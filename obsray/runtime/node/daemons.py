@@ -16,7 +16,8 @@ from obsray.base.daemon import DaemonConfig
 from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
 from obsray.runtime.objects.arena import folder_for
-from obsray.telemetry import recorder, setup
+from obsray.telemetry import recorder, secrets, setup
+from obsray.telemetry.catalogue.incidents import NOTIFY
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure
 
@@ -90,6 +91,7 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
     from obsray.runtime.raylet.raylet import Raylet, RayletConfig
 
     setup.open_daemon_journal(plan.folder, plan.node_id, "raylet")
+    secrets.record(os.environ, plan.token)
     folder, warning = store_folder(plan)
     for text in filter(None, (*plan.warnings, warning)):
         recorder.record("node.warning", plan.node_id, message=text)
@@ -136,6 +138,8 @@ def start_afresh(plan: Plan, role: str, last_failure: str | None) -> int:
         os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
         for fd in keep:
             os.set_inheritable(fd, True)
+        if role == "watcher":
+            os.environ[NOTIFY.variable] = plan.notify
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
         os.execv(sys.executable, [sys.executable, "-P", "-m", daemon.module_of(role)])
 

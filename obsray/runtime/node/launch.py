@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.base import daemon, layout, settings, system, terminal
+from obsray.base import addresses, daemon, layout, settings, system, terminal
 from obsray.base.layout import ClusterFolder, NodeInfo
 from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
 
@@ -30,13 +30,11 @@ def warn(text: str) -> None:
     print(f"obsray: {terminal.safe(text, lines=True)}", file=sys.stderr, flush=True)
 
 
-def same_address(one: str, other: str) -> bool:
-    return one.replace("localhost", "127.0.0.1") == other.replace("localhost", "127.0.0.1")
-
-
 def nodes_at(address: str) -> list[NodeInfo]:
     """This home's running nodes of the cluster at `address`, the head first."""
-    nodes = [node for node in layout.running_nodes() if same_address(node.head.address, address)]
+    running = layout.running_nodes()
+    head = addresses.head_at(address, (node.head for node in running))
+    nodes = [node for node in running if head and node.head.cluster_id == head.cluster_id]
     return sorted(nodes, key=lambda node: node.node_id != node.head.node_id)
 
 
@@ -50,8 +48,11 @@ def find_token(address: str) -> str | None:
 
 def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None) -> NodeInfo:
     """Returns once the node takes work. Its supervisor is a child of this process, in a session of its own."""
-    if options.address is not None and options.token is None:
-        options = msgspec.structs.replace(options, token=find_token(options.address))
+    if options.address is not None:
+        address = addresses.joinable(options.address)
+        options = msgspec.structs.replace(
+            options, address=address, token=options.token or find_token(address)
+        )
     request = system.file_holding(msgspec.json.encode(options))
     ours, theirs = os.pipe()
     actions = [

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 
 import msgspec
 
@@ -48,14 +49,14 @@ class NodeStartError(RuntimeError):
     pass
 
 
-def sinks_digest() -> str:
+def sinks_digest(environment: Mapping[str, str] = os.environ) -> str:
     """Tells whether two processes were given the same sinks, without holding their credentials."""
     chosen = sorted(
         (name, value)
-        for name, value in os.environ.items()
+        for name, value in environment.items()
         if value
         and (
-            name == "OBSRAY_EXPORTERS"
+            name in ("OBSRAY_EXPORTERS", "OBSRAY_NOTIFY")
             or (name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT"))
         )
     )

@@ -19,6 +19,7 @@ from obsray.runtime.node import accelerators, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
 from obsray.runtime.scheduling import labels
 from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
+from obsray.telemetry.catalogue.incidents import NOTIFY, POST_MORTEM
 from obsray.wire import tls
 from obsray.wire.endpoint import join_host, split_host, tcp_socket
 from obsray.wire.messages.base import NodeView
@@ -100,10 +101,12 @@ class Plan:
         """Held by the supervisor for some daemons, and closed in the others."""
         self.exporters: list[str] = []
         """The roles of the side processes that the plug-in sinks need."""
+        self.notify = os.environ.pop(NOTIFY.variable, "").strip() * self.is_head
+        """Only the watcher is given these URLs, so no task or submitted job can print them."""
         self._measure()
         for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
                         settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD,
-                        settings.EXIT_DEADLINE, SIDE_MEMORY, SIDE_TIMEOUT):  # fmt: skip
+                        settings.EXIT_DEADLINE, SIDE_MEMORY, SIDE_TIMEOUT, POST_MORTEM):  # fmt: skip
             setting.get()
         if tls.files() is None and not is_loopback(options.host):
             self.warnings.append(
@@ -181,16 +184,17 @@ class Plan:
     def _found_cluster(self) -> HeadInfo:
         options = self.options
         if any(name.startswith(("OTEL_", "OBSRAY_EXPORT")) for name in os.environ):
-            self.exporters = _check_sinks()
+            self.exporters = _check(daemon.SINK_CHECK, "the sinks' settings")
+        if self.notify:
+            _check(daemon.NOTIFY_CHECK, NOTIFY.variable, **{NOTIFY.variable: self.notify})
         self.reserved = [_reserve_gcs_port(options), _bind(self.host, 0, "--host")]
         self.http = _listen_for_http(options)
         gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
         self.gcs_bind = join_host(options.host, self.reserved[0].getsockname()[1])
         url = f"http://{join_host(_reachable_host(options.dashboard_host or self.host), self.http.getsockname()[1])}"
         dashboard = url if options.include_dashboard else None
-        return HeadInfo(
-            ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks_digest()
-        )
+        sinks = sinks_digest(os.environ | {NOTIFY.variable: self.notify})
+        return HeadInfo(ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks)
 
     def _join_cluster(self, address: str) -> tuple[str, HeadInfo]:
         token = self.options.token or settings.TOKEN.get()
@@ -222,7 +226,9 @@ class Plan:
                 layout.write_json(folder.private / "head.json", self.head)
                 layout.write_json(
                     folder.history / "cluster.json",
-                    ClusterInfo(self.head.cluster_id, time.time_ns(), versions.OBSRAY),
+                    ClusterInfo(
+                        self.head.cluster_id, time.time_ns(), versions.OBSRAY, origin=folder.identity()
+                    ),
                 )
         except OSError as error:
             raise NodeStartError(
@@ -231,16 +237,17 @@ class Plan:
         return local
 
 
-def _check_sinks() -> list[str]:
+def _check(module: str, what: str, **variables: str) -> list[str]:
     """A wrong setting would otherwise fail out of sight. The check loads plug-ins, so it runs apart."""
-    check = subprocess.run([sys.executable, "-P", "-m", daemon.SINK_CHECK], capture_output=True)
+    check = subprocess.run(
+        [sys.executable, "-P", "-m", module], capture_output=True, env=os.environ | variables
+    )
     if check.returncode:
         how, _ = system.describe_exit(check.returncode)
         lines = check.stderr.decode(errors="replace").splitlines() if check.returncode > 0 else []
-        crashed = (
-            f"the process that checks the sinks' settings {how}. "
-            "It loads the exporter of each sink in OBSRAY_EXPORTERS, so try them one at a time"
-        )
+        crashed = f"the process that checks {what} {how}"
+        if module == daemon.SINK_CHECK:
+            crashed += ". It loads the exporter of each sink in OBSRAY_EXPORTERS, so try them one at a time"
         raise NodeStartError(lines[-1] if lines else crashed)
     return check.stdout.rpartition(b"\0")[2].decode().split()
 

@@ -11,6 +11,7 @@ import time
 from obsray.base import arrow_imports, daemon, system
 from obsray.base.daemon import DaemonConfig
 from obsray.telemetry import recorder, setup
+from obsray.telemetry.catalogue.incidents import NOTIFY
 
 _BEAT_SECONDS = 0.5
 
@@ -31,7 +32,8 @@ def main() -> None:
     setup.open_daemon_journal(config.folder, config.node_id, kind)
     if kind != "exporter":  # That may use numpy, and has work to finish when it is told to stop.
         arrow_imports.load_arrow_alone()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        if not NOTIFY.get():  # A watcher that has this setting has last messages to send.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     importlib.import_module(daemon.SIDE_PROCESSES[kind]).run(config)
     recorder.close_journal()
     sys.stderr.flush()

@@ -58,6 +58,8 @@ class Supervisor:
         self._start("aggregator" if plan.is_head else "relay")
         for role in (*plan.options.daemons, *plan.exporters):
             self._start(role)
+        if plan.notify:
+            self._start("watcher")
         return self._publish()
 
     def watch(self) -> None:
@@ -93,6 +95,9 @@ class Supervisor:
         self._end("gcs")
         for role in self._side_pids().keys() - self._plan.exporters:
             self._end(role)
+        if self._plan.notify and "watcher" in self._restart_at:  # It may owe a message.
+            self._start("watcher")
+            self._end("watcher")
         self._let_exporters_finish()
         recorder.close_journal()
         self._plan.inbox.shutdown(socket.SHUT_WR)  # This ends `daemon.wait_for_exporters`.

@@ -15,6 +15,7 @@ import msgspec
 
 from obsray.base import system
 from obsray.runtime.raylet.worker_process import WorkerProcess
+from obsray.telemetry import secrets
 from obsray.wire import messages
 from obsray.wire.gcs_kv import GcsKeyValue
 from obsray.wire.loop import Loop
@@ -97,6 +98,7 @@ class Launcher:
             spawn = Spawn(worker.worker_id, launch.python if launch else None)
             env_vars = dict(launch.env_vars) if launch else {}
             if launch is not None:
+                secrets.record(env_vars, config.token)
                 config.sys_path, config.cwd = launch.sys_path, launch.cwd
             if config.gpu_ids:
                 env_vars["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpu_ids)

@@ -75,6 +75,7 @@ class Raylet:
         self.node_id = config.view.node_id
         self.token = config.token
         self.memory = system.Memory()
+        self._memory_used = self.memory.used()
         self.residents: set[Client] = set()
         self.drivers: dict[str, Client] = {}
         self.departure = Departure(self, _exit_seconds())
@@ -138,6 +139,7 @@ class Raylet:
             node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
             self._processes = node.processes if node else []
         report = cluster.Report(self.core.view, backlog, idle, self._processes, remaining[:20])
+        report.memory = (self._memory_used, self.memory.limit)
         if opening:
             report.holdings = self.core.holdings(
                 sorted({worker.job.job_id for worker in self.pool.workers.values()})
@@ -253,6 +255,7 @@ class Raylet:
         self.pool.trim()
         self.objects.trim()
         self.objects.orphans.sweep()
+        self._memory_used = self._monitor.used or self._memory_used
         self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)
         self._look_at_usage()
         silence = time.monotonic() - self._link.heard_at

@@ -13,6 +13,7 @@ from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.driver_output import Recorded
 from obsray.runtime.session.log_style import apply as apply_log_style
 from obsray.runtime.session.session import Session, hooks
+from obsray.telemetry import secrets
 from obsray.telemetry.profiling.sampler import Sampler
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import Endpoint, node_of
@@ -107,6 +108,7 @@ def start_job(
         attributes["metadata"] = metadata
     session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
     _streams[:] = [Recorded(session.journal, name, session.token) for name in ("stdout", "stderr")]
+    secrets.record(os.environ, session.token)
     Sampler(session.journal).start()
     for hook in hooks:
         hook(session)
@@ -133,6 +135,7 @@ def leave(session: Session, uncaught: BaseException | None) -> None:
     """Unfinished tasks are cancelled, and the job's last output is shown."""
     reachable = session.ended is None
     _stop_recording_output(uncaught)
+    secrets.record(os.environ, session.token)
     error = exceptions.RaySystemError(
         "this connection to the cluster has been shut down. After obsray.init(), make new references and handles"
     )

@@ -11,10 +11,8 @@ from typing import Any
 
 from obsray.telemetry import recorder
 from obsray.telemetry.profiling import frames
+from obsray.telemetry.secrets import SECRET_NAME
 
-_SECRET = re.compile(
-    r"pass(word|wd|phrase)|secret|token|credential|api.?key|access.?key|auth\b", re.IGNORECASE
-)
 _MOST_ARGUMENTS, _MOST_FUNCTIONS = 100, 200
 
 
@@ -36,11 +34,11 @@ def masked(arguments: list[str]) -> Iterator[str]:
         if (
             before.startswith("-")
             and "=" not in before
-            and _SECRET.search(before)
+            and SECRET_NAME.search(before)
             and not argument.startswith("--")
         ):
             yield "***"
-        elif equals and "://" not in name and _SECRET.search(name):
+        elif equals and "://" not in name and SECRET_NAME.search(name):
             yield f"{frames.storable(name)}=***"
         else:
             yield frames.storable(

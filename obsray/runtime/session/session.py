@@ -81,6 +81,8 @@ class Session:
         self.worker_id, self.node, self.token, self.job = worker_id, node, token, job
         self.job_id, self.head, self.folder = job.job_id, node.head, ClusterFolder(Path(node.history))
         self.runtime_env = job.runtime_env
+        self.code_version = object()
+        """What was pickled or prepared for another is stale. It is replaced when the user edits a module."""
         self.executor: Executor | None = None
         self.tensors: list[TensorSource] = []
         """The first one counts, if two threads have each made one."""

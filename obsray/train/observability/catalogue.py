@@ -58,6 +58,7 @@ EVENTS = (
             "missing": "The ranks that have not arrived.",
             "actor": "The id of the first missing rank's actor.",
             "stacks": "The Python stack of each missing rank.",
+            "since": "When the first rank arrived, in Unix nanoseconds. It is not known for a collective.",
         },
     ),
     EventSpec(

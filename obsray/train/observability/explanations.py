@@ -86,9 +86,10 @@ def train_run(record: Record, evidence: Evidence) -> Diagnosis:
         return _pending(record, evidence, progress if restarts else "", sections)
     if latest.name == "train_run.waiting":
         stacks = [Section(f"Where rank {r} is", text=text) for r, text in latest.attributes["stacks"].items()]
-        waited = wording.duration(evidence.now - latest.time)
+        since = latest.attributes.get("since")
+        waited = ("" if since else "over ") + wording.duration(evidence.now - (since or latest.time))
         return Diagnosis(
-            wording.paragraph(f"{name} has waited for over {waited}: {latest.message}.", progress),
+            wording.paragraph(f"{name} has waited for {waited}: {latest.message}.", progress),
             reason="DEPENDENCY",
             advice="Every rank must call `report` and each collective equally often. See where the late rank is.",
             sections=[*stacks, *sections],

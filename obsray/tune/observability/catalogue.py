@@ -35,6 +35,7 @@ EVENTS = (
         "scheduler": "The scheduler's class.",
         "planned": "How many trials are planned, if that is known.",
         "finished_before": "After a restore, how many trials had ended already.",
+        "best_before": "The `id`, `label`, `score` and `config` of the best five of those.",
     }),
     EventSpec("experiment.finished", "FINISHED", "info", "Every trial has ended.", _OUTCOME, final=True),
     EventSpec(
@@ -55,6 +56,8 @@ EVENTS = (
             **_TRIAL,
             "config": "The first 50 of the values that differ between trials, without nesting.",
             "path": "The trial's folder.",
+            "score": "After a restore, its last score.",
+            "iteration": "After a restore, its last `training_iteration`.",
             "trial_id": (
                 "The trial's id in results. It is also the entity's id, unless the trial failed and was restored."
             ),

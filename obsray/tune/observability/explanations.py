@@ -20,8 +20,18 @@ def trials_of(experiment: Record, evidence: Evidence) -> list[Record]:
 
 
 def ranked(experiment: Record, trials: Iterable[Record]) -> list[Record]:
-    """Those that have a score, the best first."""
-    scored = [trial for trial in trials if trial.attributes.get("score") is not None]
+    """Those that have a score, the best first. After a restore, the best of the earlier trials are among them."""
+    earlier = [
+        Record(
+            entity="trial",
+            entity_id=each["id"],
+            label=each["label"],
+            started=experiment.started,
+            attributes=each,
+        )
+        for each in experiment.attributes.get("best_before") or ()
+    ]
+    scored = [trial for trial in (*earlier, *trials) if trial.attributes.get("score") is not None]
     return sorted(
         scored, key=lambda t: t.attributes["score"], reverse=experiment.attributes.get("mode") == "max"
     )
@@ -126,11 +136,13 @@ def experiment(record: Record, evidence: Evidence) -> Diagnosis:
     trials, attributes = trials_of(record, evidence), record.attributes
     counts = Counter(each.state for each in trials)
     tally = wording.listing((f"{n} {wording.state(state, n)}" for state, n in counts.most_common()), 6)
-    best = ranked(record, trials)[:5]
+    best = ranked(record, trials)[:5] if attributes.get("mode") else []
+    before = attributes.get("finished_before")
     summary = wording.paragraph(
         f"{wording.titled(record)} {wording.state(record.state)}"
         + (f": {wording.sentence(record.message)}" if record.message else "."),
-        f"Of its trials, {tally}." if tally else "It has no trials yet.",
+        f"Of its trials, {tally}." if tally else "" if before else "It has no trials yet.",
+        f"It was restored, and {wording.count(before, 'trial')} had ended before that." if before else "",
         f"The best is {wording.named(best[0])}, with {attributes['metric']} "
         f"{shown(best[0].attributes['score'])}."
         if best

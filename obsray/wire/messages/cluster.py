@@ -30,6 +30,8 @@ class Report(Message):
     """What a drain of this node would have to wait for."""
     holdings: Holdings | None = None
     """In the first report of each session."""
+    memory: tuple[int, int] | None = None
+    """The bytes that are in use on the node, and its limit."""
 
 
 class Welcome(Message):

@@ -51,6 +51,8 @@ class NodeStatus(Part):
     idle_seconds: float
     """How long it has had no lease, actor, bundle, driver or stored object; 0 if it has one."""
     processes: list[Process]
+    memory: tuple[int, int] | None = None
+    """The bytes that are in use on the node, and its limit."""
 
 
 class ClusterState(Message):

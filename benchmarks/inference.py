@@ -1,6 +1,6 @@
 """Keeping a model busy with obsray.data, beside Ray Data and Daft.
 
-    python -m benchmarks.inference [--images 4096]
+    python -m benchmarks.inference [--images 2048]
 
 inference: JPEG files are decoded in tasks, and a small convolutional network scores them in one actor.
 training: the same files feed that network's training loop, in the driver.
@@ -143,7 +143,7 @@ def program(engine: str, folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--images", type=int, default=4096)
+    parser.add_argument("--images", type=int, default=2048)
     count = parser.parse_args().images
     with tempfile.TemporaryDirectory() as folder:
         write_images(Path(folder), count)

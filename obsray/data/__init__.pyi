@@ -63,6 +63,7 @@ from obsray.data.read_api import (
     read_webdataset as read_webdataset,
 )
 from obsray.data.schema import Schema as Schema
+from obsray.data.seeds import RandomSeedConfig as RandomSeedConfig
 from obsray.data.tables_api import (
     read_datasource as read_datasource,
     read_delta as read_delta,

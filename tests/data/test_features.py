@@ -91,6 +91,18 @@ def test_functions_in_expressions():
     assert np.sort(batches).reshape(-1).tolist() == list(range(8)) != batches.reshape(-1).tolist()
 
 
+def test_a_seed_may_move_on_after_each_execution():
+    def epochs():
+        seed = data.RandomSeedConfig(7, reseed_after_execution=True)
+        shuffled = (
+            data.range(50, override_num_blocks=1).random_sample(0.9, seed=seed).random_shuffle(seed=seed)
+        )
+        return shuffled.take_all(), shuffled.take_all()
+
+    first, second = epochs()
+    assert first != second and (first, second) == epochs()
+
+
 def test_aggregations_that_collect_values():
     rows = [
         {"k": k, "v": v} for k, v in zip("aaaaab", [4.0, 0.0, None, 4.0, float("nan"), None], strict=True)

@@ -8,7 +8,7 @@ import obsray
 from obsray import data
 from obsray.data.exceptions import UserCodeException
 from tests.data.test_execution import first_time
-from tests.support.programs import run_script
+from tests.support.programs import require_module, run_script
 from tests.support.s3 import bucket, s3_server  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("s3_server", "runtime")
@@ -38,6 +38,17 @@ def test_modes_partitions_and_odd_keys(s3_server, bucket):  # noqa: F811
     )
     assert data.read_csv(url).take_all() == [{"a": 1, "b": None}, {"a": None, "b": 1}]
     assert [key.startswith(FOLDER) and key.endswith(".csv") for key in s3_server.keys(bucket)] == [True] * 2
+
+
+def test_a_delta_table(bucket):  # noqa: F811
+    require_module("deltalake")
+    url, options = f"s3://{bucket}/table", {"allow_http": "true"}
+    rows = [{"id": 0, "city": "São Paulo"}, {"id": 1, "city": "a/b c"}]
+    for _ in range(2):
+        data.from_items(rows, override_num_blocks=1).write_delta(
+            url, partition_by=["city"], mode="overwrite", storage_options=options
+        )
+    assert data.read_delta(url, storage_options=options).sort("id").take_all() == rows
 
 
 def test_a_retried_task_leaves_no_file_and_bad_rows_are_kept(s3_server, bucket, tmp_path):  # noqa: F811

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from obsray.data import arguments
+from obsray.data import arguments, seeds
 from obsray.data.blocks import keys
 from obsray.data.exchange import exchanges
 from obsray.data.exchange.join import JOIN_TYPES, Join
@@ -42,13 +42,15 @@ class ExchangeMethods(Base):
         ]
         return self._exchange(exchanges.Sort(order, boundaries))
 
-    def random_shuffle(self, *, seed: int | None = None, num_blocks: int | None = None) -> "Dataset":
+    def random_shuffle(
+        self, *, seed: int | seeds.RandomSeedConfig | None = None, num_blocks: int | None = None
+    ) -> "Dataset":
         """All rows in a random order: without a seed, another one each time the dataset runs."""
         blocks = arguments.optional_whole("num_blocks", num_blocks)
-        return self._exchange(exchanges.Shuffle(arguments.optional_whole("seed", seed, 0), blocks))
+        return self._exchange(exchanges.Shuffle(seeds.checked(seed), blocks))
 
-    def randomize_block_order(self, *, seed: int | None = None) -> "Dataset":
-        return self._exchange(exchanges.ShuffleBlocks(seed))
+    def randomize_block_order(self, *, seed: int | seeds.RandomSeedConfig | None = None) -> "Dataset":
+        return self._exchange(exchanges.ShuffleBlocks(seeds.checked(seed)))
 
     def repartition(
         self,

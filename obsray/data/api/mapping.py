@@ -8,7 +8,7 @@ take `fn_args` and `fn_kwargs`, and for a class `fn_constructor_args` and `fn_co
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from obsray.data import arguments, compute
+from obsray.data import arguments, compute, seeds
 from obsray.data.blocks import batches
 from obsray.data.expressions import Expr, parsing
 from obsray.data.expressions.tree import Unnest
@@ -93,14 +93,15 @@ class BlockMethods(Base):
         return self._then(stages.WithColumns(values), compute.resolve(**options))
 
     def shuffle_batches(
-        self, batch_size: int | None = None, *, seed: int | None = None, **options: Any
+        self,
+        batch_size: int | None = None,
+        *,
+        seed: int | seeds.RandomSeedConfig | None = None,
+        **options: Any,
     ) -> "Dataset":
         """Put the rows of each batch, or without a size of each block, in a random order. No row leaves its batch."""
-        size, seed = (
-            arguments.optional_whole("batch_size", batch_size),
-            arguments.optional_whole("seed", seed, 0),
-        )
-        return self._then(stages.ShuffleBatches(size, seed), compute.resolve(**options))
+        size = arguments.optional_whole("batch_size", batch_size)
+        return self._then(stages.ShuffleBatches(size, seeds.checked(seed)), compute.resolve(**options))
 
     def select_columns(self, cols: str | Sequence[str], **options: Any) -> "Dataset":
         return self._then(stages.Select(arguments.names("cols", cols)), compute.resolve(**options))
@@ -119,13 +120,13 @@ class BlockMethods(Base):
         arguments.names("names", list(names.values()) if isinstance(names, Mapping) else names)
         return self._then(stages.Rename(names), compute.resolve(**options))
 
-    def random_sample(self, fraction: float, *, seed: int | None = None) -> "Dataset":
+    def random_sample(
+        self, fraction: float, *, seed: int | seeds.RandomSeedConfig | None = None
+    ) -> "Dataset":
         """Keep each row with that probability."""
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}")
-        return self._then(
-            stages.Sample(fraction, arguments.optional_whole("seed", seed, 0)), compute.Compute()
-        )
+        return self._then(stages.Sample(fraction, seeds.checked(seed)), compute.Compute())
 
     def limit(self, limit: int) -> "Dataset":
         """The first rows. What comes before stops as soon as they are there."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from obsray.data import seeds
 from obsray.data.blocks import keys, provenance, tables
 from obsray.data.blocks.tables import Chunk
 from obsray.data.exchange import key_filter, rounds
@@ -153,13 +154,13 @@ def _shuffled(schema: pa.Schema, seed: Sequence[int], chunks: list[Chunk]) -> It
 class Shuffle(Exchange):
     """Puts all rows in a random order."""
 
-    seed: int | None
+    seed: seeds.Seed
     blocks: int | None = None
     name: str = "RandomShuffle"
 
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         (pieces,) = inputs
-        seed = seed if self.seed is None else self.seed
+        seed = seeds.for_execution(self.seed, seed)
         schema = rounds.schema_of(pieces)
         count = self.blocks or rounds.partition_count(
             pieces, sizing, min(len(pieces), 2 * sizing.parallelism)
@@ -210,12 +211,12 @@ class Gather(Exchange):
 class ShuffleBlocks(Exchange):
     """Puts whole blocks in a random order."""
 
-    seed: int | None
+    seed: seeds.Seed
     name = "RandomizeBlockOrder"
 
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         yield from ()
-        random.Random(seed if self.seed is None else self.seed).shuffle(inputs[0])
+        random.Random(seeds.for_execution(self.seed, seed)).shuffle(inputs[0])
         return [Work(iter, [piece], whole=True) for piece in inputs[0]]
 
 

@@ -36,6 +36,8 @@ _WRITER_FEATURES = {"appendOnly", "invariants", "timestampNtz"}
 
 def located(path: Any) -> str:
     text: str = os.fspath(path)
+    if text.startswith("file://"):
+        return urllib.parse.unquote(urllib.parse.urlparse(text).path)
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
@@ -44,6 +46,11 @@ def _root(uri: str, options: Options) -> tuple[pafs.FileSystem, str]:
     if "://" not in uri:
         return pafs.LocalFileSystem(), f"{uri}/"
     return pafs.PyFileSystem(extras.load("deltalake.fs", "delta").DeltaStorageHandler(uri, options)), ""
+
+
+def _first_line(error: Exception) -> str:
+    """The library's messages may go on with a backtrace of its Rust code."""
+    return str(error).strip().partition("\n")[0]
 
 
 def _has_exact_bounds(kind: pa.DataType) -> bool:
@@ -93,7 +100,7 @@ class DeltaSource(Source):
             # It also refuses the tables whose files are not the whole truth, as with deletion vectors.
             dataset = table.to_pyarrow_dataset(file_pruning_predicate=partition_filters)
         except library.exceptions.DeltaError as error:
-            raise ReadError(f"{uri}: {error}") from error
+            raise ReadError(f"{uri}: {_first_line(error)}") from error
         self._table_schema = pa.schema([(field.name, field.type) for field in dataset.schema])
         self._by = pa.schema([self._table_schema.field(name) for name in table.metadata().partition_columns])
         self._include_paths, self._shuffle = include_paths, shuffle
@@ -235,7 +242,7 @@ class DeltaDatasink(Datasink[list[dict[str, Any]]]):
                     raise ValueError("it has only nulls, so give it a type")
                 library.Schema.from_arrow(pa.schema([field]))
             except Exception as error:
-                raise storing.cannot_hold("Delta Lake", field, error) from None
+                raise storing.cannot_hold("Delta Lake", field, _first_line(error)) from None
         self._schema = pa.schema([*self._schema, *self._added])
         if len({name.lower() for name in self._schema.names}) < len(self._schema):
             raise SchemaError(f"Delta Lake cannot tell names apart by case alone: {self._schema.names}")

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from obsray.data import seeds
 from obsray.data.blocks import columns, keys, tables
 from obsray.data.exceptions import SchemaError
 from obsray.data.expressions import Expr
@@ -321,15 +322,15 @@ class Sample(Stage):
     name = "RandomSample"
     seeded = True
 
-    def __init__(self, fraction: float, seed: int | None) -> None:
+    def __init__(self, fraction: float, seed: seeds.Seed) -> None:
         self.fraction = fraction
         self.seed = seed
 
     def with_seed(self, seed: int) -> Stage:
-        return self if self.seed is not None else Sample(self.fraction, seed)
+        return Sample(self.fraction, seeds.for_execution(self.seed, seed))
 
     def run(self, blocks: Iterator[pa.Table], task: int) -> Iterator[pa.Table]:
-        random = np.random.default_rng([self.seed or 0, task])
+        random = np.random.default_rng([self.seed if isinstance(self.seed, int) else 0, task])
         for table in blocks:
             yield tables.take(table, np.flatnonzero(random.random(len(table)) < self.fraction))
 
@@ -343,15 +344,15 @@ class ShuffleBatches(Stage):
     name = "ShuffleBatches"
     seeded = True
 
-    def __init__(self, batch_size: int | None, seed: int | None) -> None:
+    def __init__(self, batch_size: int | None, seed: seeds.Seed) -> None:
         self.batch_size = batch_size
         self.seed = seed
 
     def with_seed(self, seed: int) -> Stage:
-        return self if self.seed is not None else ShuffleBatches(self.batch_size, seed)
+        return ShuffleBatches(self.batch_size, seeds.for_execution(self.seed, seed))
 
     def run(self, blocks: Iterator[pa.Table], task: int) -> Iterator[pa.Table]:
-        random = np.random.default_rng([self.seed or 0, task])
+        random = np.random.default_rng([self.seed if isinstance(self.seed, int) else 0, task])
         for table in blocks:
             yield tables.take(table, random.permutation(len(table))) if len(table) else table
 

@@ -101,13 +101,9 @@ def find(window: Window) -> Iterator[Finding | Remark]:
     for thread in window.stuck_threads:
         is_main = thread.worker_id in drivers and thread.thread == "MainThread"
         if is_main and thread.stuck_seconds >= SUSTAINED and not stacks.ends_in_obsray(thread.stack):
-            driver, waited = (
-                Culprit.of_process(drivers[thread.worker_id], window),
-                thread.stuck_seconds * SECOND,
-            )
-            yield Remark(
-                f"{driver} has waited {wording.duration(waited)} in {thread.place}, which may be intended."
-            )
+            driver = Culprit.of_process(drivers[thread.worker_id], window)
+            waited = wording.duration(thread.stuck_seconds * SECOND)
+            yield Remark(f"{driver} has waited {waited} in {thread.place}, which may be intended.")
     yield from _long_waits([each for each in window.processes if each.last.worker_id not in stalled], window)
 
 

@@ -30,6 +30,7 @@ _NAMES = {
     "SCRIPT_MODE": "worker",
     "WORKER_MODE": "worker",
     "get_runtime_context": "worker",
+    "remote": "labels",
 }
 
 

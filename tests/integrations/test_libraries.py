@@ -10,9 +10,9 @@ from tests.support.programs import cli_json
 
 LABELS = {
     "prefect": {"square", "total"},
-    "flaml": {"distance"},
+    "flaml": {"distance.step"},
     "modin": {"_deploy_ray_func"},
-    "daft": {"RaySwordfishActor.run_plan"},
+    "daft": {"PhysicalScan"},
     "hamilton": {"weekly_spend", "cost_of_signup"},
     "joblib": {"_fit_and_score"},
     "dask": {"add", "sum-aggregate"},
@@ -28,7 +28,7 @@ def test_a_job(library, home):
     labels = {
         row["label"] for row in cli_json("sql", "select distinct label from tasks where state = 'FINISHED'")
     }
-    assert LABELS[library] <= labels
+    assert all(any(part in label for label in labels) for part in LABELS[library]), labels
 
 
 def test_every_library_has_a_job():

@@ -38,10 +38,11 @@ def test_a_random_plan_gives_the_same_rows_with_and_without_it(seed, awkward):
     try:
         written = outcome(plan, False)
     except (SchemaError, pa.ArrowException, TypeError):
-        # Such as a join of a negative number with one beyond int64. The optimiser may drop that row first.
+        # Such as a comparison that overflows. The optimiser may drop that row first.
         return
+    optimized = outcome(plan, True)
     plan.dataset.explain()
-    assert outcome(plan, True) == written
+    assert optimized == written
 
 
 @pytest.fixture(scope="module")

@@ -264,6 +264,7 @@ def test_the_deadline_preempts_without_spending_retries(shared, node, tmp_path):
     ref = crash_on_the_second_run.remote()
     gate.reached()
     assert obsray.get(actor.call.remote(here)) == node.node_id
+    drain(node, deadline=3600)
     drain(node, deadline=0.2)
     assert launch.wait_for_node(node.info, 60)
     gate.open()

@@ -92,6 +92,8 @@ class NodeTable:
         if view.state == "DEAD":
             return Refused(f"node {ids.short(view.node_id)} is already dead")
         if view.state == "DRAINING":
+            if request.deadline_seconds is not None:
+                self._hasten(view, request.deadline_seconds)
             return Done()
         if request.only_if_idle and not (report and report.idle):
             return Refused(f"node {ids.short(view.node_id)} is not idle")
@@ -120,6 +122,16 @@ class NodeTable:
         )
         self._publish(view)
         return Done()
+
+    def _hasten(self, view: NodeView, seconds: float) -> None:
+        """A second drain, such as a notice of preemption, may bring the deadline forward but not put it off."""
+        deadline = self._effects.wall_ns() + int(seconds * 1e9)
+        if deadline < (view.drain_deadline or 0):
+            view = replace(view, drain_deadline=deadline, drain_seconds=seconds)
+            self.views.update(view)
+            message = f"deadline now in {seconds:g} s"
+            self._record("node.deadline_moved", view, message=message, attributes={"deadline": deadline})
+            self._publish(view)
 
     def end(self, node_id: str, failure: Failure, remaining: Sequence[Holder] = ()) -> None:
         if node_id not in self.views.live:

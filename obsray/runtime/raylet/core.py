@@ -175,8 +175,8 @@ class RayletCore:
                 self._world.node_died(view)
         elif view.state == "DEAD":
             self._world.node_died(view)
-        elif view.state == "DRAINING" and self.view.state == "ALIVE":
-            self.view = replace(self.view, state="DRAINING")
+        elif view.state == "DRAINING" and view.drain_deadline != self.view.drain_deadline:
+            self.view = replace(self.view, state="DRAINING", drain_deadline=view.drain_deadline)
             self._changed()
             for lease in list(self.local.leases.values()):
                 if lease.worker is None:

@@ -47,6 +47,8 @@ class Departure:
     def drain(self, seconds: float) -> None:
         if self.phase == "SERVING":
             self.phase, self._until = "DRAINING", self._node.now() + seconds
+        elif self.phase == "DRAINING":
+            self._until = min(self._until, self._node.now() + seconds)
 
     def stop(self, failure: Failure, *, tell_gcs: bool = True) -> None:
         self._tell_gcs &= tell_gcs

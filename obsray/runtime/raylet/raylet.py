@@ -183,10 +183,12 @@ class Raylet:
     def ask_to_drain(self) -> None:
         """On SIGTERM. The node leaves by the deadline even if the GCS never answers."""
         self.core.gcs.ask(control.DrainNode(self.node_id, "SIGTERM"))
-        self._loop.later(
-            _PING_AFTER_SECONDS,
-            lambda: self.drain_began(replace(self.core.view, drain_seconds=settings.DRAIN_DEADLINE.get())),
-        )
+
+        def go_ahead() -> None:
+            if self.departure.phase == "SERVING":
+                self.drain_began(replace(self.core.view, drain_seconds=settings.DRAIN_DEADLINE.get()))
+
+        self._loop.later(_PING_AFTER_SECONDS, go_ahead)
 
     def stop(self, failure: Failure) -> None:
         self.departure.stop(failure)

@@ -67,6 +67,9 @@ EVENTS = (
         "deadline": "When remaining work is stopped, in Unix nanoseconds.",
         "remaining": "The `entity`, `entity_id` and `label` of the work that the node still waits for.",
     }),
+    EventSpec("node.deadline_moved", None, "warning", "A second drain has brought the node's deadline forward.", {
+        "deadline": "When remaining work is stopped, in Unix nanoseconds.",
+    }),
     EventSpec("node.dead", "DEAD", "info", "The node has gone. This is an error unless it was drained or stopped.", {
         "remaining": "With PREEMPTED, the work that was stopped at the deadline.",
     }, final=True),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import json
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
@@ -199,7 +200,7 @@ class ProxyApp:
         request.held += size
 
     async def _read(self, receive: Receive, request: ProxiedRequest) -> bytes | None:
-        limit, parts, size = self._options.max_request_body_bytes, [], 0
+        limit = self._options.max_request_body_bytes
         if request.length > limit:
             raise _TooLarge
         if not request.length:
@@ -207,17 +208,18 @@ class ProxyApp:
         if request.length > 0:  # Refuse it unread. But a client that only promises bytes holds none.
             self._hold(request, request.length)
             self._hold(request, -request.length)
+        body = io.BytesIO()  # Joining a list of parts would need the memory twice.
         while True:
             message = await receive()
             if message["type"] != "http.request":
                 return None
-            parts.append(message["body"])
-            size += len(parts[-1])
-            if size > limit:
+            part = message["body"]
+            if body.tell() + len(part) > limit:
                 raise _TooLarge
-            self._hold(request, len(parts[-1]))
+            self._hold(request, len(part))
+            body.write(part)
             if not message.get("more_body"):
-                return b"".join(parts)
+                return body.getvalue()
 
     def _forwarded(self, scope: Message, route: Route) -> dict[str, Any]:
         forwarded = {key: scope[key] for key in _FORWARDED if key in scope}

@@ -53,6 +53,9 @@ def refusal_for(error: BaseException | None) -> tuple[int, str, int | None] | No
     """The HTTP status, text and seconds of `Retry-After` for an error that is no fault of the user's code."""
     while (cause := getattr(error, "cause", None)) is not None:  # It was raised in another replica.
         error = cause
+    if isinstance(error, ExceptionGroup):  # The calls were made in a task group.
+        refusals = [refusal_for(each) for each in error.exceptions]
+        return refusals[0] if all(refusals) else None
     if isinstance(error, BackPressureError):
         wait = error.retry_after_s
         return error.status_code, str(error), None if wait is None else math.ceil(wait)

@@ -1,5 +1,6 @@
 """What the proxy does with too much, and with clients that stall."""
 
+import asyncio
 import contextlib
 import socket
 import urllib.parse
@@ -48,6 +49,11 @@ def shop(url):
         async def through(self, gate: str):
             await self.behind.remote(gate)
 
+        @api.get("/grouped")
+        async def grouped(self, gate: str):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.through(gate))
+
         @api.websocket("/echo")
         async def echo(self, socket: WebSocket):
             await socket.accept()
@@ -74,7 +80,7 @@ def first_refusal(send, count, gate):
     return first, {response.result().status_code for response in responses}
 
 
-@pytest.mark.parametrize("path", ["/through", "/plain"])
+@pytest.mark.parametrize("path", ["/through", "/grouped", "/plain"])
 def test_a_full_queue_downstream_is_503(client, tmp_path, path):
     gate = tmp_path / "go"
     refusal, statuses = first_refusal(lambda: client.get(path, params={"gate": gate}), 4, gate)

@@ -10,6 +10,7 @@ from opentelemetry import context as otel_context, trace
 from obsray import events
 from obsray.serve import context, telemetry, versioning, wire
 from obsray.serve.context import ReplicaID, RequestContext
+from obsray.serve.exceptions import refusal_for
 from obsray.telemetry.otel.contexts import with_span_and_entry
 
 log = logging.getLogger("obsray.serve")
@@ -108,7 +109,14 @@ class Observed:
             span.set_attribute("error.type", type(error).__qualname__)
             span.record_exception(error)
             span.set_status(trace.StatusCode.ERROR, str(error)[:500])
-            log.error("%s.%s failed (request %s)", self._observer.name, method, request_id, exc_info=error)
+            if refusal := refusal_for(error):  # Under overload, a traceback for each would flood the logs.
+                log.warning(
+                    "%s.%s failed (request %s). %s", self._observer.name, method, request_id, refusal[1]
+                )
+            else:
+                log.error(
+                    "%s.%s failed (request %s)", self._observer.name, method, request_id, exc_info=error
+                )
         elif error is not None:
             outcome = "cancelled"
             span.set_attribute("obsray.serve.cancelled", True)

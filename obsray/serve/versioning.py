@@ -4,6 +4,7 @@ In a replica, the request's context has the version's tag. The tag is also put i
 which the runtime passes to tasks and actors. So a handle carries no version, and may be kept for ever.
 """
 
+import contextvars
 import enum
 import threading
 from collections.abc import Callable
@@ -67,10 +68,18 @@ def follow_requests_into_threads() -> None:
 
     def in_this_request(function: Callable[..., Any]) -> Callable[..., Any]:
         request = context.request.get()
+        tags = {key: tag for key, tag in baggage.get_all().items() if key.startswith(BAGGAGE_PREFIX)}
 
         def run(*args: Any, **kwargs: Any) -> Any:
             context.request.set(request)
-            return function(*args, **kwargs)
+            tagged = without_tags(otel_context.get_current())
+            for key, tag in tags.items():
+                tagged = baggage.set_baggage(key, tag, tagged)
+            attached = otel_context.attach(tagged)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                otel_context.detach(attached)
 
         return run
 
@@ -82,7 +91,8 @@ def follow_requests_into_threads() -> None:
     def submit_in_request(
         pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any
     ) -> Future[Any]:
-        return submit(pool, in_this_request(function), *args, **kwargs)
+        has_context = isinstance(getattr(function, "__self__", None), contextvars.Context)
+        return submit(pool, function if has_context else in_this_request(function), *args, **kwargs)
 
     threading.Thread.start = start_in_request  # type: ignore[method-assign,assignment]
     ThreadPoolExecutor.submit = submit_in_request  # type: ignore[method-assign,assignment]

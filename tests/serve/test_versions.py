@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+from opentelemetry import baggage, context as otel_context
 
 import obsray
 from obsray import serve
@@ -109,6 +110,7 @@ def front(behind, gates, **options):
                 anext(self.behind.options(stream=True).items.remote()),
                 loop.run_in_executor(None, lambda: self.behind.remote().result()),
                 loop.run_in_executor(self.pool, lambda: self.behind.remote().result()),
+                loop.run_in_executor(self.pool, lambda: obsray.get(task.remote(None))),
             ]  # fmt: skip
             return {first, *[await way for way in ways]}, os.getpid()
 
@@ -117,7 +119,9 @@ def front(behind, gates, **options):
 
 def test_a_request_keeps_its_version_through_every_kind_of_handle(client, tmp_path):
     handle = serve.run(front(back("one"), tmp_path, graceful_shutdown_timeout_s=120))
+    full = otel_context.attach(baggage.set_baggage("filler", "x" * 8180))
     old = handle.every_way.remote("go")
+    otel_context.detach(full)
     wait_until((tmp_path / "go-began").exists)
     serve._run(front(back("two"), tmp_path, graceful_shutdown_timeout_s=120), _blocking=False)
     wait_until(lambda: handle.remote().result() == client.get("/").text == "two")
@@ -181,6 +185,31 @@ def test_a_user_config_waits_for_running_requests_and_a_constructor_calls_its_ow
     (tmp_path / "go").touch()
     assert slow.result() == (1, 1, pid)
     wait_until(lambda: handle.remote().result() == (2, 2, pid))
+
+
+def test_a_user_config_waits_for_the_thread_of_a_cancelled_request(tmp_path):
+    @light(version="1")
+    class Model:
+        def reconfigure(self, config):
+            self.value = config
+
+        def slow(self):
+            before = self.value
+            (tmp_path / "began").touch()
+            while not (tmp_path / "go").exists():
+                time.sleep(0.01)
+            (tmp_path / f"saw-{before}-{self.value}").touch()
+
+    slow = serve.run(Model.options(user_config=1).bind()).slow.remote()
+    wait_until((tmp_path / "began").exists)
+    slow.cancel()
+    serve._run(Model.options(user_config=2).bind(), _blocking=False)
+    wait_until(
+        lambda: "UPDATING" in serve.status().applications["default"].deployments["Model"].replica_states
+    )
+    (tmp_path / "go").touch()
+    assert wait_until(lambda: [path.name for path in tmp_path.glob("saw-*")]) == ["saw-1-1"]
+    wait_until(lambda: serve.status().applications["default"].status == "RUNNING")
 
 
 class Steady:

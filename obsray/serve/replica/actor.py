@@ -122,7 +122,8 @@ class ServeReplica:
                 return None
             # Requests are handed back from here on, so that none sees two configs.
             self._variant = ""
-            while self._slots.ongoing:
+            deadline = time.monotonic() + options.graceful_shutdown_timeout_s
+            while self._slots.ongoing or (self._servable.abandoned and time.monotonic() < deadline):
                 await asyncio.sleep(POLL_S)
             context.variant = spec.variant
             if spec.user_config and (fault := await _fault_of("reconfigure", self._apply(spec.user_config))):

@@ -47,6 +47,8 @@ class Servable:
         self._methods: dict[str, Method] = {}
         self._threads: ThreadPoolExecutor | None = None
         self._thread_count = 0
+        self.abandoned: set[Future[Any]] = set()
+        """The work that threads are still doing for requests that were cancelled."""
 
     async def construct(
         self, definition: Any, args: Sequence[Any], kwargs: Mapping[str, Any], context: ReplicaContext
@@ -97,9 +99,15 @@ class Servable:
             result = method.function(*args, **kwargs)
         return await result if inspect.isawaitable(result) else result
 
-    def _on_thread(self, work: Callable[[], Any], context: contextvars.Context | None = None) -> Any:
-        run = (context or contextvars.copy_context()).run
-        return asyncio.get_running_loop().run_in_executor(self._threads, run, work)
+    async def _on_thread(self, work: Callable[[], Any], context: contextvars.Context | None = None) -> Any:
+        assert self._threads is not None
+        future = self._threads.submit((context or contextvars.copy_context()).run, work)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self.abandoned.add(future)
+            future.add_done_callback(self.abandoned.discard)
+            raise
 
     async def iterate(self, source: Iterator[Any] | AsyncIterator[Any]) -> AsyncIterator[Any]:
         if isinstance(source, AsyncIterator):

@@ -52,10 +52,14 @@ def of_task(task: TaskContext) -> Context:
 
 
 def with_span_and_entry(context: Context, span: trace.Span, key: str, value: str) -> Context:
-    """`set_span_in_context` and `set_baggage` in one step, for code that runs on every request."""
+    """`set_span_in_context` and `set_baggage` in one step, for code that runs on every request.
+
+    The entry goes first, so that it travels however much other baggage there is.
+    """
     earlier: Any = context.get(_BAGGAGE_KEY)
+    entry = {key: value}
     return Context(
-        {**context, SPAN_KEY: span, _BAGGAGE_KEY: {**earlier, key: value} if earlier else {key: value}}
+        {**context, SPAN_KEY: span, _BAGGAGE_KEY: {**entry, **earlier, **entry} if earlier else entry}
     )
 
 

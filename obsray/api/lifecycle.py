@@ -64,7 +64,7 @@ class RayContext(Mapping[str, Any]):
     """What `init` returns. As a context manager, it shuts down at the end."""
 
     def __init__(self, session: "Session") -> None:
-        self.dashboard_url = session.head.dashboard_url and session.head.dashboard_url.removeprefix("http://")
+        self.dashboard_url = session.head.dashboard_url and session.head.dashboard_url.partition("://")[2]
         self.python_version = sys.version.split()[0]
         self.address_info = {
             "address": session.head.address,

@@ -1,181 +1,137 @@
-"""The geometry of charts and timelines, in percentages, so that they fit any width without JavaScript."""
+"""Charts and timelines as the data that `static/charts.js` draws with uPlot.
+
+JavaScript's numbers cannot hold nanoseconds, so times are seconds after an `origin`, which is given as text.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any
+
+import xxhash
 
 from obsray.base.ids import short
 from obsray.explain import wording
 from obsray.explain.attempts import Attempt
-from obsray.explain.pages.blocks import Chart, Series, Timeline
+from obsray.explain.pages.blocks import Chart, Timeline
+from obsray.explain.pages.page import View, slug
+from obsray.history.model import QueryError
 
 COLOURS = 8
+_BRIGHT_COLOURS = 7
+"""The last colour is grey, which on the timeline means cancelled."""
 MOST_POINTS = 600
 MOST_TRACKS = 12
 """Of one worker. Calls that run at once beyond these overlap."""
 
-_TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+Point = tuple[float, float]
 
 
-class Tick(NamedTuple):
-    """A labelled mark on an axis."""
-
-    percent: float
-    text: str
-    nanoseconds: int | None = None
-
-
-class Line(NamedTuple):
-    """One series of a chart, as SVG paths."""
-
-    name: str
-    colour: str
-    path: str
-    area: str
-    last: str
-
-
-class Plot(NamedTuple):
-    """A chart's lines and both of its axes."""
-
-    lines: list[Line]
-    across: list[Tick]
-    up: list[Tick]
-
-
-def round_step(least: float) -> float:
-    """The first of 1, 2, 5, 10, 20... that is not below `least`."""
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least * (1 - 1e-9))
-
-
-def time_step(least: float) -> int:
-    """A round number of nanoseconds that is not below `least`."""
-    seconds = max(least, 1) / wording.SECOND
-    if seconds <= 1:
-        return max(round(round_step(seconds) * wording.SECOND), 1)
-    step = next((step for step in _TIME_STEPS if step >= seconds), math.ceil(seconds / 86400) * 86400)
-    return step * wording.SECOND
-
-
-def figure(value: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size:
-            return f"{value / size:.3g}{suffix}" if abs(value) < size * 999.5 else f"{value:.3g}"
-    return f"{round(value, 12):.4g}"
-
-
-def plot(chart: Chart) -> Plot | None:
-    drawn = [(series, points) for series in chart.series if (points := _drawable(series))]
+def plot(chart: Chart, view: View) -> dict[str, Any] | None:
+    """`None` if it has no point. Charts over time share one zoom; each of the others has its own."""
+    is_time = chart.x == "time"
+    parameters = ["from", "to"] if is_time else [f"{slug(chart.title)}.{end}" for end in ("from", "to")]
+    low, high = (view.number(name) if is_time else _real(view, name) for name in parameters)
+    drawn = [(series, points) for series in chart.series if (points := _drawable(series.points, low, high))]
     if not drawn:
         return None
-    xs = [x for _, points in drawn for x, _ in points]
-    ys = [y for _, points in drawn for _, y in points]
-    left, right = min(xs), max(xs)
-    if left == right:
-        margin = wording.SECOND if chart.x == "time" else max(abs(left) / 10, 1)
-        left, right = left - margin, right + margin
-    low, high = min(ys), max(ys)
-    if low >= 0 and (chart.x == "time" or low < high / 2):
-        low = 0
-    step = round_step((high - low) / 4 if high - low > abs(high) * 1e-9 else max(abs(high), 4) / 4)
-    if all(float(y).is_integer() for y in ys):
-        step = max(step, 1)
-    first = math.floor(low / step)
-    levels = range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)
-    bottom, top = levels[0] * step, levels[-1] * step
-    lines = []
-    for index, (series, points) in enumerate(drawn):
-        scaled = [(100 * (x - left) / (right - left), 100 * (top - y) / (top - bottom)) for x, y in points]
-        path = _path(scaled, chart.step)
-        area = f"{path}V100H{scaled[0][0]:.2f}Z" if chart.filled and series.tone != "quiet" else ""
-        lines.append(
-            Line(series.name, series.tone or f"c{index % COLOURS}", path, area, figure(points[-1][1]))
-        )
-    up = [Tick(100 * (top - level * step) / (top - bottom), figure(level * step)) for level in levels]
-    return Plot(lines, _across(left, right, chart.x == "time"), up)
+    left = min(points[0][0] for _, points in drawn) if low is None else low
+    right = max(points[-1][0] for _, points in drawn) if high is None else high
+    origin, scale = (int(left), 1e9) if is_time else (0, 1)
+    lines = [
+        {
+            "name": series.name,
+            "tone": series.tone or f"c{index % COLOURS}",
+            "x": [(x - origin) / scale for x, _ in points],
+            "y": [y for _, y in points],
+        }
+        for index, (series, points) in enumerate(drawn)
+    ]
+    return {
+        "origin": str(origin) if is_time else None,
+        "range": [(left - origin) / scale, (right - origin) / scale],
+        "parameters": parameters,
+        "unzoomed": None if low is None and high is None else view.but(**dict.fromkeys(parameters)),
+        "lines": lines,
+        **{name: getattr(chart, name) for name in ("step", "filled", "unit")},
+    }
 
 
-def _drawable(series: Series) -> list[tuple[float, float]]:
-    """Finite points. Of too many, the lowest and highest of each stretch, so that no spike is lost."""
-    points = [(x, y) for x, y in series.points if _finite(x) and _finite(y)]
+def _real(view: View, name: str) -> float | None:
+    try:
+        if (value := float(view.query[name]) if name in view.query else None) is None or math.isfinite(value):
+            return value
+    except ValueError:
+        pass
+    raise QueryError(f"{name} must be a number, not {view.query[name]!r}")
+
+
+def _drawable(given: Sequence[Point], low: float | None, high: float | None) -> list[Point]:
+    """Finite points within the zoom. Of too many, the lowest and highest of each stretch, so no spike is lost."""
+    points = sorted({x: y for x, y in given if _finite(x) and _finite(y)}.items())
+    first = max(sum(x <= low for x, _ in points) - 1, 0) if low is not None else 0
+    points = points[first : None if high is None else sum(x < high for x, _ in points) + 1]
     if len(points) <= MOST_POINTS:
         return points
-    size = math.ceil(2 * len(points) / MOST_POINTS)
+    size = math.ceil(2 * len(points) / (MOST_POINTS - 2))
     stretches = (points[start : start + size] for start in range(0, len(points), size))
-    extremes = ({min(part, key=lambda p: p[1]), max(part, key=lambda p: p[1])} for part in stretches)
-    return [*(point for pair in extremes for point in sorted(pair)), points[-1]]
+    extremes = (pick(part, key=lambda point: point[1]) for part in stretches for pick in (min, max))
+    return sorted({points[0], *extremes, points[-1]})
 
 
 def _finite(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
-def _path(points: Sequence[tuple[float, float]], step: bool) -> str:
-    moves = (f"H{x:.2f}V{y:.2f}" if step else f"L{x:.2f} {y:.2f}" for x, y in points[1:])
-    return f"M{points[0][0]:.2f} {points[0][1]:.2f}{''.join(moves) or 'h0'}"
+def gantt(timeline: Timeline) -> dict[str, Any]:
+    """A bar is its track, start, end, tone, label, state and number of attempts, and for one attempt its task."""
+    counts = timeline.counts or [1] * len(timeline.attempts)
+    by_worker: dict[tuple[str, str], list[tuple[Attempt, int]]] = {}
+    for attempt, count in sorted(
+        zip(timeline.attempts, counts, strict=True), key=lambda pair: pair[0].started
+    ):
+        by_worker.setdefault((attempt.node_id, attempt.worker_id), []).append((attempt, count))
+    legend = _tones(attempt.label for attempt in timeline.attempts)
+    labels = {label: index for index, label in enumerate(legend)}
+    workers, bars, top = [], [], 0
+    for (node_id, worker_id), own in sorted(by_worker.items()):
+        is_actor = any(attempt.actor for attempt, _ in own)
+        tracks = list(_tracks(own)) if is_actor else [0] * len(own)
+        for (attempt, count), track in zip(own, tracks, strict=True):
+            tone = {"FAILED": "error", "CANCELLED": "quiet"}.get(attempt.state, legend[attempt.label])
+            times = [(time - timeline.start) / 1e9 for time in (attempt.started, attempt.ended)]
+            state = wording.paragraph(attempt.state, attempt.reason)
+            task = attempt.task_id if count == 1 else None
+            bars.append([top + track, *times, tone, labels[attempt.label], state, count, task])
+        title = f"{own[-1][0].label.partition('.')[0] if is_actor else 'worker'} {short(worker_id)}"
+        workers.append(
+            {"id": worker_id, "node": node_id, "title": title, "top": top, "tracks": max(tracks) + 1}
+        )
+        top += max(tracks) + 1
+    return {
+        "origin": str(timeline.start),
+        "range": [0, max(timeline.end - timeline.start, 1) / 1e9],
+        "parameters": ["from", "to"],
+        "workers": workers,
+        "tracks": top,
+        "legend": list(legend.items()),
+        "bars": sorted(bars, key=lambda bar: bar[3] == "error"),
+    }
 
 
-def _across(left: float, right: float, is_time: bool) -> list[Tick]:
-    step = max(time_step((right - left) / 4), wording.SECOND) if is_time else round_step((right - left) / 5)
-    marks = [level * step for level in range(math.ceil(left / step), math.floor(right / step) + 1)]
-    return [Tick(100 * (x - left) / (right - left), figure(x), int(x) if is_time else None) for x in marks]
+def _tones(labels: Iterable[str]) -> dict[str, str]:
+    """A label keeps its colour as the zoom changes, unless another label in view has taken it."""
+    tones: dict[str, str] = {}
+    for label in sorted(set(labels)):
+        own = xxhash.xxh32_intdigest(label.encode(errors="replace"))
+        choices = [f"c{(own + step) % _BRIGHT_COLOURS}" for step in range(_BRIGHT_COLOURS)]
+        taken = list(tones.values()) if len(tones) < _BRIGHT_COLOURS else []
+        tones[label] = next(tone for tone in choices if tone not in taken)
+    return tones
 
 
-class Slice(NamedTuple):
-    """One attempt's bar on the timeline."""
-
-    attempt: Attempt
-    percent: float
-    width: float
-    track: int
-    colour: str
-
-
-class WorkerRow(NamedTuple):
-    """One worker's bars on the timeline. Attempts that overlap are on different tracks."""
-
-    worker_id: str
-    node_id: str
-    title: str
-    tracks: int
-    slices: list[Slice]
-
-
-class Gantt(NamedTuple):
-    """A timeline's rows, axis and legend."""
-
-    workers: list[WorkerRow]
-    across: list[Tick]
-    legend: dict[str, str]
-
-
-def gantt(timeline: Timeline) -> Gantt:
-    span = max(timeline.end - timeline.start, 1)
-    legend: dict[str, str] = {}
-    by_worker: dict[tuple[str, str], list[Attempt]] = {}
-    for attempt in sorted(timeline.attempts, key=lambda attempt: attempt.started):
-        legend.setdefault(attempt.label, f"c{len(legend) % COLOURS}")
-        by_worker.setdefault((attempt.node_id, attempt.worker_id), []).append(attempt)
-    workers = []
-    for (node_id, worker_id), own in sorted(by_worker.items(), key=lambda item: item[0][0]):
-        slices = []
-        for attempt, track in zip(own, _tracks(own), strict=True):
-            start, end = max(attempt.started, timeline.start), min(attempt.ended, timeline.end)
-            colour = "error" if attempt.state == "FAILED" else legend[attempt.label]
-            percent, width = 100 * (start - timeline.start) / span, 100 * (end - start) / span
-            slices.append(Slice(attempt, min(percent, 99.85), max(width, 0.15), track, colour))
-        owner = own[0].label.partition(".")[0] if own[0].actor else "worker"
-        tracks = max(each.track for each in slices) + 1
-        workers.append(WorkerRow(worker_id, node_id, f"{owner} {short(worker_id)}", tracks, slices))
-    step = time_step(span / 8)
-    across = [Tick(100 * offset / span, wording.duration(offset)) for offset in range(0, span, step)]
-    return Gantt(workers, across, dict(list(legend.items())[: 2 * COLOURS]))
-
-
-def _tracks(attempts: Iterable[Attempt]) -> Iterable[int]:
+def _tracks(bars: Iterable[tuple[Attempt, int]]) -> Iterable[int]:
     ends = [0] * MOST_TRACKS
-    for attempt in attempts:
+    for attempt, _ in bars:
         track = next((index for index, end in enumerate(ends) if end <= attempt.started), MOST_TRACKS - 1)
         ends[track] = attempt.ended
         yield track

@@ -54,11 +54,11 @@ class Guard:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                headers.setdefault("cache-control", "no-store")
+                headers.setdefault("cache-control", "private, no-cache" if "etag" in headers else "no-store")
                 if linked and refusal is None:
-                    headers.append(
-                        "set-cookie", f"{self._cookie}={self._pass}; Path=/; HttpOnly; SameSite=Lax"
-                    )
+                    is_secure = "https" in (scope["scheme"], request.headers.get("x-forwarded-proto"))
+                    cookie = f"{self._cookie}={self._pass}; Path=/; HttpOnly; SameSite=Lax"
+                    headers.append("set-cookie", cookie + "; Secure" * is_secure)
             await send(message)
 
         refusal = self._refusal(request, linked)

@@ -3,22 +3,25 @@
 import functools
 import json
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from obsray.dashboard import drawing, pages
+from obsray.dashboard import downloads, drawing, pages, tables
 from obsray.dashboard.pages import entity, lists
 from obsray.events import HistoryError, QueryError
 from obsray.explain import render, subjects, wording
 from obsray.explain.evidence import Evidence
 from obsray.explain.pages import blocks
 from obsray.explain.pages.blocks import Block, Heading, Text
-from obsray.explain.pages.page import Page, View
+from obsray.explain.pages.page import Page, View, slug
+from obsray.explain.pages.site import Site
+from obsray.explain.profiles import flame
 from obsray.history import times
 from obsray.telemetry import catalogue, parts
 
@@ -34,13 +37,26 @@ _MENTION = re.compile(
 )
 
 
+class Roots(NamedTuple):
+    """The ways from a page to the top of the server and of its cluster. They are relative, so any sub-path works."""
+
+    server: str = "/"
+    cluster: str = "/"
+
+    def at(self, url: str) -> str:
+        """From a block's URL, which begins at the top of its cluster, unless it names another cluster."""
+        if not url.startswith("/"):
+            return url
+        return (self.server if url.startswith(("/cluster/", "/static/")) else self.cluster) + url[1:]
+
+
 def _link_to(entity: str | None, entity_id: str) -> str:
     return (
         f"/{quote(entity, safe='')}/{quote(entity_id, safe='')}" if entity else f"/find?q={quote(entity_id)}"
     )
 
 
-def _prose(text: str) -> Markup:
+def _prose(text: str, roots: Roots) -> Markup:
     """A sentence of an answer, with its ids as links and its commands as code."""
     parts, position = [], 0
     for match in _MENTION.finditer(text):
@@ -48,17 +64,22 @@ def _prose(text: str) -> Markup:
         if match[1]:
             parts.append(Markup("<code>{}</code>").format(match[1]))
         else:
-            parts.append(Markup('<a class="id" href="{}">{}</a>').format(_link_to(None, match[2]), match[2]))
+            link = roots.at(_link_to(None, match[2]))
+            parts.append(Markup('<a class="id" href="{}">{}</a>').format(link, match[2]))
         position = match.end()
     return Markup("").join([*parts, escape(text[position:])])
 
 
-def _plain(value: Any) -> str:
-    if isinstance(value, bool | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, int):
-        return f"{value:,}"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+def _kind(value: object) -> str:
+    return type(value).__name__
+
+
+def _marked(text: str, words: Sequence[str]) -> Markup:
+    pattern = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    pieces = re.split(f"({pattern})", text, flags=re.IGNORECASE) if words else [text]
+    return Markup("").join(
+        Markup("<mark>{}</mark>").format(p) if odd % 2 else p for odd, p in enumerate(pieces)
+    )
 
 
 @functools.cache
@@ -68,10 +89,17 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, auto_reload=False,
     )  # fmt: skip
     environment.globals.update(
-        kind=lambda value: type(value).__name__, link_to=_link_to, tone_of=_TONE_OF.get, blocks=blocks,
-        drawing=drawing, wording=wording, render=render, times=times,
+        kind=_kind, link_to=_link_to, tone_of=_TONE_OF.get, blocks=blocks,
+        drawing=drawing, wording=wording, render=render, times=times, tables=tables, slug=slug,
+        flame=flame,
     )  # fmt: skip
-    environment.filters.update(prose=_prose, plain=_plain)
+    environment.filters.update(
+        kind=_kind,
+        prose=_prose,
+        plain=tables.plain,
+        marked=_marked,
+        json=functools.partial(json.dumps, separators=(",", ":")),
+    )
     return environment
 
 
@@ -96,26 +124,43 @@ def _blocks_at(view: View) -> tuple[str, Sequence[Block]]:
     raise HistoryError("There is no such page.")
 
 
-def respond(evidence: Callable[[], Evidence], path: str, parameters: Mapping[str, str]) -> Response:
+def respond(
+    evidence: Callable[[], Evidence],
+    path: str,
+    parameters: Mapping[str, str],
+    site: Site | None = None,
+    roots: Roots = Roots(),  # noqa: B008
+) -> Response:
+    """The header `Server-Timing` has the CPU time that the page took, by which the browser paces its refreshing."""
+    began = time.process_time()
     query = {name: value for name, value in parameters.items() if value and name != "token"}
     view, status = None, 200
     try:
-        view = View(evidence(), path, query)
+        view = View(evidence(), path, query, site)
         if path == "/find":
             record, _ = subjects.resolve(subjects.name_of(query.get("q", "")), view.evidence)
-            return RedirectResponse(_link_to(record.entity, record.entity_id or ""), 303)
-        title, made = _blocks_at(view)
+            return RedirectResponse(roots.at(_link_to(record.entity, record.entity_id or "")), 303)
+        if download := downloads.BY_PATH.get(path):
+            return download(view)
+        page = _html(view, roots, *_blocks_at(view))
     except HistoryError as error:
         status, title = (400, "That cannot be shown") if isinstance(error, QueryError) else (404, "Not found")
-        made = [Heading(title), Text("", str(error))]
-    return HTMLResponse(html(view, title, made), status)
+        page = _html(view, roots, title, [Heading(title), Text("", str(error))])
+    return HTMLResponse(
+        page, status, {"server-timing": f"cpu;dur={(time.process_time() - began) * 1000:.0f}"}
+    )
 
 
-def html(view: View | None, title: str, made: Sequence[Block]) -> str:
+def _html(view: View | None, roots: Roots, title: str, made: Sequence[Block]) -> str:
     menu = [
         page
         for page in _pages().values()
-        if not page.entities or (view and any(view.evidence.has(f"{name}.") for name in page.entities))
+        if page.place >= 0
+        and (not page.entities or (view and any(view.evidence.has(f"{name}.") for name in page.entities)))
     ]
-    page = _templates().get_template("page.html").render(view=view, title=title, made=made, menu=menu)
+    own = _pages().get(view.path) if view else None
+    template = _templates().get_template("page.html")
+    page = template.render(
+        view=view, roots=roots, title=title, made=made, menu=menu, refreshes=own is None or own.refreshes
+    )
     return page.encode(errors="replace").decode()

@@ -1,19 +1,30 @@
-"""Who holds which resources, and how much work was done when, computed from events."""
+"""Who has reserved which resources, and charts of what tasks and processes did over time."""
 
-import itertools
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.dashboard import drawing
+from obsray.explain import wording
 from obsray.explain.evidence import Evidence, Record
+from obsray.explain.pages.blocks import Chart, Series
+from obsray.explain.pages.page import View
+from obsray.explain.pages.periods import SECOND, Count, Level, Period, Points
+from obsray.history.readers.attempt_table import AttemptTable, equal
+from obsray.history.store.selection import Selection, one_of
 
-BUCKETS = 90
+MOST_LINES = 5
+_LONGEST_ROW = 65 * SECOND
+_USERS_ROLES = ("driver", "worker", "actor")
+_NEXT_ROW_WITHIN = (7 * SECOND, 35 * SECOND)
+"""For a driver or a worker, and for a daemon."""
 
-Points = list[tuple[float, float]]
+
+def attempts_of(evidence: Evidence) -> AttemptTable:
+    return AttemptTable(evidence.history, evidence.now)
 
 
 def visible(resources: Mapping[str, float] | None) -> dict[str, float]:
@@ -41,68 +52,103 @@ def held(evidence: Evidence) -> dict[str | None, Counter[str]]:
     return used
 
 
-class Buckets(NamedTuple):
-    """Equal stretches of time."""
+def task_charts(evidence: Evidence, period: Period, job_id: str | None = None) -> list[Chart]:
+    coarse = Period.between(period.start, period.end, 2 * period.width)
+    finished, failed, running, waiting = Count(coarse), Count(coarse), Level(period), Level(period)
+    for rows in evidence.once(attempts_of).parts():
+        rows = rows.select(["job_id", "state", "submitted", "started", "ended"])
+        rows = rows if job_id is None else rows.filter(equal(rows["job_id"], job_id))
+        finished.add(rows["ended"].filter(equal(rows["state"], "FINISHED")))
+        failed.add(rows["ended"].filter(equal(rows["state"], "FAILED")))
+        running.add(rows["started"], rows["ended"])
+        waiting.add(rows["submitted"], pc.coalesce(rows["started"], rows["ended"]))
+    cpus = _while_alive(evidence.records("node", limit=None), "CPU", period)
+    ended = [Series("finished", finished.per_second(), "ok"), Series("failed", failed.per_second(), "error")]
+    chart = functools.partial(Chart, step=True, filled=True)
+    return [
+        chart("Tasks ended each second", ended),
+        chart(
+            "Tasks running",
+            [Series("running", running.points()), Series("CPUs in the cluster", cpus, "quiet")],
+        ),
+        chart("Tasks waiting", [Series("waiting", waiting.points(), "warning")]),
+    ]
 
-    start: int
-    width: int
-    number: int
-    end: int
 
-    @classmethod
-    def between(cls, start: int, end: int) -> "Buckets":
-        width = drawing.time_step(max(end - start, 10**8) / BUCKETS)
-        start -= start % width
-        return cls(start, width, max(end - start, 0) // width + 1, end)
+def _while_alive(nodes: Iterable[Record], resource: str, period: Period) -> Points:
+    lives = [(n.started, n.ended, (n.attributes.get("resources") or {}).get(resource, 0)) for n in nodes]
+    level, kinds = Level(period), (pa.int64(), pa.int64(), pa.float64())
+    level.add(*(pa.array([life[place] for life in lives], kind) for place, kind in enumerate(kinds)))
+    return level.points()
 
-    def _tally(self, times: pa.ChunkedArray) -> Iterable[tuple[int, int, int]]:
-        """A bucket, its events, and the sum of their offsets into it. Earlier ones count at the start."""
-        offsets = pc.max_element_wise(pc.subtract(times, self.start), 0)
-        bucket = pc.divide(offsets, self.width)
-        within = pc.cast(pc.subtract(offsets, pc.multiply(bucket, self.width)), pa.float64(), safe=False)
-        table = pa.table({"bucket": bucket, "within": within})
-        rows = table.group_by("bucket").aggregate([("within", "count"), ("within", "sum")]).to_pylist()
-        return (
-            (row["bucket"], row["within_count"], row["within_sum"])
-            for row in rows
-            if row["bucket"] < self.number
-        )
 
-    def _points(self, values: Iterable[float]) -> Points:
-        """For a chart of steps: the last value lasts until the end."""
-        points: Points = [(self.start + index * self.width, value) for index, value in enumerate(values)]
-        return [*points, (self.start + self.number * self.width, points[-1][1])]
+def process_charts(view: View, period: Period, by: str, **having: str) -> list[Chart]:
+    """CPU, memory and GPUs from the table `usage`, with a line for each value of the column `by`.
 
-    def counts(self, times: pa.ChunkedArray) -> Points:
-        tallies = self._tally(times.filter(pc.greater_equal(times, self.start)))
-        counts = {bucket: events for bucket, events, _ in tallies}
-        return self._points(counts.get(index, 0) for index in range(self.number))
+    There are none if no process was measured. `having` holds values that columns must have.
+    """
+    rows = _process_rows(view.evidence, period, having)
+    if not len(rows):
+        return []
+    names = pc.coalesce(rows[by], rows["role"]) if by == "label" else rows[by]
+    memory = pc.add(rows["memory_bytes"].fill_null(0), rows["child_memory_bytes"].fill_null(0))
+    figures = [
+        ("CPU in use, in cores", "", pc.divide(rows["cpu_seconds"], rows["seconds"])),
+        ("Memory of processes", "bytes", memory),
+        ("GPU memory", "bytes", rows["gpu_memory_bytes"]),
+    ]
+    charts: list[Chart] = []
+    tones: dict[str, str] = {}
+    for title, unit, weights in figures:
+        if weights.null_count < len(weights):
+            series = _lines(rows, names, weights, period)
+            for line in series:
+                line.tone = line.tone or tones.setdefault(line.name, f"c{len(tones) % drawing.COLOURS}")
+            for line in series if by == "node_id" else ():
+                line.name = line.name if line.name == "all" else f"node {wording.short(line.name)}"
+            charts.append(
+                Chart(title, series, step=True, filled=len(series) == 1, unit="bytes" if unit else "")
+            )
+    return charts
 
-    def per_second(self, times: pa.ChunkedArray) -> Points:
-        """The last bucket is only partly over, which would look like a fall."""
-        elapsed = max(self.end - self.start - (self.number - 1) * self.width, self.width / 4)
-        widths = [*[self.width] * (self.number - 1), elapsed, elapsed]
-        return [(time, n * 1e9 / width) for (time, n), width in zip(self.counts(times), widths, strict=True)]
 
-    def mean_open(self, opened: pa.ChunkedArray, closed: pa.ChunkedArray) -> Points:
-        """How many intervals were open, on average, in each bucket."""
-        change, unspent = [0] * self.number, [0.0] * self.number
-        for sign, times in ((1, opened), (-1, closed)):
-            for bucket, events, offsets in self._tally(times):
-                change[bucket] += sign * events
-                unspent[bucket] += sign * offsets / self.width
-        levels = zip(itertools.accumulate(change), unspent, strict=True)
-        return self._points(max(round(level - part, 2), 0) for level, part in levels)
+def _process_rows(evidence: Evidence, period: Period, having: Mapping[str, str]) -> pa.Table:
+    """With the interval that each row covers. A living process's last row holds until its next is due."""
+    tests = [one_of(column, [value]) for column, value in having.items()]
+    selection = Selection(since=period.start - _LONGEST_ROW, until=period.end + _LONGEST_ROW, tests=tests)
+    columns = "cursor time seconds node_id pid role label cpu_seconds memory_bytes child_memory_bytes gpu_memory_bytes"
+    rows = evidence.history.snapshot.collect("usage", selection, columns.split())
+    rows = rows.filter(pc.greater(rows["seconds"], 0))
+    opened = pc.subtract(rows["time"], pc.multiply(rows["seconds"], 1e9).cast(pa.int64(), safe=False))
+    closed = rows["time"]
+    if evidence.live:
+        last = rows.group_by(["node_id", "pid"], use_threads=False).aggregate([("cursor", "max")])[
+            "cursor_max"
+        ]
+        due = pc.add(closed, pc.if_else(pc.is_in(rows["role"], pa.array(_USERS_ROLES)), *_NEXT_ROW_WITHIN))
+        holds = pc.and_(pc.is_in(rows["cursor"], last.combine_chunks()), pc.greater(due, evidence.now))
+        closed = pc.if_else(holds, due, closed)
+    return rows.append_column("opened", opened).append_column("closed", closed)
 
-    def level(self, records: Iterable[Record], resource: str) -> Points:
-        """The resource that these nodes or actors have between them while they are ALIVE."""
-        changes: Counter[int] = Counter({self.start: 0, self.start + self.number * self.width: 0})
-        for record in records:
-            quantity = (record.attributes.get("resources") or {}).get(resource, 0)
-            alive = False
-            for step in record.transitions:
-                if alive != (step.state in ("ALIVE", "DRAINING")) and step.time < self.end:
-                    alive = not alive
-                    changes[max(step.time, self.start)] += quantity if alive else -quantity
-        times = sorted(changes)
-        return list(zip(times, itertools.accumulate(changes[time] for time in times), strict=True))
+
+def _lines(rows: pa.Table, names: pa.ChunkedArray, weights: pa.ChunkedArray, period: Period) -> list[Series]:
+    """The sum, and the parts of it that used the most."""
+    rows = pa.table(
+        {"name": names, "weight": weights, **{name: rows[name] for name in ("opened", "closed", "seconds")}}
+    )
+    rows = rows.append_column(
+        "used", pc.multiply(rows["weight"].cast(pa.float64(), safe=False), rows["seconds"])
+    )
+    totals = (
+        rows.group_by("name", use_threads=False)
+        .aggregate([("used", "sum")])
+        .sort_by([("used_sum", "descending")])
+    )
+
+    def line(name: str, part: pa.Table, tone: str | None = None) -> Series:
+        (level := Level(period)).add(part["opened"], part["closed"], part["weight"])
+        return Series(name, level.points(), tone)
+
+    largest = sorted(filter(None, totals["name"][:MOST_LINES].to_pylist()))
+    lines = [line(name, rows.filter(pc.equal(rows["name"], name))) for name in largest]
+    return [*lines, line("all", rows, "quiet")] if len(totals) > 1 else lines

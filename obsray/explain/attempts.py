@@ -1,34 +1,18 @@
 """Task attempts that ran, as intervals on workers."""
 
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
-
-import msgspec
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from obsray.explain.evidence import Evidence
 from obsray.history.model import HistoryError
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 FINAL = ["task.finished", "task.failed", "task.cancelled"]
-_COLUMNS = [
-    "entity_id", "attempt", "label", "state", "reason", "job_id", "node_id", "worker_id", "time", "attributes",
-    "corrects",
-]  # fmt: skip
-_CURSORS_AT_ONCE = 200_000
-
-
-class _Times(msgspec.Struct, gc=False):
-    """The attributes of a final event that a timeline needs."""
-
-    submitted: int | None = None
-    started: int | None = None
-    ended: int | None = None
-    parent: str | None = None
-    actor: str | None = None
-    arguments: tuple[str, ...] | None = None
+COLUMNS = (
+    "entity_id", "attempt", "label", "state", "reason", "job_id", "node_id", "worker_id", "submitted", "started",
+    "ended", "parent", "actor", "arguments",
+)  # fmt: skip
+"""Of `obsray.history.readers.attempt_table`, in the order of an `Attempt`'s fields."""
 
 
 class Attempt(NamedTuple):
@@ -50,20 +34,14 @@ class Attempt(NamedTuple):
     arguments: tuple[str, ...] = ()
 
 
-_decode = msgspec.json.Decoder(_Times).decode
-
-
-def _attempts_in(table: "pa.Table") -> Iterator[Attempt]:
-    for row in zip(*(table[name].to_pylist() for name in _COLUMNS), strict=True):
-        task_id, attempt, label, state, reason, job_id, node_id, worker_id, time, attributes, corrects = row
-        times = _decode(attributes or "{}")
-        if times.started is not None and not corrects:
-            yield Attempt(
-                task_id, attempt or 0, sys.intern(label or "task"), sys.intern(state), reason,
-                job_id and sys.intern(job_id), sys.intern(node_id or ""), sys.intern(worker_id or ""),
-                times.submitted or times.started, times.started, max(times.ended or time, times.started),
-                times.parent, times.actor, times.arguments or (),
-            )  # fmt: skip
+def from_row(row: Sequence[Any], now: int) -> Attempt:
+    """From the `COLUMNS` of an attempt that has begun. One that still runs lasts until `now`."""
+    task_id, attempt, label, state, reason, job_id, node_id, worker_id, submitted, started, ended, *more = row
+    return Attempt(
+        task_id, attempt, sys.intern(label or "task"), sys.intern(state), reason, job_id and sys.intern(job_id),
+        sys.intern(node_id or ""), sys.intern(worker_id or ""), submitted, started, ended or max(now, started),
+        more[0], more[1], tuple(more[2] or ()),
+    )  # fmt: skip
 
 
 def job_named(name: str, evidence: Evidence) -> str:
@@ -78,23 +56,16 @@ def job_named(name: str, evidence: Evidence) -> str:
 
 
 def ended(evidence: Evidence, job: str | None = None) -> Iterator[Attempt]:
-    """All of them, read a stretch of the history at a time."""
-    for start in range(0, evidence.history.cursor, _CURSORS_AT_ONCE):
-        before = start + _CURSORS_AT_ONCE + 1
-        after = max(start, evidence.history.snapshot.expired("events"))
-        yield from _attempts_in(
-            evidence.history.event_table(_COLUMNS, name=FINAL, job=job, after=after, before=before)
-        )
+    """All that began, also those whose worker died. They are read a segment at a time, the newest first."""
+    import pyarrow.compute as pc
 
+    from obsray.history.readers.attempt_table import AttemptTable, equal, plain
 
-def latest(
-    evidence: Evidence, most: int, *, before: int | None, job: str | None
-) -> tuple[list[Attempt], int | None]:
-    """The last that ended before a cursor, and the cursor to go on from if there may be more."""
-    table = evidence.history.event_table(
-        [*_COLUMNS, "cursor"], name=FINAL, job=job, before=before, limit=most
-    )
-    return list(_attempts_in(table)), table["cursor"][0].as_py() if table.num_rows == most else None
+    for rows in AttemptTable(evidence.history, evidence.now).ended():
+        rows = rows.filter(pc.is_valid(rows["started"]))
+        rows = rows if job is None else rows.filter(equal(rows["job_id"], job))
+        columns = (plain(rows[name]).to_pylist() for name in COLUMNS)
+        yield from (from_row(row, evidence.now) for row in zip(*columns, strict=True))
 
 
 def running(evidence: Evidence, job: str | None = None) -> Iterator[Attempt]:

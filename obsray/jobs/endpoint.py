@@ -17,6 +17,7 @@ import msgspec
 from obsray.base import addresses, current, layout, settings, uris
 from obsray.base.backoff import Backoff
 from obsray.base.layout import HeadInfo
+from obsray.wire import tls
 from obsray.wire.messages.control import ClusterState, GetClusterState
 
 _TIMEOUT = 120
@@ -107,6 +108,9 @@ def _opener(url: str, verify: bool | str = True) -> urllib.request.OpenerDirecto
     if isinstance(verify, str):
         where = {"capath" if os.path.isdir(verify) else "cafile": verify}
         context = ssl.create_default_context(cafile=where.get("cafile"), capath=where.get("capath"))
+        handlers.append(urllib.request.HTTPSHandler(context=context))
+    elif verify and (files := tls.files()):
+        (context := ssl.create_default_context()).load_verify_locations(files[0])
         handlers.append(urllib.request.HTTPSHandler(context=context))
     elif not verify:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

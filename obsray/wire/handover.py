@@ -28,7 +28,7 @@ class Listener(socket.socket):
         return socket.socket(fileno=fds[0]), None
 
 
-def server(app: ASGIApp) -> uvicorn.Server:
+def server(app: ASGIApp, certificate: str | None = None, key: str | None = None) -> uvicorn.Server:
     """A server to run on a `Listener`, or on an ordinary listening socket."""
 
     async def closing(scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,10 +37,13 @@ def server(app: ASGIApp) -> uvicorn.Server:
                 message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
             await send(message)
 
+        if scope["client"] is None:  # Only a connection whose TLS was taken off on the way has no address.
+            scope = {**scope, "scheme": "https" if scope["type"] == "http" else "wss"}
         await app(scope, receive, send_last)
 
     config = uvicorn.Config(
         closing, interface="asgi3", loop="asyncio", lifespan="off", log_config=None, log_level="error",
         access_log=False, server_header=False, proxy_headers=False, timeout_graceful_shutdown=1,
+        ssl_certfile=certificate, ssl_keyfile=key,
     )  # fmt: skip
     return uvicorn.Server(config)

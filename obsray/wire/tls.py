@@ -37,6 +37,15 @@ def context(chosen: tuple[str, str, str], server: bool) -> "ssl.SSLContext":
     return made
 
 
+def for_browsers(chosen: tuple[str, str, str]) -> "ssl.SSLContext":
+    """An HTTPS server's. It asks for no certificate, since a browser has none; the token guards what it serves."""
+    import ssl
+
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    made.load_cert_chain(*chosen[1:])
+    return made
+
+
 class Layer:
     """TLS over bytes in memory, for a socket that an event loop reads."""
 

@@ -11,6 +11,7 @@ import urllib.error
 from pathlib import Path
 
 import grpc
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -19,6 +20,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import obsray
+from obsray.base import layout
+from obsray.job_submission import JobSubmissionClient
 from obsray.runtime.node import launch
 from obsray.wire import rpc
 from obsray.wire.endpoint import split_host
@@ -115,13 +118,24 @@ def test_mutual_tls_covers_grpc_and_framed_sockets(cluster, tmp_path, monkeypatc
 
     no_certificate = ssl.create_default_context(cafile=ours["OBSRAY_TLS_CA"])
     no_certificate.set_alpn_protocols(["h2"])
-    for address in listeners(head, far) - {split_host(head.info.head.dashboard_url.removeprefix("http://"))}:
+    for address in listeners(head, far) - {split_host(head.info.head.dashboard_url.removeprefix("https://"))}:
         with (
             socket.create_connection(address, 60) as plain,
             contextlib.suppress(ssl.SSLError, ConnectionError),
             no_certificate.wrap_socket(plain, server_hostname="127.0.0.1") as stranger,
         ):
             assert stranger.recv(1) == b""
+    url, browser = head.info.head.dashboard_url, ssl.create_default_context(cafile=ours["OBSRAY_TLS_CA"])
+    with httpx.Client(base_url=url, verify=browser, trust_env=False, timeout=90) as client:
+        assert [client.get(path).status_code for path in ("/healthz", "/metrics", "/nodes")] == [
+            200,
+            200,
+            401,
+        ]
+        opened = client.get("/nodes", params={"token": layout.clusters()[-1].token()})
+        assert (opened.url.scheme, "Secure" in opened.headers["set-cookie"]) == ("https", True)
+        assert far.node_id in client.get("/nodes").text
+    assert isinstance(JobSubmissionClient(url).list_jobs(), list)
     theirs = certify(tmp_path / "theirs")
     assert run_cli("start", "--address", head.address, env=theirs, check=False).returncode == 1
     assert len(cli_json("status")[0]["nodes"]) == 2

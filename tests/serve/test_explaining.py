@@ -1,7 +1,8 @@
 import pytest
 
 from obsray import serve
-from tests.dashboard.rendering import render
+from obsray.explain.profiles import usage
+from tests.dashboard.rendering import area, plots, render, rows
 from tests.explain.story import Story
 from tests.serve.test_autoscaling import load
 from tests.serve.world import World, model
@@ -89,3 +90,27 @@ def test_a_crash_loop_is_named_even_while_a_replica_is_up():
     (loop,) = world.named("deployment.crash_looping")
     assert {"failures_in_a_row": 3, "signal": "SIGKILL"}.items() <= loop.fields["attributes"].items()
     assert "is healthy" in (summary := story.why(world.state().stored.id).summary) and "crash loop" in summary
+
+
+def test_the_page_shows_requests_errors_and_latency_by_version(monkeypatch):
+    world, story = narrated()
+    world.deploy(model())
+    world.run(2)
+    story.wait(30)
+
+    def point(version, outcome, requests, le=None):
+        labels = {"application": "shop", "deployment": "Model", "version": version, "outcome": outcome}
+        return usage.Point(story.now - 10**10, labels, requests * 0.02, requests, le, None)
+
+    totals = [point("1", "ok", 100), point("2", "ok", 30), point("2", "error", 10)]
+    buckets = [point("1", "ok", 100, 0.025), point("2", "ok", 30, 0.025), point("2", "error", 10, 0.5)]
+    monkeypatch.setattr(
+        usage, "points", lambda _, name, since: buckets if name.endswith("_bucket") else totals
+    )
+    page = render(story, "/serve")
+    shown = [
+        [row[name] for name in ("Version", "Requests", "Error rate", "95% within")]
+        for row in rows(page, "Requests")
+    ]
+    assert shown == [["1", "100", "0.00%", "25 ms"], ["2", "40", "25.00%", "500 ms"]]
+    assert list(map(area, plots(page)["Requests a second"]["lines"])) == pytest.approx([100, 40], abs=0.01)

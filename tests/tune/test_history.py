@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.dashboard.rendering import render
+from tests.dashboard.rendering import plots, render, rows
 from tests.explain.story import Story
 
 EXPERIMENT, GOOD, POOR, ALGORITHM = "e0" * 8, "aa" * 6, "bb" * 6, "cc" * 8
@@ -79,6 +79,9 @@ def test_the_page_draws_each_trials_curve_and_keeps_users_text_as_text(story):
         assert "0.61 was under the cut-off 0.74" in html
         assert "&lt;b&gt;lr" in html
         assert "<b>lr" not in html
+    compared = render(story, f"/tune?compare={POOR}")
+    assert len(plots(compared)["accuracy by iteration"]["lines"]) == 1
+    assert [row["Name"] for row in rows(compared, "Trials compared")] == ["<b>lr</b>", "accuracy", "loss"]
     assert "Nothing to draw" in render(story, "/tune?metric=unknown")
     assert "No Tuner has run" in render(Story(), "/tune")
 

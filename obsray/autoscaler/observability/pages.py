@@ -6,13 +6,13 @@ from obsray.explain.pages.blocks import Bar, Block, Chart, Series, Table, Time
 from obsray.explain.pages.page import Page, View
 
 _TYPE_LABEL = "obsray.io/node-type"
-_DECISIONS = 50
+_DECISIONS = 10_000
 
 
 def autoscaler(view: View) -> list[Block]:
     records = view.evidence.records("autoscaler")
     kinds = records[-1].attributes.get("node_types", {}) if records else {}
-    workers = [node for node in view.evidence.records("node") if not node.attributes.get("head")]
+    workers = [node for node in view.evidence.records("node", limit=None) if not node.attributes.get("head")]
     by_kind = {
         name: [n for n in workers if n.attributes.get("labels", {}).get(_TYPE_LABEL) == name]
         for name in kinds

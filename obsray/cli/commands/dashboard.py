@@ -2,15 +2,14 @@ import contextlib
 import secrets
 import time
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
+from obsray.base import arrow_imports
 from obsray.cli.errors import Failure
 from obsray.cli.options import ClusterOption, select_folder
 from obsray.cli.output import is_watched, note
 from obsray.dashboard import tickets
-from obsray.explain.pages.site import Site
 
 
 def command(
@@ -27,12 +26,14 @@ def command(
         token = folder.token() or ""
         if not is_watched():
             token = tickets.issue(token, time.time())
-        print(f"http://{urlsplit(head.dashboard_url).netloc}/?token={token}")
+        print(f"{head.dashboard_url}/?token={token}")
         return
+    arrow_imports.load_arrow_alone()
     from obsray.dashboard import standalone
+    from obsray.explain.pages.site import Site
 
     site = Site(folder, secrets.token_hex(16))
-    site.history()
+    standalone.read_ahead(site)
     try:
         listener = standalone.listen(host, port)
     except OSError as error:

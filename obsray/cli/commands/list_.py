@@ -1,5 +1,4 @@
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,10 +8,8 @@ from obsray.cli import describe
 from obsray.cli.errors import Misuse
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import as_text, note, print_rows, print_table
-from obsray.history import liveness, merge, pruning
-from obsray.history.model import HistoryError, Record
-from obsray.history.store import manifest
-from obsray.history.store.files import Folder
+from obsray.history import clusters, merge
+from obsray.history.model import Record
 from obsray.history.times import clock, parse_time
 
 if TYPE_CHECKING:
@@ -107,42 +104,11 @@ def _borrow_reasons_of_queues(history: "History", records: list[Record], at: int
             record.reason, record.message = queue.reason, queue.message
 
 
-def _clusters() -> Iterator[Record]:
-
-    for folder in layout.clusters():
-        if (info := folder.info()) is None:
-            continue
-        usage, running = pruning.measure(folder), liveness.is_running(folder)
-        record = Record(entity="cluster", entity_id=info.cluster_id, started=info.started, open=running)
-        record.state, record.ended = ("RUNNING", None) if running else ("ENDED", int(usage.changed * 1e9))
-        record.attributes = {
-            "folder": str(folder.history),
-            "bytes": usage.size,
-            "version": info.obsray_version,
-        }
-        try:
-            stored = manifest.load(Folder(folder.history))
-        except (HistoryError, OSError) as error:
-            record.message = str(error)
-        else:
-            events = stored.tables["events"]
-            record.reason = None if running else stored.ended or "CLUSTER_LOST"
-            if not running and not stored.ended and folder.is_copy():
-                record.state, record.reason = "COPY", None
-                record.message = "The record ends where the folder was copied."
-            record.attributes["events"] = events.last
-            if events.segments and not running:
-                record.ended = max(segment.latest for segment in events.segments)
-        if running and (head := folder.head()):
-            record.attributes["address"] = head.address
-        yield record
-
-
 def _list_clusters(where: dict[str, list[str]], at: int | None, limit: int | None, format: Format) -> None:
     from obsray.history.readers.records import Condition
 
     conditions = [Condition.parse(key, values) for key, values in where.items()]
-    found = [record for record in _clusters() if at is None or record.started <= at]
+    found = [record for record in clusters.records(layout.clusters()) if at is None or record.started <= at]
     for record in found:
         if at is not None and record.ended is not None and record.ended > at:
             record.state, record.reason, record.ended, record.open = "RUNNING", None, None, True

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from obsray.dashboard import pages
-from obsray.dashboard.pages import lists, streams
-from obsray.explain import chain, render, timing
+from obsray.dashboard import pages, usage
+from obsray.dashboard.pages import lists, streams, tasks
+from obsray.explain import chain, render, subjects, timing
+from obsray.explain.answers import Explanation
 from obsray.explain.evidence import Record
 from obsray.explain.pages.blocks import (
     Block,
@@ -16,16 +17,18 @@ from obsray.explain.pages.blocks import (
     Heading,
     Href,
     Ref,
+    Size,
     State,
     Table,
     Time,
     Why,
 )
 from obsray.explain.pages.page import View, url
+from obsray.explain.profiles import scope
 from obsray.telemetry import parts
 
-MOST_RELATED = 10
-MOST_EVENTS = 50
+RELATED_AT_ONCE = 10
+LINES_AT_ONCE = 25
 
 _SAID_ELSEWHERE = (
     "version",
@@ -36,18 +39,21 @@ _SAID_ELSEWHERE = (
     "largest",
     "remaining",
     "links",
+    "packages",
+    "run_seconds",
     *timing.TIMES,
 )
-_NOT_AN_ENTITY = ("parent_span", "digest", "runtime_env")
-_RELATED = {
-    "task": [("Tasks that it submitted", "task", "parent", "parent")],
-    "actor": [("Calls", "task", "actor", "actor")],
-    "queue": [("Tasks", "task", "queue", "queue")],
-    "worker": [("Tasks", "task", "worker", "worker_id")],
-    "node": [("Tasks", "task", "node", "node_id"), ("Actors", "actor", "node", "node_id")],
-    "job": [("Tasks", "task", "job", "job_id"), ("Actors", "actor", "job", "job_id")],
+_NOT_AN_ENTITY = ("parent_span", "digest", "runtime_env", "namespace")
+_TASKS_OF = {
+    "task": ("Tasks that it submitted", "parent"),
+    "actor": ("Calls", "actor"),
+    "queue": ("Tasks", "queue"),
+    "worker": ("Tasks", "worker"),
+    "node": ("Tasks", "node"),
 }
-"""A title, the entity that is listed, its filter in a URL, and the field that holds this entity's id."""
+"""A title, and the filter of the list of tasks that takes this entity's id."""
+_USAGE_BY = {"actor": ("actor_id", "label"), "worker": ("worker_id", "role"), "node": ("node_id", "label")}
+"""The column of `usage` that holds this entity's id, and the one that gives a line for each value."""
 _WITH_OUTPUT = ("task", "actor", "worker", "job", "node")
 
 
@@ -61,24 +67,68 @@ def _panels() -> list[tuple[str, Callable[[Record, View], Sequence[Block]]]]:
 
 
 def blocks_of(record: Record, view: View) -> list[Block]:
-    answer = chain.explain(record, view.evidence)
+    answer = view.settled(("why", record.entity_id), lambda: _why(record, view))
     beside: list[Cell] = [lists.state_of(record), answer.reason and State(answer.reason, "plain")]
-    if record.entity == "job":
-        beside.append(Href("timeline", url("/timeline", job=record.entity_id)))
+    panels = [
+        block for entity, panel in _panels() if entity == record.entity for block in panel(record, view)
+    ]
+    output = _output(record, view)
+    failed = record.entity == "task" and record.state == "FAILED"
     return [
         Heading(
             record.label or record.entity_id,
             record.entity.replace("_", " "),
-            [cell for cell in beside if cell],
+            [*filter(None, beside), *_views(record)],
         ),
         Why(answer),
-        *(block for entity, panel in _panels() if entity == record.entity for block in panel(record, view)),
-        _facts(record),
+        *(output if failed else ()),
+        *panels,
+        *_usage(record, view),
+        _facts(record, view),
         _transitions(record, view),
         *_related(record, view),
-        *_output(record, view),
-        _events(record, view),
+        *(() if failed else output),
+        streams.event_table("Events", view, {"entity_id": record.entity_id}, RELATED_AT_ONCE),
     ]
+
+
+def _why(record: Record, view: View) -> Explanation:
+    """`obsray why` explains a result by its task, but an object's own page is about the object."""
+    return (
+        chain.explain(record, view.evidence)
+        if record.entity == "object"
+        else subjects.explain(record.entity_id, view.evidence)
+    )
+
+
+def _views(record: Record) -> list[Href]:
+    """The other pages that can show this entity alone."""
+    entity, own, links = record.entity, record.entity_id, []
+    if entity == "job":
+        links += [
+            Href("Tasks", url("/tasks", job=own)),
+            Href("Failed tasks", url("/tasks", job=own, state="FAILED", sort="Submitted")),
+        ]
+    if entity in ("job", "node", "worker"):
+        links.append(Href("Timeline", url("/timeline", **{entity: own})))
+    elif entity in ("task", "actor") and record.worker_id:
+        margin = max(((record.ended or record.started) - record.started) // 2, 10**6)
+        zoom = {"from": record.started - margin, "to": record.ended and record.ended + margin}
+        links.append(Href("Timeline", url("/timeline", worker=record.worker_id, **zoom)))
+    if entity not in (*scope.WITHOUT_CODE, "finding"):
+        links.append(Href("Flame graph", url("/profile", of=own)))
+    if entity in _WITH_OUTPUT:
+        links.append(Href("Logs", url("/logs", **{"for": own})))
+    return links
+
+
+def _usage(record: Record, view: View) -> Sequence[Block]:
+    if record.entity not in _USAGE_BY:
+        return []
+    column, by = _USAGE_BY[record.entity]
+    return usage.process_charts(
+        view, view.period(record.started, record.ended), by, **{column: record.entity_id}
+    )
 
 
 def _value(name: str, value: Any) -> Cell:
@@ -91,16 +141,24 @@ def _value(name: str, value: Any) -> Cell:
         ]
     if name == "deadline":
         return Time(value)
+    if name.endswith(("_bytes", "size", "memory")) and isinstance(value, int):
+        return Size(value)
+    if name.endswith("_seconds") and isinstance(value, float):
+        return Duration(value * 1e9)
     return str(value) if name == "pid" else value
 
 
-def _facts(record: Record) -> Facts:
+def _facts(record: Record, view: View) -> Facts:
     places = [("job", record.job_id), ("node", record.node_id), ("worker", record.worker_id)]
     items: list[tuple[str, Cell]] = [("id", record.entity_id)]
     items += [(entity, Ref(entity, key)) for entity, key in places if key and entity != record.entity]
+    if record.entity in ("task", "actor"):
+        items += zip(
+            ("waited", "ran"), map(Duration, timing.waited_and_ran(record, view.evidence.now)), strict=True
+        )
     items += [("trace", record.trace_id)] if record.trace_id else []
     items += [
-        (name.replace("_", " "), _value(name, value))
+        (name.removesuffix("_bytes").replace("_seconds", " time").replace("_", " "), _value(name, value))
         for name, value in record.attributes.items()
         if name not in _SAID_ELSEWHERE and value not in (None, "", [], {})
     ]
@@ -117,44 +175,28 @@ def _transitions(record: Record, view: View) -> Table:
             row.append(end and Duration(end - step.time))
             rows.append([(each.attempt or 0) + 1, *row] if len(attempts) > 1 else row)
     columns = [*(["Attempt"] if len(attempts) > 1 else []), "Time", "State", "Reason", "For"]
-    note = f"The last {MOST_EVENTS} of {len(rows):,}." if len(rows) > MOST_EVENTS else ""
-    return Table("Transitions", columns, rows[-MOST_EVENTS:], note=note)
+    return Table("Transitions", columns, rows, page_size=RELATED_AT_ONCE)
 
 
 def _related(record: Record, view: View) -> list[Block]:
-    if record.entity == "task" and not _may_have_children(record, view):
-        return []
-    tables: list[Block] = []
-    for title, entity, parameter, field in _RELATED.get(record.entity, ()):
-        if found := view.evidence.records(entity, attributes={field: record.entity_id}, limit=MOST_RELATED):
-            table = lists.table(title, entity, found[::-1], view.evidence)
-            table.links = [Href("All of them", url(f"/{entity}s", **{parameter: record.entity_id}))]
-            tables.append(table)
-    return tables
-
-
-def _may_have_children(task: Record, view: View) -> bool:
-    """Diagnosis them reads every task's attributes, so first ask whether its worker submitted anything."""
-    began = next((step.time for step in task.transitions if step.state == "RUNNING"), None)
-    window = {"since": began, "until": task.attributes.get("ended")}
-    return bool(began and view.history.count_events(name="task.submitted", worker=task.worker_id, **window))
+    tables: list[Table] = []
+    if record.entity in _TASKS_OF:
+        title, name = _TASKS_OF[record.entity]
+        tables.append(
+            tasks.table(title, tasks.Choice(view.evidence, {name: record.entity_id}), view, RELATED_AT_ONCE)
+        )
+    for entity in (
+        ("actor", "worker") if record.entity == "node" else ("actor",) if record.entity == "job" else ()
+    ):
+        found = view.evidence.records(
+            entity, attributes={f"{record.entity}_id": record.entity_id}, limit=None
+        )
+        tables.append(lists.table(f"{entity.title()}s", entity, found[::-1], view, RELATED_AT_ONCE))
+    return [table for table in tables if table.rows or view.asked(table.title, ()).words]
 
 
 def _output(record: Record, view: View) -> list[Block]:
     source = record.entity_id if record.entity in _WITH_OUTPUT else record.attributes.get("actor")
     if not render.is_id(source) and record.entity != "job":
         return []
-    found = list(view.history.logs(for_id=source, limit=MOST_EVENTS))
-    table = streams.log_table("Logs", found)
-    table.links = (
-        [Href("Earlier lines", url("/logs", **{"for": source}))] if len(found) == MOST_EVENTS else []
-    )
-    return [table]
-
-
-def _events(record: Record, view: View) -> Table:
-    found = view.evidence.events(record.entity_id, limit=MOST_EVENTS)
-    table = streams.event_table("Events", found, with_entity=False)
-    more = Href("Earlier events", url("/events", **{"for": record.entity_id}))
-    table.links = [more] if len(found) == MOST_EVENTS else []
-    return table
+    return [streams.log_table("Output", view, {"for_id": source}, LINES_AT_ONCE)]

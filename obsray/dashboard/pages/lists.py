@@ -1,10 +1,13 @@
-"""The list of any kind of entity, with filters and paging."""
+"""The list of any kind of entity but tasks, with filters."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from obsray.dashboard import usage
-from obsray.explain import waits, wording
+from obsray.dashboard.pages import tasks
+from obsray.explain import timing, waits, wording
+from obsray.explain.entities import process
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.pages.blocks import (
     Bar,
@@ -14,11 +17,13 @@ from obsray.explain.pages.blocks import (
     Field,
     Filters,
     Href,
+    Paged,
     Ref,
+    Size,
     State,
     Table,
     Time,
-)
+)  # fmt: skip
 from obsray.explain.pages.page import Page, View, url
 
 PAGE_SIZE = 50
@@ -26,30 +31,12 @@ PAGE_SIZE = 50
 Column = Callable[[Record, Evidence], Cell]
 
 _FILTERS = {"label": "label", "reason": "reason", "job": "job_id", "node": "node_id", "id": "entity_id"}
-_BY_LINK_ONLY = {
-    "state": "state",
-    "worker": "worker_id",
-    "actor": "actor",
-    "parent": "parent",
-    "queue": "queue",
-}
+_BY_LINK_ONLY = {"worker": "worker_id", "parent": "parent"}
+_MOST_NAMED = 10
 
 
 def state_of(record: Record) -> State:
     return State(record.state, "error" if record.severity == "error" else None)
-
-
-def _reason(record: Record, evidence: Evidence) -> Cell:
-    """A queued task's reason is written once, for its queue."""
-    reason = record.reason
-    if record.entity == "task" and record.state == "PENDING":
-        wait = evidence.wait_of(record.attributes.get("queue") or "")
-        reason = reason or (wait.reason if wait else None)
-    return reason and State(reason, "plain")
-
-
-def _lasted(record: Record, evidence: Evidence) -> Cell:
-    return Duration((record.ended or evidence.now) - record.started)
 
 
 def _in_use(record: Record, evidence: Evidence) -> Cell:
@@ -74,10 +61,15 @@ def _drain(record: Record, evidence: Evidence) -> Cell:
     words = [wording.sentence(details.get("drain_reason")) or "No reason was given."]
     if record.state == "DRAINING" and details.get("deadline"):
         words.append(f"Deadline in {wording.duration(details['deadline'] - evidence.now)}.")
-    remaining = details.get("remaining") or () if record.reason != "DRAINED" else ()
+    work = [
+        Ref(entity, entity_id, label) for entity_id, entity, label in process.work_left_on(record, evidence)
+    ]
+    if work:
+        words.append("Still there:" if record.state == "DRAINING" else "Stopped:")
     return [
         " ".join(words),
-        *(Ref(each["entity"], each["entity_id"], each.get("label")) for each in remaining[:5]),
+        *work[:_MOST_NAMED],
+        *([f"and {len(work) - _MOST_NAMED} more"] if work[_MOST_NAMED:] else []),
     ]
 
 
@@ -86,95 +78,98 @@ def _attribute(name: str, show: Callable[..., Cell] = lambda value: value) -> Co
 
 
 _COLUMNS: dict[str, Column] = {
-    "Attempt": lambda record, _: (record.attempt or 0) + 1,
     "State": lambda record, _: state_of(record),
-    "Reason": _reason,
+    "Reason": lambda record, _: State(record.reason, "plain"),
     "Node": lambda record, _: Ref("node", record.node_id),
     "Placed on": lambda r, _: (
         Ref("node", r.node_id) if any(t.state == "ALIVE" for t in r.transitions) else None
     ),
-    "Worker": lambda record, _: Ref("worker", record.worker_id),
     "Job": lambda record, _: Ref("job", record.job_id),
     "Started": lambda record, _: Time(record.started),
-    "Lasted": _lasted,
+    "Waited": lambda record, evidence: Duration(timing.waited_and_ran(record, evidence.now)[0]),
+    "Ran": lambda record, evidence: Duration(timing.waited_and_ran(record, evidence.now)[1]),
+    "Lived": lambda record, evidence: Duration(evidence.lasted(record)),
     "Waiting": lambda record, evidence: Duration(evidence.now - waits.began(record)) if record.open else None,
     "Message": lambda record, _: wording.first_line(record.message, 120) or None,
-    "Resources": _in_use,
+    "Reserved": _in_use,
     "Drain": _drain,
     "Holds": _attribute("resources", wording.resources),
     "Restarts": _attribute("restarts"),
     "Address": _attribute("host"),
     "Pid": _attribute("pid", str),
-    "Size": _attribute("size", wording.size),
+    "Size": _attribute("size", Size),
     "Strategy": _attribute("strategy"),
     "Bundles": _attribute("bundles", len),
     "Tasks": lambda record, _: Href("tasks", url("/tasks", job=record.entity_id)),
 }
 _SHOWN = {
-    "task": ("Attempt", "State", "Reason", "Node", "Worker", "Job", "Started", "Lasted", "Message"),
-    "actor": ("State", "Reason", "Holds", "Restarts", "Placed on", "Job", "Started", "Lasted", "Message"),
-    "node": ("State", "Reason", "Address", "Resources", "Drain", "Started", "Lasted"),
-    "job": ("State", "Reason", "Tasks", "Started", "Lasted", "Message"),
-    "worker": ("State", "Reason", "Pid", "Node", "Job", "Started", "Lasted", "Message"),
-    "placement_group": ("State", "Reason", "Strategy", "Bundles", "Job", "Started", "Lasted"),
-    "object": ("State", "Reason", "Size", "Node", "Job", "Started", "Lasted"),
+    "actor": (
+        "State",
+        "Reason",
+        "Holds",
+        "Restarts",
+        "Placed on",
+        "Job",
+        "Started",
+        "Waited",
+        "Ran",
+        "Message",
+    ),
+    "node": ("State", "Reason", "Address", "Reserved", "Drain", "Started", "Lived"),
+    "job": ("State", "Reason", "Tasks", "Started", "Waited", "Ran", "Message"),
+    "worker": ("State", "Reason", "Pid", "Node", "Job", "Started", "Lived", "Message"),
+    "placement_group": ("State", "Reason", "Strategy", "Bundles", "Job", "Started", "Waited", "Ran"),
+    "object": ("State", "Reason", "Size", "Node", "Job", "Started", "Lived"),
     "queue": ("State", "Reason", "Holds", "Waiting", "Job", "Message"),
+    "finding": ("State", "Reason", "Job", "Started", "Lived", "Message"),
 }
-_USUAL = ("State", "Reason", "Job", "Started", "Lasted", "Message")
+_USUAL = ("State", "Reason", "Job", "Started", "Waited", "Ran", "Message")
 
 
-def table(title: str, entity: str, records: Sequence[Record], evidence: Evidence) -> Table:
-    shown = _SHOWN.get(entity, _USUAL)
+def table(title: str, entity: str, records: Sequence[Record], view: View, size: int = PAGE_SIZE) -> Table:
+    """Unless the URL sorts or searches, only the rows of one page are made."""
+    shown, noun = _SHOWN.get(entity, _USUAL), wording.noun(entity)
+    columns = [noun.capitalize(), *shown]
+    asked, paged = view.asked(title, columns), None
+    if not (asked.sort or asked.words):
+        records, paged = records[(asked.page - 1) * size : asked.page * size], Paged(len(records))
     rows = [
-        [Ref(entity, record.entity_id, record.label), *(_COLUMNS[name](record, evidence) for name in shown)]
-        for record in records
+        [Ref(entity, each.entity_id, each.label), *(_COLUMNS[name](each, view.evidence) for name in shown)]
+        for each in records
     ]
-    return Table(
-        title, [wording.noun(entity).capitalize(), *shown], rows, f"No {wording.noun(entity)} matches."
-    )
+    return Table(title, columns, rows, f"No {noun} matches.", paged=paged, page_size=size)
 
 
 def listing(entity: str, view: View) -> list[Block]:
+    if entity == "task":
+        return tasks.listing(view)
     where = {
         key: view.query[name] for name, key in {**_FILTERS, **_BY_LINK_ONLY}.items() if name in view.query
     }
-    page = max(view.number("page") or 1, 1)
-    chosen = where.get("state", "").upper()
-    others = {key: value for key, value in where.items() if key != "state"}
-    counts = {state: number for (state,), number in view.history.count(entity, where=others).items() if state}
-    total = counts.get(chosen, 0) if chosen else sum(counts.values())
-    offset = min((page - 1) * PAGE_SIZE, total)
-    records = list(
-        view.history.records(entity, where=where, limit=PAGE_SIZE, offset=offset, newest_first=True)
+    records = list(view.history.records(entity, where=where, newest_first=True))
+    chosen, counts = (
+        view.query.get("state", "").upper(),
+        Counter(each.state for each in records if each.state),
     )
-    shortcuts = [Href(f"all {sum(counts.values()):,}", view.but(state=None, page=None), not chosen)]
+    shortcuts = [Href(f"all {len(records):,}", view.but(state=None, page=None), not chosen)]
     shortcuts += [
         Href(f"{state.lower()} {number:,}", view.but(state=state, page=None), state == chosen)
         for state, number in sorted(counts.items())
     ]
-    kept = {name: view.query[name] for name in _BY_LINK_ONLY if name in view.query}
     shortcuts += [
         Href(
-            f"{name} {wording.short(value)} \N{MULTIPLICATION X}",
+            f"{name} {wording.short(view.query[name])} \N{MULTIPLICATION X}",
             view.but(**{name: None, "page": None}),
             True,
         )
-        for name, value in kept.items()
-        if name != "state"
+        for name in (*_BY_LINK_ONLY, "id")
+        if name in view.query
     ]
-    result = table("", entity, records, view.evidence)
-    result.note = f"{offset + 1:,} to {offset + len(records):,} of {total:,}." if records else ""
-    last = (total - 1) // PAGE_SIZE + 1
-    moves = [
-        ("Newest", 1, page > 2),
-        ("Newer", page - 1, page > 1),
-        ("Older", page + 1, page < last),
-        ("Oldest", last, page < last - 1),
-    ]
-    result.links = [
-        Href(text, view.but(page=to if to > 1 else None)) for text, to, offered in moves if offered
-    ]
-    return [Filters([Field(name, name) for name in _FILTERS], shortcuts, kept), result]
+    typed = [name for name in _FILTERS if name not in ("id", entity)]
+    kept = {name: value for name, value in view.query.items() if name not in (*typed, "page")}
+    result = table("", entity, [each for each in records if chosen in ("", each.state)], view)
+    charts = usage.process_charts(view, view.period(), "node_id") if entity == "node" else []
+    return [Filters([Field(name, name) for name in typed], shortcuts, kept), result, *charts]
 
 
 def _page(entity: str, title: str, place: int, always: bool = True) -> Page:
@@ -185,9 +180,8 @@ def _page(entity: str, title: str, place: int, always: bool = True) -> Page:
 PAGES = [
     _page("node", "Nodes", 1),
     _page("job", "Jobs", 2),
-    _page("task", "Tasks", 3),
     _page("actor", "Actors", 4),
     _page("placement_group", "Placement groups", 5, always=False),
-    _page("worker", "Workers", 6, always=False),
-    _page("object", "Objects", 7, always=False),
+    _page("worker", "Workers", -1),
+    _page("object", "Objects", -1),
 ]

@@ -1,12 +1,17 @@
-// Pages are whole without this file. It adds refreshing, the reader's time zone, the theme and zooming.
+// Adds to the server's pages: following the cluster, changing the view without a reload, the time zone and the theme.
 "use strict";
 
 const root = document.documentElement;
 const SHORTEST_PAUSE = 1500;
-// Drawing a page takes time from the process that stores events, so a slow page is asked for less often.
-const REST_PER_MILLISECOND = 8;
-let paused = false;
-let drag = null;
+const LONGEST_PAUSE = 30000;
+// A page that costs the head much CPU time is asked for less often, so that it takes little from the cluster's work.
+const REST_PER_CPU_MILLISECOND = 30;
+const PULSE_PAUSE = 2000;
+const PULSE_PATIENCE = 8000;
+const FOCUSABLE = "a, button, input:not([type=hidden]), select, textarea, summary, [tabindex]";
+
+const sources = new WeakMap();
+const state = { paused: false, offline: false, failed: false, request: null, due: 0, drawn: new Date(), pointedAt: 0 };
 
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
 
@@ -17,102 +22,165 @@ if (address.searchParams.has("token")) {
   history.replaceState(null, "", address);
 }
 
-function localize(part) {
-  const today = new Date().toDateString();
-  const padded = (number, digits = 2) => String(number).padStart(digits, "0");
-  for (const element of part.querySelectorAll("[data-ms]")) {
-    const time = new Date(Number(element.dataset.ms));
-    const clock = [time.getHours(), time.getMinutes(), time.getSeconds()].map((n) => padded(n)).join(":");
-    const day = `${time.getFullYear()}-${padded(time.getMonth() + 1)}-${padded(time.getDate())}`;
-    if (element.tagName !== "TIME") element.textContent = clock;
-    else if (time.toDateString() !== today) element.textContent = `${day} ${clock}`;
-    else element.textContent = `${clock}.${padded(time.getMilliseconds(), 3)}`;
-  }
-}
+const padded = (number, digits = 2) => String(number).padStart(digits, "0");
+const clockOf = (time) => [time.getHours(), time.getMinutes(), time.getSeconds()].map((n) => padded(n)).join(":");
+const dayOf = (time) => `${time.getFullYear()}-${padded(time.getMonth() + 1)}-${padded(time.getDate())}`;
+const isLive = () => document.querySelector("main[data-live]") !== null;
 
-function showPulse(state) {
-  const pulse = document.getElementById("pulse");
-  pulse.dataset.state = pulse.textContent = state;
+function prepare(block) {
+  sources.set(block, block.outerHTML);
+  for (const element of block.querySelectorAll("time[data-ms]")) {
+    const time = new Date(Number(element.dataset.ms));
+    element.textContent = dayOf(time) === dayOf(new Date())
+      ? `${clockOf(time)}.${padded(time.getMilliseconds(), 3)}`
+      : `${dayOf(time)} ${clockOf(time)}`;
+  }
 }
 
 function readerIsBusy() {
-  const edited = [...document.querySelectorAll("main input")].some((input) => input.value !== input.defaultValue);
-  const typing = document.activeElement?.matches("main input, main select");
-  return paused || document.hidden || drag || edited || typing || !getSelection().isCollapsed;
+  const edited = [...document.querySelectorAll("main :is(input, textarea)")].some((it) => it.value !== it.defaultValue);
+  return state.paused || edited || document.activeElement?.matches("main select") || !getSelection().isCollapsed;
 }
 
-function replaceMain(page) {
-  const [old, fresh] = [document, page].map((each) => each.querySelector("main"));
+function showPulse() {
+  const pulse = document.getElementById("pulse");
+  if (!pulse) return;
+  const lost = state.offline || state.failed;
+  const resting = readerIsBusy() || !document.querySelector("main[data-refreshes]");
+  pulse.dataset.state = pulse.textContent = lost ? "offline" : !isLive() ? "ended" : resting ? "paused" : "live";
+  const notice = document.getElementById("offline");
+  notice.hidden = !lost;
+  notice.querySelector("time").textContent = clockOf(state.drawn);
+}
+
+// Only blocks that differ are replaced, and the reader keeps the focus, the scrolling and what was unfolded.
+function replaceBlock(old, fresh) {
+  if (old && sources.get(old) === fresh.outerHTML) return;
+  prepare(fresh);
+  if (!old) return document.querySelector("main").append(fresh);
+  const before = [...old.querySelectorAll(FOCUSABLE)];
+  const focused = before.find((each) => each === document.activeElement);
   const scrolled = [...old.querySelectorAll("pre, .scroll")].map((box) => [box.scrollLeft, box.scrollTop]);
-  for (const details of old.querySelectorAll("details[open]")) page.getElementById(details.id)?.setAttribute("open", "");
-  localize(fresh);
+  for (const { id, open } of old.querySelectorAll("details[id]")) fresh.querySelector(`#${id}`)?.toggleAttribute("open", open);
   old.replaceWith(fresh);
   fresh.querySelectorAll("pre, .scroll").forEach((box, index) => box.scrollTo(...(scrolled[index] ?? [0, 0])));
-  document.getElementById("menu").replaceWith(page.getElementById("menu"));
-  showPulse(fresh.hasAttribute("data-live") ? "live" : "ended");
+  if (!focused) return;
+  const after = [...fresh.querySelectorAll(FOCUSABLE)];
+  const alike = after.filter((each) => each.tagName === focused.tagName && each.textContent === focused.textContent);
+  const next = alike.length === 1 ? alike[0] : after[Math.min(before.indexOf(focused), after.length - 1)];
+  next?.focus({ preventScroll: true });
+  if (typeof focused.selectionStart === "number") next?.setSelectionRange?.(focused.selectionStart, focused.selectionEnd);
 }
 
-async function refresh() {
-  const began = performance.now();
-  if (!readerIsBusy()) {
-    try {
-      const response = await fetch(location.href);
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      if (!page.querySelector("main")) showPulse("offline");
-      else if (!readerIsBusy()) replaceMain(page);
-    } catch {
-      showPulse("offline");
+function show(page) {
+  const [main, fresh] = [document, page].map((each) => each.querySelector("main"));
+  const [old, blocks] = [[...main.children], [...fresh.children]];
+  blocks.forEach((block, index) => replaceBlock(old[index], block));
+  old.slice(blocks.length).forEach((block) => block.remove());
+  main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
+  const [menu, freshMenu] = [document, page].map((each) => each.getElementById("menu"));
+  if (menu.childElementCount !== freshMenu.childElementCount) menu.replaceWith(freshMenu);
+  document.title = page.title;
+  state.drawn = new Date();
+  drawCharts();
+}
+
+async function load(asked) {
+  state.request?.abort();
+  const request = (state.request = new AbortController());
+  document.querySelector("main").ariaBusy = asked;
+  let cost = 0;
+  try {
+    const response = await fetch(location.href, { signal: request.signal });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    cost = Number(response.headers.get("server-timing")?.match(/cpu;dur=(\d+)/)?.[1] ?? 0);
+    state.failed = !page.querySelector("main");
+    if (!state.failed && (asked || !readerIsBusy())) show(page);
+  } catch {
+    if (request.signal.aborted) return;
+    state.failed = true;
+  }
+  document.querySelector("main").ariaBusy = false;
+  state.request = null;
+  state.due = performance.now() + Math.min(Math.max(SHORTEST_PAUSE, cost * REST_PER_CPU_MILLISECOND), LONGEST_PAUSE);
+  showPulse();
+}
+
+// Shows another view of this page. The address holds all of the view, so Back and a pasted link bring it again.
+function go(url) {
+  if (String(url) !== location.href) history.pushState(null, "", url);
+  load(true);
+}
+
+function follow() {
+  const wanted = state.failed || (isLive() && document.querySelector("main[data-refreshes]"));
+  const pointing = performance.now() - state.pointedAt < SHORTEST_PAUSE || document.querySelector("[data-plot]:active");
+  if (wanted && !state.request && performance.now() > state.due && !document.hidden && !pointing && !readerIsBusy()) load(false);
+  showPulse();
+}
+
+// Asked apart from the page, so that a slow or paused page still shows when the server or the cluster has gone.
+async function takePulse() {
+  if (!document.hidden) {
+    const url = document.getElementById("pulse").dataset.url;
+    const answer = await fetch(url, { signal: AbortSignal.timeout(PULSE_PATIENCE) }).then((it) => it.text()).catch(() => "");
+    state.offline = !["live", "ended"].includes(answer);
+    if (answer === "ended" && isLive()) {
+      document.querySelector("main").removeAttribute("data-live");
+      if (document.querySelector("main[data-refreshes]") && !readerIsBusy()) load(false);
     }
+    showPulse();
   }
-  if (document.querySelector("main[data-live]")) {
-    setTimeout(refresh, Math.max(SHORTEST_PAUSE, (performance.now() - began) * REST_PER_MILLISECOND));
-  }
+  if (isLive()) setTimeout(takePulse, PULSE_PAUSE);
 }
 
 function switchTheme() {
   const current = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   root.dataset.theme = localStorage.theme = current === "dark" ? "light" : "dark";
+  drawCharts(true);
 }
 
-function togglePause() {
-  if (!document.querySelector("main[data-live]")) return;
-  paused = !paused;
-  showPulse(paused ? "paused" : "live");
-}
-
-addEventListener("pointerdown", (event) => {
-  const row = event.target.closest?.(".gantt svg");
-  if (!row || event.button !== 0) return;
+addEventListener("click", (event) => {
+  const link = event.target.closest?.("main a[href]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || link.pathname !== location.pathname) return;
   event.preventDefault();
-  const gantt = row.closest(".gantt");
-  const band = gantt.appendChild(Object.assign(document.createElement("div"), { className: "selection" }));
-  drag = { gantt, band, box: row.getBoundingClientRect(), from: event.clientX };
+  go(link.href);
 });
 
-addEventListener("pointermove", (event) => {
-  if (!drag) return;
-  drag.band.style.left = `${Math.min(drag.from, event.clientX) - drag.gantt.getBoundingClientRect().left}px`;
-  drag.band.style.width = `${Math.abs(event.clientX - drag.from)}px`;
+addEventListener("submit", (event) => {
+  if (!event.target.closest("main")) return;
+  event.preventDefault();
+  const url = new URL(location.href);
+  url.search = new URLSearchParams([...new FormData(event.target)].filter(([, value]) => value));
+  go(url);
 });
 
-addEventListener("pointerup", (event) => {
-  if (!drag) return;
-  const { gantt, band, box, from } = drag;
-  drag = null;
-  band.remove();
-  if (Math.abs(event.clientX - from) < 5) return;
-  const target = new URL(location.href);
-  [from, event.clientX].sort((a, b) => a - b).forEach((x, index) => {
-    const share = Math.min(Math.max((x - box.left) / box.width, 0), 1);
-    const time = BigInt(gantt.dataset.start) + BigInt(Math.round(share * gantt.dataset.span));
-    target.searchParams.set(["from", "to"][index], time);
-  });
-  location.assign(target);
+addEventListener("change", (event) => event.target.matches("main select") && event.target.form.requestSubmit());
+
+addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form?.requestSubmit();
+  if (event.key === "/" && !event.target.matches("input, textarea, select")) {
+    event.preventDefault();
+    document.querySelector("header input").focus();
+  }
 });
+
+addEventListener("pointermove", (event) => event.target.closest?.("[data-plot]") && (state.pointedAt = performance.now()));
+
+addEventListener("popstate", () => load(true));
 
 addEventListener("DOMContentLoaded", () => {
-  localize(document);
+  [...document.querySelector("main").children].forEach(prepare);
+  drawCharts();
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawCharts(true));
   document.getElementById("theme").addEventListener("click", switchTheme);
-  document.getElementById("pulse")?.addEventListener("click", togglePause);
-  if (document.querySelector("main[data-live]")) setTimeout(refresh, SHORTEST_PAUSE);
+  document.getElementById("pulse")?.addEventListener("click", () => {
+    if (!document.querySelector("main[data-refreshes]")) return load(true);
+    state.paused = !state.paused;
+    showPulse();
+  });
+  state.due = performance.now() + SHORTEST_PAUSE;
+  setInterval(follow, 250);
+  showPulse();
+  if (isLive()) setTimeout(takePulse, PULSE_PAUSE);
 });

@@ -82,7 +82,7 @@ def node(record: Record, evidence: Evidence) -> Diagnosis:
     drain = endings.last_named(events, "node.draining")
     given = drain and drain.attributes.get("drain_reason")
     why_drained = wording.sentence(f"It was drained for this reason: {given}") if given else ""
-    sections = [_remaining(record), _warnings(events)]
+    sections = [_remaining(record, evidence), _warnings(events)]
     if record.state == "ALIVE":
         total = wording.resources(record.attributes.get("resources"))
         running = sum(task.node_id == record.entity_id for task in evidence.running())
@@ -129,11 +129,30 @@ _NODE_ENDINGS = {
 }
 
 
-def _remaining(record: Record) -> Section:
-    cut_short = record.state == "DRAINING" or record.reason == "PREEMPTED"
-    work = record.attributes.get("remaining") if cut_short else None
-    rows = [[each["entity_id"], each["entity"], each.get("label")] for each in work or ()]
-    return Section("Work still on the node", ["id", "entity", "label"], rows)
+def work_left_on(node: Record, evidence: Evidence) -> list[tuple[str, str, str | None]]:
+    """The id, entity and label of what a draining node waits for now, or of what its deadline stopped."""
+    if node.state != "DRAINING":
+        stopped = node.attributes.get("remaining") if node.reason == "PREEMPTED" else None
+        return [(each["entity_id"], each["entity"], each.get("label")) for each in stopped or ()]
+    here = node.entity_id
+    actors = evidence.records("actor", states=["ALIVE"], node_id=here, limit=None)
+    hosted = {actor.entity_id for actor in actors}
+    tasks = [task for task in evidence.running() if task.node_id == here]
+    jobs = evidence.records("job", states=["RUNNING"], node_id=here, limit=None)
+    busy = {each.worker_id for each in (*actors, *tasks, *jobs)}
+    # An idle worker is stopped at once, unless it owns objects or tasks.
+    owners = [
+        w
+        for w in evidence.records("worker", states=["ALIVE"], node_id=here, limit=None)
+        if w.entity_id not in busy
+    ]
+    tasks = [task for task in tasks if task.attributes.get("actor") not in hosted]
+    return [(each.entity_id, each.entity, each.label) for each in (*jobs, *actors, *tasks, *owners)]
+
+
+def _remaining(node: Record, evidence: Evidence) -> Section:
+    title = "Work still on the node" if node.state == "DRAINING" else "Work that the deadline stopped"
+    return Section(title, ["id", "entity", "label"], [list(each) for each in work_left_on(node, evidence)])
 
 
 def _warnings(events: Sequence[Event]) -> Section:

@@ -1,11 +1,12 @@
 """What a page is made of. `templates/blocks.html` has a macro for each, and escapes all text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from obsray.explain.answers import Explanation, Report
 from obsray.explain.attempts import Attempt
+from obsray.explain.profiles.model import Profile
 
 
 @dataclass
@@ -43,6 +44,21 @@ class Duration:
 
 
 @dataclass
+class Size:
+    bytes: float | None
+
+
+@dataclass
+class Output:
+    """A line of output with its traceback, if it has one. `marked` words are highlighted."""
+
+    text: str
+    traceback: str = ""
+    marked: Sequence[str] = ()
+    tone: str | None = None
+
+
+@dataclass
 class Bar:
     used: float
     total: float
@@ -62,6 +78,8 @@ class Stats:
 
 @dataclass
 class Table:
+    """Give it all the rows. The dashboard sorts, searches and pages them as the URL asks."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -69,6 +87,27 @@ class Table:
     links: Sequence[Href] = ()
     """Under the table: other pages of it, or where there is more."""
     note: str = ""
+    lead: str = ""
+    """Above the table: what it shows, in sentences."""
+    paged: "Paged | None" = None
+    """Set by a page that has too many rows to give, and so has answered `View.asked` itself."""
+    page_size: int = 25
+    key: str | None = None
+    """What its parameters in the URL begin with. By default it is made from the title."""
+
+
+@dataclass
+class Paged:
+    """What is known of the rows that a table was not given."""
+
+    total: int | None
+    """How many match. `None` if they were not counted."""
+    more: bool = False
+    """Whether another page follows, if they were not counted."""
+    sortable: Collection[str] | None = None
+    """The columns that can be sorted by, if not all can."""
+    pinned: Mapping[str, object] = field(default_factory=dict)
+    """Parameters that keep later pages still while new rows arrive."""
 
 
 @dataclass
@@ -99,6 +138,7 @@ class Chart:
     step: bool = False
     filled: bool = False
     empty: str = "Nothing to draw yet."
+    unit: Literal["", "bytes", "seconds"] = ""
 
 
 @dataclass
@@ -136,11 +176,31 @@ class Attention:
 
 @dataclass
 class Timeline:
+    """Attempts by node and worker. Where many are too close to tell apart, one stands for them all."""
+
     attempts: Sequence[Attempt]
     start: int
     end: int
     links: Sequence[Href] = ()
     note: str = ""
+    counts: Sequence[int] = ()
+    """How many attempts each stands for. By default, one."""
 
 
-Block = Stats | Table | Facts | Text | Chart | Filters | Heading | Why | Attention | Timeline
+@dataclass
+class Flame:
+    profile: Profile
+    links: Sequence[Href] = ()
+
+
+@dataclass
+class Editor:
+    """A form with one box for a long text, which is the URL's parameter `name`."""
+
+    name: str
+    hint: str
+    action: str
+    links: Sequence[Href] = ()
+
+
+Block = Stats | Table | Facts | Text | Chart | Filters | Heading | Why | Attention | Timeline | Flame | Editor

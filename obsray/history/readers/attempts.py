@@ -24,7 +24,7 @@ from obsray.history.store.snapshot import Snapshot, in_cursor_order
 FIELDS = ("entity_id", "attempt", "label", "state", "reason", "job_id", "node_id", "worker_id", "inferred")
 """What a row here agrees with its merged record on."""
 _KEY = ("entity_id", "attempt")
-_OPEN_COLUMNS = ("cursor", "name", "seq", *FIELDS)
+_OPEN_COLUMNS = ("cursor", "time", "name", "seq", *FIELDS)
 _ENDING_OF = {"FINISHED": "task.finished", "FAILED": "task.failed", "CANCELLED": "task.cancelled"}
 _NO_TEXT = pa.scalar(None, pa.string())
 
@@ -41,7 +41,7 @@ def _not_among(keys: pa.Array) -> Test:
     return Test(_KEY, lambda rows: pc.invert(pc.is_in(attempt_keys(rows), keys)))
 
 
-def _as_recorded(rows: pa.Table) -> pa.Table:
+def as_recorded(rows: pa.Table) -> pa.Table:
     """Until a task has a worker, the node on its events is only its owner's."""
     changes = {}
     if "node_id" in rows.column_names:
@@ -54,8 +54,11 @@ def _as_recorded(rows: pa.Table) -> pa.Table:
 class Attempts:
     """The task attempts of one snapshot, as they were at the time `at`."""
 
-    def __init__(self, snapshot: Snapshot, at: int | None) -> None:
+    def __init__(self, snapshot: Snapshot, at: int | None, earlier: "Attempts | None" = None) -> None:
+        """`earlier` is of an earlier commit. What it found open need not be looked for again."""
         self._snapshot = snapshot
+        self._unfinished: tuple[int, pa.Table] | None = earlier._unfinished if earlier else None
+        """A cursor, and the events up to it of the attempts that were open then."""
         self._until = None if at is None else at + 1
 
     def scan(
@@ -71,12 +74,12 @@ class Attempts:
         parts = [self._ended(list(dict.fromkeys(wanted)), states, newest_first), self._open(states)]
         for part in reversed(parts) if newest_first else parts:
             for rows in part:
-                if len(rows := passing(_as_recorded(rows), tests)):
+                if len(rows := passing(as_recorded(rows), tests)):
                     yield rows.select(list(dict.fromkeys(["cursor", *columns])))
 
     def _ended(self, columns: list[str], states: Collection[str] | None, reverse: bool) -> Iterator[pa.Table]:
         names = [name for state, name in _ENDING_OF.items() if states is None or state in states]
-        if len(corrected := self._corrected if names else ()):
+        if len(corrected := self.corrected if names else ()):
             columns = list(dict.fromkeys([*columns, *_KEY, "inferred"]))
         for rows in self._snapshot.scan("events", Selection(names, until=self._until), columns, reverse):
             if len(corrected):
@@ -85,7 +88,8 @@ class Attempts:
             yield rows
 
     @functools.cached_property
-    def _corrected(self) -> pa.Table:
+    def corrected(self) -> pa.Table:
+        """The attempts whose true ending came after one had been inferred."""
         late = Test(["corrects"], lambda rows: rows["corrects"])
         return self._snapshot.collect(
             "events", Selection(merge.TASK_ENDINGS, until=self._until, tests=[late]), _KEY
@@ -98,13 +102,21 @@ class Attempts:
     @functools.cached_property
     def _open_rows(self) -> list[pa.Table]:
         start = self._snapshot.manifest.open_from if self._until is None else 1
-        parts = [] if start is None else list(self._unfinished_in_their_segment(start))
-        if not parts:
+        if start is None:
+            self._unfinished = None
             return []
-        rows = pa.concat_tables(parts)
-        endings = Selection(merge.TASK_ENDINGS, pc.unique(rows["entity_id"]), until=self._until)
-        rows = _without(rows, self._snapshot.collect("events", endings, _KEY))
+        known, old = self._unfinished or (0, schema.empty("events").select(_OPEN_COLUMNS))
+        old = old.filter(pc.greater_equal(old["cursor"], start))
+        fresh = pa.concat_tables([old[:0], *self._unfinished_in_their_segment(max(start, known + 1))])
+        rows = pa.concat_tables([self._not_ended(old, known), self._not_ended(fresh, None)]).combine_chunks()
+        self._unfinished = self._snapshot.last("events"), rows
         return [in_cursor_order(_latest_of_each(rows))] if len(rows) else []
+
+    def _not_ended(self, rows: pa.Table, after: int | None) -> pa.Table:
+        if not len(rows):
+            return rows
+        endings = Selection(merge.TASK_ENDINGS, pc.unique(rows["entity_id"]), after=after, until=self._until)
+        return _without(rows, self._snapshot.collect("events", endings, _KEY))
 
     def _unfinished_in_their_segment(self, start: int) -> Iterator[pa.Table]:
         """Nearly every attempt ends in the segment where it began, and need not be held any longer."""
@@ -124,7 +136,7 @@ class Attempts:
 
 
 def _latest_of_each(rows: pa.Table) -> pa.Table:
-    """For each attempt its latest event by life order, with the label and the cursor of its first."""
+    """For each attempt its latest event by life order, with the label, time and cursor of its first."""
     keys = _keys(rows)
     distinct = pc.unique(keys)
     if len(distinct) == len(rows):
@@ -138,9 +150,8 @@ def _latest_of_each(rows: pa.Table) -> pa.Table:
         rows.take(way.take(pc.index_in(distinct, keys.take(way)))) for way in (order, order[::-1])
     )
     filled = {name: pc.coalesce(latest[name], first[name]) for name in ("label", "job_id")}
-    return pa.table(
-        {**dict(zip(rows.column_names, latest.columns, strict=True)), **filled, "cursor": first["cursor"]}
-    )
+    filled |= {name: first[name] for name in ("cursor", "time")}
+    return pa.table({**dict(zip(rows.column_names, latest.columns, strict=True)), **filled})
 
 
 def _times_of(rows: pa.Table) -> pa.Table:

@@ -36,7 +36,9 @@ _NOTHING: Where = {}
 class History:
     """A cluster's events, logs and spans as of one commit. `refreshed` gives a newer one."""
 
-    def __init__(self, snapshot: Snapshot, live: bool = True, behind: bool = False) -> None:
+    def __init__(
+        self, snapshot: Snapshot, live: bool = True, behind: bool = False, earlier: "History | None" = None
+    ) -> None:
         self.snapshot, self.live = snapshot, live
         files = snapshot.files
         self.folder = ClusterFolder(files.path) if isinstance(files, Folder) else None
@@ -44,7 +46,10 @@ class History:
         """It is a copy that was made before the cluster ended, so nothing is known of what came after."""
         self.notes = opening.notes_on(snapshot, behind, self.cut_off)
         """What a reader should know before trusting it: what is missing, and why."""
-        self._attempts = Attempts(snapshot, None)
+        same_store = earlier is not None and earlier.snapshot.files is files
+        self.attempts: Attempts = Attempts(
+            snapshot, None, earlier.attempts if earlier and same_store else None
+        )
 
     @classmethod
     def open(cls, place: ClusterFolder | RemoteStore, *, catch_up: bool = True) -> "History":
@@ -53,7 +58,8 @@ class History:
 
     def refreshed(self, catch_up: bool = False) -> "History":
         snapshot, live, behind = opening.load(self.folder or self._remote(), catch_up, self.snapshot)
-        return self if snapshot is self.snapshot and live == self.live else History(snapshot, live, behind)
+        unchanged = snapshot is self.snapshot and live == self.live
+        return self if unchanged else History(snapshot, live, behind, self)
 
     @property
     def cluster_id(self) -> str:
@@ -194,7 +200,7 @@ class History:
 
     def _query(self, entity: str, where: Where, is_open: bool | None, at: Time | None) -> RecordQuery:
         moment = _time(at)
-        tasks = self._attempts if moment is None else Attempts(self.snapshot, moment)
+        tasks = self.attempts if moment is None else Attempts(self.snapshot, moment)
         return RecordQuery(self.snapshot, entity, where, is_open, moment, tasks)
 
     def _parts(

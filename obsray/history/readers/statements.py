@@ -191,11 +191,11 @@ def _refusal(error: duckdb.Error) -> HistoryError:
 
 @contextlib.contextmanager
 def running(
-    history: "History", statement: str, parameters: Sequence[Any] | None = None
+    history: "History", statement: str, parameters: Sequence[Any] | None = None, **limits: str | int
 ) -> Iterator[pa.RecordBatchReader]:
-    """The rows of one query, as they come."""
+    """The rows of one query, as they come. `limits` are DuckDB's options, such as `memory_limit`."""
     try:
-        with duckdb.connect(":memory:", config=_CONFIG) as connection:
+        with duckdb.connect(":memory:", config={**limits, **_CONFIG}) as connection:
             connection.execute(
                 "set enable_external_access = false; set TimeZone = 'UTC'; set enable_progress_bar = false"
             )
@@ -211,3 +211,31 @@ def running(
         if error.errno is not None:
             raise
         raise QueryError(" ".join(str(error).split())) from None  # Arrow's form of an error in a later batch.
+
+
+def names_of(batches: pa.RecordBatchReader) -> list[str]:
+    """Each is distinct, since an object cannot have one key twice."""
+    names = batches.schema.names
+    return [
+        f"{name}_{seen}" if (seen := names[:index].count(name)) else name for index, name in enumerate(names)
+    ]
+
+
+def rows_of(batches: pa.RecordBatchReader) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        yield from zip(*map(_values, batch.columns), strict=True)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
+        column = column.cast(pa.timestamp("us", kind.tz), safe=False)
+    try:
+        values: list[Any] = column.to_pylist()
+    except (OverflowError, ValueError) as error:
+        raise QueryError(f"a value of type {kind} cannot be printed ({error}). Cast it to varchar.") from None
+    if pa.types.is_decimal(kind):
+        return [None if value is None else float(value) if kind.scale else int(value) for value in values]
+    if pa.types.is_interval(kind):
+        return [None if v is None else (v.months * 30 + v.days) * 86400 + v.nanoseconds / 1e9 for v in values]
+    return values

@@ -5,7 +5,6 @@ from obsray.explain.evidence import Record
 from obsray.explain.pages.blocks import Block, Chart, Ref, Series, State, Table, Time
 from obsray.explain.pages.page import Page, View
 
-_ROWS = 100
 _CURVES = 8
 _MOST_ITERATIONS = 5000
 
@@ -17,7 +16,7 @@ def _returns(record: Record, view: View, event: str, name: str) -> Series:
 
 
 def rllib(view: View) -> list[Block]:
-    algorithms = view.evidence.records("algorithm", limit=_ROWS)[::-1]
+    algorithms = view.evidence.records("algorithm", limit=None)[::-1]
     rows = [
         [
             Ref("algorithm", each.entity_id, each.label), State(each.state), each.attributes.get("env"),

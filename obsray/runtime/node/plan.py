@@ -191,8 +191,11 @@ class Plan:
         self.http = _listen_for_http(options)
         gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
         self.gcs_bind = join_host(options.host, self.reserved[0].getsockname()[1])
-        url = f"http://{join_host(_reachable_host(options.dashboard_host or self.host), self.http.getsockname()[1])}"
-        dashboard = url if options.include_dashboard else None
+        web_host = _reachable_host(options.dashboard_host or self.host)
+        url = f"http://{join_host(web_host, self.http.getsockname()[1])}"
+        # The port takes both kinds of connection, but the certificate is only known to name the node's own address.
+        scheme = "https" if tls.files() and web_host == self.host else "http"
+        dashboard = url.replace("http", scheme, 1) if options.include_dashboard else None
         sinks = sinks_digest(os.environ | {NOTIFY.variable: self.notify})
         return HeadInfo(ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks)
 

@@ -3,8 +3,9 @@
 import collections
 
 from obsray.explain.evidence import Event, Record
-from obsray.explain.pages.blocks import Bar, Block, Chart, Ref, Series, State, Stats, Table, Time
+from obsray.explain.pages.blocks import Bar, Block, Chart, Heading, Ref, Series, State, Stats, Table, Time
 from obsray.explain.pages.page import Page, View
+from obsray.serve.observability import request_charts
 from obsray.serve.observability.versions import versions_of
 
 MAX_LINES = 8
@@ -43,7 +44,7 @@ def _decisions(scalings: list[Event]) -> Table:
             e.attributes["to"],
             e.message,
         ]
-        for e in reversed(scalings[-20:])
+        for e in reversed(scalings)
     ]
     return Table(
         "Scaling decisions", ["When", "Deployment", "From", "To", "Because"], rows, empty="None yet."
@@ -101,7 +102,9 @@ def serve(view: View) -> list[Block]:
     ]
     columns = ["Deployment", "Application", "State", "Replicas", "Autoscales", "Code", "Message"]
     return [
+        Heading("Serve", beside=view.windows()),
         Stats([*counts, ("Failing deployments", failing)]),
+        *request_charts.blocks(view),
         Table(
             "Applications",
             ["Application", "State", "Version", "Route", "Ingress", "Since"],
@@ -117,10 +120,13 @@ def serve(view: View) -> list[Block]:
 
 def _deployment(record: Record, view: View) -> list[Block]:
     evidence = view.evidence
-    replicas = evidence.records("replica", attributes={"deployment": record.entity_id}, limit=100)
+    replicas = evidence.records("replica", attributes={"deployment": record.entity_id}, limit=None)
     rows = [[_ref(r), State(r.state or ""), Time(r.started), r.reason] for r in reversed(replicas)]
     scalings = evidence.events(record.entity_id, name="deployment.scaled")
     return [
+        *request_charts.blocks(
+            view, application=record.attributes.get("application_name", ""), deployment=record.label or ""
+        ),
         _targets(scalings, {record.entity_id: record.ended or evidence.now}),
         Table("Each replica", ["Replica", "State", "Since", "Reason"], rows, empty="None."),
     ]

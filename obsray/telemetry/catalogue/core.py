@@ -65,7 +65,7 @@ EVENTS = (
     EventSpec("node.draining", "DRAINING", "warning", "The node is being drained, and gets no new work.", {
         "drain_reason": "The reason that was given for the drain.",
         "deadline": "When remaining work is stopped, in Unix nanoseconds.",
-        "remaining": "The `entity`, `entity_id` and `label` of the work that the node still waits for.",
+        "remaining": "The `entity`, `entity_id` and `label` of the work that was on the node when the drain began.",
     }),
     EventSpec("node.deadline_moved", None, "warning", "A second drain has brought the node's deadline forward.", {
         "deadline": "When remaining work is stopped, in Unix nanoseconds.",

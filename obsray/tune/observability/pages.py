@@ -2,14 +2,26 @@
 
 from collections import Counter, defaultdict
 
+from obsray.explain import timing
 from obsray.explain.evidence import Record
-from obsray.explain.pages.blocks import Block, Chart, Duration, Href, Ref, Series, State, Stats, Table, Time
+from obsray.explain.pages.blocks import (
+    Block,
+    Chart,
+    Duration,
+    Filters,
+    Href,
+    Ref,
+    Series,
+    State,
+    Stats,
+    Table,
+    Time,
+)
 from obsray.explain.pages.page import Page, View, url
 from obsray.tune.observability.explanations import ranked, shown, trials_of
 
 _CURVES = 40
 _NAMED_CURVES = 5
-_ROWS = 100
 _PARAMETERS = 6
 _MOST_RESULTS = 50_000
 _CHARTS = 6
@@ -42,38 +54,61 @@ def _best_so_far(experiment: Record, trials: list[Record]) -> Chart:
     return Chart(f"Best {metric}, by number of trials", [Series(metric, points)], x="number", step=True)
 
 
+def _side_by_side(trials: list[Record], view: View) -> Table:
+    rows = []
+    for kind, title in (("config", "parameter"), ("metrics", "metric")):
+        own = [trial.attributes.get(kind, {}) for trial in trials]
+        for name in dict.fromkeys(name for each in own for name in each):
+            values = [shown(each.get(name)) for each in own]
+            rows.append([name, title, *values, State("differs", "warning") if len(set(values)) > 1 else None])
+    columns = ["Name", "Kind", *(trial.label or trial.entity_id for trial in trials), ""]
+    return Table("Trials compared", columns, rows, links=[Href("Clear", view.but(compare=None))])
+
+
 def _experiment(experiment: Record, view: View) -> list[Block]:
     trials = trials_of(experiment, view.evidence)
     best = ranked(experiment, trials)
     ordered = best + [trial for trial in trials if trial.attributes.get("score") is None]
-    curves = _curves(ordered[:_CURVES], view)
+    chosen = view.query.get("compare", "").split()
+    compared = [trial for trial in ordered if trial.entity_id in chosen]
+    drawn = compared or ordered[:_CURVES]
+    curves = _curves(drawn, view)
     metric = view.query.get("metric") or experiment.attributes.get("metric") or next(iter(curves), "")
     series = [
-        Series(trial.label or "", curves[metric][trial.entity_id], None if rank < _NAMED_CURVES else "quiet")
-        for rank, trial in enumerate(ordered[:_CURVES])
+        Series(
+            trial.label or "",
+            curves[metric][trial.entity_id],
+            None if compared or rank < _NAMED_CURVES else "quiet",
+        )
+        for rank, trial in enumerate(drawn)
         if curves[metric].get(trial.entity_id)
     ]
     names = list(dict.fromkeys(name for trial in trials for name in trial.attributes.get("config", {})))[
         :_PARAMETERS
     ]
+
+    def toggle(trial: Record) -> Href:
+        others = sorted({*chosen} ^ {trial.entity_id})
+        return Href(
+            "remove" if trial.entity_id in chosen else "compare", view.but(compare=" ".join(others) or None)
+        )
+
     rows = [
         [
             _ref(trial),
+            toggle(trial),
             State(trial.state),
             *(shown(trial.attributes.get("config", {}).get(name)) for name in names),
             trial.attributes.get("iteration"),
             shown(trial.attributes.get("metrics", {}).get(metric)),
+            *map(Duration, timing.waited_and_ran(trial, view.evidence.now)),
             trial.message,
         ]
-        for trial in ordered[:_ROWS]
+        for trial in ordered
     ]
     counts = Counter(trial.state or "" for trial in trials)
-    links = [
-        Href(name, url("/tune", experiment=experiment.entity_id, metric=name), name == metric)
-        for name in curves
-        if curves[name]
-    ]
-    part = f" (the best {_CURVES} of {len(trials)} trials)" if len(trials) > _CURVES else ""
+    links = [Href(name, view.but(metric=name), name == metric) for name in curves if curves[name]]
+    part = f" (the best {_CURVES} of {len(trials)} trials)" if len(trials) > _CURVES and not compared else ""
     return [
         Stats(
             [
@@ -82,20 +117,21 @@ def _experiment(experiment: Record, view: View) -> list[Block]:
                 *([("Best", _ref(best[0]))] if best else []),
             ]
         ),
+        *([Filters([], links)] if len(links) > 1 else []),
         Chart(f"{metric or 'Results'} by iteration{part}", series, x="number"),
         *([_best_so_far(experiment, trials)] if best else []),
+        *([_side_by_side(compared, view)] if compared else []),
         Table(
             f"Trials of {experiment.label}",
-            ["Trial", "State", *names, "Iterations", metric, "Last decision"],
+            ["Trial", "", "State", *names, "Iterations", metric, "Waited", "Ran", "Last decision"],
             rows,
-            links=links if len(links) > 1 else (),
-            note=f"The best {_ROWS} of {len(trials)}." if len(trials) > _ROWS else "",
+            key="trials",
         ),
     ]
 
 
 def tune(view: View) -> list[Block]:
-    experiments = view.evidence.records("experiment", limit=_ROWS)[::-1]
+    experiments = view.evidence.records("experiment", limit=None)[::-1]
     chosen = view.evidence.record(view.query.get("experiment", ""), "experiment") or next(
         iter(experiments), None
     )
@@ -106,12 +142,12 @@ def tune(view: View) -> list[Block]:
             each.attributes.get("searcher"),
             each.attributes.get("scheduler"),
             Time(each.started),
-            Duration((each.ended or view.evidence.now) - each.started),
+            *map(Duration, timing.waited_and_ran(each, view.evidence.now)),
             Ref("experiment", each.entity_id),
         ]
         for each in experiments
     ]
-    columns = ["Experiment", "State", "Searcher", "Scheduler", "Started", "Took", "Id"]
+    columns = ["Experiment", "State", "Searcher", "Scheduler", "Started", "Waited", "Ran", "Id"]
     listing = Table("Experiments", columns, rows, empty="No Tuner has run in this cluster.")
     return [*(_experiment(chosen, view) if chosen else []), listing]
 

@@ -36,6 +36,19 @@
     d3flame.select(canvas).datum(root).call(chart);
     search.addEventListener("input", () => (search.value ? chart.search(search.value.toLowerCase()) : chart.clear()));
     reset.addEventListener("click", () => chart.resetZoom());
+
+    // The address ends with the calls that lead to the zoomed one, so Back and a pasted link keep the zoom.
+    const hashOf = (node) => `#${encodeURIComponent(node.ancestors().reverse().map(({ data }) => `${data.name} ${data.place}`).join(">"))}`;
+    const whole = d3flame.select(canvas).datum();
+    let restoring = false;
+    const restore = () => {
+      restoring = true;
+      chart.zoomTo(whole.find((node) => hashOf(node) === location.hash) ?? whole);
+      restoring = false;
+    };
+    chart.onClick((node) => restoring || hashOf(node) === location.hash || history.pushState(null, "", hashOf(node)));
+    addEventListener("popstate", () => box.isConnected && restore());
+    if (location.hash) restore();
     new ResizeObserver(() => {
       if (canvas.clientWidth && canvas.clientWidth !== chart.width()) {
         canvas.querySelector("svg").setAttribute("width", canvas.clientWidth);

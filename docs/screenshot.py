@@ -16,9 +16,14 @@ import obsray
 
 @obsray.remote(max_retries=0)
 def load_shard(number):
-    time.sleep(0.004)
-    if number % 701 == 700:
+    time.sleep(0.02)
+    if number % 401 == 400:
         raise FileNotFoundError(f"shard-{number}.parquet")
+
+
+@obsray.remote
+def normalise(shard):
+    time.sleep(0.03)
 
 
 @obsray.remote(num_gpus=1)
@@ -29,15 +34,15 @@ def embed():
 def main():
     obsray.init(num_cpus=4, num_gpus=0, log_to_driver=False)
     _waiting, number, rng = embed.remote(), 0, random.Random(0)
-    for _ in range(100):
-        refs = [load_shard.remote(number := number + 1) for _ in range(rng.randint(10, 120))]
+    for _ in range(24):
+        refs = [normalise.remote(load_shard.remote(number := number + 1)) for _ in range(rng.randint(15, 60))]
         obsray.wait(refs, num_returns=len(refs))
-        time.sleep(0.3)
+    _unfinished = [normalise.remote(load_shard.remote(0)) for _ in range(600)]
     link = subprocess.check_output([sys.executable, "-m", "obsray", "dashboard"], text=True).strip()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 760})
-        page.goto(link)
+        page = browser.new_page(viewport={"width": 1280, "height": 960})
+        page.goto(link, timeout=0)
         page.screenshot(path=Path(__file__).parent / "images/dashboard.png")
     obsray.shutdown()
 

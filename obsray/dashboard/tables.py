@@ -10,6 +10,11 @@ from obsray.explain.pages.page import Asked, View
 from obsray.history import times
 
 _WORTH_SEARCHING = 5
+_UNITS = {
+    "": 1, "\N{MICRO SIGN}s": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "days": 86400,
+    **{unit: 1024**power for power, unit in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))},
+}  # fmt: skip
+"""The tables of `why` have their figures as text."""
 
 
 class Header(NamedTuple):
@@ -52,9 +57,9 @@ def text_of(cell: Cell) -> str:
             return cell.text or ""
         case Time(nanoseconds=int(moment)):
             return times.clock(moment, with_date=True)
-        case Duration(nanoseconds=int(length) | float(length)):
+        case Duration(nanoseconds=length) if length is not None:
             return wording.duration(length)
-        case Size(bytes=int(size) | float(size)):
+        case Size(bytes=size) if size is not None:
             return wording.size(size)
         case list() | tuple():
             return " ".join(map(text_of, cell))
@@ -76,8 +81,9 @@ def _order(cell: Cell) -> tuple[int, float, str] | None:
             return _order(first)
     text = text_of(cell)
     try:
-        return _order(float(text.replace(",", "").removesuffix("%")))
-    except ValueError:
+        figure, _, unit = text.replace(",", "").removesuffix("%").partition(" ")
+        return _order(float(figure) * _UNITS[unit])
+    except (ValueError, KeyError):
         return (1, 0, text.casefold()) if text else None
 
 

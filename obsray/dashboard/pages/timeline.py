@@ -29,6 +29,7 @@ def timeline(view: View) -> list[Block]:
         return choice.require("started <= ?", high or 2**62)
 
     figures = f"count(*) as number, min(started) as first, max(coalesce(ended, {now})) as last"
+    figures += f", arg_max(job_id, coalesce(ended, {now})) as job_id"
     workers = in_view().select(f"node_id, worker_id, {figures}", "group by all order by node_id, worker_id")
     start = low or min((each["first"] for each in workers), default=0)
     end = max(high or max((each["last"] for each in workers), default=0), start + 1000)
@@ -55,7 +56,7 @@ def timeline(view: View) -> list[Block]:
         tasks.table("Attempts in view", in_view(), view, 10),
     ]
     if low is None and filters.keys() <= {"job"} and workers:
-        (latest,) = in_view().select("arg_max(job_id, coalesce(ended, 2 ** 62)) as job_id")
+        latest = max(workers, key=lambda each: each["last"])
         blocks.append(
             view.settled(("path", latest["job_id"]), lambda: path_table(evidence, latest["job_id"]))
         )
@@ -105,8 +106,12 @@ def path_table(evidence: Evidence, job_id: str | None) -> Table:
     choice = (
         Choice(evidence, {}).require("started is not null").require("job_id is not distinct from ?", job_id)
     )
-    found = choice.select(_COLUMNS, f"order by ended desc nulls first limit {MOST_ON_PATH + 1}")
-    last = [attempts.from_row(list(row.values()), evidence.now) for row in found[:MOST_ON_PATH]]
+    # Sorting one column to find where the last so many begin is several times quicker than sorting whole rows.
+    before = choice.select("ended", f"order by ended desc nulls first limit 1 offset {MOST_ON_PATH}")
+    if before:
+        choice.require("ended is null or ended > ?", before[0]["ended"])
+    found = choice.select(_COLUMNS, f"limit {MOST_ON_PATH}")
+    last = [attempts.from_row(list(row.values()), evidence.now) for row in found]
     path = critical_path.critical_path(last)
     rows = [
         [
@@ -121,9 +126,7 @@ def path_table(evidence: Evidence, job_id: str | None) -> Table:
     waited, ran = (wording.duration(sum(getattr(each, part) for each in path)) for part in ("waited", "ran"))
     note = wording.paragraph(
         f"These tasks decided when the job ended: {ran} running and {waited} waiting." if path else "",
-        f"This covers its last {MOST_ON_PATH:,} attempts, and `obsray timeline` all."
-        if found[MOST_ON_PATH:]
-        else "",
+        f"This covers its last {MOST_ON_PATH:,} attempts, and `obsray timeline` all." if before else "",
     )
     columns = ["Step", "Task", "Came after", "Waited", "Ran"]
     return Table("Critical path", columns, rows, "No task has run.", note=note, page_size=10)

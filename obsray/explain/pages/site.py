@@ -65,7 +65,8 @@ class Site:
             known = [self._remembered[question]] if question in self._remembered else []
         found: T = known[0] if known else answer()
         with self._lock:
-            return _keep(self._remembered, question, found, _MOST_REMEMBERED)
+            _keep(self._remembered, question, found, _MOST_REMEMBERED)
+        return found
 
 
 def _keep(latest: dict[Any, T], key: object, value: T, most: int) -> T:

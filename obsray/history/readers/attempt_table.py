@@ -169,7 +169,7 @@ class AttemptTable:
             f"with attempts as not materialized (select *, "
             f"greatest(coalesce(started, ended, {self._now}) - submitted, 0) as waited, "
             f"case when started is not null then greatest(coalesce(ended, {self._now}) - started, 0) end as ran "
-            f"from stored) select * from ({statement})"
+            f"from stored) {statement}"
         )
         tables = {name: _stream(rows) for name, rows in more.items()}
         rows: list[dict[str, Any]]

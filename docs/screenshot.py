@@ -17,7 +17,7 @@ import obsray
 @obsray.remote(max_retries=0)
 def load_shard(number):
     time.sleep(0.02)
-    if number % 401 == 400:
+    if number == 400:
         raise FileNotFoundError(f"shard-{number}.parquet")
 
 
@@ -31,18 +31,24 @@ def embed():
     pass
 
 
-def main():
-    obsray.init(num_cpus=4, num_gpus=0, log_to_driver=False)
-    _waiting, number, rng = embed.remote(), 0, random.Random(0)
-    for _ in range(24):
-        refs = [normalise.remote(load_shard.remote(number := number + 1)) for _ in range(rng.randint(15, 60))]
+def work():
+    """Returns the tasks that are still to do."""
+    number, rng = 0, random.Random(0)
+    for _ in range(20):
+        refs = [normalise.remote(load_shard.remote(number := number + 1)) for _ in range(rng.randint(15, 90))]
         obsray.wait(refs, num_returns=len(refs))
-    _unfinished = [normalise.remote(load_shard.remote(0)) for _ in range(600)]
-    link = subprocess.check_output([sys.executable, "-m", "obsray", "dashboard"], text=True).strip()
+    return [normalise.remote(load_shard.remote(0)) for _ in range(200)]
+
+
+def main():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 960})
-        page.goto(link, timeout=0)
+        page = browser.new_page(viewport={"width": 1280, "height": 930})
+        obsray.init(num_cpus=4, num_gpus=0, log_to_driver=False)
+        link = subprocess.check_output([sys.executable, "-m", "obsray", "dashboard"], text=True).strip()
+        page.goto(link)
+        _unfinished = embed.remote(), work()
+        page.reload()
         page.screenshot(path=Path(__file__).parent / "images/dashboard.png")
     obsray.shutdown()
 

@@ -271,3 +271,26 @@ def test_a_long_series_is_thinned_without_losing_a_spike_and_is_whole_when_zoome
     assert len(line["x"]) <= drawing.MOST_POINTS
     (line,) = drawing.plot(chart, View(story.evidence(), "/", {"loss.from": "5.5", "loss.to": "9"}))["lines"]
     assert line["x"] == [5, 6, 8, 9]
+
+
+def test_an_open_finding_leads_the_overview_and_is_on_its_jobs_page():
+    story = Story()
+    story.node(CPU=1)
+    story.add("job.running", JOB, label="etl.py", job_id=JOB)
+    actor, finding_id = story.actor(HOSTILE), story.new_id()
+    culprit = {"entity": "actor", "entity_id": actor, "label": HOSTILE}
+    details = {"key": "leak", "advice": "Bound the cache.", "affected": [], "number": 1, "since": story.now}
+    story.add(
+        "finding.opened", finding_id, label=HOSTILE, reason="MEMORY_GROWTH", job_id=JOB, severity="warning",
+        message=f"{HOSTILE} keeps growing.", attributes={**details, "culprit": culprit, "evidence": {}},
+    )  # fmt: skip
+    for path in ("/", f"/job/{JOB}", f"/actor/{actor}"):
+        first = render(story, path).partition("<article")[2].partition("</article>")[0]
+        assert f"{HOSTILE} keeps growing." in html.unescape(re.sub("</?code>", "`", first))
+        assert (f'href="/actor/{actor}"' in first, "Bound the cache." in first, "<script>" in first) == (
+            True,
+            True,
+            False,
+        )
+    assert "What was checked" in render(story, "/")
+    assert "keeps growing" in render(story, f"/finding/{finding_id}")

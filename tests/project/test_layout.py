@@ -144,7 +144,7 @@ def test_a_library_is_one_folder(tmp_path):
         print([event.name for event in obsray.events.query(entity="loaf")])
         print(obsray.why("rye").summary)
         print(*(problem.reason for problem in obsray.why().problems))
-        print('href="/oven"' in page("/"), "rye" in page("/oven"))
+        print('href="./oven"' in page("/"), "rye" in page("/oven"))
     """
     done = run_script(program, tmp_path, env={"PYTHONPATH": str(tmp_path), "OBSRAY_TOKEN": "secret"})
     assert done.stdout.splitlines() == [

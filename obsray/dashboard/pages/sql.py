@@ -34,6 +34,8 @@ def folder_of(view: View) -> ClusterFolder:
 def _cell(column: str, value: object) -> object:
     if isinstance(value, str) and value and column in _LINKED:
         return Ref(_LINKED[column], value)
+    if isinstance(value, float):
+        return repr(value)  # Elsewhere a figure is rounded.
     return f"{value[:_LONGEST_CELL]}…" if isinstance(value, str) and len(value) > _LONGEST_CELL else value
 
 

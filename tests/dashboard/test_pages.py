@@ -294,3 +294,27 @@ def test_an_open_finding_leads_the_overview_and_is_on_its_jobs_page():
         )
     assert "What was checked" in render(story, "/")
     assert "keeps growing" in render(story, f"/finding/{finding_id}")
+
+
+def test_an_ended_job_is_compared_with_the_last_run_of_its_script():
+    story = Story()
+    for job_id, script, seconds in (
+        ("0b000002", "etl.py", 1),
+        ("0b000003", "other.py", 2),
+        (JOB, "etl.py", 4),
+    ):
+        story.add("job.running", job_id, label=script, job_id=job_id, attributes={"pid": 1})
+        times = {"submitted": story.now, "started": story.now, "ended": story.now + seconds * 10**9}
+        story.wait(seconds)
+        ending = {"label": "load", "attempt": 0, "job_id": job_id, "worker_id": "ab" * 8, "attributes": times}
+        story.add("task.finished", story.new_id(), **ending)
+        story.add("job.succeeded", job_id, label=script, job_id=job_id)
+    page = render(story, f"/job/{JOB}")
+    (load,) = rows(page, "Difference from the last run")
+    assert (load["Ran then"], load["Ran now"], link(page, "The last run")) == (
+        "1.0 s",
+        "4.0 s",
+        "/job/0b000002",
+    )
+    assert [step["Ran"] for step in rows(page, "Critical path")] == ["4.0 s"]
+    assert "No earlier run" in render(story, "/job/0b000002")

@@ -68,6 +68,18 @@ def ended(evidence: Evidence, job: str | None = None) -> Iterator[Attempt]:
         yield from (from_row(row, evidence.now) for row in zip(*columns, strict=True))
 
 
+def latest(evidence: Evidence, most: int, jobs: Sequence[str] | None) -> tuple[list[Attempt], bool]:
+    """The last that began and have ended, of these jobs or of all; and whether there are more."""
+    from obsray.history.readers.attempt_table import AttemptTable
+
+    statement = (
+        f"select {', '.join(COLUMNS)} from attempts where started is not null and ended is not null "
+        f"and ($jobs::varchar[] is null or list_contains($jobs, job_id)) order by ended desc limit {most + 1}"
+    )
+    rows = AttemptTable(evidence.history, evidence.now).query(statement, {"jobs": jobs})
+    return [from_row(list(row.values()), evidence.now) for row in rows[:most]], len(rows) > most
+
+
 def running(evidence: Evidence, job: str | None = None) -> Iterator[Attempt]:
     for task in evidence.running():
         started = next(step.time for step in task.transitions if step.state == "RUNNING")

@@ -97,7 +97,7 @@ def _profile(subject: Record | None, job: str | None, evidence: Evidence) -> Pro
 
 def _timeline(job: str | None, evidence: Evidence) -> _Timeline:
     jobs = filters.ids_meant(evidence.history.snapshot, job) if job else None
-    ended, more = attempts.latest(evidence, _MOST_ATTEMPTS, before=None, job=job)
+    ended, more = attempts.latest(evidence, _MOST_ATTEMPTS, jobs)
     every = [*ended, *(each for each in attempts.running(evidence) if jobs is None or each.job_id in jobs)]
     by_urgency = sorted(every, key=lambda each: (each.state == "FINISHED", -each.ended))
     kept = set(list(dict.fromkeys(each.worker_id for each in by_urgency))[:_MOST_WORKERS])

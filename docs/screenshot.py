@@ -43,12 +43,12 @@ def work():
 def main():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 930})
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
         obsray.init(num_cpus=4, num_gpus=0, log_to_driver=False)
         link = subprocess.check_output([sys.executable, "-m", "obsray", "dashboard"], text=True).strip()
-        page.goto(link)
+        page.request.get(link)  # This starts the dashboard's process.
         _unfinished = embed.remote(), work()
-        page.reload()
+        page.goto(link)
         page.screenshot(path=Path(__file__).parent / "images/dashboard.png")
     obsray.shutdown()
 

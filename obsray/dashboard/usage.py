@@ -57,7 +57,8 @@ def task_charts(evidence: Evidence, period: Period, job_id: str | None = None) -
     finished, failed, running, waiting = Count(coarse), Count(coarse), Level(period), Level(period)
     for rows in evidence.once(attempts_of).parts():
         rows = rows.select(["job_id", "state", "submitted", "started", "ended"])
-        rows = rows if job_id is None else rows.filter(equal(rows["job_id"], job_id))
+        if job_id is not None and not pc.all(own := equal(rows["job_id"], job_id).fill_null(False)).as_py():
+            rows = rows.filter(own)
         finished.add(rows["ended"].filter(equal(rows["state"], "FINISHED")))
         failed.add(rows["ended"].filter(equal(rows["state"], "FAILED")))
         running.add(rows["started"], rows["ended"])

@@ -16,7 +16,7 @@ from tests.serve.simulation import simulate
 from tests.serve.world import World, model
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("OBSRAY_TEST_SEEDS", "30"))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("OBSRAY_TEST_SEEDS", "30"))), 577}))
 def test_no_simulated_answer_mixes_versions_and_each_event_is_written_once(seed):
     assert simulate(seed)["answered"] > 0
 
@@ -72,6 +72,26 @@ def test_a_version_that_cannot_fit_is_undone_if_it_has_taken_the_room_of_the_old
     world.run()
     assert world.named("application.deploy_failed")[0].fields["reason"] == "NO_ROOM"
     assert (world.versions("Front"), world.versions("Back")) == (["1"], ["1"])
+
+
+@pytest.mark.parametrize("canary", [None, serve.Canary()])
+def test_the_room_that_a_shrinking_deployment_frees_is_counted_from_the_start(canary):
+    def app(fronts, backs, version):
+        return model(
+            model(name="Back", version=version, num_replicas=backs),
+            name="Front",
+            version="1",
+            num_replicas=fronts,
+        )
+
+    def check():
+        assert not world.app.rollout.lacking
+
+    world = running(app(3, 1, "1"), cpus=(5,))
+    world.deploy(app(1, 4, "2"), canary=canary)
+    check()
+    world.run(20, check)
+    assert world.versions("Back") == (["1", "2"] if canary else ["2"] * 4)
 
 
 def test_a_canary_never_takes_an_old_versions_last_replica():

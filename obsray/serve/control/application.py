@@ -284,7 +284,7 @@ class ApplicationState:
             return True
         rollout = self.rollout
         if rollout is not None:
-            rollout.advance(now, nodes)
+            rollout.advance(now, nodes, per_node)
         used = {spec.name for v in (*self.active, self.current) if v for spec in v.spec.deployments}
         for name, state in self.deployments.items():
             if name not in used:

@@ -52,6 +52,20 @@ class Aim:
     """Whether old replicas of the same code may be given the goal's `user_config`."""
 
 
+def _best_first(
+    replicas: Sequence[Replica], nodes: Mapping[str, Node], per_node: Mapping[str, int]
+) -> list[Replica]:
+    """If there are too many, the last ones are stopped."""
+
+    def worth(replica: Replica) -> tuple[float, ...]:
+        node = nodes.get(replica.node_id or "")
+        on_head = node is not None and node.head
+        keeps = replica.state not in (STARTING, MIGRATING)
+        return keeps, node is not None, on_head, per_node.get(replica.node_id or "", 0), -replica.created
+
+    return sorted(replicas, key=worth, reverse=True)
+
+
 class DeploymentState:
     """Decides which replicas of one deployment start, change and stop."""
 
@@ -216,13 +230,6 @@ class DeploymentState:
 
     def reconcile(self, now: float, nodes: Mapping[str, Node], per_node: Mapping[str, int]) -> None:
         """Take the next steps toward `aim`. `per_node` counts the replicas of all deployments on each node."""
-
-        def worth(replica: Replica) -> tuple[float, ...]:
-            node = nodes.get(replica.node_id or "")
-            on_head = node is not None and node.head
-            keeps = replica.state not in (STARTING, MIGRATING)
-            return keeps, node is not None, on_head, per_node.get(replica.node_id or "", 0), -replica.created
-
         self._leave_draining_nodes(now, nodes)
         goal = None if self.stored.deleting else self.aim.goal
         quotas = {} if self.stored.deleting else self.aim.old | ({goal.spec.variant: goal} if goal else {})
@@ -231,7 +238,8 @@ class DeploymentState:
         reserved = {replica.id for replica in self.reserved()}
         groups = self.by_variant()
         for variant in {**groups, **quotas}:
-            replicas = sorted(groups[variant], key=lambda r: (r.id in reserved, worth(r)), reverse=True)
+            replicas = _best_first(groups[variant], nodes, per_node)
+            replicas.sort(key=lambda replica: replica.id not in reserved)
             quota = quotas.get(variant)
             self._stop_surplus(replicas, quota, reserved)
             if quota is not None:
@@ -253,6 +261,11 @@ class DeploymentState:
             and not replica.stuck
         ]
         return able[: max(0, missing)]
+
+    def surplus(self, keep: float, nodes: Mapping[str, Node], per_node: Mapping[str, int]) -> list[Replica]:
+        """The goal's own replicas that are stopped if only `keep` of them stay."""
+        own = [r for r in self.by_variant()[self.stored.spec.variant] if r.state is not MIGRATING]
+        return _best_first(own, nodes, per_node)[int(keep) :]
 
     def is_in_use(self, variant: str) -> bool:
         return variant in self.aim.old and self.aim.old[variant].in_use

@@ -105,7 +105,7 @@ class Rollout:
         """Whether room has been lacking for longer than it takes the nodes to show a change."""
         return self.lacking_since is not None and now >= self.lacking_since + ROOM_WAIT_S
 
-    def advance(self, now: float, nodes: Mapping[str, Node]) -> None:
+    def advance(self, now: float, nodes: Mapping[str, Node], per_node: Mapping[str, int]) -> None:
         """Set each version's share and each deployment's aim."""
         if not self._measured:
             for version in self.others:
@@ -114,7 +114,7 @@ class Rollout:
                     close(self._app, version)
             self._set_aims(now)
         if self.under_way:
-            self._measure_room(now, nodes)
+            self._measure_room(now, nodes, per_node)
         self._measured = True
         self._divide_requests(now)
         self._set_aims(now)
@@ -212,24 +212,29 @@ class Rollout:
         expected = now < until and all(r.state is STARTING and r.node_id is None for r in waiting)
         return now < self._quiet_at or expected
 
-    def _measure_room(self, now: float, nodes: Mapping[str, Node]) -> None:
+    def _measure_room(self, now: float, nodes: Mapping[str, Node], per_node: Mapping[str, int]) -> None:
         if self._in_flux(now) and self._measured:
             return
         room, old, whole, part = self._room(nodes), self._old(), [], []
+        # A deployment that shrinks frees room too: at once, or when the canary has passed.
+        freed_now, freed_in_the_end = [], []
         for state, spec in self._members:
             placed = sum(
                 bool(r.node_id) or self._is_launching(r, now) for r in state.by_variant()[spec.variant]
             )
             whole += [spec] * (state.needed - placed - len(state.reserved()))
             part += [spec] * (self._needed(state) - placed)
-        lacking = room.lacking(whole, [replica for _, replica in old])
+            assert state.aim.goal is not None
+            freed_now += state.surplus(state.aim.goal.most, nodes, per_node)
+            freed_in_the_end += state.surplus(state.stored.wanted, nodes, per_node)
+        lacking = room.lacking(whole, [replica for _, replica in old] + freed_in_the_end)
         self.lacking = (
             lacking
             and f"There is no room for {lacking}{', even if the old replicas give way' if old else ''}."
         )
         if self._app.trial and not lacking:
             last = {replica.ready_as: replica for _, replica in old if replica.state is not STOPPING}
-            lacking = room.lacking(part, [r for _, r in old if last.get(r.ready_as) is not r])
+            lacking = room.lacking(part, [r for _, r in old if last.get(r.ready_as) is not r] + freed_now)
             self.lacking = (
                 lacking and f"A canary runs beside the old version, and there is no room for {lacking}."
             )

@@ -15,7 +15,7 @@ from obsray.base.layout import NodeInfo
 from obsray.runtime.environments import spec
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
-from obsray.runtime.session import reloading
+from obsray.runtime.session import reloading, unwinding
 from obsray.wire.messages.base import LogStyle
 
 if TYPE_CHECKING:
@@ -262,7 +262,7 @@ def _greet(session: "Session") -> None:
 
 def shutdown(*, wait_for_processes: bool = True) -> None:
     """Leave the cluster, and stop it if `init` started it. Afterwards the history has everything."""
-    _shut_down(None)
+    _shut_down(unwinding.passing_exception())
 
 
 def _shut_down(error: BaseException | None) -> None:

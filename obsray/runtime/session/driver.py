@@ -124,7 +124,7 @@ def _outcome(job_id: str, error: BaseException | None) -> FinishJob:
 
 
 def _stop_recording_output(uncaught: BaseException | None) -> None:
-    # `with obsray.init():` ends the session before Python prints the traceback.
+    # `with obsray.init():`, or a `shutdown` in `finally`, ends the session before Python prints the traceback.
     if _streams and isinstance(uncaught, Exception) and uncaught is not getattr(sys, "last_value", None):
         _streams[1].record("".join(traceback.format_exception(uncaught)).splitlines())
     while _streams:

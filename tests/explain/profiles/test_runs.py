@@ -1,5 +1,7 @@
 """Whole programs: their output and tracebacks, and how two runs differ."""
 
+import contextlib
+import runpy
 import subprocess
 import sys
 
@@ -7,7 +9,7 @@ import pytest
 
 import obsray
 from obsray.base import layout
-from obsray.runtime.session import provenance
+from obsray.runtime.session import provenance, unwinding
 from tests.support.programs import cli_json, run_cli, run_script, write_plugin
 
 NIGHTLY = """
@@ -74,6 +76,14 @@ def test_a_drivers_output_and_traceback_are_stored_once_and_sampling_can_be_off(
                 raise KeyError("inside with")
         except KeyError:
             assert "write" not in vars(sys.stdout)
+        try:
+            try:
+                obsray.init(num_cpus=0)
+                raise OSError("before finally")
+            finally:
+                obsray.shutdown()
+        except OSError:
+            pass
         obsray.init(num_cpus=0)
         raise ValueError("at the top")
     """
@@ -81,7 +91,9 @@ def test_a_drivers_output_and_traceback_are_stored_once_and_sampling_can_be_off(
         program, tmp_path, env={"OBSRAY_PROFILING": "0", "OBSRAY_TOKEN": "open-sesame"}, check=False
     )
     assert done.stderr.endswith("ValueError: at the top\n") and done.stdout.count("from the driver") == 1
-    first, second = (obsray.events.open_history(folder.history) for folder in layout.clusters())
+    first, unwound, second = (obsray.events.open_history(folder.history) for folder in layout.clusters())
+    assert [line.body for line in unwound.logs()].count("OSError: before finally") == 1
+    assert unwound.sql("select state from jobs").to_pylist() == [{"state": "FAILED"}]
     lines = [line.body for line in first.logs()]
     for text in (
         "from the driver",
@@ -97,6 +109,18 @@ def test_a_drivers_output_and_traceback_are_stored_once_and_sampling_can_be_off(
     ] == [("driver", "stderr")]
     assert first.sql("select count(*) as n from profiles").to_pylist() == [{"n": 0}]
     assert first.sql("select cpu_seconds from tasks")[0][0].as_py() is not None
+
+
+@pytest.mark.parametrize(
+    ("ending", "passes"),
+    [("finally: look()", True), ("except KeyError: look(); raise", True), ("except KeyError: look()", False)],
+)
+def test_an_exception_that_the_program_has_caught_does_not_fail_its_job(tmp_path, ending, passes):
+    (script := tmp_path / "job.py").write_text(f"try: raise KeyError\n{ending}\n")
+    seen = []
+    with contextlib.suppress(KeyError):
+        runpy.run_path(str(script), {"look": lambda: seen.append(unwinding.passing_exception())})
+    assert [isinstance(error, KeyError) for error in seen] == [passes]
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,10 @@ awaited_threads: set[int] = set()
 """Threads that do the work of the main thread's call, which only waits for them. Their waits are that call's."""
 
 
+left_threads: set[int | None] = set()
+"""The native ids of the threads that were alive when the main thread's last call ended. No later call started them."""
+
+
 def current() -> TaskContext | None:
     return running.get() or on_main_thread
 

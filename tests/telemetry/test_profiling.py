@@ -59,6 +59,15 @@ def test_a_call_that_ends_an_idle_spell_is_not_charged_for_it():
     assert [(share.place, round(share.waiting, 3)) for share in given] == [("idle", 1.99), ("call", 0.01)]
 
 
+@pytest.mark.parametrize("state", State)
+def test_a_wait_in_c_code_that_keeps_the_gil_is_not_charged_to_the_sleep_before_it(state):
+    shares, waited = Shares(), collections.Counter()
+    shares.add("sleep", WAITING, 0.01, 0, 0, 0.01)
+    for share in shares.add("in C", state, 3.05, 0.001, 0.01, 3.05, unmoved=3.0):
+        waited[share.place] += share.waiting
+    assert waited["in C"] >= 3.0 and waited["sleep"] < 0.05
+
+
 def paced(pace, samples, places, used_cpu=True, cost=50e-6, gil_wait=0.005, calls=0):
     for index in range(samples):
         pace.sampled(places(index), calls, used_cpu, gil_wait, False, cost)

@@ -64,6 +64,7 @@ class ProcessMeter:
         usage = getrusage(RUSAGE_SELF)
         cpu = usage.ru_utime + usage.ru_stime - self._cpu - (started - self._read_at) / 1e9
         self._read_at = 0  # The next call starts from a reading of its own.
+        context.left_threads = {thread.native_id for thread in threading.enumerate()}
         if ended - started > _MAY_HAVE_CHILDREN:
             before, self._children = self._children, _children_seconds()
             cpu += self._children - before

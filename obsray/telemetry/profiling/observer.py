@@ -21,6 +21,7 @@ _NOWHERE = Place(0, "")
 """For a thread that serves nobody, such as an idle worker's. Its time is shared out too, and then dropped."""
 _CACHED_STACKS = 500
 _AWAITING_A_SAMPLE = 2
+_KEPT_GIL_SECONDS = 0.2
 _OWN_THREADS = ("obsray-sampler", "obsray-io", "obsray-output")
 _EVENT_LOOP = "event loop"
 
@@ -35,7 +36,7 @@ class _Thread:
     def __init__(self, thread: threading.Thread, native_id: int, born_in: str | None) -> None:
         self.name, self.native_id = thread.name[:100], native_id
         self.born_in = born_in
-        """The task that was running when it was first seen."""
+        """The task that was running when it started."""
         self.cpu = self.runnable = 0.0
         self.shares = Shares[Place]()
         self.stack: RawStack = ()
@@ -96,6 +97,8 @@ class Observer:
         # Threads without a clock here, such as those of BLAS, take no part in the GIL. A driver's I/O thread does.
         others = (self._all_cpu - before_all if self._is_driver else sum(used.values())) - most
         self.crowded = others > elapsed / 10
+        kept_gil = not self.crowded and (seen.gil_wait or 0.0) > _KEPT_GIL_SECONDS
+        unmoved = (seen.gil_wait or 0.0) if kept_gil else 0.0
         for ident, cpu in used.items():
             thread, runnable = self._threads[ident], 0.0
             assert thread is not None
@@ -108,7 +111,7 @@ class Observer:
             held_gil = seen.gil_wait is not None and cpu == most and cpu + runnable > elapsed / 50
             state = self._state(thread, seen.stacks[ident], cpu, held_gil, cpu + runnable < 0.8 * elapsed)
             place = self._place(ident, thread, seen, state is State.COMPUTING)
-            for at, *amounts in thread.shares.add(place, state, elapsed, cpu, runnable, interval):
+            for at, *amounts in thread.shares.add(place, state, elapsed, cpu, runnable, interval, unmoved):
                 if at is not _NOWHERE:
                     self._samples.add(
                         at,
@@ -185,7 +188,8 @@ class Observer:
             if thread.ident and thread.native_id and self._threads.get(thread.ident) is None:
                 # After a fork, Python 3.11 still gives the parent's id for the main thread.
                 native_id = self._pid if thread.ident == self._main else thread.native_id
-                self._threads[thread.ident] = _Thread(thread, native_id, task.task_id if task else None)
+                born_in = task.task_id if task and native_id not in context.left_threads else None
+                self._threads[thread.ident] = _Thread(thread, native_id, born_in)
 
     def _place(self, ident: int, thread: _Thread, seen: Capture, running: bool) -> Place:
         is_main, raw = ident == self._main, seen.stacks[ident]

@@ -42,15 +42,27 @@ class Shares(Generic[K]):
         self._samples_since = 0
 
     def add(
-        self, place: K, state: State, elapsed: float, cpu: float, runnable: float, interval: float
+        self,
+        place: K,
+        state: State,
+        elapsed: float,
+        cpu: float,
+        runnable: float,
+        interval: float,
+        unmoved: float = 0.0,
     ) -> list[Share[K]]:
-        """Take a sample, with the time since the last. It speaks for `interval`, and the last for any time before."""
+        """Take a sample, with the time since the last. It speaks for `interval`, and the last for any time before.
+
+        For the last `unmoved` seconds C code kept the GIL, so the thread is known to have been at this place.
+        """
         self._cpu += cpu
         self._runnable += runnable
         # This may fall below zero: the kernel reports a wait for a CPU only once it is over.
         self._waiting += elapsed - cpu - runnable
         computes, waits = state is State.COMPUTING, state is State.WAITING
         shares = []
+        if unmoved:
+            shares.append(self._give(place, False, False, min(self._waiting, unmoved)))
         if self.place is not None and self.state is State.WAITING:
             earlier = min(self._waiting, elapsed - interval) if waits else self._waiting
             shares.append(self._give(self.place, False, False, earlier))

@@ -76,6 +76,11 @@ def test_a_task_has_the_cpu_time_of_its_threads_and_children():
     assert functions("delegates")["spin"].cpu_seconds == pytest.approx(0.2, abs=0.1)
 
 
+def test_a_task_is_not_charged_for_the_waits_of_a_thread_that_an_earlier_one_left():
+    rows = functions("after_the_thread")
+    assert "score" in rows and "rest" not in rows
+
+
 @pytest.mark.parametrize(("kind", "cpu", "wait"), [("Async", 0.6, 2.0), ("Threaded", 0.4, 1.0)])
 def test_overlapping_calls_each_have_their_own_time_and_no_peak(kind, cpu, wait):
     computes, waits = attempt(f"{kind}.computes"), attempt(f"{kind}.waits")

@@ -13,6 +13,7 @@ from obsray.runtime.objects.arena import Arena
 from obsray.runtime.objects.orphans import Orphans
 from obsray.runtime.objects.store import Copy, ObjectStore
 from obsray.runtime.objects.transfer import OtherRaylets, Transfers
+from obsray.runtime.objects.views import Views
 from obsray.telemetry import metrics, recorder
 from obsray.wire.connection import Connection
 from obsray.wire.endpoint import name_of
@@ -36,6 +37,7 @@ class StoreService:
     def __init__(self, loop: Loop, arena: Arena, capacity: int, peers: OtherRaylets) -> None:
         self.store = ObjectStore(capacity, arena, self._record)
         self.orphans = Orphans(self.store, peers)
+        self.views = Views(self.store)
         self._loop, self._arena = loop, arena
         self._peers = peers
         self._transfers = Transfers(loop, self.store, arena.fd, peers)

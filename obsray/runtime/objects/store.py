@@ -68,6 +68,7 @@ class ObjectStore:
         self._record = record
         self._handles = itertools.count(1)
         self._open: dict[Hashable, dict[int, Copy]] = {}
+        self._freed_but_open: set[Copy] = set()
         self._writing: Index[str, Copy] = Index()
         self._awaiting_seal: dict[str, list[Callable[[], None]]] = {}
         self._needs_room: deque[tuple[int, Callable[[int | None], None]]] = deque()
@@ -172,6 +173,14 @@ class ObjectStore:
         self._discard(copy)
         return copy.readers
 
+    def freed_but_open(self) -> dict[Copy, set[Hashable]]:
+        """Freed objects whose room cannot be reused yet, with the clients that have them open."""
+        found: dict[Copy, set[Hashable]] = {}
+        for client, held in self._open.items() if self._freed_but_open else ():
+            for copy in self._freed_but_open.intersection(held.values()):
+                found.setdefault(copy, set()).add(client)
+        return found
+
     def owner_gone(
         self, *, worker_id: str | None = None, node_id: str | None = None, reason: str = "OWNER_DIED"
     ) -> None:
@@ -206,10 +215,13 @@ class ObjectStore:
     def _discard(self, copy: Copy) -> None:
         del self.copies[copy.object_id]
         copy.discarded = True
-        if not copy.users:
+        if copy.users:
+            self._freed_but_open.add(copy)
+        else:
             self._reclaim(copy)
 
     def _reclaim(self, copy: Copy) -> None:
+        self._freed_but_open.discard(copy)
         if copy.path is not None:
             self._disk.delete(copy.path)
             self._set_path(copy, None)

@@ -256,6 +256,7 @@ class Raylet:
         self.report(only_news=self.core.view.head)
         self.pool.trim()
         self.objects.trim()
+        self.objects.views.look()
         self.objects.orphans.sweep()
         self._memory_used = self._monitor.used or self._memory_used
         self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)

@@ -16,6 +16,11 @@ EVENTS = (
     EventSpec("object.returned", None, "debug", "That process no longer holds it.", {
         "borrower": "That worker or driver.",
     }),
+    EventSpec("object.mapped", None, "debug", "It was freed a second or two ago, but a view of it, such as an array, "
+              "keeps it in this node's store.", {
+        "size": "Its size in bytes.", "viewers": "The workers and drivers that have such a view.",
+    }),
+    EventSpec("object.unmapped", None, "debug", "The last of those views has gone."),
 )  # fmt: skip
 
 _GPU = ("node_id", "gpu")

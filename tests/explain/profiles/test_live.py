@@ -5,6 +5,7 @@ import os
 import subprocess
 import time
 
+import numpy as np
 import pytest
 
 import obsray
@@ -135,3 +136,31 @@ def test_memory_names_the_line_and_follows_the_holders():
     del made, results
     wait_until(lambda: not obsray.memory())
     assert "No object is stored" in run_cli("memory").stderr
+
+
+def test_memory_shows_an_object_that_only_an_array_keeps_in_the_store():
+    array, here = obsray.get(obsray.put(np.ones(SIZE))), line()
+
+    def holders():
+        sites = [site for site in obsray.memory() if site.call_site == here]
+        return [(holder.entity, holder.owner) for site in sites for holder in site.holders]
+
+    wait_until(lambda: holders() == [("driver", False)])
+    del array
+    wait_until(lambda: not holders())
+
+
+def test_a_task_does_not_hold_what_an_earlier_task_of_its_worker_put():
+    def task(puts):
+        return [obsray.put(bytes(SIZE))] if puts else time.sleep(600)
+
+    def holders():
+        (site,) = obsray.memory()
+        return {holder.entity for holder in site.holders}
+
+    kept = obsray.get(obsray.remote(task).remote(True))
+    later = [obsray.remote(num_cpus=1)(task).remote(False) for _ in range(2)]
+    wait_until(lambda: len(evidence().running()) == 2 and len(obsray.memory()) == len(kept))
+    assert holders() <= {"worker", "driver"}
+    for each in later:
+        obsray.cancel(each, force=True)

@@ -13,7 +13,7 @@ from obsray.telemetry import recorder
 from obsray.telemetry.profiling import frames
 from obsray.telemetry.secrets import SECRET_NAME
 
-_MOST_ARGUMENTS, _MOST_FUNCTIONS = 100, 200
+_MOST_ARGUMENTS, _MOST_FUNCTIONS, _MOST_SETTINGS = 100, 200, 100
 
 
 def of_this_program() -> dict[str, Any]:
@@ -69,18 +69,27 @@ def digests_of(code: object) -> dict[str, str]:
             used = _used_by(value)
             todo += used.values()
             if frames.origin_of(value.__code__.co_filename)[1] == frames.USER:
-                plain = sorted(
-                    (name, each) for name, each in used.items() if type(each) in (int, float, bool)
-                )
-                defaults = [
-                    each for each in value.__defaults__ or () if type(each) in (int, float, bool, str)
-                ]
+                plain = [(name, numbers) for name in sorted(used) if (numbers := _numbers(used[name]))]
+                given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+                defaults = [each if type(each) is str else _numbers(each) for each in given]
                 text = repr((_shape(value.__code__), plain, defaults))
                 name = frames.storable(value.__qualname__.rpartition("<locals>.")[2])
                 digests[name] = hashlib.blake2b(
                     (digests.get(name, "") + text).encode(), digest_size=6
                 ).hexdigest()
     return digests
+
+
+def _numbers(value: object) -> list[object]:
+    """A number, or those in a small dict, list or tuple of settings. Anything larger is data, and has none."""
+    found = [value]
+    for each in found:
+        if type(each) in (dict, list, tuple):
+            assert isinstance(each, dict | list | tuple)
+            if len(found) + len(each) > _MOST_SETTINGS:
+                return []
+            found += each.values() if isinstance(each, dict) else each
+    return [_shape(each) for each in found if type(each) in (int, float, bool)]
 
 
 def _is_users_class(kind: type) -> bool:

@@ -153,3 +153,6 @@ def test_code_is_hashed_by_what_it_does_and_not_where_it_stands():
     assert digests(f"# moved\n\n{source}") == before
     for edited in (source.replace("5", "6"), source.replace(" in {", " not in {")):
         assert [name for name, digest in digests(edited).items() if digest != before[name]] == ["helper"]
+    for setting in ("{'sizes': [1, 5]}", "5 * 10**5000"):
+        given = source.replace("5", setting)
+        assert digests(given)["helper"] != digests(given.replace("5", "6", 1))["helper"]

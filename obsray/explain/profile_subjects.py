@@ -7,6 +7,7 @@ from obsray.explain import attempts, subjects
 from obsray.explain.evidence import Evidence
 from obsray.explain.profiles import scope
 from obsray.explain.profiles.scope import Part, Scope
+from obsray.history.model import HistoryError
 from obsray.history.store.selection import Selection, one_of
 
 
@@ -33,8 +34,22 @@ def scope_of(name: str | None, evidence: Evidence, job: str | None = None) -> Sc
         map(len, evidence.history.snapshot.scan("samples", labelled, ["cursor"], reverse=True))
     ):
         return Scope(name, [Part("label", [name])], label_job)
-    record, alike = subjects.resolve(name, evidence)
+    try:
+        record, alike = subjects.resolve(name, evidence)
+    except HistoryError:
+        if (whole_label := _label_with_step(name, evidence)) is None:
+            raise
+        return scope_of(whole_label, evidence, job)
     if alike and record.entity == "task":
         return Scope(name, [Part("label", [name])], label_job)
     latest = next((each for each in alike if job_id in (None, each.job_id, each.entity_id)), record)
     return scope.of(latest, evidence)._replace(job_id=job_id)
+
+
+def _label_with_step(name: str, evidence: Evidence) -> str | None:
+    """Steps that run as one have a label such as `first->second`. This is the latest that has this step."""
+    for rows in evidence.history.snapshot.scan("samples", Selection(), ["label"], reverse=True):
+        for label in reversed(rows["label"].unique().to_pylist()):
+            if label and label != name and name in label.split("->"):
+                return str(label)
+    return None

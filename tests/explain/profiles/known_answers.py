@@ -147,7 +147,7 @@ if __name__ == "__main__":
     time.sleep(1)  # The next call finds the sampler dozing.
     truth["holds_the_gil"] = obsray.get(holds_the_gil.remote())
     obsray.get([spike.remote(), after_the_spike.remote(), delegates.remote()])
-    obsray.get([leaves_a_thread.remote(), after_the_thread.remote()])
+    obsray.get([leaves_a_thread.remote(), after_the_thread.options(name="read->clean").remote()])
     obsray.get([brief.remote() for _ in range(6000)])
     overlapping = [Async.options(name="looper").remote(), Threaded.remote()]
     obsray.get([call.remote() for actor in overlapping for call in (actor.waits, actor.computes)])

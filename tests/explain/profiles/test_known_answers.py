@@ -77,8 +77,12 @@ def test_a_task_has_the_cpu_time_of_its_threads_and_children():
 
 
 def test_a_task_is_not_charged_for_the_waits_of_a_thread_that_an_earlier_one_left():
-    rows = functions("after_the_thread")
+    rows = functions("read->clean")
     assert "score" in rows and "rest" not in rows
+
+
+def test_a_step_of_a_fused_label_names_the_whole():
+    assert obsray.profile("clean").title == "read->clean"
 
 
 @pytest.mark.parametrize(("kind", "cpu", "wait"), [("Async", 0.6, 2.0), ("Threaded", 0.4, 1.0)])

@@ -57,6 +57,8 @@ def test_a_call_that_ends_an_idle_spell_is_not_charged_for_it():
     shares.add("idle", WAITING, 0.01, 0, 0, 0.01)
     given = shares.add("call", WAITING, 2.0, 0, 0, 0.01)
     assert [(share.place, round(share.waiting, 3)) for share in given] == [("idle", 1.99), ("call", 0.01)]
+    (on_a_new_thread,) = Shares().add("call", WAITING, 2.0, 0, 0, 0.01)
+    assert on_a_new_thread.waiting == 0.01
 
 
 @pytest.mark.parametrize("state", State)

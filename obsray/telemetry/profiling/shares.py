@@ -59,6 +59,8 @@ class Shares(Generic[K]):
         self._runnable += runnable
         # This may fall below zero: the kernel reports a wait for a CPU only once it is over.
         self._waiting += elapsed - cpu - runnable
+        if self.place is None:  # A new thread did not wait before it began.
+            self._waiting = min(self._waiting, max(interval - cpu - runnable, 0.0))
         computes, waits = state is State.COMPUTING, state is State.WAITING
         shares = []
         if unmoved:

@@ -4,24 +4,36 @@ A graph is only a description. Executing it makes one ordinary call for each nod
 nodes were bound, so retries, events and `why` are those of any other call.
 """
 
+import copy
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 _numbers = itertools.count()
 
 
-def _replaced(value: Any, replace: "Callable[[DAGNode], Any]") -> Any:
-    """The value with each node in it replaced, through lists, tuples, sets and dicts."""
+def _replaced(value: Any, replace: "Callable[[DAGNode], Any]", within: tuple[int, ...] = ()) -> Any:
+    """The value with each node in it replaced, through lists, tuples, sets and dicts.
+
+    What holds no node is not copied. `within` has the ids of the containers around it, which it may hold again.
+    """
     if isinstance(value, DAGNode):
         return replace(value)
-    if type(value) in (list, tuple, set, frozenset):
-        return type(value)(_replaced(each, replace) for each in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_replaced(each, replace) for each in value)
-    if type(value) is dict:
-        return {key: _replaced(each, replace) for key, each in value.items()}
-    return value
+    named = isinstance(value, tuple) and hasattr(value, "_make")
+    plain = type(value) in (list, tuple, set, frozenset)
+    if not (named or plain or isinstance(value, dict)) or id(value) in within:
+        return value
+    old, within = list(value.values() if isinstance(value, dict) else value), (*within, id(value))
+    new = [_replaced(each, replace, within) for each in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    if not isinstance(value, dict):
+        return value._make(new) if named else type(value)(new)
+    copied = copy.copy(value)
+    for key, each in zip(value, new, strict=True):
+        copied[key] = each
+    return copied
 
 
 class DAGInputData:
@@ -56,7 +68,7 @@ class DAGNode:
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the calls that this node needs, and its own. Returns what its `.remote()` does."""
-        return _execute(self._steps(), args, kwargs)
+        return _execute(self._steps(), args, kwargs, compiled=False)
 
     def experimental_compile(self, enable_asyncio: bool = False, **tuning: Any) -> "CompiledDAG":
         """Ray's other options size its channels between actors. Ordinary calls need none."""
@@ -110,7 +122,8 @@ _CHANNEL_OPTIONS = frozenset({
 class _Execution:
     """The input of one `execute`, and what each node has given so far."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> None:
+        self.compiled = compiled
         self.input = args[0] if len(args) == 1 and not kwargs else DAGInputData(*args, **kwargs)
         self._results: dict[int, Any] = {}
 
@@ -126,10 +139,10 @@ class _Execution:
         return target.remote(*args, **kwargs)
 
 
-def _execute(steps: list[DAGNode], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _execute(steps: list[DAGNode], args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> Any:
     if "_ray_cache_refs" in kwargs:
         raise ValueError("obsray does not support the option '_ray_cache_refs': use a MultiOutputNode")
-    execution = _Execution(args, kwargs)
+    execution = _Execution(args, kwargs, compiled)
     return [execution.run(node) for node in steps][-1]
 
 
@@ -175,8 +188,9 @@ class InputAttributeNode(DAGNode):
             return given[self.key]
         if self._by_attribute:
             return getattr(given, str(self.key))
-        # As on Ray, a number is the position of an argument, and not an index into the only argument.
-        return DAGInputData(given)[self.key] if isinstance(self.key, int) else given[self.key]
+        # As on Ray, a number is an index into the only argument, but a position once the graph is compiled.
+        by_position = execution.compiled and isinstance(self.key, int)
+        return (DAGInputData(given) if by_position else given)[self.key]
 
 
 class FunctionNode(DAGNode):
@@ -300,7 +314,7 @@ class CompiledDAG:
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._steps is None:
             raise RuntimeError("this graph has been torn down: compile it again")
-        return _execute(self._steps, args, kwargs)
+        return _execute(self._steps, args, kwargs, compiled=True)
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Gives references, which can be awaited in turn."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import types
+from collections import OrderedDict, defaultdict
 
 import pytest
 
@@ -69,7 +70,25 @@ def test_the_input_by_position_key_and_attribute():
     assert obsray.get(add.bind(given["a"]).execute({"a": 5})) == 5
     assert obsray.get(add.bind(given.b).execute(types.SimpleNamespace(b=6))) == 6
     with pytest.raises(ValueError, match="its input 1, which `execute` was not given"):
-        by_position.execute(1)
+        by_position.experimental_compile().execute(1)
+
+
+def test_a_number_indexes_the_only_argument_unless_the_graph_is_compiled():
+    first = obsray.remote(lambda value: value).bind(InputNode()[0])
+    assert obsray.get([first.execute([5, 6]), first.experimental_compile().execute([5, 6])]) == [5, [5, 6]]
+
+
+def test_containers_keep_their_kind_and_may_hold_themselves():
+    node, circle, shared = add.bind(1), [], [2]
+    circle.append(circle)
+
+    @obsray.remote
+    def look(ordered, default, circle, pair):
+        values = obsray.get([ordered["a"], default["b"]])
+        return values, type(ordered).__name__, default["absent"], circle[0] is circle, pair[0] is pair[1]
+
+    graph = look.bind(OrderedDict(a=node), defaultdict(list, b=node), circle, [shared, shared])
+    assert obsray.get(graph.execute()) == ([1, 1], "OrderedDict", [], True, True)
 
 
 def test_a_compiled_graph_gives_the_same_results():

@@ -45,6 +45,19 @@ def test_a_pool_does_what_the_standard_one_does():
         pool.map(abs, [1])
 
 
+def test_a_pool_takes_arguments_as_they_are_when_it_is_called(tmp_path):
+    gate, items, results = Gate(tmp_path), [], []
+    with Pool(1) as pool:
+        pool.apply_async(gate.wait)
+        for number in range(3):
+            results += [pool.apply_async(len, (items,)), pool.apply_async(items.copy)]
+            items.append(number)
+        gate.open()
+        assert [result.get() for result in results] == [0, [], 1, [0], 2, [0, 1]]
+        with pytest.raises(TypeError, match="cannot pickle"):
+            pool.apply(str, (threading.Lock(),))
+
+
 def test_a_pool_replaces_actors_and_finishes_its_work_before_it_is_joined():
     pool = Pool(1, maxtasksperchild=2)
     pids = [pool.apply(os.getpid) for _ in range(3)]

@@ -47,9 +47,15 @@ class _Actors:
 
     def submit(self, function: Any, label: str, calls: list[Call]) -> Future[list[Any]]:
         def run(actor: Any) -> Any:
-            return obsray.get(actor.run.options(name=label).remote(function, calls))
+            return obsray.get(actor.run.options(name=label).remote(code, arguments))
 
         chunk: Future[list[Any]] = Future()
+        try:  # The chunk may wait for an actor, and meanwhile the caller may change what it gave.
+            code = function if isinstance(function, obsray.ObjectRef) else obsray.put(function)
+            arguments = obsray.put(calls)
+        except Exception as error:
+            chunk.set_exception(error)
+            return chunk
         caller = contextvars.copy_context()  # The calls are children of whatever task or span gave the work.
         self._work.put((chunk, lambda actor: caller.run(run, actor)))
         return chunk

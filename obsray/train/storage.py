@@ -80,6 +80,8 @@ def number(metrics: Mapping[str, Any], name: str) -> float | None:
         result = math.nan if isinstance(value, str) else float(value)
     except (TypeError, ValueError):
         return None
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
     return None if math.isnan(result) else result
 
 

@@ -37,6 +37,17 @@ def test_every_search_writes_for_tensorboard(tmp_path):
         assert b"rate" in read.PluginTagToContent("hparams")["_hparams_/session_start_info"]
 
 
+def test_values_that_tensorboard_cannot_hold_do_not_end_a_search(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    space = {"file": "\udc80.csv", "modulus": 10**400}
+    found = tune.run(
+        lambda _: {"loss": 1, "counts": [10**400]}, config=space, storage_path=tmp_path, verbose=0
+    )
+    read = EventAccumulator(found.trials[0].path).Reload()
+    assert rb"\udc80.csv" in read.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+
+
 @pytest.fixture
 def tracking_uri(tmp_path):
     return f"sqlite:///{tmp_path}/mlflow.db"

@@ -80,7 +80,7 @@ def test_loggers(runtime, tmp_path):
 
     def objective(config):
         tune.report({"loss": -1.5, "note": "=SUM(A1)"})
-        tune.report({"loss": 0.5, "late": {"accuracy": 0.9}})
+        tune.report({"loss": 0.5, "late": {"accuracy": 0.9}, "huge": 10**400})
         raise ValueError("at the end")
 
     callbacks = [listener := Listener(), JsonLoggerCallback()]

@@ -14,6 +14,17 @@ _PREFIX = "ray/tune/"
 """Ray's own, so that saved views and scripts find the same charts."""
 
 
+def _text(value: Any) -> str:
+    """Event files hold only UTF-8, which a name from the file system may not be."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def _setting(value: Any) -> str | float:
+    """The HParams table keeps numbers as floats, so a whole number that a float would change is text."""
+    exact = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
+    return value if exact else _text(value)
+
+
 class TBXLoggerCallback(LoggerCallback):
     """Numbers become scalars, lists of numbers histograms, and the configuration a row of the HParams table."""
 
@@ -41,11 +52,11 @@ class TBXLoggerCallback(LoggerCallback):
         writer, step, values = self._writer(trial), step_of(result), measured(result)
         for name, value in values.items():
             if (scalar := number(values, name)) is not None:
-                writer.add_scalar(_PREFIX + name, scalar, step)
+                writer.add_scalar(_PREFIX + _text(name), scalar, step)
             elif isinstance(value, list | numpy.ndarray):
                 try:
-                    writer.add_histogram(_PREFIX + name, numpy.asarray(value, float), step)
-                except (TypeError, ValueError):
+                    writer.add_histogram(_PREFIX + _text(name), numpy.asarray(value, float), step)
+                except (TypeError, ValueError, OverflowError):
                     continue  # It is empty, or holds something other than finite numbers.
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
@@ -53,11 +64,9 @@ class TBXLoggerCallback(LoggerCallback):
 
         if trial.last_result:
             plain = flatten(files.plain(trial.config))
-            config = {
-                name: value if isinstance(value, str | int | float) else str(value)
-                for name, value in plain.items()
-            }
-            for summary in hparams(config, {_PREFIX + name: 0 for name in numbers(trial.last_result)}):
+            config = {_text(name): _setting(value) for name, value in plain.items()}
+            metrics = {_PREFIX + _text(name): 0 for name in numbers(trial.last_result)}
+            for summary in hparams(config, metrics):
                 self._writer(trial).file_writer.add_summary(summary)
         self._close(trial)
 

@@ -9,6 +9,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import obsray
@@ -137,6 +138,41 @@ def test_iceberg(tmp_path):
     same(read(snapshot_id=first.snapshot_id), TABLE)
 
 
+def test_iceberg_keeps_null_lists_and_buckets_decimals(tmp_path):
+    require_module("pyiceberg")
+    from pyiceberg.catalog import load_catalog
+    from pyiceberg.transforms import BucketTransform
+
+    settings = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": tmp_path.as_uri()}
+    catalog = load_catalog("default", **settings)
+    catalog.create_namespace("shop")
+    read = functools.partial(data.read_iceberg, catalog_kwargs=settings)
+    nested = pa.table(
+        {
+            "id": [0, 1, 2],
+            "lines": [[{"n": 1}, None], [], None],
+            "inside": [None, {"lines": [{"n": 1}]}, {"lines": None}],
+            "named": pa.array([[("a", {"n": 1})], [], None], pa.map_(pa.string(), pa.struct({"n": "int64"}))),
+        }
+    )
+    pq.write_table(nested, tmp_path / "theirs.parquet")
+    catalog.create_table("shop.nested", nested.schema).add_files([str(tmp_path / "theirs.parquet")])
+    same(read(table_identifier="shop.nested"), nested)
+    with pytest.raises(ReadError, match="'lines' has a null list"):
+        read(table_identifier="shop.nested", row_filter="id > 0").take_all()
+    for name in nested.column_names[1:]:
+        bad = nested[:1].drop_columns([name]).append_column(name, nested[name][2:])
+        with pytest.raises(SchemaError, match=f"'{name}'.*null list"):
+            data.from_arrow(bad).write_iceberg("shop.nested", settings)
+    data.from_arrow(nested[:2]).write_iceberg("shop.nested", settings, mode="overwrite")
+    same(read(table_identifier="shop.nested"), nested[:2])
+
+    with catalog.create_table("shop.prices", TABLE.schema).update_spec() as spec:
+        spec.add_field("price", BucketTransform(2), "bucket")
+    data.from_arrow([TABLE[:1], TABLE[1:]]).write_iceberg("shop.prices", settings)
+    same(read(table_identifier="shop.prices"), TABLE)
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request, tmp_path):
     if request.param == "sqlite":
@@ -157,8 +193,11 @@ def test_sql(database):
     ]
     insert = f"insert into t values ({mark}, {mark}, {mark})"
     data.from_items(rows).write_sql(insert, connect)
-    with pytest.raises(UserCodeException):
+    with pytest.raises(UserCodeException) as kept:
         failing().write_sql(f'insert into t ("My id") values ({mark})', connect)
+    # The error holds the failed write's frames, and they must hold no lock.
+    data.range(1).write_sql(f"delete from t where 1 = {mark}", connect)
+    del kept
     assert data.read_sql("select * from t", connect).take_all() == rows
     query = f"select * from t where share < {mark} -- a comment"
     shards = data.read_sql(

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from obsray.data import extras
-from obsray.data.blocks import keys, storing, tables, types
+from obsray.data.blocks import columns, keys, storing, tables, types
 from obsray.data.blocks.tables import Chunk
 from obsray.data.datasource import Datasink, SaveMode, WriteResult
 from obsray.data.datasource.datasink import TaskContext
-from obsray.data.exceptions import SchemaError
+from obsray.data.exceptions import ReadError, SchemaError
 from obsray.data.expressions import Expr, analysis
 from obsray.data.expressions.tree import Call, Column
 from obsray.data.io import files
@@ -99,14 +100,53 @@ def _arrow_schema(schema: Any) -> pa.Schema:
     return pa.schema([(field.name, plain(field)) for field in found])
 
 
+def _holds_structs(kind: pa.DataType) -> bool:
+    """Whether it is a list or a map of structs. pyiceberg makes a null one empty, in reading and in writing."""
+    items = kind.item_type if pa.types.is_map(kind) else kind.value_type if types.is_list(kind) else pa.null()
+    return bool(pa.types.is_struct(items))
+
+
+def _loses_nulls(array: pa.Array) -> bool:
+    if array.null_count and _holds_structs(array.type):
+        return True
+    if pa.types.is_struct(array.type):
+        return any(map(_loses_nulls, array.drop_null().flatten()))
+    return pa.types.is_nested(array.type) and _loses_nulls(columns.items_of(array.drop_null())[0])
+
+
+def _with_lost_nulls(scan: Any, path: str, table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Takes those of these columns that pyiceberg has changed straight from the file."""
+    with scan.io.new_input(path).open() as stream:
+        file = pq.ParquetFile(stream)
+        by_id = {int((f.metadata or {}).get(b"PARQUET:field_id", -1)): f.name for f in file.schema_arrow}
+        for name in names:
+            stored = name if -1 in by_id else by_id.get(scan.projection().find_field(name).field_id)
+            if stored not in file.schema_arrow.names:
+                continue
+            column, kind = file.read([stored])[stored], table[name].type
+            if not any(map(_loses_nulls, column.chunks)):
+                continue
+            if len(column) != len(table) or storing.plain_type(column.type) != kind:
+                raise ReadError(
+                    f"{path}: the column {name!r} has a null list or map of structs, which pyiceberg would "
+                    "make empty. Leave the column out, or use filter(expr=...) in place of row_filter."
+                )
+            table = tables.with_column(table, name, column.cast(kind))
+    return table
+
+
 def _read(scan: Any, schema: pa.Schema, tasks: Sequence[Any], _: list[Chunk]) -> Iterator[Chunk]:
     yield Chunk(tables.empty(schema))
     reader = _library("io.pyarrow").ArrowScan(
         scan.table_metadata, scan.io, scan.projection(), scan.row_filter, scan.case_sensitive
     )
+    nested = [field.name for field in schema if any(map(_holds_structs, types.within(field.type)))]
     for task in tasks:
-        for batch in reader.to_record_batches([task]):
-            yield Chunk(tables.conform(pa.Table.from_batches([batch]), schema), (task.file.file_path,))
+        path = task.file.file_path
+        parts = [tables.conform(pa.Table.from_batches([b]), schema) for b in reader.to_record_batches([task])]
+        if nested and parts:
+            parts = [_with_lost_nulls(scan, path, pa.concat_tables(parts), nested)]
+        yield from (Chunk(part, (path,)) for part in parts)
 
 
 class IcebergSource(Source):
@@ -188,6 +228,10 @@ class IcebergDatasink(Datasink[list[Any]]):
         exact = tables.gathered(storing.exactly(block, self._schema) for block in blocks)
         parts, written = (part for table in exact for part in self._partitions(table)), []
         for number, (key, rows) in enumerate(parts):
+            for field in (f for f in rows.schema if any(map(_loses_nulls, rows[f.name].chunks))):
+                raise storing.cannot_hold(
+                    "Iceberg", field, "pyiceberg would write a null list or map of structs as an empty one"
+                )
             task = _library("table").WriteTask(
                 name, number, self._metadata.schema(), rows.to_batches(), None, key
             )
@@ -204,6 +248,9 @@ class IcebergDatasink(Datasink[list[Any]]):
             name = schema.find_column_name(field.source_id)
             top, *path = [name] if name in table.column_names else name.split(".")
             column = pc.struct_field(table[top], path) if path else table[top]
+            if pa.types.is_decimal(column.type):
+                # The library's Rust code needs a stricter alignment than a block has, and a copy has it.
+                column = column.take(np.arange(len(column)))
             values[str(index)] = field.transform.pyarrow_transform(schema.find_type(field.source_id))(column)
         found = keys.sort(pa.table(values | {"row": np.arange(len(table))}), keys.ascending(list(values)))
         for start, stop in itertools.pairwise(keys.run_edges(found, list(values))):

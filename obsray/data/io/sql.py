@@ -118,8 +118,9 @@ class SqlSource(Source):
 
 def write(sql: str, connect: Connect, blocks: Iterable[pa.Table]) -> None:
     """Runs the statement for each row, and commits once. Two connections could not commit as one."""
-    with _connected(connect) as connection:
-        cursor, names = connection.cursor(), None
+    # SQLite keeps a closed connection's lock for as long as one of its cursors is open.
+    with _connected(connect) as connection, contextlib.closing(connection.cursor()) as cursor:
+        names = None
         for table in filter(len, blocks):
             names = names or table.column_names
             if set(table.column_names) != set(names):

@@ -4,6 +4,7 @@ import decimal
 import fractions
 import operator
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -149,6 +150,8 @@ def test_whole_numbers_compute_as_in_python_or_overflow_aloud(table, function, c
         (pa.array([2**64 - 1, 1], pa.uint64()), col("v") == 2**64 - 1, [True, False]),
         (pa.array([2**64 - 1, 1], pa.uint64()), col("v").is_in([1]), [False, True]),
         ([1, 2], col("v").is_in([1.5, 2]), [False, True]),
+        ([0.0, -0.0, -np.nan, 1.0], col("v").is_in([0, np.nan]), [True, True, True, False]),
+        ([2**60 + 1, 2**60, None], col("v") > float(2**60), [True, False, None]),
         ([BIG], col("v") * 0.5, [BIG * 0.5]),
         ([1.0, 1e17, None], col("v") % 0.1, [1.0 % 0.1, 1e17 % 0.1, None]),
         ([1.0], col("v") // 0.1, [9.0]),
@@ -158,6 +161,22 @@ def test_whole_numbers_compute_as_in_python_or_overflow_aloud(table, function, c
 )
 def test_expressions_lose_no_digit(column, expression, expected):
     assert expression.evaluate(pa.table({"v": column})).to_pylist() == expected
+
+
+@pytest.mark.parametrize(
+    ("zone", "expression", "given", "expected"),
+    [
+        ("America/New_York", col("v").dt.floor("hour"), "2024-11-03 05:30Z", "2024-11-03 05:00Z"),
+        ("America/New_York", col("v").dt.floor("hour"), "2024-11-03 06:30Z", "2024-11-03 06:00Z"),
+        ("America/New_York", col("v").dt.ceil("hour"), "2024-03-10 06:30Z", "2024-03-10 07:00Z"),
+        ("America/New_York", col("v").dt.floor("day"), "2024-03-10 12:00Z", "2024-03-10 05:00Z"),
+        ("America/Sao_Paulo", col("v").dt.floor("day"), "2018-11-04 12:00Z", "2018-11-04 03:00Z"),
+        ("Asia/Kolkata", col("v").dt.round("hour"), "2024-01-01 00:10Z", "2024-01-01 00:30Z"),
+    ],
+)
+def test_times_are_rounded_when_the_clocks_change(zone, expression, given, expected):
+    given, expected = (pa.array([pd.Timestamp(t), None], pa.timestamp("us", zone)) for t in (given, expected))
+    assert expression.evaluate(pa.table({"v": given})) == pa.chunked_array([expected])
 
 
 @ROUNDS

@@ -217,3 +217,12 @@ def test_a_setting_works_or_only_tunes_ray_or_is_refused():
         context.execution_options.exclude_resources = data.ExecutionResources(cpu=1)
     with pytest.raises(ValueError, match="max_restarts is for actors"):
         data.range(1).map(abs, max_restarts=1)
+
+
+def test_preprocessors_do_not_overflow():
+    for values in ([300, 1], [-129.0], [float("nan")]):
+        with pytest.raises(SchemaError, match="'x' has values that int8"):
+            pre.Concatenator(["x"], dtype=np.int8).transform_batch({"x": np.array(values)})
+    sizes = np.array([1e200, 1e-200])
+    found = pre.Normalizer(["x", "y"]).transform_batch({"x": -3 * sizes, "y": 4 * sizes})
+    assert found["x"].tolist() == pytest.approx([-0.6, -0.6])

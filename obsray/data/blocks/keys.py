@@ -30,13 +30,17 @@ def of(table: pa.Table, names: Sequence[str]) -> pa.Table:
     for name, kind in zip(names, keys.schema.types, strict=True):
         if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
             raise SchemaError(f"the column {name!r} is {types.describe(kind)}, which cannot be a key")
-        column = casting.computable(keys[name])
-        if pa.types.is_floating(column.type):
-            # Adding zero turns -0.0 into 0.0.
-            column = pc.add(column, pa.scalar(0, column.type))
-            column = pc.if_else(pc.is_nan(column), pa.scalar(float("nan"), column.type), column)
-        keys = tables.with_column(keys, name, column)
+        keys = tables.with_column(keys, name, with_equal_bits(casting.computable(keys[name])))
     return keys
+
+
+def with_equal_bits(values: Any) -> Any:
+    """Floats with one zero and one NaN. Other values stay as they are."""
+    if not pa.types.is_floating(values.type):
+        return values
+    # Adding zero turns -0.0 into 0.0.
+    values = pc.add(values, pa.scalar(0, values.type))
+    return pc.if_else(pc.is_nan(values), pa.scalar(float("nan"), values.type), values)
 
 
 def sort(table: pa.Table, order: Order) -> pa.Table:

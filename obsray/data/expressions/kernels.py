@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import casting, columns, tables, types
+from obsray.data.blocks import casting, columns, keys, tables, types
 
 _DIGITS = 38
 
@@ -37,6 +37,20 @@ def binary(name: str, left: Any, right: Any) -> Any:
 
 def _kernel(name: str) -> Callable[..., Any]:
     return lambda *values: pc.call_function(name, list(values))
+
+
+def _comparison(name: str, function: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
+    """Arrow refuses a whole number that the float beside it could not hold. Python compares the two exactly."""
+
+    def apply(left: Any, right: Any) -> Any:
+        try:
+            return pc.call_function(name, [left, right])
+        except pa.ArrowInvalid:
+            if not (types.is_number(left.type) and types.is_number(right.type)):
+                raise
+        return _row_by_row(function, left, right, pa.bool_())
+
+    return apply
 
 
 def _as_float(value: Any) -> Any:
@@ -141,7 +155,7 @@ def is_in(column: Any, members: pa.Array) -> Any:
     """Arrow would cast the members to the column's type, even text to numbers and floats to fewer bits."""
     column, members = _alike(column, members)
     kind = tables.common_type("is_in", column.type, members.type)
-    return pc.is_in(column.cast(kind), value_set=members.cast(kind))
+    return pc.is_in(keys.with_equal_bits(column.cast(kind)), keys.with_equal_bits(members.cast(kind)))
 
 
 def rounded(name: str, value: Any) -> Any:
@@ -183,7 +197,8 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "+": _add, "-": _arithmetic("subtract_checked"), "*": _arithmetic("multiply_checked"), "/": _divide,
     "//": _floor_divide, "%": _modulo, "**": _arithmetic("power_checked"),
     "&": _kernel("and_kleene"), "|": _kernel("or_kleene"),
-    "<": _kernel("less"), "<=": _kernel("less_equal"), ">": _kernel("greater"), ">=": _kernel("greater_equal"),
-    "==": _kernel("equal"), "!=": _kernel("not_equal"),
+    "<": _comparison("less", operator.lt), "<=": _comparison("less_equal", operator.le),
+    ">": _comparison("greater", operator.gt), ">=": _comparison("greater_equal", operator.ge),
+    "==": _comparison("equal", operator.eq), "!=": _comparison("not_equal", operator.ne),
 }  # fmt: skip
 OPERATORS = frozenset(_BINARY)

@@ -103,6 +103,18 @@ class Texts(_Namespace[E]):
         return self._kernel("pad", sides[side], width, fillchar)
 
 
+def _rounded_time(kernel: str, value: Any, unit: str) -> Any:
+    """Arrow fails on a local time that a change of the clocks repeats or skips."""
+    value = kernels.plain(value)
+    if not getattr(value.type, "tz", None):
+        return _arrow(kernel, value, 1, unit)
+    local = pc.local_timestamp(value)
+    rounded = _arrow(kernel, local, 1, unit)
+    if unit in ("day", "week", "month", "quarter", "year"):
+        return pc.assume_timezone(rounded, value.type.tz, ambiguous="earliest", nonexistent="latest")
+    return pc.add_checked(value, pc.subtract(rounded, local))
+
+
 class Times(_Namespace[E]):
     """Parts of dates and timestamps, in the column's own zone. A `unit` is such as `hour` or `month`."""
 
@@ -115,13 +127,13 @@ class Times(_Namespace[E]):
         return self._kernel("strftime", "strftime", fmt)
 
     def ceil(self, unit: str) -> E:
-        return self._kernel("ceil", "ceil_temporal", 1, unit)
+        return self._apply("ceil", functools.partial(_rounded_time, "ceil_temporal"), unit)
 
     def floor(self, unit: str) -> E:
-        return self._kernel("floor", "floor_temporal", 1, unit)
+        return self._apply("floor", functools.partial(_rounded_time, "floor_temporal"), unit)
 
     def round(self, unit: str) -> E:
-        return self._kernel("round", "round_temporal", 1, unit)
+        return self._apply("round", functools.partial(_rounded_time, "round_temporal"), unit)
 
 
 def _lists(column: Any) -> pa.Array:

@@ -100,6 +100,10 @@ class Concatenator(Preprocessor):
             )
         if column.null_count and np.dtype(self.dtype).kind != "f":
             raise SchemaError(f"the column {name!r} has nulls, which {np.dtype(self.dtype)} cannot hold")
+        if array.size and np.dtype(self.dtype).kind in "iu":
+            limits, ends = np.iinfo(self.dtype), np.array([array.min(), array.max()]).tolist()
+            if not limits.min <= ends[0] <= ends[1] <= limits.max:
+                raise SchemaError(f"the column {name!r} has values that {limits.dtype} cannot hold")
         return array
 
 

@@ -110,8 +110,9 @@ class Normalizer(EachColumn):
         tables.require(table.schema, self.columns)
         given = [casting.computable(table[name]) for name in self.columns]
         matrix = np.stack(list(map(floats, self.columns, given)))
-        order = {"l1": 1, "l2": 2, "max": np.inf}[self.norm]
-        norms = np.linalg.norm(np.where(np.isnan(matrix), 0, matrix), order, axis=0)
+        # `hypot` squares nothing, so it holds for very large and very small values.
+        combine: Any = {"l1": np.add, "l2": np.hypot, "max": np.maximum}[self.norm]
+        norms = combine.reduce(np.where(np.isnan(matrix), 0, np.abs(matrix)), axis=0)
         return list(map(like, matrix / np.where(norms, norms, 1), given))
 
 

@@ -114,6 +114,12 @@ def totals(pid: int, with_children: bool, strangers: Collection[int]) -> Totals 
     return found
 
 
+def children_cpu_seconds(pid: int, thread: int) -> float:
+    """Of the living processes that this thread started, with their descendants. This lets go of the GIL."""
+    children = map(int, text_of(f"/proc/{pid}/task/{thread}/children").split())
+    return sum(found.cpu for child in children if (found := totals(child, True, ())))
+
+
 def started_at(pid: int) -> int:
     """In Unix nanoseconds."""
     fields = stat_fields(pid)

@@ -25,7 +25,7 @@ EVENTS = (
 REASONS = (
     ReasonSpec("MEMORY_GROWTH", "finding", "A process's memory grows steadily."),
     ReasonSpec("STORE_HELD", "finding", "Objects that are never released fill an object store."),
-    ReasonSpec("STALLED", "finding", "A call waits in one place, and nothing wakes it."),
+    ReasonSpec("STALLED", "finding", "A call or a driver waits in one place, and nothing wakes it."),
     ReasonSpec("CPU_STARVED", "finding", "Work runs more threads than it has CPUs for."),
     ReasonSpec("STRAGGLER", "finding", "A task or a worker is far slower than its peers."),
     ReasonSpec("SKEW", "finding", "One key has so many rows that one task does most of the work."),

@@ -43,6 +43,8 @@ class _Thread:
         self.ran_at = time.monotonic()
         self.is_asleep: bool | None = None
         """Found out once in each long wait."""
+        self.children_cpu: float | None = None
+        """While it waits for a child process."""
 
 
 class Observer:
@@ -122,7 +124,7 @@ class Observer:
                     )
             thread.stack = seen.stacks[ident]
             if cpu or state is not State.WAITING:
-                thread.ran_at, thread.is_asleep = now, None
+                thread.ran_at, thread.is_asleep, thread.children_cpu = now, None, None
             if place is not _NOWHERE:
                 self.places.append(place)
                 self._note_stillness(thread, place)
@@ -152,9 +154,23 @@ class Observer:
     def _note_stillness(self, thread: _Thread, place: Place) -> None:
         if (seconds := self.looked_at - thread.ran_at) >= stillness.WORTH_TELLING:
             if thread.is_asleep is None:
-                thread.is_asleep = stillness.is_asleep(self._pid, thread.native_id, thread.stack)
-            if not thread.is_asleep:
+                thread.is_asleep = stillness.is_asleep(self._pid, thread.native_id, thread.stack) or (
+                    self._is_driver and stillness.stands_by(thread.stack)
+                )
+            if thread.is_asleep:
+                return
+            if not self._is_driver and self._child_has_run(thread):
+                thread.ran_at = self.looked_at
+            else:
                 self._samples.stuck[place] = round(seconds, 1)
+
+    def _child_has_run(self, thread: _Thread) -> bool:
+        """A download or a database dump may need very little CPU, and still be getting on."""
+        if not stillness.waits_for_child(thread.stack):
+            return False
+        before = thread.children_cpu
+        thread.children_cpu = consumption.children_cpu_seconds(self._pid, thread.native_id)
+        return before not in (None, thread.children_cpu)
 
     def _state(self, thread: _Thread, raw: RawStack, cpu: float, held_gil: bool, has_waited: bool) -> State:
         """Whoever held the GIL now waits for it. Any other thread that the kernel would run is in C code."""

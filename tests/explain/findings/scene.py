@@ -32,7 +32,7 @@ class Scene(Story):
         columns = {"cpu_seconds": 0.0, "memory_bytes": 50 * MIB, "running": int(bool(task)), **columns}
         for at, time in self._moments(seconds):
             figures = {name: value(at) if callable(value) else value for name, value in columns.items()}
-            role = "actor" if actor else "worker"
+            role = figures.pop("role", "actor" if actor else "worker")
             self._write(
                 UsageRecord(time, pid, role, JOB, worker, actor, label, task, 0, seconds=1.0, **figures)
             )

@@ -118,6 +118,31 @@ def test_a_wait_is_a_stall_only_if_nothing_moves(scene, stack, stuck, columns, i
     assert ("may be intended" in scene.remarks()) == (not stuck or "gpu_utilization" in columns)
 
 
+POOL = Frame("result", "concurrent/futures/_base.py", 1, 1, "python")
+SELECT = Frame("select", "selectors.py", 1, 1, "python")
+DOWNLOAD = Frame("download", "/app/etl.py", 9, 8, "user")
+
+
+@pytest.mark.parametrize(
+    ("stack", "words"),
+    [
+        ((FETCH,), "is stuck in `fetch` (etl.py:41)"),
+        ((FETCH, POOL, JOIN), "Its thread pool-0 is stuck in `download` (etl.py:9)"),
+        ((FETCH, JOIN), None),
+        ((FETCH, SELECT), None),
+        ((FETCH, GET), None),
+    ],
+)
+def test_a_driver_that_hangs_is_stalled_even_with_no_task(scene, stack, words):
+    scene.add("job.running", JOB, label="etl.py", worker_id=DRIVER)
+    scene.wait(30)
+    worker = scene.process(None, role="driver")
+    scene.sample(None, stack, stuck=True, worker_id=worker)
+    scene.sample(None, (DOWNLOAD,), stuck=True, worker_id=worker, thread="pool-0")
+    found = [(each.reason, each.entity_id, words in each.summary) for each in scene.findings()]
+    assert found == [("STALLED", JOB, True)] * bool(words)
+
+
 def test_a_short_stall_gets_a_remark(scene):
     task = scene.run("fetch")
     scene.wait(10)

@@ -21,6 +21,7 @@ from obsray.telemetry.profiling.frames import OWN, PYTHON, USER
 _BUSY_CORES = 0.05
 _LONGEST_PAUSE = 24 * 3600
 _WAITS_FOR_THREADS = ("threading.py", "concurrent/", "queue.py", "multiprocessing/pool.py")
+_KEEPS_A_DRIVER_ALIVE = ("selectors.py", "subprocess.py", "multiprocessing/")
 
 
 def _is_work(thread: Thread) -> bool:
@@ -41,9 +42,8 @@ def _others_work_for_it(thread: Thread, process: Process, window: Window) -> boo
     )
     if any(row.gpu_utilization for row in lately.rows):
         return True
-    innermost = thread.stack[-1]
-    on_threads = innermost.origin == PYTHON and innermost.file.startswith(_WAITS_FOR_THREADS)
-    on_threads |= thread.thread == "event loop" and innermost.origin == USER
+    on_threads = _ends_in(thread, _WAITS_FOR_THREADS)
+    on_threads |= thread.thread == "event loop" and thread.stack[-1].origin == USER
     is_alone = process.last.task_id is not None and process.last.task_id == thread.task_id
     if (is_alone or process.last.children) and (lately.rate("cpu_seconds") or 0) > _BUSY_CORES:
         return True
@@ -79,32 +79,80 @@ def find(window: Window) -> Iterator[Finding | Remark]:
                 f"{wording.titled(record)} has waited {waited} in {thread.place}, too short a time to judge."
             )
             continue
-        innermost = stacks.describe(stacks.folded(thread.stack)[-1])
-        inside = "" if innermost == thread.place else f", inside {innermost}"
-        culprit = Culprit.of(record)._replace(node_id=thread.node_id)
-        yield Finding(
-            **culprit._asdict(),
-            key=f"{record.label} {thread.place}",
-            since=thread.time - int(thread.stuck_seconds * SECOND),
-            summary=f"{culprit} is stuck in {thread.place}{inside}. It has waited there for "
+        yield _stall(Culprit.of(record)._replace(node_id=thread.node_id), thread, process, window)
+    yield from _long_waits([each for each in window.processes if each.last.worker_id not in stalled], window)
+
+
+def _stall(culprit: Culprit, thread: Thread, process: Process, window: Window) -> Finding:
+    innermost = stacks.describe(stacks.folded(thread.stack)[-1])
+    inside = "" if innermost == thread.place else f", inside {innermost}"
+    helper = _stuck_helper(thread, window)
+    is_driver = culprit.entity == "job"
+    return Finding(
+        **culprit._asdict(),
+        key=f"{culprit.label} {thread.place}",
+        since=thread.time - int(thread.stuck_seconds * SECOND),
+        summary=wording.paragraph(
+            f"{culprit} is stuck in {thread.place}{inside}. It has waited there for "
             f"{wording.duration(thread.stuck_seconds * SECOND)} without running once.",
-            advice="Check what that line waits for, such as a peer, a lock or a pipe, and give the wait a time-out. "
-            f"`obsray stack {wording.short(record.entity_id)}` shows its whole stack.",
-            affected=[key for key in (thread.actor_id, thread.worker_id) if key],
-            evidence={
-                "frame": thread.place,
-                "stuck_seconds": round(thread.stuck_seconds),
-                "pid": process.last.pid,
-            },
+            f"Its thread {helper.thread} is stuck in {helper.place}." if helper else "",
+        ),
+        advice=wording.paragraph(
+            "Check what that line waits for, such as a peer, a lock or a pipe, and give the wait a time-out.",
+            "" if is_driver else f"`obsray stack {wording.short(culprit.entity_id)}` shows its whole stack.",
+        ),
+        affected=[key for key in (thread.actor_id, thread.worker_id) if key],
+        evidence={
+            "frame": thread.place,
+            "stuck_seconds": round(thread.stuck_seconds),
+            "pid": process.last.pid,
+        },
+    )
+
+
+def _ends_in(thread: Thread, files: tuple[str, ...]) -> bool:
+    return thread.stack[-1].origin == PYTHON and thread.stack[-1].file.startswith(files)
+
+
+def _stuck_helper(thread: Thread, window: Window) -> Thread | None:
+    """If it waits for other threads, one of them that is stuck on something else."""
+    if not _ends_in(thread, _WAITS_FOR_THREADS):
+        return None
+    for other in window.stuck_threads:
+        is_beside = other.worker_id == thread.worker_id and other.task_id == thread.task_id
+        if is_beside and _is_users_wait(other) and not _ends_in(other, _WAITS_FOR_THREADS):
+            return other
+    return None
+
+
+def _is_users_wait(thread: Thread) -> bool:
+    return any(frame.origin == USER for frame in thread.stack) and not stacks.ends_in_obsray(thread.stack)
+
+
+def _hangs(thread: Thread, process: Process, window: Window) -> bool:
+    """Of a driver's main thread. Many wait for ever on purpose: on an event, a server or a child process."""
+    if not _is_users_wait(thread) or _others_work_for_it(thread, process, window):
+        return False
+    if _ends_in(thread, _WAITS_FOR_THREADS):
+        for_pool = any(
+            frame.origin == PYTHON and frame.file.startswith("concurrent/") for frame in thread.stack
         )
-    drivers = {key: process for key, process in processes.items() if process.last.role == "driver"}
+        return for_pool and _stuck_helper(thread, window) is not None
+    return not _ends_in(thread, _KEEPS_A_DRIVER_ALIVE)
+
+
+def _drivers(window: Window) -> Iterator[Finding | Remark]:
+    drivers = {each.last.worker_id: each for each in window.processes if each.last.role == "driver"}
     for thread in window.stuck_threads:
-        is_main = thread.worker_id in drivers and thread.thread == "MainThread"
-        if is_main and thread.stuck_seconds >= SUSTAINED and not stacks.ends_in_obsray(thread.stack):
-            driver = Culprit.of_process(drivers[thread.worker_id], window)
+        process = drivers.get(thread.worker_id)
+        if not process or thread.thread != "MainThread" or thread.stuck_seconds < SUSTAINED:
+            continue
+        driver = Culprit.of_process(process, window)
+        if _hangs(thread, process, window):
+            yield _stall(driver, thread, process, window)
+        elif thread.stack and not stacks.ends_in_obsray(thread.stack):
             waited = wording.duration(thread.stuck_seconds * SECOND)
             yield Remark(f"{driver} has waited {waited} in {thread.place}, which may be intended.")
-    yield from _long_waits([each for each in window.processes if each.last.worker_id not in stalled], window)
 
 
 def _paused(window: Window) -> Iterator[Finding]:
@@ -153,5 +201,6 @@ def _long_waits(processes: list[Process], window: Window) -> Iterator[Remark]:
 
 DETECTORS = [
     Detector("STALLED", "stalled calls", find, "task", needs="samples"),
+    Detector("STALLED", "stalled calls", _drivers, "job", needs="samples"),
     Detector("STALLED", "stalled calls", _paused, "task", needs="usage"),
 ]

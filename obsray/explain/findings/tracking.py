@@ -20,6 +20,8 @@ class Tracker:
         self.latest = {finding.key: finding for finding in recorded}
         self._seen_at: dict[str, int] = {}
         self._missed_at: dict[str, int] = {}
+        self._worst = {finding.key: finding for finding in self.open()}
+        """Of each open finding, the look that counted the most errors, or else the latest."""
 
     def open(self) -> list[Finding]:
         return [finding for finding in self.latest.values() if finding.open]
@@ -38,6 +40,7 @@ class Tracker:
                 changes.append(replace(finding, until=None, ending=None))
             self.latest[finding.key], self._seen_at[finding.key] = finding, now
             self._missed_at.pop(finding.key, None)
+            self._worst[finding.key] = max(finding, self._worst.get(finding.key, finding), key=_errors)
             if finding.until is not None:
                 changes.append(self._close(finding, finding.until, finding.ending or "CLEARED"))
         return changes
@@ -62,8 +65,15 @@ class Tracker:
     def _close(self, finding: Finding, until: int, ending: str) -> Finding:
         self._seen_at.pop(finding.key, None)
         self._missed_at.pop(finding.key, None)
+        # The last look at a burst of errors sees only its tail.
+        worst = self._worst.pop(finding.key, finding)
+        finding = replace(finding, summary=worst.summary, evidence=worst.evidence)
         self.latest[finding.key] = replace(finding, until=max(until, finding.since), ending=ending)
         return self.latest[finding.key]
+
+
+def _errors(finding: Finding) -> int:
+    return int(finding.evidence.get("errors", 0))
 
 
 def _is_same_spell(closed: Finding, found: Finding) -> bool:

@@ -101,3 +101,13 @@ def test_why_says_what_it_could_not_check(monkeypatch):
     broken = detecting.Detector("SKEW", "heavy keys", lambda window: [1 / 0])
     monkeypatch.setattr(detecting, "detectors", lambda: [broken])
     assert "ZeroDivisionError" in unchecked(scene.why())["SKEW"]
+
+
+def test_a_burst_of_errors_is_remembered_by_its_peak():
+    tracker = Tracker([])
+    for now, errors in enumerate((30, 116, 15), 1):
+        figures = {"summary": f"{errors} failed", "evidence": {"errors": errors}}
+        tracker.see([Finding(key="k", advice="", entity="task", entity_id="t", since=1, **figures)], now)
+    assert tracker.open()[0].summary == "15 failed"
+    (closed,) = tracker.clear(10 * SECOND) + tracker.clear(20 * SECOND)
+    assert (closed.summary, closed.evidence) == ("116 failed", {"errors": 116})

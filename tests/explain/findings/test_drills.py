@@ -90,6 +90,7 @@ def played(module_home, tmp_path_factory):
         patiently(lambda: EXPECTED.keys() <= set(recorded("finding.opened")), 150)
         live, of_actor = obsray.why(), obsray.why(hoarder)
         (status,) = cli_json("status")
+        patiently(lambda: 'opened_total{reason="STALLED"} 2' in scrape(status), 20)  # It follows the events.
         metrics = scrape(status)
         os.kill(
             next(each["pid"] for each in status["processes"] if each["role"] == "watcher"), signal.SIGKILL

@@ -59,6 +59,8 @@ class Observer:
         """What the last capture showed that is worth keeping."""
         self.used_cpu = self.crowded = False
         """Whether any thread computed since the capture before, and whether several did."""
+        self.between_steps = False
+        """Whether an event loop that was busy since the capture before was found in none of its coroutines."""
         self.own_threads: set[int] = set()
         """They run none of the user's code, and are not worth the cost of a look."""
         self._samples, self._is_driver = samples, is_driver
@@ -113,6 +115,8 @@ class Observer:
             held_gil = seen.gil_wait is not None and cpu == most and cpu + runnable > elapsed / 50
             state = self._state(thread, seen.stacks[ident], cpu, held_gil, cpu + runnable < 0.8 * elapsed)
             place = self._place(ident, thread, seen, state is State.COMPUTING)
+            if ident == self._main and self.coroutines:
+                self.between_steps = place is _NOWHERE and cpu + runnable > elapsed / 2
             for at, *amounts in thread.shares.add(place, state, elapsed, cpu, runnable, interval, unmoved):
                 if at is not _NOWHERE:
                     self._samples.add(

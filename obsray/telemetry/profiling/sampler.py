@@ -123,7 +123,10 @@ class Sampler:
         observer.take(seen, interval, self._sampled_by_raylet())
         calls, self._calls = self._calls, self._overseer.calls_begun if self._overseer else 0
         gil_wait = seen.gil_wait or 0.0
-        let_go_early = not self._prompt and 0 < gil_wait < self._capturer.switch_interval
+        # On a busy machine even a GIL that was let go comes late, so where the program was found counts too.
+        let_go_early = not self._prompt and (
+            0 < gil_wait < self._capturer.switch_interval or observer.between_steps
+        )
         before, self.cpu_seconds = self.cpu_seconds, time.thread_time()
         pace.sampled(
             observer.places,

@@ -67,7 +67,14 @@ def test_a_wait_in_c_code_that_keeps_the_gil_is_not_charged_to_the_sleep_before_
     shares.add("sleep", WAITING, 0.01, 0, 0, 0.01)
     for share in shares.add("in C", state, 3.05, 0.001, 0.01, 3.05, unmoved=3.0):
         waited[share.place] += share.waiting
-    assert waited["in C"] >= 3.0 and waited["sleep"] < 0.05
+    assert waited["in C"] > 2.95 and waited["sleep"] < 0.1
+
+
+def test_c_code_that_computes_with_the_gil_is_not_charged_for_the_idle_spell_before_it():
+    shares = Shares()
+    shares.add("idle", WAITING, 0.01, 0, 0, 0.01)
+    given = shares.add("in C", COMPUTING, 2.0, 0.5, 0.5, 1.0, unmoved=1.0)
+    assert [(share.place, round(share.waiting, 3)) for share in given] == [("idle", 1.0), ("in C", 0)]
 
 
 def paced(pace, samples, places, used_cpu=True, cost=50e-6, gil_wait=0.005, calls=0):

@@ -39,13 +39,16 @@ class SilentWorkers:
 
     def __init__(self) -> None:
         self._silences: dict[int, _Silence] = {}
+        self._looked_at: dict[int, float] = {}
 
     def keep_only(self, pids: Collection[int]) -> None:
         self._silences = {pid: silence for pid, silence in self._silences.items() if pid in pids}
+        self._looked_at = {pid: at for pid, at in self._looked_at.items() if pid in pids}
 
     def look(self, row: UsageRecord, progress: CallProgress, stack_fd: int, cpu: float) -> None:
         """`cpu` is what the process has used since the last look."""
         (thread, due), now = progress.expected_sample, time.monotonic()
+        since_last_look, self._looked_at[row.pid] = now - self._looked_at.get(row.pid, due), now
         if not due or now - due < _SILENCE_SECONDS or not row.running:
             return
         switches = consumption.times_scheduled(row.pid, thread)
@@ -62,6 +65,7 @@ class SilentWorkers:
         ):
             return
         seconds, silence.sampled_until, progress.sampled_until = now - silence.sampled_until, now, now
+        cpu *= max(seconds / since_last_look, 1.0)  # A silence may have begun before the last look.
         samples, cpu = Samples(recorder.append, time.time_ns), min(cpu, seconds)
         place = Place(
             samples.define(silence.stack), "MainThread", row.task_id, row.attempt,

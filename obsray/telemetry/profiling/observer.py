@@ -113,7 +113,8 @@ class Observer:
                 total = consumption.runnable_seconds(self._pid, thread.native_id) or thread.runnable
                 runnable, thread.runnable = max(total - thread.runnable, 0.0), total
             held_gil = seen.gil_wait is not None and cpu == most and cpu + runnable > elapsed / 50
-            state = self._state(thread, seen.stacks[ident], cpu, held_gil, cpu + runnable < 0.8 * elapsed)
+            has_waited = cpu + runnable < 0.8 * (unmoved or elapsed)
+            state = self._state(thread, seen.stacks[ident], cpu, held_gil, has_waited)
             place = self._place(ident, thread, seen, state is State.COMPUTING)
             if ident == self._main and self.coroutines:
                 self.between_steps = place is _NOWHERE and cpu + runnable > elapsed / 2

@@ -115,6 +115,8 @@ class Sampler:
             if seen.at - self._woken_at < _LATE_SECONDS:  # It shows only that a call begins.
                 del seen  # It holds the call's arguments.
                 seen = self._capture(pace.interval * _chance())
+            elif seen.gil_wait is not None:  # The sleep was cut short, so the wait for the GIL began then.
+                seen = seen._replace(gil_wait=max(seen.gil_wait, seen.at - self._woken_at))
             interval = max(pace.interval, seen.at - self._woken_at)
         elif pace.is_still and observer.go_on_if_still():
             self.cpu_seconds = time.thread_time()

@@ -64,7 +64,7 @@ class Shares(Generic[K]):
         computes, waits = state is State.COMPUTING, state is State.WAITING
         shares = []
         if unmoved:
-            shares.append(self._give(place, False, False, min(self._waiting, unmoved)))
+            shares.append(self._give(place, False, False, min(self._waiting, unmoved - cpu - runnable)))
         if self.place is not None and self.state is State.WAITING:
             earlier = min(self._waiting, elapsed - interval) if waits else self._waiting
             shares.append(self._give(self.place, False, False, earlier))

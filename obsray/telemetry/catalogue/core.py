@@ -52,7 +52,7 @@ EVENTS = (
         "python": "The driver's version of Python.", "packages": "The version of each package that it has.",
         "metadata": "The `metadata` of its `JobConfig`.",
     }),
-    EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally.", final=True),
+    EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally, or by any `sys.exit`.", final=True),
     EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {
         "traceback": "The traceback, for an exception.",
     }, final=True),

@@ -1,11 +1,13 @@
 """Tables, databases, record formats, and users' own sources and sinks."""
 
+import contextlib
 import datetime as dt
 import functools
 import signal
 import sqlite3
 from decimal import Decimal
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -104,6 +106,20 @@ def test_delta(tmp_path):
         data.read_delta(tmp_path / "nothing")
 
 
+def test_delta_refuses_a_folder_that_its_library_would_mistake(tmp_path):
+    require_module("deltalake")
+    odd, plain = tmp_path / "a%41" / "table", tmp_path / "100%"
+    (tmp_path / "link").symlink_to(odd)
+    for path in (odd, odd.as_uri(), tmp_path / "link"):
+        for use in (data.range(1).write_delta, data.read_delta):
+            with pytest.raises(ValueError, match="'%41' as an escape"):
+                use(path)
+    assert not odd.parent.exists()
+    data.range(2).write_delta(plain)
+    (tmp_path / "b%41").symlink_to(plain)
+    assert ids(data.read_delta(plain)) == ids(data.read_delta(tmp_path / "b%41")) == [0, 1]
+
+
 def test_iceberg(tmp_path):
     require_module("pyiceberg")
     from pyiceberg.catalog import load_catalog
@@ -164,8 +180,31 @@ def test_iceberg_keeps_null_lists_and_buckets_decimals(tmp_path):
         bad = nested[:1].drop_columns([name]).append_column(name, nested[name][2:])
         with pytest.raises(SchemaError, match=f"'{name}'.*null list"):
             data.from_arrow(bad).write_iceberg("shop.nested", settings)
-    data.from_arrow(nested[:2]).write_iceberg("shop.nested", settings, mode="overwrite")
+    replace = functools.partial(data.from_arrow(nested[:2]).write_iceberg, "shop.nested", settings)
+    before = set(tmp_path.rglob("*"))
+    for some in ("id < 2", col("id") == 0):
+        with pytest.raises(SchemaError, match=r"only some rows.*'lines'"):
+            replace(mode="overwrite", overwrite_filter=some)
+    assert set(tmp_path.rglob("*")) == before
+    same(read(table_identifier="shop.nested"), nested)
+    replace(mode="overwrite", overwrite_filter="id < 3")
     same(read(table_identifier="shop.nested"), nested[:2])
+    replace(mode="overwrite", overwrite_filter="id = 0")
+    same(read(table_identifier="shop.nested"), nested.take([0, 1, 1]))
+
+    # The nulls of other lists and maps come through a rewrite.
+    flat = pa.table(
+        {
+            "id": [0, 1, 2],
+            "lists": [[[1]], None, [None]],
+            "named": pa.array([[("a", 1)], None, []], pa.map_(pa.string(), pa.int64())),
+        }
+    )
+    catalog.create_table("shop.flat", flat.schema).append(flat)
+    data.from_arrow(flat[:1]).write_iceberg(
+        "shop.flat", settings, mode="overwrite", overwrite_filter="id = 0"
+    )
+    same(read(table_identifier="shop.flat"), flat)
 
     with catalog.create_table("shop.prices", TABLE.schema).update_spec() as spec:
         spec.add_field("price", BucketTransform(2), "bucket")
@@ -207,6 +246,27 @@ def test_sql(database):
     assert data.read_sql("select note from t where 1 = 0", connect).columns() == ["note"]
     with pytest.raises(ReadError, match="one name"):
         data.read_sql("select note, note from t", connect).count()
+
+
+def all_or_nothing(connect, mark):
+    with contextlib.closing(connect()) as connection:
+        connection.execute("create table once (id bigint check (id < 3))")
+    insert = f"insert into once values ({mark})"
+    with pytest.raises(Exception, match=r"(?i)check constraint"):
+        data.range(4, override_num_blocks=2).write_sql(insert, connect)
+    data.range(2).write_sql(insert, connect)
+    with contextlib.closing(connect()) as connection:
+        assert connection.execute("select id from once order by id").fetchall() == [(0,), (1,)]
+
+
+def test_sql_in_autocommit_mode_writes_all_or_nothing(database):
+    connect, mark = database
+    mode = {"isolation_level": None} if mark == "?" else {"autocommit": True}
+    all_or_nothing(functools.partial(connect, **mode), mark)
+
+
+def test_duckdb_writes_all_or_nothing(tmp_path):
+    all_or_nothing(functools.partial(duckdb.connect, tmp_path / "shop.duckdb"), "?")
 
 
 def test_orc(tmp_path):

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import time
 import urllib.parse
 import uuid
@@ -37,8 +38,18 @@ _WRITER_FEATURES = {"appendOnly", "invariants", "timestampNtz"}
 def located(path: Any) -> str:
     text: str = os.fspath(path)
     if text.startswith("file://"):
-        return urllib.parse.unquote(urllib.parse.urlparse(text).path)
-    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+        folder = urllib.parse.unquote(urllib.parse.urlparse(text).path)
+    elif "://" in text:
+        return text
+    else:
+        folder = os.path.abspath(os.path.expanduser(text))
+    # The library follows links, and then decodes the path once too often.
+    if escape := re.search("%[0-9a-fA-F]{2}", real := os.path.realpath(folder)):
+        raise ValueError(
+            f"deltalake cannot use the folder {real}, because it reads {escape[0]!r} as an escape and looks in "
+            "another folder. Use a path without it."
+        )
+    return folder
 
 
 def _root(uri: str, options: Options) -> tuple[pafs.FileSystem, str]:

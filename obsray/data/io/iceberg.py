@@ -114,25 +114,51 @@ def _loses_nulls(array: pa.Array) -> bool:
     return pa.types.is_nested(array.type) and _loses_nulls(columns.items_of(array.drop_null())[0])
 
 
-def _with_lost_nulls(scan: Any, path: str, table: pa.Table, names: Sequence[str]) -> pa.Table:
-    """Takes those of these columns that pyiceberg has changed straight from the file."""
+def _at_risk(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if any(map(_holds_structs, types.within(field.type)))]
+
+
+def _with_nulls_to_lose(scan: Any, path: str, names: Sequence[str]) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    """Those of these columns that pyiceberg would change, straight from the file."""
     with scan.io.new_input(path).open() as stream:
         file = pq.ParquetFile(stream)
         by_id = {int((f.metadata or {}).get(b"PARQUET:field_id", -1)): f.name for f in file.schema_arrow}
         for name in names:
             stored = name if -1 in by_id else by_id.get(scan.projection().find_field(name).field_id)
-            if stored not in file.schema_arrow.names:
-                continue
-            column, kind = file.read([stored])[stored], table[name].type
-            if not any(map(_loses_nulls, column.chunks)):
-                continue
-            if len(column) != len(table) or storing.plain_type(column.type) != kind:
-                raise ReadError(
-                    f"{path}: the column {name!r} has a null list or map of structs, which pyiceberg would "
-                    "make empty. Leave the column out, or use filter(expr=...) in place of row_filter."
-                )
-            table = tables.with_column(table, name, column.cast(kind))
+            if stored in file.schema_arrow.names:
+                column = file.read([stored])[stored]
+                if any(map(_loses_nulls, column.chunks)):
+                    yield name, column
+
+
+def _with_lost_nulls(scan: Any, path: str, table: pa.Table, names: Sequence[str]) -> pa.Table:
+    for name, column in _with_nulls_to_lose(scan, path, names):
+        kind = table[name].type
+        if len(column) != len(table) or storing.plain_type(column.type) != kind:
+            raise ReadError(
+                f"{path}: the column {name!r} has a null list or map of structs, which pyiceberg would "
+                "make empty. Leave the column out, or use filter(expr=...) in place of row_filter."
+            )
+        table = tables.with_column(table, name, column.cast(kind))
     return table
+
+
+def _refuse_lossy_rewrites(scan: Any, names: Sequence[str]) -> None:
+    """To delete the scan's rows, pyiceberg rewrites each file that also has other rows."""
+
+    def count(task: Any, condition: Any) -> int:
+        reader = _library("io.pyarrow").ArrowScan(scan.table_metadata, scan.io, scan.projection(), condition)
+        return sum(map(len, reader.to_record_batches([task])))
+
+    for task in scan.plan_files():
+        path = task.file.file_path
+        found = [name for name, _ in _with_nulls_to_lose(scan, path, names)]
+        if found and 0 < count(task, scan.row_filter) < count(task, _library("expressions").AlwaysTrue()):
+            raise SchemaError(
+                f"overwrite_filter matches only some rows of {path}, whose column {found[0]!r} has a null list "
+                "or map of structs. pyiceberg would rewrite the file and make that null empty, so nothing was "
+                "written. Use a filter that matches all of the file's rows, or none."
+            )
 
 
 def _read(scan: Any, schema: pa.Schema, tasks: Sequence[Any], _: list[Chunk]) -> Iterator[Chunk]:
@@ -140,7 +166,7 @@ def _read(scan: Any, schema: pa.Schema, tasks: Sequence[Any], _: list[Chunk]) ->
     reader = _library("io.pyarrow").ArrowScan(
         scan.table_metadata, scan.io, scan.projection(), scan.row_filter, scan.case_sensitive
     )
-    nested = [field.name for field in schema if any(map(_holds_structs, types.within(field.type)))]
+    nested = _at_risk(schema)
     for task in tasks:
         path = task.file.file_path
         parts = [tables.conform(pa.Table.from_batches([b]), schema) for b in reader.to_record_batches([task])]
@@ -221,6 +247,9 @@ class IcebergDatasink(Datasink[list[Any]]):
         self._schema = pa.schema(
             [f.with_nullable(not stored.find_field(f.name).required) for f in _arrow_schema(stored)]
         )
+        if self._replaced is not None and (nested := _at_risk(self._schema)):
+            scan = _library("table").DataScan(self._metadata, self._io, row_filter=self._replaced)
+            _refuse_lossy_rewrites(scan, nested)
 
     def write(self, blocks: Iterable[pa.Table], ctx: TaskContext) -> list[Any]:
         # Names sort in the order of the rows. The random part keeps attempts apart.

@@ -116,10 +116,38 @@ class SqlSource(Source):
         return [None, None]
 
 
-def write(sql: str, connect: Connect, blocks: Iterable[pa.Table]) -> None:
-    """Runs the statement for each row, and commits once. Two connections could not commit as one."""
+def _commits_each_statement(connection: Any, cursor: Any) -> bool:
+    """The DB-API has no way to ask, so each driver has its own."""
+    mode = getattr(connection, "autocommit", None)
+    if callable(mode):  # It is a setter. Of these drivers, only pymssql minds a needless BEGIN.
+        return bool(getattr(connection, "autocommit_state", True))
+    # SQLite begins a transaction only for some statements, and DuckDB, whose cursors have `begin`, for none.
+    return mode is True or getattr(connection, "in_transaction", None) is False or hasattr(cursor, "begin")
+
+
+@contextlib.contextmanager
+def _transaction(connect: Connect) -> Iterator[Any]:
+    """A cursor whose statements are committed together at the end, or not at all."""
     # SQLite keeps a closed connection's lock for as long as one of its cursors is open.
     with _connected(connect) as connection, contextlib.closing(connection.cursor()) as cursor:
+        if explicit := _commits_each_statement(connection, cursor):
+            try:
+                cursor.execute("BEGIN")
+            except Exception as error:
+                raise ValueError(
+                    f"write_sql() needs a transaction, and the database refused BEGIN: {error}. "
+                    "Turn autocommit off in connection_factory."
+                ) from error
+        yield cursor
+        if explicit:
+            cursor.execute("COMMIT")
+        else:
+            connection.commit()
+
+
+def write(sql: str, connect: Connect, blocks: Iterable[pa.Table]) -> None:
+    """Runs the statement for each row, and commits once. Two connections could not commit as one."""
+    with _transaction(connect) as cursor:
         names = None
         for table in filter(len, blocks):
             names = names or table.column_names
@@ -128,4 +156,3 @@ def write(sql: str, connect: Connect, blocks: Iterable[pa.Table]) -> None:
             for start in range(0, len(table), _ROWS_AT_ONCE):
                 rows = batches.to_rows(table.slice(start, _ROWS_AT_ONCE))
                 cursor.executemany(sql, [tuple(row[name] for name in names) for row in rows])
-        connection.commit()

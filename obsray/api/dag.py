@@ -4,13 +4,37 @@ A graph is only a description. Executing it makes one ordinary call for each nod
 nodes were bound, so retries, events and `why` are those of any other call.
 """
 
+import contextvars
 import copy
-import itertools
+import io
 import operator
+import os
+import pickle
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-_numbers = itertools.count()
+from obsray.runtime.session import serialization
+
+_Number = tuple[int, bytes]
+"""A node's place in the order of binding, and random bytes that tell it from the nodes of other processes."""
+
+_calling = contextvars.ContextVar("calling", default=False)
+
+
+class _Numbers:
+    """Numbers each node after all that this process has bound or received. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock, self._last = threading.Lock(), 0
+
+    def next(self, after: int = 0) -> _Number:
+        with self._lock:
+            self._last = place = max(self._last, after) + 1
+        return place, os.urandom(12)
+
+
+_numbers = _Numbers()
 
 
 def _replaced(value: Any, replace: "Callable[[DAGNode], Any]", within: tuple[int, ...] = ()) -> Any:
@@ -55,7 +79,7 @@ class DAGNode:
     def __init__(
         self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, *after: "DAGNode"
     ) -> None:
-        self._number = next(_numbers)
+        self._number = _numbers.next()
         self._args, self._kwargs = args, kwargs or {}
         self._needs = list(after)
         _replaced((self._args, self._kwargs), lambda node: self._needs.append(node) or node)  # type: ignore[func-returns-value]
@@ -106,11 +130,49 @@ class DAGNode:
     def _run(self, execution: "_Execution") -> Any:
         raise NotImplementedError
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a node of a graph cannot be sent to another process. As an argument of `bind`, "
-            "give it alone, or inside a list, tuple, set or dict"
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        if _calling.get():
+            raise TypeError(
+                "a node of a graph is hidden in another object. As an argument of `bind`, "
+                "give it alone, or inside a list, tuple, set or dict"
+            )
+        return _load_graph, (_dump_graph(self),)
+
+
+def _dump_graph(last: DAGNode) -> bytes:
+    """One node after another, since a long chain is deeper than pickle can go."""
+    nodes, seen = [last], {last._number}
+
+    class Pickler(serialization.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if not isinstance(value, DAGNode):
+                return None
+            if value._number not in seen:
+                seen.add(value._number)
+                nodes.append(value)
+            return type(value), value._number
+
+    pickler = Pickler(file := io.BytesIO(), 5)
+    for node in nodes:
+        pickler.dump((node, vars(node)))
+    return file.getvalue()
+
+
+def _load_graph(data: bytes) -> DAGNode:
+    nodes: dict[_Number, DAGNode] = {}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> DAGNode:
+            kind, number = name
+            return nodes.setdefault(number, object.__new__(kind))
+
+    unpickler, loaded = Unpickler(io.BytesIO(data)), 0
+    while not nodes or loaded < len(nodes):
+        node, state = unpickler.load()
+        vars(node).update(state)
+        loaded += 1
+    _numbers.next(after=max(nodes)[0])
+    return next(iter(nodes.values()))
 
 
 _CHANNEL_OPTIONS = frozenset({
@@ -125,7 +187,7 @@ class _Execution:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> None:
         self.compiled = compiled
         self.input = args[0] if len(args) == 1 and not kwargs else DAGInputData(*args, **kwargs)
-        self._results: dict[int, Any] = {}
+        self._results: dict[_Number, Any] = {}
 
     def run(self, node: DAGNode) -> Any:
         result = self._results[node._number] = node._run(self)
@@ -136,7 +198,11 @@ class _Execution:
 
     def call(self, target: Any, node: DAGNode) -> Any:
         args, kwargs = _replaced((node._args, node._kwargs), self.result_of)
-        return target.remote(*args, **kwargs)
+        token = _calling.set(True)
+        try:
+            return target.remote(*args, **kwargs)
+        finally:
+            _calling.reset(token)
 
 
 def _execute(steps: list[DAGNode], args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> Any:
@@ -310,6 +376,11 @@ class CompiledDAG:
 
     def __init__(self, steps: list[DAGNode]) -> None:
         self._steps: list[DAGNode] | None = steps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._steps is None:
+            raise RuntimeError("this graph has been torn down: compile it again")
+        return DAGNode.experimental_compile, (self._steps[-1],)
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._steps is None:

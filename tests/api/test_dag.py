@@ -113,6 +113,32 @@ def test_a_compiled_graph_gives_the_same_results():
         obsray.get(first.add.remote(1))
 
 
+def test_a_graph_can_be_sent_to_a_task_and_grown_there():
+    @obsray.remote
+    def run(graph):
+        return obsray.get(graph.execute(3))
+
+    @obsray.remote
+    def grow(left, right):
+        return add.bind(left, right)
+
+    counter, live = Counter.bind(obsray.put(10)), Counter.remote()
+    with InputNode() as given:
+        first = counter.add.bind(given)
+        second = counter.add.bind(live.add.bind(given))
+    assert obsray.get(run.remote(second)) == 16
+    assert obsray.get(run.remote(second.experimental_compile())) == 19
+    # The two halves arrive apart, and still share their input and their actor.
+    assert obsray.get(obsray.get(grow.remote(first, second)).execute(1)) == 11 + 18
+    chain = given
+    for _ in range(2000):
+        chain = add.bind(chain, 1)
+    chain, depth = obsray.get(obsray.put(chain)), 0
+    while chain.get_args():
+        chain, depth = chain.get_args()[0], depth + 1
+    assert depth == 2000
+
+
 def test_mistakes_are_named():
     for mistake, says in (
         (lambda: add.bind(), "missing a required argument"),

@@ -11,6 +11,7 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 import obsray
 from obsray.base import exceptions
+from obsray.util.copies import Copied
 from obsray.util.helpers import name_of
 
 
@@ -21,7 +22,7 @@ def register_ray() -> None:
 
 @obsray.remote
 def _run_batch(batch: Callable[[], Any]) -> Any:
-    return batch()
+    return Copied(batch())
 
 
 class RayBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -62,7 +63,7 @@ class RayBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         label = name_of(batch.items[0][0])
         if label not in self._tasks:
             self._tasks[label] = _run_batch.options(**{"name": label, **self._options})
-        self._running.add(ref := self._tasks[label].remote(batch))
+        self._running.add(ref := self._tasks[label].remote(Copied(batch)))
         try:
             return obsray.get(ref)
         finally:

@@ -4,9 +4,11 @@ import io
 import itertools
 import multiprocessing
 import os
+import queue
 import threading
 import warnings
 
+import numpy as np
 import pytest
 
 import obsray
@@ -56,6 +58,47 @@ def test_a_pool_takes_arguments_as_they_are_when_it_is_called(tmp_path):
         assert [result.get() for result in results] == [0, [], 1, [0], 2, [0, 1]]
         with pytest.raises(TypeError, match="cannot pickle"):
             pool.apply(str, (threading.Lock(),))
+
+
+def test_the_input_of_imap_may_wait_for_its_results():
+    with Pool(2) as pool:
+        for imap in (pool.imap, pool.imap_unordered):
+            todo, seen = queue.SimpleQueue(), []
+            results = imap(abs, iter(todo.get, None))
+            with pytest.raises(multiprocessing.TimeoutError):
+                results.next(0.01)
+            todo.put(3)
+            for number in results:
+                seen.append(number)
+                todo.put(number - 1 or None)
+            assert seen == [3, 2, 1]
+        broken = pool.imap(abs, (1 // n for n in (1, 0)))
+        assert next(broken) == 1
+        with pytest.raises(ZeroDivisionError):
+            next(broken)
+        waiting = pool.imap(abs, iter(todo.get, None))
+    pool.join()
+    with pytest.raises(ValueError, match="terminated"):
+        next(waiting)
+    todo.put(None)
+
+
+def test_arrays_may_be_changed_in_a_pool_and_in_joblib():
+    require_module("joblib")
+    import joblib
+
+    from obsray.util.joblib import register_ray
+
+    def bump(array):
+        array += 1
+        return array
+
+    register_ray()
+    arrays = [np.zeros(3), np.zeros(50_000), obsray.get(obsray.put(np.zeros(50_000)))]
+    with Pool(1, bump, arrays[1:2]) as pool, joblib.parallel_backend("ray"):
+        results = pool.map(bump, arrays) + joblib.Parallel(2)(map(joblib.delayed(bump), arrays))
+        assert obsray.get(pool.apply(lambda ref: [ref, obsray.put(2)], (obsray.put(1),))) == [1, 2]
+    assert [bump(each).mean() for each in results] == [2] * 6 and not any(map(np.any, arrays))
 
 
 def test_a_pool_replaces_actors_and_finishes_its_work_before_it_is_joined():

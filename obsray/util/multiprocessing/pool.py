@@ -13,8 +13,9 @@ from typing import Any, Self
 
 import obsray
 from obsray.base import exceptions
+from obsray.util.copies import Copied
 from obsray.util.helpers import name_of
-from obsray.util.multiprocessing.results import AsyncResult, Function, IMapIterator
+from obsray.util.multiprocessing.results import AsyncResult, Feeder, Function, IMapIterator
 
 Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -24,8 +25,8 @@ class PoolActor:
         if initializer is not None:
             initializer(*initargs)
 
-    def run(self, function: Function, calls: list[Call]) -> list[Any]:
-        return [function(*args, **kwargs) for args, kwargs in calls]
+    def run(self, function: Function, calls: list[Call]) -> Copied:
+        return Copied([function(*args, **kwargs) for args, kwargs in calls])
 
 
 class _Actors:
@@ -39,6 +40,7 @@ class _Actors:
         self._lock = threading.Lock()
         self._handles = [start_actor() for _ in range(count)]
         self.terminated = False
+        self.feeders: set[Feeder] = set()
         self.threads = [
             threading.Thread(None, self._serve, "pool", (index,), daemon=True) for index in range(count)
         ]
@@ -51,8 +53,8 @@ class _Actors:
 
         chunk: Future[list[Any]] = Future()
         try:  # The chunk may wait for an actor, and meanwhile the caller may change what it gave.
-            code = function if isinstance(function, obsray.ObjectRef) else obsray.put(function)
-            arguments = obsray.put(calls)
+            code = function if isinstance(function, obsray.ObjectRef) else obsray.put(Copied(function))
+            arguments = obsray.put(Copied(calls))
         except Exception as error:
             chunk.set_exception(error)
             return chunk
@@ -88,6 +90,8 @@ class _Actors:
 
     def finish(self) -> None:
         """Each thread ends when the work that was submitted before this is done."""
+        for feeder in list(self.feeders):
+            feeder.stop()
         for _ in self.threads:
             self._work.put(None)
 
@@ -125,17 +129,16 @@ class Pool:
         self._processes = processes or max(int(obsray.cluster_resources().get("CPU", 1)), 1)
         options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_remote_args or {})}
         start_actor = functools.partial(
-            obsray.remote(PoolActor).options(**options).remote, initializer, tuple(initargs or ())
+            obsray.remote(PoolActor).options(**options).remote, initializer, Copied(tuple(initargs or ()))
         )
         self._actors = _Actors(start_actor, self._processes, maxtasksperchild)
         self._closed = False
-        self._iterators: set[IMapIterator] = set()
         weakref.finalize(self, self._actors.finish)
 
     def _starter(self, function: Function, shared: bool) -> Callable[[list[Call]], Future[list[Any]]]:
         if self._closed:
             raise ValueError("Pool not running")
-        label, code = name_of(function), obsray.put(function) if shared else function
+        label, code = name_of(function), obsray.put(Copied(function)) if shared else function
         return functools.partial(self._actors.submit, code, label)
 
     def apply(
@@ -201,26 +204,12 @@ class Pool:
     ) -> IMapIterator:
         start, items = self._starter(func, shared=True), iter(iterable)
         size = _checked(1 if chunksize is None else chunksize)
-        unread = [items]
 
         def start_next() -> Future[list[Any]] | None:
-            failed: Future[list[Any]] = Future()
-            try:
-                calls: list[Call] = [((item,), {}) for item in itertools.islice(unread[0], size)]
-                if not calls:
-                    self._iterators = {each for each in self._iterators if each.start_next is not start_next}
-                    return None
-                if self._actors.terminated:
-                    raise ValueError("the pool was terminated before all of the input was read")
-                return start(calls)
-            except Exception as error:  # Its reader gets this in its turn, and then the end.
-                unread[0] = iter(())
-                failed.set_exception(error)
-                return failed
+            calls: list[Call] = [((item,), {}) for item in itertools.islice(items, size)]
+            return start(calls) if calls else None
 
-        results = IMapIterator(start_next, 4 * self._processes, ordered)
-        self._iterators.add(results)
-        return results
+        return IMapIterator(Feeder(start_next, 4 * self._processes, ordered, self._actors.feeders), self)
 
     def close(self) -> None:
         """Take no more work. What has been given is still done."""
@@ -229,9 +218,8 @@ class Pool:
     def join(self) -> None:
         if not self._closed:
             raise ValueError("Pool is still running")
-        for results in list(self._iterators):
-            while results.start_one():
-                pass
+        for feeder in list(self._actors.feeders):
+            feeder.start_all()
         self._actors.finish()
         for thread in self._actors.threads:
             thread.join()

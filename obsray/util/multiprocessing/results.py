@@ -1,9 +1,11 @@
 """What a pool's methods return. Work is done in chunks, and each chunk has a future."""
 
+import collections
+import contextvars
 import itertools
 import logging
+import math
 import multiprocessing
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -75,23 +77,98 @@ def _values_of(chunk: Future[list[Any]]) -> list[Any]:
     return chunk.result()
 
 
-class IMapIterator:
-    """The results of `imap` or `imap_unordered`. Its input is read only a few chunks ahead of its reader."""
+class Feeder:
+    """Starts the chunks of one `imap`, only a few ahead of its reader. Any thread may use it.
 
-    def __init__(self, start_next: Callable[[], Future[list[Any]] | None], ahead: int, ordered: bool) -> None:
-        self.start_next, self._ordered = start_next, ordered
-        self._started: dict[Future[list[Any]], None] = {}
-        self._ended: queue.SimpleQueue[Future[list[Any]]] = queue.SimpleQueue()
-        self._values: list[Any] = []
-        while len(self._started) < ahead and self.start_one():
-            pass
+    It reads the input in a daemon thread, because the input may wait for results. It is in `unfinished` until
+    the input ends.
+    """
 
-    def start_one(self) -> bool:
-        if (chunk := self.start_next()) is not None:
-            self._started[chunk] = None
+    def __init__(
+        self,
+        start_next: Callable[[], Future[list[Any]] | None],
+        ahead: int,
+        ordered: bool,
+        unfinished: "set[Feeder]",
+    ) -> None:
+        self._ahead: float = ahead
+        self._ordered, self._unfinished = ordered, unfinished
+        self._changed = threading.Condition()
+        self._untaken, self._ended = 0, False
+        self._chunks: collections.deque[Future[list[Any]]] = collections.deque()
+        unfinished.add(self)
+        run = contextvars.copy_context().run
+        threading.Thread(None, run, "pool-input", (self._feed, start_next), daemon=True).start()
+
+    def _feed(self, start_next: Callable[[], Future[list[Any]] | None]) -> None:
+        try:
+            while self._wait_for_room() and (chunk := start_next()) is not None:
+                self._add(chunk)
+        except BaseException as error:
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _wait_for_room(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or self._untaken < self._ahead)
+            return not self._ended
+
+    def _add(self, chunk: Future[list[Any]]) -> None:
+        with self._changed:
+            if not self._ended:
+                self._untaken += 1
+                if self._ordered:
+                    self._chunks.append(chunk)
+                chunk.add_done_callback(self._chunk_ended)
+
+    def _chunk_ended(self, chunk: Future[list[Any]]) -> None:
+        with self._changed:
             if not self._ordered:
-                chunk.add_done_callback(self._ended.put)
-        return chunk is not None
+                self._chunks.append(chunk)
+            self._changed.notify_all()
+
+    def _end(self, error: BaseException | None) -> None:
+        with self._changed:
+            if error is not None:  # The reader gets this in its turn, and then the end.
+                failed: Future[list[Any]] = Future()
+                failed.set_exception(error)
+                self._add(failed)
+            self._ended = True
+            self._unfinished.discard(self)
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        self._end(ValueError("the pool was terminated before all of the input was read"))
+
+    def start_all(self) -> None:
+        with self._changed:
+            self._ahead = math.inf
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ended)
+
+    def take(self, timeout: float | None) -> Future[list[Any]] | None:
+        """The next chunk that has ended, or `None` after the last."""
+
+        def is_known() -> bool:
+            return self._chunks[0].done() if self._chunks else self._ended and not self._untaken
+
+        with self._changed:
+            if not self._changed.wait_for(is_known, timeout):
+                raise multiprocessing.TimeoutError
+            if not self._chunks:
+                return None
+            self._untaken -= 1
+            self._changed.notify_all()
+            return self._chunks.popleft()
+
+
+class IMapIterator:
+    """The results of `imap` or `imap_unordered`, for one thread to read. It keeps its pool alive."""
+
+    def __init__(self, feeder: Feeder, pool: object) -> None:
+        self._feeder, self._pool = feeder, pool
+        self._values: list[Any] = []
 
     def __iter__(self) -> Self:
         return self
@@ -101,17 +178,7 @@ class IMapIterator:
 
     def next(self, timeout: float | None = None) -> Any:
         while not self._values:
-            if not self._started:
+            if (chunk := self._feeder.take(timeout)) is None:
                 raise StopIteration
-            ended = self._ended
-            if self._ordered:
-                ended = queue.SimpleQueue()
-                next(iter(self._started)).add_done_callback(ended.put)
-            try:
-                chunk = ended.get(timeout=timeout)
-            except queue.Empty:
-                raise multiprocessing.TimeoutError from None
-            del self._started[chunk]
-            self.start_one()
             self._values = _values_of(chunk)[::-1]
         return self._values.pop()

@@ -91,16 +91,25 @@ def _nested(keys: Any, value_of: Callable[[Hashable], Any]) -> Any:
     return tuple(_nested(each, value_of) for each in keys) if isinstance(keys, list) else value_of(keys)
 
 
-def _annotated_options(dsk: Any) -> Mapping[Hashable, Mapping[str, Any]]:
-    """What `dask.annotate(ray_remote_args=...)` gave each key."""
-    by_name = dsk.__dask_annotations__() if hasattr(dsk, "__dask_annotations__") else {}
-    if by_name.get("resources"):
-        raise ValueError("give `resources` as dask.annotate(ray_remote_args={'resources': ...})")
-    found = dict(by_name.get("ray_remote_args", {}))
-    for layer in getattr(dsk, "layers", {}).values():
-        if options := (layer.annotations or {}).get("ray_remote_args"):
-            found |= dict.fromkeys(layer.keys(), options)
-    return found
+def _graph_and_options(dsk: Any) -> tuple[dict[Hashable, Any], dict[Hashable, Mapping[str, Any]]]:
+    """The tasks, and what `dask.annotate(ray_remote_args=...)` gave each key."""
+    if isinstance(dsk, Mapping):
+        graph, written = dict(dsk), [dsk]
+    else:
+        graph, written = dict(dsk.__dask_graph__()), [e.hlg for e in dsk.walk() if hasattr(type(e), "hlg")]
+    found: dict[Hashable, Mapping[str, Any]] = {}
+    for layer in (layer for each in written for layer in getattr(each, "layers", {}).values()):
+        notes = layer.annotations or {}
+        if notes.get("resources"):
+            raise ValueError("give `resources` as dask.annotate(ray_remote_args={'resources': ...})")
+        if options := notes.get("ray_remote_args"):
+            found |= {key: options(key) if callable(options) else options for key in layer}
+    if (
+        found
+    ):  # Dask's optimiser fuses tasks and drops their annotations, so the tasks run as they were written.
+        for each in written:
+            graph.update(each)
+    return graph, found
 
 
 def _needed(graph: Mapping[Hashable, Any], keys: list[Hashable]) -> dict[Hashable, list[Hashable]]:
@@ -130,8 +139,7 @@ def ray_dask_get(
     """
     if "resources" in of_dask:
         raise ValueError("give `resources` as ray_remote_args={'resources': ...}")
-    annotated = _annotated_options(dsk)
-    graph = dict(dsk if isinstance(dsk, Mapping) else dsk.__dask_graph__())
+    graph, annotated = _graph_and_options(dsk)
     wanted = list(dask.core.flatten([keys]))
     hooks = {name: [getattr(each, f"_ray_{name}", None) for each in _callbacks] for name in _HOOKS}
     in_worker = [pair for pair in zip(hooks["pretask"], hooks["posttask"], strict=True) if any(pair)]

@@ -18,8 +18,26 @@ def cpus():
 def test_options_come_from_the_call_and_from_annotations():
     with dask.annotate(ray_remote_args={"num_cpus": 3}):
         annotated = cpus()
-    options = {"scheduler": ray_dask_get, "ray_remote_args": {"num_cpus": 2}, "optimize_graph": False}
+    options = {"scheduler": ray_dask_get, "ray_remote_args": {"num_cpus": 2}}
     assert dask.compute(annotated, cpus(), **options) == (3, 2)
+
+
+def test_annotations_of_arrays_outlast_the_optimiser():
+    def add_cpus(block):
+        return block * 10 + int(obsray.get_runtime_context().get_assigned_resources()["CPU"])
+
+    start = da.zeros(2, chunks=1, dtype=int)
+    with dask.annotate(ray_remote_args={"num_cpus": 2}):
+        middle = start.map_blocks(add_cpus, meta=start)
+    end = middle.map_blocks(add_cpus, meta=start)
+    with dask.annotate(resources={"GPU": 1}):
+        mistaken = start + 1
+    with enable_dask_on_ray():
+        assert end.compute().tolist() == end.persist().compute().tolist() == [21, 21]
+        assert dask.compute(end.sum(), end[0], cpus()) == (42, 21, 1)
+        assert end.sum().compute(optimize_graph=False) == 42
+        with pytest.raises(ValueError, match="give `resources` as"):
+            mistaken.sum().compute()
 
 
 def test_references_go_in_and_can_stay_and_errors_come_out():

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import hashlib
+import random
 import socket
+import tracemalloc
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -11,13 +14,16 @@ from websockets.sync.client import connect
 
 from obsray import serve
 from obsray.serve import metrics
+from obsray.serve.config import HTTPOptions
+from obsray.serve.proxy.app import ProxyApp
+from obsray.serve.wire import Route
 from tests.serve.helpers import light, opened, samples
 from tests.support.programs import require_module
 from tests.support.waiting import wait_until
 
 require_module("fastapi")
 
-from fastapi import FastAPI, WebSocket  # noqa: E402
+from fastapi import FastAPI, Request, WebSocket  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +50,10 @@ def shop(url):
         async def hold(self, gate: str):
             self.orders.inc()
             await opened(gate)
+
+        @api.post("/digest")
+        async def digest(self, request: Request):
+            return hashlib.sha256(await request.body()).hexdigest()
 
         @api.get("/through")
         async def through(self, gate: str):
@@ -101,6 +111,51 @@ def test_the_proxy_holds_only_so_many_bytes_and_gets_them_back(client, tmp_path)
         "route": "/",
         "size": "small",
     }.items() <= labels.items()
+
+
+@pytest.mark.parametrize("size", [0, 1, 65536, 65537, 1 << 20, (3 << 20) + 5])
+def test_a_body_arrives_whole_however_it_is_divided(client, size):
+    body = random.Random(size).randbytes(size)
+    for content in (body, (body[start : start + 70_001] for start in range(0, size, 70_001))):
+        assert client.post("/digest", content=content).json() == hashlib.sha256(body).hexdigest()
+
+
+def test_uploads_are_neither_copied_nor_kept_once_they_are_refused():
+    proxy, statuses = ProxyApp(HTTPOptions(max_buffered_bytes=32 << 20)), []
+    proxy.set_routes([Route("/", "default")])
+
+    async def upload(all_answered):
+        left = 96
+
+        async def receive():
+            nonlocal left
+            await asyncio.sleep(0 if left else 600)
+            left -= 1
+            return {"type": "http.request", "body": bytes(256 << 10), "more_body": bool(left)}
+
+        async def send(message):
+            if "status" in message:
+                statuses.append(message["status"])
+                await all_answered.wait()
+
+        scope = {
+            "type": "http", "http_version": "1.1", "method": "POST", "scheme": "http", "path": "/digest",
+            "raw_path": b"/digest", "query_string": b"", "headers": [(b"transfer-encoding", b"chunked")],
+        }  # fmt: skip
+        await proxy(scope, receive, send)
+
+    async def uploads():
+        all_answered = asyncio.Barrier(6)
+        await asyncio.gather(*(upload(all_answered) for _ in range(6)))
+
+    tracemalloc.start()
+    try:
+        asyncio.run(uploads())
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sorted(statuses) == [200] + [503] * 5
+    assert peak < 16 << 20
 
 
 def test_connections_that_stall_are_closed_but_a_slow_answer_and_a_websocket_are_not(url, tmp_path):

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-import io
 import json
+import pickle
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
+import obsray
 from obsray.serve.config import HTTPOptions
 from obsray.serve.context import DeploymentID
 from obsray.serve.exceptions import refusal_for
@@ -26,6 +27,10 @@ GOODBYE_S = 5.0
 
 REQUEST_BYTES = 16 << 10
 """What a waiting request costs the proxy besides its headers and body."""
+PART_BYTES = 1 << 20
+"""A body moves to the object store in parts of this size while it arrives, so that it is never held twice."""
+INLINE_BYTES = 64 << 10
+"""The end of a body travels in the call itself if it is no larger than this."""
 
 _FORWARDED = (
     "type",
@@ -131,6 +136,7 @@ class ProxyApp:
         call.request_id = request.request_id = request.request_id or call.id
         websocket = scope["type"] == "websocket"
         pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+        body: list[Any] = []
         verdict = 0
 
         def interrupt(status: int) -> None:
@@ -157,12 +163,11 @@ class ProxyApp:
                 + 2 * len(scope["raw_path"])
                 + len(scope["query_string"]),
             )
-            body = b"" if websocket else await self._read(receive, request)
-            if body is None:
+            if request.length and not websocket and not await self._read(receive, request, body):
                 return request.hung_up()
-            call.begin((self._forwarded(scope, route), body), {})
+            call.begin((self._forwarded(scope, route), *body), {})
             pending.append(loop.call_later(0 if websocket else WATCH_AFTER_S, watch))
-            del body
+            body.clear()
             messages = await call.reply()
             self._hold(request, -request.held)
             while True:
@@ -178,6 +183,8 @@ class ProxyApp:
             call.note_error(error)
             raise
         finally:
+            # An error's traceback keeps this frame for as long as the refused client goes on sending.
+            body.clear()
             self._hold(request, -request.held)
             if not call.error and (request.status >= 500 or verdict == 408):
                 call.error = f"status {verdict or request.status}"
@@ -199,27 +206,32 @@ class ProxyApp:
         self._held += size
         request.held += size
 
-    async def _read(self, receive: Receive, request: ProxiedRequest) -> bytes | None:
+    async def _read(self, receive: Receive, request: ProxiedRequest, body: list[Any]) -> bool:
+        """Add the body's parts to `body`, as bytes or references. Returns whether the client sent it all."""
         limit = self._options.max_request_body_bytes
         if request.length > limit:
             raise _TooLarge
-        if not request.length:
-            return b""
         if request.length > 0:  # Refuse it unread. But a client that only promises bytes holds none.
             self._hold(request, request.length)
             self._hold(request, -request.length)
-        body = io.BytesIO()  # Joining a list of parts would need the memory twice.
-        while True:
-            message = await receive()
-            if message["type"] != "http.request":
-                return None
-            part = message["body"]
-            if body.tell() + len(part) > limit:
-                raise _TooLarge
-            self._hold(request, len(part))
-            body.write(part)
-            if not message.get("more_body"):
-                return body.getvalue()
+        part, size, more = bytearray(), 0, True
+        try:
+            while more:
+                message = await receive()
+                if message["type"] != "http.request":
+                    return False
+                more, count = message.get("more_body", False), len(message["body"])
+                if (size := size + count) > limit:
+                    raise _TooLarge
+                self._hold(request, count)
+                part += message.pop("body")
+                if len(part) >= PART_BYTES or (not more and len(part) > INLINE_BYTES):
+                    body.append(obsray.put(pickle.PickleBuffer(part)))
+                    part = bytearray()
+            body.append(bytes(part))
+            return True
+        finally:
+            part, message = bytearray(), {}  # These too would stay with a traceback.
 
     def _forwarded(self, scope: Message, route: Route) -> dict[str, Any]:
         forwarded = {key: scope[key] for key in _FORWARDED if key in scope}

@@ -199,8 +199,9 @@ class ServeReplica:
 
         return await self._open(header, produce)
 
-    async def http(self, header: wire.Header, scope: dict[str, Any], body: bytes) -> wire.Reply:
-        return await self._open(header, lambda replies: self._http.handle(scope, body, replies))
+    async def http(self, header: wire.Header, scope: dict[str, Any], *body: bytes) -> wire.Reply:
+        # The parts are joined only once the request has a slot.
+        return await self._open(header, lambda replies: self._http.handle(scope, b"".join(body), replies))
 
     async def _open(
         self, header: wire.Header, produce: Callable[[ReplyStream], Coroutine[Any, Any, None]]

@@ -170,6 +170,7 @@ class Call:
                 if self._entry != "call":
                     actor.hang_up.remote(self.id)
         finally:
-            self.more = False
+            # An error's traceback may keep this call long after it has ended.
+            self.more, self._args, self._kwargs = False, (), {}
             self._router.streams.pop(self.id, None)
             self._router.release(self._ticket, self.error)

@@ -70,6 +70,7 @@ class RequestContext:
     calls: set[Cancellable] = dataclasses.field(default_factory=set)
     """Unfinished handle calls that this request made. They are cancelled with it."""
     finished: bool = False
+    cancelled: bool = False
     waited: float = 0.0
     """Seconds in which at least one of its handle calls was unfinished."""
     _waiting_since: float = 0.0

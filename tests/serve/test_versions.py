@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import os
+import socket
 import threading
 import time
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -18,7 +20,7 @@ from obsray.serve.control.records import PendingEvent
 from obsray.serve.control.store import ClusterKeyValues
 from obsray.serve.exceptions import DeploymentUnavailableError
 from tests.serve import deploys
-from tests.serve.helpers import dashboard, light, opened, samples, total
+from tests.serve.helpers import dashboard, deployment_status, light, opened, samples, total
 from tests.support.programs import cli_json, run_cli
 from tests.support.waiting import wait_until
 
@@ -187,26 +189,58 @@ def test_a_user_config_waits_for_running_requests_and_a_constructor_calls_its_ow
     wait_until(lambda: handle.remote().result() == (2, 2, pid))
 
 
-def test_a_user_config_waits_for_the_thread_of_a_cancelled_request(tmp_path):
-    @light(version="1")
+@pytest.mark.parametrize("way", ["method", "route", "to_thread"])
+def test_a_user_config_waits_for_the_thread_of_a_cancelled_request(url, tmp_path, way):
+    from fastapi import Depends, FastAPI
+
+    async def note_cancellation():
+        task = asyncio.current_task()
+
+        def look():
+            if task.cancelling():
+                (tmp_path / "cancelled").touch()
+            else:
+                task.get_loop().call_later(0.01, look)
+
+        look()
+
+    api = FastAPI(dependencies=[Depends(note_cancellation)])
+
+    @light(version="1", graceful_shutdown_timeout_s=120)
+    @serve.ingress(api)
     class Model:
         def reconfigure(self, config):
             self.value = config
 
+        @api.get("/route")
         def slow(self):
             before = self.value
             (tmp_path / "began").touch()
             while not (tmp_path / "go").exists():
                 time.sleep(0.01)
+            deadline = time.monotonic() + 2  # A reconfigure that does not wait gets its chance.
+            while self.value == before and time.monotonic() < deadline:
+                time.sleep(0.01)
             (tmp_path / f"saw-{before}-{self.value}").touch()
 
-    slow = serve.run(Model.options(user_config=1).bind()).slow.remote()
-    wait_until((tmp_path / "began").exists)
-    slow.cancel()
+        @api.get("/to_thread")
+        async def in_thread(self):
+            await asyncio.to_thread(self.slow)
+
+    handle = serve.run(Model.options(user_config=1).bind())
+    if way == "method":
+        slow = handle.slow.remote()
+        wait_until((tmp_path / "began").exists)
+        slow.cancel()
+    else:
+        address = urllib.parse.urlsplit(url)
+        with socket.create_connection((address.hostname, address.port), 60) as connection:
+            connection.sendall(f"GET /{way} HTTP/1.1\r\nhost: a\r\n\r\n".encode())
+            wait_until((tmp_path / "began").exists)
+        wait_until((tmp_path / "cancelled").exists)
     serve._run(Model.options(user_config=2).bind(), _blocking=False)
-    wait_until(
-        lambda: "UPDATING" in serve.status().applications["default"].deployments["Model"].replica_states
-    )
+    if way != "route":  # A route's request is still running, so its replica is not even asked to update.
+        wait_until(lambda: "UPDATING" in deployment_status("default", "Model").replica_states)
     (tmp_path / "go").touch()
     assert wait_until(lambda: [path.name for path in tmp_path.glob("saw-*")]) == ["saw-1-1"]
     wait_until(lambda: serve.status().applications["default"].status == "RUNNING")

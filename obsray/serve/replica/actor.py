@@ -54,6 +54,7 @@ class ServeReplica:
     def __init__(self, replica_id: ReplicaID, rank: int, world_size: int, version: str) -> None:
         self._context = context.replica = ReplicaContext(replica_id, ReplicaRank(rank), world_size, version)
         self._servable = Servable()
+        self._executor = ContextExecutor()
         self._http = HttpHandler(self._servable)
         self._slots = Slots(replica_id.deployment_id)
         self._observer = Observer(replica_id)
@@ -87,7 +88,7 @@ class ServeReplica:
         """Construct the user's object, once: a restarted controller may ask again."""
         if self._starting is None:
             self._loop = asyncio.get_running_loop()
-            self._loop.set_default_executor(ContextExecutor())
+            self._loop.set_default_executor(self._executor)
             context.variant = spec.variant
             versioning.follow_requests_into_threads()
             self._starting = asyncio.create_task(self._start(spec, code_key))
@@ -123,7 +124,9 @@ class ServeReplica:
             # Requests are handed back from here on, so that none sees two configs.
             self._variant = ""
             deadline = time.monotonic() + options.graceful_shutdown_timeout_s
-            while self._slots.ongoing or (self._servable.abandoned and time.monotonic() < deadline):
+            while self._slots.ongoing or (
+                (self._servable.abandoned or self._executor.abandoned) and time.monotonic() < deadline
+            ):
                 await asyncio.sleep(POLL_S)
             context.variant = spec.variant
             if spec.user_config and (fault := await _fault_of("reconfigure", self._apply(spec.user_config))):

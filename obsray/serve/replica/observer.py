@@ -118,7 +118,7 @@ class Observed:
                     "%s.%s failed (request %s)", self._observer.name, method, request_id, exc_info=error
                 )
         elif error is not None:
-            outcome = "cancelled"
+            outcome, self._request.cancelled = "cancelled", True
             span.set_attribute("obsray.serve.cancelled", True)
             for call in list(self._request.calls):
                 call.cancel()

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from obsray.base import signatures
-from obsray.serve.context import ReplicaContext
+from obsray.serve.context import ReplicaContext, RequestContext, request as current_request
 
 MAX_THREADS = 256
 
@@ -34,8 +34,22 @@ async def _settled(result: Any) -> Any:
 class ContextExecutor(ThreadPoolExecutor):
     """The event loop's default executor, so that `run_in_executor` keeps a request's version and trace."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._requests: dict[Future[Any], RequestContext] = {}
+        """Whose each unfinished piece of work is. Each use is one atomic operation."""
+
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return super().submit(contextvars.copy_context().run, function, *args, **kwargs)
+        future = super().submit(contextvars.copy_context().run, function, *args, **kwargs)
+        if (request := current_request.get()) is not None:
+            self._requests[future] = request
+            future.add_done_callback(self._requests.pop)
+        return future
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether a thread still works for a request that was cancelled."""
+        return any(request.cancelled for request in list(self._requests.values()))
 
 
 class Servable:

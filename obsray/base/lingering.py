@@ -25,12 +25,12 @@ class Lingering:
         self._app = app
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and any(
-            name == b"transfer-encoding" or (name == b"content-length" and value != b"0")
-            for name, value in scope["headers"]
-        ):
-            exchange = _Exchange(receive, send)
-            receive, send = exchange.receive, exchange.send
+        if scope["type"] == "http":
+            for name, value in scope["headers"]:
+                if name == b"transfer-encoding" or (name == b"content-length" and value != b"0"):
+                    exchange = _Exchange(receive, send)
+                    receive, send = exchange.receive, exchange.send
+                    break
         await self._app(scope, receive, send)
 
 

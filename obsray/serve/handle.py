@@ -129,8 +129,10 @@ class _PendingCall:
             parent.call_began(self)
 
     def start(self, work: Callable[[], Coroutine[Any, Any, Any]], args: Any, kwargs: dict[str, Any]) -> None:
-        if any(isinstance(value, _Response) for value in (*args, *kwargs.values())):
-            work = functools.partial(self._after_arguments, work, args, kwargs)
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, _Response):
+                work = functools.partial(self._after_arguments, work, args, kwargs)
+                break
         else:
             try:
                 self.call.begin(args, kwargs)
@@ -171,6 +173,9 @@ class _PendingCall:
             self._finish(error, None)
         else:
             self._finish(None, value)
+        if self._task is not None:  # `_ended` has nothing left to do, and would cost a turn of the loop.
+            self._task.remove_done_callback(self._ended)
+            _unfinished.discard(self)
 
     def _ended(self, _: object) -> None:
         _unfinished.discard(self)

@@ -126,8 +126,10 @@ class Series:
             return
         with _lock:
             if self._instrument.definition.kind == "gauge":
-                labels = self._gauge_labels()
-                self._level(labels, _levels.get((self._instrument.name, labels), 0) + float(value))
+                name = self._instrument.name
+                if (level := _levels.get((name, labels := self._labels))) is None:
+                    level = _levels.get((name, labels := self._labels_if_new()))
+                self._level(labels, level, (level or 0) + float(value))
             elif value >= 0:
                 point = _pending.get(self._key) or _open(self._instrument, self._labels)
                 point.value = (point.value or 0.0) + float(value)
@@ -135,7 +137,10 @@ class Series:
 
     def set(self, value: float) -> None:
         with _lock:
-            self._level(self._gauge_labels(), float(value))
+            name = self._instrument.name
+            if (level := _levels.get((name, labels := self._labels))) is None:
+                level = _levels.get((name, labels := self._labels_if_new()))
+            self._level(labels, level, float(value))
 
     def remove(self) -> None:
         with _lock:
@@ -160,14 +165,13 @@ class Series:
                     point.exemplar = (span.trace_id, span.span_id, value)
             _changed(self._instrument)
 
-    def _gauge_labels(self) -> Labels:
-        known = (self._instrument.name, self._labels) in _levels
-        return self._labels if known or len(_levels) < _MAX_GAUGE_SERIES else OVERFLOW
+    def _labels_if_new(self) -> Labels:
+        return self._labels if len(_levels) < _MAX_GAUGE_SERIES else OVERFLOW
 
-    def _level(self, labels: Labels, value: float) -> None:
+    def _level(self, labels: Labels, before: float | None, value: float) -> None:
         instrument = self._instrument
         # Where the latest of several processes wins, a repeated value is still news.
-        if _levels.get((instrument.name, labels)) != value or instrument.definition.merge == "last":
+        if before != value or instrument.definition.merge == "last":
             _levels[instrument.name, labels] = value
             (_pending.get((instrument, labels)) or _open(instrument, labels)).value = value
             _changed(instrument)

@@ -9,6 +9,7 @@ from obsray.telemetry.recorder import MAX_TEXT, clip
 
 MAX_ATTRIBUTES = 128
 
+_NUMBERS = (int, float, bool)
 _MAX_DEPTH = 4
 _MAX_ITEMS = 128
 _BUDGET = 60_000
@@ -20,11 +21,12 @@ def plain_attributes(attributes: Mapping[str, Any] | None, budget: int = _BUDGET
         return None
     if len(attributes) <= 16:
         for key, value in attributes.items():
-            kind = type(value)
-            usual = (
-                (kind is str and len(value) < 200) or (kind is int and abs(value) < 1 << 63) or kind is bool
-            )
-            if not usual or type(key) is not str or len(key) > 100:
+            if type(key) is not str or len(key) > 100:
+                break
+            if type(value) is str:
+                if len(value) >= 200:
+                    break
+            elif type(value) not in _NUMBERS or not abs(value) < 1 << 63:  # NaN fails this too.
                 break
         else:
             return dict(attributes)

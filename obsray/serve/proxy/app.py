@@ -32,19 +32,6 @@ PART_BYTES = 1 << 20
 INLINE_BYTES = 64 << 10
 """The end of a body travels in the call itself if it is no larger than this."""
 
-_FORWARDED = (
-    "type",
-    "http_version",
-    "method",
-    "scheme",
-    "path",
-    "raw_path",
-    "query_string",
-    "headers",
-    "client",
-    "server",
-    "subprotocols",
-)
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
 
 
@@ -62,6 +49,7 @@ class ProxyApp:
     def __init__(self, options: HTTPOptions) -> None:
         self.draining = False
         self._options = options
+        self._root = options.root_path.rstrip("/")
         self._routes: dict[str, Route] | None = None
         self._held = 0
         self._routers: dict[Route, Router] = {}
@@ -119,10 +107,9 @@ class ProxyApp:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    def _router(self, route: Route) -> Router:
-        if (router := self._routers.get(route)) is None:
-            key = DeploymentID(INGRESS, route.app)
-            router = self._routers[route] = ControllerLink.current().router(key, prefer_local=True)
+    def _new_router(self, route: Route) -> Router:
+        key = DeploymentID(INGRESS, route.app)
+        router = self._routers[route] = ControllerLink.current().router(key, prefer_local=True)
         return router
 
     async def _serve(self, scope: Message, receive: Receive, request: ProxiedRequest, route: Route) -> None:
@@ -132,7 +119,8 @@ class ProxyApp:
             self._options.request_timeout_s,
         )
         assert task is not None
-        call = Call(self._router(route), loop, "http", "__call__", request.model, route.prefix)
+        router = self._routers.get(route) or self._new_router(route)
+        call = Call(router, loop, "http", "__call__", request.model, route.prefix)
         call.request_id = request.request_id = request.request_id or call.id
         websocket = scope["type"] == "websocket"
         pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
@@ -169,7 +157,7 @@ class ProxyApp:
             pending.append(loop.call_later(0 if websocket else WATCH_AFTER_S, watch))
             body.clear()
             messages = await call.reply()
-            self._hold(request, -request.held)
+            self._held, request.held = self._held - request.held, 0
             while True:
                 await request.relay(messages)
                 if not call.more:
@@ -185,7 +173,7 @@ class ProxyApp:
         finally:
             # An error's traceback keeps this frame for as long as the refused client goes on sending.
             body.clear()
-            self._hold(request, -request.held)
+            self._held -= request.held
             if not call.error and (request.status >= 500 or verdict == 408):
                 call.error = f"status {verdict or request.status}"
             for waiting in pending:
@@ -234,13 +222,27 @@ class ProxyApp:
             part, message = bytearray(), {}  # These too would stay with a traceback.
 
     def _forwarded(self, scope: Message, route: Route) -> dict[str, Any]:
-        forwarded = {key: scope[key] for key in _FORWARDED if key in scope}
-        root = self._options.root_path.rstrip("/")
-        forwarded["asgi"], forwarded["root_path"] = _ASGI, root + route.prefix.rstrip("/")
+        root = self._root
+        forwarded = {
+            "type": scope["type"],
+            "asgi": _ASGI,
+            "http_version": scope["http_version"],
+            "scheme": scope["scheme"],
+            "root_path": root + route.prefix.rstrip("/"),
+            "path": scope["path"],
+            "raw_path": scope["raw_path"],
+            "query_string": scope["query_string"],
+            "headers": scope["headers"],
+            "client": scope.get("client"),
+            "server": scope.get("server"),
+        }
         if root:
             forwarded["path"], forwarded["raw_path"] = root + scope["path"], root.encode() + scope["raw_path"]
         if scope["type"] == "websocket":
+            forwarded["subprotocols"] = scope.get("subprotocols", [])
             forwarded["extensions"] = {"websocket.http.response": {}}
+        else:
+            forwarded["method"] = scope["method"]
         return forwarded
 
 

@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 
 from obsray.serve import telemetry, versioning
 from obsray.serve.wire import Route
+from obsray.telemetry.otel.contexts import with_span
 
 Message = MutableMapping[str, Any]
 
@@ -103,7 +104,7 @@ class ProxiedRequest:
             attributes["client.address"] = client[0]
         parent = self._read_headers(scope["headers"], attributes)
         self._span = telemetry.tracer.start_span("HTTP", parent, trace.SpanKind.SERVER, attributes)
-        self._attached = otel_context.attach(trace.set_span_in_context(self._span, parent))
+        self._attached = otel_context.attach(with_span(parent, self._span))
         self._active = _active(self._app, self._method, self._scheme)
         self._active.add(1)
 
@@ -153,7 +154,10 @@ class ProxiedRequest:
         self.status = message.get("status") or (101 if kind == "websocket.accept" else 403)
         if self.request_id and kind != "websocket.close":
             headers = message["headers"] = list(message.get("headers") or ())
-            if not any(name == b"x-request-id" for name, _ in headers):
+            for name, _ in headers:
+                if name == b"x-request-id":
+                    break
+            else:
                 headers.append((b"x-request-id", self.request_id.encode("latin-1")))
 
     async def refuse(

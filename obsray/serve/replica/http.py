@@ -57,8 +57,7 @@ class AsgiChannel:
         if kind == "http.response.start":
             replies.add(message)
         elif kind == "websocket.close" or (kind.endswith("response.body") and not message.get("more_body")):
-            replies.add(message)
-            replies.finish()
+            replies.finish_with(message)
             if kind != "websocket.close":
                 replies.inbox.put_nowait(None)
         else:
@@ -67,6 +66,8 @@ class AsgiChannel:
 
     def _template(self) -> str | None:
         """The matched route's pattern, never the path itself: labels must stay few."""
+        if "route" not in self._scope and "fastapi" not in self._scope:
+            return None
         included = (self._scope.get("fastapi") or {}).get("effective_route_context")
         return getattr(included, "path", None) or getattr(self._scope.get("route"), "path", None)
 
@@ -89,9 +90,7 @@ class AsgiChannel:
             "route": self._template(),
         }
         self.started, self._replies.status = True, status
-        self._replies.add(start)
-        self._replies.add({"type": "http.response.body", "body": body})
-        self._replies.finish()
+        self._replies.finish_with(start, {"type": "http.response.body", "body": body})
 
 
 def _replay(body: bytes) -> Any:

@@ -126,7 +126,7 @@ class Observed:
             outcome, error_type = "error", self._observer.note_error(self._header, str(self.status), None)
         whole, own, downstream = self._observer.series(tag, outcome, error_type)
         whole.observe(elapsed)
-        own.observe(max(0.0, elapsed - waited))
+        own.observe(elapsed - waited if waited < elapsed else 0.0)
         if waited:
             downstream.observe(waited)
         if self._observer.access_log:

@@ -71,6 +71,11 @@ class ReplyStream:
             self.finished, self._error = True, error
             self._notify()
 
+    def finish_with(self, *items: Any) -> None:
+        self._items += items
+        self.finished = True
+        self._notify()
+
     def _notify(self) -> None:
         if self._ready is not None and not self._ready.done():
             self._ready.set_result(None)

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,6 +16,7 @@ from obsray.serve.context import ReplicaContext, RequestContext, request as curr
 MAX_THREADS = 256
 
 _END = object()
+_STREAMS = (types.GeneratorType, types.AsyncGeneratorType)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -111,7 +113,7 @@ class Servable:
             result = await self._on_thread(functools.partial(_guarded, method.function, args, kwargs))
         else:
             result = method.function(*args, **kwargs)
-        return await result if inspect.isawaitable(result) else result
+        return await result if type(result) is types.CoroutineType or inspect.isawaitable(result) else result
 
     async def _on_thread(self, work: Callable[[], Any], context: contextvars.Context | None = None) -> Any:
         assert self._threads is not None
@@ -163,11 +165,11 @@ def _guarded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 
 
 def is_stream(value: object) -> bool:
-    return inspect.isgenerator(value) or inspect.isasyncgen(value)
+    return isinstance(value, _STREAMS)
 
 
 def check_streaming(method: str, result: object, wanted: bool) -> None:
-    if is_stream(result) != wanted:
+    if isinstance(result, _STREAMS) != wanted:
         if wanted:
             raise TypeError(f"{method} is not a generator. Call it without stream=True.")
         raise TypeError(f"{method} is a generator. Call it through handle.options(stream=True).")

@@ -102,12 +102,12 @@ class Call:
 
     def _send(self) -> None:
         ticket, route = self._ticket, self._ticket.route
-        assert route is not None
+        assert route is not None and ticket.target is not None
         header = (
             self.id, self.request_id, self.method, self.route, ticket.model, self.queued, self._patience,
             route.tag, route.variant, ticket.epoch,
         )  # fmt: skip
-        self._ref = getattr(self.actor, self._entry).remote(header, *self._args, **self._kwargs)
+        self._ref = getattr(ticket.target.actor, self._entry).remote(header, *self._args, **self._kwargs)
 
     async def reply(self) -> Any:
         """The result or, for a stream, its first items; `more` then says whether to `pull`."""
@@ -162,9 +162,13 @@ class Call:
 
     def close(self) -> None:
         """Give the slot back, and cancel whatever is left of the request."""
-        ref, self._ref, actor = self._ref, None, self.actor
+        ref, self._ref = self._ref, None
         try:
-            if actor is not None and (ref is not None or self.more) and not self._router.closed:
+            if (
+                (ref is not None or self.more)
+                and (actor := self.actor) is not None
+                and not self._router.closed
+            ):
                 if ref is not None and not self.more:
                     obsray.cancel(ref)
                 if self._entry != "call":

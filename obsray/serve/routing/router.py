@@ -129,7 +129,8 @@ class Router:
         with self._lock:
             if self.trial is not None:
                 self.trial.ended(ticket, time.monotonic(), error)
-            _release(ticket)
+            if ticket.balancer is not None:
+                ticket.balancer.release(ticket)
             if self._queued or self._meters is not None:
                 self._settle()
 

@@ -51,6 +51,11 @@ def of_task(task: TaskContext) -> Context:
     return made
 
 
+def with_span(context: Context, span: trace.Span) -> Context:
+    """`set_span_in_context`, for code that runs on every request."""
+    return Context({**context, SPAN_KEY: span})
+
+
 def with_span_and_entry(context: Context, span: trace.Span, key: str, value: str) -> Context:
     """`set_span_in_context` and `set_baggage` in one step, for code that runs on every request.
 

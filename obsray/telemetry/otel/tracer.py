@@ -58,6 +58,8 @@ class Span(KnownSpan):
             self._dropped += 1
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        if (own := self._record.attributes) is not None and len(own) + len(attributes) <= MAX_ATTRIBUTES:
+            return own.update(attributes)
         for key, value in attributes.items():
             self.set_attribute(key, value)
 

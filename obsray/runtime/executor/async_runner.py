@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from obsray.base.event_loops import new_event_loop
 from obsray.base.exceptions import AsyncioActorExit
 from obsray.runtime.executor.meter import Steps
 from obsray.runtime.executor.running import CANCELLED, NONE, ActorExit, Running, describe_error, pack_results
@@ -26,19 +27,11 @@ if TYPE_CHECKING:
 Find = Callable[[], Callable[..., Any]]
 
 
-def _new_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
-
-
 class AsyncRunner:
     """One event loop, the calls that run on it, and those that wait for their turn."""
 
     def __init__(self, executor: "Executor", limit: int) -> None:
-        self.loop = _new_loop()
+        self.loop = new_event_loop()
         self.thread_id = threading.get_ident()
         self._executor = executor
         self._free = limit

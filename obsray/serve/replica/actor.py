@@ -238,7 +238,8 @@ class ServeReplica:
             replies.finish(error)
         except asyncio.CancelledError:
             replies.finish(RayServeException("The request was cancelled inside its replica."))
-        replies.finish()
+        if not replies.finished:
+            replies.finish()
 
     def _produced(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)

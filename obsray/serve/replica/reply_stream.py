@@ -5,7 +5,6 @@ The caller pulls the rest, and the producer waits when the caller does not keep 
 """
 
 import asyncio
-import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -34,7 +33,8 @@ class ReplyStream:
         """No more parts will come. The task may go on, with a response's background work."""
         self.status = 0
         """That of an HTTP response, once it has begun."""
-        self.heard = time.monotonic()
+        self.heard = 0.0
+        """When its caller last gave a sign of life, once its first parts have left."""
         self._items: list[Any] = []
         self._bytes = 0
         self._error: BaseException | None = None

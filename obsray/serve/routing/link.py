@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import obsray
 from obsray.base.backoff import Backoff
+from obsray.base.event_loops import new_event_loop
 from obsray.serve import wire
 from obsray.serve.context import DeploymentID
 from obsray.serve.exceptions import RayServeException
@@ -50,7 +51,7 @@ class ControllerLink:
 
     def __init__(self, session: tuple[int, str]) -> None:
         self.id = session[1]
-        self.loop = asyncio.new_event_loop()
+        self.loop = new_event_loop()
         self._session = session
         self._closed = False
         self._end = asyncio.Event()

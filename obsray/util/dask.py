@@ -1,5 +1,7 @@
 """A scheduler for Dask: each task of a Dask graph becomes a task here, named as Dask names it."""
 
+import contextvars
+import functools
 import graphlib
 import io
 import pickle
@@ -16,6 +18,7 @@ from obsray.runtime.session import serialization
 _HOOKS = ("presubmit", "postsubmit", "pretask", "posttask", "postsubmit_all", "finish")
 _callbacks: list["RayDaskCallback"] = []
 _enabled: list[Any] = []
+_scheduling = contextvars.ContextVar("scheduling", default=False)
 
 
 class RayDaskCallback:
@@ -96,7 +99,10 @@ def _graph_and_options(dsk: Any) -> tuple[dict[Hashable, Any], dict[Hashable, Ma
     if isinstance(dsk, Mapping):
         graph, written = dict(dsk), [dsk]
     else:
-        graph, written = dict(dsk.__dask_graph__()), [e.hlg for e in dsk.walk() if hasattr(type(e), "hlg")]
+        context = contextvars.copy_context()
+        context.run(_scheduling.set, True)
+        graph = dict(context.run(dsk.__dask_graph__))
+        written = [each.hlg for each in dsk.walk() if hasattr(type(each), "hlg")]
     found: dict[Hashable, Mapping[str, Any]] = {}
     for layer in (layer for each in written for layer in getattr(each, "layers", {}).values()):
         notes = layer.annotations or {}
@@ -110,6 +116,19 @@ def _graph_and_options(dsk: Any) -> tuple[dict[Hashable, Any], dict[Hashable, Ma
         for each in written:
             graph.update(each)
     return graph, found
+
+
+def _optimize_array(optimize: Any, dsk: Any, keys: Any, **options: Any) -> Any:
+    """Dask also optimises an array when it converts one, and then no scheduler sees the annotations."""
+    import dask.array
+
+    layers = getattr(dsk, "layers", {}).values()
+    if not _scheduling.get() and any("ray_remote_args" in (layer.annotations or {}) for layer in layers):
+        raise ValueError(
+            "Dask would drop this array's ray_remote_args here. Call persist(ray_persist=True) on the array "
+            "first, or pass optimize_graph=False where Dask takes it."
+        )
+    return (optimize or dask.array.optimize)(dsk, keys, **options)
 
 
 def _needed(graph: Mapping[Hashable, Any], keys: list[Hashable]) -> dict[Hashable, list[Hashable]]:
@@ -183,7 +202,9 @@ ray_dask_get_sync = ray_dask_get
 def enable_dask_on_ray(shuffle: str | None = "tasks", use_shuffle_optimization: bool | None = True) -> Any:
     """Make this Dask's default scheduler. The result is also a context manager, which undoes that."""
     # Dask's own default shuffles through the local disk, which other nodes cannot read.
-    setting = dask.config.set({"scheduler": ray_dask_get, "dataframe.shuffle.method": shuffle})
+    settings = {"scheduler": ray_dask_get, "dataframe.shuffle.method": shuffle}
+    optimize = functools.partial(_optimize_array, dask.config.get("array_optimize", None))
+    setting = dask.config.set(settings, array_optimize=optimize)
     _enabled.append(setting)
     return setting
 

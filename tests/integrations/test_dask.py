@@ -38,6 +38,12 @@ def test_annotations_of_arrays_outlast_the_optimiser():
         assert end.sum().compute(optimize_graph=False) == 42
         with pytest.raises(ValueError, match="give `resources` as"):
             mistaken.sum().compute()
+        for convert in (dask.delayed(list), da.Array.to_delayed):
+            with pytest.raises(ValueError, match="would drop"):
+                convert(end)
+        assert dask.delayed(list)(end.persist(ray_persist=True)).compute() == [21, 21]
+        assert end.to_delayed(optimize_graph=False)[0].compute() == 21
+        assert dask.compute(end.sum(), dask.delayed(list)(start)) == (42, [0, 0])
 
 
 def test_references_go_in_and_can_stay_and_errors_come_out():

@@ -262,7 +262,13 @@ def _greet(session: "Session") -> None:
 
 def shutdown(*, wait_for_processes: bool = True) -> None:
     """Leave the cluster, and stop it if `init` started it. Afterwards the history has everything."""
-    _shut_down(unwinding.passing_exception())
+    is_exiting = not threading.main_thread().is_alive()  # The caller is an `atexit` function, say.
+    _shut_down(unwinding.passing_exception() or (_fatal_exception() if is_exiting else None))
+
+
+def _fatal_exception() -> BaseException | None:
+    interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
+    return None if interactive else getattr(sys, "last_value", None)
 
 
 def _shut_down(error: BaseException | None) -> None:
@@ -283,8 +289,7 @@ def _shut_down(error: BaseException | None) -> None:
 
 
 def _at_exit() -> None:
-    interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
-    _shut_down(None if interactive else getattr(sys, "last_value", None))
+    _shut_down(_fatal_exception())
 
 
 def _after_fork() -> None:

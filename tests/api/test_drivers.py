@@ -156,3 +156,14 @@ def test_a_wrong_init_says_why_and_leaves_nothing(options, kind, words):
     with pytest.raises(kind, match=words):
         obsray.init(**options)
     assert not obsray.is_initialized()
+
+
+def test_a_driver_that_raises_fails_its_job_although_an_atexit_function_shuts_down(tmp_path):
+    script = """
+        import obsray, obsray.cluster_utils
+        obsray.cluster_utils.Cluster(initialize_head=True, connect=True)
+        raise ValueError("uncaught")
+    """
+    run_script(script, tmp_path, check=False)
+    (job,) = cli_json("list", "jobs")
+    assert (job["state"], job["message"]) == ("FAILED", "ValueError: uncaught")

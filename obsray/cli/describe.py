@@ -6,12 +6,13 @@ from typing import Any
 from obsray.base import formatting
 from obsray.base.ids import short
 from obsray.cli.output import as_text
+from obsray.explain import timing
 from obsray.history.model import Event, Record
 from obsray.history.times import clock
 from obsray.telemetry import catalogue
 
 EVENT_HEADERS = ("TIME", "SEVERITY", "EVENT", "ID", "LABEL", "NODE", "DETAIL")
-RECORD_HEADERS = ("STARTED", "ID", "LABEL", "STATE", "TOOK", "NODE", "DETAIL")
+RECORD_HEADERS = ("STARTED", "ID", "LABEL", "STATE", "WAITED", "RAN", "NODE", "DETAIL")
 _LONGEST_DETAIL = 300
 
 
@@ -99,16 +100,16 @@ def event_row(run: list[Event], with_date: bool) -> list[str]:
 
 
 def record_row(record: Record, now: int, with_date: bool) -> list[str]:
-    detail = _detail(record, record.last)
+    detail = _detail(record, "" if record.last == "task.finished" else record.last)  # RAN has its time.
     if record.state is None and record.repeats:
         detail += _repeated(record.repeats[0].count, record.repeats[0].last)
     elif warnings := sum(repeat.count for repeat in record.repeats):
         detail += f" ({warnings} warning{'s' * (warnings != 1)})"
-    end = now if record.open else record.ended or record.started
-    took = formatting.duration(end - record.started) if record.open or (record.ended and record.state) else ""
+    times = timing.waited_and_ran(record, now) if record.state else (None, None)
+    waited, ran = ("" if time is None else formatting.duration(time) for time in times)
     return [
         clock(record.started, with_date), short(record.entity_id or ""), record.label or "",
-        record.state or record.last, took, short(record.node_id or ""), detail.strip(),
+        record.state or record.last, waited, ran, short(record.node_id or ""), detail.strip(),
     ]  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from obsray.cli.commands import events as events_command, list_ as list_command
 from obsray.cli.main import run
 from obsray.history.times import iso
 from tests.aggregator.histories import Paper
+from tests.explain.story import Story
 from tests.support.programs import run_cli
 
 HOSTILE = "=1+1 <b>'; drop\x1b[2J\x9b\u202e\r\"日本"
@@ -201,3 +202,12 @@ def test_a_command_of_its_own_prints_times_although_it_keeps_pandas_out(paper):
     done = run_cli("sql", "select * from events", "--format", "json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[0])["time"].endswith("Z")
+
+
+def test_a_list_shows_the_time_in_the_queue_apart_from_the_time_run():
+    story = Story()
+    story.finish("load", 2)
+    (record,) = story.evidence().records("task")
+    record.attributes["submitted"] = record.attributes["started"] - 30 * 10**9
+    row = dict(zip(describe.RECORD_HEADERS, describe.record_row(record, story.now, False), strict=True))
+    assert (row["WAITED"], row["RAN"]) == ("30 s", "2.0 s")

@@ -21,6 +21,9 @@ from obsray.util.tracing import get_tracer
 
 _MAX_REPORTED_VALUES = 50
 _MAX_STACKS = 8
+_MAX_EARLIER_VALUES = 200
+_DETAILED_EVENTS = 300
+"""After so many events, a run's curves have enough points with one from each."""
 
 _tracer = get_tracer("obsray.train")
 
@@ -31,6 +34,21 @@ def describe(failures: list[Failure]) -> str:
         return f"Rank {first.rank} {'died' if first.died else 'failed'}: {headline(first.error)}"
     others = ranks(failure.rank for failure in rest)
     return f"Rank {first.rank} {'died' if first.died else 'failed'} first, then {others}: {headline(first.error)}"
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    flat = flatten(metrics)
+    return {name: value for name in flat if (value := number(flat, name)) is not None}
+
+
+def _spread(reports: list[dict[str, Any]], latest: int) -> list[dict[str, Any]] | None:
+    """The numbers in the reports that came just before number `latest`: of all, or of some at even steps."""
+    if not reports:
+        return None
+    width = min(max(len(_numbers(reports[0])), 1), _MAX_REPORTED_VALUES)
+    step = math.ceil(len(reports) / (_MAX_EARLIER_VALUES // width))
+    numbered = list(enumerate(reports, latest - len(reports)))[::step]
+    return [{"reports": count, "metrics": bounded(_numbers(each))} for count, each in numbered]
 
 
 class Recorder:
@@ -53,7 +71,8 @@ class Recorder:
         self._attempt = -1
         self._reports = 0
         self._actors: list[str] = []
-        self._metrics: dict[str, Any] = {}
+        self._summaries = 0
+        self._metrics: list[dict[str, Any]] = []
         self._steps: list[list[Step]] = []
         self._said_late: list[int] | None = None
         self._ending: dict[str, Any] | None = None
@@ -84,7 +103,7 @@ class Recorder:
 
     def reported(self, arrivals: list[Arrival]) -> None:
         self._reports += 1
-        self._metrics = arrivals[0].value
+        self._metrics.append(arrivals[0].value)
         self._steps.append([arrival.step for arrival in arrivals])
         if self._said_late is not None:
             self._said_late = None
@@ -95,8 +114,9 @@ class Recorder:
         steps, self._steps = self._steps, []
         if not steps:
             return
-        flat = flatten(self._metrics)
-        numbers = {name: value for name in flat if (value := number(flat, name)) is not None}
+        *earlier, latest = self._metrics
+        self._metrics, numbers = [], _numbers(latest)
+        self._summaries += 1
         for name, value in list(numbers.items())[:_MAX_REPORTED_VALUES]:
             if math.isfinite(value):
                 self._values.set(value, self._labels | {"metric": name})
@@ -112,6 +132,7 @@ class Recorder:
             "reported",
             reports=self._reports,
             metrics=bounded(numbers),
+            earlier=_spread(earlier, self._reports) if self._summaries <= _DETAILED_EVENTS else None,
             step_seconds=whole,
             own_seconds=own,
             straggler=straggler(own),

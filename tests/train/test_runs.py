@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,9 @@ import pytest
 import obsray
 import obsray.data
 from obsray import train, tune
+from obsray.explain.evidence import Evidence
 from obsray.train import Checkpoint, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig, digests
+from tests.dashboard.rendering import plots, render
 from tests.support.metrics import Scrape
 from tests.support.runtime import Gate, events
 from tests.support.waiting import wait_until
@@ -361,3 +364,15 @@ def test_a_run_that_starts_from_the_beginning_has_only_its_own_results(trainer):
         result = trainer(lambda config: train.report(config), 1, {"train_loop_config": {"lr": lr}}).fit()
     assert list(result.metrics_dataframe["lr"]) == [2]
     assert [path.read_text() for path in Path(result.path).glob("result.json.before-*")] == ['{"lr": 1}\n']
+
+
+def test_the_curve_of_a_quick_loop_has_every_report(trainer, tmp_path):
+    def loop():
+        for step in range(1, 7):
+            train.report({"loss": 1 / step})
+
+    trainer(loop, workers=1).fit()
+    (ending,) = wait_until(lambda: run_events(tmp_path, "finished"))
+    live = SimpleNamespace(evidence=lambda: Evidence(obsray.events.open_history()))
+    (line,) = plots(render(live, f"/train_run/{ending.entity_id}"))["loss by report"]["lines"]
+    assert (line["x"], line["y"]) == ([1, 2, 3, 4, 5, 6], [1 / step for step in range(1, 7)])

@@ -31,6 +31,7 @@ RELATED_AT_ONCE = 10
 LINES_AT_ONCE = 25
 
 _SAID_ELSEWHERE = (
+    "earlier",
     "version",
     "traceback",
     "stderr",

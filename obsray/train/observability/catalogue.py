@@ -39,6 +39,8 @@ EVENTS = (
         {
             "reports": "How many reports there have been.",
             "metrics": "The numbers in rank 0's latest report.",
+            "earlier": "The `reports` and `metrics` of the other reports that it covers, or of some at even "
+            "steps if they hold over 200 numbers. Only a run's first 300 such events have it.",
             "step_seconds": "Each rank's mean time between reports.",
             "own_seconds": "The part of that time in which the rank was not waiting for other ranks.",
             "straggler": "The rank, if any, whose `own_seconds` are over 1.5 times the others' median.",

@@ -23,6 +23,10 @@ def _reports(run: Record, view: View, most: int) -> list[dict[str, Any]]:
 
 def _curves(runs: Sequence[tuple[str, list[dict[str, Any]]]]) -> list[Chart]:
     """A chart for each metric, with a line for each run."""
+    runs = [
+        (run, [each for last in reports for each in (*(last.get("earlier") or ()), last)])
+        for run, reports in runs
+    ]
     names = dict.fromkeys(name for _, reports in runs for each in reports[::-1] for name in each["metrics"])
     return [
         Chart(

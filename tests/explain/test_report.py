@@ -44,7 +44,7 @@ def test_one_file_has_the_whole_story_and_no_value_of_the_environment(tmp_path):
             "ValueError: cannot reach *** in ***",
             "Traceback",
             'class="FAILED"',
-            "<code>normalise</code>",
+            ">normalise</td>",  # The summary above the table may name only the driver's waiting.
             "data-flame=",
         ):
             assert wanted in page

@@ -3,6 +3,7 @@
 JavaScript's numbers cannot hold nanoseconds, so times are seconds after an `origin`, which is given as text.
 """
 
+import collections
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -90,7 +91,10 @@ def gantt(timeline: Timeline) -> dict[str, Any]:
         zip(timeline.attempts, counts, strict=True), key=lambda pair: pair[0].started
     ):
         by_worker.setdefault((attempt.node_id, attempt.worker_id), []).append((attempt, count))
-    legend = _tones(attempt.label for attempt in timeline.attempts)
+    times_of = collections.Counter[str]()
+    for attempt in timeline.attempts:
+        times_of[attempt.label] += min(attempt.ended, timeline.end) - max(attempt.started, timeline.start)
+    legend = _tones([label for label, _ in times_of.most_common()])
     labels = {label: index for index, label in enumerate(legend)}
     workers, bars, top = [], [], 0
     for (node_id, worker_id), own in sorted(by_worker.items()):
@@ -118,15 +122,15 @@ def gantt(timeline: Timeline) -> dict[str, Any]:
     }
 
 
-def _tones(labels: Iterable[str]) -> dict[str, str]:
+def _tones(labels: Sequence[str]) -> dict[str, str]:
     """A label keeps its colour as the zoom changes, unless another label in view has taken it."""
     tones: dict[str, str] = {}
-    for label in sorted(set(labels)):
+    for label in sorted(labels):
         own = xxhash.xxh32_intdigest(label.encode(errors="replace"))
         choices = [f"c{(own + step) % _BRIGHT_COLOURS}" for step in range(_BRIGHT_COLOURS)]
         taken = list(tones.values()) if len(tones) < _BRIGHT_COLOURS else []
         tones[label] = next(tone for tone in choices if tone not in taken)
-    return tones
+    return {label: tones[label] for label in labels}
 
 
 def _tracks(bars: Iterable[tuple[Attempt, int]]) -> Iterable[int]:

@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from obsray.base import terminal
 from obsray.dashboard import downloads, drawing, pages, tables
 from obsray.dashboard.pages import entity, lists
 from obsray.events import HistoryError, QueryError
@@ -32,6 +33,7 @@ _TONES = {
     "error": "FAILED LOST UNHEALTHY DEPLOY_FAILED DEADLOCK error",
 }
 _TONE_OF = {word: tone for tone, words in _TONES.items() for word in words.split()}
+_COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
 _MENTION = re.compile(
     r"`([^`]+)`|(?:(?<=\()|(?<=[a-z] ))([0-9a-f]{8}|[0-9a-f]{16}|[0-9a-f]{32,40})\b(?=[ ).,:]|$)"
 )
@@ -75,6 +77,8 @@ def _kind(value: object) -> str:
 
 
 def _marked(text: str, words: Sequence[str]) -> Markup:
+    """Output without its colour codes, with other control codes written out and `words` marked."""
+    text = terminal.safe(_COLOUR.sub("", text), lines=True)
     pattern = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
     pieces = re.split(f"({pattern})", text, flags=re.IGNORECASE) if words else [text]
     return Markup("").join(

@@ -318,3 +318,18 @@ def test_an_ended_job_is_compared_with_the_last_run_of_its_script():
     )
     assert [step["Ran"] for step in rows(page, "Critical path")] == ["4.0 s"]
     assert "No earlier run" in render(story, "/job/0b000002")
+
+
+def test_output_loses_its_colour_codes_and_shows_other_control_codes():
+    story = Story()
+    story.print("\x1b[1;31mred\x1b[0m\x07", task_id=story.run("paint"), attempt=0)
+    assert [row["Line"] for row in rows(render(story, "/logs"))] == ["red\\x07"]
+
+
+def test_the_timelines_legend_begins_with_the_label_that_ran_longest():
+    story = Story()
+    for number in range(20):
+        story.finish(f"a{number}", 0.1)
+    story.finish("z", 60)
+    page = render(story, "/timeline")
+    assert plots(page)[None]["legend"][0][0] == "z" and "and 5 more" in page

@@ -42,7 +42,7 @@ def state_of(record: Record) -> State:
 def _in_use(record: Record, evidence: Evidence) -> Cell:
     total = usage.visible(record.attributes.get("resources"))
     if record.state == "DEAD":
-        return wording.resources(total)
+        return f"None. It had {wording.resources(total)}." if total else None
     used = evidence.once(usage.held)[record.entity_id]
     return [
         Bar(

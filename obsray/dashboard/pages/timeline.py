@@ -125,7 +125,7 @@ def path_table(evidence: Evidence, job_id: str | None) -> Table:
     ]
     waited, ran = (wording.duration(sum(getattr(each, part) for each in path)) for part in ("waited", "ran"))
     note = wording.paragraph(
-        f"These tasks decided when the job ended: {ran} running and {waited} waiting." if path else "",
+        f"This chain leads to the job's latest task: {ran} running and {waited} waiting." if path else "",
         f"This covers its last {MOST_ON_PATH:,} attempts, and `obsray timeline` all." if before else "",
     )
     columns = ["Step", "Task", "Came after", "Waited", "Ran"]

@@ -135,7 +135,7 @@ function drawChart(box, data) {
   else if (isWhole("y")) up.incrs = WHOLE_STEPS;
   if (data.origin === null && isWhole("x")) across.incrs = WHOLE_STEPS;
   return new uPlot({
-    ...shared, padding: [8, 14, 0, 0], scales: { ...shared.scales, y: { range } }, series: [{}, ...series],
+    ...shared, padding: [8, 26, 0, 0], scales: { ...shared.scales, y: { range } }, series: [{}, ...series],
     axes: [across, up],
   }, table, box);
 }
@@ -224,7 +224,9 @@ function drawCharts(again = false) {
 // The timeline's keys are those of its links.
 addEventListener("keydown", (event) => {
   const names = { w: "Zoom in", "+": "Zoom in", s: "Zoom out", "-": "Zoom out", a: "Earlier", d: "Later", 0: "Show all" };
-  if (!event.target.matches?.(".gantt") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const gantt = document.querySelector(".gantt");
+  if (!gantt || event.target.matches?.("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key.startsWith("Arrow") && event.target !== gantt) return;
   const name = names[{ ArrowLeft: "a", ArrowRight: "d" }[event.key] ?? event.key];
-  [...event.target.parentElement.querySelectorAll("footer a")].find((link) => link.textContent === name)?.click();
+  [...gantt.parentElement.querySelectorAll("footer a")].find((link) => link.textContent === name)?.click();
 });

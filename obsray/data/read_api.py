@@ -14,6 +14,7 @@ from obsray.data.datasource import Partitioning
 from obsray.data.io import decoding, formats, orc, paths as finding, records
 from obsray.data.io.files import FileSource, Format
 from obsray.data.io.inferred import HeaderedSource, InferredSource, TfRecordsSource, TypedSource
+from obsray.data.io.parquet import Parquet, ParquetSource
 from obsray.data.io.paths import Paths
 from obsray.data.plan import nodes
 
@@ -66,7 +67,6 @@ def read_parquet(
     **options: Any,
 ) -> Dataset:
     """Read Parquet files. `filter` is a `pyarrow.compute` expression. Files' schemas are always merged."""
-    from obsray.data.io.parquet import Parquet, ParquetSource
 
     for tuning in ("use_threads", "batch_size"):
         options.pop(tuning, None)

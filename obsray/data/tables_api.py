@@ -12,7 +12,7 @@ from obsray.data.dataset import Dataset
 from obsray.data.datasource import Datasource, FileBasedDatasource
 from obsray.data.execution.launchers import on_my_node
 from obsray.data.expressions import Expr
-from obsray.data.io import custom, iceberg, sql as databases
+from obsray.data.io import custom, delta, iceberg, sql as databases
 from obsray.data.io.files import FileSource
 from obsray.data.io.source import Source
 from obsray.data.plan import nodes
@@ -70,7 +70,6 @@ def read_delta(
     **options: Any,
 ) -> Dataset:
     """Read a Delta Lake table, as it is now or was at `version`. Needs `obsray[delta]`."""
-    from obsray.data.io import delta
 
     read = reader(**options)
     source = delta.DeltaSource(

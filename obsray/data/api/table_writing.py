@@ -13,7 +13,7 @@ from obsray.data.datasource import Datasink, SaveMode, WriteResult
 from obsray.data.datasource.file_datasink import FileDatasink
 from obsray.data.execution.launchers import on_my_node
 from obsray.data.execution.task import written
-from obsray.data.io import custom, iceberg, sql as databases
+from obsray.data.io import custom, delta, iceberg, sql as databases
 from obsray.data.plan import nodes, schemas
 from obsray.data.work.stats import OperatorStats
 
@@ -90,7 +90,6 @@ class TableWritingMethods(WritingMethods):
 
         `schema_mode` is `merge` to add columns that the table lacks, or `error`.
         """
-        from obsray.data.io import delta
 
         self._refuse_checkpoints("write_delta")
         if schema_mode not in ("merge", "error"):

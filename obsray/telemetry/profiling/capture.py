@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import accumulate, chain, islice, repeat, takewhile
+from itertools import accumulate, chain, filterfalse, islice, repeat, takewhile
 from operator import attrgetter, call
 from typing import Any, NamedTuple
 
@@ -34,10 +34,15 @@ _HALF_A_MICROSECOND = 0.5e-6
 """Python rounds the switch interval down to whole microseconds."""
 
 _describe = attrgetter("f_code.co_name", "f_code.co_filename", "f_lineno", "f_code.co_firstlineno")
+# `ag_running` stays true while an async generator awaits. Its frame has a caller only while it executes.
 _SUSPENDED = {
     kind: (
-        attrgetter(f"{at}_code.co_name", f"{at}_code.co_filename", f"{at}_frame.f_lineno", f"{at}_code.co_firstlineno"),
-        attrgetter(f"{at}_{awaited}"),
+        attrgetter(f"{at}_frame"),
+        attrgetter(f"{at}_running" if at != "ag" else "ag_frame.f_back"),
+        attrgetter(
+            f"{at}_code.co_name", f"{at}_code.co_filename", f"{at}_frame.f_lineno", f"{at}_code.co_firstlineno",
+            f"{at}_{awaited}",
+        ),
     )
     for kind, at, awaited in (
         ("coroutine", "cr", "await"), ("async_generator", "ag", "await"), ("generator", "gi", "yieldfrom"),
@@ -77,9 +82,7 @@ class Capturer:
             partial(list, map(stacks.update, map(call, [walks.pop]))),
             frames.clear,
         ]
-        # A collection would run the program's finalizers here, and in Python 3.11 could deadlock.
-        without_collection = {True: [gc.disable, *copy, gc.enable], False: copy}
-        copying = chain.from_iterable(map(without_collection.__getitem__, map(call, [gc.isenabled])))
+        copying = _without_collection(copy)
         steps: list[Callable[[], Any]] = [
             _own_usage, time.monotonic, partial(sleep, seconds), _own_usage, time.monotonic,
             partial(getattr, context, "on_main_thread"), context.on_threads.copy,
@@ -105,7 +108,7 @@ class Capturer:
 def awaiting(coroutine: Any) -> tuple[RawStack, TaskContext | None, Any]:
     """Where a suspended coroutine waits, the call that it is, and the future that it awaits.
 
-    Raises `AttributeError` if it has ended.
+    Raises `AttributeError` if it has ended, or is running.
     """
     frames: list[RawFrame] = []
     task = future = None
@@ -114,9 +117,8 @@ def awaiting(coroutine: Any) -> tuple[RawStack, TaskContext | None, Any]:
         if isinstance(coroutine, context.Stepped):
             task, coroutine = coroutine.task, coroutine.coroutine
         elif kind in _SUSPENDED:
-            describe, awaited = _SUSPENDED[kind]
-            frames.append(describe(coroutine))
-            coroutine = awaited(coroutine)
+            frame, coroutine = _suspended(coroutine, *_SUSPENDED[kind])
+            frames.append(frame)
         elif kind == "FutureIter":
             future, coroutine = next(iter(gc.get_referents(coroutine)[-1:]), None), None
         else:  # `async for` waits on a helper, which alone refers to the generator.
@@ -124,6 +126,28 @@ def awaiting(coroutine: Any) -> tuple[RawStack, TaskContext | None, Any]:
                 next(iter(gc.get_referents(coroutine)), None) if kind == "async_generator_asend" else None
             )
     return tuple(reversed(frames)), task, future
+
+
+def _suspended(
+    coroutine: Any, frame_of: "attrgetter[Any]", is_running: "attrgetter[Any]", describe: "attrgetter[Any]"
+) -> tuple[RawFrame, Any]:
+    """Its frame, and what it awaits.
+
+    Asking a running coroutine what it awaits can crash Python 3.11. So the check and the question are one call into
+    C, during which no other thread can resume it.
+    """
+    found: list[Any] = []
+    waiting = filterfalse(is_running, filter(frame_of, [coroutine]))
+    list(map(call, _without_collection([partial(found.extend, map(describe, waiting))])))
+    if not found:
+        raise AttributeError("it is not suspended")
+    return found[0][:4], found[0][4]
+
+
+def _without_collection(steps: list[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
+    """A collection would run the program's finalizers, and so other threads, and in Python 3.11 could deadlock."""
+    by_state = {True: [gc.disable, *steps, gc.enable], False: steps}
+    return chain.from_iterable(map(by_state.__getitem__, map(call, [gc.isenabled])))
 
 
 def _is_prompt(interval: float) -> bool:

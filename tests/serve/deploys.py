@@ -88,6 +88,8 @@ class Traffic:
                 answer = tuple(request())
                 with self._lock:
                     self.answers[answer] += 1
+            except httpx.HTTPStatusError as error:
+                self.failures.append(f"HTTP {error.response.status_code}: {error.response.text[:500]}")
             except Exception as error:
                 self.failures.append(repr(error)[:500])
 
@@ -133,6 +135,7 @@ def change(stages, randomness, number, fault):
 def run_seed(seed, slots, url, deploys=3):
     """The cluster has `slots` of the resource `slot`. Returns the numbers of answers and of failures."""
     randomness, violent = random.Random(seed), seed % 2
+    began = time.time_ns()
     counts = randomness.choice([[1, 1, 1], [1, 2, 1], [2, 2, 2], [1, slots - 2, 1]])
     good = [["0", "0", count] for count in counts]
     handle, allowed = serve.run(application(good), name=APP), {answer_of(good)}
@@ -164,8 +167,15 @@ def run_seed(seed, slots, url, deploys=3):
             assert wait_until(lambda: ask(handle)) == answer_of(good)
     serve.delete(APP)
     assert set(traffic.answers) <= allowed, f"answers mix versions: {set(traffic.answers) - allowed}"
-    assert violent or not traffic.failures, traffic.failures
+    assert violent or not traffic.failures, (traffic.failures, causes(began))
     return traffic.answers.total(), len(traffic.failures)
+
+
+def causes(since):
+    """The body of a 500 says nothing. These are the errors that replicas saw. With none, it arose in the proxy."""
+    obsray.events.flush()
+    failed = obsray.events.query(name="replica.request_failed")
+    return [f"{event.label}: {event.message}" for event in failed if event.time >= since]
 
 
 def ask(handle):

@@ -198,6 +198,12 @@ def find_actor(session: Session, name: str, namespace: str | None) -> ActorHandl
     return None if found.value is None else load_handle(serialization.loads(found.value))
 
 
+def has_unsent_replies() -> bool:
+    """For libraries: whether this actor holds replies that would be lost if it were killed now."""
+    executor = current.require_session().executor
+    return executor is not None and any(caller.connection.backlog for caller in list(executor.callers))
+
+
 def exit_actor() -> NoReturn:
     """End the calling actor, which is not restarted. Its pending calls fail with `ActorDiedError`."""
     session = current.session

@@ -143,11 +143,14 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
         raise ValueError(
             f"kill takes an actor's handle, not a {type(actor).__name__}. For a task, use cancel"
         )
+    kill_because(actor, "obsray.kill was called", restart=not no_restart)
+
+
+def kill_because(actor: ActorHandle[Any], why: str, *, restart: bool = False) -> None:
+    """For libraries: `why` stands in the actor's last event, and in the errors of its unanswered calls."""
     session, actor_id = actor._obsray_target.session, actor._actor_id.hex()
     session.check_alive(actor)
-    request = KillActor(
-        actor_id, Failure("KILLED", "obsray.kill was called"), not no_restart, request_id=ids.random_id()
-    )
+    request = KillActor(actor_id, Failure("KILLED", why), restart, request_id=ids.random_id())
     (session.post if session.loop.in_step else session.request)(session.owner.actors.kill, request)
 
 

@@ -25,6 +25,9 @@ Reply = tuple[int, int, Any]
 
 DONE, MORE, BUSY, LEAVING, STALE = range(5)
 
+DRAINED = "Serve stopped this replica, which had answered every request that it took"
+"""Why a replica's actor is killed once it has drained. No call that fails with this has run."""
+
 STREAM_LEASE_S = 60.0
 """A replica ends a stream whose caller has been silent for this long, as a dead one is."""
 
@@ -110,3 +113,10 @@ def actor_is_lost(error: BaseException, actor: Any) -> bool:
     errors = obsray.exceptions
     own = isinstance(error, errors.RayActorError) and not isinstance(error, errors.RayTaskError)
     return own and actor is not None and getattr(error, "actor_id", None) == actor._actor_id.hex()
+
+
+def never_ran(error: BaseException, actor: Any) -> bool:
+    """Whether a call was lost with its replica before it began, so that another replica may take it."""
+    if not actor_is_lost(error, actor):
+        return False
+    return not getattr(error, "may_have_run", True) or DRAINED in str(error)

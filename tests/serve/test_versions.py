@@ -320,3 +320,29 @@ def test_the_rest_api_deploys_a_config_and_describes_it(client, tmp_path):
     found = schema.ServeInstanceDetails(**answer.json()).applications["rest"]
     assert found.deployments["greet"].replicas[0].state == "RUNNING"
     assert found.deployed_app_config.import_path == "greeter:app" and str(tmp_path) not in answer.text
+
+
+def test_a_request_that_reaches_a_drained_replica_as_it_is_killed_goes_to_another(tmp_path, monkeypatch):
+    class Leaving:
+        def __call__(self):
+            return "old"
+
+        async def __del__(self):
+            # From here on its loop reads no request, but it still tells the controller that it has drained.
+            (tmp_path / "drained").touch()
+            while not (tmp_path / "sent").exists():
+                time.sleep(0.01)
+            asyncio.get_running_loop().call_soon(time.sleep, 600)
+
+    handle = serve.run(light(Leaving, name="Back", graceful_shutdown_timeout_s=60).bind())
+    assert handle.remote().result() == "old"
+    router, late = handle._router, []
+    with monkeypatch.context() as patch:
+        patch.setattr(router, "update", late.append)  # As while it looks for a restarted controller.
+        serve.run_many([serve.RunTarget(back("new"))], wait_for_applications_running=False)
+        wait_until((tmp_path / "drained").exists)
+        response = handle.remote()
+    for table in late:
+        router.update(table)
+    (tmp_path / "sent").touch()
+    assert response.result(timeout_s=60) == "new"

@@ -9,6 +9,7 @@ from typing import Any
 
 import obsray
 from obsray.api import scheduling_strategies
+from obsray.api.calls import kill_because
 from obsray.serve import telemetry, wire
 from obsray.serve.context import ReplicaID
 from obsray.serve.control import store
@@ -200,15 +201,18 @@ class Runner:
     async def _stop(self) -> None:
         options, note = self._replica.spec.options, None
         if self.actor is not None:
+            why = "Serve stopped this replica"
             if self._replica.served:
                 try:
                     async with asyncio.timeout(options.graceful_shutdown_timeout_s):
                         await self.actor.drain.remote(options.graceful_shutdown_wait_loop_s)
+                    # A caller whose table is late may send to it until it is dead, and must know to try another.
+                    why = wire.DRAINED
                 except TimeoutError:
                     note = f"It was killed, still busy, after {options.graceful_shutdown_timeout_s:g} s."
                 except obsray.exceptions.RayError:
                     pass
-            await _persist(obsray.kill, self.actor)
+            await _persist(kill_because, self.actor, why)
         if options.placement_group_bundles is not None and (group := await _persist(self._group)):
             await _persist(remove_placement_group, group)
         self._state.stopped(self._replica, note)

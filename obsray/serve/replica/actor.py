@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import obsray
+from obsray.api.actor import has_unsent_replies
 from obsray.base import pickling
 from obsray.base.stored import loads as load_stored
 from obsray.experimental import internal_kv
@@ -174,6 +175,8 @@ class ServeReplica:
             if fault := await _fault_of(what, step):
                 log.error("%s", fault)
         metrics.flush()
+        while has_unsent_replies():  # Callers send again whatever has no reply when it is killed.
+            await asyncio.sleep(POLL_S)
 
     async def call(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
         slots = self._slots

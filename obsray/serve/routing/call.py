@@ -122,7 +122,7 @@ class Call:
             try:
                 status, payload = await self._answer()
             except Exception as error:
-                if not wire.actor_is_lost(error, self.actor) or getattr(error, "may_have_run", True):
+                if not wire.never_ran(error, self.actor):
                     raise
                 status = wire.LEAVING
             if status in (wire.DONE, wire.MORE):

@@ -5,13 +5,17 @@ INTEGRATIONS := $(VENV)/integrations
 PACKAGES_OF = $(shell $(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 PROTOC := $(VENV)/protoc
 
-.PHONY: demo test test-released docs lint test-integrations library-environments generated peers
+.PHONY: demo test test-long test-released docs lint test-integrations library-environments generated peers
 
 demo: $(VENV)/.core
 	$(VENV)/bin/obsray demo
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -q -n 3 --dist loadfile
+	$(VENV)/bin/python -m pytest -q -n 3 --dist loadfile -m "not long"
+
+# Chaos, drills, real servers and whole training runs.
+test-long: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -n 3 --dist loadfile -m long
 
 # The examples in the docs of the last release, unchanged.
 test-released: $(VENV)/.test

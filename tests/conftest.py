@@ -19,6 +19,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONG = {
+    "aggregator/export/test_under_load.py", "api/tensors/test_failures.py", "autoscaler/test_kubernetes.py",
+    "autoscaler/test_ssh.py", "bridge/test_run.py", "chaos/test_chaos.py", "clusters/test_separate_hosts.py",
+    "data/test_clusters.py", "data/test_faults.py", "data/test_s3.py", "explain/findings/test_drills.py",
+    "explain/findings/test_scripts.py", "project/test_every_part.py", "rllib/test_cluster.py",
+    "telemetry/test_sessions.py", "train/test_drain.py", "train/test_on_s3.py", "train/test_torch.py",
+}  # fmt: skip
+"""The files that `make test` leaves to `make test-long`. Each of their tests plays a whole incident or job."""
+
+
+def pytest_collection_modifyitems(items):
+    paths = {ROOT / "tests" / name for name in LONG}
+    for item in items:
+        if item.path in paths:
+            item.add_marker("long")
+
 
 @contextlib.contextmanager
 def _isolated(home):

@@ -25,8 +25,11 @@ LONG = {
     "data/test_clusters.py", "data/test_faults.py", "data/test_s3.py", "explain/findings/test_drills.py",
     "explain/findings/test_scripts.py", "project/test_every_part.py", "rllib/test_cluster.py",
     "telemetry/test_sessions.py", "train/test_drain.py", "train/test_on_s3.py", "train/test_torch.py",
+    "aggregator/export/test_end_to_end.py", "docs/test_examples.py", "explain/profiles/test_known_answers.py",
+    "project/test_package.py", "runtime/environments/test_installers.py", "runtime/scheduling/test_cost_of_waiting.py",
+    "stack/test_dashboards.py", "tune/test_searchers.py",
 }  # fmt: skip
-"""The files that `make test` leaves to `make test-long`. Each of their tests plays a whole incident or job."""
+"""The files that `make test` leaves to `make test-long`."""
 
 
 def pytest_collection_modifyitems(items):

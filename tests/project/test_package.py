@@ -8,6 +8,7 @@ import sys
 import tomllib
 import venv
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -70,6 +71,7 @@ def test_import_loads_nothing_heavy():
     assert not {"grpc", "pyarrow", "numpy", "duckdb", "opentelemetry.sdk", "ray"} & set(loaded)
 
 
+@pytest.mark.timeout(900)  # mypy starts without a cache.
 def test_a_type_checker_sees_through_remote(tmp_path):
     require_module("mypy")
     program = """

@@ -170,4 +170,4 @@ def test_the_digits_example(tmp_path):
     source = (ROOT / "examples/train_digits.py").read_text()
     done = run_script(source, tmp_path, tmp_path)
     assert float(done.stdout.split("accuracy on held-out images: ")[1].split()[0]) > 0.85
-    assert "has made 8 reports" in done.stdout
+    assert "have made 8 reports" in " ".join(done.stdout.split())

@@ -234,7 +234,8 @@ class Harness:
 
     def run(self, seed):
         """Raises at a wrong answer. Returns how it went."""
-        case, folder = Case.of(seed), Path(tempfile.mkdtemp(prefix=f"{seed}-", dir=self._folder))
+        case, folder = Case.of(seed), self._folder / str(seed)
+        folder.mkdir()
         while len(self._nodes) < 2:
             self._nodes.append(self._cluster.add_node(num_cpus=1))
         raylets = {node.node_id: [node.pid_of("raylet")] for node in self._nodes}

@@ -18,15 +18,7 @@ ROWS = 20_000
 def test_random_plans_under_random_faults(cluster, tmp_path):
     """`python -m tests.data.faults` runs more."""
     harness = Harness(cluster, tmp_path)
-
-    def until_struck(seed):
-        """A plan can finish before its fault strikes. Every run's rows are checked all the same."""
-        for _ in range(5):
-            if "never struck" not in (outcome := harness.run(seed)):
-                break
-        return outcome
-
-    outcomes = [until_struck(seed) for seed in (1, 4, 5, 11)]
+    outcomes = [harness.run(seed) for seed in (1, 4, 5, 52)]
     assert {outcome.split(":")[0] for outcome in outcomes} == {
         "worker",
         "node",

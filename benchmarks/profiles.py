@@ -125,7 +125,8 @@ def made_up_hour(home: Path, cores: int) -> tuple[float, str]:
     times = pc.add(pc.multiply(pa.arange(0, size), 50 * 10**6), now - 3600 * 10**9)
     constant = {
         "writer": writer.id, "source": "worker", "node_id": writer.node_id, "job_id": paper.job_id, "attempt": 0,
-        "worker_id": writer.id, "thread": "MainThread", "waiting_seconds": 0.0, "actor_id": None,
+        "worker_id": writer.id, "thread": "MainThread", "waiting_seconds": 0.0, "stuck_seconds": 0.0,
+        "actor_id": None,
     }  # fmt: skip
     for core in range(cores):
         random_ids = os.urandom(16 * size).hex()

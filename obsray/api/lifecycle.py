@@ -15,6 +15,7 @@ from obsray.base.layout import NodeInfo
 from obsray.runtime.environments import spec
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import LOOPBACK, NodeOptions, sinks_digest
+from obsray.runtime.scheduling import terms
 from obsray.runtime.session import reloading, unwinding
 from obsray.wire.messages.base import LogStyle
 
@@ -176,13 +177,15 @@ def init(
         paths = (job_config.code_search_path if job_config else None) or []
         style = None if logging_config is None else _log_style(logging_config)
         metadata = {str(k): str(v) for k, v in ((job_config.metadata if job_config else None) or {}).items()}
+        asked = (job_config.priority, job_config.max_resources) if job_config else (0, None)
+        job_terms = terms.of_driver(*asked, submitted)
         try:
             node = _find_node(address, options)
             from obsray.runtime.session import driver
 
             token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
             session = driver.start_session(
-                node.raylet_address, token, namespace, paths, log_to_driver is not False, style
+                node.raylet_address, token, namespace, paths, log_to_driver is not False, style, job_terms
             )
             driver.start_job(session, env, submitted.get("submission_id"), metadata)
             reloading.watch(session, env)

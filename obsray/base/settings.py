@@ -75,6 +75,7 @@ ADDRESS = Setting(
     "ADDRESS", "", str, "The cluster to join: `host:port`, or `auto` for the one on this machine."
 )
 TOKEN = Setting("TOKEN", "", str, "The cluster's secret. On the head's machine it is found in `OBSRAY_HOME`.")
+USER = Setting("USER", "", str, "Whose share of the cluster a job counts against. Default: the login name.")
 TLS_CA = Setting("TLS_CA", "", str, "PEM file of the authority that signs the nodes' certificates.")
 TLS_CERT = Setting("TLS_CERT", "", str, "PEM file of this node's certificate. Turns on mutual TLS.")
 TLS_KEY = Setting("TLS_KEY", "", str, "PEM file of this node's private key.")

@@ -6,9 +6,11 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from obsray.base import resources
 from obsray.jobs.endpoint import Endpoint, RequestRefused, default_headers
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, Output
 from obsray.runtime.environments import packaging, spec
+from obsray.runtime.scheduling import terms
 
 
 class JobSubmissionClient:
@@ -61,8 +63,14 @@ class JobSubmissionClient:
         entrypoint_memory: int | None = None,
         entrypoint_resources: dict[str, float] | None = None,
         entrypoint_label_selector: dict[str, str] | None = None,
+        priority: int | None = None,
+        max_resources: Mapping[str, float] | None = None,
     ) -> str:
-        """Upload what `runtime_env` names, start the shell command `entrypoint`, and return the job's id."""
+        """Upload what `runtime_env` names, start the shell command `entrypoint`, and return the job's id.
+
+        `priority` and `max_resources` are as in `JobConfig`, and hold for all the drivers that the command starts.
+        """
+        limits = resources.to_floats(terms.check_limits(max_resources))
         request = JobRequest(
             entrypoint,
             submission_id or job_id,
@@ -75,6 +83,9 @@ class JobSubmissionClient:
             entrypoint_memory=entrypoint_memory,
             entrypoint_resources=entrypoint_resources,
             entrypoint_label_selector=entrypoint_label_selector,
+            user=terms.own_user(),
+            priority=None if priority is None else terms.check_priority(priority),
+            max_resources=limits or None,
         )
         answer = self._endpoint.request("POST", "/api/jobs/", msgspec.json.encode(request), repeatable=False)
         return str(msgspec.json.decode(answer)["submission_id"])

@@ -22,7 +22,7 @@ from obsray.jobs.submission import State, Submission
 from obsray.runtime.environments import spec
 from obsray.runtime.environments.build import without_secrets
 from obsray.runtime.environments.store import PackageStore
-from obsray.runtime.scheduling import labels
+from obsray.runtime.scheduling import labels, terms
 from obsray.telemetry import recorder
 from obsray.wire.gcs_client import GcsClient
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
@@ -146,7 +146,10 @@ class JobManager:
                 raise ValueError(
                     f"{field} is longer than {_LONGEST_ARGUMENT:,} bytes; put it in the working_dir"
                 )
-        return msgspec.structs.replace(request, runtime_env=env)
+        terms.check_priority(request.priority or 0)
+        terms.check_limits(request.max_resources)
+        user = terms.own_user() if request.user is None else terms.check_user(request.user)
+        return msgspec.structs.replace(request, runtime_env=env, user=user)
 
     def _start(self, submission: Submission, state: State) -> None:
         """The lock is taken here and inherited, so that at no moment does a live job look abandoned."""

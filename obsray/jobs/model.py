@@ -53,6 +53,10 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     entrypoint_memory: _Amount | None = None
     entrypoint_resources: dict[str, _Amount] | None = None
     entrypoint_label_selector: dict[str, str] | None = None
+    user: str | None = None
+    """This field and the next two are obsray's own. Without a user, the job is that of whoever started the head."""
+    priority: int | None = None
+    max_resources: dict[str, _Amount] | None = None
 
     def placement(self) -> dict[str, Any]:
         """Options for the actor that holds the entrypoint's resources; empty if it runs on the head."""

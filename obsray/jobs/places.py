@@ -1,5 +1,7 @@
 """The two places where an entrypoint runs, behind one interface for the runner."""
 
+import json
+import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -114,6 +116,7 @@ class InActor:
 
     def __init__(self, config: DaemonConfig, state: State, variables: Mapping[str, str]) -> None:
 
+        os.environ["OBSRAY_JOB_CONFIG"] = json.dumps(state.terms_for_drivers())
         obsray.init(address=config.head.address, namespace=HOLDER_NAMESPACE, log_to_driver=False)
         options = {"num_cpus": 0, "runtime_env": state.request.runtime_env, **state.request.placement()}
         holder: Any = obsray.remote(JobEntrypoint)

@@ -59,8 +59,14 @@ class Runner:
         request, name = self._state.request, self._state.submission_id
         metadata = {"job_submission_id": name, "job_name": name, **(request.metadata or {})}
         job = {"submission_id": name, "runtime_env": request.runtime_env or {}, "metadata": metadata}
+        job |= self._state.terms_for_drivers()
         address, token = self._config.head.address, self._config.token
-        return {"OBSRAY_ADDRESS": address, "OBSRAY_TOKEN": token, "OBSRAY_JOB_CONFIG": json.dumps(job)}
+        return {
+            "OBSRAY_ADDRESS": address,
+            "OBSRAY_TOKEN": token,
+            "OBSRAY_USER": request.user or "",
+            "OBSRAY_JOB_CONFIG": json.dumps(job),
+        }
 
     def _should_stop(self) -> bool:
         if self._stopped_for is None and self._submission.stop_path.exists():

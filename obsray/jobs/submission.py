@@ -15,7 +15,9 @@ import msgspec
 
 from obsray.base import layout
 from obsray.jobs.model import JobErrorType, JobRequest, JobStatus
+from obsray.runtime.scheduling import terms
 from obsray.telemetry import metrics, recorder, spans
+from obsray.wire.messages.base import Terms
 
 
 class State(msgspec.Struct):
@@ -33,6 +35,16 @@ class State(msgspec.Struct):
     node_id: str | None = None
     exit_code: int | None = None
     format: int = 1
+
+    def terms(self) -> Terms:
+        request = self.request
+        limits = terms.check_limits(request.max_resources)
+        return Terms(request.user or "", request.priority or 0, limits, self.entity_id)
+
+    def terms_for_drivers(self) -> dict[str, Any]:
+        """Their part of `OBSRAY_JOB_CONFIG`."""
+        asked = {name: getattr(self.request, name) for name in ("user", "priority", "max_resources")}
+        return {**asked, "account": self.entity_id}
 
 
 class Submission:
@@ -76,6 +88,7 @@ class Submission:
         """The one way that a status changes. The event is written before the change can be seen."""
         state.status, state.message = status, message
         attributes = {"type": "submission", "submission_id": state.submission_id, **more}
+        attributes |= terms.attributes(state.terms())
         if state.exit_code is not None:
             attributes["exit_code"] = state.exit_code
         recorder.record(

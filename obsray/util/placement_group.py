@@ -104,7 +104,7 @@ def placement_group(
     spec = control.GroupSpec(
         group_id, session.job_id, [resources.to_units(bundle) for bundle in bundles], strategy,  # type: ignore[arg-type]
         selectors, name or "", session.job.namespace, lifetime == "detached", session.job.detached_actor,
-        tracing.outgoing(group_id, context.current()),
+        tracing.outgoing(group_id, context.current()), session.job.terms,
     )  # fmt: skip
     if isinstance(answer := session.call_gcs(control.CreateGroup(spec)), Refused):
         raise exceptions.RaySystemError(answer.why)

@@ -89,6 +89,12 @@ def submit(
     entrypoint_label_selector: Annotated[
         str | None, typer.Option(help="Labels of its node, as JSON.")
     ] = None,
+    priority: Annotated[
+        int | None, typer.Option(help="When work waits, the higher priority goes first. Default: 0.")
+    ] = None,
+    max_resources: Annotated[
+        str | None, typer.Option(help='The most that it may hold at once, as JSON: {"CPU": 4}.')
+    ] = None,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Print its id, and do not follow it.")] = False,
     headers: Headers = None,
     verify: Verify = "true",
@@ -107,6 +113,8 @@ def submit(
             entrypoint_memory=entrypoint_memory,
             entrypoint_resources=json_object("--entrypoint-resources", entrypoint_resources),
             entrypoint_label_selector=json_object("--entrypoint-label-selector", entrypoint_label_selector),
+            priority=priority,
+            max_resources=json_object("--max-resources", max_resources),
         )
         if no_wait:
             print(safe(job))

@@ -86,6 +86,8 @@ _FIGURE_TYPES = {"run_seconds": "double", "cpu_seconds": "double", "peak_memory_
 _FIGURES = ", ".join(
     f"try_cast(attributes ->> '{key}' as {kind}) as {key}" for key, kind in _FIGURE_TYPES.items()
 )
+_JOB_TERMS = """attributes ->> 'user' as "user", try_cast(attributes ->> 'priority' as bigint) as priority,
+    attributes ->> 'max_resources' as max_resources"""
 _NAMES = "events, tasks, actors, nodes, jobs, logs, spans, profiles, usage and metrics"
 _VIEW_OF = {"events": "tasks", "samples": "profiles", "stacks": "profiles"}
 _FORMS = {
@@ -176,7 +178,8 @@ def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", st
         elif everything or name in words:
             rows = pa.Table.from_pylist(list(map(_as_row, history.records(entity))), RECORDS)
             connection.register(f"stored_{name}", rows)
-            connection.execute(f"create view {name} as select *, {_SECONDS} from stored_{name}")
+            more = f", {_JOB_TERMS}" if entity == "job" else ""
+            connection.execute(f"create view {name} as select *, {_SECONDS}{more} from stored_{name}")
 
 
 def _refusal(error: duckdb.Error) -> HistoryError:

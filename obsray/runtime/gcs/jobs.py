@@ -7,6 +7,7 @@ from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.nodes import NodeTable
 from obsray.runtime.gcs.retention import Retention
 from obsray.runtime.gcs.watches import Watches
+from obsray.runtime.scheduling import terms
 from obsray.telemetry.recorder import clip, event
 from obsray.wire.messages.base import Done, Failure, Part
 from obsray.wire.messages.cluster import EndJob, ToDriver
@@ -70,7 +71,9 @@ class JobTable:
             job = Job(config.job_id, request.driver_id, config.driver_node, request.label)
             job.submission_id = request.attributes.get("submission_id")
             self._jobs[job.job_id] = self._by_driver[job.driver_id] = job
-            self._move(job, "job.running", attributes=request.attributes)
+            self._move(
+                job, "job.running", attributes={**request.attributes, **terms.attributes(config.terms)}
+            )
 
     def expect_stop(self, submission_id: str) -> None:
         for job in self.running():

@@ -7,6 +7,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from obsray.base import exceptions, ids, versions
 from obsray.runtime.session import provenance
 from obsray.runtime.session.blocking import Signal
@@ -18,7 +20,7 @@ from obsray.telemetry.profiling.sampler import Sampler
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import Endpoint, node_of
 from obsray.wire.loop import Loop
-from obsray.wire.messages.base import Failure, JobConfig, LogStyle, Message, Refused
+from obsray.wire.messages.base import Failure, JobConfig, LogStyle, Message, Refused, Terms
 from obsray.wire.messages.control import FinishJob, StartJob
 from obsray.wire.messages.leases import GetNodeFacts, Goodbye, NodeFacts
 
@@ -78,12 +80,14 @@ def start_session(
     paths: list[str],
     log_to_driver: bool,
     log_style: LogStyle | None,
+    terms: Terms,
 ) -> Session:
     node = node_facts(raylet, token)
     paths, namespace = [*paths, *own_paths()], namespace or ids.random_id(16)
     job = JobConfig(
         ids.random_id(4), namespace, node.node_id, paths, os.getcwd(), {}, log_to_driver, log_style=log_style
     )
+    job.terms = replace(terms, account=terms.account or job.job_id)
     session = Session(ids.random_id(), node, token, job, driver=True)
     session.start()
     apply_log_style(session)

@@ -15,6 +15,11 @@ _PLACEMENT = {
     "in_line": "True if much similar work waits ahead of it. The event then has no `holders`.",
     "placement_group": "The placement group that it is to run in.",
 }
+_TERMS = {
+    "user": "Whose job it is: `OBSRAY_USER`, else the login name.",
+    "priority": "Free resources go to waiting work with the higher priority.",
+    "max_resources": "The most that its work may hold at once. Absent if it has no limit.",
+}
 _TASK = {
     "actor": "The actor whose method it calls. A constructor is the task `Class.__init__`.",
     "parent": "The task that submitted it.",
@@ -44,13 +49,13 @@ _FAILURE = {
 }
 
 EVENTS = (
-    EventSpec("job.pending", "PENDING", "info", "A submitted job waits for its driver to start."),
+    EventSpec("job.pending", "PENDING", "info", "A submitted job waits for its driver to start.", _TERMS),
     EventSpec("job.running", "RUNNING", "info", "A driver connected. The label is its script.", {
         "pid": "The driver's process id.", "namespace": "Its namespace.",
         "submission_id": "The submitted job that it belongs to.", "script": "The path of its script.",
         "arguments": "The script's arguments, without values that are named like secrets.",
         "python": "The driver's version of Python.", "packages": "The version of each package that it has.",
-        "metadata": "The `metadata` of its `JobConfig`.",
+        "metadata": "The `metadata` of its `JobConfig`.", **_TERMS,
     }),
     EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally, or by any `sys.exit`.", final=True),
     EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {

@@ -63,6 +63,16 @@ class LogStyle(Part):
     fields: list[str]
 
 
+class Terms(Part):
+    """Whose work a job is, how urgent it is, and the most that it may hold."""
+
+    user: str = ""
+    priority: int = 0
+    limits: dict[str, int] = {}
+    account: str = ""
+    """What `limits` are counted over: the submitted job if there is one, else the driver's job."""
+
+
 class JobConfig(Part):
     job_id: str
     namespace: str
@@ -74,6 +84,7 @@ class JobConfig(Part):
     detached_actor: str | None = None
     """The detached actor that this process works for. Such a process outlives the job."""
     log_style: LogStyle | None = None
+    terms: Terms = msgspec.field(default_factory=Terms)
 
 
 class Demand(Part):

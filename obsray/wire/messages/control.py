@@ -5,9 +5,11 @@ Each request may arrive twice, after a restart of the GCS, and is written so tha
 
 from typing import Any, Literal
 
+import msgspec
+
 from obsray.base.layout import HeadInfo, Process
 from obsray.telemetry.context import TraceParent
-from obsray.wire.messages.base import Demand, Failure, JobConfig, Message, NodeView, Part, Wait
+from obsray.wire.messages.base import Demand, Failure, JobConfig, Message, NodeView, Part, Terms, Wait
 from obsray.wire.messages.calls import Arguments
 
 ARGUMENTS_NAMESPACE = "actor_arguments"
@@ -244,6 +246,7 @@ class GroupSpec(Part):
     detached_actor: str | None = None
     """The detached actor that it ends with, in place of its job."""
     trace: TraceParent | None = None
+    terms: Terms = msgspec.field(default_factory=Terms)
 
 
 class CreateGroup(Message):

@@ -16,7 +16,7 @@ from obsray.runtime.node import launch
 from obsray.runtime.node.options import NodeOptions
 
 _STORE_BYTES = 150 << 20
-_IGNORED = ("_system_config", "min_worker_port", "max_worker_port", "node_name", "redis_max_memory")
+_IGNORED = ("_system_config", "node_name", "redis_max_memory")
 
 
 class Node:

@@ -8,6 +8,7 @@ import msgspec
 from obsray.autoscaler import document
 from obsray.autoscaler.document import ClusterFileError, Value
 from obsray.runtime.scheduling import labels
+from obsray.wire.ports import Ports
 
 __all__ = ["ClusterConfig", "ClusterFileError", "NodeType", "load", "parse"]
 
@@ -24,10 +25,11 @@ _NODE_TYPE = (
     "node_config", "resources", "labels", "min_workers", "max_workers", "idle_timeout_s", "priority",
     "initialization_commands", "worker_setup_commands", "docker",
 )  # fmt: skip
+_PORTS = ("port", "dashboard_port", "min_worker_port", "max_worker_port")
 _PROVIDERS = {
-    "local": ("type", "port", "dashboard_port"),
-    "ssh": ("type", "port", "dashboard_port", "head_ip", "external_head_ip", "worker_ips", "home"),
-    "kubernetes": ("type", "port", "dashboard_port", "namespace", "image", "context"),
+    "local": ("type", *_PORTS),
+    "ssh": ("type", *_PORTS, "head_ip", "external_head_ip", "worker_ips", "home"),
+    "kubernetes": ("type", *_PORTS, "namespace", "image", "context"),
 }
 _NODE_CONFIG = {"ssh": ("ips",), "kubernetes": ("apiVersion", "kind", "metadata", "spec")}
 _POD_TEXT_MAPPINGS = ("labels", "annotations", "nodeSelector", "matchLabels")
@@ -76,6 +78,8 @@ class ProviderConfig(msgspec.Struct, frozen=True):
     namespace: str = "default"
     image: str = ""
     context: str = ""
+    min_worker_port: int | None = None
+    max_worker_port: int | None = None
 
 
 class Auth(msgspec.Struct, frozen=True):
@@ -163,6 +167,11 @@ def _provider(value: Value) -> ProviderConfig:
         raise value["type"].error(f"must be local, ssh or kubernetes, not {kind!r}")
     value.mapping(_PROVIDERS[kind])
     head_ip = _host(value["head_ip"].required()) if kind == "ssh" else ""
+    lowest, highest = _port(value["min_worker_port"]), _port(value["max_worker_port"])
+    try:
+        Ports.between(lowest, highest)
+    except ValueError as error:
+        raise value.error(f"has a wrong range of ports: {error}") from None
     return ProviderConfig(
         kind, _port(value["port"]), _port(value["dashboard_port"]), head_ip,
         external_head_ip=_host(value["external_head_ip"]) if value["external_head_ip"] else head_ip,
@@ -170,6 +179,7 @@ def _provider(value: Value) -> ProviderConfig:
         namespace=value["namespace"].text("default"),
         image=value["image"].text(),
         context=value["context"].text(),
+        min_worker_port=lowest, max_worker_port=highest,
     )  # fmt: skip
 
 

@@ -60,7 +60,13 @@ def node_options(kind: NodeType, machine_id: str | None) -> list[str]:
 
 
 def head_options(config: ClusterConfig, cluster_file: str) -> list[str]:
-    ports = {"port": config.provider.port, "dashboard-port": config.provider.dashboard_port}
+    """The other nodes take their range of ports from the head."""
+    ports = {
+        "port": config.provider.port,
+        "dashboard-port": config.provider.dashboard_port,
+        "min-worker-port": config.provider.min_worker_port,
+        "max-worker-port": config.provider.max_worker_port,
+    }
     chosen = [f"--{flag}={port}" for flag, port in ports.items() if port]
     return ["--head", *chosen, *node_options(config.head, None), f"--autoscaling-config={cluster_file}"]
 

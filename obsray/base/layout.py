@@ -49,6 +49,8 @@ class HeadInfo(msgspec.Struct):
     metrics_url: str | None = None
     sinks: str = ""
     """A digest of the head's sink settings, to tell a driver that its own differ."""
+    worker_ports: tuple[int, int] = (0, 0)
+    """The head's range of ports, which is also that of each node that is given none."""
 
 
 class Process(msgspec.Struct):

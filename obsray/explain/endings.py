@@ -20,6 +20,8 @@ ADVICE = {
     "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
     "With soft=True, work that is tied to a missing node runs on another.",
     "OUT_OF_DESCRIPTORS": "Close files that are not needed, or raise the hard limit (`ulimit -Hn`, `LimitNOFILE`).",
+    "OUT_OF_PORTS": "Each worker, actor and driver takes one port. Start the node with a wider range "
+    "(--min-worker-port, --max-worker-port), or use fewer actors on it.",
     "RUNTIME_ENV": "Correct the runtime_env option. The error message ends with the installer's last lines.",
     "OWNER_DIED": "A task, actor or object ends with the process that created it. Create it from the "
     'driver or a long-lived actor, or give an actor lifetime="detached".',

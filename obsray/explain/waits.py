@@ -118,6 +118,7 @@ _PLAIN = {
         "a worker process to start",
         "If this lasts, the node is overloaded or the worker is stuck. `obsray logs` shows its output.",
     ),
+    "OUT_OF_PORTS": ("a port for its worker", endings.ADVICE["OUT_OF_PORTS"]),
     "OBJECT_STORE_FULL": ("room in the object store", endings.ADVICE["OBJECT_STORE_FULL"]),
 }
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import msgspec
 
+from obsray.wire.ports import Ports
+
 TIMEOUT_S = 30.0
 
 
@@ -32,7 +34,9 @@ class Request(msgspec.Struct):
     secret: str = ""
 
 
-async def listen(answer: Callable[[Request], tuple[int, Any]]) -> tuple[asyncio.Server, Address]:
+async def listen(
+    answer: Callable[[Request], tuple[int, Any]], ports: Ports
+) -> tuple[asyncio.Server, Address]:
     secret = secrets.token_hex(16)
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -47,7 +51,7 @@ async def listen(answer: Callable[[Request], tuple[int, Any]]) -> tuple[asyncio.
         finally:
             writer.close()
 
-    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    server = await asyncio.start_server(serve, sock=ports.listen("127.0.0.1"))
     return server, Address(server.sockets[0].getsockname()[1], secret)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import lightgbm
 
+from obsray.base import current
 from obsray.train.backend import Backend, BackendConfig
 from obsray.train.boosting import BoostingReporter
 from obsray.train.checkpoint import Checkpoint
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
 
 _network: dict[str, Any] = {}
 _reserved: list[socket.socket] = []
-"""Holds this worker's port until every worker has one, so that no two get the same."""
+"""Holds this worker's port until LightGBM is told of it, so that no other process takes it."""
 
 
 def get_network_params() -> dict[str, Any]:
     """Add these to LightGBM's parameters, with a `tree_learner` such as "data_parallel". Empty outside a trainer."""
+    while _reserved:
+        _reserved.pop().close()
     return dict(_network)
 
 
@@ -55,14 +58,12 @@ class _LightGBMBackend(Backend):
 
 
 def _reserve(host: str) -> int:
-    _reserved.append(held := socket.socket())
-    held.bind((host, 0))
+    _reserved.append(held := current.require_session().node.ports.listen(host))
     return int(held.getsockname()[1])
 
 
 def _learn(machines: list[str]) -> None:
-    with _reserved.pop() as held:
-        port = held.getsockname()[1]
+    port = _reserved[-1].getsockname()[1]
     _network.update(num_machines=len(machines), machines=",".join(machines), local_listen_port=port)
 
 

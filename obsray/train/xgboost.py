@@ -12,6 +12,7 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import CommunicatorContext
 from xgboost.tracker import RabitTracker
 
+from obsray.base import current
 from obsray.train.backend import Backend, BackendConfig
 from obsray.train.boosting import BoostingReporter
 from obsray.train.checkpoint import Checkpoint
@@ -58,7 +59,11 @@ class _XGBoostBackend(Backend):
 
 
 def _start_tracker(host: str, size: int) -> dict[str, Any]:
-    tracker = RabitTracker(n_workers=size, host_ip=host, sortby="task")
+    port = 0
+    if (ports := current.require_session().node.ports).first:
+        with ports.reserve(host) as free:
+            port = free.getsockname()[1]
+    tracker = RabitTracker(n_workers=size, host_ip=host, port=port, sortby="task")
     tracker.start()
     arguments = dict(tracker.worker_args())
     threading.Thread(target=tracker.wait_for, name="xgboost-tracker", daemon=True).start()

@@ -15,11 +15,13 @@ from obsray.wire import tls
 from obsray.wire.auth import NO_ROOM, Handshake
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
+from obsray.wire.ports import Ports, tcp_socket
 
 CONTROL, CALLS, SIDE_CALLS = range(3)
 """Channels. A worker's main thread reads CALLS; the others are answered even while it is busy."""
 _HANDSHAKE_SECONDS = 120.0  # the peer's thread may be waiting for the GIL
 _PAUSE_SECONDS = 0.2
+_ANY = Ports()
 
 
 def name_of(address: str) -> str:
@@ -41,10 +43,6 @@ def join_host(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def tcp_socket(host: str) -> socket.socket:
-    return socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-
-
 class Endpoint:
     """One process's listening sockets and connections. Once its loop runs, only that thread touches it."""
 
@@ -63,13 +61,12 @@ class Endpoint:
         self._listeners: list[socket.socket] = []
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
-    def listen(self, host: str, on_open: Callable[[Connection, int], object]) -> None:
+    def listen(self, host: str, on_open: Callable[[Connection, int], object], ports: Ports = _ANY) -> None:
         """`on_open` gets each peer that has proved itself, with the channel that it asked for."""
-        local, remote = socket.socket(socket.AF_UNIX), tcp_socket(host)
+        remote, local = ports.listen(host), socket.socket(socket.AF_UNIX)
         self._listeners = [local, remote]
         self._spare = os.open(os.devnull, os.O_RDONLY)
         local.bind(system.local_socket_address(self._name))
-        remote.bind((host.encode(), 0))
         self.address = f"{self._name}@{self._node_id}@{join_host(host, remote.getsockname()[1])}"
         for listener in self._listeners:
             listener.listen(4096)

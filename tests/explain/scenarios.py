@@ -19,6 +19,7 @@ from obsray.util.placement_group import placement_group
 from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from obsray.wire.gcs_client import GcsClient
 from obsray.wire.messages.control import DrainNode
+from tests.support.ports import free_ports
 from tests.support.programs import start_script
 from tests.support.waiting import wait_until
 
@@ -397,6 +398,18 @@ def out_of_descriptors(stage):
     yield
     obsray.get(hoarded)
     yield Case(obsray.get(task(call, "newcomer").remote(hoarder)), ["OUT_OF_DESCRIPTORS"], ["ulimit -Hn"])
+
+
+@scenario
+def out_of_ports(stage):
+    first = free_ports(2)
+    stage.node("narrow", min_worker_port=first, max_worker_port=first + 1)
+    stage.kept.append(occupant := actor("occupant", "narrow").remote())
+    obsray.get(occupant.call.remote())
+    failed = task(nothing, "latecomer", "narrow").remote()
+    yield
+    until_failed(failed)
+    yield Case(failed, ["OUT_OF_PORTS"], [f"from {first} to {first + 1}", "wider range"])
 
 
 @scenario

@@ -57,6 +57,10 @@ def command(
         int | None, typer.Option(min=0, max=65535, help="Default: 8265 if it is free.")
     ] = None,
     dashboard_host: Annotated[str | None, typer.Option(help="Default: as --host.")] = None,
+    min_worker_port: Annotated[
+        int | None, typer.Option(help="The lowest of the node's other ports. Default: the head's, or any.")
+    ] = None,
+    max_worker_port: Annotated[int | None, typer.Option(help="The highest of them.")] = None,
     include_dashboard: Annotated[
         str, typer.Option(metavar="BOOL", help="false leaves only /metrics.")
     ] = "true",
@@ -81,6 +85,7 @@ def command(
 ) -> None:
     """Start a node, and return once it is ready."""
     from obsray.wire.endpoint import split_host
+    from obsray.wire.ports import Ports
 
     if head == (address is not None):
         raise Misuse("give --head to start a cluster, or --address HOST:PORT to join one.")
@@ -88,6 +93,7 @@ def command(
         raise Misuse("--port, --dashboard-port, --ingest-only and --autoscaling-config go with --head.")
     try:
         with_dashboard = settings.flag(include_dashboard)
+        Ports.between(min_worker_port, max_worker_port)
         if address is not None:
             split_host(address)
         if autoscaling_config:
@@ -103,6 +109,7 @@ def command(
         resources=_mapping("--resources", resources, (int, float), '{"disk": 2}'),
         labels=_mapping("--labels", labels, (str,), '{"zone": "a"}'),
         daemons={"autoscaler": str(autoscaling_config.absolute())} if autoscaling_config else {},
+        min_worker_port=min_worker_port, max_worker_port=max_worker_port,
         ingest_only=ingest_only, detached=True, parent_pid=os.getpid() if block else None,
     )  # fmt: skip
     if block:

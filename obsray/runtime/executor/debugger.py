@@ -16,7 +16,7 @@ from obsray.telemetry import context, recorder
 from obsray.telemetry.catalogue.incidents import DEBUG_HOST
 from obsray.telemetry.profiling.frames import storable
 from obsray.wire import debugging
-from obsray.wire.endpoint import join_host, tcp_socket
+from obsray.wire.endpoint import join_host
 
 if TYPE_CHECKING:
     from obsray.runtime.session.session import Session
@@ -35,9 +35,7 @@ class _Terminal(io.TextIOBase):
         self._typed = b""
         self._unsent = ""
         host = DEBUG_HOST.get()
-        self._listener = tcp_socket(host)
-        self._listener.bind((host, 0))
-        self._listener.listen()
+        self._listener = session.node.ports.listen(host)
         reachable = session.node.host if host in ("0.0.0.0", "::") else host
         self._label = self._task.label if self._task else storable(frame.f_code.co_qualname)
         self._about = {

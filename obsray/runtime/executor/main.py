@@ -20,7 +20,8 @@ from obsray.runtime.executor.executor import Executor
 from obsray.runtime.session import log_style
 from obsray.runtime.session.session import Session
 from obsray.wire import call_progress
-from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, WorkerConfig
+from obsray.wire.messages.leases import NO_PORT, SETUP_FAILED, STACK_SIGNAL, WorkerConfig
+from obsray.wire.ports import NoFreePort
 
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARY_PATH = re.compile(r".*/obsray/(\w+/path)")
@@ -45,7 +46,10 @@ def run(config: WorkerConfig) -> NoReturn:
     os.close(nothing)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _enter_environment(config)
-    session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
+    try:
+        session = Session(config.worker_id, config.node, config.token, config.job, driver=False)
+    except NoFreePort:
+        os._exit(NO_PORT)
     session.runtime_env = config.runtime_env
     progress = call_progress.CallProgress(call_progress.map_table(config.progress_path), config.slot)
     executor = Executor(session, progress, config.gpu_ids)

@@ -104,6 +104,7 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
         plan.store_size,
         folder,
         plan.spill_folder,
+        plan.ports,
     )
     loop = Loop()
     raylet = Raylet(loop, config, fork_server, on_ready)

@@ -28,6 +28,9 @@ class NodeOptions(msgspec.Struct, kw_only=True):
     dashboard_host: str | None = None
     dashboard_port: int | None = None
     """If it is given, it must be free. Otherwise 8265 is tried, and then any."""
+    min_worker_port: int | None = None
+    max_worker_port: int | None = None
+    """The range of the node's other ports. Without either, it is the head's."""
     include_dashboard: bool = True
     spill_folder: str | None = None
     daemons: dict[str, str] = {}

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
-from obsray.base import daemon, hosts, ids, layout, resources, settings, system, versions
+from obsray.base import addresses, daemon, hosts, ids, layout, resources, settings, system, versions
 from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo
 from obsray.runtime.node import accelerators, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
@@ -21,9 +21,10 @@ from obsray.runtime.scheduling import labels
 from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
 from obsray.telemetry.catalogue.incidents import NOTIFY, POST_MORTEM
 from obsray.wire import tls
-from obsray.wire.endpoint import join_host, split_host, tcp_socket
+from obsray.wire.endpoint import join_host, split_host
 from obsray.wire.messages.base import NodeView
 from obsray.wire.messages.control import GetHead, Head
+from obsray.wire.ports import NoFreePort, Ports, tcp_socket
 
 T = TypeVar("T")
 
@@ -73,6 +74,15 @@ def _reserve_gcs_port(options: NodeOptions) -> socket.socket:
     return _bind(options.host, options.port or 0, "--port")
 
 
+def _reserve_other_port(ports: Ports, host: str) -> socket.socket:
+    try:
+        return ports.reserve(host)
+    except NoFreePort as error:
+        raise NodeStartError(f"the node has too few ports: {error}. Widen the range") from None
+    except OSError as error:
+        raise NodeStartError(f"cannot listen on {host}: {error}. Choose another with --host") from None
+
+
 def _listen_for_http(options: NodeOptions) -> socket.socket:
     host, flag = options.dashboard_host or options.host, "--dashboard-port (dashboard_port)"
     if options.dashboard_port is None:
@@ -91,6 +101,7 @@ class Plan:
         self.node_id = ids.random_id()
         self.host = _reachable_host(options.host)
         self.warnings: list[str] = []
+        self.ports = Ports.between(options.min_worker_port, options.max_worker_port)
         self.http: socket.socket | None = None
         self.reserved: list[socket.socket] = []
         """Bound and never listened on: they keep a daemon's port free for it while it restarts."""
@@ -117,6 +128,7 @@ class Plan:
             self.token, self.head = settings.TOKEN.get() or ids.random_id(32), self._found_cluster()
         else:
             self.token, self.head = self._join_cluster(options.address)
+        self._settle_ports()
         self.folder = ClusterFolder(layout.home() / self.head.cluster_id)
         chosen = local_disk.chosen_spill_folder(options.spill_folder, self.node_id)
         self.local_folder = self._make_folders()
@@ -187,8 +199,10 @@ class Plan:
             self.exporters = _check(daemon.SINK_CHECK, "the sinks' settings")
         if self.notify:
             _check(daemon.NOTIFY_CHECK, NOTIFY.variable, **{NOTIFY.variable: self.notify})
-        self.reserved = [_reserve_gcs_port(options), _bind(self.host, 0, "--host")]
+        self.reserved = [_reserve_gcs_port(options)]
         self.http = _listen_for_http(options)
+        others = msgspec.structs.replace(self.ports, kept=(self.reserved[0].getsockname()[1],))
+        self.reserved.append(_reserve_other_port(others, self.host))
         gcs, aggregator = (join_host(self.host, sock.getsockname()[1]) for sock in self.reserved)
         self.gcs_bind = join_host(options.host, self.reserved[0].getsockname()[1])
         web_host = _reachable_host(options.dashboard_host or self.host)
@@ -213,6 +227,17 @@ class Plan:
         return token, msgspec.structs.replace(
             _in_child(lambda: _ask_head(address, token), HeadInfo), address=address
         )
+
+    def _settle_ports(self) -> None:
+        if self.is_head:
+            self.head = msgspec.structs.replace(self.head, worker_ports=(self.ports.first, self.ports.last))
+        first, last = (self.ports.first, self.ports.last) if self.ports.first else self.head.worker_ports
+        daemons = map(addresses.host_and_port, (self.head.address, self.head.aggregator_address))
+        self.ports = Ports(first, last, tuple(place[1] for place in daemons if place))
+        if first:
+            with _reserve_other_port(self.ports, self.host) as for_raylet:
+                for_raylet.listen()
+                _reserve_other_port(self.ports, self.host).close()  # For one worker.
 
     def _make_folders(self) -> Path:
         folder = self.folder

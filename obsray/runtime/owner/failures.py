@@ -21,12 +21,14 @@ _OF_A_TASK: dict[str, type[exceptions.RayError]] = {
     "RUNTIME_ENV": exceptions.RuntimeEnvSetupError,
     "UNSCHEDULABLE": exceptions.TaskUnschedulableError,
     "OUT_OF_DESCRIPTORS": exceptions.TaskUnschedulableError,
+    "OUT_OF_PORTS": exceptions.TaskUnschedulableError,
     "KILLED": exceptions.TaskPlacementGroupRemoved,
 }
 _OF_AN_ACTOR: dict[str, type[exceptions.RayError]] = {
     "OUT_OF_MEMORY": exceptions.OutOfMemoryError,
     "RUNTIME_ENV": exceptions.RuntimeEnvSetupError,
     "UNSCHEDULABLE": exceptions.ActorUnschedulableError,
+    "OUT_OF_PORTS": exceptions.ActorUnschedulableError,
 }
 
 

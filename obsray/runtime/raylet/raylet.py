@@ -33,6 +33,7 @@ from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 from obsray.wire.loop import Loop
 from obsray.wire.messages import cluster, control, leases
 from obsray.wire.messages.base import Ask, Failure, Holder, JobConfig, Message, NodeView
+from obsray.wire.ports import Ports
 from obsray.wire.requests import answer_to
 
 _HEARTBEAT_SECONDS = 1.0
@@ -62,6 +63,7 @@ class RayletConfig(NamedTuple):
     store_size: int
     store_folder: Path
     spill_folder: Path
+    ports: Ports
 
 
 class Raylet:
@@ -87,11 +89,11 @@ class Raylet:
         self._processes: list[layout.Process] = []
         self._pings = 0
         endpoint = Endpoint(loop, config.token, self.node_id, self.node_id)
-        endpoint.listen(config.view.host, lambda connection, _: Client(self, connection))
+        endpoint.listen(config.view.host, lambda connection, _: Client(self, connection), config.ports)
         arena = Arena(loop, config.store_size, config.store_folder, config.spill_folder)
         self.facts = leases.NodeFacts(
             self.node_id, config.view.host, endpoint.address, str(config.folder.history), config.head,
-            arena.path, config.store_size,
+            arena.path, config.store_size, config.ports,
         )  # fmt: skip
         self._link = GcsLink(loop, self._session_opened, self._hear)
         self.send_to_gcs = self._link.send

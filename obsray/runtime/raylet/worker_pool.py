@@ -19,7 +19,15 @@ from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure, Message, Wait
 from obsray.wire.messages.control import Flag
-from obsray.wire.messages.leases import ExitActor, Exited, IsDispensable, Retire, Spawned, WorkerConfig
+from obsray.wire.messages.leases import (
+    NO_PORT,
+    ExitActor,
+    Exited,
+    IsDispensable,
+    Retire,
+    Spawned,
+    WorkerConfig,
+)
 
 if TYPE_CHECKING:
     from obsray.runtime.raylet.raylet import Raylet
@@ -27,6 +35,9 @@ if TYPE_CHECKING:
 _IDLE = Failure("IDLE", "it had nothing more to do")
 _STARTING = Wait("WORKER_STARTING", "its worker is starting")
 _START_TRIES = 3
+_PORT_SECONDS = 0.5
+_PORT_LOOKS = 10
+"""How often a lease looks for a free port while no running task could give it a worker."""
 _ANSWER_SECONDS = 1.0
 """An actor that has not begun to exit this long after its job ended is in the middle of a call."""
 
@@ -51,6 +62,7 @@ class WorkerPool:
         self._waiting: Index[Hashable, Lease] = Index()
         self._starting: dict[str, tuple[Lease, int, int]] = {}
         self._starting_for: Index[Hashable, WorkerProcess] = Index()
+        self._without_port: set[Lease] = set()
         self._kernel_kills = raylet.memory.kernel_kills()
         launcher.on_news, launcher.starting = self._hear, self._starting
 
@@ -191,13 +203,42 @@ class WorkerPool:
         if not self._needs_another(worker.key):
             return
         lease = next(iter(self._waiting[worker.key]))
-        if tries < _START_TRIES and failure.reason != "RUNTIME_ENV":
+        if failure.reason == "OUT_OF_PORTS":
+            for lease in list(self._waiting[worker.key]):
+                if lease not in self._without_port:
+                    self._without_port.add(lease)
+                    self._wait_for_port(lease, failure, _PORT_LOOKS)
+        elif tries < _START_TRIES and failure.reason != "RUNTIME_ENV":
             self._start(worker.key, lease, tries + 1)
         else:
             self._waiting.discard(_key(lease), lease)
             if failure.reason != "RUNTIME_ENV":
                 failure = replace(failure, message=f"no worker would start: {failure.message}")
             self._raylet.local.worker_unavailable(lease, failure)
+
+    def _wait_for_port(self, lease: Lease, failure: Failure, looks_left: int) -> None:
+        """Idle workers give up their ports. Running tasks are waited for, since their workers become idle."""
+        key, facts = _key(lease), self._raylet.facts
+        lease.delay = Wait("OUT_OF_PORTS", failure.message)
+        for worker in self.idle():
+            self._retire_if_dispensable(worker)
+
+        def look() -> None:
+            busy = any(w.lease and not w.lease.blocked and not w.actor_id for w in self.workers.values())
+            if lease not in self._waiting.get(key, ()):
+                self._without_port.discard(lease)
+            elif self._needs_another(key) and facts.ports.any_free(facts.host):
+                self._without_port.discard(lease)
+                self._start(key, lease, 1)
+            elif busy or looks_left or self._starting_for.get(key):
+                self._wait_for_port(lease, failure, _PORT_LOOKS if busy else max(0, looks_left - 1))
+            else:
+                self._without_port.discard(lease)
+                self._waiting.discard(key, lease)
+                message = f"no worker would start: {failure.message}"
+                self._raylet.local.worker_unavailable(lease, replace(failure, message=message))
+
+        self._loop.later(_PORT_SECONDS, look)
 
     def _needs_another(self, key: Hashable) -> bool:
         return len(self._starting_for.get(key, ())) < len(self._waiting.get(key, ()))
@@ -248,7 +289,10 @@ class WorkerPool:
         if worker.timer is not None:
             worker.timer.cancel()
         by_kernel = exited.code == -9 and not worker.killed and self._kernel_killed_another()
-        failure = worker.record_death(exited, by_kernel)
+        if exited.code == NO_PORT and not worker.address:
+            failure = Failure("OUT_OF_PORTS", self._raylet.facts.ports.used_up())  # It was never alive.
+        else:
+            failure = worker.record_death(exited, by_kernel)
         self._launcher.release(worker)
         if worker.worker_id in self._starting:
             self._start_failed(worker, failure)

@@ -23,6 +23,7 @@ from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure, JobConfig, LogStyle, Message, Refused, Terms
 from obsray.wire.messages.control import FinishJob, StartJob
 from obsray.wire.messages.leases import GetNodeFacts, Goodbye, NodeFacts
+from obsray.wire.ports import NoFreePort
 
 _CONNECT_SECONDS = 60.0
 _FINISH_SECONDS = 20.0
@@ -88,7 +89,12 @@ def start_session(
         ids.random_id(4), namespace, node.node_id, paths, os.getcwd(), {}, log_to_driver, log_style=log_style
     )
     job.terms = replace(terms, account=terms.account or job.job_id)
-    session = Session(ids.random_id(), node, token, job, driver=True)
+    try:
+        session = Session(ids.random_id(), node, token, job, driver=True)
+    except NoFreePort as error:
+        raise ConnectionError(
+            f"this driver needs a port of its node, and {error}. End other work there, or widen the range"
+        ) from None
     session.start()
     apply_log_style(session)
     return session

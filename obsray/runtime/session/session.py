@@ -91,7 +91,11 @@ class Session:
         self.loop = loop = SessionLoop()
         self.post, self.soon, self.later, self.deferred = loop.post, loop.soon, loop.later, loop.deferred
         self.endpoint = Endpoint(loop, token, worker_id, node.node_id)
-        self.endpoint.listen(node.host, self._accept)
+        try:
+            self.endpoint.listen(node.host, self._accept, node.ports)
+        except OSError:
+            loop.close()
+            raise
         self.address, self.connect = self.endpoint.address, self.endpoint.connect
         self.hello = leases.Hello(self.address, job, os.getpid(), driver)
         self.raylet = self.endpoint.connect(node.raylet_address)

@@ -21,7 +21,7 @@ import msgspec
 
 import obsray
 from obsray import events
-from obsray.base import stored
+from obsray.base import current, stored
 from obsray.base.backoff import Backoff
 from obsray.serve import admin, schema, telemetry, wire
 from obsray.serve.canary import Tally
@@ -126,7 +126,7 @@ class ServeController:
                 await asyncio.sleep(HISTORY_BACKOFF.delay(failures))
 
     async def _run(self) -> None:
-        self._server, address = await admin.listen(self._answer)
+        self._server, address = await admin.listen(self._answer, current.require_session().node.ports)
         _once_there_is_room(lambda: self._store.values.put(wire.ADMIN_KEY, msgspec.json.encode(address)))
         while True:
             due, now = self._reconciler.next_due(), time.time()

@@ -2,16 +2,17 @@
 
 import asyncio
 import os
-import socket
 import threading
 from typing import Any
 
+from obsray.base import current
 from obsray.base.lingering import Lingering
 from obsray.serve.config import HTTPOptions
 from obsray.serve.observability.catalogue import PROXY_DRAIN
 from obsray.serve.proxy.app import ProxyApp
 from obsray.serve.wire import Route
 from obsray.util import metrics
+from obsray.wire.ports import NoFreePort, listen_at
 
 BACKLOG = 2048
 CLOSE_TIMEOUT_S = 30
@@ -32,6 +33,8 @@ class ServeProxy:
         if self._server is None:
             try:
                 self._serve(port)
+            except NoFreePort as error:
+                return 0, f"The proxy cannot listen: {error}."
             except OSError as error:
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
                 what = "with the given TLS files " if self._options.ssl_certfile else ""
@@ -63,14 +66,11 @@ class ServeProxy:
             ssl_ca_certs=options.ssl_ca_certs,
         )
         config.load()
-        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-        try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind((host, port))
-            listener.listen(BACKLOG)
-        except OSError:
-            listener.close()
-            raise
+        listener = (
+            listen_at(host, port, BACKLOG)
+            if port
+            else current.require_session().node.ports.listen(host, BACKLOG)
+        )
         self._port, self._server = listener.getsockname()[1], uvicorn.Server(config)
         # A thread of its own lets uvicorn use uvloop, whatever loop the actor has.
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="http", daemon=True)

@@ -193,6 +193,7 @@ REASONS = (
     ReasonSpec("ACTOR_NOT_READY", "waiting", "Its actor is starting or restarting."),
     ReasonSpec("ACTOR_BUSY", "waiting", "Its actor is running other calls."),
     ReasonSpec("OBJECT_STORE_FULL", "waiting", "The object store is making room."),
+    ReasonSpec("OUT_OF_PORTS", "waiting", "No worker can start, as its node's range of ports is used up."),
     ReasonSpec("DEADLOCK", "waiting", "It waits for something that waits for it."),
     ReasonSpec("EXCEPTION", "ending", "Its code raised an exception."),
     ReasonSpec("DEPENDENCY_FAILED", "ending", "An argument failed, or was lost."),

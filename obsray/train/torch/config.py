@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from obsray.base import current
 from obsray.base.interfaces import interface_of
 from obsray.train import session
 from obsray.train.backend import Backend, BackendConfig
@@ -70,7 +71,7 @@ class _TorchBackend(Backend):
 
 def _listen(host: str) -> int:
     global _listener
-    _listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    _listener = current.require_session().node.ports.listen(host)
     return int(_listener.getsockname()[1])
 
 

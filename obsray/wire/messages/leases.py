@@ -10,10 +10,13 @@ from obsray.telemetry.context import TraceParent
 from obsray.telemetry.records import LogRecord
 from obsray.wire.messages.base import Demand, Failure, JobConfig, Message, Part, Wait
 from obsray.wire.messages.control import ActorSpec
+from obsray.wire.ports import Ports
 
 STACK_SIGNAL = system.SPARE_SIGNAL
 SETUP_FAILED = 78
 """The exit code of a worker whose setup hook raised."""
+NO_PORT = 75
+"""The exit code of a worker that found no free port in its node's range."""
 
 
 class NodeFacts(Message):
@@ -26,6 +29,7 @@ class NodeFacts(Message):
     head: HeadInfo
     store_path: str
     store_size: int
+    ports: Ports = Ports()
 
 
 class WorkerConfig(Part):

@@ -74,6 +74,8 @@ def _head_options(config: ClusterConfig) -> launch.NodeOptions:
         labels={**config.head.labels, TYPE_LABEL: config.head.name},
         port=config.provider.port or 0,
         dashboard_port=config.provider.dashboard_port,
+        min_worker_port=config.provider.min_worker_port,
+        max_worker_port=config.provider.max_worker_port,
         daemons={"autoscaler": str(_copy(config))},
         detached=True,
     )

@@ -230,7 +230,7 @@ def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
                 "or object_store_memory. Leave them out, or pass address='local' for a cluster of your own"
             )
         if local := [node for node in launch.nodes_at(address) if node.raylet_address]:
-            return local[0]
+            return launch.once_ready(local[0])
         options = msgspec.structs.replace(options, address=address, num_cpus=0, num_gpus=0, memory=0)
     try:
         node = launch.start_node(options, meanwhile=_import_the_runtime)

@@ -18,7 +18,7 @@ A machine that runs only other nodes has the same folders, without `cluster.json
 import os
 import zlib
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -73,6 +73,12 @@ class NodeInfo(msgspec.Struct):
     host: hosts.Host | None = None
     """Where its process ids are valid. Missing from the files of earlier releases."""
     spill_folder: str = ""
+    raylet_id: str = ""
+    """The node that its raylet is in the cluster. That is `node_id`, until a head gets a fresh raylet."""
+    replacing_raylet: bool = False
+    """A head's raylet has died, and the next does not take work yet."""
+    ending: Literal["", "head", "cluster"] = ""
+    """Once a head has begun to stop: whether the cluster ends with it."""
 
     def is_running(self) -> bool:
         """Whether it runs here, where it can be signalled and joined."""
@@ -153,6 +159,9 @@ class ClusterFolder:
 
     def node(self, node_id: str) -> Path:
         return self.private / "nodes" / node_id
+
+    def node_info(self, node_id: str) -> NodeInfo | None:
+        return read_json(self.node(node_id) / "node.json", NodeInfo)
 
     def running_nodes(self) -> list[NodeInfo]:
         """Those that run here."""

@@ -256,6 +256,9 @@ class JournalReader:
         """Those that still have files here."""
         return list(self._tails)
 
+    def all_writers(self) -> list[Writer]:
+        return [tail.writer for tail in self._tails.values()]
+
     def live_writers(self) -> list[Writer]:
         """As of the last mark or thorough poll."""
         return [tail.writer for tail in self._tails.values() if not tail.dead]

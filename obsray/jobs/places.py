@@ -56,7 +56,8 @@ class OnHead:
     actor_id: str | None = None
 
     def __init__(self, config: DaemonConfig, state: State, variables: Mapping[str, str]) -> None:
-        self._node_id = config.node_id
+        head = config.folder.node_info(config.node_id)
+        self._node_id = head.raylet_id if head else config.node_id
         self._entrypoint = JobEntrypoint()
         self._command, self._variables = state.request.entrypoint, variables
         self._launch: Future[Any] = Future()

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from obsray.base import daemon, layout, system
+from obsray.base import daemon
 from obsray.base.daemon import DaemonConfig
 from obsray.jobs.model import JobErrorType, JobStatus
 from obsray.jobs.observability.catalogue import OUTPUT_LIMIT, START_TIMEOUT
@@ -29,10 +29,6 @@ class Runner:
         self._submission = submission
         self._state = state
         self._output = OutputWriter(submission.folder, OUTPUT_LIMIT.get())
-        head = layout.read_json(config.folder.node(config.node_id) / "node.json", layout.NodeInfo)
-        # The head's raylet is the first to go when the cluster ends, and is never restarted.
-        raylets = [process.pid for process in head.processes if process.role == "raylet"] if head else []
-        self._raylets = {pid: system.birth_of(pid) for pid in raylets}
         self._stopped_for: str | None = None
 
     def cluster_is_ending(self) -> None:
@@ -71,7 +67,8 @@ class Runner:
     def _should_stop(self) -> bool:
         if self._stopped_for is None and self._submission.stop_path.exists():
             self._stopped_for = "KILLED"
-        if any(birth is None or system.birth_of(pid) != birth for pid, birth in self._raylets.items()):
+        head = self._config.folder.node_info(self._config.node_id)
+        if head is None or head.ending or not head.is_running():
             self.cluster_is_ending()
         return self._stopped_for is not None
 

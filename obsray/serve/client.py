@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import obsray
-from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obsray.base.terminal import safe
+from obsray.runtime.scheduling import labels
 from obsray.serve import wire
 from obsray.serve.config import HTTPOptions
-from obsray.serve.control.controller import ServeController, read_nodes
+from obsray.serve.control.controller import ServeController
 from obsray.serve.control.records import Settings
 from obsray.serve.control.runner import UNLIMITED
 from obsray.serve.exceptions import RayServeException
@@ -69,7 +69,6 @@ def start(http: HTTPOptions | None) -> None:
 
 
 def _create_controller(http: HTTPOptions) -> None:
-    head = next(node for node in read_nodes().values() if node.head)
     settings = Settings(id=os.urandom(8).hex(), http=http, pack=PACK.get())
     obsray.remote(enable_task_events=False)(ServeController).options(
         name=wire.CONTROLLER,
@@ -79,7 +78,7 @@ def _create_controller(http: HTTPOptions) -> None:
         num_cpus=0,
         max_restarts=-1,
         max_concurrency=UNLIMITED,
-        scheduling_strategy=NodeAffinitySchedulingStrategy(head.id, False),
+        label_selector={labels.HEAD: "true"},
     ).remote(settings)
 
 

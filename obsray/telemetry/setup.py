@@ -12,9 +12,11 @@ records_programs_logs = False
 """Loggers are prepared from the start, since one may be bound before `init`. Only drivers and workers record."""
 
 
-def open_daemon_journal(folder: ClusterFolder, node_id: str, source: str, job_id: str | None = None) -> None:
+def open_daemon_journal(
+    folder: ClusterFolder, node_id: str, source: str, job_id: str | None = None, raylet_id: str = ""
+) -> None:
     """Make this process a writer, if it is neither a driver nor a worker."""
-    writer = Writer(ids.random_id(), source, node_id, os.getpid(), job_id)
+    writer = Writer(ids.random_id(), source, raylet_id or node_id, os.getpid(), job_id)
     recorder.open_journal(folder.journals(node_id), writer)
     install(source)
 

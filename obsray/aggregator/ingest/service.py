@@ -77,6 +77,7 @@ class Service:
         self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
         self._pipeline.before_commit = self._count
         self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.sequences)
+        self._pipeline.own_nodes = self._readers.own_nodes
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiters: list[_Waiter] = []
@@ -322,7 +323,7 @@ class Service:
         if self.config.ingest_only:
             return []
         nodes = self._pipeline.entities.open["node"]
-        return [node_id for node_id in nodes if node_id != self.config.node_id]
+        return list(nodes.keys() - self._readers.own_nodes())
 
     def _answer_waiters(self, stored: bool, now: float) -> None:
         waiters, self._waiters = self._waiters, []

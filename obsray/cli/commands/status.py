@@ -65,7 +65,7 @@ def _describe(head: HeadInfo, token: str) -> dict[str, Any]:
     # A head that only takes a Ray cluster's events has no GCS to ask.
     state = None if head.node_id in local and not local[head.node_id].raylet_address else _ask(head, token)
     processes = {each.view.node_id: each.processes for each in state.nodes} if state else {}
-    processes |= {node_id: node.processes for node_id, node in local.items()}
+    processes |= {node.raylet_id or node.node_id: node.processes for node in local.values()}
     return {
         "cluster_id": head.cluster_id,
         "address": head.address,

@@ -19,9 +19,15 @@ class LocalJournals:
         self._folder, self._head_id, self._sequences = folder, head_id, sequences
         self._readers = {head_id: JournalReader(folder.journals(head_id))}
         self._last_shipped: dict[str, frozenset[str]] = {}
+        self._own_nodes = {head_id}
 
     def __iter__(self) -> Iterator[JournalReader]:
         return iter(self._readers.values())
+
+    def own_nodes(self) -> set[str]:
+        """The nodes that write to the head's folder. Each raylet that the head has had is one."""
+        self._own_nodes.update(writer.node_id for writer in self._readers[self._head_id].all_writers())
+        return self._own_nodes
 
     def follow_the_dead(self, dead: Collection[str]) -> list[JournalReader]:
         """Let go of those that have been read to the end. Returns the readers that are new."""
@@ -44,7 +50,8 @@ class LocalJournals:
             self._last_shipped[node_id] = present
 
     def forget_own_dead(self) -> None:
-        self._sequences.forget(self._head_id, self._readers[self._head_id].writers())
+        for node_id in self.own_nodes():
+            self._sequences.forget(node_id, self._readers[self._head_id].writers())
 
     def _adopt(self, nodes: set[str]) -> list[JournalReader]:
         new = {node: JournalReader(self._folder.journals(node)) for node in nodes - self._readers.keys()}

@@ -41,6 +41,8 @@ class Pipeline:
         self.tasks = OpenTasks()
         self.entities = OpenEntities(explanation_grace=settings.NODE_TIMEOUT.get() + 4)
         self.before_commit: Callable[[Batch], None] = lambda batch: None
+        self.own_nodes: Callable[[], Collection[str]] = frozenset
+        """The head's. Its daemons go on writing under the id of a node whose raylet has died."""
         self.uncommitted = False
         self._clock = clock
         self._limits = retention.Limits.from_settings()
@@ -81,7 +83,7 @@ class Pipeline:
         self._budget.refill(now)
         self._drop_late_starts(now)
         nodes = {progress.writer.node_id for progress in self.sequences.writers.values()}
-        for node_id in nodes if self.store.next.infers else ():
+        for node_id in nodes.difference(self.own_nodes()) if self.store.next.infers else ():
             if self.entities.node_is_gone(node_id, now, _TAIL_GRACE):
                 self._give_up(self.sequences.give_up_on(node_id), "its node died")
         if retention.has_stale_open_segment(self.store.snapshot.manifest, self._limits, self._clock()):
@@ -137,7 +139,7 @@ class Pipeline:
             )
             self.entities.observe(events_of(others), time.monotonic())
         if batch.names["node.dead"]:
-            dead = self.entities.dead_nodes
+            dead = self.entities.dead_nodes.keys() - self.own_nodes()
             batch.ended += [a.writer for a in self.sequences.writers.values() if a.writer.node_id in dead]
 
     def _recall(self) -> None:

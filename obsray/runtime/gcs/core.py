@@ -95,9 +95,11 @@ class Gcs:
             self.jobs.finish(
                 control.FinishJob(job.job_id, "STOPPED" if failure.reason == "SHUTDOWN" else "FAILED", ending)
             )
-        for node_id in [node_id for node_id in self.nodes.views.live if node_id != self._head.node_id]:
-            self.nodes.end(node_id, ending)
-        self.nodes.end(self._head.node_id, failure)
+        for view in sorted(self.nodes.views.live.values(), key=lambda view: view.head):
+            self.nodes.end(view.node_id, failure if view.head else ending)
+
+    def _is_head(self, node_id: str) -> bool:
+        return node_id in self.nodes.views.live and self.nodes.views.live[node_id].head
 
     def _query(self, request: Message) -> Message | None:
         match request:
@@ -155,7 +157,7 @@ class Gcs:
                 self.actors.owner_died(request.worker_id, request.failure)
             case control.DrainNode():
                 return self.nodes.drain(request)
-            case cluster.Leave() if request.node_id == self._head.node_id:
+            case cluster.Leave() if request.failure.reason == "SHUTDOWN" and self._is_head(request.node_id):
                 self.shut_down(request.failure)
             case cluster.Leave():
                 self.nodes.end(request.node_id, request.failure, request.remaining)

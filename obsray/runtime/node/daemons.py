@@ -72,6 +72,13 @@ def run_fork_server(sock: socket.socket) -> None:
     fork_server.serve(sock)
 
 
+def run_fork_server_afresh(sock: socket.socket) -> None:
+    """For a supervisor that has loaded gRPC by now, which workers must not have."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    sock.set_inheritable(True)
+    os.execv(sys.executable, [sys.executable, "-P", "-m", fork_server.__name__, str(sock.fileno())])
+
+
 def run_gcs(plan: Plan, on_ready: OnReady) -> None:
     from obsray.runtime.gcs.server import GcsServer
 
@@ -90,11 +97,11 @@ def store_folder(plan: Plan) -> tuple[Path, str | None]:
 def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> None:
     from obsray.runtime.raylet.raylet import Raylet, RayletConfig
 
-    setup.open_daemon_journal(plan.folder, plan.node_id, "raylet")
+    setup.open_daemon_journal(plan.folder, plan.node_id, "raylet", raylet_id=plan.raylet_id)
     secrets.record(os.environ, plan.token)
     folder, warning = store_folder(plan)
     for text in filter(None, (*plan.warnings, warning)):
-        recorder.record("node.warning", plan.node_id, message=text)
+        recorder.record("node.warning", plan.raylet_id, message=text)
     config = RayletConfig(
         plan.view(),
         plan.gpu_ids,
@@ -104,6 +111,7 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
         plan.store_size,
         folder,
         plan.spill_folder,
+        plan.node_id,
         plan.ports,
     )
     loop = Loop()
@@ -118,6 +126,10 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
         {signal.SIGINT: stop, signal.SIGTERM: stop if plan.is_head else raylet.ask_to_drain}, loop
     )
     raylet.run()
+    if plan.is_head and raylet.departure.failure.reason == "NODE_DIED":
+        print(raylet.departure.failure.message, file=sys.stderr, flush=True)
+        recorder.close_journal()
+        os._exit(1)  # The supervisor replaces a head's raylet that fails.
 
 
 def start_afresh(plan: Plan, role: str, last_failure: str | None) -> int:

@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import traceback
 from typing import NoReturn
 
@@ -89,3 +90,9 @@ def _become_worker(parent: int, spawn: Spawn, fds: list[int], own: tuple[int, ..
     except BaseException:
         os.write(2, traceback.format_exc().encode())
     os._exit(1)
+
+
+if __name__ == "__main__":
+    system.name_process("obsray-fork-server")
+    (to_raylet := socket.socket(fileno=int(sys.argv[1]))).set_inheritable(False)
+    serve(to_raylet)

@@ -38,6 +38,15 @@ def nodes_at(address: str) -> list[NodeInfo]:
     return sorted(nodes, key=lambda node: node.node_id != node.head.node_id)
 
 
+def once_ready(node: NodeInfo) -> NodeInfo:
+    """The node as it is when it takes work again, if it is a head that is replacing its raylet."""
+    deadline = time.monotonic() + _START_SECONDS
+    while node.replacing_raylet and not node.ending and node.is_running() and time.monotonic() < deadline:
+        time.sleep(0.02)
+        node = folder_of(node).node_info(node.node_id) or node
+    return node
+
+
 def folder_of(node: NodeInfo) -> ClusterFolder:
     return ClusterFolder(layout.home() / node.head.cluster_id)
 

@@ -99,6 +99,8 @@ class Plan:
     def __init__(self, options: NodeOptions) -> None:
         self.options = options
         self.node_id = ids.random_id()
+        """Names this node's folders, for as long as the supervisor runs."""
+        self._fresh_id = ""
         self.host = _reachable_host(options.host)
         self.warnings: list[str] = []
         self.ports = Ports.between(options.min_worker_port, options.max_worker_port)
@@ -135,6 +137,15 @@ class Plan:
         self.spill_folder = chosen or self.local_folder / "spill"
 
     @property
+    def raylet_id(self) -> str:
+        """The node that the raylet is in the cluster."""
+        return self._fresh_id or self.node_id
+
+    def choose_fresh_raylet_id(self) -> None:
+        """A node that has died stays dead, so the head's next raylet joins as another."""
+        self._fresh_id = ids.random_id()
+
+    @property
     def is_head(self) -> bool:
         return self.options.address is None
 
@@ -142,11 +153,13 @@ class Plan:
         total = resources.to_units(
             {**self.amounts, f"node:{self.host}": 1, "node:__internal_head__": self.is_head}
         )
-        all_labels = {**self.options.labels, labels.NODE_ID: self.node_id}
+        all_labels = {**self.options.labels, labels.NODE_ID: self.raylet_id}
+        if self.is_head:
+            all_labels[labels.HEAD] = "true"
         if self._accelerator:
             all_labels[labels.ACCELERATOR_TYPE] = self._accelerator
         return NodeView(
-            self.node_id,
+            self.raylet_id,
             total,
             dict(total),
             all_labels,

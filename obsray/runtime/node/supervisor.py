@@ -1,6 +1,7 @@
 """The parent of a node's processes. It starts them, restarts those that can be, and leaves none behind.
 
 SIGTERM drains the node, or shuts the cluster down if this is its head. SIGINT stops the node at once.
+A node ends with its raylet, but a head whose raylet fails gets a fresh one.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from typing import Literal
 
 import msgspec
 
@@ -31,6 +33,7 @@ from obsray.wire.messages.cluster import Leave
 _SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGIO}
 _CHECK_SECONDS = 0.5
 _READY_SECONDS = 90
+_READY_CHECK_SECONDS = 0.02
 _EXPORT_SECONDS = 45.0
 _RESTART = Backoff(0.05, 10.0)
 _STOP_SECONDS = {"raylet": 20.0, "gcs": 10.0, "relay": 20.0, "aggregator": 60.0}
@@ -50,6 +53,12 @@ class Supervisor:
         self._raylet_address = ""
         self.raylet_code: int | None = None
         self._stopping = False
+        self._ending: Literal["head", "cluster"] = "cluster"
+        """What ends when this supervisor stops, if it is a head's."""
+        self._raylet_death: Leave | None = None
+        """What the GCS has yet to be told."""
+        self._raylet_pipe: int | None = None
+        """A fresh raylet writes its address here once it takes work."""
 
     def start(self) -> NodeInfo:
         plan = self._plan
@@ -67,6 +76,8 @@ class Supervisor:
         parent = self._plan.options.parent_pid
         while self.raylet_code is None and parent in (None, os.getppid()):
             wait = min([_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())])
+            if self._raylet_pipe is not None:
+                wait = min(wait, _READY_CHECK_SECONDS)
             received = signal.sigtimedwait(_SIGNALS, max(wait, 0.0))
             number = received and received.si_signo
             if number == signal.SIGINT or (number == signal.SIGTERM and self._plan.is_head):
@@ -74,6 +85,7 @@ class Supervisor:
             if number == signal.SIGTERM:
                 os.kill(self._pids["raylet"], signal.SIGTERM)
             self._reap()
+            self._hear_fresh_raylet()
             self._side.check(self._side_pids(), stopping=False)
             due = {role for role, when in self._restart_at.items() if when <= time.monotonic()}
             for role in due | (self._side.wanted - self._born.keys()):
@@ -84,14 +96,17 @@ class Supervisor:
         """The aggregator or the relay goes last, when nothing more can be written."""
         self._reap()
         self._stopping = True
+        if self._raylet_address:
+            self._publish()
         for role in self._restart_at.keys() & {"gcs", "relay", "aggregator"}:
             self._start(role)
         for role in self._plan.options.daemons:
             self._end(role)
         self._end("raylet", signal.SIGINT)
         self._kill_descendants(spare=[pid for role, pid in self._pids.items() if role != "fork-server"])
-        if self.raylet_code and self._raylet_address:
-            self._report_raylet_death(self.raylet_code)
+        self._end("messenger", signal.SIGKILL)
+        if self._raylet_death and self._raylet_address:
+            _tell_gcs(self._plan, self._raylet_death, 5)
         self._end("gcs")
         for role in self._side_pids().keys() - self._plan.exporters:
             self._end(role)
@@ -147,9 +162,40 @@ class Supervisor:
         self._restart_at.pop(role, None)
         if role == "gcs":
             self._fork(role, signal.SIGTERM, [], lambda: daemons.run_gcs(plan, lambda _: None))
+        elif role == "messenger" and (death := self._raylet_death):
+            # In a child, since a process that has used gRPC can no longer fork.
+            self._fork(role, signal.SIGKILL, [], lambda: os._exit(not _tell_gcs(plan, death, 60)))
+        elif role == "raylet":
+            self._replace_raylet()
         else:
             self._pids[role] = daemons.start_afresh(plan, role, self._last_failure.get(role))
             self._born[role] = time.monotonic()
+
+    def _replace_raylet(self) -> None:
+        """It does not wait for the raylet, which may itself be waiting for a GCS that has to be restarted."""
+        plan = self._plan
+        plan.choose_fresh_raylet_id()
+        shutil.rmtree(plan.spill_folder, ignore_errors=True)
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            plan.private_sockets.append(ours)
+            self._fork("fork-server", signal.SIGKILL, [], lambda: daemons.run_fork_server_afresh(theirs))
+            plan.private_sockets.remove(ours)
+        self._raylet_pipe, pipe = os.pipe()
+
+        def ready(address: str) -> None:
+            os.write(pipe, address.encode())
+
+        with ours:
+            self._fork("raylet", signal.SIGINT, [], lambda: daemons.run_raylet(plan, ours, ready))
+        os.close(pipe)
+
+    def _hear_fresh_raylet(self) -> None:
+        if (pipe := self._raylet_pipe) is not None and select.select([pipe], [], [], 0)[0]:
+            self._raylet_address = os.read(pipe, 1024).decode() or self._raylet_address
+            os.close(pipe)
+            self._raylet_pipe = None
+            self._publish()
 
     def _fork(
         self, role: str, on_death: signal.Signals, keep: Collection[int], body: Callable[[], object]
@@ -186,7 +232,7 @@ class Supervisor:
     def _publish(self) -> NodeInfo:
         plan, pid = self._plan, os.getpid()
         processes = [
-            Process(role, each, plan.node_id) for role, each in {"supervisor": pid, **self._pids}.items()
+            Process(role, each, plan.raylet_id) for role, each in {"supervisor": pid, **self._pids}.items()
         ]
         node = NodeInfo(
             plan.node_id,
@@ -198,6 +244,9 @@ class Supervisor:
             plan.options.detached,
             hosts.here(),
             str(plan.spill_folder),
+            plan.raylet_id,
+            bool(self._raylet_address) and ("raylet" not in self._pids or self._raylet_pipe is not None),
+            self._ending if self._stopping and plan.is_head else "",
         )
         with contextlib.suppress(OSError):
             layout.write_json(plan.folder.node(plan.node_id) / "node.json", node)
@@ -220,15 +269,34 @@ class Supervisor:
         is_side = daemon.kind_of(role) in daemon.SIDE_PROCESSES
         expected = self._stopping and (not is_side or code in (0, -signal.SIGTERM))
         if role == "raylet":
-            self.raylet_code = code
+            self._raylet_ended(code)
+        elif role == "messenger":
+            if code == 0:
+                self._raylet_death = None
+            self._restart_later("messenger" if code else "raylet")
         elif role != "fork-server" and not expected:
-            now = time.monotonic()
-            self._failures[role] = (
-                1 if now - self._born[role] > _RESTART.longest else self._failures[role] + 1
-            )
-            self._restart_at[role] = now + _RESTART.delay(self._failures[role])
+            self._restart_later(role)
             self._record_failure(role, code, is_side)
             self._publish()
+
+    def _restart_later(self, role: str) -> None:
+        now = time.monotonic()
+        self._failures[role] = 1 if now - self._born[role] > _RESTART.longest else self._failures[role] + 1
+        self._restart_at[role] = now + _RESTART.delay(self._failures[role])
+
+    def _raylet_ended(self, code: int) -> None:
+        """On a head, the GCS is told first and the next raylet starts then, so that it never has two."""
+        if code:
+            words = f": {self._last_words('raylet')}" if code > 0 else ""
+            failure = Failure("NODE_DIED", f"its raylet {system.describe_exit(code)[0]}{words}")
+            self._raylet_death = Leave(self._plan.raylet_id, failure)
+        if code and self._plan.is_head and self._raylet_address and not self._stopping:
+            self._hear_fresh_raylet()
+            self._restart_at["messenger"] = time.monotonic()
+            self._record_failure("raylet", code, is_side=False)
+            self._publish()
+        else:
+            self.raylet_code = code
 
     def _record_failure(self, role: str, code: int, is_side: bool) -> None:
         how, attributes = system.describe_exit(code)
@@ -244,7 +312,7 @@ class Supervisor:
         else:
             words = f": {self._last_words(role)}" if code > 0 else ""
             recorder.record(
-                "node.daemon_restarted", self._plan.node_id,
+                "node.daemon_restarted", self._plan.raylet_id,
                 message=f"the {role} {how}{words}", attributes={"role": role, **attributes},
             )  # fmt: skip
 
@@ -272,17 +340,17 @@ class Supervisor:
                 os.kill(pid, signal.SIGKILL)
             signal.sigtimedwait({signal.SIGCHLD}, 0.1)
 
-    def _report_raylet_death(self, code: int) -> None:
-        from obsray.wire.gcs_client import GcsClient, GcsRefused, GcsUnreachable
 
-        plan = self._plan
-        words = f": {self._last_words('raylet')}" if code > 0 else ""
-        failure = Failure("NODE_DIED", f"its raylet {system.describe_exit(code)[0]}{words}")
-        with (
-            contextlib.suppress(GcsRefused, GcsUnreachable),
-            GcsClient(plan.head.address, plan.token, 5) as gcs,
-        ):
-            gcs.call(Leave(plan.node_id, failure))
+def _tell_gcs(plan: Plan, death: Leave, seconds: float) -> bool:
+    from obsray.wire.gcs_client import GcsClient, GcsRefused, GcsUnreachable
+
+    with (
+        contextlib.suppress(GcsRefused, GcsUnreachable),
+        GcsClient(plan.head.address, plan.token, seconds) as gcs,
+    ):
+        gcs.call(death)
+        return True
+    return False
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from obsray.base import formatting, layout, resources, settings, system, versions
-from obsray.base.layout import ClusterFolder, HeadInfo, NodeInfo
+from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.objects.arena import Arena
 from obsray.runtime.objects.service import StoreService
 from obsray.runtime.raylet.client import Client, TaskRequest
@@ -63,6 +63,7 @@ class RayletConfig(NamedTuple):
     store_size: int
     store_folder: Path
     spill_folder: Path
+    folder_id: str
     ports: Ports
 
 
@@ -93,12 +94,12 @@ class Raylet:
         arena = Arena(loop, config.store_size, config.store_folder, config.spill_folder)
         self.facts = leases.NodeFacts(
             self.node_id, config.view.host, endpoint.address, str(config.folder.history), config.head,
-            arena.path, config.store_size, config.ports,
+            arena.path, config.store_size, config.folder_id, config.ports,
         )  # fmt: skip
         self._link = GcsLink(loop, self._session_opened, self._hear)
         self.send_to_gcs = self._link.send
         kv = GcsKeyValue(self._ask_gcs_from_thread, RUNTIME_ENV_NAMESPACE)
-        self._launcher = Launcher(loop, fork_server, config.folder.node(self.node_id), kv)
+        self._launcher = Launcher(loop, fork_server, config.folder.node(config.folder_id), kv)
         self.pool = WorkerPool(
             loop, self, self._launcher, max(1, config.view.total.get("CPU", 0) // resources.UNIT)
         )
@@ -138,7 +139,7 @@ class Raylet:
         starting = any(not worker.address for worker in self.pool.workers.values())
         idle = not (remaining or starting or self.core.resources.reservations or self.objects.kept_here())
         with contextlib.suppress(OSError):
-            node = layout.read_json(self._config.folder.node(self.node_id) / "node.json", NodeInfo)
+            node = self._config.folder.node_info(self._config.folder_id)
             self._processes = node.processes if node else []
         report = cluster.Report(self.core.view, backlog, idle, self._processes, remaining[:20])
         report.memory = (self._memory_used, self.memory.limit)

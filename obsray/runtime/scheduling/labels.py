@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 NODE_ID = "ray.io/node-id"
 ACCELERATOR_TYPE = "ray.io/accelerator-type"
+HEAD = "obsray.io/head"
+"""Only the head has it. Work that selects it follows the head from one node to the next."""
 ANY = "*"
 """As a condition: the label has some value. Only `Exists` and `DoesNotExist` make it."""
 

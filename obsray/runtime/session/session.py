@@ -104,7 +104,7 @@ class Session:
         """How many bytes of values may travel inside one message."""
         source = "driver" if driver else "worker"
         writer = Writer(worker_id, source, node.node_id, os.getpid(), job.job_id, worker_id)
-        self.journal = recorder.open_journal(self.folder.journals(node.node_id), writer)
+        self.journal = recorder.open_journal(self.folder.journals(node.folder_id), writer)
         self.record, self.record_cause = self.journal.append, self.journal.append_named
         setup.install(source)
         self.owner = OwnerState(

@@ -29,6 +29,8 @@ class NodeFacts(Message):
     head: HeadInfo
     store_path: str
     store_size: int
+    folder_id: str
+    """Names the node's folders. It differs from `node_id` on a head whose raylet has been replaced."""
     ports: Ports = Ports()
 
 

@@ -9,6 +9,11 @@ from obsray.base import layout
 from obsray.base.layout import HeadInfo
 
 
+def split(addresses: str) -> list[str]:
+    """The heads that `--address` names."""
+    return [each.strip() for each in addresses.split(",") if each.strip()] or [addresses]
+
+
 def host_and_port(address: str) -> tuple[str, int] | None:
     """Of `HOST:PORT`, or of an HTTP URL that has them."""
     with contextlib.suppress(ValueError):
@@ -19,12 +24,18 @@ def host_and_port(address: str) -> tuple[str, int] | None:
 
 
 def head_at(address: str, heads: Iterable[HeadInfo]) -> HeadInfo | None:
+    """The newest of these heads whose cluster `address` names. It may be a list, and may name a standby."""
+    newest = sorted(heads, key=lambda head: -head.epoch)
+    return next(filter(None, (_head_at(each, newest, or_others=True) for each in split(address))), None)
+
+
+def _head_at(address: str, heads: Iterable[HeadInfo], or_others: bool) -> HeadInfo | None:
     if (wanted := host_and_port(address)) is None:
         return None
     on_port = [
         (own[0], head)
         for head in heads
-        for each in (head.address, head.aggregator_address, head.metrics_url or "")
+        for each in (head.address, head.aggregator_address, head.metrics_url or "", *head.others * or_others)
         if (own := host_and_port(each)) and own[1] == wanted[1]
     ]
     # Two heads of one machine may have the same port on two interfaces, so the closest likeness counts.
@@ -36,8 +47,9 @@ def head_at(address: str, heads: Iterable[HeadInfo]) -> HeadInfo | None:
 
 def joinable(address: str) -> str:
     """The address that nodes join, if this names a cluster that has a node in this home. Otherwise it is unchanged."""
-    head = head_at(address, (node.head for node in layout.running_nodes()))
-    return head.address if head else address
+    heads = [node.head for node in layout.running_nodes()]
+    found = {each: _head_at(each, heads, or_others=False) for each in split(address)}
+    return ",".join(dict.fromkeys(head.address if head else each for each, head in found.items()))
 
 
 def _resolved(host: str) -> set[str]:

@@ -8,6 +8,7 @@
         token
         head.json                   `HeadInfo`
         nodes/<node id>/            `node.json` (`NodeInfo`, while it runs), daemons' stderr, spilled objects
+          head.json                 the newest `HeadInfo` that the node has heard of
           alive                     locked by the node's supervisor while it runs
           local                     if the home is on a network: a link to a folder on the node's own disk,
                                     which then has its `journals` and its spilled objects
@@ -51,6 +52,19 @@ class HeadInfo(msgspec.Struct):
     """A digest of the head's sink settings, to tell a driver that its own differ."""
     worker_ports: tuple[int, int] = (0, 0)
     """The head's range of ports, which is also that of each node that is given none."""
+    epoch: int = 1
+    """Rises by one each time that another head carries the cluster on."""
+    resumable: bool = False
+    """The cluster can outlive this head, which `obsray start` began."""
+    shared: bool = False
+    """The cluster's state is in a database server, so other heads can stand by."""
+    others: list[str] = []
+    """Further addresses at which the active head may be found later."""
+
+    @property
+    def addresses(self) -> str:
+        """As `--address` takes them."""
+        return ",".join([self.address, *self.others])
 
 
 class Process(msgspec.Struct):
@@ -79,6 +93,8 @@ class NodeInfo(msgspec.Struct):
     """A head's raylet has died, and the next does not take work yet."""
     ending: Literal["", "head", "cluster"] = ""
     """Once a head has begun to stop: whether the cluster ends with it."""
+    standby: str = ""
+    """Its own address, while it is a head that stands by. `head` is then the active one."""
 
     def is_running(self) -> bool:
         """Whether it runs here, where it can be signalled and joined."""
@@ -163,6 +179,10 @@ class ClusterFolder:
     def node_info(self, node_id: str) -> NodeInfo | None:
         return read_json(self.node(node_id) / "node.json", NodeInfo)
 
+    def head_known_to(self, node_id: str) -> HeadInfo | None:
+        """`None` while that is still the head that the node started with."""
+        return read_json(self.node(node_id) / "head.json", HeadInfo)
+
     def running_nodes(self) -> list[NodeInfo]:
         """Those that run here."""
         return [node for node in self._nodes() if node.is_running()]
@@ -182,7 +202,11 @@ class ClusterFolder:
 
     def _nodes(self) -> list[NodeInfo]:
         found = (read_json(path, NodeInfo) for path in self.private.glob("nodes/*/node.json"))
-        return [node for node in found if node is not None]
+        return [
+            msgspec.structs.replace(node, head=self.head_known_to(node.node_id) or node.head)
+            for node in found
+            if node is not None
+        ]
 
     def _is_alive(self, node: NodeInfo) -> bool:
         if node.host in (None, hosts.here()):

@@ -72,7 +72,10 @@ HOME = Setting(
     "HOME", "", str, "Where history is kept, one folder a cluster. Default: the user's state folder."
 )
 ADDRESS = Setting(
-    "ADDRESS", "", str, "The cluster to join: `host:port`, or `auto` for the one on this machine."
+    "ADDRESS",
+    "",
+    str,
+    "The cluster to join: `host:port`, several with commas, or `auto` for the one on this machine.",
 )
 TOKEN = Setting("TOKEN", "", str, "The cluster's secret. On the head's machine it is found in `OBSRAY_HOME`.")
 USER = Setting("USER", "", str, "Whose share of the cluster a job counts against. Default: the login name.")
@@ -81,7 +84,19 @@ TLS_CERT = Setting("TLS_CERT", "", str, "PEM file of this node's certificate. Tu
 TLS_KEY = Setting("TLS_KEY", "", str, "PEM file of this node's private key.")
 MAX_FRAME = Setting("MAX_FRAME", "256MiB", size, "The largest message between two processes.")
 NODE_TIMEOUT = Setting("NODE_TIMEOUT", "8s", duration, "Silence after which a node is declared dead.")
-GCS_TIMEOUT = Setting("GCS_TIMEOUT", "60s", duration, "How long a node goes on without the GCS.")
+GCS_TIMEOUT = Setting(
+    "GCS_TIMEOUT",
+    "10m",
+    duration,
+    "How long a node waits for a head. It is 60s if `init` started the cluster.",
+)
+STATE = Setting("STATE", "", str, "For `obsray start --head`: the URL that `--state` takes.")
+HEAD_LEASE = Setting(
+    "HEAD_LEASE",
+    "5s",
+    duration,
+    "With `--state`: the silence after which a standby replaces the active head.",
+)
 DRAIN_DEADLINE = Setting("DRAIN_DEADLINE", "30s", duration, "How long a drain waits for remaining work.")
 WORKER_IDLE = Setting("WORKER_IDLE", "2s", duration, "Idle time after which workers beyond the CPUs exit.")
 WORKER_START_TIMEOUT = Setting(

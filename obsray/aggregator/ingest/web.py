@@ -17,7 +17,7 @@ from starlette.routing import Route, Router
 
 from obsray.aggregator.ingest import sharing
 from obsray.aggregator.ingest.service import Service
-from obsray.base import daemon
+from obsray.base import daemon, leadership
 from obsray.base.backoff import Backoff
 from obsray.base.lingering import Lingering
 from obsray.history.liveness import CATCH_UP_SECONDS
@@ -51,8 +51,14 @@ def _routes(service: Service) -> list[Route]:
             return PlainTextResponse("The store has no such file.\n", 404)
         return Response(data, media_type="application/octet-stream")
 
+    def active(request: Request) -> Response:
+        if leadership.is_active(service.folder, service.config.head):
+            return PlainTextResponse("ok\n")
+        return PlainTextResponse("This head is not sure that it holds the lease.\n", 503)
+
     return [
         Route("/healthz", lambda request: PlainTextResponse("ok\n")),
+        Route("/healthz/active", active),
         Route("/metrics", metrics),
         Route("/api/history/read", history),
         Route("/api/history/catch-up", history),

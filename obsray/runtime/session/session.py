@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from obsray.base import current, exceptions, ids, settings, system
-from obsray.base.layout import ClusterFolder
+from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.environments import packaging
 from obsray.runtime.owner.state import OwnerState
 from obsray.runtime.session.blocking import Blocking, Signal
@@ -79,7 +79,7 @@ class Session:
         self.ended: BaseException | None = None
         """What using the session raises, once it is over."""
         self.worker_id, self.node, self.token, self.job = worker_id, node, token, job
-        self.job_id, self.head, self.folder = job.job_id, node.head, ClusterFolder(Path(node.history))
+        self.job_id, self.folder = job.job_id, ClusterFolder(Path(node.history))
         self.runtime_env = job.runtime_env
         self.code_version = object()
         """What was pickled or prepared for another is stale. It is replaced when the user edits a module."""
@@ -118,6 +118,11 @@ class Session:
         self._thread = threading.Thread(target=self._run, name="obsray-io", daemon=True)
         if driver:
             loop.on_error = self._handler_raised
+
+    @property
+    def head(self) -> HeadInfo:
+        """The active head, as far as this node has heard."""
+        return self.folder.head_known_to(self.node.folder_id) or self.node.head
 
     def start(self) -> None:
         current.session = self

@@ -25,7 +25,18 @@ class GetHead(Message):
 
 
 class Head(Message):
+    """The GCS also sends it to a raylet unasked: first in each session and, with a lease, once a second."""
+
     info: HeadInfo
+    trouble: str = ""
+    """Why the GCS cannot reach its database, if it cannot. Another head may then have taken over."""
+
+
+class Elsewhere(Message):
+    """A standby's answer to everything."""
+
+    address: str
+    """The head that holds the lease."""
 
 
 class GetClusterState(Message):
@@ -62,6 +73,10 @@ class ClusterState(Message):
     nodes: list[NodeStatus]
     backlog: list[Backlog]
     pending_groups: list[PendingGroup]
+    standbys: list[str] = []
+    """Their addresses."""
+    trouble: str = ""
+    """As in `Head`."""
 
 
 class DrainNode(Message):

@@ -3,7 +3,8 @@
     python -m benchmarks.tpch [--data FOLDER] [--only q1,q6] [speed | growth]
 
 speed: scale 1. Each query runs once to warm up, and the median of three more runs counts.
-growth: obsray alone, at scales 1 and 10, with an object store smaller than the data. It needs 4 GB of disk.
+growth: obsray alone, with an object store smaller than the data: scale 1 as above, and then on the same cluster
+scale 10 once, with its files in the page cache as scale 1's are. It needs 4 GB of disk.
 The tables are made by tpchgen-cli, which `make peers` installs, and are kept in --data if that is given.
 """
 
@@ -49,7 +50,8 @@ def on_obsray(folder: str, store: int):
     import obsray
     import obsray.data
 
-    obsray.init(object_store_memory=store or None)
+    if not obsray.is_initialized():
+        obsray.init(object_store_memory=store or None)
     obsray.data.DataContext.get_current().enable_progress_bars = False
 
     def table(name):
@@ -81,27 +83,42 @@ def on_duckdb(folder: str, store: int):
 ENGINES = {"obsray": on_obsray, "daft": on_daft, "duckdb": on_duckdb}
 
 
-def program(_: str, engine: str, folder: str, answers: str, store: str, repeats: str, *names: str) -> None:
-    """Runs in a process of its own, on one engine."""
-    run, found = ENGINES[engine](folder, int(store)), {}
-    with harness.peak_memory(every=0.5 if int(store) else math.inf) as peak:
-        for name in names:
-            times = []
-            for _ in range(1 + int(repeats)):
-                cpu, started = harness.family_cpu_seconds(), time.perf_counter()
-                found[name] = [list(row.values()) for row in run(name)]
-                times.append((time.perf_counter() - started, harness.family_cpu_seconds() - cpu))
-            wall, cpu = map(statistics.median, zip(*(times[1:] or times), strict=True))
-            harness.report(**{name: wall, f"{name} cpu": cpu})
-    harness.report(peak=peak())
-    Path(answers).write_bytes(pickle.dumps(found))
+def cache(folder: str) -> None:
+    """Or the first query to use a column would measure the disk."""
+    buffer = bytearray(1 << 20)
+    for file in Path(folder).glob("*/*.parquet"):
+        with file.open("rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
 
 
-def measured(engine: str, folder: Path, names: list[str], repeats: int, store: int = 0):
-    with tempfile.NamedTemporaryFile() as answers:
-        python = "daft" if engine == "daft" else "obsray"
-        figures = harness.run(Path(__file__), python, engine, folder, answers.name, store, repeats, *names)
-        return figures, pickle.loads(answers.read())
+def program(_: str, engine: str, job: str) -> None:
+    """Runs in a process of its own, on one engine. The file `job` says what, and then gets the results."""
+    passes, names, store = pickle.loads(Path(job).read_bytes())
+    results = []
+    for folder, repeats in passes:
+        run, figures, found = ENGINES[engine](str(folder), store), {}, {}
+        cache(folder)
+        with harness.peak_memory(every=0.5 if store else math.inf) as peak:
+            for name in names:
+                times = []
+                for _ in range(1 + repeats):
+                    cpu, started = harness.family_cpu_seconds(), time.perf_counter()
+                    found[name] = [list(row.values()) for row in run(name)]
+                    times.append((time.perf_counter() - started, harness.family_cpu_seconds() - cpu))
+                medians = map(statistics.median, zip(*(times[1:] or times), strict=True))
+                figures[name], figures[f"{name} cpu"] = medians
+        results.append((figures | {"peak": peak()}, found))
+    Path(job).write_bytes(pickle.dumps(results))
+
+
+def measured(engine: str, names: list[str], *passes: tuple[Path, int], store: int = 0):
+    """For each folder and number of repeats, the figures and the answers."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = Path(folder, "job")
+        job.write_bytes(pickle.dumps((passes, names, store)))
+        harness.run(Path(__file__), "daft" if engine == "daft" else "obsray", engine, job)
+        return pickle.loads(job.read_bytes())
 
 
 def check(engine: str, found: dict, right: dict) -> None:
@@ -123,7 +140,7 @@ def check(engine: str, found: dict, right: dict) -> None:
 
 
 def speed(data: Path, names: list[str]) -> None:
-    runs = {engine: measured(engine, generated(data, 1), names, 3) for engine in ENGINES}
+    runs = {engine: measured(engine, names, (generated(data, 1), 3))[0] for engine in ENGINES}
     for engine in ("obsray", "daft"):
         check(engine, runs[engine][1], runs["duckdb"][1])
     ours, daft, limit = (figures for figures, _ in runs.values())
@@ -136,10 +153,10 @@ def speed(data: Path, names: list[str]) -> None:
     harness.print_table(["Scale 1", "obsray", "Daft", "DuckDB", "speed beside Daft", "by CPU time"], rows)
 
 
-def growth(data: Path, names: list[str]) -> None:
-    small, _ = measured("obsray", generated(data, 1), names, 1, SMALL_STORE)
-    large, answers = measured("obsray", generated(data, 10), names, 0, SMALL_STORE)
-    check("obsray", answers, measured("duckdb", generated(data, 10), names, 0)[1])
+def growth(data: Path, names: list[str], scale: int) -> None:
+    passes = (generated(data, 1), 3), (generated(data, scale), 0)
+    (small, _), (large, answers) = measured("obsray", names, *passes, store=SMALL_STORE)
+    check("obsray", answers, measured("duckdb", names, passes[1])[0][1])
     for figures in (small, large):
         figures |= {f"all{kind}": sum(figures[name + kind] for name in names) for kind in ("", " cpu")}
     rows = [
@@ -149,7 +166,7 @@ def growth(data: Path, names: list[str]) -> None:
     ]
     rows.append(["peak memory", *(f"{each['peak'] / 2**20:,.0f} MiB" for each in (small, large)), "", ""])
     title = f"Store of {SMALL_STORE >> 20} MiB"
-    harness.print_table([title, "Scale 1", "Scale 10", "growth", "by CPU time"], rows)
+    harness.print_table([title, "Scale 1", f"Scale {scale}", "growth", "by CPU time"], rows)
 
 
 def main() -> None:
@@ -157,10 +174,12 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=["speed", "growth"], default="speed")
     parser.add_argument("--data", type=Path, help="a folder in which the tables are kept between runs")
     parser.add_argument("--only", default=",".join(tpch_queries.SQL), help="names of queries")
+    parser.add_argument("--scale", type=int, default=10, help="the larger scale of growth")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         data = (options.data or Path(folder)).resolve()
-        {"speed": speed, "growth": growth}[options.part](data, options.only.split(","))
+        names = options.only.split(",")
+        speed(data, names) if options.part == "speed" else growth(data, names, options.scale)
 
 
 if __name__ == "__main__":

@@ -130,3 +130,19 @@ def test_a_mistake_is_still_an_error(shop):
         shop("sales").select_columns(["id"]).filter(expr="note == 'x'").count()
     with pytest.raises(SchemaError, match="both datasets have"):
         shop("items").join(shop("items"), on="item").select_columns(["item"]).count()
+
+
+@pytest.mark.parametrize("few", [True, False])
+def test_few_keys_reach_a_read_without_a_task_that_summarises_them(shop, few):
+    red = shop("sales").join(shop("items").filter(expr="weight < 2"), on="item").select_columns(["id"])
+    red.context.target_min_block_size = 1 << 20 if few else 1
+    assert red.count() == 80
+    assert 80 in rows_out(red, "ReadParquet") and bool(rows_out(red, "Join(route)")) != few
+
+
+def test_an_exchange_makes_fewer_blocks_only_where_no_function_gets_them(shop):
+    sums = shop("sales").groupby("id").count()
+    sums.context.target_min_block_size = 30_000
+    for dataset, routed in ((sums, False), (sums.map_batches(lambda batch: batch), True)):
+        assert dataset.sum("count()") == 8000
+        assert bool(rows_out(dataset, "Aggregate(route)")) == routed

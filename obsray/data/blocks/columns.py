@@ -163,6 +163,8 @@ def unscaled(column: pa.Array | pa.ChunkedArray) -> NDArray[Any] | None:
     array = single(column)
     words = np.frombuffer(array.buffers()[1], "<i8", 2 * len(array), 16 * array.offset)
     low = np.ascontiguousarray(words[::2])
+    if low.min() >= 0:
+        return None if np.bitwise_or.reduce(words[1::2]) else low
     return low if np.array_equal(words[1::2], low >> 63) else None
 
 

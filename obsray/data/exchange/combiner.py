@@ -1,6 +1,7 @@
 """Applies aggregations to blocks: rows to states, states to fewer states, states to results."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -77,9 +78,10 @@ class Combiner:
         self, by: list[Column], kernels: list[list[Kernel]], rows: int
     ) -> tuple[list[Column], list[list[Column]]]:
         # Such as the sum that a mean of the same column needs too.
-        distinct = {_identity(kernel): kernel for some in kernels for kernel in some}
+        named = [[(_identity(kernel), kernel) for kernel in some] for some in kernels]
+        distinct = dict(itertools.chain.from_iterable(named))
         flat = list(distinct.values())
-        if len(by) == 1 and (quick := dense.grouped(by[0], flat)):
+        if quick := dense.grouped(by, flat):
             grouped = quick
         elif by:
             inputs = {str(i): column for i, (column, _, _) in enumerate(flat) if column is not None}
@@ -91,7 +93,7 @@ class Combiner:
         else:
             grouped = [_whole(kernel, rows) for kernel in flat]
         results = dict(zip(distinct, grouped[len(by) :], strict=True))
-        return grouped[: len(by)], [[results[_identity(kernel)] for kernel in some] for some in kernels]
+        return grouped[: len(by)], [[results[name] for name, _ in some] for some in named]
 
 
 def _identity(kernel: Kernel) -> tuple[Any, ...]:

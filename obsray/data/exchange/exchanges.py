@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,13 @@ from obsray.data.exchange.combiner import Combiner
 from obsray.data.exchange.join import Join
 from obsray.data.exchange.partitioners import AtRandom, ByRange
 from obsray.data.exchange.rounds import Step
-from obsray.data.execution.feeds import Rounds
+from obsray.data.execution.feeds import Gate, Rounds
 from obsray.data.work.pieces import Piece, PieceQueue, Sizing, Work
 from obsray.data.work.stages import Needed
+
+_WORTH_A_TASK = 8
+"""How many of the smallest blocks a task must get for its work to cost more than the task itself."""
+_FEW_BLOCKS = 8
 
 
 class Exchange:
@@ -32,6 +36,8 @@ class Exchange:
     """Its rows and columns are its input's, rearranged."""
     repeatable = True
     """It runs no code of the user's, so the same input gives the same blocks."""
+    frugal = False
+    """No function of the user's gets its blocks, so it makes no more of them than its own work is worth."""
 
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         raise NotImplementedError
@@ -42,6 +48,11 @@ class Exchange:
     def details(self) -> str:
         """Its arguments, for `explain()`."""
         return ""
+
+
+def _for_tasks(sizing: Sizing, frugal: bool) -> Sizing:
+    """The sizing from which to work out a number of tasks."""
+    return replace(sizing, min_block_bytes=_WORTH_A_TASK * sizing.min_block_bytes) if frugal else sizing
 
 
 def _by_range(
@@ -139,9 +150,14 @@ class Aggregate(Exchange):
     def rounds(self, inputs: list[list[Piece]], sizing: Sizing, seed: int) -> Rounds:
         (pieces,) = inputs
         schema, order = rounds.schema_of(pieces), keys.ascending(self.combiner.key_names)
-        count = rounds.partition_count(pieces, sizing, self.partitions or 1) if order else 1
+        worth = _for_tasks(sizing, self.frugal)
+        count = rounds.partition_count(pieces, worth, self.partitions or 1) if order else 1
         parts = yield from _by_range(pieces, schema, order, count, sizing, of_rows=False)
         return [Work(functools.partial(_aggregated, self.combiner, schema), part) for part in parts]
+
+
+class FrugalAggregate(Aggregate):
+    frugal = True
 
 
 def _shuffled(schema: pa.Schema, seed: Sequence[int], chunks: list[Chunk]) -> Iterator[Chunk]:
@@ -282,7 +298,8 @@ class JoinSides(Exchange):
     def _by_key(self, inputs: list[list[Piece]], schemas: Sequence[pa.Schema], sizing: Sizing) -> Rounds:
         join = self.join
         sides = list(zip(inputs, schemas, (join.on, join.right_on), strict=True))
-        count = rounds.partition_count([*inputs[0], *inputs[1]], sizing, self.partitions or 1)
+        worth = _for_tasks(sizing, self.frugal)
+        count = rounds.partition_count([*inputs[0], *inputs[1]], worth, self.partitions or 1)
         parts = [[inputs[0]], [inputs[1]]]
         if count > 1:
             samples = []
@@ -309,16 +326,21 @@ class PlannedJoin(JoinSides):
     """The columns of each side that the join or something after it uses."""
     summarized: tuple[int, tuple[str, ...]] | None = None
     """A side and its key columns, for whose `key_filter` the reads of the other side wait."""
+    frugal: bool = False
 
     def details(self) -> str:
         first = f", {('left', 'right')[self.summarized[0]]} side first" if self.summarized else ""
         return super().details() + first
 
-    def summary(self, pieces: list[Piece], sizing: Sizing) -> list[Work]:
-        """No work, if the side turned out too large to be of use."""
+    def summary(self, pieces: list[Piece], gate: Gate, sizing: Sizing) -> list[Work]:
+        """No work, if the side turned out too large to be of use, or small enough for the reads to get it."""
         assert self.summarized is not None
         queue = PieceQueue(piece for piece in pieces if piece.rows)
         if queue.nbytes > sizing.partition_bytes or 4 * queue.rows > key_filter.MOST_BITS:
+            return []
+        small = queue.rows <= key_filter.FEW_KEYS and queue.nbytes <= _WORTH_A_TASK * sizing.min_block_bytes
+        if small and 0 < len(queue) <= _FEW_BLOCKS:
+            gate.pieces, gate.keys = queue.drain(), self.summarized[1]
             return []
         return [Work(functools.partial(key_filter.summarize, self.summarized[1]), queue.drain())]
 
@@ -331,7 +353,9 @@ class PlannedJoin(JoinSides):
         sizes = [sum(piece.nbytes for piece in pieces) for pieces in inputs]
         for side in sorted(filter(self.join.can_divide, (0, 1)), key=lambda side: -sizes[side]):
             whole, room = sizes[1 - side], sizing.partition_bytes
-            tasks = rounds.partition_count(inputs[side], sizing, self.partitions or 1)
+            tasks = rounds.partition_count(
+                inputs[side], _for_tasks(sizing, self.frugal), self.partitions or 1
+            )
             if 2 * whole <= room and whole <= max(sizes[side], sizing.min_block_bytes):
                 tasks = max(tasks, math.ceil(sizes[side] / (room - whole)))
                 # Each task hashes the whole side again. That must cost less than moving every row would.

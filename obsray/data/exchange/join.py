@@ -3,30 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.data.blocks import columns, keys, tables
 from obsray.data.exceptions import SchemaError
+from obsray.data.exchange import matching
 
 JOIN_TYPES = (
     "inner", "left_outer", "right_outer", "full_outer", "left_semi", "right_semi", "left_anti", "right_anti",
 )  # fmt: skip
-_ROWS_AT_ONCE = 1 << 16
-
-
-def _in_order(matches: pa.Table, lefts: int, rights: int) -> pa.Table:
-    """By the left row and then the right, with nulls last. Arrow's own order is not repeatable."""
-    if matches.num_columns == 1 or not len(matches) or (lefts + 1) * (rights + 1) >= 2**63:
-        return keys.sort(matches, keys.ascending(sorted(matches.column_names)))
-    left, right = (
-        columns.to_numpy(matches[side].fill_null(size)) for side, size in (("left", lefts), ("right", rights))
-    )
-    left, right = np.divmod(np.sort(left * (rights + 1) + right), rights + 1)
-    return pa.table(
-        {"left": pa.array(left, mask=left == lefts), "right": pa.array(right, mask=right == rights)}
-    )
+_ROWS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -91,21 +78,9 @@ class Join:
         return names
 
     def run(self, left: pa.Table, right: pa.Table) -> Iterator[pa.Table]:
-        # Arrow joins no lists or tensors, so it joins row numbers, and the columns are fetched after.
-        key_names = [str(i) for i in range(len(self.on))]
-        left_rows, right_rows = (
-            keys.of(table, on)
-            .rename_columns(key_names)
-            .append_column(side, columns.from_numpy(np.arange(len(table))))
-            for side, table, on in (("left", left, self.on), ("right", right, self.right_on))
-        )
-        kind = self.kind.replace("_", " ")
-        if len(right) > len(left):
-            # Arrow makes its hash table of the second table.
-            left_rows, right_rows = right_rows, left_rows
-            kind = kind.replace("left", "right") if "left" in kind else kind.replace("right", "left")
-        matches = left_rows.join(right_rows, key_names, join_type=kind, use_threads=False)
-        matches = _in_order(matches.drop_columns(key_names), len(left), len(right))
+        # Arrow joins no lists or tensors, so only the keys are joined, and the columns are fetched after.
+        on = keys.of(left, self.on), keys.of(right, self.right_on).rename_columns(list(self.on))
+        matches = matching.matches(self.kind, *on)
         left, right = left.combine_chunks(), right.combine_chunks()
         row_bytes = sum(table.nbytes // max(1, len(table)) for table in (left, right))
         step = max(1, min(_ROWS_AT_ONCE, (16 << 20) // max(1, row_bytes)))
@@ -114,9 +89,21 @@ class Join:
 
     def _fetch(self, matches: pa.Table, left: pa.Table, right: pa.Table) -> pa.Table:
         if matches.num_columns == 1:
-            return tables.take(left if matches.column_names == ["left"] else right, matches.column(0))
+            return _rows(left if matches.column_names == ["left"] else right, matches.column(0))
         names = self._names(left.schema, right.schema)
-        left, right = tables.take(left, matches["left"]), tables.take(right, matches["right"])
+        left = _rows(left, matches["left"])
         for name, other in zip(self.on, self.right_on, strict=True) if self.keeps_unmatched(1) else ():
-            left = tables.with_column(left, name, pc.coalesce(left[name], right[other]))
-        return pa.Table.from_arrays([*left.columns, *right.drop_columns(list(self.right_on)).columns], names)
+            theirs = _rows(right.select([other]), matches["right"])
+            left = tables.with_column(left, name, pc.coalesce(left[name], theirs[other]))
+        others = right.drop_columns(list(self.right_on))
+        fetched = _rows(others, matches["right"]).columns if others.num_columns else []
+        return pa.Table.from_arrays([*left.columns, *fetched], names)
+
+
+def _rows(table: pa.Table, places: pa.ChunkedArray) -> pa.Table:
+    """Rows that follow each other, as where each has one partner, need no copy."""
+    if len(places) and not places.null_count:
+        numbers = columns.to_numpy(places)
+        if numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[:-1] < numbers[1:]).all():
+            return table.slice(int(numbers[0]), len(numbers))
+    return tables.take(table, places)

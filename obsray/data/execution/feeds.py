@@ -70,6 +70,8 @@ class Gate:
 
     pieces: list[Piece] | None = None
     """`None` while it is closed. Empty if there will be no summary."""
+    keys: Sequence[str] = ()
+    """If set, `pieces` are no summaries but that side's own few blocks, and these are their key columns."""
 
 
 class GatedFeed(Feed):
@@ -220,17 +222,18 @@ class SummarizingFeed(ExchangeFeed):
         inputs: Sequence[Operator],
         start: Callable[[list[list[Piece]]], Rounds],
         side: int,
-        summary: Callable[[list[Piece]], list[Work]],
+        summary: Callable[[list[Piece], Gate], list[Work]],
         gate: Gate,
     ) -> None:
+        """`summary` gives the work that makes the summaries, or opens the gate itself."""
         super().__init__(inputs, start)
         self._side = side
-        self._summary: Callable[[list[Piece]], list[Work]] | None = summary
+        self._summary: Callable[[list[Piece], Gate], list[Work]] | None = summary
         self._gate = gate
 
     def _may_begin(self) -> bool:
         if self._summary is not None and self.inputs[self._side].drained:
-            self._works.extend(self._summary(self._gathered[self._side]))
+            self._works.extend(self._summary(self._gathered[self._side], self._gate))
             self._summary = None
         if self._summary is None and not self._works and self._gate.pieces is None:
             self._gate.pieces, self._results = self._results, []

@@ -107,7 +107,7 @@ class Reader:
     def read(
         self, parts: Sequence[Part], columns: Needed, chunk_bytes: int, _: list[Chunk]
     ) -> Iterator[Chunk]:
-        for part in self.format.joined(parts):
+        for part in parts:
             for table in naming(part.file, functools.partial(self._tables, part, columns, chunk_bytes)):
                 yield Chunk(table, (part.file.path,))
 
@@ -176,7 +176,8 @@ class FileSource(Source):
         if request.limit is not None:
             groups = _enough(groups, request.limit)
         chunk_bytes = request.sizing.block_bytes if request.limit is None else request.sizing.min_block_bytes
-        return [Work(functools.partial(reader.read, group, request.columns, chunk_bytes)) for group in groups]
+        joined = map(reader.format.joined, groups)
+        return [Work(functools.partial(reader.read, some, request.columns, chunk_bytes)) for some in joined]
 
 
 def _balanced(parts: list[Part], count: int) -> list[list[Part]]:

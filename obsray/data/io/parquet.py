@@ -297,7 +297,7 @@ class ParquetSource(files.FileSource):
             if request.hints.joined and not request.exact:
                 # A task costs about as much as reading a megabyte or two.
                 size, width = sum(part.nbytes for part in parts), request.sizing.parallelism
-                worth = max(min(width, 1 + (size >> 22)), width * (size // (width << 25)))
+                worth = max(min(width, 1 + (size >> 22)), width * (size // (width << 26)))
                 request = replace(request, blocks=min(request.blocks, worth))
             return self.works_with(hinted, request, parts)
         if format.filter is None:

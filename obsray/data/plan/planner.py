@@ -70,10 +70,18 @@ def _shared(earlier: Compute, later: Compute, stage: Stage) -> Compute | None:
 
 def _among_keys(among: Sequence[nodes.KeysOf], work: Work) -> Work:
     """The summaries are inputs of the read's task, so a lost one is rebuilt like any block."""
-    given = [(keys.column, keys.gate.pieces[keys.key]) for keys in among if keys.gate.pieces]
+    given: list[key_filter.Given] = []
+    inputs: list[Piece] = []
+    for keys in among:
+        pieces = keys.gate.pieces
+        if pieces and keys.gate.keys:
+            given.append(key_filter.Given(keys.column, keys.gate.keys[keys.key], len(pieces)))
+            inputs += pieces
+        elif pieces:
+            given.append(key_filter.Given(keys.column))
+            inputs.append(pieces[keys.key])
     assert work.source is not None
-    source = functools.partial(key_filter.filtered, work.source, [name for name, _ in given])
-    return replace(work, source=source, inputs=[piece for _, piece in given])
+    return replace(work, source=functools.partial(key_filter.filtered, work.source, given), inputs=inputs)
 
 
 @dataclass

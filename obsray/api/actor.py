@@ -24,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 METHOD_OPTIONS = "__obsray_options__"
+_FOR_EACH_CALL = ("max_task_retries", "enable_task_events", "timeout_s")
 _ASYNC_CONCURRENCY = 1000
 _BUILT_IN = ("__ray_ready__", "__ray_terminate__", "__ray_call__")
 _RESOURCE_OPTIONS = ("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "object_store_memory")
@@ -155,7 +156,7 @@ class ActorClass(Generic[P, T]):
             raise ValueError("an async or threaded actor cannot have allow_out_of_order_execution=False")
         return ActorInfo(
             ids.random_id(16), self.__name__, options.get("name") or self.__name__, blueprint.methods,
-            {name: options[name] for name in ("max_task_retries", "enable_task_events") if name in options},
+            {name: options[name] for name in _FOR_EACH_CALL if name in options},
             tuple(options.get("concurrency_groups", ())), not options.get("allow_out_of_order_execution", concurrent),
             concurrency, options.get("max_pending_calls", -1),
         )  # fmt: skip

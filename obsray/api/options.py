@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -72,6 +73,13 @@ def _retry_exceptions(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True, False or a list of exception classes, not {value!r}")
 
 
+def _timeout(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, or None for no limit, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be above 0 and finite, or None for no limit, not {value!r}")
+
+
 def _strategy(name: str, value: Any) -> None:
     if value not in ("DEFAULT", "SPREAD") and not hasattr(value, "constrain"):
         raise ValueError(
@@ -112,7 +120,7 @@ _COMMON: dict[str, Check] = {
     "enable_task_events": _kind(bool), "_labels": _anything, "_metadata": _anything,
 }  # fmt: skip
 _OF_CALLS: dict[str, Check] = {
-    "num_returns": _returns, "retry_exceptions": _retry_exceptions,
+    "num_returns": _returns, "retry_exceptions": _retry_exceptions, "timeout_s": _timeout,
     "_generator_backpressure_num_objects": _count(-1), "_num_objects_per_yield": _unsupported,
 }  # fmt: skip
 TASK = {**_COMMON, **_OF_CALLS, "max_calls": _count(0), "max_retries": _count(-1)}
@@ -121,6 +129,7 @@ ACTOR = {
     "max_restarts": _count(-1), "max_task_retries": _count(-1), "max_pending_calls": _count(-1),
     "namespace": _kind(str), "get_if_exists": _kind(bool), "allow_out_of_order_execution": _kind(bool),
     "enable_tensor_transport": _kind(bool), "_actor_generator_backpressure_num_objects": _unsupported,
+    "timeout_s": _timeout,
 }  # fmt: skip
 METHOD = {
     **_OF_CALLS, "name": _kind(str), "concurrency_group": _kind(str), "max_task_retries": _count(-1),
@@ -129,14 +138,14 @@ METHOD = {
 
 
 def checked(given: Mapping[str, Any], allowed: Mapping[str, Check], what: str) -> Options:
-    """`None` stands for an option's default."""
+    """`None` stands for an option's default. As `timeout_s` it is kept, to lift the class's or method's limit."""
     for name, value in given.items():
         if name not in allowed:
             valid = ", ".join(sorted(each for each in allowed if not each.startswith("_")))
             raise ValueError(f"{name!r} is not an option of {what}. The options are: {valid}")
         if value is not None:
             allowed[name](name, value)
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None or name == "timeout_s"}
 
 
 def updated(options: Options, given: Mapping[str, Any], allowed: Mapping[str, Check], what: str) -> Options:
@@ -152,6 +161,7 @@ def call_fields(options: Options, yields: bool) -> dict[str, Any]:
     retry = options.get("retry_exceptions", False)
     return {
         "returns": {"streaming": STREAMING, "dynamic": DYNAMIC}.get(returns, returns),
+        "timeout": float(options.get("timeout_s") or 0),
         "recorded": options.get("enable_task_events", True),
         "retry_exceptions": retry if isinstance(retry, bool) else serialization.dumps(tuple(retry)),
         "backpressure": max(0, options.get("_generator_backpressure_num_objects", 0))

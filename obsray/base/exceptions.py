@@ -145,6 +145,17 @@ class TaskCancelledError(RayError):
         self.task_id = task_id
 
 
+class TaskTimeoutError(RayError):
+    """The task or call ran for longer than its `timeout_s`, and no retry was left.
+
+    It is no `TimeoutError`, which a caller would take to mean that the result may still come.
+    """
+
+    timeout_s = 0.0
+    stack = ""
+    """Where its code was at that moment, as in a traceback."""
+
+
 class WorkerCrashedError(RayError):
     """The worker died while it ran the task, and no retry was left."""
 

@@ -25,6 +25,7 @@ POPULATE_PAGES, REMOVE_PAGES = 23, mmap.MADV_REMOVE
 SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 PEER_HUNG_UP = select.POLLRDHUP
 SPARE_SIGNAL = signal.SIGRTMIN + 3
+SECOND_SPARE_SIGNAL = signal.SIGRTMIN + 4
 Poller = select.epoll
 
 libc = ctypes.PyDLL(None)

@@ -20,6 +20,8 @@ ADVICE = {
     "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
     "With soft=True, work that is tied to a missing node runs on another.",
     "OUT_OF_DESCRIPTORS": "Close files that are not needed, or raise the hard limit (`ulimit -Hn`, `LimitNOFILE`).",
+    "TIMEOUT": "The call did not stop when it was interrupted: it was in C code, or caught the exception, or was "
+    "cleaning up. Give that code a time limit of its own, or raise timeout_s or OBSRAY_TIMEOUT_GRACE.",
     "OUT_OF_PORTS": "Each worker, actor and driver takes one port. Start the node with a wider range "
     "(--min-worker-port, --max-worker-port), or use fewer actors on it.",
     "RUNTIME_ENV": "Correct the runtime_env option. The error message ends with the installer's last lines.",

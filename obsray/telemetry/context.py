@@ -33,6 +33,9 @@ class TaskContext(msgspec.Struct, gc=False):
     recorded: bool = True
     """False for a call made with `enable_task_events=False`."""
     children: int = 0
+    blocked: float = 0.0
+    """For how many seconds it has lent its CPUs to others while it waited."""
+    blocked_until: float = 0.0
 
 
 running: ContextVar[TaskContext | None] = ContextVar("obsray_task", default=None)

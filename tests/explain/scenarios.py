@@ -401,6 +401,14 @@ def out_of_descriptors(stage):
 
 
 @scenario
+def timeout(stage):
+    failed = task(forever, "endless", timeout_s=0.2).remote()
+    yield
+    until_failed(failed)
+    yield Case(failed, ["TIMEOUT"], ["past its timeout_s", "in forever", "Raise timeout_s"])
+
+
+@scenario
 def out_of_ports(stage):
     first = free_ports(2)
     stage.node("narrow", min_worker_port=first, max_worker_port=first + 1)

@@ -30,7 +30,15 @@ _REMEMBERED_ENDINGS = 10_000
 # `rate()` misses what a series held when it first appeared, so those that alerts watch start at zero.
 _NODE_ENDINGS = ("DRAINED", "PREEMPTED", "HEARTBEAT_LOST", "NODE_DIED", "SHUTDOWN")
 _WORKER_ENDINGS = ("WORKER_DIED", "OUT_OF_MEMORY")
-_TASK_FAILURES = ("EXCEPTION", "WORKER_DIED", "OUT_OF_MEMORY", "NODE_DIED", "ACTOR_DIED", "DEPENDENCY_FAILED")
+_TASK_FAILURES = (
+    "EXCEPTION",
+    "WORKER_DIED",
+    "OUT_OF_MEMORY",
+    "NODE_DIED",
+    "ACTOR_DIED",
+    "DEPENDENCY_FAILED",
+    "TIMEOUT",
+)
 
 
 class Wait(NamedTuple):

@@ -91,7 +91,7 @@ _ADVICE = {
 
 def _restart_budget(record: Record, loss: Event) -> str:
     budget = record.attributes.get("max_restarts")
-    restartable = loss.reason in (*endings.OF_THE_WORKER, *endings.OF_THE_NODE)
+    restartable = loss.reason in (*endings.OF_THE_WORKER, *endings.OF_THE_NODE, "TIMEOUT")
     if record.state != "DEAD" or budget is None or not restartable:
         return ""
     return (

@@ -32,6 +32,8 @@ def worker(record: Record, evidence: Evidence) -> Diagnosis:
     stderr = endings.text_section("Last lines on standard error", details.get("stderr"))
     if death.reason == "OUT_OF_MEMORY":
         return _out_of_memory(title, details, memory, stderr)
+    if death.reason == "TIMEOUT":
+        return Diagnosis(wording.sentence(death.message), death.reason, endings.ADVICE["TIMEOUT"])
     if death.reason not in (None, "WORKER_DIED"):
         cut_off = bool(details.get("cut_off"))
         return Diagnosis(

@@ -140,6 +140,12 @@ _CALL_ADVICE = (
 )
 
 
+_TIMEOUT_ADVICE = (
+    "The stack shows what it was doing, and `obsray profile` with its id shows where the time went. "
+    "Raise timeout_s if it needs longer."
+)
+
+
 def _last_to_finish(task_ids: Sequence[str], evidence: Evidence) -> Record | None:
     return max(evidence.several(task_ids).values(), key=lambda maker: maker.ended or 0, default=None)
 
@@ -157,6 +163,10 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
         diagnosis = _raised(record, final, evidence)
         diagnosis.summary, diagnosis.sections = wording.paragraph(diagnosis.summary, retry), sections
         return diagnosis
+    if final.reason == "TIMEOUT":
+        summary = wording.paragraph(f"{title} failed{times}{endings.how(final, None)}", retry)
+        stack = endings.text_section("Its stack when the time was up", details.get("stack"))
+        return Diagnosis(summary, final.reason, _TIMEOUT_ADVICE, sections=[*stack, *sections])
     verb = "was cancelled" if record.state == "CANCELLED" else "failed"
     owner = next((event.id.partition(":")[0] for event in events if event.name == "task.submitted"), None)
     cause = _failed_input(final, evidence) or endings.cause_of(final, evidence, owner)

@@ -114,7 +114,9 @@ class AsyncRunner:
                 self._exit(ActorExit(0))
             except BaseException as error:
                 executor.ending.end_if_forked(1, error)
-                if not running.cancelled and executor.ending.code is None:
+                if running.clock is not None and running.clock.is_spent():
+                    raised = running.clock.outcome()
+                elif not running.cancelled and executor.ending.code is None:
                     raised = _or_crash(describe_error, executor.session, running, error, inner)
             executor.progress.running[0] -= 1
         running.coroutine = running.maker = None
@@ -125,6 +127,8 @@ class AsyncRunner:
         except Exception:
             crash()
         executor.running.pop(running.task_id, None)
+        if executor.limits is not None:
+            executor.limits.end(running)
         self._tasks.discard(task)
         if self._queued and executor.ending.code is None:
             self._start(*self._queued.popleft())
@@ -142,23 +146,32 @@ class AsyncRunner:
         else:
             args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
         running.maker = find()
-        result = running.maker(*args, **kwargs)
-        del args, kwargs, fetched
-        if inspect.iscoroutine(result):
-            result = await result
+        if (clock := running.clock) is None:
+            result = running.maker(*args, **kwargs)
+            del args, kwargs, fetched
+            if inspect.iscoroutine(result):
+                result = await result
+        else:
+            with clock:
+                result = clock.awaited = running.maker(*args, **kwargs)
+                del args, kwargs, fetched
+                if inspect.iscoroutine(result):
+                    result = await result
         if session.ended is not None:
             self._executor.ending.end_if_forked(0)
         if running.callee.returns < 0:
             running.maker = result
             await self._stream(running, result if hasattr(result, "__aiter__") else _asynchronously(result))
             return [NONE]
+        if clock is not None and inspect.isgenerator(result) and running.callee.returns:
+            result = clock.each(result)
         running.ended = time.time_ns()
         return pack_results(session, running, result, inner)
 
     async def _stream(self, running: Running, items: Any) -> None:
-        count = 0
+        count, timed = 0, items if running.clock is None else running.clock.each_awaited(items)
         try:
-            async for item in items:
+            async for item in timed:
                 self._executor.replies.send_item(running, count, item)
                 del item
                 count += 1
@@ -171,6 +184,8 @@ class AsyncRunner:
                 if running.caller.closed:
                     raise asyncio.CancelledError
         finally:
+            if timed is not items:
+                await timed.aclose()
             if inspect.isasyncgen(items):
                 await items.aclose()
 

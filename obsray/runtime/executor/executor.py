@@ -6,11 +6,12 @@ answered while a call runs, such as a cancellation, comes through the I/O thread
 
 import inspect
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from obsray.base.tables import Recent
@@ -28,6 +29,7 @@ from obsray.runtime.executor.running import (
     record_start,
     running_for,
 )
+from obsray.runtime.executor.time_limits import TimeLimits, may_interrupt
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import arguments, serialization
 from obsray.runtime.session.blocking import Signal
@@ -75,13 +77,17 @@ class Executor:
         self.meter: Meter = ProcessMeter(self.sampler)
         self.callers: set[Caller] = set()
         self.ending = Ending(self)
+        self.limits: TimeLimits | None = None
+        """Made at the first call that has `timeout_s`."""
         self._cancelled: Recent[str, None] = Recent(_CANCELS_KEPT)
         self._callee = lru_cache(2000)(calls.decode_callee)
         self._runs: dict[str, int] = {}
         self._interruptible: Running | None = None
         session.executor, session.raylet.on_ask = self, self.asked
         session.blocking.lends_cpu = True
+        self._making_limits = threading.Lock()
         signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(leases.LIMIT_SIGNAL, lambda _, at: self.limits and self.limits.on_signal(at))
 
     def accept(self, connection: Connection, channel: int) -> None:
         self.callers.add(caller := Caller(connection))
@@ -99,6 +105,8 @@ class Executor:
             self.actor = ActorHost(self, message)
             self.replies.patience = _PATIENCE_SECONDS if self.actor.is_serial else 0.0
             self.loop.stop()
+        elif isinstance(message, leases.LimitReached) and self.limits is not None:
+            self.limits.on_message(sys._current_frames())
         elif isinstance(message, leases.Retire):
             self.ending.retire()
         elif isinstance(message, leases.ExitActor) and self.actor is not None:
@@ -138,6 +146,8 @@ class Executor:
         self.running[running.task_id] = running
         if self._cancelled and running.task_id in self._cancelled:
             return False
+        if running.callee.timeout or self.limits is not None:
+            (self.limits or self._make_limits()).begin(running)
         self.progress.note(running.task_id, running.attempt, running.label)
         if self.sampler.dozing:
             self.sampler.wake()
@@ -160,7 +170,9 @@ class Executor:
                 self.ending.exit_from_code(request)
             except BaseException as error:
                 self.ending.end_if_forked(1, error)
-                if not running.cancelled:
+                if running.clock is not None and running.clock.is_spent():
+                    raised = running.clock.outcome()
+                elif not running.cancelled:
                     raised = describe_error(self.session, running, error, inner)
             finally:
                 if not running.ended:
@@ -170,6 +182,15 @@ class Executor:
                 context.running.reset(token)
         self.replies.reply(running, values, raised, inner, retiring)
         self.running.pop(running.task_id, None)
+        if self.limits is not None:
+            self.limits.end(running)
+
+    def _make_limits(self) -> TimeLimits:
+        with self._making_limits:
+            if self.limits is None:
+                self.limits = TimeLimits(self)
+                self.limits.adopt_running_calls()
+            return self.limits
 
     def _receive(self, caller: Caller, message: Message) -> None:
         connection = caller.connection
@@ -221,7 +242,13 @@ class Executor:
                 self._interruptible = running
             function = running.maker = find()
             args, kwargs = self.arguments_of(running)
-            result = function(*args, **kwargs)
+            if (clock := running.clock) is None:
+                result = function(*args, **kwargs)
+            else:
+                with clock:
+                    result = function(*args, **kwargs)
+                if type(result) is GeneratorType and running.callee.returns > 0:
+                    result = clock.each(result)
             del args, kwargs
             if self.session.ended is not None:
                 self.ending.end_if_forked(0)
@@ -251,7 +278,7 @@ class Executor:
             )
         count, running.maker = 0, items
         try:
-            for item in items:
+            for item in items if running.clock is None else running.clock.each(items):
                 if self.session.ended is not None:
                     continue  # in a forked child
                 self.replies.send_item(running, count, item)
@@ -303,12 +330,6 @@ class Executor:
 
     def _on_interrupt(self, number: int, at: FrameType | None) -> None:
         running = self._interruptible
-        if running is None or not running.cancelled:
-            return
-        in_transport = at is not None and at.f_globals.get("__name__", "").startswith("obsray.wire")
-        # An interrupted import leaves its submodules behind, and the worker's next task could not repeat it.
-        while at is not None and at.f_code.co_name != "_find_and_load":
-            at = at.f_back
-        if at is None and not in_transport:
+        if running is not None and running.cancelled and may_interrupt(at):
             self._interruptible = None
             raise KeyboardInterrupt

@@ -51,7 +51,7 @@ class Replies:
         data = frame(
             Reply(
                 running.task_id, running.started, ended, values, raised, handoff, retiring, borrowing,
-                running.cpu * 1e6 // 1 / 1e6, running.peak_memory,
+                running.cpu * 1e6 // 1 / 1e6, running.peak_memory, running.blocked,
             )
         )  # fmt: skip
         if len(data) > running.caller.limit and (

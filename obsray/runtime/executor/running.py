@@ -49,6 +49,8 @@ class Running(TaskContext, kw_only=True, gc=False):
     maker: Any = None
     """The function that it calls, or the generator that this gave."""
     cancelled: bool = False
+    clock: Any = None
+    """Its `time_limits.Clock`, while it runs with `timeout_s`."""
     coroutine: Any = None
     consumed: int = 0
     """How many of its items the owner has taken."""

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from obsray.base.tables import Index
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.watches import Watches
@@ -125,7 +127,7 @@ class ActorRecords:
         event_id = self._effects.record(made)
         if life.state in ("RESTARTING", "DEAD") and life.failure is not None and name != "actor.waiting":
             # Calls that fail from here on were failed by this event.
-            life.failure = Failure(life.failure.reason, life.failure.message, event_id)
+            life.failure = replace(life.failure, caused_by=event_id)
             self.save(actor)
         self.watches.fire(spec.actor_id)
 

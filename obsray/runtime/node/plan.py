@@ -119,7 +119,8 @@ class Plan:
         self._measure()
         for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
                         settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD,
-                        settings.EXIT_DEADLINE, SIDE_MEMORY, SIDE_TIMEOUT, POST_MORTEM):  # fmt: skip
+                        settings.EXIT_DEADLINE, settings.TIMEOUT_GRACE, SIDE_MEMORY, SIDE_TIMEOUT,
+                        POST_MORTEM):  # fmt: skip
             setting.get()
         if tls.files() is None and not is_loopback(options.host):
             self.warnings.append(

@@ -198,17 +198,24 @@ class ActorQueue:
         dead = self.status.state == "DEAD"
         for link in links.values():
             link.channel.close()
+            overrun = (
+                failure.overrun if failure.overrun and failure.overrun.worker_id == link.worker_id else None
+            )
+            begun = None if overrun is None or overrun.begun is None else set(overrun.begun)
             for position, task in enumerate(link.calls.values()):
                 self._owner.results.abandon(task)
                 # An actor that runs one call at a time had not begun those behind the first.
                 unbegun = process_ended and self._ordered and position >= self._concurrency
+                never_ran = begun is not None and task.task_id not in begun
                 if task.state is CANCELLING:
                     self._tasks.end_cancelled(task)
-                elif task.state is SENT and unbegun and task.retries_left != 0 and not dead:
+                elif task.state is SENT and overrun is not None and task.task_id in overrun.stacks:
+                    self._tasks.time_out(task, overrun.stacks[task.task_id], None, failure, not dead)
+                elif task.state is SENT and (never_ran or (unbegun and task.retries_left != 0)) and not dead:
                     self._tasks.take_back(task)
                     self._retried.append(task)
                 elif dead or not self._tasks.retry(task, _of_a_call(failure)):
-                    self._fail(task, sent=True, failure=failure)
+                    self._fail(task, sent=not never_ran or task.run > 0, failure=failure)
             link.calls.clear()
         retried, self._retried = self._retried, None
         for task in reversed(retried):
@@ -257,4 +264,4 @@ class ActorQueue:
 
 def _of_a_call(failure: Failure) -> Failure:
     reason = failure.reason if failure.reason in _OWN_REASONS else "ACTOR_DIED"
-    return Failure(reason, f"its actor has gone: {failure.message}", failure.caused_by)
+    return Failure(reason, f"its actor has gone: {failure.message}", failure.caused_by, failure.overrun)

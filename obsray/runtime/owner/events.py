@@ -124,6 +124,8 @@ class Events:
             attributes["cpu_seconds"] = reply.cpu_seconds
             if reply.peak_memory:
                 attributes["peak_memory_bytes"] = reply.peak_memory
+            if reply.blocked_seconds:
+                attributes["blocked_seconds"] = round(reply.blocked_seconds, 6)
         if (task.inputs or task.data[_SMALL_INPUT - 1 : _SMALL_INPUT]) and (
             size := _input_bytes(task)
         ) >= _SMALL_INPUT:

@@ -58,6 +58,18 @@ def task_error(label: str, task_id: str, attempts: int, failure: Failure) -> exc
     return kind(f"task {label} failed{tries} ({failure.reason}): {failure.message}. {see_why(task_id)}")
 
 
+def timeout_error(
+    label: str, task_id: str, attempts: int, failure: Failure, seconds: float, stack: str
+) -> exceptions.RayError:
+    tries = f" at attempt {attempts}" if attempts > 1 else ""
+    where = f"\nIts stack at that moment (most recent call last):\n{stack.rstrip()}" if stack else ""
+    error = exceptions.TaskTimeoutError(
+        f"task {label} failed{tries} (TIMEOUT): {failure.message}. {see_why(task_id)}{where}"
+    )
+    error.timeout_s, error.stack = seconds, stack
+    return error
+
+
 def while_running(label: str, cancelled: exceptions.RayError) -> exceptions.RayError:
     """A call that was interrupted has raised, so `get` raises what is both a `RayTaskError` and the cancellation."""
     return exceptions.RayTaskError(label, f"{type(cancelled).__name__}: {cancelled}", cancelled)

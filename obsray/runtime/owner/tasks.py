@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from obsray.base import exceptions, ids
+from obsray.base import exceptions, formatting, ids
 from obsray.base.backoff import Backoff
 from obsray.runtime.owner import failures
 from obsray.runtime.owner.lineage import Lineage
@@ -200,16 +200,44 @@ class Tasks:
         self._results.abandon(task)
         if task.state is CANCELLING:
             self.end_cancelled(task)
+        elif failure.overrun is not None and task.task_id in failure.overrun.stacks:
+            self.time_out(task, failure.overrun.stacks[task.task_id], killed=failure)
         elif failure.reason == "KILLED" or not self.retry(task, failure):
             self.fail(task, failure)
+
+    def time_out(
+        self,
+        task: Task,
+        stack: str,
+        reply: Reply | None = None,
+        killed: Failure | None = None,
+        may_retry: bool = True,
+    ) -> None:
+        """The attempt ran past its `timeout_s`. It either replied, or was `killed` with its process."""
+        seconds = task.recipe.callee.timeout
+        message = f"it ran past its timeout_s of {formatting.seconds(seconds)}"
+        if killed is not None:
+            message += f" and did not stop, so its {'actor' if task.queue.actor_id else 'worker'} was killed"
+        failure = Failure("TIMEOUT", message, killed and killed.caused_by)
+        details = {
+            "error_type": "TaskTimeoutError",
+            "timeout_s": seconds,
+            **({"stack": stack} if stack else {}),
+        }
+        if not (may_retry and self.retry(task, failure, reply, details)):
+            error = failures.timeout_error(
+                task.recipe.label, task.task_id, task.attempt + 1, failure, seconds, stack
+            )
+            self._settle(
+                task, failures.as_value(error, self.move(task, FAILED, reply, failure, details) or failure)
+            )
 
     def retry(
         self, task: Task, failure: Failure, reply: Reply | None = None, details: dict[str, Any] | None = None
     ) -> bool:
-        """False if no retry is left. Losing a node to a drain's deadline spends none."""
-        if task.state is not SENT or not (
-            (failure.reason == "PREEMPTED" and task.recipe.retries != 0) or task.spend_retry()
-        ):
+        """False if no retry is left. A drain's deadline spends none, and nor does another call's `timeout_s`."""
+        free = failure.reason == "PREEMPTED" or failure.overrun is not None
+        if task.state is not SENT or not ((free and task.recipe.retries != 0) or task.spend_retry()):
             return False
         self.move(task, RETRYING, reply, failure, details)
         self._next_attempt(task)
@@ -302,6 +330,8 @@ class Tasks:
         failure = raised.value.failure if raised else None
         if raised is None or failure is None or failure.reason == "CANCELLED" or task.state is not SENT:
             self.end_cancelled(task, reply)
+        elif failure.reason == "TIMEOUT":
+            self.time_out(task, raised.traceback, reply)
         else:
             kept = self._raised(task, reply, raised, failure)
         for index, value in enumerate(() if kept else reply.values, 1):

@@ -153,6 +153,11 @@ class Client:
             case leases.Blocked():
                 if worker.lease is not None:
                     self._raylet.local.set_blocked(worker.lease, message.blocked)
+            case leases.WatchDeadlines():
+                worker.watch_deadlines(message.fd)
+            case leases.StackAtLimit():
+                if worker.timekeeper is not None:
+                    worker.timekeeper.stack_came(message.task_id, message.stack)
             case leases.Retire():
                 self._raylet.pool.retire(worker, Failure("IDLE", "it had run max_calls tasks"))
             case leases.ActorReady() if isinstance(request, ActorRequest):

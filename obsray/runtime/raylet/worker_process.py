@@ -11,6 +11,7 @@ from typing import Any
 from obsray.base import ids, resources, system
 from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.output import WorkerOutput
+from obsray.runtime.raylet.timekeeper import Timekeeper
 from obsray.runtime.raylet.usage import Subject
 from obsray.telemetry import recorder
 from obsray.telemetry.records import LogRecord, UsageRecord
@@ -22,7 +23,7 @@ from obsray.wire.messages.leases import SETUP_FAILED, STACK_SIGNAL, Exited, Outp
 
 _SIGKILL = -9
 _STACK_SECONDS = 0.5
-_ALARMING = ("WORKER_DIED", "OUT_OF_MEMORY", "RUNTIME_ENV")
+_ALARMING = ("WORKER_DIED", "OUT_OF_MEMORY", "RUNTIME_ENV", "TIMEOUT")
 
 
 class WorkerProcess:
@@ -59,6 +60,7 @@ class WorkerProcess:
         """Why it was asked to exit, or killed."""
         self.killed = False
         self.evidence: dict[str, Any] = {}
+        self.timekeeper: Timekeeper | None = None
 
     def send(self, message: Message) -> None:
         if self.connection is not None:
@@ -69,6 +71,18 @@ class WorkerProcess:
             self.ending, self.killed = failure, True
             if self.pid:
                 system.kill_group(self.pid)
+
+    def watch_deadlines(self, fd: int) -> None:
+        try:
+            self.timekeeper = self.timekeeper or Timekeeper(self._loop, self, fd)
+        except (FileNotFoundError, ProcessLookupError):
+            return  # It has died already.
+        except OSError as error:
+            self.kill(
+                Failure("WORKER_DIED", f"worker {self.pid} was killed, as timeout_s cannot be kept: {error}")
+            )
+        else:
+            self.timekeeper.watch()
 
     def dump_stack(self, done: Callable[[str], None]) -> None:
         """By a signal that `faulthandler` answers, which works even while a task holds the GIL."""
@@ -149,7 +163,8 @@ class WorkerProcess:
             "worker.dead", reason=failure.reason, message=message, caused_by=failure.caused_by,
             severity="error" if alarming else "warning" if cut_off else None, attributes=attributes,
         )  # fmt: skip
-        return Failure(failure.reason, message, event_id)
+        overrun = self.timekeeper.worker_died() if self.timekeeper else None
+        return Failure(failure.reason, message, event_id, overrun if failure.reason == "TIMEOUT" else None)
 
     def _describe(self) -> tuple[str, LogRecord]:
         task_id, attempt = self.progress.last_task or (None, None)

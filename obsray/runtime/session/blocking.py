@@ -89,9 +89,15 @@ class Blocking:
         self._session, self._loop = session, session.loop
         self._lending: set[Signal] = set()
         """For the I/O thread: the waits that have given the CPU back."""
+        self._long_waits: dict[int, Signal] = {}
 
     def wake_all(self) -> None:
         for signal in self.signals.copy():
+            signal.set()
+
+    def wake_thread(self, thread: int) -> None:
+        """Only for a thread that has an exception on its way: its wait ends though nothing has come."""
+        if (signal := self._long_waits.get(thread)) is not None:
             signal.set()
 
     def wait_even_if_ended(self, signal: Signal, timeout: float | None) -> None:
@@ -141,7 +147,7 @@ class Blocking:
         def wait_up_to(seconds: float) -> bool:
             return signal.wait(min(seconds, deadline - time.monotonic())) or time.monotonic() >= deadline
 
-        reported = False
+        reported, lent_at = False, 0.0
         try:
             # Lending the CPU ends the lease, so a wait that needs no CPU is first given a moment.
             if (
@@ -150,7 +156,9 @@ class Blocking:
                 self._loop.post(self._lend, signal, True)
             if wait_up_to(_KEEP_CPU_SECONDS):
                 return
+            self._long_waits[threading.get_ident()] = signal
             if self.lends_cpu:
+                lent_at = time.monotonic()
                 self._loop.post(self._lend, signal, False)
             if not wait_up_to(REPORT_AFTER):
                 if task is not None and describe is not None:
@@ -158,6 +166,12 @@ class Blocking:
                     report_blocked(task, describe())
                 wait_up_to(float("inf"))
         finally:
+            if self._long_waits:
+                self._long_waits.pop(threading.get_ident(), None)
+            if lent_at and (lender := context.on_main_thread) is not None:
+                now = time.monotonic()  # Several of its threads may have waited at once.
+                lender.blocked += now - max(lent_at, lender.blocked_until)
+                lender.blocked_until = now
             if self.lends_cpu and (not signal.is_set or signal in self._lending):
                 self._loop.post(self._stop_lending, signal)
             if reported and task is not None:

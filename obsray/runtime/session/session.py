@@ -43,6 +43,8 @@ _INLINE_TOTAL = 10 << 20
 _ENVELOPE_BYTES = 1024
 """Room for what is wrapped around a request on its way to the GCS."""
 
+_FOR_THE_EXECUTOR = (leases.BecomeActor, leases.Retire, leases.ExitActor, leases.LimitReached)
+
 _inherited: "list[Session]" = []
 """In a forked child: what keeps its views in place."""
 hooks: "list[Callable[[Session], object]]" = []
@@ -272,7 +274,7 @@ class Session:
                 self.endpoint.disconnect_node(message.node_id)
         elif self.ended is not None:
             return
-        elif isinstance(message, leases.BecomeActor | leases.Retire | leases.ExitActor) and self.executor:
+        elif isinstance(message, _FOR_THE_EXECUTOR) and self.executor:
             self.executor.told(message)
         else:
             self.owner.hear_raylet(message)

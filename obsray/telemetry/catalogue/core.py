@@ -35,6 +35,7 @@ _ATTEMPT = {
     "ended": "When its code returned, by the worker's clock. Absent if it never did.",
     "run_seconds": "From its start to its end, without the wait before it.",
     "cpu_seconds": "The CPU time that it used. Absent if its worker died.",
+    "blocked_seconds": "For how long it lent its CPUs to other work, while it waited in `get` or `wait`.",
     "peak_memory_bytes": "The most memory that its process held while it ran. Absent if calls overlap there.",
     "input_bytes": "The size of its arguments, if that is 1 KiB or more.",
     "parent_span": "The span that was current at `.remote()`.",
@@ -44,6 +45,8 @@ _ATTEMPT = {
 _FAILURE = {
     "error_type": "The exception's class.",
     "traceback": "The traceback, for an exception.",
+    "timeout_s": "With TIMEOUT, the limit that it ran past.",
+    "stack": "With TIMEOUT, where its code was when the time was up, the most recent call last.",
     "dependency": "With DEPENDENCY_FAILED, the task whose result it needed.",
     "object": "The object that it could not get.",
 }
@@ -205,6 +208,9 @@ REASONS = (
     ReasonSpec("DRIVER_DIED", "ending", "Its job's driver died."),
     ReasonSpec("KILLED", "ending", "`kill`, `exit_actor` or the removal of its placement group ended it."),
     ReasonSpec("CANCELLED", "ending", "`cancel` ended it."),
+    ReasonSpec(
+        "TIMEOUT", "ending", "A call ran past its `timeout_s`. If it did not stop, its process was killed."
+    ),
     ReasonSpec("OUT_OF_SCOPE", "ending", "Nothing refers to it any more."),
     ReasonSpec("JOB_ENDED", "ending", "Its job ended."),
     ReasonSpec("DRAINED", "ending", "Its node finished draining."),

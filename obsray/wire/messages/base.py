@@ -35,16 +35,29 @@ class Refused(Message):
     """The handler raised: a fault of obsray's, and no answer to the request."""
 
 
+class Overrun(Part):
+    """What a worker was running when it was killed because a call did not stop at its `timeout_s`."""
+
+    worker_id: str
+    stacks: dict[str, str]
+    """Of each call whose time was up, by task id."""
+    begun: list[str] | None
+    """The calls that it had begun and not answered. `None` if that is not known."""
+
+
 class Failure(Part):
     """Why something ended: a reason from the catalogue, in words, and the event behind it."""
 
     reason: str
     message: str
     caused_by: str | None = None
+    overrun: Overrun | None = None
+    cancelled_by: str | None = None
+    """The user who ran `obsray cancel`."""
 
     def fields(self) -> dict[str, Any]:
         """As the keyword arguments of an event."""
-        return msgspec.structs.asdict(self)
+        return {"reason": self.reason, "message": self.message, "caused_by": self.caused_by}
 
 
 class Wait(Part):

@@ -64,6 +64,8 @@ class Callee(msgspec.Struct, array_like=True, frozen=True):
     """With a tensor transport: a pickled function of the result and its id, that packs it."""
     rebuildable: bool = False
     """It has retries, so a lost result may be made again."""
+    timeout: float = 0.0
+    """`timeout_s`, or 0 for no limit."""
 
 
 class Introduce(Message):
@@ -124,6 +126,7 @@ class Reply(Message, tag="r", gc=False):
     cpu_seconds: float = 0.0
     peak_memory: int = 0
     """0 if it is not known."""
+    blocked_seconds: float = 0.0
 
 
 class Yielded(Message):

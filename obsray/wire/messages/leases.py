@@ -13,6 +13,7 @@ from obsray.wire.messages.control import ActorSpec
 from obsray.wire.ports import Ports
 
 STACK_SIGNAL = system.SPARE_SIGNAL
+LIMIT_SIGNAL = system.SECOND_SPARE_SIGNAL
 SETUP_FAILED = 78
 """The exit code of a worker whose setup hook raised."""
 NO_PORT = 75
@@ -167,6 +168,21 @@ class Blocked(Message):
     """The worker's task waits, so its CPU is free; or it has stopped waiting."""
 
     blocked: bool
+
+
+class WatchDeadlines(Message):
+    """Worker to raylet: a clock has started in the table of deadlines that is behind this descriptor."""
+
+    fd: int
+
+
+class LimitReached(Message):
+    """Raylet to worker: some call's time is up."""
+
+
+class StackAtLimit(Message):
+    task_id: str
+    stack: str
 
 
 class BecomeActor(Message):

@@ -59,6 +59,7 @@ nav:
   - tutorial.md
   - Running work:
       - core.md
+      - stopping.md
       - graphs.md
       - clusters.md
       - jobs.md

@@ -21,6 +21,7 @@ from typing import Literal
 
 import msgspec
 
+from obsray.base import hosts
 from obsray.base.layout import ClusterFolder, HeadInfo
 
 EXIT_NOTE = "exit-note.txt"
@@ -61,6 +62,13 @@ class DaemonConfig(msgspec.Struct):
     @property
     def folder(self) -> ClusterFolder:
         return ClusterFolder(Path(self.history))
+
+    def head_ending(self) -> Literal["", "head", "cluster"]:
+        """For a process on the head: nothing while it runs, and then what ends. A head that died ended alone."""
+        node = self.folder.node_info(self.node_id)
+        if node is None:  # It is written once the daemons have started, and removed when they have ended.
+            return "" if hosts.is_held(self.folder.node(self.node_id) / "alive") else "head"
+        return node.ending or ("" if node.is_running() else "head")
 
 
 def kind_of(role: str) -> str:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, BinaryIO
@@ -19,6 +20,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from obsray.base.daemon import DaemonConfig
 from obsray.base.version import __version__
 from obsray.jobs.model import JobRequest, NoSuchJob, Output
+from obsray.telemetry import parts
 from obsray.telemetry.catalogue.runtime_env import PACKAGE_LIMIT
 
 if TYPE_CHECKING:
@@ -86,6 +88,11 @@ class JobsApi:
 
         return JobManager(self._config, self._history)
 
+    def take_over(self) -> None:
+        """Waiting jobs start, and running ones are followed, without anybody having to ask."""
+        work = parts.guarded("takeover of submitted jobs")(self._jobs.take_over)
+        threading.Thread(target=work, name="obsray-jobs", daemon=True).start()
+
     def routes(self) -> list[BaseRoute]:
         table: list[tuple[str, str, Handler]] = [
             ("GET", "/api/version", self.version),
@@ -103,7 +110,14 @@ class JobsApi:
 
     async def version(self, request: Request) -> Response:
         names = {"ray_version": RAY_VERSION, "ray_commit": "", "session_name": self._config.head.cluster_id}
-        return _json({"version": "4", **names, "obsray_version": __version__})
+        return _json(
+            {
+                "version": "4",
+                **names,
+                "obsray_version": __version__,
+                "several_heads": self._config.head.shared,
+            }
+        )
 
     async def has_package(self, request: Request) -> Response:
         if await run_in_threadpool(self._jobs.has_package, name := request.path_params["name"]):
@@ -118,7 +132,8 @@ class JobsApi:
 
     async def submit(self, request: Request) -> Response:
         await _receive(request, body := io.BytesIO(), _REQUEST_LIMIT, "the limit for a job")
-        name = await run_in_threadpool(self._jobs.submit, msgspec.json.decode(body.read(), type=JobRequest))
+        job, key = msgspec.json.decode(body.read(), type=JobRequest), request.headers.get("idempotency-key")
+        name = await run_in_threadpool(self._jobs.submit, job, key)
         return _json({"job_id": name, "submission_id": name})
 
     async def all(self, request: Request) -> Response:

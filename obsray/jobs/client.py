@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from obsray.base import resources
+from obsray.base import ids, resources
 from obsray.jobs.endpoint import Endpoint, RequestRefused, default_headers
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, Output
 from obsray.runtime.environments import packaging, spec
@@ -16,7 +16,8 @@ from obsray.runtime.scheduling import terms
 class JobSubmissionClient:
     """A refused request raises `RuntimeError`, and an unreachable cluster `ConnectionError`.
 
-    `address` is the dashboard's URL, or the `host:port` that nodes join. Without one:
+    `address` is the dashboard's URL, or the `host:port` that nodes join. For a cluster with a standby, give
+    one for each head, separated by commas: requests then follow the active head. Without an address:
     `RAY_API_SERVER_ADDRESS`, else the cluster that this process is connected to, else `OBSRAY_ADDRESS`, else
     a URL in `RAY_ADDRESS`, else the newest on this machine. `headers` are by default `RAY_JOB_HEADERS`.
     """
@@ -46,9 +47,12 @@ class JobSubmissionClient:
 
     def get_version(self) -> str:
         try:
-            return str(self._json("GET", "/api/version")["version"])
+            answer = self._json("GET", "/api/version")
+            version = str(answer["version"])
         except (msgspec.DecodeError, KeyError, TypeError):
             raise ConnectionError(f"What answers at {self.get_address()} is not obsray's Jobs API.") from None
+        self._endpoint.follows_heads |= bool(answer.get("several_heads"))
+        return version
 
     def submit_job(
         self,
@@ -73,7 +77,7 @@ class JobSubmissionClient:
         limits = resources.to_floats(terms.check_limits(max_resources))
         request = JobRequest(
             entrypoint,
-            submission_id or job_id,
+            submission_id or job_id or f"submit_{ids.random_id()}",
             runtime_env=packaging.upload_with(
                 spec.validate(runtime_env), self._has_package, self._put_package
             ),
@@ -87,7 +91,12 @@ class JobSubmissionClient:
             priority=None if priority is None else terms.check_priority(priority),
             max_resources=limits or None,
         )
-        answer = self._endpoint.request("POST", "/api/jobs/", msgspec.json.encode(request), repeatable=False)
+        try:
+            body = msgspec.json.encode(request)
+            answer = self._endpoint.request("POST", "/api/jobs/", body, key=ids.random_id())
+        except ConnectionError as error:
+            doubt = f"If the request arrived, the job is {request.submission_id}."
+            raise ConnectionError(f"{error} {doubt}") from None
         return str(msgspec.json.decode(answer)["submission_id"])
 
     def stop_job(self, job_id: str) -> bool:

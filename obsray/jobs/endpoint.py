@@ -1,10 +1,10 @@
-"""Finding a cluster's REST API, and making requests to it."""
+"""Making requests to a cluster's REST API, through a restart of its server or a change of head."""
 
 import base64
+import collections
+import contextlib
 import http.client
 import os
-import socket
-import ssl
 import time
 import urllib.error
 import urllib.parse
@@ -14,15 +14,17 @@ from typing import BinaryIO
 
 import msgspec
 
-from obsray.base import addresses, current, layout, settings, uris
+from obsray.base import settings
 from obsray.base.backoff import Backoff
-from obsray.base.layout import HeadInfo
-from obsray.wire import tls
-from obsray.wire.messages.control import ClusterState, GetClusterState
+from obsray.jobs import locating
 
-_TIMEOUT = 120
+_TIMEOUT, _FIRST_LOOK = 120, 10
+_PROMPT, _LONG_POLL, _BETWEEN_HEADS = 3.0, 5.0, 0.2
 _ATTEMPTS = 4
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_UNANSWERED = (OSError, http.client.HTTPException)
+_CUT_OFF = (ConnectionResetError, BrokenPipeError, http.client.IncompleteRead)
+_NOT_ACTIVE = (502, 503, 504)
+"""From a standby, or from a proxy that has no head behind it."""
 
 
 class RequestRefused(RuntimeError):
@@ -35,61 +37,123 @@ class RequestRefused(RuntimeError):
 
 
 class Endpoint:
-    """The URL of one cluster's REST API, with the token for it."""
+    """One cluster's REST API, at whichever of its addresses answers."""
 
     def __init__(self, address: str | None, headers: Mapping[str, str], verify: bool | str) -> None:
-        self.url, token, login = _locate(address)
-        self._headers = {name.title(): value.strip() for name, value in headers.items()}
-        if login:
-            basic = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
-            self._headers.setdefault("Authorization", f"Basic {basic}")
-        if token:
-            # A proxy in front of the cluster may need the usual header for itself.
-            name = "X-Ray-Authorization" if "Authorization" in self._headers else "Authorization"
-            self._headers.setdefault(name, f"Bearer {token.strip()}")
-        for name, value in self._headers.items():
-            if not value.isprintable():  # http.client's own error would show the value.
-                raise ValueError(f"the header {name!r} has a line break or another control character in it")
-        self._opener = _opener(self.url, verify)
+        self._leads = collections.deque(locating.leads(address))
+        self._given = {name.title(): value.strip() for name, value in headers.items()}
+        self._verify = verify
+        self._has_answered = False
+        self.follows_heads = len(self._leads) > 1
+        """Whether a request waits through a change of head."""
+        self._place = None if self.follows_heads else self._leads[0].locate(_FIRST_LOOK)
+
+    @property
+    def url(self) -> str:
+        return self._place.url if self._place else self._leads[0].address
 
     def request(
-        self, method: str, path: str, body: bytes | BinaryIO | None = None, *, repeatable: bool = True
+        self, method: str, path: str, body: bytes | BinaryIO | None = None, *, key: str | None = None
     ) -> bytes:
-        """A `repeatable` request that is cut off, as by a restart of the server, is sent again."""
+        """A request that is cut off is sent again. By its `key`, the server knows one that it has already had."""
+        if self.follows_heads:
+            return self._request_of_active_head(method, path, body, key)
+        assert self._place is not None
         attempt = 1
         while True:
             try:
-                with self._opener.open(self._prepared(method, path, body), timeout=_TIMEOUT) as response:
-                    return bytes(response.read())
-            except urllib.error.HTTPError as error:
-                with error:
-                    text = error.read(4000).decode(errors="replace").strip()
-                if error.code == 401:
-                    text = f"{self.url} refused the token. Set OBSRAY_TOKEN to the cluster's."
-                raise RequestRefused(error.code, text) from None
-            except (OSError, http.client.HTTPException) as error:
-                cause = getattr(error, "reason", error)
-                cut_off = isinstance(
-                    cause, ConnectionResetError | BrokenPipeError | http.client.IncompleteRead
-                )
-                if not (cut_off and repeatable and attempt < _ATTEMPTS):
+                return self._send(self._place, method, path, body, key, _TIMEOUT)
+            except _UNANSWERED as error:
+                if not isinstance(_cause(error), _CUT_OFF) or attempt == _ATTEMPTS:
                     raise ConnectionError(
-                        f"Failed to connect to obsray at {self.url}: {cause}. Is the head running there?"
+                        f"Failed to connect to obsray at {self.url}: {_cause(error)}. Is the head running there?"
                     ) from None
             time.sleep(Backoff(0.2, 1.0).delay(attempt))
             attempt += 1
 
-    def _prepared(self, method: str, path: str, body: bytes | BinaryIO | None) -> urllib.request.Request:
-        request = urllib.request.Request(self.url + path, body, method=method)
-        for name, value in self._headers.items():
+    def _request_of_active_head(
+        self, method: str, path: str, body: bytes | BinaryIO | None, key: str | None
+    ) -> bytes:
+        """A head that is paused or cut off looks like a slow one, so only one that proves active gets longer."""
+        deadline = time.monotonic() + settings.GCS_TIMEOUT.get()
+        timeout = _PROMPT + (_LONG_POLL if "?offset=" in path else 0)
+        failures: dict[locating.Lead, object] = {}
+        while True:
+            lead, place = self._leads[0], self._place
+            try:
+                place = place or lead.locate(_PROMPT)
+                answer = self._send(place, method, path, body, key, timeout)
+                self._place, self._has_answered = place, True
+                return answer
+            except RequestRefused as refusal:
+                if refusal.status not in _NOT_ACTIVE:
+                    raise
+                failures[lead], self._has_answered = refusal.text, True
+            except _UNANSWERED as error:
+                failures[lead] = _cause(error)
+                if isinstance(_cause(error), TimeoutError) and place and self._is_active(place):
+                    if timeout < _TIMEOUT:
+                        timeout = (
+                            _TIMEOUT if body is not None and not isinstance(body, bytes) else 3 * timeout
+                        )
+                        continue
+            self._place = None
+            self._leads.rotate(-1)
+            is_hopeless = len(failures) == len(self._leads) and not self._has_answered
+            if is_hopeless or time.monotonic() > deadline:
+                said = "; ".join(f"{lead.address}: {why}" for lead, why in failures.items())
+                raise ConnectionError(f"Failed to connect to an active head of obsray ({said}).")
+            if len(failures) == len(self._leads):
+                time.sleep(_BETWEEN_HEADS)
+
+    def _is_active(self, place: locating.Place) -> bool:
+        with contextlib.suppress(RequestRefused, *_UNANSWERED):
+            self._send(place, "GET", "/healthz/active", None, None, _PROMPT / 2)
+            return True
+        return False
+
+    def _send(
+        self, place: locating.Place, method: str, path: str, body: bytes | BinaryIO | None, key: str | None,
+        timeout: float,
+    ) -> bytes:  # fmt: skip
+        request = urllib.request.Request(place.url + path, body, method=method)
+        for name, value in self._headers(place).items():
             request.add_unredirected_header(name, value)
+        if key is not None:
+            request.add_header("Idempotency-Key", key)
         if isinstance(body, bytes):
             request.add_header("Content-Type", "application/json")
         elif body is not None:
             request.add_header("Content-Type", "application/octet-stream")
             request.add_header("Content-Length", str(body.seek(0, os.SEEK_END)))
             body.seek(0)
-        return request
+        try:
+            with locating.opener(place.url, self._verify).open(request, timeout=timeout) as response:
+                return bytes(response.read())
+        except urllib.error.HTTPError as error:
+            with error:
+                text = error.read(4000).decode(errors="replace").strip()
+            if error.code == 401:
+                text = f"{place.url} refused the token. Set OBSRAY_TOKEN to the cluster's."
+            raise RequestRefused(error.code, text) from None
+
+    def _headers(self, place: locating.Place) -> dict[str, str]:
+        headers = dict(self._given)
+        if place.login:
+            basic = base64.b64encode(urllib.parse.unquote_to_bytes(place.login)).decode()
+            headers.setdefault("Authorization", f"Basic {basic}")
+        if place.token:
+            # A proxy in front of the cluster may need the usual header for itself.
+            name = "X-Ray-Authorization" if "Authorization" in headers else "Authorization"
+            headers.setdefault(name, f"Bearer {place.token.strip()}")
+        for name, value in headers.items():
+            if not value.isprintable():  # http.client's own error would show the value.
+                raise ValueError(f"the header {name!r} has a line break or another control character in it")
+        return headers
+
+
+def _cause(error: Exception) -> object:
+    return getattr(error, "reason", error)
 
 
 def default_headers() -> dict[str, str]:
@@ -99,73 +163,3 @@ def default_headers() -> dict[str, str]:
         raise ValueError(
             f'RAY_JOB_HEADERS must be a JSON object of strings, such as {{"Name": "value"}}: {error}'
         ) from None
-
-
-def _opener(url: str, verify: bool | str = True) -> urllib.request.OpenerDirector:
-    handlers: list[urllib.request.BaseHandler] = []
-    if urllib.parse.urlsplit(url).hostname in _LOOPBACK:
-        handlers.append(urllib.request.ProxyHandler({}))
-    if isinstance(verify, str):
-        where = {"capath" if os.path.isdir(verify) else "cafile": verify}
-        context = ssl.create_default_context(cafile=where.get("cafile"), capath=where.get("capath"))
-        handlers.append(urllib.request.HTTPSHandler(context=context))
-    elif verify and (files := tls.files()):
-        (context := ssl.create_default_context()).load_verify_locations(files[0])
-        handlers.append(urllib.request.HTTPSHandler(context=context))
-    elif not verify:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        handlers.append(urllib.request.HTTPSHandler(context=context))
-    return urllib.request.build_opener(*handlers)
-
-
-def _url_of(head: HeadInfo) -> str:
-    parts = urllib.parse.urlsplit(head.dashboard_url or head.metrics_url or "")
-    return f"{parts.scheme}://{parts.netloc}"
-
-
-def _locate(address: str | None) -> tuple[str, str | None, str]:
-    """The API's URL, the token, and the `user:password` that the address had for a proxy."""
-    address = address or os.environ.get("RAY_API_SERVER_ADDRESS", "").strip() or None
-    if address is None and (session := current.session):
-        return _url_of(session.head), session.token, ""
-    rays = os.environ.get("RAY_ADDRESS", "")
-    # As `host:port`, that variable names a Ray cluster that `obsray run --engine ray` joins.
-    fallback = rays if rays.startswith(("http://", "https://")) else "auto"
-    address = (address or settings.ADDRESS.get() or fallback).rstrip("/")
-    address, login = uris.without_login(address)
-    return *_at(address), login
-
-
-def _at(address: str) -> tuple[str, str | None]:
-    """A token that is found on this machine goes only to its own cluster."""
-    given = settings.TOKEN.get() or None
-    heads = [node.head for node in reversed(layout.running_nodes())]
-    if head := next(iter(heads), None) if address == "auto" else addresses.head_at(address, heads):
-        return _url_of(head), given or layout.ClusterFolder(layout.home() / head.cluster_id).token()
-    if address == "auto":
-        raise ConnectionError(
-            "No cluster runs on this machine. Start one with `obsray start --head`, or give its address."
-        )
-    given = given or os.environ.get("RAY_AUTH_TOKEN") or None
-    if "://" not in address:
-        return _behind(address, given), given
-    if not address.startswith(("http://", "https://")):
-        raise ValueError(f"the address {address} is neither an http:// or https:// URL nor host:port")
-    return address, given
-
-
-def _behind(address: str, token: str | None) -> str:
-    """`host:port` may be the dashboard's, or the address that nodes join."""
-    url = f"http://{address}"
-    try:
-        _opener(url).open(f"{url}/healthz", timeout=10).close()
-    except urllib.error.HTTPError as error:
-        error.close()
-    except (OSError, http.client.HTTPException) as error:
-        if not isinstance(getattr(error, "reason", None), ConnectionRefusedError | socket.gaierror):
-            from obsray.wire.gcs_client import GcsClient
-
-            with GcsClient(address, token or "") as gcs:
-                return _url_of(gcs.call(GetClusterState(), ClusterState).head)
-    return url

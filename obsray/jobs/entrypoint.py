@@ -6,10 +6,15 @@ import os
 import select
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping
 
+import obsray
+from obsray.base import settings
 from obsray.jobs.observability.catalogue import STOP_GRACE
-from obsray.telemetry import recorder
+
+_KEPT_BYTES = 1 << 20
 
 
 class JobEntrypoint:
@@ -18,10 +23,8 @@ class JobEntrypoint:
     def __init__(self) -> None:
         self._keeper: subprocess.Popen[bytes] | None = None
 
-    def start(
-        self, command: str, variables: Mapping[str, str], cwd: str | None, python: str | None
-    ) -> str | None:
-        """Returns this node's id, when in an actor. `python` is what the command should find by that name."""
+    def start(self, command: str, variables: Mapping[str, str], cwd: str | None, python: str | None) -> None:
+        """`python` is what the command should find by that name."""
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **variables}
         env["PATH"] = os.pathsep.join(
             [os.path.dirname(python or sys.executable), env.get("PATH", os.defpath)]
@@ -34,8 +37,6 @@ class JobEntrypoint:
         order = {"command": command, "env": env, "cwd": cwd, "grace": STOP_GRACE.get()}
         self._keeper.stdin.write(json.dumps(order).encode() + b"\n")
         self._keeper.stdin.flush()
-        writer = recorder.journal()
-        return writer.writer.node_id if writer else None
 
     def read(self, timeout: float) -> tuple[bytes, int | None]:
         """New output; or, after the last of it, the exit code."""
@@ -50,3 +51,41 @@ class JobEntrypoint:
         if self._keeper is not None and self._keeper.stdin is not None:
             with contextlib.suppress(OSError):
                 self._keeper.stdin.close()
+
+
+class JobHolder:
+    """The actor that holds a command's resources and runs it. Each call may be repeated, by any head's runner."""
+
+    def __init__(self, command: str, variables: Mapping[str, str]) -> None:
+        self._command, self._variables = command, variables
+        self._entrypoint: JobEntrypoint | None = None
+        self._kept, self._end = bytearray(), 0
+        """The latest output, for a runner whose predecessor did not store it; and the offset after it."""
+        self._asked_at = 0.0
+
+    def locate(self) -> str:
+        return obsray.get_runtime_context().get_node_id()
+
+    def read(self, offset: int, timeout: float, stop: bool) -> tuple[int, bytes, int | None]:
+        """Output from `offset` or later, with where it starts. The first call starts the command."""
+        self._asked_at = time.monotonic()
+        if self._entrypoint is None:
+            self._entrypoint = JobEntrypoint()
+            self._entrypoint.start(self._command, self._variables, None, None)
+            threading.Thread(target=self._end_when_abandoned, daemon=True).start()
+        if stop:
+            self._entrypoint.stop()
+        if offset < self._end:
+            data = bytes(self._kept[offset - self._end :])
+            return self._end - len(data), data, None
+        data, exit_code = self._entrypoint.read(timeout)
+        self._kept += data
+        del self._kept[:-_KEPT_BYTES]
+        self._end += len(data)
+        return self._end - len(data), data, exit_code
+
+    def _end_when_abandoned(self) -> None:
+        """A detached actor has no owner to end with. The command ends with this process."""
+        while (left := self._asked_at + 5 * settings.GCS_TIMEOUT.get() - time.monotonic()) > 0:
+            time.sleep(left)
+        os._exit(1)

@@ -9,14 +9,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 import msgspec
 
 from obsray.base import ids, layout
 from obsray.base.daemon import DaemonConfig
-from obsray.jobs import details, output
+from obsray.jobs import details, output, places, registry, succession
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, NoSuchJob, Output
 from obsray.jobs.submission import State, Submission
 from obsray.runtime.environments import spec
@@ -46,7 +46,31 @@ class JobManager:
         self._root = config.folder.private / "jobs"
         self._gcs = GcsClient(config.head.address, config.token, timeout=60)
         self._packages = PackageStore(GcsKeyValue(self._gcs.call, RUNTIME_ENV_NAMESPACE))
+        self._registry = registry.of(config)
         self._changing = threading.Lock()
+        self._taking_over = threading.Lock()
+        self._has_taken_over = config.head.epoch == 1
+
+    def take_over(self) -> None:
+        """Settle the jobs of earlier heads, once. No request about jobs is answered before."""
+        with self._taking_over:
+            if self._has_taken_over:
+                return
+            epoch, done = (
+                self._config.head.epoch,
+                self._config.folder.node(self._config.node_id) / "jobs-taken",
+            )
+            if not done.exists():
+                if self._registry is not None:
+                    succession.copy_from(self._registry, self._root, epoch)
+                for submission, state in succession.inherited(self._submissions(), epoch):
+                    if succession.can_go_on(state):
+                        self._start(submission, msgspec.structs.replace(state, epoch=epoch))
+                    else:
+                        succession.conclude(submission, state, epoch, self._history)
+                        places.release(self._config, state.actor_id)
+                done.touch()
+            self._has_taken_over = True
 
     def has_package(self, name: str) -> bool:
         return self._packages.has(name)
@@ -56,40 +80,48 @@ class JobManager:
             raise ValueError(f"{name!r} is not the file name of an archive ({', '.join(spec.ARCHIVES)})")
         self._packages.put(name, file)
 
-    def submit(self, request: JobRequest) -> str:
+    def submit(self, request: JobRequest, key: str | None = None) -> str:
+        """A request that has the same `key` as the one which submitted the job is answered as that was."""
         name = request.submission_id or request.job_id or f"submit_{ids.random_id()}"
         request = self._checked(name, request)
         submission = self._submission(name)
         with self._changing:
-            if submission.load() is not None:
+            if (earlier := submission.load()) is not None:
+                if key is not None and earlier.request_key == key:
+                    return name
                 raise ValueError(
                     f"A job with submission_id {name} already exists. Choose another id, or delete it."
                 )
             shutil.rmtree(submission.folder, ignore_errors=True)
-            self._start(submission, State(name, ids.random_id(4), request, time.time_ns()))
+            state = State(name, ids.random_id(4), request, time.time_ns(), request_key=key)
+            state.epoch = self._config.head.epoch
+            self._start(submission, state)
         return name
 
     def details(self, job: str) -> JobDetails:
-        state = self._submission(job).current()
+        state = self._current(self._submission(job))
         if state is not None:
             return details.of_submission(state, self._history())
         history = self._history()
         for record in history.lookup(job) if re.fullmatch(r"[0-9a-f]{8}", job) else ():
             name = record.attributes.get("submission_id")
-            if name and (state := self._submission(name).current()):
+            if name and (state := self._current(self._submission(name))):
                 return details.of_submission(state, history)
             if record.entity == "job" and record.attributes.get("type") != "submission":
                 return details.of_driver(record, history)
         raise NoSuchJob(f"Job {job} does not exist")
 
     def all(self) -> list[JobDetails]:
-        states = (Submission(path.parent).current() for path in self._root.glob("*/state.json"))
+        self.take_over()
+        states = map(self._current, self._submissions())
         return details.of_all([state for state in states if state is not None], self._history())
 
     def stop(self, job: str) -> bool:
         submission, state = self._find(job, "stopped")
         if state.status.is_terminal():
             return False
+        if self._registry is not None:
+            self._registry.put("stop", submission.folder, b"")
         self._gcs.call(ExpectStop(state.submission_id))
         submission.stop_path.touch()
         return True
@@ -99,21 +131,38 @@ class JobManager:
             submission, state = self._find(job, "deleted")
             if not state.status.is_terminal():
                 raise ValueError(f"Job {job} is {state.status}. Stop it before deleting it.")
+            if self._registry is not None:
+                self._registry.forget(submission.folder)
             (submission.folder / "state.json").unlink()
             shutil.rmtree(submission.folder, ignore_errors=True)
 
     def output(self, job: str, offset: int, limit: int) -> Output:
         submission, state = self._find(job, "asked for logs (try `obsray logs`)")
         ended = state.status.is_terminal()
+        if ended:  # Otherwise its runner does this.
+            submission.fetch_output()
         text, after = output.read(submission.folder, offset, limit, final=ended)
         return Output(text, after, ended and not output.read(submission.folder, after, 1, final=True)[0])
 
     def _submission(self, name: str) -> Submission:
-        return Submission(self._root / spec.fingerprint(name))
+        self.take_over()
+        return Submission(self._root / spec.fingerprint(name), self._registry)
+
+    def _submissions(self) -> Iterator[Submission]:
+        return (Submission(path.parent, self._registry) for path in self._root.glob("*/state.json"))
+
+    def _current(self, submission: Submission) -> State | None:
+        def abandoned(state: State) -> bool:
+            if self._config.head_ending() == "head":
+                return False  # The runner has left it to the next head.
+            places.release(self._config, state.actor_id)
+            return True
+
+        return submission.current(abandoned)
 
     def _find(self, job: str, done: str) -> tuple[Submission, State]:
         submission = self._submission(job)
-        if (state := submission.current()) is not None:
+        if (state := self._current(submission)) is not None:
             return submission, state
         if name := self.details(job).submission_id:
             return self._find(name, done)
@@ -154,10 +203,17 @@ class JobManager:
     def _start(self, submission: Submission, state: State) -> None:
         """The lock is taken here and inherited, so that at no moment does a live job look abandoned."""
         folder = layout.make_private(submission.folder)
+        submission.lock_path.unlink(missing_ok=True)  # The runner of a head that is paused still holds it.
         with open(submission.lock_path, "w") as lock, open(folder / "runner.err", "wb") as errors:
             fcntl.flock(lock, fcntl.LOCK_EX)
             entrypoint = recorder.clip(without_secrets(state.request.entrypoint), 2000)
-            submission.move(state, JobStatus.PENDING, "The job was submitted.", entrypoint=entrypoint)
+            if state.status is JobStatus.PENDING:
+                message = "A new head has taken the job over." if state.message else "The job was submitted."
+                state.actor_id = None
+                submission.move(state, JobStatus.PENDING, message, entrypoint=entrypoint)
+            else:
+                message = "The entrypoint is running. A new head has taken the job over."
+                submission.move(state, JobStatus.RUNNING, message, entrypoint=entrypoint)
             runner = subprocess.Popen(
                 [sys.executable, "-P", "-m", "obsray.jobs.runner", str(folder)],
                 stdin=subprocess.PIPE,
@@ -172,6 +228,7 @@ class JobManager:
 
         def see_off() -> None:
             runner.wait()
-            submission.current()
+            with contextlib.suppress(registry.HeadEnded):
+                self._current(submission)
 
         threading.Thread(target=see_off, name="obsray-job", daemon=True).start()

@@ -2,14 +2,38 @@
 
 import codecs
 import contextlib
+import os
 from pathlib import Path
 from typing import BinaryIO
 
+from obsray.base import layout
+
 _SEGMENTS = 4
+_TAIL = 8192
 
 
 def _segments(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(path.suffix[1:]), path) for path in folder.glob("output.*"))
+
+
+def latest(folder: Path, limit: int) -> tuple[int, bytes]:
+    """Up to `limit` bytes from the end, with no gap in them, and their offset."""
+    first, data = 0, b""
+    for start, path in reversed(_segments(folder)):
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if data and start + size != first:
+                break
+            wanted = min(size, limit - len(data))
+            first, data = start + size - wanted, os.pread(file.fileno(), wanted, size - wanted) + data
+    return first, data
+
+
+def add(folder: Path, start: int, data: bytes) -> None:
+    """Add what the folder lacks of output that another head kept."""
+    end = max((first + path.stat().st_size for first, path in _segments(folder)), default=0)
+    if new := data[max(0, end - start) :]:
+        layout.write_bytes(folder / f"output.{max(start, end)}", new)
 
 
 class OutputWriter:
@@ -18,25 +42,31 @@ class OutputWriter:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
         self._segment_size = max(1, limit // _SEGMENTS)
-        self._offset = 0
         self._file: BinaryIO | None = None
-        self.tail = b""
+        start, self.tail = latest(folder, _TAIL)
         """The last few kilobytes."""
+        self.offset = start + len(self.tail)
+
+    def skip_to(self, offset: int) -> None:
+        """What lies between is lost, and readers are told so."""
+        if offset > self.offset:
+            self.close()
+            self.offset, self.tail = offset, b""
 
     def write(self, data: bytes) -> None:
         """A full disk costs output, which readers are told of, and never the job."""
-        self.tail = (self.tail + data[-8192:])[-8192:]
+        self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
         try:
             if self._file is None or self._file.tell() >= self._segment_size:
                 self.close()
-                self._file = open(self._folder / f"output.{self._offset}", "wb")  # noqa: SIM115
+                self._file = open(self._folder / f"output.{self.offset}", "wb")  # noqa: SIM115
                 for _, path in _segments(self._folder)[:-_SEGMENTS]:
                     path.unlink()
             self._file.write(data)
             self._file.flush()
         except OSError:
             self.close()
-        self._offset += len(data)
+        self.offset += len(data)
 
     def close(self) -> None:
         file, self._file = self._file, None

@@ -1,20 +1,24 @@
 """The two places where an entrypoint runs, behind one interface for the runner."""
 
+import contextlib
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import obsray
-from obsray.base import exceptions
+from obsray.base import current, exceptions, ids
 from obsray.base.daemon import DaemonConfig
-from obsray.jobs.entrypoint import JobEntrypoint
-from obsray.jobs.model import JobErrorType
+from obsray.jobs.entrypoint import JobEntrypoint, JobHolder
+from obsray.jobs.model import JobErrorType, JobStatus
 from obsray.jobs.submission import State
 from obsray.runtime.environments.builder import Builder
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
+from obsray.wire.messages.base import Failure
+from obsray.wire.messages.control import KillActor
 
 HOLDER_NAMESPACE = "_obsray_job_resources"
 """Of the drivers that only hold an entrypoint's resources."""
@@ -35,10 +39,12 @@ class Place(Protocol):
 
     actor_id: str | None
 
-    def started(self, timeout: float) -> str | None:
-        """The node that the command runs on, once it does."""
+    def ready(self, timeout: float) -> str | None:
+        """The node that the command will run on, once it could start there."""
 
-    def read(self, timeout: float) -> tuple[bytes, int | None]: ...
+    def read(self, offset: int, timeout: float) -> tuple[int, bytes, int | None]:
+        """Output and where it starts; after the last of it, the exit code. The first call starts the command."""
+
     def stop(self) -> None: ...
     def close(self) -> None: ...
 
@@ -56,9 +62,9 @@ class OnHead:
     actor_id: str | None = None
 
     def __init__(self, config: DaemonConfig, state: State, variables: Mapping[str, str]) -> None:
-        head = config.folder.node_info(config.node_id)
-        self._node_id = head.raylet_id if head else config.node_id
+        self._config = config
         self._entrypoint = JobEntrypoint()
+        self._started = False
         self._command, self._variables = state.request.entrypoint, variables
         self._launch: Future[Any] = Future()
         self._cancel: Callable[[], None] = lambda: None
@@ -89,21 +95,27 @@ class OnHead:
 
         self._cancel = cancel
 
-    def started(self, timeout: float) -> str | None:
+    def ready(self, timeout: float) -> str | None:
         try:
-            launch = self._launch.result(timeout)
+            self._launch.result(timeout)
         except TimeoutError:
             return None
-        if launch is None:
+        head = self._config.folder.node_info(self._config.node_id)
+        return head.raylet_id if head else self._config.node_id
+
+    def read(self, offset: int, timeout: float) -> tuple[int, bytes, int | None]:
+        if not self._started:
+            self._started = True
+            self._start()
+        return offset, *self._entrypoint.read(timeout)
+
+    def _start(self) -> None:
+        if (launch := self._launch.result()) is None:
             self._entrypoint.start(self._command, self._variables, None, None)
         else:
             self._entrypoint.start(
                 self._command, {**launch.env_vars, **self._variables}, launch.cwd, launch.python
             )
-        return self._node_id
-
-    def read(self, timeout: float) -> tuple[bytes, int | None]:
-        return self._entrypoint.read(timeout)
 
     def stop(self) -> None:
         self._entrypoint.stop()
@@ -113,47 +125,81 @@ class OnHead:
 
 
 class InActor:
-    """The scheduler chooses the node, and the autoscaler sees the demand."""
+    """The scheduler chooses the node, and the autoscaler sees the demand.
+
+    The actor is detached and has the job's id as its name, so the command goes on without this head or its raylet.
+    """
 
     def __init__(self, config: DaemonConfig, state: State, variables: Mapping[str, str]) -> None:
-
         os.environ["OBSRAY_JOB_CONFIG"] = json.dumps(state.terms_for_drivers())
-        obsray.init(address=config.head.address, namespace=HOLDER_NAMESPACE, log_to_driver=False)
-        options = {"num_cpus": 0, "runtime_env": state.request.runtime_env, **state.request.placement()}
-        holder: Any = obsray.remote(JobEntrypoint)
-        self._actor = holder.options(**options).remote()
-        self.actor_id: str | None = self._actor._actor_id.hex()
-        self._start = self._call("start", state.request.entrypoint, dict(variables), None, None)
-        self._reading: Any = None
+        self._address, self._state, self._variables = config.head.address, state, dict(variables)
+        self._actor: Any = None
+        self._pending: Any = None
+        self._stopping = False
+        self.actor_id: str | None = state.actor_id
 
-    def started(self, timeout: float) -> str | None:
-        node_id: str | None = self._result(self._start, timeout)
+    def ready(self, timeout: float) -> str | None:
+        node_id: str | None = self._ask(timeout, "locate")
         return node_id
 
-    def read(self, timeout: float) -> tuple[bytes, int | None]:
-        self._reading = self._reading or self._call("read", timeout)
-        result: tuple[bytes, int | None] | None = self._result(self._reading, timeout + 1)
-        if result is None:
-            return b"", None
-        self._reading = None
-        return result
+    def read(self, offset: int, timeout: float) -> tuple[int, bytes, int | None]:
+        return self._ask(timeout + 1, "read", offset, timeout, self._stopping) or (offset, b"", None)
 
     def stop(self) -> None:
-        self._call("stop")
+        self._stopping = True
 
     def close(self) -> None:
-
         obsray.shutdown()
 
-    def _call(self, method: str, *args: object) -> Any:
-        return getattr(self._actor, method).options(enable_task_events=False).remote(*args)
+    def _connect(self) -> None:
+        state = self._state
+        obsray.init(address=self._address, namespace=HOLDER_NAMESPACE, log_to_driver=False)
+        if self.actor_id is not None and state.status is JobStatus.RUNNING:
+            try:
+                self._actor = obsray.get_actor(state.entity_id)
+            except ValueError:
+                raise _holder_gone(f"`obsray why {ids.short(self.actor_id)}` says how it ended.") from None
+            return
+        options = {"num_cpus": 0, "runtime_env": state.request.runtime_env, **state.request.placement()}
+        holder: Any = obsray.remote(enable_task_events=False)(JobHolder)
+        named = holder.options(name=state.entity_id, lifetime="detached", get_if_exists=True, **options)
+        self._actor = named.remote(state.request.entrypoint, self._variables)
+        self.actor_id = self._actor._actor_id.hex()
 
-    def _result(self, ref: Any, timeout: float) -> Any:
-
+    def _ask(self, timeout: float, method: str, *args: object) -> Any:
+        """`None` if there is no answer yet. Asking again then waits for the same call."""
         try:
-            return obsray.get(ref) if obsray.wait([ref], timeout=timeout)[0] else None
+            if self._actor is None:
+                self._connect()
+            self._pending = self._pending or getattr(self._actor, method).remote(*args)
+            if not obsray.wait([self._pending], timeout=timeout)[0]:
+                return None
+            done, self._pending = self._pending, None
+            return obsray.get(done)
         except exceptions.RuntimeEnvSetupError as error:
             raise _setup_failure(error) from None
-        except exceptions.RayError as error:
-            message = f"The actor that held the entrypoint's resources has gone, and the job with it. {error}"
-            raise JobFailed(message, "ACTOR_DIED", JobErrorType.JOB_SUPERVISOR_ACTOR_DIED) from None
+        except (exceptions.RayError, ConnectionError) as error:
+            if self._actor is None or current.session is None or current.session.ended is not None:
+                obsray.shutdown()  # The head's raylet has died, and another is coming.
+                self._actor = self._pending = None
+            elif not isinstance(error, exceptions.ActorUnavailableError):
+                raise _holder_gone(str(error)) from None
+        time.sleep(timeout)
+        return None
+
+
+def release(config: DaemonConfig, actor_id: str | None) -> None:
+    """End the actor of a job that has ended. If the GCS is away, the actor finds out by itself."""
+    if actor_id is not None:
+        from obsray.wire.gcs_client import GcsClient, GcsRefused
+
+        with (
+            contextlib.suppress(OSError, GcsRefused),
+            GcsClient(config.head.address, config.token, 60) as gcs,
+        ):
+            gcs.call(KillActor(actor_id, Failure("JOB_ENDED", "its submitted job ended")))
+
+
+def _holder_gone(detail: str) -> JobFailed:
+    message = f"The actor that held the entrypoint's resources has gone, and the job with it. {detail}"
+    return JobFailed(message, "ACTOR_DIED", JobErrorType.JOB_SUPERVISOR_ACTOR_DIED)

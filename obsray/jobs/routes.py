@@ -10,4 +10,7 @@ def routes(site: Site) -> list[BaseRoute]:
         return []
     from obsray.jobs.api import JobsApi
 
-    return JobsApi(site.config, site.history).routes()
+    api = JobsApi(site.config, site.history)
+    if site.config.head.epoch > 1:
+        api.take_over()
+    return api.routes()

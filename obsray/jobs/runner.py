@@ -1,24 +1,29 @@
 """The process on the head that sees one job through. It needs nothing of the REST server that started it."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 from obsray.base import daemon
 from obsray.base.daemon import DaemonConfig
+from obsray.jobs import registry
 from obsray.jobs.model import JobErrorType, JobStatus
 from obsray.jobs.observability.catalogue import OUTPUT_LIMIT, START_TIMEOUT
 from obsray.jobs.output import OutputWriter
-from obsray.jobs.places import InActor, JobFailed, OnHead, Place
+from obsray.jobs.places import InActor, JobFailed, OnHead, Place, release
+from obsray.jobs.registry import HeadEnded
 from obsray.jobs.submission import State, Submission
 from obsray.runtime.environments import spec
 from obsray.telemetry import recorder, setup
 
 _POLL = 0.2
 _LAST_LINES = 15
+_SAVE_OUTPUT_EVERY = 2.0
 
 
 class Runner:
@@ -28,35 +33,55 @@ class Runner:
         self._config = config
         self._submission = submission
         self._state = state
+        submission.fetch_output()
         self._output = OutputWriter(submission.folder, OUTPUT_LIMIT.get())
+        self._saved, self._saving = self._output.offset, threading.Lock()
         self._stopped_for: str | None = None
 
     def cluster_is_ending(self) -> None:
         self._stopped_for = self._stopped_for or "SHUTDOWN"
 
     def run(self) -> None:
+        """Raises `HeadEnded` if the job is left to the next head."""
         state = self._state
         place: Place = (InActor if state.request.placement() else OnHead)(
             self._config, state, self._variables()
         )
+        if self._submission.registry is not None:
+            threading.Thread(target=self._keep_saving_output, daemon=True).start()
         try:
-            if self._wait_for_start(place):
-                self._submission.move(state, JobStatus.RUNNING, "The entrypoint is running.")
+            if state.status is JobStatus.RUNNING or self._wait_for_start(place):
                 state.exit_code = self._follow(place)
+            self._save_output()
             self._end()
         except JobFailed as failure:
             self._output.write(f"{failure}\n".encode())
+            self._save_output()
             state.error_type = failure.error_type
             self._submission.move(state, JobStatus.FAILED, str(failure), failure.reason, failure.caused_by)
         finally:
+            if state.status.is_terminal() and not self._config.head_ending():
+                release(self._config, place.actor_id)
             place.close()
+
+    def _keep_saving_output(self) -> None:
+        with contextlib.suppress(HeadEnded):
+            while True:
+                time.sleep(_SAVE_OUTPUT_EVERY)
+                self._save_output()
+
+    def _save_output(self) -> None:
+        with self._saving:
+            if self._submission.registry is not None and (offset := self._output.offset) != self._saved:
+                self._submission.registry.save_output(self._submission.folder)
+                self._saved = offset
 
     def _variables(self) -> dict[str, str]:
         request, name = self._state.request, self._state.submission_id
         metadata = {"job_submission_id": name, "job_name": name, **(request.metadata or {})}
         job = {"submission_id": name, "runtime_env": request.runtime_env or {}, "metadata": metadata}
         job |= self._state.terms_for_drivers()
-        address, token = self._config.head.address, self._config.token
+        address, token = self._config.head.addresses, self._config.token
         return {
             "OBSRAY_ADDRESS": address,
             "OBSRAY_TOKEN": token,
@@ -67,25 +92,32 @@ class Runner:
     def _should_stop(self) -> bool:
         if self._stopped_for is None and self._submission.stop_path.exists():
             self._stopped_for = "KILLED"
-        head = self._config.folder.node_info(self._config.node_id)
-        if head is None or head.ending or not head.is_running():
+        if (ending := self._config.head_ending()) == "head":
+            raise HeadEnded
+        if ending:
             self.cluster_is_ending()
         return self._stopped_for is not None
 
     def _wait_for_start(self, place: Place) -> bool:
+        """RUNNING is stored before the command starts, so a job that the next head finds PENDING has never run."""
         state, limit = self._state, START_TIMEOUT.get()
-        if place.actor_id:
-            message = "It waits for a node with the entrypoint's resources."
-            self._submission.move(state, JobStatus.PENDING, message, "RESOURCES_BUSY", actor=place.actor_id)
-        elif (env := state.request.runtime_env or {}).keys() - {"env_vars"}:
+        if not state.request.placement() and (env := state.request.runtime_env or {}).keys() - {"env_vars"}:
             message = "Its runtime environment is being built."
             self._submission.move(
                 state, JobStatus.PENDING, message, "RUNTIME_ENV", runtime_env=spec.digest(env)
             )
         deadline = time.monotonic() + limit
         while not self._should_stop():
-            if node_id := place.started(_POLL):
+            node_id = place.ready(_POLL)
+            if place.actor_id != state.actor_id:
+                state.actor_id = place.actor_id
+                message = "It waits for a node with the entrypoint's resources."
+                self._submission.move(
+                    state, JobStatus.PENDING, message, "RESOURCES_BUSY", actor=place.actor_id
+                )
+            if node_id:
                 state.node_id = node_id
+                self._submission.move(state, JobStatus.RUNNING, "The entrypoint is running.")
                 return True
             if place.actor_id and time.monotonic() > deadline:
                 message = (
@@ -94,16 +126,18 @@ class Runner:
                 raise JobFailed(message, "UNSCHEDULABLE", JobErrorType.JOB_SUPERVISOR_ACTOR_START_TIMEOUT)
         return False
 
-    def _follow(self, place: Place) -> int:
-        asked = False
+    def _follow(self, place: Place) -> int | None:
         while True:
-            if not asked and (asked := self._should_stop()):
-                place.stop()
-            data, exit_code = place.read(_POLL)
+            start, data, exit_code = place.read(self._output.offset, _POLL)
             if data:
+                self._output.skip_to(start)
                 self._output.write(data)
             if exit_code is not None:
                 return exit_code
+            if self._should_stop():
+                place.stop()
+                if place.actor_id and self._config.head_ending():
+                    return None  # Its node ends with the cluster, and may no longer answer.
 
     def _end(self) -> None:
         state, move = self._state, self._submission.move
@@ -134,16 +168,18 @@ def _signal_named(exit_code: int) -> str:
 
 
 def main() -> None:
-    config, submission = daemon.read_config(), Submission(Path(sys.argv[1]))
+    config = daemon.read_config()
+    submission = Submission(Path(sys.argv[1]), registry.of(config))
     state = submission.load()
     assert state is not None
     os.environ["OBSRAY_TOKEN"] = config.token
     sys.argv[:] = [f"resources of {state.submission_id}"]
     setup.open_daemon_journal(config.folder, config.node_id, "jobs", state.entity_id)
-    runner = Runner(config, submission, state)
-    daemon.on_stop(runner.cluster_is_ending)
     try:
-        runner.run()
+        with contextlib.suppress(HeadEnded):
+            runner = Runner(config, submission, state)
+            daemon.on_stop(runner.cluster_is_ending)
+            runner.run()
     finally:
         recorder.close_journal()
 

@@ -4,12 +4,14 @@ state.json   `State`. Only the holder of the lock writes it.
 lock         Locked by the runner for as long as it lives.
 stop         Asks the runner to stop the job.
 output.N     What the entrypoint printed.
+output-owed  An earlier head's copy of the output has yet to be fetched from the registry.
 """
 
 import fcntl
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -18,6 +20,9 @@ from obsray.jobs.model import JobErrorType, JobRequest, JobStatus
 from obsray.runtime.scheduling import terms
 from obsray.telemetry import metrics, recorder, spans
 from obsray.wire.messages.base import Terms
+
+if TYPE_CHECKING:
+    from obsray.jobs.registry import Registry
 
 
 class State(msgspec.Struct):
@@ -35,6 +40,13 @@ class State(msgspec.Struct):
     node_id: str | None = None
     exit_code: int | None = None
     format: int = 1
+    reason: str | None = None
+    actor_id: str | None = None
+    """The actor that holds its resources."""
+    epoch: int = 1
+    """That of the head which last ran it."""
+    request_key: str | None = None
+    """Tells a request that is sent again from another with the same `submission_id`."""
 
     def terms(self) -> Terms:
         request = self.request
@@ -50,16 +62,26 @@ class State(msgspec.Struct):
 class Submission:
     """Reads and changes the stored state of one submitted job."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, registry: "Registry | None" = None) -> None:
         self.folder = folder
+        self.registry = registry
+        self.output_owed_path = folder / "output-owed"
         self.lock_path = folder / "lock"
         self.stop_path = folder / "stop"
 
     def load(self) -> State | None:
         return layout.read_json(self.folder / "state.json", State)
 
-    def current(self) -> State | None:
-        """The state, after ending a job whose runner died without a word."""
+    def write(self, state: State) -> None:
+        layout.write_json(self.folder / "state.json", state)
+
+    def fetch_output(self) -> None:
+        if self.registry is not None and self.output_owed_path.exists():
+            self.registry.restore_output(self.folder)
+            self.output_owed_path.unlink(missing_ok=True)
+
+    def current(self, on_abandoned: Callable[[State], bool] = lambda _: True) -> State | None:
+        """The state, after ending a job whose runner died without a word, if `on_abandoned` agrees."""
         state = self.load()
         if state is None or state.status.is_terminal():
             return state
@@ -67,7 +89,7 @@ class Submission:
             with open(self.lock_path) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 state = self.load()
-                if state is not None and not state.status.is_terminal():
+                if state is not None and not state.status.is_terminal() and on_abandoned(state):
                     errors = (self.folder / "runner.err").read_text(errors="replace")[-2000:]
                     state.error_type = JobErrorType.JOB_SUPERVISOR_ACTOR_DIED
                     message = f"The process that ran the job died, and the job with it. {errors}".strip()
@@ -85,8 +107,17 @@ class Submission:
         caused_by: str | None = None,
         **more: Any,
     ) -> None:
-        """The one way that a status changes. The event is written before the change can be seen."""
-        state.status, state.message = status, message
+        """The one way that a status changes: in the registry, then as an event, and only then for all to see."""
+        state.status, state.message, state.reason = status, message, reason
+        if status.is_terminal():
+            state.ended = time.time_ns()
+        if self.registry is not None:
+            self.registry.put("state", self.folder, msgspec.json.encode(state))
+        self.announce(state, caused_by, **more)
+        self.write(state)
+
+    def announce(self, state: State, caused_by: str | None = None, **more: Any) -> None:
+        status, message = state.status, state.message
         attributes = {"type": "submission", "submission_id": state.submission_id, **more}
         attributes |= terms.attributes(state.terms())
         if state.exit_code is not None:
@@ -95,7 +126,7 @@ class Submission:
             f"job.{status.lower()}",
             state.entity_id,
             label=state.submission_id,
-            reason=reason,
+            reason=state.reason,
             message=message,
             caused_by=caused_by,
             attributes=attributes,
@@ -103,10 +134,8 @@ class Submission:
             node_id=state.node_id,
         )
         if status.is_terminal():
-            state.ended = time.time_ns()
             metrics.instrument("obsray_job_submissions_total").add(1, {"state": str(status)})
             error = message if status is JobStatus.FAILED else None
             spans.record_span(
                 "job", state.submitted, attributes={"obsray.label": state.submission_id}, error=error
             )
-        layout.write_json(self.folder / "state.json", state)

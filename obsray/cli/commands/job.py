@@ -26,7 +26,10 @@ app = typer.Typer(help="Submit jobs to a cluster, and manage them.", no_args_is_
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="Its submission id, or its driver's job id.")]
 Address = Annotated[
     str | None,
-    typer.Option(help="The dashboard's URL. Default: RAY_API_SERVER_ADDRESS, else the cluster here."),
+    typer.Option(
+        help="The dashboard's URL, or each head's with commas between. "
+        "Default: RAY_API_SERVER_ADDRESS, else the cluster here."
+    ),
 ]
 Headers = Annotated[str | None, typer.Option(help="More HTTP headers, as JSON. Default: RAY_JOB_HEADERS.")]
 Verify = Annotated[str, typer.Option(help="For https: true, false, or a file or folder of authorities.")]

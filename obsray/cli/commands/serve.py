@@ -13,6 +13,7 @@ import typer
 
 import obsray
 from obsray import serve
+from obsray.base import settings
 from obsray.base.terminal import safe
 from obsray.cli import environments
 from obsray.cli.errors import Failure, Misuse
@@ -31,7 +32,10 @@ Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For a builder function.")
 ]
 Application = Annotated[str, typer.Argument(metavar="APP", help="The application's name.")]
-Address = Annotated[str | None, typer.Option("--address", "-a", help="The cluster, as host:port.")]
+Address = Annotated[
+    str | None,
+    typer.Option("--address", "-a", help="The cluster, as host:port, or each head's with commas between."),
+]
 Name = Annotated[str | None, typer.Option("--name", "-n", help="The application's name.")]
 RoutePrefix = Annotated[str | None, typer.Option(help="Where the application is served.")]
 AppDir = Annotated[str, typer.Option("--app-dir", "-d", help="The folder that import paths start from.")]
@@ -88,7 +92,8 @@ def _connected(address: str | None, may_start: bool = False) -> Iterator[None]:
             "--address is the cluster's host:port, which `obsray status` shows, not the dashboard's URL."
         )
     try:
-        obsray.init(address=address or (None if may_start else "auto"), namespace="serve")
+        address = address or settings.ADDRESS.get() or (None if may_start else "auto")
+        obsray.init(address=address, namespace="serve")
         yield
     except (RayServeException, RuntimeError, ConnectionError, ValueError) as error:
         raise Failure(str(error).splitlines()[0]) from None

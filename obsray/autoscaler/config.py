@@ -29,7 +29,7 @@ _PORTS = ("port", "dashboard_port", "min_worker_port", "max_worker_port")
 _PROVIDERS = {
     "local": ("type", *_PORTS),
     "ssh": ("type", *_PORTS, "head_ip", "external_head_ip", "worker_ips", "home"),
-    "kubernetes": ("type", *_PORTS, "namespace", "image", "context"),
+    "kubernetes": ("type", *_PORTS, "namespace", "image", "context", "state_secret", "heads"),
 }
 _NODE_CONFIG = {"ssh": ("ips",), "kubernetes": ("apiVersion", "kind", "metadata", "spec")}
 _POD_TEXT_MAPPINGS = ("labels", "annotations", "nodeSelector", "matchLabels")
@@ -42,6 +42,9 @@ _AUTH = ("ssh_user", "ssh_private_key", "ssh_port", "ssh_proxy_command", "ssh_op
 
 _CLUSTER_NAME = re.compile(r"[A-Za-z0-9][\w-]{0,39}", re.ASCII)
 _DNS_NAME = re.compile(r"[a-z]([a-z0-9-]*[a-z0-9])?")
+_SECRET_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_SECRET_KEY = re.compile(r"[\w.-]{1,253}", re.ASCII)
+_MOST_HEADS = 5
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 _HOST = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _STOCK_START = re.compile(
@@ -80,6 +83,9 @@ class ProviderConfig(msgspec.Struct, frozen=True):
     context: str = ""
     min_worker_port: int | None = None
     max_worker_port: int | None = None
+    state_secret: tuple[str, str] | None = None
+    """The name of the Secret that has the URL of the heads' PostgreSQL database, and its key there."""
+    heads: int = 1
 
 
 class Auth(msgspec.Struct, frozen=True):
@@ -180,7 +186,33 @@ def _provider(value: Value) -> ProviderConfig:
         image=value["image"].text(),
         context=value["context"].text(),
         min_worker_port=lowest, max_worker_port=highest,
+        state_secret=_state_secret(value["state_secret"]), heads=_heads(value),
     )  # fmt: skip
+
+
+def _state_secret(value: Value) -> tuple[str, str] | None:
+    """No message quotes the value, since someone may have put the URL itself there."""
+    if not value:
+        return None
+    if isinstance(value.plain(), dict):
+        value.mapping(("name", "key"))
+        name, key = value["name"].required().text(), value["key"].text("url")
+    else:
+        name, key = value.text(), "url"
+    if not (_SECRET_NAME.fullmatch(name) and _SECRET_KEY.fullmatch(key)):
+        raise value.error("must name a Secret that holds the database's URL, and not be the URL itself")
+    return name, key
+
+
+def _heads(provider: Value) -> int:
+    heads = provider["heads"].count(2 if provider["state_secret"] else 1)
+    if not 1 <= heads <= _MOST_HEADS:
+        raise provider["heads"].error(f"must be from 1 to {_MOST_HEADS}")
+    if heads > 1 and not provider["state_secret"]:
+        raise provider["heads"].error(
+            "needs state_secret: heads share the cluster's state through PostgreSQL"
+        )
+    return heads
 
 
 def _auth(value: Value) -> Auth:

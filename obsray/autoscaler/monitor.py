@@ -4,13 +4,14 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from obsray.autoscaler import config as cluster_file, demand, providers, reconciler, reports, sdk
 from obsray.autoscaler.machines import Machine, ProviderError
 from obsray.autoscaler.observability.catalogue import INTERVAL
 from obsray.autoscaler.reports import Report
-from obsray.base import ids
+from obsray.base import ids, leadership
 from obsray.base.daemon import DaemonConfig
 from obsray.runtime.environments.spec import fingerprint
 from obsray.telemetry import metrics, recorder, spans
@@ -25,6 +26,7 @@ class Monitor:
     """Does the reconciler's I/O: reads the cluster and the provider, and launches, drains and ends machines."""
 
     def __init__(self, daemon: DaemonConfig, path: str) -> None:
+        self._daemon = daemon
         self._path = path
         self._modified = os.stat(path).st_mtime_ns
         self._entity_id = fingerprint(["autoscaler", daemon.head.cluster_id])
@@ -43,19 +45,31 @@ class Monitor:
         while not stop.is_set() and os.getppid() == parent:
             self._reread()
             try:
-                self._step()
-            except GcsUnreachable:
-                pass  # Its supervisor restarts it, or ends this process.
+                if self._is_active():
+                    self._step()
+            except (GcsUnreachable, GcsRefused):
+                pass  # Its supervisor restarts it or ends this process, or its database comes back.
             except ProviderError as error:
                 self._complain(str(error))
             stop.wait(INTERVAL.get())
         self._threads.shutdown(wait=False, cancel_futures=True)
-        try:
-            self._provider.close()
-        except ProviderError as error:
-            self._complain(str(error))
-        self._write(Report("autoscaler.stopped", "the cluster is ending", reason="SHUTDOWN"))
+        # Otherwise the machines are left as they are, for the autoscaler of the next head.
+        if self._daemon.head_ending() == "cluster" or not self._daemon.head.resumable:
+            try:
+                self._provider.close()
+            except ProviderError as error:
+                self._complain(str(error))
+            self._write(Report("autoscaler.stopped", "the cluster is ending", reason="SHUTDOWN"))
         self._gcs.close()
+
+    def _is_active(self) -> bool:
+        return leadership.is_active(self._daemon.folder, self._daemon.head)
+
+    def _as_active_head(self, action: Callable[..., None], *args: object) -> None:
+        """A head that was paused may have decided this before another took over."""
+        if not self._is_active():
+            raise ProviderError("this head could not tell whether it is still the active one")
+        action(*args)
 
     def _announce(self, *, reread: bool) -> None:
         config = self._reconciler.config
@@ -105,7 +119,10 @@ class Monitor:
             match instruction:
                 case reconciler.Launch(machine_id, kind):
                     launch = self._threads.submit(
-                        self._provider.launch, machine_id, self._reconciler.config.workers[kind]
+                        self._as_active_head,
+                        self._provider.launch,
+                        machine_id,
+                        self._reconciler.config.workers[kind],
                     )
                     self._launching[machine_id] = (kind, launch)
                 case reconciler.Terminate(machine_id):
@@ -140,7 +157,9 @@ class Monitor:
                 return  # The reconciler asks again.
             del self._launching[machine_id]
         if machine_id not in self._terminating:
-            self._terminating[machine_id] = self._threads.submit(self._provider.terminate, machine_id)
+            self._terminating[machine_id] = self._threads.submit(
+                self._as_active_head, self._provider.terminate, machine_id
+            )
 
     def _drain(self, drain: reconciler.Drain) -> None:
         reason = reports.DRAIN_PREFIX + drain.why

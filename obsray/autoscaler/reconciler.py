@@ -1,6 +1,7 @@
 """The autoscaler's decisions: what the cluster and the provider report goes in, instructions come out.
 
-It does no I/O, and needs no memory of an earlier life: a restarted autoscaler adopts the machines it finds.
+It does no I/O, and needs no memory of an earlier life: a restarted autoscaler adopts the machines it finds,
+and the nodes of an earlier head's machines that its provider does not know.
 """
 
 from collections import Counter
@@ -80,6 +81,7 @@ class Reconciler:
         self._measured: dict[str, resources.Amounts] = {}
         self._blocked: set[str] | None = None
         self._first_step = True
+        self._ever_listed: set[str] = set()
         self.nodes: list[Node] = []
         self.plan = Plan()
 
@@ -87,6 +89,7 @@ class Reconciler:
         self, now: float, state: ClusterState, machines: Sequence[Machine], requested: Sequence[Demand] = ()
     ) -> list[Instruction]:
         statuses = {s.view.labels[MACHINE_LABEL]: s for s in state.nodes if MACHINE_LABEL in s.view.labels}
+        machines = [*machines, *self._strays(machines, statuses)]
         instructions = list(self._follow_machines(now, machines, statuses))
         kinds = self._kinds()
         self.nodes = list(self._nodes(state, statuses, kinds))
@@ -101,6 +104,15 @@ class Reconciler:
         instructions += self._report_blocked()
         self._first_step = False
         return instructions
+
+    def _strays(self, machines: Sequence[Machine], statuses: dict[str, NodeStatus]) -> list[Machine]:
+        """They count towards the limits, and end by themselves once they are drained."""
+        self._ever_listed = (self._ever_listed & statuses.keys()) | {machine.id for machine in machines}
+        return [
+            Machine(machine_id, status.view.labels.get(TYPE_LABEL, ""))
+            for machine_id, status in statuses.items()
+            if machine_id not in self._ever_listed and status.view.state != "DEAD"
+        ]
 
     def _follow_machines(
         self, now: float, machines: Sequence[Machine], statuses: dict[str, NodeStatus]

@@ -37,7 +37,8 @@ def run(config: DaemonConfig) -> None:
         if signal.sigtimedwait({signal.SIGTERM}, _TICK_SECONDS):
             break
         history = history.refreshed()
-    if notifier is not None:
+    # What a head that hands over has not yet sent is sent by the next.
+    if notifier is not None and config.head_ending() != "head":
         with parts.guarded("findings watch"):  # The last job may have ended since the last look.
             if not config.ingest_only and liveness.catch_up(config.folder, _LAST_EVENTS_SECONDS):
                 findings.look(Evidence(history.refreshed()))

@@ -51,7 +51,8 @@ class JobSubmissionClient:
             version = str(answer["version"])
         except (msgspec.DecodeError, KeyError, TypeError):
             raise ConnectionError(f"What answers at {self.get_address()} is not obsray's Jobs API.") from None
-        self._endpoint.follows_heads |= bool(answer.get("several_heads"))
+        if answer.get("several_heads"):
+            self._endpoint.follow_heads()
         return version
 
     def submit_job(

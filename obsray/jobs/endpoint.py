@@ -3,6 +3,7 @@
 import base64
 import collections
 import contextlib
+import functools
 import http.client
 import os
 import time
@@ -42,21 +43,26 @@ class Endpoint:
     def __init__(self, address: str | None, headers: Mapping[str, str], verify: bool | str) -> None:
         self._leads = collections.deque(locating.leads(address))
         self._given = {name.title(): value.strip() for name, value in headers.items()}
-        self._verify = verify
-        self._has_answered = False
-        self.follows_heads = len(self._leads) > 1
+        self._opener = functools.cache(lambda url: locating.opener(url, verify))
+        self._has_answered = self._leads[0].has_standby
+        self._follows_heads = len(self._leads) > 1 or self._leads[0].has_standby
         """Whether a request waits through a change of head."""
-        self._place = None if self.follows_heads else self._leads[0].locate(_FIRST_LOOK)
+        self._place = None if self._follows_heads else self._leads[0].locate(_FIRST_LOOK)
+        self._opener(self.url)  # A wrong `verify` is an error of its own, and not a head that is away.
 
     @property
     def url(self) -> str:
         return self._place.url if self._place else self._leads[0].address
 
+    def follow_heads(self) -> None:
+        """The cluster has said that it may change its head, so even one address is worth waiting for."""
+        self._follows_heads = self._has_answered = True
+
     def request(
         self, method: str, path: str, body: bytes | BinaryIO | None = None, *, key: str | None = None
     ) -> bytes:
         """A request that is cut off is sent again. By its `key`, the server knows one that it has already had."""
-        if self.follows_heads:
+        if self._follows_heads:
             return self._request_of_active_head(method, path, body, key)
         assert self._place is not None
         attempt = 1
@@ -91,12 +97,10 @@ class Endpoint:
                 failures[lead], self._has_answered = refusal.text, True
             except _UNANSWERED as error:
                 failures[lead] = _cause(error)
-                if isinstance(_cause(error), TimeoutError) and place and self._is_active(place):
-                    if timeout < _TIMEOUT:
-                        timeout = (
-                            _TIMEOUT if body is not None and not isinstance(body, bytes) else 3 * timeout
-                        )
-                        continue
+                is_slow = isinstance(_cause(error), TimeoutError) and timeout < _TIMEOUT
+                if is_slow and place and self._is_active(place):
+                    timeout = 3 * timeout if isinstance(body, bytes | None) else _TIMEOUT
+                    continue
             self._place = None
             self._leads.rotate(-1)
             is_hopeless = len(failures) == len(self._leads) and not self._has_answered
@@ -128,7 +132,7 @@ class Endpoint:
             request.add_header("Content-Length", str(body.seek(0, os.SEEK_END)))
             body.seek(0)
         try:
-            with locating.opener(place.url, self._verify).open(request, timeout=timeout) as response:
+            with self._opener(place.url).open(request, timeout=timeout) as response:
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
             with error:

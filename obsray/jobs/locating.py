@@ -35,6 +35,7 @@ class Lead(NamedTuple):
     login: str = ""
     cluster_id: str | None = None
     """Of a cluster that has a node on this machine, which knows the active head."""
+    has_standby: bool = False
 
     def locate(self, timeout: float) -> Place:
         heads = [node.head for node in layout.running_nodes() if node.head.cluster_id == self.cluster_id]
@@ -50,7 +51,7 @@ class Lead(NamedTuple):
 def leads(address: str | None) -> list[Lead]:
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS", "").strip() or None
     if address is None and (session := current.session):
-        return [Lead(_url_of(session.head), session.token, "", session.head.cluster_id)]
+        return [Lead(_url_of(session.head), session.token, "", session.head.cluster_id, session.head.shared)]
     rays = os.environ.get("RAY_ADDRESS", "")
     # As `host:port`, that variable names a Ray cluster that `obsray run --engine ray` joins.
     fallback = rays if rays.startswith(("http://", "https://")) else "auto"
@@ -71,7 +72,7 @@ def _lead(address: str, login: str) -> Lead:
     heads = [node.head for node in reversed(layout.running_nodes())]
     if head := next(iter(heads), None) if address == "auto" else addresses.head_at(address, heads):
         token = given or layout.ClusterFolder(layout.home() / head.cluster_id).token()
-        return Lead(_url_of(head), token, login, head.cluster_id)
+        return Lead(_url_of(head), token, login, head.cluster_id, head.shared)
     if address == "auto":
         raise ConnectionError(
             "No cluster runs on this machine. Start one with `obsray start --head`, or give its address."

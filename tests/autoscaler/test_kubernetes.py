@@ -125,7 +125,7 @@ def test_a_dry_run_prints_every_object_and_needs_no_cluster(cluster_file):
 
 def test_a_workers_pod_keeps_its_template_and_drains_within_its_grace_period(cluster_file):
     cluster = config.load(str(cluster_file))
-    pod = manifests.worker_pod(cluster, cluster.workers["small"], "m1", "10.0.0.1:6379", "uid")
+    pod = manifests.worker_pod(cluster, cluster.workers["small"], "m1", "10.0.0.1:6379", ("Pod", "uid"))
     (container,) = pod["spec"]["containers"]
     assert (pod["metadata"]["labels"]["team"], container["name"], container["image"]) == (
         "vision",

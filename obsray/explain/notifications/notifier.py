@@ -1,8 +1,8 @@
 """Reads news from the history, and delivers each target's messages on a thread of its own.
 
-The cursor and the outboxes are saved together, in `notifications.json` in the cluster's private folder (format 1).
+The cursor and the outboxes are saved together, in the head's file `notifications.json` (format 1).
 A message is marked as told after its delivery, so a restart loses none. It repeats one only if the watcher died
-between the two.
+between the two. A new head numbers the events of its predecessor's last seconds afresh, so it goes by their ids.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from obsray.base import ids, layout
+from obsray.base import ids
 from obsray.base.daemon import DaemonConfig
 from obsray.explain import hiding, wording
 from obsray.explain.evidence import Event, Evidence
@@ -23,6 +23,7 @@ from obsray.history import liveness
 from obsray.history.readers.history import History
 from obsray.telemetry import parts, recorder
 from obsray.telemetry.secrets import Secrets
+from obsray.wire.head_files import HeadFile
 
 _TROUBLES = {
     "finding.opened": troubles.of_finding,
@@ -32,6 +33,7 @@ _TROUBLES = {
 _NAMES = [*_TROUBLES, "finding.closed", "job.succeeded"]
 _CATCH_UP_SECONDS = 5.0
 _POLL_SECONDS = 0.5
+_REMEMBERED = 600 * 10**9
 _LAST_TRIES, _LAST_SECONDS = 3, 15.0
 
 
@@ -39,6 +41,10 @@ class _Saved(msgspec.Struct):
     cursor: int = 0
     outboxes: dict[str, Outbox] = {}
     format: int = 1
+    epoch: int = 1
+    """Of the head whose cursor this is."""
+    seen: dict[str, int] = {}
+    """The times of the latest events that have been read, by id."""
 
 
 class Notifier:
@@ -46,8 +52,8 @@ class Notifier:
 
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
-        self._path = config.folder.private / "notifications.json"
-        self._state = layout.read_json(self._path, _Saved) or _Saved()
+        self._file = HeadFile(config, "notifications.json")
+        self._state = self._file.read(_Saved) or _Saved()
         self._lock, self._ending = threading.Lock(), threading.Event()
         self._senders = {
             target.name: threading.Thread(target=self._keep_sending, args=(target,), daemon=True)
@@ -58,10 +64,14 @@ class Notifier:
             sender.start()
 
     def tick(self, history: History) -> None:
-        after = max(self._state.cursor, history.snapshot.expired("events"))
+        state, epoch = self._state, self._config.head.epoch
+        is_new_head = state.epoch != epoch and bool(state.seen)
+        after = max(0 if is_new_head else state.cursor, history.snapshot.expired("events"))
         if after >= history.cursor:
             return
-        read_until, events = history.cursor, list(history.events(name=_NAMES, after=after))
+        since = max(state.seen.values()) - _REMEMBERED if is_new_head else None
+        found = history.events(name=_NAMES, after=after, since=since)
+        read_until, events = history.cursor, [event for event in found if event.id not in state.seen]
         if any(event.name == "job.failed" for event in events):
             # The cause may be in the journal of another node.
             liveness.catch_up(self._config.folder, _CATCH_UP_SECONDS)
@@ -73,9 +83,12 @@ class Notifier:
                 for change in changes:
                     for outbox in self._outboxes.values():
                         change(outbox)
-                self._state.cursor = read_until
+                seen = state.seen | {event.id: event.time for event in events}
+                oldest = max(seen.values()) - _REMEMBERED
+                state.seen = {event_id: at for event_id, at in seen.items() if at >= oldest}
+                state.cursor, state.epoch = read_until, epoch
                 self._save()
-        self._state.cursor = read_until
+        state.cursor, state.epoch = read_until, epoch
 
     def finish(self, history: History) -> None:
         """The cluster is ending, and its jobs have ended. Send what is left at once."""
@@ -131,7 +144,7 @@ class Notifier:
 
     def _save(self) -> None:
         with contextlib.suppress(OSError):  # A full disk is when messages matter most.
-            layout.write_json(self._path, self._state)
+            self._file.write(self._state)
 
 
 def _change_for(event: Event, evidence: Evidence, secrets: Secrets) -> Callable[[Outbox], None]:

@@ -11,6 +11,11 @@ from obsray.base.backoff import Backoff
 
 Object = dict[str, Any]
 
+_GROUPS = {
+    "Role": "rbac.authorization.k8s.io",
+    "RoleBinding": "rbac.authorization.k8s.io",
+    "ReplicaSet": "apps",
+}
 _TIMEOUT = 20
 _RETRY, _RETRIES = Backoff(0.075, 5.0, jitter=2 / 3), 7
 _PASSING = ("Conflict", "TooManyRequests", "ServerTimeout")
@@ -65,7 +70,7 @@ class Api:
         import urllib3
         from kubernetes.client.exceptions import ApiException
 
-        group = "/apis/rbac.authorization.k8s.io/v1" if kind.startswith("Role") else "/api/v1"
+        group = f"/apis/{_GROUPS[kind]}/v1" if kind in _GROUPS else "/api/v1"
         path = f"{group}/namespaces/{self._namespace}/{kind.lower()}s/{name}".rstrip("/")
         failures = 0
         while True:

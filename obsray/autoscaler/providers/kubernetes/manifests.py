@@ -7,7 +7,7 @@ import math
 import msgspec
 
 from obsray.autoscaler.config import ClusterConfig, NodeType
-from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, head_options, node_options
+from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, ProviderError, head_options, node_options
 from obsray.autoscaler.providers.kubernetes.api import Object
 
 CLUSTER_LABEL = "obsray.io/cluster"
@@ -34,6 +34,14 @@ def worker_selector(config: ClusterConfig) -> str:
     return f"{CLUSTER_LABEL}={config.name},{ROLE_LABEL}=worker"
 
 
+def head_selector(config: ClusterConfig) -> str:
+    return f"{CLUSTER_LABEL}={config.name},{ROLE_LABEL}=head"
+
+
+def service_address(config: ClusterConfig) -> str:
+    return f"{head_name(config)}.{config.provider.namespace}.svc:{_ports(config)['gcs']}"
+
+
 def supporting_objects(config: ClusterConfig, token: str) -> list[Object]:
     """What the head's pod needs. Its account may manage pods in this namespace, and do nothing else."""
     name, rbac = head_name(config), "rbac.authorization.k8s.io"
@@ -57,6 +65,34 @@ def supporting_objects(config: ClusterConfig, token: str) -> list[Object]:
     ]  # fmt: skip
 
 
+def heads(config: ClusterConfig) -> Object:
+    """One pod or, if the state is in PostgreSQL, a set of them that Kubernetes keeps complete.
+
+    Only the active head is ready, so the Service sends everything to it. That is also why the set is no
+    Deployment, whose updates would wait for ever for the standby to become ready.
+    """
+    pod = head_pod(config)
+    if config.provider.state_secret is None:
+        return pod
+    spec, (name, key) = pod["spec"], config.provider.state_secret
+    spec["restartPolicy"] = "Always"
+    spec["containers"][0]["env"].insert(
+        0, {"name": "OBSRAY_STATE", "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
+    )
+    selector = {"matchLabels": {CLUSTER_LABEL: config.name, ROLE_LABEL: "head"}}
+    apart = {"labelSelector": copy.deepcopy(selector), "topologyKey": "kubernetes.io/hostname"}
+    spec.setdefault("affinity", {}).setdefault(
+        "podAntiAffinity",
+        {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]},
+    )
+    metadata = {field: value for field, value in pod["metadata"].items() if field != "name"}
+    template = {"metadata": metadata, "spec": spec}
+    return _object(
+        config, "apps/v1", "ReplicaSet",
+        spec={"replicas": config.provider.heads, "selector": selector, "template": template},
+    )  # fmt: skip
+
+
 def head_pod(config: ClusterConfig) -> Object:
     ports = _ports(config)
     provider = msgspec.structs.replace(config.provider, port=ports["gcs"], dashboard_port=ports["dashboard"])
@@ -77,22 +113,33 @@ def head_pod(config: ClusterConfig) -> Object:
         {"name": "OBSRAY_DASHBOARD_HOSTS", "value": names},
     ]
     container.setdefault("ports", []).extend({"name": n, "containerPort": port} for n, port in ports.items())
-    container.setdefault(
-        "readinessProbe", {"httpGet": {"path": "/healthz", "port": "dashboard"}, "periodSeconds": 5}
-    )
+    probe: Object = {"httpGet": {"path": "/healthz", "port": "dashboard"}, "periodSeconds": 5}
+    if config.provider.state_secret is not None:
+        if "readinessProbe" in container:
+            raise ProviderError(
+                "with state_secret, the head's readinessProbe is obsray's: the Service follows it"
+            )
+        probe = {
+            "httpGet": {"path": "/healthz/active", "port": "dashboard"},
+            "periodSeconds": 1,
+            "failureThreshold": 2,
+        }
+    container.setdefault("readinessProbe", probe)
     return pod
 
 
 def worker_pod(
-    config: ClusterConfig, kind: NodeType, machine_id: str, address: str, head_uid: str | None
+    config: ClusterConfig, kind: NodeType, machine_id: str, address: str, head: tuple[str, str] | None
 ) -> Object:
+    """`head` is the kind and the uid of the object that `heads` describes."""
     labels = {ROLE_LABEL: "worker", MACHINE_LABEL: machine_id}
     options = [f"--address={address}", *node_options(kind, machine_id)]
     pod = _pod(config, kind, worker_name(config, machine_id), labels, options)
     pod["spec"].setdefault("automountServiceAccountToken", "serviceAccountName" in pod["spec"])
-    if head_uid:
-        # Kubernetes then removes the workers of a head that is lost.
-        owner = {"apiVersion": "v1", "kind": "Pod", "name": head_name(config), "uid": head_uid}
+    if head:
+        # Kubernetes then removes the workers of a cluster that can have no head any more.
+        version = "v1" if head[0] == "Pod" else "apps/v1"
+        owner = {"apiVersion": version, "kind": head[0], "name": head_name(config), "uid": head[1]}
         pod["metadata"]["ownerReferences"] = [owner]
     return pod
 

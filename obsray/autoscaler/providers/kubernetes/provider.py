@@ -14,15 +14,28 @@ class KubernetesProvider:
 
     def __init__(self, config: ClusterConfig, daemon: DaemonConfig) -> None:
         self._config = config
-        self._address = daemon.head.address
         self._head_uid = os.environ.get("OBSRAY_POD_UID")
+        self._is_one_of_several = bool(self._head_uid and daemon.head.shared)
+        self._address = (
+            manifests.service_address(config) if self._is_one_of_several else daemon.head.addresses
+        )
         self._api = Api(config.provider.namespace, "" if self._head_uid else config.provider.context)
 
     def machines(self) -> list[Machine]:
         return [machine_of(pod) for pod in self._api.find("Pod", manifests.worker_selector(self._config))]
 
     def launch(self, machine_id: str, kind: NodeType) -> None:
-        self._api.create(manifests.worker_pod(self._config, kind, machine_id, self._address, self._head_uid))
+        self._api.create(manifests.worker_pod(self._config, kind, machine_id, self._address, self._owner()))
+
+    def _owner(self) -> tuple[str, str] | None:
+        """Workers must outlive a head's pod if another head can take over."""
+        if not self._is_one_of_several:
+            return ("Pod", self._head_uid) if self._head_uid else None
+        for pod in self._api.find("Pod", manifests.head_selector(self._config)):
+            for owner in pod["metadata"].get("ownerReferences", ()):
+                if pod["metadata"]["uid"] == self._head_uid and owner["kind"] == "ReplicaSet":
+                    return "ReplicaSet", owner["uid"]
+        return None
 
     def terminate(self, machine_id: str) -> None:
         self._api.delete("Pod", manifests.worker_name(self._config, machine_id))

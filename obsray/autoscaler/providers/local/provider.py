@@ -47,14 +47,14 @@ class LocalProvider:
         return [self._machine(machine_id, noted) for machine_id, noted in self._noted().items()]
 
     def launch(self, machine_id: str, kind: NodeType) -> None:
-        address = self._daemon.head.address
-        command = [sys.executable, "-P", "-m", "obsray", "start", f"--address={address}", "--block"]
+        head = self._daemon.head
+        command = [sys.executable, "-P", "-m", "obsray", "start", f"--address={head.addresses}", "--block"]
         # All these nodes share one machine, so only a type that asks for its GPUs gets them.
         kind = msgspec.structs.replace(kind, resources={"GPU": 0, **kind.resources})
         try:
             with open(self._folder / f"{machine_id}.log", "wb") as log:
                 child = subprocess.Popen(
-                    [*command, f"--host={address.rpartition(':')[0]}", *node_options(kind, machine_id)],
+                    [*command, f"--host={head.address.rpartition(':')[0]}", *node_options(kind, machine_id)],
                     env={**os.environ, "OBSRAY_TOKEN": self._daemon.token},
                     stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True,
                 )  # fmt: skip

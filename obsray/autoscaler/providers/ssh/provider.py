@@ -1,6 +1,7 @@
-"""Each machine is one host of the list. Which are in use is noted in a file, for a restarted autoscaler."""
+"""Each machine is one host of the list. Which are in use is written down, for the next autoscaler."""
 
 import contextlib
+import functools
 import itertools
 import shlex
 import threading
@@ -12,8 +13,8 @@ import msgspec
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine, ProviderError, node_options
 from obsray.autoscaler.providers.ssh import shell
-from obsray.base import layout
 from obsray.base.daemon import DaemonConfig
+from obsray.wire.head_files import HeadFile
 
 KEY_FILE = "ssh_key"
 """`obsray up` leaves the key beside the head's copy of the cluster file."""
@@ -35,11 +36,17 @@ class SshProvider:
         self._config = config
         self._daemon = daemon
         self._shell = shell.Shell(auth, config.launch_timeout)
-        self._path = daemon.folder.private / "hosts.json"
-        self._in_use = layout.read_json(self._path, dict[str, _InUse]) or {}
+        self._record = HeadFile(daemon, "hosts.json")
         self._last_tried: dict[str, int] = {}
         self._turns = itertools.count(1)
         self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _in_use(self) -> dict[str, _InUse]:
+        try:
+            return self._record.read(dict[str, _InUse]) or {}
+        except OSError as error:
+            raise ProviderError(f"cannot read which hosts are in use: {error}") from None
 
     def machines(self) -> list[Machine]:
         with self._lock:
@@ -53,7 +60,7 @@ class SshProvider:
                 host, str(on_head) if on_head.exists() else local, remote, self._config.mount_excludes
             )
         options = [
-            f"--address={self._daemon.head.address}",
+            f"--address={self._daemon.head.addresses}",
             f"--host={host}",
             *node_options(kind, machine_id),
         ]
@@ -66,7 +73,7 @@ class SshProvider:
                 self._run(used.host, shell.stop())
             with self._lock:
                 self._in_use.pop(machine_id, None)
-                layout.write_json(self._path, self._in_use)
+                self._record.write(self._in_use)
 
     def close(self) -> None:
         self._shell.close()
@@ -82,7 +89,7 @@ class SshProvider:
             host = min(free, key=lambda host: self._last_tried.get(host, 0))
             self._last_tried[host] = next(self._turns)
             self._in_use[machine_id] = _InUse(kind.name, host)
-            layout.write_json(self._path, self._in_use)
+            self._record.write(self._in_use)
             return host
 
     def _run(self, host: str, script: str) -> None:

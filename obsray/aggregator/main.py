@@ -84,6 +84,8 @@ def _keep_trimming() -> None:
 def run(config: DaemonConfig) -> list[str]:
     """Returns notes for the user."""
     parent = os.getppid()
+    if config.head.epoch > 1:  # The libraries' routes take over what the last head left, without being asked.
+        daemon.tell_supervisor(config, "wanted", "dashboard")
     if signal.sigtimedwait({signal.SIGTERM}, _HEAD_START):
         signal.raise_signal(signal.SIGTERM)
     lock = StoreLock(config.folder.history)

@@ -15,12 +15,12 @@ from typing import BinaryIO
 
 import msgspec
 
-from obsray.base import settings
 from obsray.base.backoff import Backoff
 from obsray.jobs import locating
 
 _TIMEOUT, _FIRST_LOOK = 120, 10
 _PROMPT, _LONG_POLL, _BETWEEN_HEADS = 3.0, 5.0, 0.2
+_CHANGE_OF_HEAD = 60
 _ATTEMPTS = 4
 _UNANSWERED = (OSError, http.client.HTTPException)
 _CUT_OFF = (ConnectionResetError, BrokenPipeError, http.client.IncompleteRead)
@@ -81,7 +81,7 @@ class Endpoint:
         self, method: str, path: str, body: bytes | BinaryIO | None, key: str | None
     ) -> bytes:
         """A head that is paused or cut off looks like a slow one, so only one that proves active gets longer."""
-        deadline = time.monotonic() + settings.GCS_TIMEOUT.get()
+        deadline = time.monotonic() + _CHANGE_OF_HEAD
         timeout = _PROMPT + (_LONG_POLL if "?offset=" in path else 0)
         failures: dict[locating.Lead, object] = {}
         while True:

@@ -86,6 +86,6 @@ class JobHolder:
 
     def _end_when_abandoned(self) -> None:
         """A detached actor has no owner to end with. The command ends with this process."""
-        while (left := self._asked_at + 5 * settings.GCS_TIMEOUT.get() - time.monotonic()) > 0:
+        while (left := self._asked_at + 2 * settings.GCS_TIMEOUT.get() - time.monotonic()) > 0:
             time.sleep(left)
         os._exit(1)

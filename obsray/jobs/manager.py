@@ -16,6 +16,7 @@ import msgspec
 
 from obsray.base import ids, layout
 from obsray.base.daemon import DaemonConfig
+from obsray.history import liveness
 from obsray.jobs import details, output, places, registry, succession
 from obsray.jobs.model import JobDetails, JobRequest, JobStatus, NoSuchJob, Output
 from obsray.jobs.submission import State, Submission
@@ -23,10 +24,10 @@ from obsray.runtime.environments import spec
 from obsray.runtime.environments.build import without_secrets
 from obsray.runtime.environments.store import PackageStore
 from obsray.runtime.scheduling import labels, terms
-from obsray.telemetry import recorder
+from obsray.telemetry import parts, recorder
 from obsray.wire.gcs_client import GcsClient
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
-from obsray.wire.messages.control import ExpectStop
+from obsray.wire.messages.control import ClusterState, ExpectStop, GetClusterState
 
 if TYPE_CHECKING:
     from obsray.history.readers.history import History
@@ -54,23 +55,36 @@ class JobManager:
     def take_over(self) -> None:
         """Settle the jobs of earlier heads, once. No request about jobs is answered before."""
         with self._taking_over:
-            if self._has_taken_over:
-                return
-            epoch, done = (
-                self._config.head.epoch,
-                self._config.folder.node(self._config.node_id) / "jobs-taken",
-            )
-            if not done.exists():
-                if self._registry is not None:
-                    succession.copy_from(self._registry, self._root, epoch)
-                for submission, state in succession.inherited(self._submissions(), epoch):
-                    if succession.can_go_on(state):
-                        self._start(submission, msgspec.structs.replace(state, epoch=epoch))
-                    else:
-                        succession.conclude(submission, state, epoch, self._history)
-                        places.release(self._config, state.actor_id)
+            done = self._config.folder.node(self._config.node_id) / "jobs-taken-over"
+            if not self._has_taken_over and not done.exists():
+                ended = self._inherit(self._config.head.epoch)
                 done.touch()
+                threading.Thread(target=self._tidy_up_after, args=(ended,), daemon=True).start()
             self._has_taken_over = True
+
+    def _inherit(self, epoch: int) -> list[tuple[Submission, State]]:
+        """Returns the jobs that ended shortly before their head did."""
+        if self._registry is not None:
+            succession.copy_from(self._registry, self._root, epoch)
+        nodes = self._gcs.call(GetClusterState(), ClusterState).nodes
+        deaths = {node.view.node_id: node.view.death for node in nodes}
+        jobs = succession.inherited(self._submissions(), epoch)
+        ended = [(submission, state) for submission, state in jobs if state.status.is_terminal()]
+        for submission, state in jobs:
+            state.epoch = epoch
+            if succession.can_go_on(state):
+                self._start(submission, state)
+            elif not state.status.is_terminal():
+                succession.end_with_its_head(submission, state, deaths)
+        return ended
+
+    def _tidy_up_after(self, ended: list[tuple[Submission, State]]) -> None:
+        with parts.guarded("takeover of submitted jobs"):
+            for _, state in ended:
+                places.release(self._config, state.actor_id)
+            while ended and not liveness.catch_up(self._config.folder):
+                time.sleep(1)
+            succession.repeat_lost_endings(ended, self._history())
 
     def has_package(self, name: str) -> bool:
         return self._packages.has(name)

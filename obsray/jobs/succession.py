@@ -6,7 +6,7 @@ command ran on that head has died with it, and is never run a second time.
 
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from obsray.base import ids, layout
 from obsray.jobs.model import JobErrorType, JobStatus
 from obsray.jobs.registry import Registry
 from obsray.jobs.submission import State, Submission
+from obsray.wire.messages.base import Failure
 
 if TYPE_CHECKING:
     from obsray.history.readers.history import History
@@ -54,21 +55,22 @@ def can_go_on(state: State) -> bool:
     return state.status is JobStatus.PENDING or (state.status is JobStatus.RUNNING and bool(state.actor_id))
 
 
-def conclude(submission: Submission, state: State, epoch: int, history: Callable[[], "History"]) -> None:
-    """For a job that cannot go on: see to it that its state and the history both have its ending."""
-    if state.status.is_terminal():
-        record = next(iter(history().lookup(state.entity_id)), None)
-        if record is None or record.open or record.inferred:
-            submission.announce(state)
-        return
-    state.epoch = epoch
+def end_with_its_head(submission: Submission, state: State, deaths: Mapping[str, Failure | None]) -> None:
     if submission.stop_path.exists():
         submission.move(state, JobStatus.STOPPED, "The job was stopped.", "KILLED")
         return
-    death = next(iter(history().events(entity_id=state.node_id or "", name="node.dead")), None)
     state.error_type = JobErrorType.JOB_SUPERVISOR_ACTOR_DIED
     message = (
         f"The command ran on the head, node {ids.short(state.node_id or '')}, which was lost. It was not seen to "
         "finish, and its last output may be missing. It has not been run again."
     )
-    submission.move(state, JobStatus.FAILED, message, "NODE_DIED", death and death.id)
+    death = deaths.get(state.node_id or "")
+    submission.move(state, JobStatus.FAILED, message, "NODE_DIED", death.caused_by if death else None)
+
+
+def repeat_lost_endings(ended: Iterable[tuple[Submission, State]], history: "History") -> None:
+    """A job's last event may have been only on the disk of the head that was lost."""
+    for submission, state in ended:
+        record = next(iter(history.lookup(state.entity_id)), None)
+        if record is None or record.open or record.inferred:
+            submission.announce(state)

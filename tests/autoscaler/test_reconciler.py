@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from obsray.autoscaler import config
-from obsray.autoscaler.machines import MACHINE_LABEL, Machine
+from obsray.autoscaler.machines import MACHINE_LABEL, TYPE_LABEL, Machine
 from obsray.autoscaler.packing import Shape
 from obsray.autoscaler.reconciler import Drain, Launch, Reconciler, Terminate
 from obsray.autoscaler.reports import DRAIN_PREFIX, Report
@@ -248,3 +248,23 @@ def test_under_random_faults_limits_hold_and_afterwards_the_cluster_settles_at_i
         if not faulty and not tasks and len(world.machines) == 1 and world.nodes:
             return
     pytest.fail(f"{tasks} tasks and {len(world.machines)} machines are left")
+
+
+def test_nodes_whose_machines_only_an_earlier_head_knew_are_counted_and_drained_when_idle():
+    world = World(least=2)
+    world.step()
+    for machine_id in list(world.machines):
+        world.join(machine_id)
+        world.nodes[machine_id].view.labels[TYPE_LABEL] = "cpu"
+    world.machines.clear()
+    world.restart(least=2)
+    world.step()
+    assert world.machines == {} and len(world.reconciler.nodes) == 2
+    world.restart(least=1)
+    world.nodes["m0"].idle_seconds = 60
+    world.step()
+    assert [status.view.state for status in world.nodes.values()] == ["DRAINING", "ALIVE"]
+    world.nodes["m0"].view.state = world.nodes["m1"].view.state = "DEAD"
+    world.step()
+    lost = [report.attributes["machine"] for report in world.reports if report.name == "autoscaler.node_lost"]
+    assert (lost, list(world.machines)) == (["m1"], ["m2"])

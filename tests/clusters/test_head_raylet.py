@@ -119,11 +119,14 @@ def test_serve_answers_throughout_and_its_controller_comes_back(shared):
     serve.shutdown()
 
 
-def test_a_submitted_job_without_a_driver_goes_on(shared, tmp_path):
+@pytest.mark.parametrize("resources", [None, {"far": 0.1}])
+def test_a_submitted_job_that_has_no_driver_on_the_head_goes_on(shared, tmp_path, resources):
     client = JobSubmissionClient(shared.address)
-    job = client.submit_job(entrypoint=f"until [ -e {tmp_path}/go ]; do sleep 0.05; done")
-    wait_until(lambda: client.get_job_status(job) == JobStatus.RUNNING)
+    command = f"echo before; until [ -e {tmp_path}/go ]; do sleep 0.05; done; echo after"
+    job = client.submit_job(entrypoint=command, entrypoint_resources=resources)
+    wait_until(lambda: client.get_job_logs(job))
     replace_raylet(shared)
     (tmp_path / "go").touch()
     wait_until(lambda: client.get_job_status(job).is_terminal())
-    assert client.get_job_status(job) == JobStatus.SUCCEEDED
+    assert (client.get_job_status(job), client.get_job_logs(job)) == (JobStatus.SUCCEEDED, "before\nafter\n")
+    wait_until(lambda: obsray.available_resources().get("far") == 1)

@@ -152,6 +152,46 @@ def test_a_job_whose_runner_is_killed_fails_and_leaves_no_process(client):
     wait_until(lambda: is_gone(pid))
 
 
+def test_the_resources_of_a_job_whose_runner_is_killed_are_freed(head, client):
+    job = client.submit_job(entrypoint="echo $$ ready; exec sleep 600", entrypoint_num_cpus=2)
+    pid = int(printed(client, job, "ready").split()[0])
+    ours = psutil.Process(head.supervisor_pid).children(recursive=True)
+    next(each for each in ours if "obsray.jobs.runner" in each.cmdline()).kill()
+    assert "The process that ran the job died" in finish(client, job)[1].message
+    wait_until(lambda: is_gone(pid))
+
+
+def test_a_submission_that_is_sent_again_runs_once(client, tmp_path, monkeypatch):
+    send, answers = client._endpoint._send, []
+
+    def lose_the_first_answer(*args):
+        answers.append(send(*args))
+        if len(answers) == 1:
+            raise ConnectionResetError
+        return answers[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client._endpoint, "_send", lose_the_first_answer)
+        job = client.submit_job(entrypoint=f"echo ran >> {tmp_path}/marks")
+    assert len(answers) == 2 and finish(client, job)[1].status == "SUCCEEDED"
+    assert (tmp_path / "marks").read_text() == "ran\n"
+    with pytest.raises(RuntimeError, match="already exists"):
+        client.submit_job(entrypoint=f"echo ran >> {tmp_path}/marks", submission_id=job)
+
+
+def test_a_list_of_addresses_is_searched_and_a_hopeless_one_fails_at_once(head, tmp_path, monkeypatch):
+    monkeypatch.setenv("OBSRAY_TOKEN", launch.folder_of(head).token())
+    monkeypatch.setenv("OBSRAY_HOME", str(tmp_path))
+    nobody = [f"127.0.0.1:{free_port()}", f"http://me:se,cret@127.0.0.1:{free_port()}"]
+    for address in (head.head.address, head.head.dashboard_url):
+        assert JobSubmissionClient(",".join([*nobody, address])).get_address() == head.head.dashboard_url
+    with pytest.raises(ConnectionError, match=f"active head.*{nobody[0]}.*refused") as caught:
+        JobSubmissionClient(",".join(nobody))
+    assert "cret" not in str(caught.value)
+    with pytest.raises(ValueError, match="empty"):
+        JobSubmissionClient(f"{nobody[0]},")
+
+
 def test_an_entrypoint_waits_for_its_resources_and_runs_on_the_node_that_has_them(head, client):
     job = client.submit_job(
         entrypoint="echo $GREETING",

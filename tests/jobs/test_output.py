@@ -41,3 +41,22 @@ def test_half_a_character_waits_for_its_rest_unless_the_job_has_ended(tmp_path):
     writer.close()
     assert output.read(tmp_path, 0, 100, final=False) == ("a", 1)
     assert output.read(tmp_path, 1, 100, final=True) == ("\ufffd", 3)
+
+
+@given(st.binary(max_size=60), st.integers(0, 60), st.integers(1, 30))
+def test_another_heads_copy_adds_only_what_is_missing_and_a_writer_goes_on_after_it(
+    tmp_path_factory, data, had, copied
+):
+    here, there = tmp_path_factory.mktemp("here"), tmp_path_factory.mktemp("there")
+    data = data.hex().encode()[: len(data)]
+    for folder, written in ((here, data[:had]), (there, data)):
+        writer = output.OutputWriter(folder, limit=100)
+        for byte in written:
+            writer.write(bytes([byte]))
+        writer.close()
+    output.add(here, *output.latest(there, copied))
+    writer = output.OutputWriter(here, limit=4000)
+    assert writer.offset == len(data)
+    gap = len(data) - copied - had
+    note = f"[obsray: {gap} bytes of output were not kept]\n".encode()
+    assert follow(here, 7).encode() == (data[:had] + note + data[-copied:] if gap > 0 else data)

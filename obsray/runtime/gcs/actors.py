@@ -8,11 +8,11 @@ from obsray.runtime.gcs.actor_records import Actor, ActorRecords
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.scheduling.outcomes import Impossible, Infeasible, Placed, explain
 from obsray.runtime.scheduling.resource_manager import Changes
-from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, likeliest
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages import cluster
-from obsray.wire.messages.base import Done, Failure, Message, NodeView, Refused, Wait
+from obsray.wire.messages.base import Done, Failure, Message, Refused, Wait
 from obsray.wire.messages.control import ActorSpec, Backlog, KillActor, ProvideArguments
 
 _ASKED_FOR = ("KILLED", "OUT_OF_SCOPE", "JOB_ENDED", "SHUTDOWN")
@@ -232,7 +232,7 @@ class ActorManager:
             self._wait(actor, wait)
             return
         node_id = (
-            outcome.node_id if isinstance(outcome, Placed) else _soonest(likeliest(spec.demand, outcome))
+            outcome.node_id if isinstance(outcome, Placed) else self._scheduler.soonest(spec.demand, outcome)
         )
         if spec.demand.strategy != "GROUP":
             self._nodes.debit(node_id, spec.demand.resources, self._effects.now())
@@ -277,8 +277,3 @@ class ActorManager:
     def _span(self, actor: Actor, error: str | None) -> None:
         attributes = {"obsray.actor_id": actor.spec.actor_id, "obsray.label": actor.label}
         self._effects.span("create actor", actor.life.since, actor.spec.trace, attributes, error)
-
-
-def _soonest(nodes: list[NodeView]) -> str:
-    """The busy node that should have room soonest: the one with the most tasks."""
-    return max(nodes, key=lambda node: sum(holder.entity == "worker" for holder in node.holders)).node_id

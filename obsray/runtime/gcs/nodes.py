@@ -10,6 +10,7 @@ from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.retention import Retention
 from obsray.runtime.scheduling.outcomes import describe_holder
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.runtime.scheduling.view_changes import Publisher
 from obsray.telemetry.recorder import event
 from obsray.wire.messages.base import Done, Failure, Holder, Message, NodeView, Refused
 from obsray.wire.messages.cluster import Report, Views, Welcome
@@ -34,7 +35,7 @@ class NodeTable:
         self._reports: dict[str, Report] = {}
         self._busy_at: dict[str, float] = {}
         self._drain_began: dict[str, int] = {}
-        self._changed: set[str] = set()
+        self._news = Publisher(effects.now)
         self._ticked = effects.now()
         for view in effects.load("nodes", NodeView):
             self.views.update(view)
@@ -75,9 +76,9 @@ class NodeTable:
             self._record("node.alive", view, message=message, attributes=attributes)
             self._publish(self.views.reported(node_id))
         elif changed:
-            self._changed.add(node_id)
+            self._news.note(self.views.reported(node_id))
         if report.holdings is not None:
-            self._effects.send(node_id, Welcome([status.view for status in self.statuses()]))
+            self._effects.send(node_id, Welcome([self._news.as_told(each.view) for each in self.statuses()]))
         return changed
 
     def drain(self, request: DrainNode) -> Message:
@@ -154,7 +155,6 @@ class NodeTable:
         self._effects.send(node_id, Views([view]))
         for table in (self._reports, self._heard, self._busy_at):
             table.pop(node_id, None)
-        self._changed.discard(node_id)
         self._retention.ended(node_id)
         if (began := self._drain_began.pop(node_id, None)) is not None:
             error = None if failure.reason == "DRAINED" else failure.message
@@ -175,11 +175,11 @@ class NodeTable:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._changed) and len(self.views.live) > 1
+        return bool(self._news) and len(self.views.live) > 1
 
     def gossip(self) -> None:
-        changed, self._changed = self._changed, set()
-        self.broadcast(Views([self.views.reported(node_id) for node_id in sorted(changed)]))
+        if (message := self._news.take(len(self.views.live))) is not None:
+            self.broadcast(message)
 
     def broadcast(self, message: Message) -> None:
         for node_id in self.views.live:
@@ -206,6 +206,7 @@ class NodeTable:
 
     def _publish(self, view: NodeView) -> None:
         self._effects.save("nodes", view.node_id, view)
+        self._news.told(view)
         self.broadcast(Views([view]))
 
     def _record(self, name: str, view: NodeView, **fields: Any) -> str:

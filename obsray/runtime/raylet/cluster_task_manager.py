@@ -18,7 +18,7 @@ from obsray.runtime.raylet.local_task_manager import PATIENCE, LocalTaskManager,
 from obsray.runtime.raylet.waiting import Line, SimilarLines, Waiting
 from obsray.runtime.scheduling.fit_queue import Needs
 from obsray.runtime.scheduling.outcomes import Busy, Impossible, Infeasible, Placed, explain
-from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome, likeliest
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome
 from obsray.wire.messages.base import Failure
 from obsray.wire.messages.control import Backlog
 
@@ -167,7 +167,7 @@ class ClusterTaskManager:
         else:
             assert not isinstance(outcome, Placed)
             if line.kind is None or isinstance(outcome, Infeasible):
-                self._waiting.file(line, outcome, self._nodes.live.values() if line.demand.selectors else ())
+                self._waiting.file(line, outcome, self._scheduler.chosen_by(line.demand))
                 self._tell_soon(line)
             return False
         return True
@@ -195,8 +195,8 @@ class ClusterTaskManager:
         if isinstance(outcome, Placed):
             return outcome.node_id
         if isinstance(outcome, Busy):
-            hopeful = [node.node_id for node in likeliest(line.demand, outcome)]
-            return None if self._node_id in hopeful else hopeful[0]
+            node_id = self._scheduler.where_to_wait(line.demand, outcome, self._node_id)
+            return None if node_id == self._node_id else node_id
         if self._nodes.live[self._node_id].state != "ALIVE":
             return next((node.node_id for node in self._nodes.live.values() if node.state == "ALIVE"), None)
         return None

@@ -79,6 +79,9 @@ class RayletCore:
                     self.view = replace(self.view, joined=True)
                 for view in message.views:
                     self._see(view)
+                for change in message.changes if isinstance(message, cluster.Views) else ():
+                    if change.node_id != self.view.node_id:
+                        self.nodes.apply(change)
             case cluster.StartActor():
                 self.actors.start(message)
             case cluster.StopActor():

@@ -1,17 +1,16 @@
 """Requests that wait at a raylet, filed by the change that could let them go on."""
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 import msgspec
 from msgspec.structs import replace
 
 from obsray.base.tables import Index
 from obsray.runtime.raylet.leases import Request
-from obsray.runtime.scheduling import labels
 from obsray.runtime.scheduling.fit_queue import FitQueue, Needs, roughly
 from obsray.runtime.scheduling.outcomes import DETAILED, Busy, Infeasible
-from obsray.wire.messages.base import Demand, NodeView
+from obsray.wire.messages.base import Demand
 
 
 class Line:
@@ -103,15 +102,14 @@ class Waiting:
         self._unfile(line)
         self.untried[line] = None
 
-    def file(self, line: Line, stuck: Busy | Infeasible, nodes: Iterable[NodeView]) -> None:
-        """Every line is filed anew when the nodes change."""
+    def file(self, line: Line, stuck: Busy | Infeasible, chosen: Hashable) -> None:
+        """`chosen` stands for the nodes that its selectors choose. Every line is filed anew when the nodes change."""
         self._unfile(line)
         line.stuck = stuck
         if isinstance(stuck, Busy):
             model = _model(line.demand, stuck)
             # Selectors that are written differently and choose the same nodes are one kind.
-            chosen = [[labels.unmet(each, node.labels) is None for each in model.selectors] for node in nodes]
-            key = (line.depth, msgspec.msgpack.encode((replace(model, selectors=[]), chosen)))
+            key = (line.depth, msgspec.msgpack.encode(replace(model, selectors=[])), chosen)
             kinds = self.kinds.setdefault(line.group, {})
             line.kind = kinds.get(key) or kinds.setdefault(key, SimilarLines(key, model))
             line.kind.add(line)
@@ -133,7 +131,7 @@ def _key(request: Request) -> Hashable:
 
 def _model(demand: Demand, busy: Busy) -> Demand:
     """What decides whether any node has room for it, without what only decides among such nodes."""
-    tied = demand.if_busy == "wait" and [node.node_id for node in busy.capable] == [demand.target]
+    tied = demand.if_busy == "wait" and len(busy.capable) == 1 and busy.capable[0].node_id == demand.target
     model = replace(demand, resources=roughly(demand.resources), near=None)
     if demand.strategy == "GROUP" or (demand.strategy == "NODE" and tied):
         return model

@@ -17,7 +17,7 @@ _RULE = "up to 63 letters, digits, '-', '_' and '.', starting and ending with a 
 
 
 @functools.lru_cache(4096)
-def _parse(condition: str) -> tuple[bool, frozenset[str]]:
+def parse(condition: str) -> tuple[bool, frozenset[str]]:
     """Whether the label must be among the values or must not, and the values."""
     text = condition.removeprefix("!")
     listed = text.startswith("in(") and text.endswith(")")
@@ -28,7 +28,7 @@ def _parse(condition: str) -> tuple[bool, frozenset[str]]:
 def unmet(selector: Mapping[str, str], labels: Mapping[str, str]) -> str | None:
     """The first key whose condition the labels do not meet."""
     for key, condition in selector.items():
-        wanted, values = _parse(condition)
+        wanted, values = parse(condition)
         if (key in labels if ANY in values else labels.get(key) in values) != wanted:
             return key
     return None
@@ -44,7 +44,7 @@ def check(mapping: object, *, selector: bool) -> dict[str, str]:
             raise ValueError(f"{what} must be a dict of strings, but has {key!r}: {text!r}")
         if not re.fullmatch(_KEY, key):
             raise ValueError(f"{what}: {key!r} is not a label name ({_RULE}, after an optional 'domain/')")
-        for value in _parse(text)[1] if selector else [text]:
+        for value in parse(text)[1] if selector else [text]:
             if value and not re.fullmatch(_WORD, value):
                 raise ValueError(f"{what}: {text!r} is not a value for {key} ({_RULE})")
     return dict(mapping)

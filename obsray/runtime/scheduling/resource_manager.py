@@ -1,14 +1,19 @@
 """One process's view of every node."""
 
+import itertools
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from obsray.base import resources
+from obsray.runtime.scheduling.node_index import NodeIndex
+from obsray.runtime.scheduling.view_changes import VIEWS_A_SECOND, changed
 from obsray.wire.messages.base import Bundle, Holder, NodeView
+from obsray.wire.messages.cluster import ViewChange
 
 _RANK = {"ALIVE": 0, "DRAINING": 1, "DEAD": 2}
 DEBIT_SECONDS = 0.5
+_SPARE_SLOTS = 64
 
 _Groups = dict[str, tuple[list[Bundle], list[Holder]]]
 
@@ -37,6 +42,16 @@ class ClusterResourceManager:
         self._reported: dict[str, tuple[NodeView, float]] = {}
         self._groups: dict[str, _Groups] = {}
         self._changes = Changes()
+        self._index = NodeIndex()
+        self._unindexed: dict[str, NodeView] = {}
+
+    def index(self) -> NodeIndex:
+        """Brought up to date only now, so that a raylet which places nothing does not pay for it."""
+        if self._unindexed:
+            for view in self._unindexed.values():
+                self._index.put(view)
+            self._unindexed = {}
+        return self._index
 
     def get(self, node_id: str) -> NodeView | None:
         return self.live.get(node_id) or self.dead.get(node_id)
@@ -76,23 +91,37 @@ class ClusterResourceManager:
             self.live.pop(view.node_id, None)
             self._groups.pop(view.node_id, None)
             self.dead[view.node_id] = view
+            self._unindexed.pop(view.node_id, None)
+            self._index.remove(view.node_id)
+            if len(self._index.views) > 2 * len(self.live) + _SPARE_SLOTS:
+                self._index, self._unindexed = NodeIndex(), dict(self.live)
         else:
-            self.live[view.node_id] = view
+            self._set(view)
             self._index_groups(view)
         return True
 
+    def apply(self, change: ViewChange) -> None:
+        """One that does not follow on is a repeat, or comes after a loss. A loss ends in a new `Welcome`."""
+        if change.node_id in self.live and (known := self.reported(change.node_id)).version == change.follows:
+            self.update(changed(known, change))
+
     def debit(self, node_id: str, amounts: Mapping[str, int], now: float) -> None:
         """Count work that was just sent to a node, so that the next does not blindly follow it."""
-        view = self.live[node_id]
-        self._reported[node_id] = (self.reported(node_id), now + DEBIT_SECONDS)
-        self.live[node_id] = replace(view, available=resources.add(dict(view.available), amounts, -1))
+        view, reported = self.live[node_id], self.reported(node_id)
+        self._reported.pop(node_id, None)
+        # In a large cluster, the node's next report may have to wait for those of all the others.
+        self._reported[node_id] = (reported, now + max(DEBIT_SECONDS, len(self.live) / VIEWS_A_SECOND))
+        self._set(replace(view, available=resources.add(dict(view.available), amounts, -1)))
 
     def expire_debits(self, now: float) -> None:
         """Work that was withdrawn on its way changes nothing at the node, so no report corrects its debit."""
-        due = [node_id for node_id, (_, until) in self._reported.items() if until <= now]
-        for node_id in due:
-            self.live[node_id] = self._reported.pop(node_id)[0]
+        for view, _ in list(itertools.takewhile(lambda debit: debit[1] <= now, self._reported.values())):
+            del self._reported[view.node_id]
+            self._set(view)
             self._changes.room = True
+
+    def _set(self, view: NodeView) -> None:
+        self.live[view.node_id] = self._unindexed[view.node_id] = view
 
     def _index_groups(self, view: NodeView) -> None:
         groups: _Groups = {}

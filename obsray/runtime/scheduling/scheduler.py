@@ -1,19 +1,20 @@
 """Which node a task or an actor goes to."""
 
-import heapq
 import random
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from obsray.base import ids
 from obsray.base.resources import lacking, less
 from obsray.runtime.scheduling import labels
+from obsray.runtime.scheduling.bitsets import slots
+from obsray.runtime.scheduling.node_index import NodeIndex, Nodes, Objections
 from obsray.runtime.scheduling.outcomes import Busy, Impossible, Infeasible, Placed
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
 from obsray.wire.messages.base import Demand, NodeView
 
 Outcome = Placed | Busy | Infeasible | Impossible
 
-_SPREAD_THRESHOLD = 0.5
 _TOP_SHARE = 0.2
 
 
@@ -28,24 +29,12 @@ def objection(node: NodeView, wanted: Mapping[str, int], selector: Mapping[str, 
     return None
 
 
-def likeliest(demand: Demand, busy: Busy) -> list[NodeView]:
-    """The busy nodes that would have room if their tasks ended, as actors seldom do. Failing that, all."""
-    if demand.strategy == "GROUP":
-        return busy.capable
-    hopeful = [n for n in busy.capable if lacking(less(n.total, n.lasting), demand.resources) is None]
-    return hopeful or busy.capable
+class _Sorted(NamedTuple):
+    """The masks of the nodes that could run some work and of those with room, and what stands against the rest."""
 
-
-def _score(node: NodeView) -> float:
-    used = max(
-        (
-            1 - node.available.get(name, 0) / total
-            for name in ("CPU", "memory")
-            if (total := node.total.get(name))
-        ),
-        default=0.0,
-    )
-    return used if used >= _SPREAD_THRESHOLD else 0.0
+    capable: int
+    free: int
+    objections: Objections
 
 
 class ClusterResourceScheduler:
@@ -58,27 +47,62 @@ class ClusterResourceScheduler:
 
     def place(self, demand: Demand, home: str | None, *, stay: bool = False) -> Outcome:
         """`home` wins ties. With `stay` it wins whenever it has room: somebody has chosen it already."""
+        if stay and demand.strategy in ("DEFAULT", "SPREAD") and self._has_room(home, demand):
+            return Placed(home or "")
         found = self._search(demand)
-        return Placed(self._choose(demand, found, home, stay).node_id) if isinstance(found, list) else found
+        return Placed(self._choose(demand, found, home, stay)) if isinstance(found, int) else found
 
     def obstacle(self, demand: Demand) -> Busy | Infeasible | Impossible | None:
         """Why `place` would find no node just now."""
         found = self._search(demand)
-        return None if isinstance(found, list) else found
+        return None if isinstance(found, int | Placed) else found
 
-    def _search(self, demand: Demand) -> list[NodeView] | Busy | Infeasible | Impossible:
+    def where_to_wait(self, demand: Demand, busy: Busy, home: str) -> str:
+        """A task waits at home, unless another node is likelier to have room for it."""
+        index = self.nodes.index()
+        hopeful = _likeliest(index, demand, busy)
+        return home if hopeful & index.bit(home) else index.views[next(slots(hopeful))].node_id
+
+    def soonest(self, demand: Demand, busy: Busy) -> str:
+        """The busy node that should have room soonest: the one with the most tasks."""
+        index = self.nodes.index()
+        return index.with_most_tasks(_likeliest(index, demand, busy)).node_id
+
+    def chosen_by(self, demand: Demand) -> tuple[int, ...]:
+        """Equal for two demands whose selectors choose the same nodes, until a node joins or goes."""
+        found = []
+        for selector in demand.selectors:
+            index = self.nodes.index()
+            mask = index.live
+            for key, condition in selector.items():
+                mask = index.labelled(mask, key, condition)
+            found.append(mask)
+        return tuple(found)
+
+    def _has_room(self, node_id: str | None, demand: Demand) -> bool:
+        node = self.nodes.live.get(node_id or "")
+        selector = demand.selectors[0] if demand.selectors else {}
+        return (
+            node is not None
+            and objection(node, {**demand.capacity, **demand.resources}, selector) is None
+            and lacking(less(node.available, node.claimed), demand.resources) is None
+        )
+
+    def _search(self, demand: Demand) -> int | Outcome:
+        """The mask of the nodes with room, if there are any to choose from."""
         if demand.strategy == "NODE" and (pinned := self._on_target(demand)) is not None:
-            return [self.nodes.live[pinned.node_id]] if isinstance(pinned, Placed) else pinned
-        first_busy: Busy | None = None
-        ruled_out: dict[str, str] = {}
+            return pinned
+        index = self.nodes.index()
+        tried = []
         for selector in demand.selectors or [{}]:
-            free, capable, objections = self._sort_nodes(demand, selector)
-            if free:
-                return free
-            if capable and first_busy is None:
-                first_busy = Busy(capable, objections)
-            ruled_out = ruled_out or objections
-        return first_busy or Infeasible(ruled_out)
+            tried.append(found := self._sort_nodes(index, demand, selector))
+            if found.free:
+                return found.free
+        for capable, _, objections in tried:
+            if capable:
+                keeping = capable if demand.strategy == "GROUP" else index.keeping(capable, demand.resources)
+                return Busy(Nodes(index.views, capable), objections, Nodes(index.views, keeping))
+        return Infeasible(tried[0].objections)
 
     def _on_target(self, demand: Demand) -> Outcome | None:
         """`None` if the work is free to go elsewhere."""
@@ -98,58 +122,67 @@ class ClusterResourceScheduler:
             return Impossible(f"it is tied to {name}, whose {short} is in use")
         return None if demand.if_busy == "spill" else Busy([node], {node.node_id: f"{short} busy"})
 
-    def _sort_nodes(
-        self, demand: Demand, selector: Mapping[str, str]
-    ) -> tuple[list[NodeView], list[NodeView], dict[str, str]]:
-        """Nodes with room, nodes that are only busy, and what stands against each that has no room."""
-        free, capable, objections = [], [], {}
-        in_group = demand.strategy == "GROUP"
-        needed = {} if in_group else {**demand.capacity, **demand.resources}
-        for node in self.nodes.live.values():
-            why = objection(node, needed, selector)
-            supplies = [less(node.available, node.claimed)]
-            if why is None and in_group:
-                supplies = [
-                    less(bundle.available, bundle.claimed)
-                    for bundle in self.nodes.bundles(node.node_id, demand.target or "")
-                    if demand.bundle in (-1, bundle.index) and lacking(bundle.total, demand.resources) is None
-                ]
-                why = None if supplies else "no such bundle"
-            if why is None:
-                shortages = [lacking(supply, demand.resources) for supply in supplies]
-                if None in shortages:
-                    free.append(node)
-                    continue
-                capable.append(node)
-                why = f"{shortages[0]} busy"
-            objections[node.node_id] = why
-        return free, capable, objections
+    def _sort_nodes(self, index: NodeIndex, demand: Demand, selector: Mapping[str, str]) -> _Sorted:
+        """What `objection` says of one node, for all of them at once."""
+        objections = Objections(index.views)
+        narrow = objections.narrow
+        capable = narrow(index.live, index.alive, "draining")
+        for key, condition in selector.items():
+            capable = narrow(capable, index.labelled(capable, key, condition), f"label {key}")
+        if demand.strategy == "GROUP":
+            return self._sort_bundles(index, demand, capable, objections)
+        for name, units in {**demand.capacity, **demand.resources}.items():
+            if (enough := index.total.at_least(capable, name, units)) != capable:
+                some = narrow(capable, enough | index.total.at_least(capable, name, 1), f"no {name}")
+                capable = narrow(some, enough, f"too little {name}")
+        free = capable
+        for name, units in demand.resources.items():
+            free = narrow(free, index.free.at_least(free, name, units), f"{name} busy")
+        return _Sorted(capable, free, objections)
 
-    def _choose(self, demand: Demand, free: list[NodeView], home: str | None, stay: bool) -> NodeView:
-        if len(free) == 1:
-            return free[0]
+    def _sort_bundles(self, index: NodeIndex, demand: Demand, mask: int, objections: Objections) -> _Sorted:
+        """Looks at each node that has a bundle which the work may use."""
+        group, capable, free = demand.target or "", 0, 0
+        for slot in slots(mask & index.with_bundle(group, demand.bundle)):
+            shortages = [
+                lacking(less(bundle.available, bundle.claimed), demand.resources)
+                for bundle in self.nodes.bundles(index.views[slot].node_id, group)
+                if demand.bundle in (-1, bundle.index) and lacking(bundle.total, demand.resources) is None
+            ]
+            capable |= bool(shortages) << slot
+            if None in shortages:
+                free |= 1 << slot
+            elif shortages:
+                objections.narrow(1 << slot, 0, f"{shortages[0]} busy")
+        return _Sorted(objections.narrow(mask, capable, "no such bundle"), free, objections)
+
+    def _choose(self, demand: Demand, free: int, home: str | None, stay: bool) -> str:
+        index = self.nodes.index()
+        if free.bit_count() == 1:
+            return index.views[free.bit_length() - 1].node_id
         settled = home if stay else demand.near
-        for node in free:
-            if node.node_id == settled:
-                return node
+        if settled is not None and free & index.bit(settled):
+            return settled
         if demand.strategy == "SPREAD":
-            return self._spread(free)
+            self._last_spread = index.next_by_id(free, self._last_spread).node_id
+            return self._last_spread
         if not demand.resources and home is None:
-            return self._rng.choice(free)
-        return self._hybrid(demand, free, home)
+            return index.in_joining_order(free, self._rng.randrange(free.bit_count())).node_id
+        return self._hybrid(index, demand, free, home)
 
-    def _spread(self, free: list[NodeView]) -> NodeView:
-        chosen = min(free, key=lambda node: (node.node_id <= self._last_spread, node.node_id))
-        self._last_spread = chosen.node_id
-        return chosen
-
-    def _hybrid(self, demand: Demand, free: list[NodeView], home: str | None) -> NodeView:
+    def _hybrid(self, index: NodeIndex, demand: Demand, free: int, home: str | None) -> str:
         """Pack nodes up to half full, then level them. Work that needs no GPU keeps off GPU nodes."""
         if "GPU" not in demand.resources:
-            free = [node for node in free if not node.total.get("GPU")] or free
-        count = max(1, int(len(self.nodes.live) * _TOP_SHARE))
-        best = heapq.nsmallest(count, free, key=lambda node: (_score(node), node.node_id))
-        for node in free:
-            if node.node_id == home and _score(node) <= _score(best[0]):
-                return node
-        return self._rng.choice(best)
+            free = free ^ index.total.at_least(free, "GPU", 1) or free
+        if home and free & index.bit(home) and not index.any_less_loaded(free, self.nodes.live[home]):
+            return home
+        best = min(max(1, int(len(self.nodes.live) * _TOP_SHARE)), free.bit_count())
+        return index.in_order_of_load(free, self._rng.randrange(best)).node_id
+
+
+def _likeliest(index: NodeIndex, demand: Demand, busy: Busy) -> int:
+    """The busy nodes that would have room if their tasks ended, as actors seldom do. Failing that, all."""
+    capable = index.mask_of(busy.capable)
+    if demand.strategy == "GROUP":
+        return capable
+    return index.free_of_tasks.covering(capable, demand.resources) or capable

@@ -5,7 +5,7 @@ Either side sends again what has had no effect, so any message may be lost, late
 """
 
 from obsray.base.layout import Process
-from obsray.wire.messages.base import Failure, Holder, Message, NodeView, Part, Wait
+from obsray.wire.messages.base import Bundle, Failure, Holder, Message, NodeView, Part, Wait
 from obsray.wire.messages.control import ActorSpec, Backlog
 from obsray.wire.messages.leases import Output
 
@@ -40,8 +40,24 @@ class Welcome(Message):
     views: list[NodeView]
 
 
+class ViewChange(Part):
+    """Turns one version of a node's view into a later one. In a list, a number stands for the old list's item."""
+
+    node_id: str
+    follows: int
+    version: int
+    available: dict[str, int]
+    """Only the amounts that differ."""
+    bundles: list[int | Bundle]
+    holders: list[int | Holder]
+    claimed: dict[str, int]
+    claimant: str
+    lasting: dict[str, int]
+
+
 class Views(Message):
     views: list[NodeView]
+    changes: list[ViewChange] = []
 
 
 class Leave(Message):

@@ -59,6 +59,7 @@ def test_every_node_has_its_turn_and_a_new_bundle_goes_first():
     assert sorted(heard) == sorted(view.node_id for view in views)
 
 
-def test_a_nodes_traffic_does_not_grow_with_the_cluster():
-    some, many = traffic(100, seconds=2), traffic(300, seconds=2)
+def test_a_nodes_traffic_stops_growing_with_the_cluster():
+    some, many = traffic(200, seconds=2), traffic(600, seconds=2)
     assert 0 < many.bytes_a_second < 1.1 * some.bytes_a_second
+    assert many.oldest_view_seconds < 1.3 * 600 / VIEWS_A_SECOND

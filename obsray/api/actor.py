@@ -12,7 +12,7 @@ from obsray.api.lifecycle import ensure_session
 from obsray.api.remote_function import pickled_code
 from obsray.base import current, exceptions, ids, resources
 from obsray.runtime.executor.running import NONE, ActorExit
-from obsray.runtime.owner.refs import Finalizer, Ref
+from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import makers_of
 from obsray.runtime.session import arguments, kept_arguments, serialization
 from obsray.runtime.session.session import Session
@@ -127,20 +127,18 @@ class ActorClass(Generic[P, T]):
             spec.kept_arguments = [ref._id for _, ref in inputs]
         session.check_size(control.RegisterActor(spec), f"the description of actor {info.class_name}")
         session.check_alive()
-        actors, queue, anchor = session.owner.actors, queue_of(session, info), None
+        work, queue, anchor = session.work, queue_of(session, info), None
         # The anchor comes first, so that the actor is ended even if this is interrupted.
         if not spec.detached:
             anchor = session.objects.new_ref()
             anchor._value = NONE
             failure = Failure("OUT_OF_SCOPE", "every handle to it was dropped")
-            anchor._finalizer = Finalizer(
-                session, actors.kill, control.KillActor(info.actor_id, failure, graceful=True)
-            )
+            work.tie(anchor, control.KillActor(info.actor_id, failure, graceful=True))
         refs = [*(ref for _, ref in inputs), *(held or ()), *self._blueprint.pickled(session)[1]]
         creation = (queue, spec, None if spec.kept_arguments else (data, inputs), refs)
         if spec.name is None and not spec.detached:
-            session.post(actors.create, *creation)
-        elif isinstance(answer := session.request(actors.create, *creation), Refused):
+            session.post(work.create_actor, *creation)
+        elif isinstance(answer := session.request(work.create_actor, *creation), Refused):
             raise exceptions.ActorAlreadyExistsError(answer.why)
         if spec.kept_arguments:
             kept_arguments.provide(session, info.actor_id, data, inputs)

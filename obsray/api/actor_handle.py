@@ -39,7 +39,7 @@ class ActorInfo(NamedTuple):
 
 
 def queue_of(session: Session, info: ActorInfo) -> ActorQueue:
-    return session.owner.actors.queue_of(info.actor_id, info.label, info.ordered, info.concurrency)
+    return session.work.actor_queue(info.actor_id, info.label, info.ordered, info.concurrency)
 
 
 class _Target:
@@ -86,7 +86,7 @@ class ActorMethod:
         signature = self._method.signature
         if kwargs or len(args) not in signature.accepted:
             signature.check(args, kwargs)
-        if (limit := target.info.max_pending_calls) > 0 and target.session.call(queue.outstanding) >= limit:
+        if (limit := target.info.max_pending_calls) > 0 and target.session.work.pending_calls(queue) >= limit:
             raise exceptions.PendingCallsLimitExceeded(
                 f"{target} has max_pending_calls={limit} calls pending"
             )

@@ -81,6 +81,8 @@ def put(value: T, *, _owner: object = None, _tensor_transport: str | None = None
         session.check_alive()
     if _tensor_transport is None:
         return session.objects.put(value)
+    if session.remote_address:
+        raise ValueError("a remote driver cannot put with _tensor_transport, since no worker can reach it")
     from obsray.api.tensors.packing import pack_for_put
 
     ref = session.objects.new_ref()
@@ -130,11 +132,8 @@ def cancel(
             f"cancel takes an ObjectRef or a generator, not a {type(ref).__name__}. For an actor, use kill"
         )
     session, task_id = _session_of([ref]), ids.maker_of(ref._id)
-    if force and session.call(session.owner.tasks.is_call_of_an_actor, task_id):
+    if not session.work.cancel(Cancel(task_id, force, recursive), ref._owner):
         raise ValueError("force=True cannot be used on an actor's call. To stop the actor, use kill")
-    session.post(session.owner.cancel, Cancel(task_id, force, recursive), ref._owner)
-    if not session.loop.in_step:
-        session.call(int)  # When this returns, a task that had not been sent never will be.
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
@@ -151,7 +150,7 @@ def kill_because(actor: ActorHandle[Any], why: str, *, restart: bool = False) ->
     session, actor_id = actor._obsray_target.session, actor._actor_id.hex()
     session.check_alive(actor)
     request = KillActor(actor_id, Failure("KILLED", why), restart, request_id=ids.random_id())
-    (session.post if session.loop.in_step else session.request)(session.owner.actors.kill, request)
+    (session.post if session.loop.in_step else session.request)(session.work.kill_actor, request)
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:

@@ -14,7 +14,7 @@ _DEATH_CODES = {"SHUTDOWN": 1, "NODE_DIED": 2, "PREEMPTED": 3, "DRAINED": 4}
 
 def _views() -> list[NodeView]:
     session = ensure_session()
-    session.post(session.owner.leasing.return_idle)
+    session.post(session.work.return_idle)
     return [status.view for status in session.call_gcs(GetClusterState()).nodes]
 
 

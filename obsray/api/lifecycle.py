@@ -5,7 +5,8 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -22,6 +23,7 @@ from obsray.wire.messages.base import LogStyle
 if TYPE_CHECKING:
     from obsray.api.job_config import JobConfig
     from obsray.runtime.session.session import Session
+    from obsray.wire.messages import base
 
 # Options of Ray's that only tune its own internals.
 _IGNORED = frozenset({
@@ -68,7 +70,7 @@ class RayContext(Mapping[str, Any]):
         self.dashboard_url = session.head.dashboard_url and session.head.dashboard_url.partition("://")[2]
         self.python_version = sys.version.split()[0]
         self.address_info = {
-            "address": session.head.address,
+            "address": session.remote_address or session.head.address,
             "gcs_address": session.head.address,
             "cluster_id": session.head.cluster_id,
             "node_id": session.node.node_id,
@@ -146,8 +148,9 @@ def init(
 ) -> RayContext:
     """Join a cluster, or start one on this machine that ends with this process.
 
-    `address` is `host:port`, `"auto"` for the cluster on this machine, or `"local"` for a new one. Without
-    it: `OBSRAY_ADDRESS`, else the cluster that `obsray start` began here, else a new one.
+    `address` is `host:port`, `"auto"` for the cluster on this machine, or `"local"` for a new one. With
+    `ray://host:port`, this machine runs no node and needs only that port. Without an address: `OBSRAY_ADDRESS`,
+    else the cluster that `obsray start` began here, else a new one.
     """
     memory, host = more.pop("_memory", None), more.pop("_node_ip_address", None) or LOOPBACK
     for name in more.keys() - _IGNORED:
@@ -160,7 +163,7 @@ def init(
         object_store_memory=None if object_store_memory is None else int(object_store_memory),
         memory=None if memory is None else int(memory), include_dashboard=include_dashboard is not False,
         dashboard_host=dashboard_host, dashboard_port=dashboard_port, spill_folder=object_spilling_directory,
-        parent_pid=os.getpid(),
+        parent_pid=os.getpid(), remote_drivers=False,
     )  # fmt: skip
     with _lock:
         if (session := current.session) is not None:
@@ -180,13 +183,10 @@ def init(
         asked = (job_config.priority, job_config.max_resources) if job_config else (0, None)
         job_terms = terms.of_driver(*asked, submitted)
         try:
-            node = _find_node(address, options)
+            connect = _way_in(address, options)
             from obsray.runtime.session import driver
 
-            token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
-            session = driver.start_session(
-                node.raylet_address, token, namespace, paths, log_to_driver is not False, style, job_terms
-            )
+            session = connect(driver.new_job(namespace, paths, log_to_driver is not False, style, job_terms))
             driver.start_job(session, env, submitted.get("submission_id"), metadata)
             reloading.watch(session, env)
             _greet(session)
@@ -196,9 +196,8 @@ def init(
             raise
 
 
-def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
-    """A node on this machine to join through, started for the purpose if there is none."""
-    global _own_node
+def _way_in(address: str | None, options: NodeOptions) -> "Callable[[base.JobConfig], Session]":
+    """What connects a job: through a node on this machine, or through a proxy on the head."""
     sized = (
         options.num_cpus,
         options.num_gpus,
@@ -207,6 +206,30 @@ def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
     )
     sets_size = any(each is not None for each in sized)
     address = address or settings.ADDRESS.get() or (None if sets_size else current.forked_from)
+    if address and (heads := addresses.behind_remote(address)):
+        if sets_size:
+            raise _cannot_size(address)
+        from obsray.runtime.remote import session as remote
+
+        tokens = (launch.find_token(head) for head in heads)
+        return partial(remote.connect, address, next(filter(None, tokens), ""))
+    node = _find_node(address, options, sets_size)
+    from obsray.runtime.session import driver
+
+    token = (None if _own_node else settings.TOKEN.get()) or launch.folder_of(node).token() or ""
+    return partial(driver.connect, node.raylet_address, token)
+
+
+def _cannot_size(address: str) -> ValueError:
+    return ValueError(
+        f"a cluster is running at {address}, and joining it cannot set num_cpus, num_gpus, resources, labels "
+        "or object_store_memory. Leave them out, or pass address='local' for a cluster of your own"
+    )
+
+
+def _find_node(address: str | None, options: NodeOptions, sets_size: bool) -> NodeInfo:
+    """A node on this machine to join through, started for the purpose if there is none."""
+    global _own_node
     if address in (None, "auto"):
         nodes = [
             node for node in layout.running_nodes() if node.raylet_address and (node.detached or address)
@@ -221,14 +244,9 @@ def _find_node(address: str | None, options: NodeOptions) -> NodeInfo:
     if address != "local":
         address = addresses.joinable(address)
         if "://" in address:
-            raise ValueError(
-                f"obsray has no client mode, so it cannot use {address!r}. Give the head's host:port"
-            )
+            raise ValueError(f"{address!r} is not a head's address. Give HOST:PORT, or ray://HOST:PORT")
         if sets_size:
-            raise ValueError(
-                f"a cluster is running at {address}, and joining it cannot set num_cpus, num_gpus, resources, labels "
-                "or object_store_memory. Leave them out, or pass address='local' for a cluster of your own"
-            )
+            raise _cannot_size(address)
         if local := [node for node in launch.nodes_at(address) if node.raylet_address]:
             return launch.once_ready(local[0])
         options = msgspec.structs.replace(options, address=address, num_cpus=0, num_gpus=0, memory=0)

@@ -12,8 +12,7 @@ from obsray.api.lifecycle import ensure_session
 from obsray.base import current, formatting
 from obsray.runtime.environments import spec
 from obsray.runtime.owner.refs import Ref
-from obsray.runtime.owner.task import Function, Recipe
-from obsray.runtime.owner.task_queue import TaskQueue
+from obsray.runtime.owner.task import Function, Queue, Recipe
 from obsray.runtime.session import provenance, reloading, serialization
 from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.session import Session
@@ -42,7 +41,7 @@ def pickled_code(session: Session, code: object, name: str) -> tuple[bytes, list
         raise TypeError(
             f"{name} cannot be sent to a worker, since something that it uses cannot be pickled: {error}"
         ) from error
-    if len(data) > (limit := min(LARGEST_CODE, session.raylet.limit // 2)):
+    if len(data) > (limit := min(LARGEST_CODE, session.frame_limit // 2)):
         raise ValueError(
             f"{name} is {formatting.size(len(data))} when pickled, and the limit is {formatting.size(limit)}. "
             "It probably refers to a large object: pass that as an argument, or with obsray.put"
@@ -66,7 +65,7 @@ class _Code:
             function_id = hashlib.blake2b(data, digest_size=10).hexdigest()
             self._pickled = (
                 session.code_version,
-                session.owner.leasing.new_function(function_id, data, refs),
+                session.work.function(function_id, data, refs),
             )
         return self._pickled[1]
 
@@ -92,7 +91,7 @@ class RemoteFunction(Generic[P, R]):
         self._name: str = getattr(function, "__name__", None) or type(function).__name__
         self._code = _Code(function)
         self._options = opts.checked(options, opts.TASK, "a task")
-        self._prepared: tuple[object, str | None, Recipe, TaskQueue] | None = None
+        self._prepared: tuple[object, str | None, Recipe, Queue] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} is a remote function: call {self._name}.remote(...)")
@@ -138,7 +137,7 @@ class RemoteFunction(Generic[P, R]):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_prepared": None}
 
-    def _prepare(self, session: Session, captured: str | None) -> tuple[Recipe, TaskQueue]:
+    def _prepare(self, session: Session, captured: str | None) -> tuple[Recipe, Queue]:
         options, label = self._options, self._options.get("name") or self._name
         amounts = opts.amounts_of(options, 1)
         demand, captures = opts.demand_of(options, amounts, label, captured)
@@ -158,4 +157,4 @@ class RemoteFunction(Generic[P, R]):
         env = opts.environment_of(session, options)
         if env is not session.runtime_env:
             session.check_size(RequestLease(0, demand, label, env), f"the runtime_env of {label}")
-        return recipe, session.owner.leasing.queue_for(demand, env, spec.digest(env))
+        return recipe, session.work.task_queue(demand, env, spec.digest(env))

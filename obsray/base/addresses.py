@@ -14,11 +14,26 @@ def split(addresses: str) -> list[str]:
     return [each.strip() for each in addresses.split(",") if each.strip()] or [addresses]
 
 
+REMOTE = "ray://"
+
+
+def behind_remote(address: str) -> list[str]:
+    """Each `HOST:PORT` of a `ray://` address, or nothing if it is another kind of address."""
+    if not address.strip().startswith(REMOTE):
+        return []
+    heads = [each.strip().removeprefix(REMOTE).rstrip("/") for each in address.split(",")]
+    if not all(host_and_port(head) and not set(head) & set("/?@#") for head in heads):
+        raise ValueError(
+            f"{address!r} is not an address. Write ray://HOST:PORT, where PORT is the head's --port"
+        )
+    return heads
+
+
 def host_and_port(address: str) -> tuple[str, int] | None:
     """Of `HOST:PORT`, or of an HTTP URL that has them."""
     with contextlib.suppress(ValueError):
         url = urlsplit(address.strip() if "://" in address else f"//{address.strip()}")
-        if url.scheme in ("", "http", "https") and url.hostname and url.port:
+        if url.scheme in ("", "http", "https", "ray") and url.hostname and url.port:
             return url.hostname, url.port
     return None
 

@@ -282,6 +282,10 @@ class RaySystemError(RayError):
     """obsray could not do what was asked, for example because it has been shut down."""
 
 
+class ConnectionLostError(RaySystemError, ConnectionError):
+    """A remote driver could not resume its connection to the cluster, and its job has ended."""
+
+
 class RayDirectTransportError(RaySystemError):
     """A value's tensors could not be fetched from the process that holds them."""
 

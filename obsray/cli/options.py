@@ -4,6 +4,7 @@ import enum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from obsray.base import addresses, layout, settings
 from obsray.base.layout import ClusterFolder, HeadInfo
@@ -11,6 +12,7 @@ from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import note
 from obsray.history.readers import locate
 from obsray.wire.endpoint import join_host
+from obsray.wire.head_port import Gateway
 from obsray.wire.messages.control import ClusterState, GetClusterState
 
 if TYPE_CHECKING:
@@ -31,7 +33,11 @@ ClusterOption = Annotated[
 ]
 AddressOption = Annotated[
     str | None,
-    typer.Option("--address", metavar="HOST:PORT", help="A running cluster's head, or its dashboard."),
+    typer.Option(
+        "--address",
+        metavar="HOST:PORT",
+        help="A running cluster's head, with or without ray://, or its dashboard.",
+    ),
 ]
 FormatOption = Annotated[
     Format, typer.Option("--format", help="json is one object a line.", case_sensitive=False)
@@ -77,9 +83,31 @@ def _ask_head(address: str) -> tuple[HeadInfo, str]:
         raise Failure(str(error)) from None
 
 
+def _is_remote(address: str) -> bool:
+    try:
+        return bool(addresses.behind_remote(address))
+    except ValueError as error:
+        raise Misuse(str(error)) from None
+
+
+def _ask_gateway(address: str) -> tuple[HeadInfo, str]:
+    """The head is given the address at which this machine has reached it, which may be a tunnel's."""
+    heads = {head.cluster_id: (head, token) for head, token in _running_here()}
+    own = addresses.head_at(address, (head for head, _ in heads.values()))
+    token = heads[own.cluster_id][1] if own else settings.TOKEN.get()
+    try:
+        gateway, head = Gateway.first_of(address, token)
+    except ConnectionError as error:
+        raise Failure(str(error)) from None
+    gateway.close()
+    return replace(head, address=gateway.address), token
+
+
 def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
     """The head and the token of a running cluster: the one that is named, or else the newest."""
     address = _address(cluster, address)
+    if address and _is_remote(address):
+        return _ask_gateway(address)
     if address not in (None, "auto"):
         return _ask_head(address or "")
     running = _running_here()
@@ -99,8 +127,13 @@ def open_history(cluster: str | None, address: str | None) -> "History":
     """Caught up. Whatever is missing from it is said on standard error."""
     from obsray.history.readers.history import History
 
+    if _is_remote(_address(cluster, address) or ""):
+        from obsray.history.readers.remote import ThroughGateway
+
+        head, token = connect(cluster, address)
+        history = History.open(ThroughGateway(head, token, addresses.REMOTE + head.address))
     # A machine that runs only other nodes has no history of its own.
-    if _address(cluster, address) or (not cluster and not layout.clusters() and _running_here()):
+    elif _address(cluster, address) or (not cluster and not layout.clusters() and _running_here()):
         head, token = connect(cluster, address)
         history = History.open(locate.reach(ClusterFolder(layout.home() / head.cluster_id), head, token))
     else:

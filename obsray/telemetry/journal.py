@@ -96,6 +96,9 @@ def _no_room(data: bytes) -> int:
 class Journal:
     """The files to which one process writes its records. Any thread, finalizer or signal handler may append."""
 
+    is_local = True
+    """False if its files are on another machine."""
+
     def __init__(self, folder: Path, writer: Writer) -> None:
         self.folder = folder
         self.writer = writer
@@ -119,6 +122,13 @@ class Journal:
     def append(self, record: Record) -> None:
         """Write a record. Never raises and never waits: what finds no room is counted as dropped."""
         data = framed(record)
+        try:
+            self._write(data)
+        except ValueError:
+            self._append_slowly(data)
+
+    def append_framed(self, data: bytes) -> None:
+        """The same, for a record that another process has `framed`."""
         try:
             self._write(data)
         except ValueError:

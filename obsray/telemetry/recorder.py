@@ -26,12 +26,17 @@ on_close: list[Callable[[], None]] = []
 
 def open_journal(folder: Path, writer: Writer) -> Journal:
     """Make this process a writer. A driver does so once for each `init`."""
+    close_journal()
+    return use_journal(Journal(folder, writer))
+
+
+def use_journal(opened: Journal) -> Journal:
     global _journal, _inherited
     close_journal()
-    _journal, _inherited = Journal(folder, writer), None
+    _journal, _inherited = opened, None
     for callback in on_open:
-        callback(writer)
-    return _journal
+        callback(opened.writer)
+    return opened
 
 
 def close_journal() -> None:
@@ -96,7 +101,7 @@ def _after_fork() -> None:
     global _journal, _inherited
     if _journal is not None:
         _journal.abandon()
-        _journal, _inherited = None, _journal
+        _journal, _inherited = None, _journal if _journal.is_local else None
 
 
 os.register_at_fork(after_in_child=_after_fork)

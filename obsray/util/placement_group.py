@@ -6,14 +6,13 @@ from obsray.api.lifecycle import ensure_session
 from obsray.api.options import check_amount
 from obsray.api.runtime_context import get_runtime_context
 from obsray.base import exceptions, ids, resources
-from obsray.runtime.owner import failures
 from obsray.runtime.scheduling import labels
 from obsray.runtime.session import serialization
 from obsray.runtime.session.identifiers import PlacementGroupID
 from obsray.runtime.session.refs import ObjectRef
 from obsray.telemetry import context, tracing
 from obsray.wire.messages import control
-from obsray.wire.messages.base import Failure, Refused
+from obsray.wire.messages.base import Refused
 from obsray.wire.messages.calls import Value
 
 _STRATEGIES = get_args(control.GroupStrategy)
@@ -47,21 +46,8 @@ class PlacementGroup:
     def ready(self) -> ObjectRef["PlacementGroup"]:
         """Ready once every bundle is reserved. `get` raises if the group is removed first."""
         session, group_id = ensure_session(), self.id.hex()
-        ref, owner, placed = (
-            session.objects.new_ref(group_id),
-            session.owner,
-            Value(serialization.dumps(self)),
-        )
-
-        def settled(status: control.GroupStatus) -> None:
-            value = placed
-            if status.state == "REMOVED":
-                failure = Failure("KILLED", f"placement group {ids.short(group_id)} was removed")
-                value = failures.as_value(exceptions.TaskPlacementGroupRemoved(failure.message), failure)
-            owner.references.resolve(ref, value)
-
-        owner.references.known.add(ref.hex(), ref)
-        session.post(owner.leasing.groups.when, group_id, ("CREATED", "REMOVED"), settled)
+        ref = session.objects.new_ref(group_id)
+        session.work.when_placed(ref, group_id, Value(serialization.dumps(self)))
         return ref
 
     def wait(self, timeout_seconds: float = 30) -> bool:
@@ -117,7 +103,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Give its resources back. Tasks and actors inside it are ended."""
     session = ensure_session()
     session.call_gcs(control.RemoveGroup(placement_group.id.hex()))
-    session.post(session.owner.leasing.groups.removed, placement_group.id.hex())
+    session.post(session.work.group_removed, placement_group.id.hex())
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:

@@ -59,8 +59,15 @@ class Connection:
     """A socket's state: the handshake, what waits to be written, and the requests that await an answer."""
 
     def __init__(
-        self, loop: Loop, sock: socket.socket, handshake: Handshake, limit: int, layer: tls.Layer | None
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        handshake: Handshake,
+        limit: int,
+        layer: tls.Layer | None,
+        preamble: bytes = b"",
     ) -> None:
+        """`preamble` is sent first, outside TLS."""
         self.on_open: Callable[[Connection, int], object] = ignore
         self.on_message: Callable[[Any], object] = ignore
         self.on_ask: Callable[[Any, Respond], object] = ignore
@@ -88,6 +95,10 @@ class Connection:
         if self.fd < 0:
             return
         loop.watch(self.fd, self._on_event)
+        if preamble:
+            self._unsent.append(preamble)
+            self.backlog = len(preamble)
+            self._watch_for_room(True)
         if opening := handshake.opening():
             self._write(opening)
 

@@ -99,6 +99,18 @@ class Endpoint:
             connection.close(errno.errorcode.get(code))
         return connection
 
+    def take(self, sock: socket.socket, on_open: Callable[[Connection, int], object], name: str = "") -> None:
+        """Serve a socket that has been accepted, here or by another process. `name` is whom its peer has called."""
+        sock.setblocking(False)
+        connection = self._wrap(sock, Handshake(self._token, name or self._name), None)
+        timer = self._loop.later(_HANDSHAKE_SECONDS, connection.close)
+
+        def opened(connection: Connection, channel: int) -> None:
+            timer.cancel()
+            on_open(connection, channel)
+
+        connection.on_open, connection.on_close = opened, timer.cancel
+
     def disconnect_node(self, node_id: str) -> None:
         for connection in list(self._connections):
             if connection.peer and node_of(connection.peer) == node_id:
@@ -130,15 +142,7 @@ class Endpoint:
                     self._loop.unwatch(listener.fileno())
                     self._loop.later(_PAUSE_SECONDS, lambda: self._watch(listener, on_open))
                 return
-            sock.setblocking(False)
-            connection = self._wrap(sock, Handshake(self._token, self._name), None)
-            timer = self._loop.later(_HANDSHAKE_SECONDS, connection.close)
-
-            def opened(connection: Connection, channel: int) -> None:
-                timer.cancel()
-                on_open(connection, channel)
-
-            connection.on_open, connection.on_close = opened, timer.cancel
+            self.take(sock, on_open)
 
         self._loop.watch(listener.fileno(), accept)
 

@@ -145,7 +145,7 @@ def test_a_very_long_home_and_a_small_shared_memory_folder(tmp_path):
     ("options", "kind", "words"),
     [
         ({"address": "auto"}, ConnectionError, "no obsray cluster is running"),
-        ({"address": "ray://head:10001"}, ValueError, "no client mode"),
+        ({"address": "ftp://head:21"}, ValueError, "not a head.s address"),
         ({"local_mode": True}, ValueError, "local_mode"),
         ({"num_cpus": -1}, ValueError, "negative"),
         ({"object_store_memory": 10}, ValueError, "at least"),

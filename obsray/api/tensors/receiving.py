@@ -84,6 +84,11 @@ def through_object_store() -> Iterator[None]:
         _by_store.reset(token)
 
 
+def _through_store() -> bool:
+    """No transport reaches a remote driver."""
+    return _by_store.get() or current.require_session().remote_address is not None
+
+
 def take(index: int, requires_grad: bool) -> Any:
     tensor = _loading.get()[index]
     return tensor.requires_grad_() if requires_grad and not tensor.requires_grad else tensor
@@ -95,7 +100,7 @@ def load(location: Location, metadata: bytes, rest: bytes) -> Any:
         tensors = _delivered(location, own_source().held[location.key].tensors)
     else:
         with _recorded(location):
-            tensors = _copy(session, location) if _by_store.get() else _pull(session, location, metadata)
+            tensors = _copy(session, location) if _through_store() else _pull(session, location, metadata)
     if (device := _target_devices.get(location.object_id)) is not None:
         tensors = [tensor.to(device) for tensor in tensors]
     token = _loading.set(tensors)
@@ -127,7 +132,7 @@ def _delivered(location: Location, tensors: list[Any]) -> list[Any]:
 @contextlib.contextmanager
 def _recorded(location: Location) -> Iterator[None]:
     began, task, failure = time.time_ns(), context.current(), None
-    way = "object_store" if _by_store.get() else location.transport.lower()
+    way = "object_store" if _through_store() else location.transport.lower()
     try:
         yield
         _bytes.add(location.size, {"transport": way})
@@ -156,7 +161,7 @@ def _ask(
     session: sessions.Session, location: Location, action: str, payload: bytes, then: Callable[..., Any]
 ) -> None:
     request = TensorRequest(location.key, action, payload)
-    session.post(lambda: session.owner.peers.to(location.source).ask(request, then))
+    session.post(session.work.ask_source, location.source, request, then)
 
 
 def _wait(session: sessions.Session, location: Location, done: Signal) -> Any:
@@ -183,7 +188,7 @@ def _copy(session: sessions.Session, location: Location) -> list[Any]:
     copy_id = _wait(session, location, answered)
     try:
         values: list[Any] = session.objects.get_one(
-            session.owner.references.adopt(copy_id, location.source), TENSOR_TIMEOUT.get()
+            session.references.adopt(copy_id, location.source), TENSOR_TIMEOUT.get()
         )
     finally:
         _ask(session, location, "copied", copy_id.encode(), bool)

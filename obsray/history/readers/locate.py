@@ -67,6 +67,11 @@ def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder |
 
 def place_of(cluster: str | os.PathLike[str] | None) -> "ClusterFolder | RemoteStore":
     session = current.session if cluster is None else None
+    if session is not None and session.remote_address:
+        from obsray.history.readers.remote import ThroughGateway
+
+        session.deliver_records()
+        return ThroughGateway(session.head, session.token, session.remote_address)
     return find_folder(cluster) if session is None else reach(session.folder, session.head, session.token)
 
 

@@ -6,6 +6,7 @@ That is by HTTP, so that workers need no gRPC; but by gRPC when TLS is on, since
 import http.client
 import time
 import urllib.parse
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +15,9 @@ import msgspec
 
 from obsray.base.layout import HeadInfo
 from obsray.history.model import HistoryError
-from obsray.wire import tls
+from obsray.wire import head_port, tls
+from obsray.wire.messages.base import Message
+from obsray.wire.messages.remote import CatchUpHistory, ReadHistory
 
 T = TypeVar("T")
 
@@ -47,10 +50,14 @@ class RemoteStore(ABC):
     def audit(self) -> dict[str, Any]:
         return msgspec.json.decode(self.read("audit"), type=dict[str, Any])
 
+    def piece(self, name: str, start: int, end: int) -> bytes:
+        """As much as one call gives."""
+        return self._patiently(lambda: self._piece(name, start, end))
+
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         pieces, stop = [], 2**61 if end is None else end
         while True:
-            pieces.append(self._patiently(lambda: self._piece(name, start, stop)))  # noqa: B023
+            pieces.append(self.piece(name, start, stop))
             start += len(pieces[-1])
             if len(pieces[-1]) != _PIECE_BYTES or start >= stop or "/" not in name:
                 return b"".join(pieces)
@@ -135,6 +142,43 @@ class _OverGrpc(RemoteStore):
                 if error.code() == grpc.StatusCode.NOT_FOUND:
                     raise FileNotFoundError(2, "no such file", fields.get("name")) from None
                 raise ConnectionError(error.details()) from None
+
+
+class ThroughGateway(RemoteStore):
+    """For a machine that can reach only the head's own port."""
+
+    def __init__(self, head: HeadInfo, token: str, address: str) -> None:
+        super().__init__(head, token)
+        self._address = address
+        self._idle: list[head_port.Gateway] = []
+        weakref.finalize(self, _close_all, self._idle)
+
+    def _piece(self, name: str, start: int, end: int) -> bytes:
+        data: bytes | None = self._ask(ReadHistory(name, start, end), _CALL_SECONDS).value
+        if data is None:
+            raise FileNotFoundError(2, "no such file", name)
+        return data
+
+    def _catch_up(self, timeout: float) -> bool:
+        return bool(self._ask(CatchUpHistory(timeout), timeout + _CALL_SECONDS).value)
+
+    def _ask(self, request: Message, timeout: float) -> Any:
+        try:
+            gateway = self._idle.pop()
+        except IndexError:
+            gateway, _ = head_port.Gateway.first_of(self._address, self._token)
+        try:
+            answer = gateway.ask(request, timeout)
+        except BaseException:
+            gateway.close()
+            raise
+        self._idle.append(gateway)
+        return answer
+
+
+def _close_all(gateways: list[head_port.Gateway]) -> None:
+    for gateway in gateways:
+        gateway.close()
 
 
 def head_behind(address: str, token: str) -> HeadInfo | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.base import daemon, settings, system
+from obsray.base import daemon, ids, settings, system
 from obsray.base.daemon import DaemonConfig
 from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
@@ -79,15 +79,38 @@ def run_fork_server_afresh(sock: socket.socket) -> None:
     os.execv(sys.executable, [sys.executable, "-P", "-m", fork_server.__name__, str(sock.fileno())])
 
 
+def _start_gateway(plan: Plan) -> str:
+    """Fork the process that takes the head's port, and return the address at which it expects the GCS.
+
+    Each of the two ends when the other does, so the supervisor restarts them together.
+    """
+    from obsray.runtime.remote import gateway
+
+    inner = system.local_socket_address(f"gcs-{ids.random_id()}")
+
+    def serve() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        gateway.Gateway(listener, inner, plan.folder, plan.node_id, plan.head, plan.token).run()
+
+    def watch() -> None:
+        how, _ = system.describe_exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        print(f"its gateway {how}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    with gateway.listen(plan.gcs_bind) as listener:
+        pid = fork(plan, "gateway", signal.SIGKILL, [], serve)
+    threading.Thread(target=watch, daemon=True).start()
+    return f"unix-abstract:{inner[1:]}"
+
+
 def run_gcs(plan: Plan, on_ready: OnReady) -> None:
     from obsray.runtime.gcs.server import GcsServer
 
+    address = _start_gateway(plan) if plan.options.remote_drivers else plan.gcs_bind
     setup.open_daemon_journal(plan.folder, plan.node_id, "gcs")
     loop = Loop()
     _loop_with_signals({signal.SIGTERM: loop.stop}, loop)
-    GcsServer(loop, plan.folder, plan.head).serve(
-        plan.gcs_bind, plan.token, lambda: on_ready(plan.head.address)
-    )
+    GcsServer(loop, plan.folder, plan.head).serve(address, plan.token, lambda: on_ready(plan.head.address))
 
 
 def store_folder(plan: Plan) -> tuple[Path, str | None]:

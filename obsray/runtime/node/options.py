@@ -36,6 +36,8 @@ class NodeOptions(msgspec.Struct, kw_only=True):
     daemons: dict[str, str] = {}
     """Libraries whose `main` module runs as a daemon of this node, each with a text that it is given."""
     ingest_only: bool = False
+    remote_drivers: bool = True
+    """Whether the head's port also takes `ray://` drivers, which costs a process."""
     detached: bool = False
     """Started as by `obsray start`: `init()` without an address joins it."""
     parent_pid: int | None = None

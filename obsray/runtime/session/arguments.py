@@ -30,7 +30,7 @@ def pack(session: "Session", args: Args, kwargs: Kwargs) -> tuple[bytes, Inputs 
         kinds.remove(ObjectRef)
         places: tuple[tuple[Any, Any], ...] = (*enumerate(args), *kwargs.items())
         inputs = [(at, ref) for at, ref in places if type(ref) is ObjectRef]
-        if len(inputs) > (most := session.raylet.limit // 2 // _INPUT_BYTES):
+        if len(inputs) > (most := session.frame_limit // 2 // _INPUT_BYTES):
             raise ValueError(
                 f"a call can take {most} references as whole arguments, and this one has {len(inputs)}. "
                 "Pass them in a list, or raise OBSRAY_MAX_FRAME"
@@ -56,7 +56,7 @@ def pack(session: "Session", args: Args, kwargs: Kwargs) -> tuple[bytes, Inputs 
 
 def references_among(session: "Session", inputs: list[Input]) -> list[Ref]:
     """The inputs whose values did not come inline. They are read like any other reference."""
-    adopt = session.owner.references.adopt
+    adopt = session.references.adopt
     return [
         adopt(each.object_id, each.owner, each.value)
         for each in inputs

@@ -83,7 +83,7 @@ async def ready(ref: Ref) -> None:
     try:
         await _outcome(ref, signal)
     except asyncio.CancelledError:
-        session.post(session.owner.references.stop_waiting, waiter)
+        session.post(session.references.stop_waiting, waiter)
         raise
     finally:
         if timer is not None:
@@ -124,5 +124,5 @@ def concurrent_future(ref: Ref) -> concurrent.futures.Future[Any]:
                 future.set_exception(error)
 
     session.check_alive(ref)
-    session.post(session.owner.references.when_ready, ref, lambda _: session.run_callback(settle))
+    session.post(session.references.when_ready, ref, lambda _: session.run_callback(settle))
     return future

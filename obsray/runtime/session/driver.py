@@ -1,6 +1,7 @@
 """A driver's joining and leaving."""
 
 import os
+import socket
 import sys
 import sysconfig
 import traceback
@@ -22,7 +23,7 @@ from obsray.wire.endpoint import Endpoint, node_of
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure, JobConfig, LogStyle, Message, Refused, Terms
 from obsray.wire.messages.control import FinishJob, StartJob
-from obsray.wire.messages.leases import GetNodeFacts, Goodbye, NodeFacts
+from obsray.wire.messages.leases import GetNodeFacts, NodeFacts
 from obsray.wire.ports import NoFreePort
 
 _CONNECT_SECONDS = 60.0
@@ -74,37 +75,36 @@ def own_paths() -> list[str]:
     ]
 
 
-def start_session(
-    raylet: str,
-    token: str,
-    namespace: str | None,
-    paths: list[str],
-    log_to_driver: bool,
-    log_style: LogStyle | None,
-    terms: Terms,
-) -> Session:
-    node = node_facts(raylet, token)
+def new_job(
+    namespace: str | None, paths: list[str], log_to_driver: bool, log_style: LogStyle | None, terms: Terms
+) -> JobConfig:
+    """This program's job. Its node is filled in once that is known."""
     paths, namespace = [*paths, *own_paths()], namespace or ids.random_id(16)
     job = JobConfig(
-        ids.random_id(4), namespace, node.node_id, paths, os.getcwd(), {}, log_to_driver, log_style=log_style
+        ids.random_id(4), namespace, "", paths, os.getcwd(), {}, log_to_driver, log_style=log_style
     )
     job.terms = replace(terms, account=terms.account or job.job_id)
+    return job
+
+
+def connect(raylet: str, token: str, job: JobConfig) -> Session:
+    node = node_facts(raylet, token)
+    job.driver_node = node.node_id
     try:
-        session = Session(ids.random_id(), node, token, job, driver=True)
+        return Session(ids.random_id(), node, token, job, driver=True)
     except NoFreePort as error:
         raise ConnectionError(
             f"this driver needs a port of its node, and {error}. End other work there, or widen the range"
         ) from None
-    session.start()
-    apply_log_style(session)
-    return session
 
 
 def start_job(
     session: Session, env: dict[str, Any], submission_id: str | None, metadata: dict[str, str]
 ) -> None:
+    session.start()
+    apply_log_style(session)
     session.runtime_env = session.job.runtime_env = session.upload(env)
-    session.post(session.raylet.send, session.hello)
+    session.introduce()
     script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c") else "python"
     label = script.encode(errors="replace").decode()
     attributes: dict[str, Any] = {
@@ -112,6 +112,8 @@ def start_job(
         "namespace": session.job.namespace,
         **provenance.of_this_program(),
     }
+    if session.remote_address:
+        attributes["remote_host"] = socket.gethostname()
     if submission_id:
         attributes["submission_id"] = submission_id
     if metadata:
@@ -153,8 +155,8 @@ def leave(session: Session, uncaught: BaseException | None) -> None:
         session.post(session.end, Failure("JOB_ENDED", "its job ended"), error)
         if reachable:
             finished = Signal()
-            session.post(session.owner.peers.ask_gcs, _outcome(session.job_id, uncaught), finished.set)
+            session.post(session.ask_gcs, _outcome(session.job_id, uncaught), finished.set)
             session.blocking.wait_even_if_ended(finished, _FINISH_SECONDS)
-            session.post(session.raylet.send, Goodbye())
+            session.post(session.say_goodbye)
     finally:
         session.close()

@@ -19,7 +19,7 @@ class ObjectRefGenerator(Generic[T]):
 
     def __init__(self, session: "Session", stream: Stream) -> None:
         self._session, self._stream = session, stream
-        self._finalizer = Finalizer(session, Stream.abandon, stream)
+        self._finalizer = Finalizer(session, type(stream).abandon, stream)
 
     def completed(self) -> ObjectRef[None]:
         """Ready when the task has ended; `get` raises what it raised."""

@@ -24,7 +24,7 @@ def provide(session: sessions.Session, actor_id: str, data: bytes, inputs: Input
         _copy_all(session, actor_id, data, inputs)
     else:
         session.post(
-            session.owner.references.when_all_ready,
+            session.references.when_all_ready,
             refs,
             lambda: session.run_callback(_copy_all, session, actor_id, data, inputs),
         )
@@ -36,14 +36,13 @@ def load(object_id: str, chunks: int) -> Any:
 
 
 def _copy_all(session: sessions.Session, actor_id: str, data: bytes, inputs: Inputs) -> None:
-    actors = session.owner.actors
     try:
         if not any(ref._value is not None and ref._value.failure for _, ref in inputs):
             inputs = [(position, _copy(session, ref)) for position, ref in inputs]
-        session.request(actors.provide, actor_id, data, inputs)
+        session.request(session.work.provide_arguments, actor_id, data, inputs)
     except BaseException as error:
         why = f"its constructor's arguments could not be copied to the GCS: {error!r}"
-        session.post(actors.kill, KillActor(actor_id, Failure("DEPENDENCY_FAILED", why)))
+        session.post(session.work.kill_actor, KillActor(actor_id, Failure("DEPENDENCY_FAILED", why)))
         if not isinstance(error, Exception):
             raise
 

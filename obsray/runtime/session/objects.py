@@ -35,7 +35,7 @@ class Objects:
     """The user's threads' way to values. It keeps no state of its own."""
 
     def __init__(self, session: "Session") -> None:
-        self._session, self._loop, self._references = session, session.loop, session.owner.references
+        self._session, self._loop, self._references = session, session.loop, session.references
 
     def new_ref(self, about: str | None = None) -> ObjectRef[Any]:
         """For a value that no task returns. Whoever waits for it is recorded as waiting for `about`."""
@@ -187,6 +187,6 @@ class Objects:
 
     def _timed_out(self, refs: Sequence[Ref], timeout: float | None) -> exceptions.GetTimeoutError:
         pending = [ref for ref in refs if ref._value is None] or list(refs)
-        why = self._session.call(self._session.owner.describe, pending[0])
+        why = self._session.work.describe(pending[0])
         count = f" with {len(pending)} of {len(refs)} values not ready" if len(refs) > 1 else ""
         return exceptions.GetTimeoutError(f"get timed out after {timeout:g} s{count}: {why}")

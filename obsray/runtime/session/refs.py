@@ -68,9 +68,9 @@ class ObjectRef(Ref, Generic[T_co]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._session.check_alive(self)
-        self._session.owner.references.export(self, pickling.found)
+        self._session.references.export(self, pickling.found)
         return _load, (self._id, self._owner)
 
 
 def _load(object_id: str, owner: str) -> Ref:
-    return current.require_session().owner.references.adopt(object_id, owner)
+    return current.require_session().references.adopt(object_id, owner)

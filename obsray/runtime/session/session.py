@@ -19,9 +19,10 @@ from obsray.runtime.session.objects import Objects
 from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.session_loop import SessionLoop
 from obsray.runtime.session.store_client import StoreClient
-from obsray.runtime.session.submitting import Submitter
+from obsray.runtime.session.submitting import Submit, Submitter
 from obsray.runtime.session.terminal import Terminal
 from obsray.runtime.session.threads import Threads
+from obsray.runtime.session.work import Work
 from obsray.telemetry import recorder, setup
 from obsray.telemetry.records import Writer
 from obsray.wire.connection import Connection, DirectWrite
@@ -32,7 +33,7 @@ from obsray.wire.loop import report_error
 from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Failure, JobConfig, Message, Refused
 from obsray.wire.messages.control import FinishJob
-from obsray.wire.requests import Respond
+from obsray.wire.requests import OnAnswer, Respond, ignore
 
 if TYPE_CHECKING:
     from obsray.runtime.executor.executor import Executor
@@ -69,7 +70,13 @@ class Session:
     """Runs an `OwnerState` on the I/O thread, and is its `Effects`.
 
     Any thread may call the public methods. They reach `owner` and `raylet` through `post`.
+
+    The API uses only `submit`, `objects`, `work`, `references` and the methods here, so that a remote driver's
+    session can stand in for this one.
     """
+
+    remote_address: str | None = None
+    """For a remote driver: the `ray://` address through which it reaches the cluster."""
 
     wall_ns = staticmethod(time.time_ns)
     random_id = staticmethod(ids.random_id)
@@ -92,30 +99,10 @@ class Session:
         self.task_ids = ids.TaskIds()
         self.loop = loop = SessionLoop()
         self.post, self.soon, self.later, self.deferred = loop.post, loop.soon, loop.later, loop.deferred
-        self.endpoint = Endpoint(loop, token, worker_id, node.node_id)
-        try:
-            self.endpoint.listen(node.host, self._accept, node.ports)
-        except OSError:
-            loop.close()
-            raise
-        self.address, self.connect = self.endpoint.address, self.endpoint.connect
-        self.hello = leases.Hello(self.address, job, os.getpid(), driver)
-        self.raylet = self.endpoint.connect(node.raylet_address)
-        self.raylet.on_message, self.raylet.on_close = self._from_raylet, self._raylet_closed
-        self.inline_limit = min(_INLINE_TOTAL, self.raylet.limit // 4)
-        """How many bytes of values may travel inside one message."""
-        source = "driver" if driver else "worker"
-        writer = Writer(worker_id, source, node.node_id, os.getpid(), job.job_id, worker_id)
-        self.journal = recorder.open_journal(self.folder.journals(node.folder_id), writer)
-        self.record, self.record_cause = self.journal.append, self.journal.append_named
-        setup.install(source)
-        self.owner = OwnerState(
-            self, self.hello, self.raylet, settings.LINEAGE_LIMIT.get(), self.inline_limit
-        )
         self.blocking = Blocking(self)
-        self.store = StoreClient(self)
-        self.objects = Objects(self)
-        self.submit = Submitter(self).submit
+        self._join(driver)
+        self.inline_limit = _inline_limit(self.frame_limit)
+        """How many bytes of values may travel inside one message."""
         self._terminal = Terminal() if driver else None
         self._thread = threading.Thread(target=self._run, name="obsray-io", daemon=True)
         if driver:
@@ -168,13 +155,35 @@ class Session:
 
     def check_size(self, request: Message, what: str) -> None:
         """Raises on the caller's thread if the request could not be sent to the GCS."""
-        if why := too_large(frame(request), self.raylet.limit - _ENVELOPE_BYTES, what):
+        if why := too_large(frame(request), self.frame_limit - _ENVELOPE_BYTES, what):
             raise ValueError(why)
 
     def call_gcs(self, request: Message) -> Any:
         """Blocks. A GCS that is restarting is waited for, until the raylet gives up on it."""
         self.check_size(request, f"this request to the cluster ({type(request).__name__})")
-        return self.request(self.owner.peers.ask_gcs, request)
+        return self.request(self.ask_gcs, request)
+
+    def ask_gcs(self, request: Message, on_answer: OnAnswer = ignore) -> None:
+        """On the I/O thread."""
+        self.owner.peers.ask_gcs(request, on_answer)
+
+    def introduce(self) -> None:
+        """Tell the raylet of this driver, once its job's files are uploaded."""
+        self.post(self.raylet.send, self.hello)
+
+    def say_goodbye(self) -> None:
+        """On the I/O thread: this driver's job has ended."""
+        self.raylet.send(leases.Goodbye())
+
+    def deliver_records(self) -> None:
+        """Returns once all that this process has recorded is in a journal's files. On a node, it always is."""
+
+    def before_fork(self) -> None:
+        self.store.prepare_for_child()
+
+    def after_fork(self) -> None:
+        """In the parent."""
+        self.store.child_started()
 
     def request(self, ask: Callable[..., object], *args: Any) -> Any:
         """Have the I/O thread call `ask(*args, on_answer)`, which asks the GCS, and wait for the answer."""
@@ -214,13 +223,51 @@ class Session:
         if current.session is self:
             current.session = None
 
+    def _join(self, driver: bool) -> None:
+        """Open the sockets and the journal, and make the parts that use them."""
+        loop, node, job, token, worker_id = self.loop, self.node, self.job, self.token, self.worker_id
+        self.endpoint = Endpoint(loop, token, worker_id, node.node_id)
+        try:
+            self.endpoint.listen(node.host, self._accept, node.ports)
+        except OSError:
+            loop.close()
+            raise
+        self.address, self.connect = self.endpoint.address, self.endpoint.connect
+        self.hello = leases.Hello(self.address, job, os.getpid(), driver)
+        self.raylet = self.endpoint.connect(node.raylet_address)
+        self.raylet.on_message, self.raylet.on_close = self._from_raylet, self._raylet_closed
+        self.frame_limit = self.raylet.limit
+        source = "driver" if driver else "worker"
+        writer = Writer(worker_id, source, node.node_id, os.getpid(), job.job_id, worker_id)
+        self.journal = recorder.open_journal(self.folder.journals(node.folder_id), writer)
+        self.record, self.record_cause = self.journal.append, self.journal.append_named
+        setup.install(source)
+        self.owner = OwnerState(
+            self, self.hello, self.raylet, settings.LINEAGE_LIMIT.get(), _inline_limit(self.frame_limit)
+        )
+        self.references = self.owner.references
+        self.store = StoreClient(self)
+        self.objects = Objects(self)
+        self.work = Work(self)
+        self.submit: Submit = Submitter(self).submit
+
+    def _close_sockets(self) -> None:
+        self.raylet.on_close = int
+        self.raylet.flush()
+        self.store.close()
+        self.endpoint.close()
+
+    def _abandon_sockets(self) -> None:
+        self.endpoint.abandon()
+
+    def _report_failure(self, failure: Failure) -> None:
+        self.ask_gcs(FinishJob(self.job_id, "FAILED", failure))
+        self.say_goodbye()
+
     def _run(self) -> None:
         try:
             self.loop.run()
-            self.raylet.on_close = int
-            self.raylet.flush()
-            self.store.close()
-            self.endpoint.close()
+            self._close_sockets()
             self.loop.step(block=False)
             self.loop.close()
         except BaseException:
@@ -239,8 +286,7 @@ class Session:
             # The state may be what is broken. Waiters are woken all the same.
             with contextlib.suppress(Exception):
                 self.end(failure, exceptions.RaySystemError(text))
-            self.owner.peers.ask_gcs(FinishJob(self.job_id, "FAILED", failure))
-            self.raylet.send(leases.Goodbye())
+            self._report_failure(failure)
 
     def _accept(self, connection: Connection, channel: int) -> None:
         if channel == CONTROL:
@@ -291,25 +337,29 @@ class Session:
         self.end(failure, exceptions.LocalRayletDiedError(text))
 
 
+def _inline_limit(frame_limit: int) -> int:
+    return min(_INLINE_TOTAL, frame_limit // 4)
+
+
 def _before_fork() -> None:
     if (session := current.session) is not None:
-        session.store.prepare_for_child()
+        session.before_fork()
 
 
 def _after_fork_in_parent() -> None:
     if (session := current.session) is not None:
-        session.store.child_started()
+        session.after_fork()
 
 
 def _after_fork_in_child() -> None:
     """The child frees nothing and answers nobody, and its copies of the sockets must not hide the parent's death."""
     if (session := current.session) is not None:
-        current.session, current.forked_from = None, session.head.address
+        current.session, current.forked_from = None, session.remote_address or session.head.address
         _inherited.append(session)
         session.ended = exceptions.RaySystemError(
             "this process was forked, and the connection to the cluster belongs to its parent"
         )
-        session.endpoint.abandon()
+        session._abandon_sockets()
         session.loop.close()
         session.loop.allow_collection()
 

@@ -44,11 +44,17 @@ class StoreClient:
         return self._mappings[0]
 
     def write(
-        self, packed: Packed, object_id: str, owner: str, run: int = 0, made_by: object = None
+        self,
+        packed: Packed,
+        object_id: str,
+        owner: str,
+        run: int = 0,
+        made_by: object = None,
+        site: str | None = None,
     ) -> Value:
         """Blocks until the value is in the store. `made_by` is the function or generator whose result it is."""
         session, created = self._session, Signal()
-        site = frames.call_site() if made_by is None else frames.place_of(made_by)
+        site = site or (frames.call_site() if made_by is None else frames.place_of(made_by))
         session.post(
             self._create,
             objects.CreateObject(ids.stored_name(object_id, run), packed.size, owner, site),

@@ -1,6 +1,6 @@
 """`.remote()` on the caller's thread: pack the arguments, make the task, and hand it to the owner."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from obsray.base import ids
 from obsray.runtime.owner.refs import Ref
@@ -16,6 +16,12 @@ from obsray.wire.messages.calls import DYNAMIC, STREAMING, Value
 
 if TYPE_CHECKING:
     from obsray.runtime.session.session import Session
+
+
+class Submit(Protocol):
+    def __call__(
+        self, recipe: Recipe, queue: Queue, args: Any, kwargs: dict[str, Any], anchor: Ref | None = None
+    ) -> Any: ...
 
 
 class Submitter:
@@ -69,17 +75,22 @@ class Submitter:
 
     def _unusual_returns(self, task: Task) -> Any:
         session, count = self._session, task.recipe.returns
-        indexes = range(1, (1 if count in (STREAMING, DYNAMIC) else count) + 1)
-        task.returns = [
-            session.new_ref(ids.object_id(task.task_id, index), session.address) for index in indexes
-        ]
+        task.returns = [session.new_ref(each, session.address) for each in return_ids(task.task_id, count)]
         if count not in (STREAMING, DYNAMIC):
             return list(task.returns) or None
-        owner, gather = session.owner, _gather if count == DYNAMIC else None
-        task.stream = Stream(session, owner.peers, owner.references, task, gather)
+        owner = session.owner
+        task.stream = Stream(
+            session, owner.peers, owner.references, task, gather if count == DYNAMIC else None
+        )
         return ObjectRefGenerator(session, task.stream) if count == STREAMING else task.returns[0]
 
 
-def _gather(items: list[Any]) -> Value:
+def return_ids(task_id: str, count: int) -> list[str]:
+    if count in (1, STREAMING, DYNAMIC):
+        return [task_id + "00000001"]
+    return [ids.object_id(task_id, index) for index in range(1, count + 1)]
+
+
+def gather(items: list[Any]) -> Value:
     packed = serialization.pack(DynamicObjectRefGenerator(items))
     return Value(packed.joined(), packed.inner())

@@ -58,6 +58,7 @@ EVENTS = (
         "submission_id": "The submitted job that it belongs to.", "script": "The path of its script.",
         "arguments": "The script's arguments, without values that are named like secrets.",
         "python": "The driver's version of Python.", "packages": "The version of each package that it has.",
+        "remote_host": "The machine of a remote driver. Its `pid` is one of that machine's.",
         "metadata": "The `metadata` of its `JobConfig`.", **_TERMS,
     }),
     EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally, or by any `sys.exit`.", final=True),

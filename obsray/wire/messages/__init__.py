@@ -6,10 +6,22 @@ from collections.abc import Callable
 
 import msgspec
 
-from obsray.wire.messages import base, calls, cluster, control, leases, objects
+from obsray.wire.messages import base, calls, cluster, control, leases, objects, remote
 from obsray.wire.messages.base import Message
 
-__all__ = ["Message", "base", "calls", "cluster", "control", "decode", "encode", "leases", "objects", "raw"]
+__all__ = [
+    "Message",
+    "base",
+    "calls",
+    "cluster",
+    "control",
+    "decode",
+    "encode",
+    "leases",
+    "objects",
+    "raw",
+    "remote",
+]
 
 encode: Callable[[Message], bytes] = msgspec.msgpack.Encoder().encode
 decode: Callable[[bytes | memoryview | msgspec.Raw], Message] = msgspec.msgpack.Decoder(

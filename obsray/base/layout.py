@@ -7,6 +7,7 @@
       .private/<cluster id>/        never shared
         token
         head.json                   `HeadInfo`
+        gcs.sqlite, options.json    what `start --head --resume` carries on from
         nodes/<node id>/            `node.json` (`NodeInfo`, while it runs), daemons' stderr, spilled objects
           head.json                 the newest `HeadInfo` that the node has heard of
           alive                     locked by the node's supervisor while it runs
@@ -199,6 +200,9 @@ class ClusterFolder:
             self.local(node.node_id)
         )
         return node.host.boot == hosts.here().boot or on_this_disk or not hosts.is_shared(self.private)
+
+    def nodes_that_died_here(self) -> list[str]:
+        return [node.raylet_id or node.node_id for node in self._nodes() if self.has_died_here(node)]
 
     def _nodes(self) -> list[NodeInfo]:
         found = (read_json(path, NodeInfo) for path in self.private.glob("nodes/*/node.json"))

@@ -343,6 +343,19 @@ def name_process(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode()[:15])
 
 
+def replace_in_title(old: str, new: str) -> None:
+    """Overwrite a text in this process's arguments, which every user of the machine can list."""
+    start, end = map(int, stat_fields(os.getpid())[45:47])
+    before, after = os.fsencode(old), os.fsencode(new)
+    title = ctypes.string_at(start, end - start).replace(before, after[: len(before)].ljust(len(before)))
+    ctypes.memmove(start, title, len(title))
+
+
+def is_machine_going_down(sender: int) -> bool:
+    """Whether a SIGTERM came from the machine's first process, as it does before a reboot."""
+    return sender == 1 and name_of(1).startswith(("systemd", "init"))
+
+
 def kill_group(pid: int) -> None:
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -99,7 +99,7 @@ class Journal:
     is_local = True
     """False if its files are on another machine."""
 
-    def __init__(self, folder: Path, writer: Writer) -> None:
+    def __init__(self, folder: Path, writer: Writer, first: int = 1) -> None:
         self.folder = folder
         self.writer = writer
         self._lock = threading.RLock()
@@ -112,7 +112,7 @@ class Journal:
         self._write: Callable[[bytes], int] = _no_room
         self._index = 0
         self._size = _FIRST_SEGMENT
-        self._first = 1
+        self._first = first
         self._counted = (HEADER.size, 0)  # an offset in the segment, and the records before it
         self._dropped = 0
         self._retry_at = 0.0

@@ -4,20 +4,24 @@ import contextlib
 import os
 import queue
 import random
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import grpc
 import msgspec
 
-from obsray.base import ids, settings
+from obsray.base import ids, leadership, settings
 from obsray.base.layout import ClusterFolder, HeadInfo
+from obsray.runtime.gcs import tenure
 from obsray.runtime.gcs.core import Gcs
+from obsray.runtime.gcs.database import NotWritten, Sqlite
+from obsray.runtime.gcs.kept_events import KeptEvents
 from obsray.runtime.gcs.requests import fault_in
 from obsray.runtime.gcs.storage import KvRequest, Storage
+from obsray.runtime.gcs.tenure import Succession
 from obsray.telemetry import metrics, recorder, spans
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer
@@ -29,7 +33,11 @@ from obsray.wire.protos import gcs_pb2, gcs_pb2_grpc
 from obsray.wire.requests import Respond, answer_to
 from obsray.wire.stream import Outgoing
 
+if TYPE_CHECKING:
+    from obsray.runtime.gcs.lease_keeper import LeaseKeeper
+
 _TICK_SECONDS = 0.5
+_TRIM_SECONDS = 5.0
 _GOSSIP_SECONDS = 0.03
 _MAX_SESSIONS = 4096
 
@@ -49,15 +57,32 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
 
     span = staticmethod(spans.record_span)
 
-    def __init__(self, loop: Loop, folder: ClusterFolder, head: HeadInfo) -> None:
-        self._loop = loop
+    def __init__(
+        self,
+        loop: Loop,
+        folder: ClusterFolder,
+        head: HeadInfo,
+        succession: Succession | None = None,
+        keeper: "LeaseKeeper | None" = None,
+    ) -> None:
+        """With a `keeper`, the tables are in its database. Otherwise they are in SQLite."""
+        self._loop, self._folder, self._head, self._keeper = loop, folder, head, keeper
         writer = Writer(ids.random_id(), "gcs", head.node_id, os.getpid())
-        self._storage = Storage(folder.private / "gcs.sqlite", Journal(folder.journals(head.node_id), writer))
+        database = keeper.database if keeper else Sqlite(folder.private / "gcs.sqlite", synced=head.resumable)
+        self._kept = KeptEvents(database, folder, writer) if keeper else None
+        earlier = [folder.journals(path.name) for path in folder.private.glob("nodes/*")] if succession else []
+        self._storage = Storage(database, Journal(folder.journals(head.node_id), writer), earlier, self._kept)
         self._sessions: dict[str, _Session] = {}
+        self._streams: set[_Session] = set()
+        """Also those whose first report the loop has not read yet."""
         self._unsent: list[tuple[Callable[[bytes], object], bytes]] = []
         self._disk_failing = False
+        self._notice = control.Head(head)
+        self._while_waiting: dict[type[Message], Message] = {}
+        """What `Call` can answer by itself while the loop waits for the database."""
         self._latency = metrics.instrument("obsray_rpc_duration_seconds")
-        self.now, self.wall_ns = time.monotonic, time.time_ns
+        self.now = (lambda: time.monotonic() - keeper.waited) if keeper else time.monotonic
+        self.wall_ns = time.time_ns
         self.load, self.save = self._storage.load, self._storage.save
         self.forget, self.record = self._storage.forget, self._storage.record
         self._gcs = Gcs(
@@ -66,17 +91,34 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         stored = self._storage.key_values(control.KvKeys(control.ARGUMENTS_NAMESPACE))
         assert isinstance(stored, control.Keys)
         self._gcs.actors.records.unneeded_arguments += {_object_of(key) for key in stored.keys}
+        absence = tenure.begin(self, self._gcs.nodes, head, succession)
+        self._flush()
+        if head.resumable:
+            metrics.instrument("obsray_head_epoch").set(head.epoch)
+        if succession and absence is not None:
+            metrics.instrument("obsray_head_changes_total").add(1, {"cause": succession.cause})
+            metrics.instrument("obsray_head_absence_seconds").observe(absence)
 
     def serve(self, address: str, token: str, on_ready: Callable[[], None]) -> None:
         """Until the loop is stopped."""
+        if self._keeper and self._kept:
+            self._keeper.announce = self._announce
+            self._keeper.renew()
+            self._loop.every(self._keeper.interval, self._keeper.renew)
+            self._loop.every(_TRIM_SECONDS, self._kept.trim)
         server = rpc.server(address, token, _MAX_SESSIONS)
         gcs_pb2_grpc.add_GcsServicer_to_server(self, server)  # type: ignore[no-untyped-call]
         server.start()
         on_ready()
         self._loop.every(_TICK_SECONDS, self._tick)
         self._loop.run()
-        self._gcs.shut_down(Failure("SHUTDOWN", "the cluster was shut down"))
+        ends_cluster = leadership.ending(self._folder, self._head) == "cluster"
+        if ends_cluster:
+            self._gcs.shut_down(Failure("SHUTDOWN", "the cluster was shut down"))
+            tenure.end(self, self._head)
         self._flush()
+        if ends_cluster and self._keeper:
+            self._keeper.database.end_cluster()
         for session in self._sessions.values():
             session.close()
         server.stop(0.5).wait()
@@ -90,11 +132,14 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self, batches: Iterator[gcs_pb2.Batch], context: grpc.ServicerContext
     ) -> Iterator[gcs_pb2.Batch]:
         session = _Session()
+        session.put(messages.encode(self._notice))
+        self._streams.add(session)
 
         def read() -> None:
             with contextlib.suppress(grpc.RpcError):
                 for batch in batches:
                     self._loop.soon(self._receive, session, batch)
+            self._streams.discard(session)
             self._loop.soon(self._hang_up, session)
 
         threading.Thread(target=read, daemon=True).start()
@@ -104,10 +149,48 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
         def reply(answer: Message) -> None:
-            self._unsent.append((answers.put, messages.encode(answer)))
+            self._unsent.append((answers.put, messages.encode(self._with_other_heads(answer))))
 
-        self._loop.soon(self._request, "", batch.messages[0], reply)
-        return gcs_pb2.Batch(messages=[answers.get(timeout=min(context.time_remaining() or 120, 120))])
+        if (known := self._known_answer(batch)) is None:
+            self._loop.soon(self._request, "", batch.messages[0], reply)
+        deadline = time.monotonic() + min(context.time_remaining() or 120, 120)
+        while known is None:
+            try:
+                known = answers.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                if time.monotonic() > deadline or not context.is_active():
+                    raise
+                known = self._known_answer(batch)
+        return gcs_pb2.Batch(messages=[known])
+
+    def _known_answer(self, batch: gcs_pb2.Batch) -> bytes | None:
+        with contextlib.suppress(msgspec.DecodeError):
+            if (known := self._while_waiting) and (answer := known.get(type(messages.decode(batch.messages[0])))):
+                return messages.encode(answer)
+        return None
+
+    def _with_other_heads(self, answer: Message) -> Message:
+        if self._keeper and isinstance(answer, control.Head):
+            return self._notice
+        if self._keeper and isinstance(answer, control.ClusterState):
+            answer.head, answer.trouble = self._notice.info, self._notice.trouble
+            answer.standbys = self._keeper.standbys
+        return answer
+
+    def _announce(self, notice: control.Head) -> None:
+        """It does not wait for a commit, and so shows the raylets that this GCS is alive."""
+        self._notice, data = notice, messages.encode(notice)
+        for session in self._streams.copy():
+            session.put(data)
+        known: dict[type[Message], Message] = {}
+        if notice.trouble:
+            known[control.GetHead] = notice
+            self._gcs.request(
+                "",
+                control.GetClusterState(),
+                lambda state: known.update({control.GetClusterState: self._with_other_heads(state)}),
+            )
+        self._while_waiting = known
 
     def _receive(self, session: _Session, batch: gcs_pb2.Batch) -> None:
         for data in batch.messages:
@@ -167,7 +250,7 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
             return Refused("no living actor has this argument")
         try:
             return self._storage.key_values(request)
-        except (sqlite3.Error, OverflowError) as error:
+        except NotWritten as error:
             return Refused(f"the GCS cannot write its tables: {error}")
 
     def _delete_unneeded_arguments(self) -> None:
@@ -202,12 +285,14 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
             self._storage.commit()
             self._delete_unneeded_arguments()
             self._disk_failing = False
-        except sqlite3.OperationalError as error:
+        except NotWritten as error:
             # Work goes on without a disk. Only a crash of the GCS before there is room again would lose state.
             self._storage.journal_events()
             if not self._disk_failing:
                 recorder.record("node.warning", None, message=f"the GCS cannot write its tables: {error}")
             self._disk_failing = True
+        if self._keeper:
+            self._keeper.make_sure()
         unsent, self._unsent = self._unsent, []
         for put, data in unsent:
             put(data)

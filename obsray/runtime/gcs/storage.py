@@ -1,18 +1,14 @@
-"""The GCS's tables in SQLite, and its events, which are committed with the changes that they report.
+"""The GCS's tables, and its events, which are committed with the changes that they report."""
 
-Format 1 (`PRAGMA user_version`): `records` holds MessagePack arrays by table and key; `kv` holds users'
-data; `outbox` holds events from their commit until they are in the journal.
-"""
-
-import contextlib
-import os
-import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from obsray.runtime.gcs.database import Database, Sql
+from obsray.runtime.gcs.kept_events import KeptEvents
 from obsray.telemetry.journal import FRAME, Journal, framed
 from obsray.telemetry.records import EventRecord
 from obsray.wire.messages import control
@@ -21,44 +17,36 @@ from obsray.wire.messages.base import Message
 T = TypeVar("T")
 KvRequest = control.KvPut | control.KvGet | control.KvDelete | control.KvKeys
 
-FORMAT = 1
-_LOG_BYTES = 8 << 20
-"""Twice what SQLite lets its log reach, so a full disk leaves room for some hundreds of commits."""
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE records (kind TEXT, key TEXT, value BLOB, PRIMARY KEY (kind, key));
-CREATE TABLE kv (namespace TEXT, key BLOB, value BLOB, PRIMARY KEY (namespace, key));
-CREATE TABLE outbox (writer TEXT, event BLOB);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+_EMPTY_OUTBOX = "DELETE FROM {prefix}outbox"
+
+
+def load(database: Database, table: str, kind: type[T]) -> Iterator[T]:
+    """In the order in which they were last saved."""
+    query = "SELECT value FROM {prefix}records WHERE kind = ? ORDER BY rowid"
+    for (value,) in database.read(lambda sql: sql.run(query, table)):
+        yield msgspec.msgpack.decode(value, type=kind)
 
 
 class Storage:
-    """`journal` is for these events alone, so that each one's id is known before it is written."""
+    """Gathers the changes and events of one step, and commits them together. Only the GCS's loop touches it.
 
-    def __init__(self, path: Path, journal: Journal) -> None:
+    `journal` is for these events alone, so that each one's id is known before it is written. `earlier` are the
+    journal folders of the heads that ran on this disk before.
+    """
+
+    def __init__(
+        self, database: Database, journal: Journal, earlier: Iterable[Path] = (), kept: KeptEvents | None = None
+    ) -> None:
+        self._database = database
         self._journal = journal
+        self._kept = kept
         self._events: list[EventRecord] = []
         self._changes: dict[tuple[str, str], object | None] = {}
         self._count = 0
-        self._db = sqlite3.connect(path)
-        # What is committed must outlive this process. If the machine goes, the cluster has gone too.
-        self._db.executescript(
-            "PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL"
-        )
-        found = self._db.execute("PRAGMA user_version").fetchone()[0]
-        if found == 0:
-            self._db.executescript(_SCHEMA)
-        elif found != FORMAT:
-            raise RuntimeError(f"{path} has format {found}, and this obsray reads format {FORMAT}")
-        with contextlib.suppress(OSError), open(f"{path}-wal", "r+b") as log:
-            os.posix_fallocate(log.fileno(), 0, _LOG_BYTES)  # SQLite takes zeros for the log's end.
-        self._replay_outbox()
+        self._replay_outbox({journal.folder, *earlier}, kept.restore() if kept else set())
 
     def load(self, table: str, kind: type[T]) -> Iterator[T]:
-        for (value,) in self._db.execute("SELECT value FROM records WHERE kind = ? ORDER BY rowid", (table,)):
-            yield msgspec.msgpack.decode(value, type=kind)
+        return load(self._database, table, kind)
 
     def save(self, table: str, key: str, value: object) -> None:
         """What is stored is the value as it stands at `commit`."""
@@ -73,24 +61,26 @@ class Storage:
         return f"{self._journal.writer.id}:{self._count}"
 
     def commit(self) -> None:
-        """If this raises, as on a full disk, the changes and events are kept for the next try."""
+        """If this raises `NotWritten`, as on a full disk, the changes and events are kept for the next try."""
         if not (self._changes or self._events):
             return
-        with self._db as db:
-            for key, value in self._changes.items():
-                if value is None:
-                    db.execute("DELETE FROM records WHERE kind = ? AND key = ?", key)
-                else:
-                    db.execute("REPLACE INTO records VALUES (?, ?, ?)", (*key, msgspec.msgpack.encode(value)))
-            db.execute("DELETE FROM outbox")
-            writer = self._journal.writer.id
-            db.executemany(
-                "INSERT INTO outbox VALUES (?, ?)", [(writer, framed(event)) for event in self._events]
+        saved = [(*key, msgspec.msgpack.encode(value)) for key, value in self._changes.items() if value is not None]
+        events, writer = [framed(event) for event in self._events], self._journal.writer.id
+
+        def write(sql: Sql) -> None:
+            sql.run_for_each("DELETE FROM {prefix}records WHERE kind = ? AND key = ?", list(self._changes))
+            sql.run_for_each("INSERT INTO {prefix}records (kind, key, value) VALUES (?, ?, ?)", saved)
+            sql.run(_EMPTY_OUTBOX)
+            sql.run_for_each(
+                "INSERT INTO {prefix}outbox (writer, event) VALUES (?, ?)", [(writer, each) for each in events]
             )
+            if self._kept is not None:
+                self._kept.add(sql, self._count - len(events) + 1, events)
+
+        self._database.write(write)
         self._changes.clear()
         if self.journal_events():
-            with self._db as db:
-                db.execute("DELETE FROM outbox")
+            self._database.write(lambda sql: sql.run(_EMPTY_OUTBOX), durable=False)
 
     def journal_events(self) -> bool:
         events, self._events = self._events, []
@@ -99,33 +89,51 @@ class Storage:
         return bool(events)
 
     def key_values(self, request: KvRequest) -> Message:
-        where = (request.namespace, request.prefix if isinstance(request, control.KvKeys) else request.key)
-        exact, prefixed = "namespace = ?1 AND key = ?2", "namespace = ?1 AND substr(key, 1, length(?2)) = ?2"
-        with self._db as db:
-            if isinstance(request, control.KvGet):
-                row = db.execute(f"SELECT value FROM kv WHERE {exact}", where).fetchone()
-                return control.Blob(row[0] if row else None)
-            by_prefix = isinstance(request, control.KvKeys) or getattr(request, "by_prefix", False)
-            condition = prefixed if by_prefix else exact
-            keys = [key for (key,) in db.execute(f"SELECT key FROM kv WHERE {condition}", where)]
-            if isinstance(request, control.KvPut):
-                if request.overwrite or not keys:
-                    db.execute("REPLACE INTO kv VALUES (?, ?, ?)", (*where, request.value))
-                return control.Flag(bool(keys))
-            if isinstance(request, control.KvDelete):
-                db.execute(f"DELETE FROM kv WHERE {condition}", where)
-            return control.Keys(keys)
+        changes = isinstance(request, control.KvPut | control.KvDelete)
+        work = partial(_key_values, request)
+        return self._database.write(work) if changes else self._database.read(work)
 
     def close(self) -> None:
-        self._db.close()
+        self._database.close()
         self._journal.close()
 
-    def _replay_outbox(self) -> None:
+    def _replay_outbox(self, folders: set[Path], restored: set[str]) -> None:
         """Journal what the last GCS committed and did not live to write."""
-        for writer, data in self._db.execute("SELECT writer, event FROM outbox ORDER BY rowid").fetchall():
-            if not any(data in _content(path) for path in self._journal.folder.glob(f"{writer}.*.seg")):
+        rows = self._database.read(lambda sql: sql.run("SELECT writer, event FROM {prefix}outbox ORDER BY rowid"))
+        written = {
+            writer: [_content(path) for folder in folders for path in folder.glob(f"{writer}.*.seg")]
+            for writer in {writer for writer, _ in rows} - restored
+        }
+        for writer, data in rows:
+            if writer in written and not any(data in content for content in written[writer]):
                 self.record(msgspec.msgpack.decode(data[FRAME.size :], type=EventRecord))
         self.commit()
+
+
+def _key_values(request: KvRequest, sql: Sql) -> Message:
+    key = request.prefix if isinstance(request, control.KvKeys) else request.key
+    condition, values = "namespace = ? AND key = ?", [request.namespace, key]
+    if isinstance(request, control.KvKeys) or (isinstance(request, control.KvDelete) and request.by_prefix):
+        condition = "namespace = ? AND key >= ?"
+        if stem := key.rstrip(b"\xff"):
+            condition += " AND key < ?"
+            values.append(stem[:-1] + bytes([stem[-1] + 1]))
+    rows = f"FROM {{prefix}}kv WHERE {condition}"
+    if isinstance(request, control.KvGet):
+        return control.Blob(next((value for (value,) in sql.run(f"SELECT value {rows}", *values)), None))
+    keys = [found for (found,) in sql.run(f"SELECT key {rows} ORDER BY key", *values)]
+    if isinstance(request, control.KvPut):
+        if request.overwrite or not keys:
+            sql.run(
+                "INSERT INTO {prefix}kv VALUES (?, ?, ?) "
+                "ON CONFLICT (namespace, key) DO UPDATE SET value = excluded.value",
+                *values,
+                request.value,
+            )
+        return control.Flag(bool(keys))
+    if isinstance(request, control.KvDelete) and keys:
+        sql.run(f"DELETE {rows}", *values)
+    return control.Keys(keys)
 
 
 def _content(path: Path) -> bytes:

@@ -13,7 +13,11 @@ LOOPBACK = "127.0.0.1"
 
 class NodeOptions(msgspec.Struct, kw_only=True):
     address: str | None = None
-    """The head to join. Without one, this node is the head of a new cluster."""
+    """The head to join, or several with commas. Without one, this node is a head."""
+    resume: str | None = None
+    """Carry on the cluster whose id starts so, or the newest if this is empty."""
+    state: str | None = None
+    """The URL of the database that has the cluster's state. It may hold a password."""
     token: str | None = None
     num_cpus: float | None = None
     num_gpus: float | None = None
@@ -27,7 +31,8 @@ class NodeOptions(msgspec.Struct, kw_only=True):
     default_port: int = 0
     dashboard_host: str | None = None
     dashboard_port: int | None = None
-    """If it is given, it must be free. Otherwise 8265 is tried, and then any."""
+    """If it is given, it must be free. Otherwise `default_dashboard_port` is tried, and then any."""
+    default_dashboard_port: int = 8265
     min_worker_port: int | None = None
     max_worker_port: int | None = None
     """The range of the node's other ports. Without either, it is the head's."""

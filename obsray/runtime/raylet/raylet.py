@@ -26,6 +26,7 @@ from obsray.runtime.raylet.memory_monitor import MemoryMonitor
 from obsray.runtime.raylet.other_raylets import OtherRaylets
 from obsray.runtime.raylet.usage import Subject, Usage
 from obsray.runtime.raylet.worker_pool import WorkerPool
+from obsray.telemetry import recorder
 from obsray.telemetry.records import UsageRecord
 from obsray.wire import messages
 from obsray.wire.endpoint import Endpoint, name_of
@@ -41,6 +42,8 @@ _REPORT_SECONDS = 0.05
 _RETRY_SECONDS = 0.1
 _MEMORY_SECONDS = 0.25
 _PING_AFTER_SECONDS = 5.0
+_PINGS_BEFORE_WARNING = 10
+_WAIT_FOR_DRIVERS_HEAD = 60.0
 _EXIT_SECONDS_AT_STOP = 5.0
 _SHORT_QUEUE = 32
 _SECONDS_A_LINE = 0.002
@@ -50,6 +53,11 @@ _SECONDS_A_LINE = 0.002
 def _exit_seconds() -> float:
     """How long a node that stops waits for workers that are ending. Whoever stops it waits too."""
     return settings.EXIT_DEADLINE.get() + 1 if settings.EXIT_DEADLINE.is_set() else _EXIT_SECONDS_AT_STOP
+
+
+def _patience(head: HeadInfo) -> float:
+    """How long a node waits for its head. Only a cluster that can be resumed is worth waiting out a reboot for."""
+    return settings.GCS_TIMEOUT.get() if head.resumable or settings.GCS_TIMEOUT.is_set() else _WAIT_FOR_DRIVERS_HEAD
 
 
 class RayletConfig(NamedTuple):
@@ -89,6 +97,7 @@ class Raylet:
         self._backlog_at = 0.0
         self._processes: list[layout.Process] = []
         self._pings = 0
+        self._patience = _patience(config.head)
         endpoint = Endpoint(loop, config.token, self.node_id, self.node_id)
         endpoint.listen(config.view.host, lambda connection, _: Client(self, connection), config.ports)
         arena = Arena(loop, config.store_size, config.store_folder, config.spill_folder)
@@ -96,7 +105,7 @@ class Raylet:
             self.node_id, config.view.host, endpoint.address, str(config.folder.history), config.head,
             arena.path, config.store_size, config.folder_id, config.ports,
         )  # fmt: skip
-        self._link = GcsLink(loop, self._session_opened, self._hear)
+        self._link = GcsLink(loop, config.head, self._session_opened, self._hear, self._head_changed)
         self.send_to_gcs = self._link.send
         kv = GcsKeyValue(self._ask_gcs_from_thread, RUNTIME_ENV_NAMESPACE)
         self._launcher = Launcher(loop, fork_server, config.folder.node(config.folder_id), kv)
@@ -114,7 +123,7 @@ class Raylet:
         self._usage = Usage(self.node_id, config.gpu_ids)
 
     def run(self) -> None:
-        self._link.start(self._config.head.address, self.token)
+        self._link.start(self.token, self._config.folder, follow=not self.core.view.head)
         self._loop.every(_HEARTBEAT_SECONDS, self._heartbeat)
         self._loop.every(_MEMORY_SECONDS, self._monitor.check)
         self._loop.run()
@@ -130,6 +139,8 @@ class Raylet:
         self._loop.once(0, self._schedule)
 
     def report(self, opening: bool = False, only_news: bool = False, whole: bool = False) -> None:
+        if self._link.trouble and not opening:
+            return  # The GCS reads nothing until its database is back, so reports would pile up there.
         self.core.refresh_view()
         backlog, queue = None, self.core.queue
         if opening or whole or self.now() - self._backlog_at >= (len(queue) - _SHORT_QUEUE) * _SECONDS_A_LINE:
@@ -264,8 +275,9 @@ class Raylet:
         self._memory_used = self._monitor.used or self._memory_used
         self._gauges.update(self._backlog, self._monitor.used, self.memory.limit)
         self._look_at_usage()
+        self._link.check()
         silence = time.monotonic() - self._link.heard_at
-        if silence > settings.GCS_TIMEOUT.get() + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
+        if silence > self._patience + _PING_AFTER_SECONDS and self._pings > _PING_AFTER_SECONDS:
             self.departure.stop(
                 Failure("HEARTBEAT_LOST", f"the GCS has been silent for {formatting.seconds(silence)}"),
                 tell_gcs=False,
@@ -273,9 +285,28 @@ class Raylet:
             self._depart_soon()
         elif silence > _PING_AFTER_SECONDS:
             self._pings += 1
+            if self._pings == _PINGS_BEFORE_WARNING:
+                self._warn_of_absent_head(silence)
             self._link.send(Ask(0, messages.raw(control.GetHead(versions.OBSRAY, versions.PYTHON))))
         else:
             self._pings = 0
+
+    def _warn_of_absent_head(self, silence: float) -> None:
+        text = (
+            f"the head at {self._link.head.address} has been silent for {formatting.seconds(silence)}. Running work "
+            f"goes on, and new actors and jobs wait. This node ends after {formatting.seconds(self._patience)}"
+        )
+        if self._link.head.resumable and not self._link.head.shared:
+            text += ", unless `obsray start --head --resume` has carried the cluster on"
+        recorder.record("node.warning", self.node_id, message=text)
+        for driver in self.drivers.values():
+            driver.show(leases.warning(text))
+
+    def _head_changed(self, head: HeadInfo) -> None:
+        """The node's other processes read the file when they need the head."""
+        self.facts.head = head
+        with contextlib.suppress(OSError):
+            layout.write_json(self._config.folder.node(self._config.folder_id) / "head.json", head)
 
     def _look_at_usage(self) -> None:
         drivers = [driver.hello for driver in self.drivers.values() if driver.hello]

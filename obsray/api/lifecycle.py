@@ -232,14 +232,16 @@ def _find_node(address: str | None, options: NodeOptions, sets_size: bool) -> No
     global _own_node
     if address in (None, "auto"):
         nodes = [
-            node for node in layout.running_nodes() if node.raylet_address and (node.detached or address)
+            node
+            for node in layout.running_nodes()
+            if (node.raylet_address or node.standby) and (node.detached or address)
         ]
         newest = max(nodes, key=lambda node: (node.detached, node.supervisor_birth), default=None)
         if newest is None and address == "auto":
             raise ConnectionError(
                 "no obsray cluster is running on this machine. Start one with `obsray start --head`"
             )
-        address = newest.head.address if newest else "local"
+        address = newest.head.addresses if newest else "local"
     assert address is not None
     if address != "local":
         address = addresses.joinable(address)
@@ -247,8 +249,8 @@ def _find_node(address: str | None, options: NodeOptions, sets_size: bool) -> No
             raise ValueError(f"{address!r} is not a head's address. Give HOST:PORT, or ray://HOST:PORT")
         if sets_size:
             raise _cannot_size(address)
-        if local := [node for node in launch.nodes_at(address) if node.raylet_address]:
-            return launch.once_ready(local[0])
+        if local := launch.node_for_driver(address):
+            return local
         options = msgspec.structs.replace(options, address=address, num_cpus=0, num_gpus=0, memory=0)
     try:
         node = launch.start_node(options, meanwhile=_import_the_runtime)

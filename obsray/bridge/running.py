@@ -55,7 +55,11 @@ def on_ray(python: str, arguments: Sequence[str]) -> int:
 @contextlib.contextmanager
 def _bridge() -> Iterator[dict[str, str]]:
     """Ray's variables: for the ingest-only head that runs here, or for one that lasts as long as this."""
-    heads = [node for node in layout.running_nodes() if node.detached and not node.raylet_address]
+    heads = [
+        node
+        for node in layout.running_nodes()
+        if node.detached and not (node.raylet_address or node.head.shared)
+    ]
     if URL_VARIABLE in os.environ:
         yield {}
     elif heads:

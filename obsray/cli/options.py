@@ -18,6 +18,8 @@ from obsray.wire.messages.control import ClusterState, GetClusterState
 if TYPE_CHECKING:
     from obsray.history.readers.history import History
 
+_TAKEOVER_SECONDS = 20.0
+
 
 class Format(enum.StrEnum):
     table = "table"
@@ -56,29 +58,40 @@ def _address(cluster: str | None, address: str | None) -> str | None:
 
 def _running_here() -> list[tuple[HeadInfo, str]]:
     """Clusters that have a node running from this home, oldest first."""
-    heads = {node.head.cluster_id: node.head for node in layout.running_nodes()}
+    heads: dict[str, HeadInfo] = {}
+    for head in (node.head for node in layout.running_nodes()):
+        if head.epoch >= heads.get(head.cluster_id, head).epoch:
+            heads[head.cluster_id] = head
     tokens = {key: ClusterFolder(layout.home() / key).token() or settings.TOKEN.get() for key in heads}
     return [(head, tokens[key]) for key, head in heads.items() if tokens[key]]
 
 
 def _ask_head(address: str) -> tuple[HeadInfo, str]:
-    if (place := addresses.host_and_port(address)) is None:
-        raise Misuse(f"{address!r} is not an address. Write HOST:PORT, as `obsray start --head` printed it.")
+    places = []
+    for each in addresses.split(address):
+        if (place := addresses.host_and_port(each)) is None:
+            raise Misuse(f"{each!r} is not an address. Write HOST:PORT, as `obsray start --head` printed it.")
+        places.append(join_host(*place))
     tokens = {head.cluster_id: (head, token) for head, token in _running_here()}
     if head := addresses.head_at(address, (head for head, _ in tokens.values())):
-        return tokens[head.cluster_id]
+        return _active(*tokens[head.cluster_id])
     if not (token := settings.TOKEN.get()):
         raise Failure(
             f"no cluster at {address} was started from {layout.home()}. Set OBSRAY_TOKEN to its token."
         )
     from obsray.history.readers import remote
+
+    if len(places) == 1 and (head := remote.head_behind(places[0], token)):
+        return head, token
+    return _ask_gcs(",".join(places), token), token
+
+
+def _ask_gcs(address: str, token: str) -> HeadInfo:
     from obsray.wire.gcs_client import GcsClient, GcsRefused
 
-    if head := remote.head_behind(join_host(*place), token):
-        return head, token
     try:
-        with GcsClient(join_host(*place), token) as gcs:
-            return gcs.call(GetClusterState(), ClusterState).head, token
+        with GcsClient(address, token, _TAKEOVER_SECONDS if "," in address else 10) as gcs:
+            return gcs.call(GetClusterState(), ClusterState).head
     except (GcsRefused, ConnectionError) as error:
         raise Failure(str(error)) from None
 
@@ -103,6 +116,11 @@ def _ask_gateway(address: str) -> tuple[HeadInfo, str]:
     return replace(head, address=gateway.address), token
 
 
+def _active(head: HeadInfo, token: str) -> tuple[HeadInfo, str]:
+    """What a node here has heard may be of a head that has just died."""
+    return _ask_gcs(head.addresses, token) if head.shared else head, token
+
+
 def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
     """The head and the token of a running cluster: the one that is named, or else the newest."""
     address = _address(cluster, address)
@@ -120,7 +138,7 @@ def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
             )
     if not running:
         raise Failure(f"no cluster is running from {layout.home()}. Start one with `obsray start --head`.")
-    return running[-1]
+    return _active(*running[-1])
 
 
 def open_history(cluster: str | None, address: str | None) -> "History":

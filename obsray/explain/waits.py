@@ -13,6 +13,7 @@ from obsray.explain.model import Diagnosis, Link, Section
 _READY = ("FINISHED", "CREATED")
 """A placement group's `ready()` is a result too."""
 _MORE_CALLS = "Raise the actor's max_concurrency, or use more actors."
+_NEED_THE_HEAD = ("ACTOR_NOT_READY", "PLACEMENT_GROUP", "RUNTIME_ENV")
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
@@ -100,6 +101,9 @@ def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
     if actor and (diagnosis := for_actor(opening, actor, evidence, known_busy=True)):
         return diagnosis
     awaited, advice = _PLAIN.get(wait.reason or "", ("something that the history does not name", ""))
+    needs_head = wait.entity in ("actor", "placement_group") or wait.reason in _NEED_THE_HEAD
+    if needs_head and (head := waiting_head(evidence)):
+        return Diagnosis(f"{opening} {awaited}.", wait.reason, cause=head)
     repeats_us = wait.reason in ("RUNTIME_ENV", "WORKER_STARTING")
     summary = wording.paragraph(f"{opening} {awaited}.", "" if repeats_us else wording.sentence(wait.message))
     return Diagnosis(summary, wait.reason, advice, cause=endings.build_of(wait, "RUNNING", evidence))
@@ -251,8 +255,17 @@ def _with_notes(diagnosis: Diagnosis, wait: Event, evidence: Evidence) -> Diagno
     return diagnosis
 
 
+def waiting_head(evidence: Evidence) -> Record | None:
+    """The head, while it cannot reach its database."""
+    found = evidence.records("head", states=["WAITING"]) if evidence.has("head.waiting") else []
+    return found[0] if found else None
+
+
 def unexplained(subject: Record, evidence: Evidence) -> Diagnosis:
     waited = wording.duration(evidence.now - began(subject))
+    if head := waiting_head(evidence):
+        summary = f"{wording.titled(subject)} has waited {waited}, and the head can place nothing at present."
+        return Diagnosis(summary, "STATE_UNREACHABLE", cause=head)
     return Diagnosis(
         f"{wording.titled(subject)} has waited {waited}. The history gives no reason yet: one is "
         "recorded only after the work has made no progress for a moment.",

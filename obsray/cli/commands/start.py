@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from obsray.base import settings
+from obsray.base import addresses, settings, system
 from obsray.bridge import ray_variables
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import dashboard_link
+from obsray.runtime.gcs import state_url
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import NodeOptions
 
@@ -39,10 +40,32 @@ def _size(flag: str, text: str | None) -> int | None:
         raise Misuse(f"{flag}: {error}.") from None
 
 
+def _state(url: str | None) -> str | None:
+    """From here on, the list of processes shows the URL without its password."""
+    if not url:
+        return None
+    try:
+        system.replace_in_title(url, state_url.shown(url))
+    except ValueError as error:
+        raise Misuse(f"{error}.") from None
+    return url
+
+
 def command(
     head: Annotated[bool, typer.Option("--head", help="Start a new cluster.")] = False,
     address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Join the cluster with this head.")
+        str | None, typer.Option(metavar="HOST:PORT", help="Join the cluster with this head, or these: A,B.")
+    ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Carry on the cluster whose head died here, with its earlier options."),
+    ] = False,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ID", help="The cluster to resume. Default: the newest.")
+    ] = None,
+    state: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Keep the cluster's state in PostgreSQL. A further head stands by."),
     ] = None,
     host: Annotated[
         str,
@@ -84,6 +107,8 @@ def command(
     disable_usage_stats: Annotated[bool, typer.Option("--disable-usage-stats", hidden=True)] = False,
 ) -> None:
     """Start a node, and return once it is ready."""
+    state = _state(state or (settings.STATE.get() if head and not ingest_only else None))
+
     from obsray.wire.endpoint import split_host
     from obsray.wire.ports import Ports
 
@@ -91,11 +116,15 @@ def command(
         raise Misuse("give --head to start a cluster, or --address HOST:PORT to join one.")
     if not head and (ingest_only or autoscaling_config or port is not None or dashboard_port is not None):
         raise Misuse("--port, --dashboard-port, --ingest-only and --autoscaling-config go with --head.")
+    if (resume or state) and (not head or ingest_only):
+        raise Misuse("--resume and --state go with --head, and not with --ingest-only.")
+    if cluster and (state or not resume):
+        raise Misuse("--cluster goes with --resume, and not with --state, whose database has one cluster.")
     try:
         with_dashboard = settings.flag(include_dashboard)
         Ports.between(min_worker_port, max_worker_port)
-        if address is not None:
-            split_host(address)
+        for each in addresses.split(address) if address is not None else ():
+            split_host(each)
         if autoscaling_config:
             from obsray.autoscaler import config
 
@@ -110,6 +139,7 @@ def command(
         labels=_mapping("--labels", labels, (str,), '{"zone": "a"}'),
         daemons={"autoscaler": str(autoscaling_config.absolute())} if autoscaling_config else {},
         min_worker_port=min_worker_port, max_worker_port=max_worker_port,
+        resume=(cluster or "") if resume else None, state=state,
         ingest_only=ingest_only, detached=True, parent_pid=os.getpid() if block else None,
     )  # fmt: skip
     if block:
@@ -126,6 +156,11 @@ def command(
 def _directions(node: "NodeInfo", host: str) -> str:
 
     head, folder = node.head, launch.folder_of(node)
+    if node.standby:
+        return (
+            f"This head, at {node.standby}, stands by for cluster {head.cluster_id} at {head.address}.\n"
+            f"  Give nodes and drivers both: --address {head.addresses}"
+        )
     if node.node_id != head.node_id:
         return f"Node {node.node_id} has joined the cluster at {head.address}."
     token = folder.token() or ""
@@ -145,7 +180,8 @@ def _directions(node: "NodeInfo", host: str) -> str:
     if not head.address.startswith("127."):
         join += f" --host ITS_ADDRESS   (with OBSRAY_TOKEN from {folder.private / 'token'})"
     return "\n".join([
-        f"Cluster {head.cluster_id} is running at {head.address}.",
+        f"Cluster {head.cluster_id} is running at {head.address}."
+        + (f" This head has carried it on, in epoch {head.epoch}." if head.epoch > 1 else ""),
         f'  Use it:       obsray.init(address="{head.address}")',
         f"  Add a node:   {join}",
         *dashboard,

@@ -26,6 +26,10 @@ def command(
         print_object(status, format)
         return
     print(f"Cluster {status['cluster_id']} at {status['address']}")
+    for each in status["heads"][1:]:
+        print(f"A head stands by at {each['address']}")
+    if trouble := status["heads"][0]["message"]:
+        print(f"New work waits: the head {trouble}")
     if status["dashboard_url"]:
         print(f"Dashboard {status['dashboard_url']}")
     print()
@@ -63,12 +67,24 @@ def command(
 def _describe(head: HeadInfo, token: str) -> dict[str, Any]:
     local = {node.node_id: node for node in layout.running_nodes() if node.head.cluster_id == head.cluster_id}
     # A head that only takes a Ray cluster's events has no GCS to ask.
-    state = None if head.node_id in local and not local[head.node_id].raylet_address else _ask(head, token)
+    state = (
+        None
+        if not head.resumable and head.node_id in local and not local[head.node_id].raylet_address
+        else _ask(head, token)
+    )
     processes = {each.view.node_id: each.processes for each in state.nodes} if state else {}
     processes |= {node.raylet_id or node.node_id: node.processes for node in local.values()}
     return {
         "cluster_id": head.cluster_id,
         "address": head.address,
+        "epoch": head.epoch,
+        "heads": [
+            {"address": head.address, "state": "ACTIVE", "message": (state and state.trouble) or None},
+            *(
+                {"address": each, "state": "STANDBY", "message": None}
+                for each in (state.standbys if state else ())
+            ),
+        ],
         "dashboard_url": head.dashboard_url and dashboard_link(head.dashboard_url, token),
         "metrics_url": head.metrics_url,
         "nodes": [_node(each) for each in state.nodes] if state else [],

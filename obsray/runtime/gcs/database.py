@@ -94,4 +94,6 @@ class Sqlite:
 
     def _sync(self, each_commit: bool) -> None:
         """NORMAL still syncs at checkpoints, without which a loss of power could damage the file."""
-        self._db.execute(f"PRAGMA synchronous = {'FULL' if each_commit else 'NORMAL' if self._synced else 'OFF'}")
+        self._db.execute(
+            f"PRAGMA synchronous = {'FULL' if each_commit else 'NORMAL' if self._synced else 'OFF'}"
+        )

@@ -137,7 +137,9 @@ class Candidate:
         if not expired and lease.state == "held":
             return None
         head = msgspec.structs.replace(self._head, epoch=holder.epoch + 1)
-        charter = msgspec.structs.replace(lease.charter, obsray_version=versions.OBSRAY, python_version=versions.PYTHON)
+        charter = msgspec.structs.replace(
+            lease.charter, obsray_version=versions.OBSRAY, python_version=versions.PYTHON
+        )
         self._last = Succession(
             head.epoch,
             "LEASE_EXPIRED" if lease.state == "held" else "HANDED_OVER",
@@ -208,7 +210,9 @@ class Leased:
             sql.run("UPDATE {prefix}lease SET seconds = ? WHERE seconds <> ?", self.seconds, self.seconds)
             sql.run("DELETE FROM {prefix}standbys WHERE seen < clock_timestamp() - interval '1h'")
             sql.run("UPDATE {prefix}standbys SET noticed = true WHERE NOT noticed")
-            return sorted(row[0] for row in sql.run(f"SELECT DISTINCT address FROM {{prefix}}standbys WHERE {_PRESENT}"))
+            return sorted(
+                row[0] for row in sql.run(f"SELECT DISTINCT address FROM {{prefix}}standbys WHERE {_PRESENT}")
+            )
 
         return self.write(work, durable=False)
 

@@ -86,7 +86,10 @@ class LeaseKeeper:
     def _look_for_successor(self) -> None:
         """If only this head is cut off from the database, the other heads are the only ones who can tell it."""
         own = self._head
-        with contextlib.suppress(GcsRefused, GcsUnreachable), GcsClient(",".join(own.others), self._token, 2) as gcs:
+        with (
+            contextlib.suppress(GcsRefused, GcsUnreachable),
+            GcsClient(",".join(own.others), self._token, 2) as gcs,
+        ):
             gcs.head(lambda head: head.cluster_id == own.cluster_id and head.epoch > own.epoch)
             os._exit(leadership.REPLACED)
 

@@ -46,8 +46,14 @@ class Postgres:
         try:
             options = conninfo_to_dict(url)
         except psycopg.Error:  # Its text quotes the URL.
-            raise Unreachable(f"the URL of {self.place} has an unknown option, or a % that escapes nothing") from None
-        self._options: dict[str, Any] = {"connect_timeout": 2, **options, "application_name": f"obsray-{node_id}"}
+            raise Unreachable(
+                f"the URL of {self.place} has an unknown option, or a % that escapes nothing"
+            ) from None
+        self._options: dict[str, Any] = {
+            "connect_timeout": 2,
+            **options,
+            "application_name": f"obsray-{node_id}",
+        }
         self._connection: psycopg.Connection[Any] | None = None
         self._socket: socket.socket | None = None
         self._thread = ThreadPoolExecutor(1, "postgres")

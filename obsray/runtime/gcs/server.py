@@ -70,7 +70,9 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         writer = Writer(ids.random_id(), "gcs", head.node_id, os.getpid())
         database = keeper.database if keeper else Sqlite(folder.private / "gcs.sqlite", synced=head.resumable)
         self._kept = KeptEvents(database, folder, writer) if keeper else None
-        earlier = [folder.journals(path.name) for path in folder.private.glob("nodes/*")] if succession else []
+        earlier = (
+            [folder.journals(path.name) for path in folder.private.glob("nodes/*")] if succession else []
+        )
         self._storage = Storage(database, Journal(folder.journals(head.node_id), writer), earlier, self._kept)
         self._sessions: dict[str, _Session] = {}
         self._streams: set[_Session] = set()
@@ -165,7 +167,9 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
 
     def _known_answer(self, batch: gcs_pb2.Batch) -> bytes | None:
         with contextlib.suppress(msgspec.DecodeError):
-            if (known := self._while_waiting) and (answer := known.get(type(messages.decode(batch.messages[0])))):
+            if (known := self._while_waiting) and (
+                answer := known.get(type(messages.decode(batch.messages[0])))
+            ):
                 return messages.encode(answer)
         return None
 

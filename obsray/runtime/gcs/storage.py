@@ -35,7 +35,11 @@ class Storage:
     """
 
     def __init__(
-        self, database: Database, journal: Journal, earlier: Iterable[Path] = (), kept: KeptEvents | None = None
+        self,
+        database: Database,
+        journal: Journal,
+        earlier: Iterable[Path] = (),
+        kept: KeptEvents | None = None,
     ) -> None:
         self._database = database
         self._journal = journal
@@ -64,7 +68,9 @@ class Storage:
         """If this raises `NotWritten`, as on a full disk, the changes and events are kept for the next try."""
         if not (self._changes or self._events):
             return
-        saved = [(*key, msgspec.msgpack.encode(value)) for key, value in self._changes.items() if value is not None]
+        saved = [
+            (*key, msgspec.msgpack.encode(value)) for key, value in self._changes.items() if value is not None
+        ]
         events, writer = [framed(event) for event in self._events], self._journal.writer.id
 
         def write(sql: Sql) -> None:
@@ -72,7 +78,8 @@ class Storage:
             sql.run_for_each("INSERT INTO {prefix}records (kind, key, value) VALUES (?, ?, ?)", saved)
             sql.run(_EMPTY_OUTBOX)
             sql.run_for_each(
-                "INSERT INTO {prefix}outbox (writer, event) VALUES (?, ?)", [(writer, each) for each in events]
+                "INSERT INTO {prefix}outbox (writer, event) VALUES (?, ?)",
+                [(writer, each) for each in events],
             )
             if self._kept is not None:
                 self._kept.add(sql, self._count - len(events) + 1, events)
@@ -99,7 +106,9 @@ class Storage:
 
     def _replay_outbox(self, folders: set[Path], restored: set[str]) -> None:
         """Journal what the last GCS committed and did not live to write."""
-        rows = self._database.read(lambda sql: sql.run("SELECT writer, event FROM {prefix}outbox ORDER BY rowid"))
+        rows = self._database.read(
+            lambda sql: sql.run("SELECT writer, event FROM {prefix}outbox ORDER BY rowid")
+        )
         written = {
             writer: [_content(path) for folder in folders for path in folder.glob(f"{writer}.*.seg")]
             for writer in {writer for writer, _ in rows} - restored

@@ -74,7 +74,9 @@ def has_ended(load: Callable[[str, Any], Iterator[Any]]) -> bool:
     return all(view.state == "DEAD" for view in load("nodes", NodeView))
 
 
-def head_event(name: str, head: HeadInfo, wall_ns: int, attributes: dict[str, Any], **fields: Any) -> EventRecord:
+def head_event(
+    name: str, head: HeadInfo, wall_ns: int, attributes: dict[str, Any], **fields: Any
+) -> EventRecord:
     version = head.epoch * 10**13 + wall_ns // 10**6  # Two heads' clocks may differ.
     attributes = {"epoch": head.epoch, "address": head.address, **attributes, "version": version}
     return event(name, heads.entity_id(head.cluster_id), label="head", attributes=attributes, **fields)
@@ -106,7 +108,10 @@ def begin(effects: Effects, nodes: NodeTable, head: HeadInfo, succession: Succes
     earlier = [view.node_id for view in nodes.views.live.values() if view.head]
     for node_id in succession.dead_nodes:
         if node_id not in earlier:
-            nodes.end(node_id, Failure("NODE_DIED", "its processes ended while there was no head", failure.caused_by))
+            nodes.end(
+                node_id,
+                Failure("NODE_DIED", "its processes ended while there was no head", failure.caused_by),
+            )
     for node_id in earlier:
         nodes.end(node_id, failure)
     return seconds

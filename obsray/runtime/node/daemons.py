@@ -11,14 +11,15 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.base import daemon, ids, settings, system
+from obsray.base import daemon, ids, leadership, settings, system
 from obsray.base.daemon import DaemonConfig
+from obsray.runtime.gcs.tenure import Replaced
 from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
 from obsray.runtime.objects.arena import folder_for
 from obsray.telemetry import recorder, secrets, setup
 from obsray.telemetry.catalogue.incidents import NOTIFY
-from obsray.wire.loop import Loop
+from obsray.wire.loop import Loop, crash
 from obsray.wire.messages.base import Failure
 
 OnReady = Callable[[str], None]
@@ -43,6 +44,8 @@ def fork(
         body()
         recorder.close_journal()
         code = 0
+    except Replaced:
+        code = leadership.REPLACED
     except BaseException:
         traceback.print_exc()
     finally:
@@ -110,7 +113,37 @@ def run_gcs(plan: Plan, on_ready: OnReady) -> None:
     setup.open_daemon_journal(plan.folder, plan.node_id, "gcs")
     loop = Loop()
     _loop_with_signals({signal.SIGTERM: loop.stop}, loop)
-    GcsServer(loop, plan.folder, plan.head).serve(address, plan.token, lambda: on_ready(plan.head.address))
+    keeper = None
+    if plan.options.state:
+        from obsray.runtime.gcs.lease_keeper import LeaseKeeper
+
+        keeper = LeaseKeeper(plan.options.state, plan.folder, plan.head, plan.token)
+        loop.on_error = lambda: (
+            os._exit(leadership.REPLACED) if isinstance(sys.exception(), Replaced) else crash()
+        )
+    GcsServer(loop, plan.folder, plan.head, plan.succession, keeper).serve(
+        address, plan.token, lambda: on_ready(plan.head.address)
+    )
+
+
+def run_standby(plan: Plan, to_supervisor: int, on_ready: OnReady) -> None:
+    from obsray.runtime.node import standby
+
+    assert plan.options.state and plan.active and plan.http
+    places = (plan.gcs_bind, plan.http)
+    won = standby.stand_by(
+        plan.options.state, plan.folder, plan.head, plan.active, plan.token, places, on_ready
+    )
+    os.write(to_supervisor, msgspec.json.encode(won))
+
+
+def _why_head_stops(plan: Plan) -> Failure:
+    """Only SHUTDOWN ends the cluster. Work that is PREEMPTED moves without using a retry or a restart."""
+    return {
+        "cluster": Failure("SHUTDOWN", "the cluster was shut down"),
+        "head": Failure("PREEMPTED", "its head was stopped, and the cluster goes on"),
+        "": Failure("NODE_DIED", "it was told to end, or its supervisor died"),
+    }[leadership.ending(plan.folder, plan.head)]
 
 
 def store_folder(plan: Plan) -> tuple[Path, str | None]:
@@ -141,9 +174,7 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
     raylet = Raylet(loop, config, fork_server, on_ready)
 
     def stop() -> None:
-        raylet.stop(
-            Failure("SHUTDOWN", "the cluster was shut down" if plan.is_head else "the node was stopped")
-        )
+        raylet.stop(_why_head_stops(plan) if plan.is_head else Failure("SHUTDOWN", "the node was stopped"))
 
     _loop_with_signals(
         {signal.SIGINT: stop, signal.SIGTERM: stop if plan.is_head else raylet.ask_to_drain}, loop

@@ -13,6 +13,7 @@ import msgspec
 
 from obsray.base import addresses, daemon, layout, settings, system, terminal
 from obsray.base.layout import ClusterFolder, NodeInfo
+from obsray.runtime.gcs import state_url
 from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
 
 __all__ = ["NodeOptions", "NodeStartError", "find_token", "start_node", "stop_node", "wait_for_node"]
@@ -35,7 +36,15 @@ def nodes_at(address: str) -> list[NodeInfo]:
     running = layout.running_nodes()
     head = addresses.head_at(address, (node.head for node in running))
     nodes = [node for node in running if head and node.head.cluster_id == head.cluster_id]
-    return sorted(nodes, key=lambda node: node.node_id != node.head.node_id)
+    return sorted(nodes, key=lambda node: (-node.head.epoch, node.node_id != node.head.node_id))
+
+
+def node_for_driver(address: str) -> NodeInfo | None:
+    """A driver ends with its node. So one that names several heads, and means to outlive each, avoids their nodes."""
+    nodes = [node for node in nodes_at(address) if node.raylet_address]
+    if len(addresses.split(address)) > 1 and any(node.head.shared for node in nodes):
+        nodes = [node for node in nodes if node.node_id != node.head.node_id]
+    return once_ready(nodes[0]) if nodes else None
 
 
 def once_ready(node: NodeInfo) -> NodeInfo:
@@ -62,6 +71,9 @@ def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None
         options = msgspec.structs.replace(
             options, address=address, token=options.token or find_token(address)
         )
+    if options.state:
+        options = msgspec.structs.replace(options, state=state_url.completed(options.state, os.environ))
+    environment = state_url.without_password(os.environ, options.state)
     request = system.file_holding(msgspec.json.encode(options))
     ours, theirs = os.pipe()
     actions = [
@@ -72,7 +84,7 @@ def start_node(options: NodeOptions, meanwhile: Callable[[], None] | None = None
     try:
         # -P keeps a script's folder, which may hold a `random.py`, off the daemons' path.
         command = [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, "obsray-node"]
-        pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setsigmask=())
+        pid = os.posix_spawn(sys.executable, command, environment, file_actions=actions, setsigmask=())
     finally:
         os.close(request)
         os.close(theirs)

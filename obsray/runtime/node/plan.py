@@ -1,6 +1,7 @@
 """From a node's options to what it will be: its resources, its addresses and its folders."""
 
 import contextlib
+import importlib.util
 import ipaddress
 import os
 import socket
@@ -13,9 +14,21 @@ from typing import TypeVar
 
 import msgspec
 
-from obsray.base import addresses, daemon, hosts, ids, layout, resources, settings, system, versions
+from obsray.base import (
+    addresses,
+    daemon,
+    hosts,
+    ids,
+    layout,
+    leadership,
+    resources,
+    settings,
+    system,
+    versions,
+)
 from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo
-from obsray.runtime.node import accelerators, local_disk
+from obsray.runtime.gcs.tenure import Charter, Enrolment, Succession
+from obsray.runtime.node import accelerators, local_disk, resuming
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
 from obsray.runtime.scheduling import labels
 from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
@@ -23,12 +36,11 @@ from obsray.telemetry.catalogue.incidents import NOTIFY, POST_MORTEM
 from obsray.wire import tls
 from obsray.wire.endpoint import join_host, split_host
 from obsray.wire.messages.base import NodeView
-from obsray.wire.messages.control import GetHead, Head
 from obsray.wire.ports import NoFreePort, Ports, tcp_socket
 
 T = TypeVar("T")
 
-_DASHBOARD_PORT = 8265
+_SHORTEST_LEASE = 1.0
 _ACCELERATOR = "accelerator_type:"
 _STORE_SHARE = 0.3
 _LARGEST_STORE = 200 * 10**9
@@ -40,6 +52,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
     except OSError as error:
         raise NodeStartError(f"cannot resolve the host {host!r}: {error.strerror}") from None
+
+
+def _is_on_this_machine(address: str) -> bool:
+    return is_loopback(split_host(address)[0])
 
 
 def _reachable_host(host: str) -> str:
@@ -69,8 +85,11 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
 
 def _reserve_gcs_port(options: NodeOptions) -> socket.socket:
     if options.port is None:
-        with contextlib.suppress(NodeStartError):
-            return _bind(options.host, options.default_port, "--port")
+        with contextlib.suppress(NodeStartError, OSError):
+            sock = _bind(options.host, options.default_port, "--port")
+            if options.state and options.default_port:
+                sock.listen()  # Until the plan is made: a second head that starts meanwhile must find it taken.
+            return sock
     return _bind(options.host, options.port or 0, "--port")
 
 
@@ -87,7 +106,7 @@ def _listen_for_http(options: NodeOptions) -> socket.socket:
     host, flag = options.dashboard_host or options.host, "--dashboard-port (dashboard_port)"
     if options.dashboard_port is None:
         with contextlib.suppress(NodeStartError, OSError):
-            (sock := _bind(host, _DASHBOARD_PORT, flag)).listen(1024)
+            (sock := _bind(host, options.default_dashboard_port, flag)).listen(1024)
             return sock
     (sock := _bind(host, options.dashboard_port or 0, flag)).listen(1024)
     return sock
@@ -97,7 +116,13 @@ class Plan:
     """What the supervisor settles before it starts any process, and what its forked children inherit."""
 
     def __init__(self, options: NodeOptions) -> None:
-        self.options = options
+        resumed = resuming.find(options) if options.resume is not None and not options.state else None
+        self.options = options = resumed.options if resumed else options
+        self.succession: Succession | None = resumed.succession if resumed else None
+        """Set if this head carries on a cluster that another began."""
+        self.active: HeadInfo | None = None
+        """The head that has the lease, while this one stands by."""
+        self._started = time.time_ns()
         self.node_id = ids.random_id()
         """Names this node's folders, for as long as the supervisor runs."""
         self._fresh_id = ""
@@ -132,6 +157,10 @@ class Plan:
         else:
             self.token, self.head = self._join_cluster(options.address)
         self._settle_ports()
+        if resumed:
+            self._carry_on(resumed.previous.cluster_id, resumed.token)
+        elif options.state:
+            self._enrol(options.state)
         self.folder = ClusterFolder(layout.home() / self.head.cluster_id)
         chosen = local_disk.chosen_spill_folder(options.spill_folder, self.node_id)
         self.local_folder = self._make_folders()
@@ -149,6 +178,13 @@ class Plan:
     @property
     def is_head(self) -> bool:
         return self.options.address is None
+
+    def take_over(self, succession: Succession) -> None:
+        """A standby has won the lease."""
+        succession.dead_nodes = self.folder.nodes_that_died_here()
+        self.succession, self.active = succession, None
+        self.head = msgspec.structs.replace(self.head, epoch=succession.epoch)
+        self._declare_head()
 
     def view(self) -> NodeView:
         total = resources.to_units(
@@ -188,7 +224,7 @@ class Plan:
         )
         if self.gpu_ids and not self._accelerator:
             # In a child, so that no daemon or worker is forked from a process that has loaded the driver.
-            self._accelerator = _in_child(lambda: accelerators.detect(self.gpu_ids) or "", str)
+            self._accelerator = in_child(lambda: accelerators.detect(self.gpu_ids) or "", str)
         limit = system.Memory().limit
         self.store_size = options.object_store_memory or min(int(limit * _STORE_SHARE), _LARGEST_STORE)
         if self.store_size < _SMALLEST_STORE:
@@ -225,7 +261,38 @@ class Plan:
         scheme = "https" if tls.files() and web_host == self.host else "http"
         dashboard = url.replace("http", scheme, 1) if options.include_dashboard else None
         sinks = sinks_digest(os.environ | {NOTIFY.variable: self.notify})
-        return HeadInfo(ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks)
+        return HeadInfo(
+            ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks,
+            resumable=options.detached and not options.ingest_only, shared=bool(options.state),
+        )  # fmt: skip
+
+    def _carry_on(self, cluster_id: str, token: str) -> None:
+        epoch = self.succession.epoch if self.succession else self.head.epoch
+        self.token, self.head = token, msgspec.structs.replace(self.head, cluster_id=cluster_id, epoch=epoch)
+
+    def _enrol(self, url: str) -> None:
+        if settings.HEAD_LEASE.get() < _SHORTEST_LEASE:
+            raise NodeStartError(f"{settings.HEAD_LEASE.variable} must be at least {_SHORTEST_LEASE:g}s")
+        if importlib.util.find_spec("psycopg") is None:
+            raise NodeStartError("--state needs psycopg: pip install 'obsray[postgres]'")
+        own = Charter(self.head.cluster_id, self.token, self._started, versions.OBSRAY, versions.PYTHON)
+
+        def enrol() -> Enrolment:
+            from obsray.runtime.node import standby
+
+            return standby.enrol(url, own, self.head, must_exist=self.options.resume is not None)
+
+        found = in_child(enrol, Enrolment)
+        self.succession, self.active, self._started = found.succession, found.active, found.charter.started
+        self._carry_on(found.charter.cluster_id, found.charter.token)
+        if self.active:
+            self.active.others = [self.head.address]
+        elif self.succession:
+            self.succession.dead_nodes = ClusterFolder(
+                layout.home() / self.head.cluster_id
+            ).nodes_that_died_here()
+        with contextlib.suppress(OSError):
+            self.reserved[0].shutdown(socket.SHUT_RD)  # If it listened, it now only holds the port.
 
     def _join_cluster(self, address: str) -> tuple[str, HeadInfo]:
         token = self.options.token or settings.TOKEN.get()
@@ -233,14 +300,12 @@ class Plan:
             raise NodeStartError(
                 f"no cluster of this OBSRAY_HOME is running at {address}. If its head is elsewhere, set OBSRAY_TOKEN"
             )
-        if is_loopback(self.host) and not is_loopback(split_host(address)[0]):
+        if is_loopback(self.host) and not any(map(_is_on_this_machine, addresses.split(address))):
             raise NodeStartError(
                 f"to join {address}, give --host: an address of this machine that its nodes can reach"
             )
         _bind(self.host, 0, "--host").close()
-        return token, msgspec.structs.replace(
-            _in_child(lambda: _ask_head(address, token), HeadInfo), address=address
-        )
+        return token, in_child(lambda: _ask_head(address, token), HeadInfo)
 
     def _settle_ports(self) -> None:
         if self.is_head:
@@ -264,19 +329,27 @@ class Plan:
             if folder.token() != self.token:
                 with open(os.open(folder.private / "token", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
                     file.write(self.token)
-            if self.is_head:
-                layout.write_json(folder.private / "head.json", self.head)
-                layout.write_json(
-                    folder.history / "cluster.json",
-                    ClusterInfo(
-                        self.head.cluster_id, time.time_ns(), versions.OBSRAY, origin=folder.identity()
-                    ),
-                )
+            if self.is_head and self.head.resumable:
+                leadership.prepare(folder, self.head)
+            if self.is_head and self.active is None:
+                self._declare_head()
         except OSError as error:
             raise NodeStartError(
                 f"cannot write to {layout.home()}: {error.strerror}. Set OBSRAY_HOME"
             ) from None
         return local
+
+    def _declare_head(self) -> None:
+        """Make this home's folder of the cluster that of its active head."""
+        folder = self.folder
+        layout.write_json(folder.private / "head.json", self.head)
+        if self.options.state:
+            layout.write_json(folder.node(self.node_id) / "head.json", self.head)
+        if folder.info() is None:
+            info = ClusterInfo(self.head.cluster_id, self._started, versions.OBSRAY, origin=folder.identity())
+            layout.write_json(folder.history / "cluster.json", info)
+        if self.head.resumable and not self.head.shared:
+            resuming.remember(folder, self.options)
 
 
 def _check(module: str, what: str, **variables: str) -> list[str]:
@@ -297,10 +370,10 @@ def _check(module: str, what: str, **variables: str) -> list[str]:
 def _ask_head(address: str, token: str) -> HeadInfo:
     from obsray.wire.gcs_client import GcsClient
 
-    return GcsClient(address, token, 20).call(GetHead(versions.OBSRAY, versions.PYTHON), Head).info
+    return GcsClient(address, token, 20).head()
 
 
-def _in_child(work: Callable[[], T], kind: type[T]) -> T:
+def in_child(work: Callable[[], T], kind: type[T]) -> T:
     """For work that uses gRPC, after which this process could no longer fork its daemons."""
     ours, theirs = os.pipe()
     if not (pid := os.fork()):

@@ -31,7 +31,10 @@ class Resumed(NamedTuple):
 def remember(folder: ClusterFolder, options: NodeOptions) -> None:
     """Put on the disk itself all that `find` needs, but for the GCS's own file."""
     layout.write_json(folder.private / "options.json", msgspec.structs.replace(options, **_NOT_KEPT))  # type: ignore[arg-type]
-    files = [folder.history / "cluster.json", *(folder.private / name for name in ("token", "head.json", "options.json"))]
+    files = [
+        folder.history / "cluster.json",
+        *(folder.private / name for name in ("token", "head.json", "options.json")),
+    ]
     for path in (*files, folder.history, folder.private, folder.private.parent, folder.history.parent):
         fd = os.open(path, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
@@ -43,11 +46,17 @@ def find(options: NodeOptions) -> Resumed:
     folder = _choose(options.resume or "")
     name, previous, token = folder.history.name, folder.head(), folder.token()
     if previous is None or not token:
-        raise NodeStartError(f"cluster {name} cannot be resumed: {folder.private} has lost head.json or token")
+        raise NodeStartError(
+            f"cluster {name} cannot be resumed: {folder.private} has lost head.json or token"
+        )
     if previous.shared:
-        raise NodeStartError(f"cluster {name} keeps its state in PostgreSQL. To carry it on, give --state with its URL")
+        raise NodeStartError(
+            f"cluster {name} keeps its state in PostgreSQL. To carry it on, give --state with its URL"
+        )
     if settings.TOKEN.get() not in ("", token):
-        raise NodeStartError(f"OBSRAY_TOKEN is not the token of cluster {name}. Unset it to resume that cluster")
+        raise NodeStartError(
+            f"OBSRAY_TOKEN is not the token of cluster {name}. Unset it to resume that cluster"
+        )
     _wait_for_the_last_head(folder, previous)
     if _has_ended(folder):
         raise NodeStartError(
@@ -84,8 +93,12 @@ def _was_started_by_command(folder: ClusterFolder) -> bool:
 
 def _wait_for_the_last_head(folder: ClusterFolder, head: HeadInfo) -> None:
     """Daemons take a moment to end after their supervisor, and hold the ports until then."""
-    if hosts.is_held(folder.private / "resumed") or any(n.node_id == head.node_id for n in folder.live_nodes()):
-        raise NodeStartError(f"cluster {head.cluster_id} is still running at {head.address}, so it cannot be resumed")
+    if hosts.is_held(folder.private / "resumed") or any(
+        n.node_id == head.node_id for n in folder.live_nodes()
+    ):
+        raise NodeStartError(
+            f"cluster {head.cluster_id} is still running at {head.address}, so it cannot be resumed"
+        )
     node = folder.node_info(head.node_id)
     if node is None or node.host not in (None, hosts.here()):
         return
@@ -119,7 +132,9 @@ def _as_before(given: NodeOptions, folder: ClusterFolder, head: HeadInfo) -> Nod
     earlier = layout.read_json(folder.private / "options.json", NodeOptions) or NodeOptions(host=host)
     unset = NodeOptions()
     chosen = {
-        name: getattr(given, name) for name in given.__struct_fields__ if getattr(given, name) != getattr(unset, name)
+        name: getattr(given, name)
+        for name in given.__struct_fields__
+        if getattr(given, name) != getattr(unset, name)
     }
     web = addresses.host_and_port(head.metrics_url or "")
     before = {"port": port, "default_dashboard_port": web[1] if web else given.default_dashboard_port}

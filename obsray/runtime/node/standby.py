@@ -21,9 +21,7 @@ from obsray.wire.messages.control import Elsewhere
 from obsray.wire.protos import gcs_pb2, gcs_pb2_grpc
 
 _LOOK_SECONDS = 0.25
-_NOT_ACTIVE = (
-    b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 21\r\n\r\nThis head stands by.\n"
-)
+_NOT_ACTIVE = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\nThis head stands by.\n"
 
 
 def enrol(url: str, charter: Charter, head: HeadInfo, must_exist: bool) -> Enrolment:
@@ -34,7 +32,11 @@ def enrol(url: str, charter: Charter, head: HeadInfo, must_exist: bool) -> Enrol
         held = lease.read(server)
         if held is None or held.state == "ended":
             if must_exist:
-                what = "has no cluster" if held is None else f"has cluster {held.charter.cluster_id}, which was shut down"
+                what = (
+                    "has no cluster"
+                    if held is None
+                    else f"has cluster {held.charter.cluster_id}, which was shut down"
+                )
                 raise NodeStartError(f"there is nothing to resume: {server.place} {what}. Leave out --resume")
             if lease.found(server, charter, head, seconds):
                 return Enrolment(charter)

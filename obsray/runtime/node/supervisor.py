@@ -1,7 +1,9 @@
 """The parent of a node's processes. It starts them, restarts those that can be, and leaves none behind.
 
 SIGTERM drains the node, or shuts the cluster down if this is its head. SIGINT stops the node at once.
-A node ends with its raylet, but a head whose raylet fails gets a fresh one.
+`headship.what_ends` has the cases in which the cluster outlives its head.
+A node ends with its raylet, but a head whose raylet fails gets a fresh one. A standby has only the process that
+waits for the lease, and a fork server, until it takes over.
 """
 
 import contextlib
@@ -19,10 +21,11 @@ from typing import Literal
 
 import msgspec
 
-from obsray.base import daemon, hosts, layout, settings, system
+from obsray.base import daemon, hosts, layout, leadership, settings, system
 from obsray.base.backoff import Backoff
 from obsray.base.layout import NodeInfo, Process
-from obsray.runtime.node import daemons, local_disk
+from obsray.runtime.gcs.tenure import Succession
+from obsray.runtime.node import daemons, headship, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
 from obsray.runtime.node.plan import Plan
 from obsray.runtime.node.side_health import SideHealth
@@ -53,15 +56,42 @@ class Supervisor:
         self._raylet_address = ""
         self.raylet_code: int | None = None
         self._stopping = False
-        self._ending: Literal["head", "cluster"] = "cluster"
+        self._ending: Literal["head", "cluster"] = "head" if plan.succession or plan.active else "cluster"
         """What ends when this supervisor stops, if it is a head's."""
         self._raylet_death: Leave | None = None
         """What the GCS has yet to be told."""
         self._raylet_pipe: int | None = None
         """A fresh raylet writes its address here once it takes work."""
+        self.replaced = False
+        """Another head has the lease, or the cluster that this one stood by for has ended."""
+        self._to_fork_server: socket.socket | None = None
+        self._won: tuple[int, int] = (-1, -1)
+        """The pipe through which a standby says that it has the lease."""
 
     def start(self) -> NodeInfo:
         plan = self._plan
+        if not plan.options.ingest_only:
+            self._prepare_runtime()
+        if plan.active is None:
+            return self._start_work()
+        self._won = os.pipe()
+        assert plan.http is not None
+        self._fork_and_wait(
+            "standby",
+            signal.SIGKILL,
+            [plan.http.fileno()],
+            lambda ready: daemons.run_standby(plan, self._won[1], ready),
+        )
+        return self._publish()
+
+    def _take_over(self) -> None:
+        self._plan.take_over(msgspec.json.decode(os.read(self._won[0], 1 << 16), type=Succession))
+        self._publish()
+        self._start_work()
+
+    def _start_work(self) -> NodeInfo:
+        plan = self._plan
+        headship.free_the_history(plan)
         if not plan.options.ingest_only:
             self._start_runtime()
         self._start("aggregator" if plan.is_head else "relay")
@@ -73,18 +103,24 @@ class Supervisor:
 
     def watch(self) -> None:
         """Until the node should stop."""
-        parent = self._plan.options.parent_pid
-        while self.raylet_code is None and parent in (None, os.getppid()):
+        plan = self._plan
+        self._ending = headship.what_ends(plan, None)
+        while (
+            self.raylet_code is None and not self.replaced and plan.options.parent_pid in (None, os.getppid())
+        ):
             wait = min([_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())])
             if self._raylet_pipe is not None:
                 wait = min(wait, _READY_CHECK_SECONDS)
             received = signal.sigtimedwait(_SIGNALS, max(wait, 0.0))
             number = received and received.si_signo
-            if number == signal.SIGINT or (number == signal.SIGTERM and self._plan.is_head):
+            if number == signal.SIGINT or (number == signal.SIGTERM and plan.is_head):
+                self._ending = headship.what_ends(plan, received) if plan.is_head else "head"
                 return
             if number == signal.SIGTERM:
                 os.kill(self._pids["raylet"], signal.SIGTERM)
             self._reap()
+            if plan.is_head and plan.head.resumable:
+                self._keep_headship()
             self._hear_fresh_raylet()
             self._side.check(self._side_pids(), stopping=False)
             due = {role for role, when in self._restart_at.items() if when <= time.monotonic()}
@@ -92,12 +128,37 @@ class Supervisor:
                 self._start(role)
                 self._publish()
 
+    def _keep_headship(self) -> None:
+        plan = self._plan
+        headship.show_life(plan)
+        if plan.active is not None:
+            if "standby" not in self._pids and select.select([self._won[0]], [], [], 0)[0]:
+                self._restart_at.pop("standby", None)
+                self._take_over()
+        elif plan.head.shared and "gcs" in self._pids and headship.has_gcs_stalled(plan, self._born["gcs"]):
+            os.kill(self._pids["gcs"], signal.SIGKILL)
+
     def stop(self) -> None:
-        """The aggregator or the relay goes last, when nothing more can be written."""
+        """A head that has been replaced gives its processes no time, since they must not act for the cluster."""
+        plan = self._plan
         self._reap()
         self._stopping = True
+        if plan.is_head and plan.head.resumable:
+            leadership.note_ending(plan.folder, plan.head, self._ending)
         if self._raylet_address:
             self._publish()
+        if not self.replaced and plan.active is None:
+            self._stop_in_order()
+        self._kill_descendants()
+        if plan.is_head and self._ending == "head":
+            headship.withdraw(plan)  # Only now, so that the successor finds the whole history in the archive.
+            headship.leave_note(plan, self.replaced)
+        shutil.rmtree(plan.spill_folder, ignore_errors=True)
+        local_disk.bring_journals_home(plan.folder, plan.node_id)
+        (plan.folder.node(plan.node_id) / "node.json").unlink(missing_ok=True)
+
+    def _stop_in_order(self) -> None:
+        """The aggregator or the relay goes last, when nothing more can be written."""
         for role in self._restart_at.keys() & {"gcs", "relay", "aggregator"}:
             self._start(role)
         for role in self._plan.options.daemons:
@@ -119,10 +180,6 @@ class Supervisor:
         for role in (*self._plan.exporters, "relay"):
             self._end(role)
         self._end("aggregator")
-        self._kill_descendants()
-        shutil.rmtree(self._plan.spill_folder, ignore_errors=True)
-        local_disk.bring_journals_home(self._plan.folder, self._plan.node_id)
-        (self._plan.folder.node(self._plan.node_id) / "node.json").unlink(missing_ok=True)
 
     def _let_exporters_finish(self) -> None:
         """They deliver while the aggregator stores the last events. One that fails gets one more try."""
@@ -139,7 +196,7 @@ class Supervisor:
             role: pid for role, pid in self._pids.items() if daemon.kind_of(role) in daemon.SIDE_PROCESSES
         }
 
-    def _start_runtime(self) -> None:
+    def _prepare_runtime(self) -> None:
         plan = self._plan
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         plan.private_sockets += ours, theirs
@@ -147,9 +204,16 @@ class Supervisor:
         theirs.close()
         # After the fork server has gone its own way, since workers must not have gRPC loaded.
         import obsray.runtime.gcs.server
-        import obsray.runtime.raylet.raylet  # noqa: F401
+        import obsray.runtime.raylet.raylet
 
+        if plan.options.state:
+            import obsray.runtime.gcs.lease_keeper  # noqa: F401
         gc.freeze()
+        self._to_fork_server = ours
+
+    def _start_runtime(self) -> None:
+        plan, ours = self._plan, self._to_fork_server
+        assert ours is not None
         if plan.is_head:
             self._fork_and_wait("gcs", signal.SIGTERM, [], lambda ready: daemons.run_gcs(plan, ready))
         self._raylet_address = self._fork_and_wait(
@@ -162,6 +226,13 @@ class Supervisor:
         self._restart_at.pop(role, None)
         if role == "gcs":
             self._fork(role, signal.SIGTERM, [], lambda: daemons.run_gcs(plan, lambda _: None))
+        elif role == "standby" and plan.http:
+            self._fork(
+                role,
+                signal.SIGKILL,
+                [plan.http.fileno()],
+                lambda: daemons.run_standby(plan, self._won[1], lambda _: None),
+            )
         elif role == "messenger" and (death := self._raylet_death):
             # In a child, since a process that has used gRPC can no longer fork.
             self._fork(role, signal.SIGKILL, [], lambda: os._exit(not _tell_gcs(plan, death, 60)))
@@ -217,11 +288,28 @@ class Supervisor:
 
         self._fork(role, on_death, keep, lambda: body(ready))
         os.close(theirs)
-        address = os.read(ours, 1024).decode() if select.select([ours], [], [], _READY_SECONDS)[0] else ""
+        deadline = time.monotonic() + _READY_SECONDS
+        while (
+            not (answered := select.select([ours], [], [], _CHECK_SECONDS)[0]) and time.monotonic() < deadline
+        ):
+            if role == "raylet" and self._plan.is_head and not self._keep_gcs():
+                break
+        address = os.read(ours, 1024).decode() if answered else ""
         os.close(ours)
+        if not address and self._plan.head.shared and self._plan.is_head:
+            self._wait_while(lambda: role == "gcs" and role in self._pids, _CHECK_SECONDS)
+        if self.replaced:
+            raise NodeStartError("another head took over while this one was starting")
         if not address:
             raise NodeStartError(f"the {role} did not start: {self._last_words(role) or 'it gave no answer'}")
         return address
+
+    def _keep_gcs(self) -> bool:
+        """While the head's first raylet waits for it. False if there is no point in waiting."""
+        self._reap()
+        if self._restart_at.get("gcs", float("inf")) <= time.monotonic():
+            self._start("gcs")
+        return not self.replaced
 
     def _last_words(self, role: str) -> str:
         with contextlib.suppress(OSError, IndexError):
@@ -236,7 +324,7 @@ class Supervisor:
         ]
         node = NodeInfo(
             plan.node_id,
-            plan.head,
+            plan.active or plan.head,
             self._raylet_address,
             pid,
             system.birth_of(pid) or 0,
@@ -247,6 +335,7 @@ class Supervisor:
             plan.raylet_id,
             bool(self._raylet_address) and ("raylet" not in self._pids or self._raylet_pipe is not None),
             self._ending if self._stopping and plan.is_head else "",
+            plan.head.address if plan.active else "",
         )
         with contextlib.suppress(OSError):
             layout.write_json(plan.folder.node(plan.node_id) / "node.json", node)
@@ -268,7 +357,12 @@ class Supervisor:
     def _ended(self, role: str, code: int) -> None:
         is_side = daemon.kind_of(role) in daemon.SIDE_PROCESSES
         expected = self._stopping and (not is_side or code in (0, -signal.SIGTERM))
-        if role == "raylet":
+        if role in ("gcs", "standby") and code == leadership.REPLACED:
+            self.replaced, self._ending = True, "head"
+        elif role == "standby":
+            if code:
+                self._restart_later(role)
+        elif role == "raylet":
             self._raylet_ended(code)
         elif role == "messenger":
             if code == 0:
@@ -379,6 +473,11 @@ def main() -> None:
             if started.node is not None:
                 daemons.redirect_output(plan.folder.node(plan.node_id) / "supervisor.err")
                 supervisor.watch()
+        except (NodeStartError, OSError) as error:  # A standby could not take over.
+            print(error, file=sys.stderr, flush=True)
+            supervisor.raylet_code = 1
         finally:
             supervisor.stop()
-    os._exit(0 if supervisor is not None and supervisor.raylet_code in (None, 0) else 1)
+    os._exit(
+        0 if supervisor is not None and supervisor.raylet_code in (None, 0) and not supervisor.replaced else 1
+    )

@@ -106,7 +106,9 @@ class GcsLink:
                     "/obsray.gcs.Gcs/Session", gcs_pb2.Batch.SerializeToString, gcs_pb2.Batch.FromString
                 )
                 self._opened_at = time.monotonic()
-                self._call = session(outgoing.batches(), metadata=rpc.metadata(self._token), wait_for_ready=True)
+                self._call = session(
+                    outgoing.batches(), metadata=rpc.metadata(self._token), wait_for_ready=True
+                )
                 self._read(address)
             outgoing.close()
             time.sleep(_RETRY_SECONDS)

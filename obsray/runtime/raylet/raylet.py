@@ -57,7 +57,11 @@ def _exit_seconds() -> float:
 
 def _patience(head: HeadInfo) -> float:
     """How long a node waits for its head. Only a cluster that can be resumed is worth waiting out a reboot for."""
-    return settings.GCS_TIMEOUT.get() if head.resumable or settings.GCS_TIMEOUT.is_set() else _WAIT_FOR_DRIVERS_HEAD
+    return (
+        settings.GCS_TIMEOUT.get()
+        if head.resumable or settings.GCS_TIMEOUT.is_set()
+        else _WAIT_FOR_DRIVERS_HEAD
+    )
 
 
 class RayletConfig(NamedTuple):

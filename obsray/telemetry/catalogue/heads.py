@@ -36,17 +36,36 @@ EVENTS = (
     }),
 )  # fmt: skip
 
-REASONS = (ReasonSpec("STATE_UNREACHABLE", "waiting", "The head cannot reach the database that has the cluster's state."),)
+REASONS = (
+    ReasonSpec(
+        "STATE_UNREACHABLE", "waiting", "The head cannot reach the database that has the cluster's state."
+    ),
+)
 
 METRICS = (
-    MetricSpec("obsray_head_epoch", "gauge", "", "The active head's number. It rises at each takeover or resume.", merge="max"),
+    MetricSpec(
+        "obsray_head_epoch",
+        "gauge",
+        "",
+        "The active head's number. It rises at each takeover or resume.",
+        merge="max",
+    ),
     MetricSpec("obsray_head_changes_total", "counter", "", "Takeovers and resumes.", ("cause",)),
     MetricSpec(
-        "obsray_head_absence_seconds", "histogram", "s", "How long the cluster had no head, at each takeover or resume.",
+        "obsray_head_absence_seconds",
+        "histogram",
+        "s",
+        "How long the cluster had no head, at each takeover or resume.",
         buckets=(1, 2.5, 5, 7.5, 10, 30, 60, 300, 900, 3600),
     ),
     MetricSpec("obsray_head_standbys", "gauge", "", "With `--state`: the heads that stand by.", merge="last"),
-    MetricSpec("obsray_head_state_reachable", "gauge", "", "With `--state`: 1 if the head reaches PostgreSQL, otherwise 0.", merge="last"),
-)  # fmt: skip
+    MetricSpec(
+        "obsray_head_state_reachable",
+        "gauge",
+        "",
+        "With `--state`: 1 if the head reaches PostgreSQL, otherwise 0.",
+        merge="last",
+    ),
+)
 
 LASTING_ENTITIES = ("head",)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
-from obsray.base import layout, settings
+from obsray.base import addresses, layout, settings
 from obsray.base.uris import without_login
 from obsray.events import HistoryError, open_history
 from obsray.explain.evidence import Evidence, Record
@@ -40,9 +40,10 @@ def _history_at(address: str) -> History:
     """The head's address or, on its own machine, its dashboard's URL."""
     from obsray.wire.gcs_client import GcsClient, GcsRefused
 
-    wanted = urlsplit(address if "//" in address else f"//{address}").netloc.replace("localhost", "127.0.0.1")
-    known = (node.head for node in layout.running_nodes())
-    head = next((h for h in known if wanted in (h.address, urlsplit(h.metrics_url or "").netloc)), None)
+    wanted = ",".join(
+        urlsplit(each if "//" in each else f"//{each}").netloc for each in addresses.split(address)
+    )
+    head = addresses.head_at(wanted, (node.head for node in layout.running_nodes()))
     token = (head and layout.ClusterFolder(layout.home() / head.cluster_id).token()) or settings.TOKEN.get()
     if not token:
         raise ServerUnavailable(f"no cluster at {address} was started here. Set OBSRAY_TOKEN to its token.")

@@ -10,6 +10,7 @@ import pytest
 
 from obsray.history.journals import JournalReader
 from obsray.history.writing import columns
+from obsray.runtime.gcs.database import Sqlite
 from obsray.runtime.gcs.storage import Storage
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer
@@ -26,7 +27,7 @@ def opened(folder, writer_id, script=""):
         journal = on_failure.enter_context(
             contextlib.closing(Journal(folder, Writer(writer_id, "gcs", "node0", 1)))
         )
-        storage = Storage(folder / "gcs.sqlite", journal)
+        storage = Storage(Sqlite(folder / "gcs.sqlite"), journal)
         on_failure.pop_all()
     return contextlib.closing(storage)
 

@@ -15,7 +15,7 @@ from typing import Any
 from obsray.base import system
 from obsray.wire import messages, tls
 from obsray.wire.auth import Handshake, NoRoom
-from obsray.wire.frames import FrameReader, frame, too_large
+from obsray.wire.frames import FrameReader, Unframed, frame, too_large
 from obsray.wire.loop import READ, RECEIVE_BYTES, WRITE, Loop, report_error
 from obsray.wire.messages.base import Answer, Ask, Message, Refused
 from obsray.wire.requests import OnAnswer, Requests, Respond, answer_to, ignore
@@ -86,7 +86,7 @@ class Connection:
         self.fd = sock.fileno()
         self._handshake: Handshake | None = handshake
         self._tls = layer
-        self._reader = FrameReader(limit)
+        self._reader: FrameReader | Unframed = FrameReader(limit)
         self._lock = threading.RLock()
         self._held: list[bytes] = []  # frames that wait for the handshake, or to be sent together
         self._unsent: deque[bytes | memoryview] = deque()  # what the kernel has had no room for
@@ -161,6 +161,22 @@ class Connection:
         """From `on_open`: have another loop read this connection. This one goes on writing what has to wait."""
         self.loop.unwatch(self.fd)
         self.loop = loop
+
+    def read_unframed(
+        self, on_readable: Callable[[], object], on_decrypted: Callable[[bytes], object]
+    ) -> None:
+        """From `on_open`: the peer sends bare bytes. Without TLS, the caller reads them from `fd` itself."""
+
+        def on_event(mask: int) -> None:
+            if mask & WRITE:
+                self._on_room(mask)
+            if mask != WRITE:
+                on_readable()
+
+        self._reader = Unframed(on_decrypted)
+        if self._tls is None:
+            self.loop.unwatch(self.fd)
+            self.loop.watch(self.fd, on_event, READ | WRITE if self._unsent else READ)
 
     def read_pending(self) -> None:
         """On the loop's thread: handle what has already arrived."""

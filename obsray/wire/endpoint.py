@@ -17,8 +17,9 @@ from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
 from obsray.wire.ports import Ports, tcp_socket
 
-CONTROL, CALLS, SIDE_CALLS = range(3)
-"""Channels. A worker's main thread reads CALLS; the others are answered even while it is busy."""
+CONTROL, CALLS, SIDE_CALLS, BULK = range(4)
+"""Channels. A worker's main thread reads CALLS; the others are answered even while it is busy.
+BULK carries the bytes of large objects between raylets."""
 _HANDSHAKE_SECONDS = 120.0  # the peer's thread may be waiting for the GIL
 _PAUSE_SECONDS = 0.2
 _ANY = Ports()

@@ -1,6 +1,7 @@
 """Messages on a byte stream: each is its length in four bytes, then MessagePack."""
 
 import struct
+from collections.abc import Callable
 
 import msgspec
 
@@ -61,3 +62,14 @@ class FrameReader:
                 raise FrameError(f"a frame is not a message: {error}") from None
             offset = end
         return found
+
+
+class Unframed:
+    """Stands in for a `FrameReader` on a connection that brings bare bytes."""
+
+    def __init__(self, take: Callable[[bytes], object]) -> None:
+        self._take = take
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._take(data)
+        return []

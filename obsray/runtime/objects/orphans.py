@@ -9,8 +9,8 @@ import functools
 from collections.abc import Iterable
 
 from obsray.base.tables import Recent
+from obsray.runtime.objects.lending import OtherRaylets
 from obsray.runtime.objects.store import ObjectStore
-from obsray.runtime.objects.transfer import OtherRaylets
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages.base import Message
 from obsray.wire.messages.objects import Owners

@@ -10,9 +10,10 @@ from typing import Any
 
 from obsray.base import ids
 from obsray.runtime.objects.arena import Arena
+from obsray.runtime.objects.lending import Lender, OtherRaylets
 from obsray.runtime.objects.orphans import Orphans
 from obsray.runtime.objects.store import Copy, ObjectStore
-from obsray.runtime.objects.transfer import OtherRaylets, Transfers
+from obsray.runtime.objects.transfer import Transfers
 from obsray.runtime.objects.views import Views
 from obsray.telemetry import metrics, recorder
 from obsray.wire.connection import Connection
@@ -38,6 +39,7 @@ class StoreService:
         self.store = ObjectStore(capacity, arena, self._record)
         self.orphans = Orphans(self.store, peers)
         self.views = Views(self.store)
+        self.lender = Lender(loop, self.store, arena.fd, peers)
         self._loop, self._arena = loop, arena
         self._peers = peers
         self._transfers = Transfers(loop, self.store, arena.fd, peers)
@@ -53,8 +55,10 @@ class StoreService:
                 self.store.create(client, copy, lambda extent: answer(objects.Extents([extent])))
             case objects.OpenObjects():
                 self._open_all(client, request.objects, answer)
-            case objects.ReadChunk():
-                self.store.when_sealed(request.object_id, lambda: self._transfers.serve(request, answer))
+            case objects.BorrowCopy():
+                self.store.when_sealed(request.object_id, lambda: self.lender.borrow(client, request, answer))
+            case objects.ReturnCopy():
+                answer(self.lender.take_back(client, request.loan))
             case objects.TakeOver():
                 self._fetch(request.object_id, request.source, lambda: self._keep(request.object_id, answer))
             case objects.Owners():
@@ -72,6 +76,8 @@ class StoreService:
                 self.store.seal(client, message.handle)
             case objects.CloseExtents():
                 self.store.close(client, message.handles)
+            case objects.TurnOver():
+                self.lender.turn_over(message)
             case objects.FreeObjects():
                 self._free(message.objects)
             case objects.AbandonResults() if message.node_id == self._peers.node_id:
@@ -180,6 +186,7 @@ class StoreService:
         for object_id, maker in freed:
             nodes = {*self.store.free(object_id), maker} - {self._peers.node_id}
             self._transfers.freed(object_id)
+            self.lender.freed(object_id)
             for node_id in sorted(nodes):
                 onward[node_id].append(object_id)
         unanswered = set(onward)

@@ -130,6 +130,10 @@ class ObjectStore:
         else:
             done(self._extent(handle, copy))
 
+    def hold(self, client: Hashable, object_id: str) -> Extent:
+        """Keep a sealed object where it is now, in the arena or in its file, until the extent is closed."""
+        return self._extent(self._hold(client, copy := self.copies[object_id]), copy)
+
     def close(self, client: Hashable, handles: list[int]) -> None:
         held = self._open.get(client, {})
         for handle in handles:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from obsray.base import formatting, layout, resources, settings, system, versions
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.objects.arena import Arena
+from obsray.runtime.objects.bulk import Upload
 from obsray.runtime.objects.service import StoreService
 from obsray.runtime.raylet.client import Client, TaskRequest
 from obsray.runtime.raylet.core import RayletCore
@@ -29,7 +30,8 @@ from obsray.runtime.raylet.worker_pool import WorkerPool
 from obsray.telemetry import recorder
 from obsray.telemetry.records import UsageRecord
 from obsray.wire import messages
-from obsray.wire.endpoint import Endpoint, name_of
+from obsray.wire.connection import Connection
+from obsray.wire.endpoint import BULK, Endpoint, name_of
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 from obsray.wire.loop import Loop
 from obsray.wire.messages import cluster, control, leases
@@ -103,7 +105,7 @@ class Raylet:
         self._pings = 0
         self._patience = _patience(config.head)
         endpoint = Endpoint(loop, config.token, self.node_id, self.node_id)
-        endpoint.listen(config.view.host, lambda connection, _: Client(self, connection), config.ports)
+        endpoint.listen(config.view.host, self._accept, config.ports)
         arena = Arena(loop, config.store_size, config.store_folder, config.spill_folder)
         self.facts = leases.NodeFacts(
             self.node_id, config.view.host, endpoint.address, str(config.folder.history), config.head,
@@ -255,6 +257,12 @@ class Raylet:
         for driver in self.drivers.values():
             driver.send(leases.NodeDied(self.node_id, failure))
         self._loop.stop()
+
+    def _accept(self, connection: Connection, channel: int) -> None:
+        if channel == BULK:
+            Upload(self._loop, connection, self.objects.lender)
+        else:
+            Client(self, connection)
 
     def _schedule(self) -> None:
         if self.core.schedule():

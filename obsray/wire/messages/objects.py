@@ -76,18 +76,53 @@ class Owners(Message):
     worker_ids: list[str]
 
 
-class ReadChunk(Message):
-    """Between raylets. Answered with `Chunk`, or `Refused` if this node has no copy."""
+class BorrowCopy(Message):
+    """Between raylets. Answered with `Lent`, with `AskInstead`, or with `Refused` if this node has no copy."""
 
     object_id: str
-    offset: int
     reader: str
+    sent_here: bool
+    """By an `AskInstead`, so it is this reader's turn."""
 
 
-class Chunk(Message):
+class AskInstead(Message):
+    node_id: str
+
+
+class Lent(Message):
     size: int
     owner: str
-    data: bytes
+    data: bytes = b""
+    loan: int | None = None
+    """For an object that is too large for `data`: what to name in `ReadRange` and `ReturnCopy`."""
+
+
+class ReadRange(Message):
+    """On a connection of its own. The answer is the bare bytes."""
+
+    loan: int
+    start: int
+    end: int
+
+
+class ReturnCopy(Message):
+    """Answered with `Returned`, or `Refused` if the lender could not read its copy."""
+
+    loan: int
+
+
+class Returned(Message):
+    held: bool
+    """The loan had lasted until now. Otherwise the bytes that were read may be another object's."""
+
+
+class TurnOver(Message):
+    """From a reader of a large object, to the node that it asked first."""
+
+    object_id: str
+    reader: str
+    sender: str
+    whole: bool
 
 
 class TakeOver(Message):

@@ -38,7 +38,7 @@ class Network:
             self._wires[here, there, "answers"].append(lambda: on_answer(message))
 
         self._wires[here, there, "requests"].append(
-            lambda: self.services[there].ask(None, None, request, answer)
+            lambda: self.services[there].ask(Raylet(), None, request, answer)
         )
 
 
@@ -53,6 +53,10 @@ def network(tmp_path, monkeypatch):
             arena = SimpleNamespace(fd=file.fileno())
             network.services[node] = StoreService(loop, arena, CAPACITY, network.peers(node))
         yield network
+
+
+class Raylet:
+    closed = False
 
 
 class Reader:

@@ -251,7 +251,10 @@ def _find_node(address: str | None, options: NodeOptions, sets_size: bool) -> No
             raise _cannot_size(address)
         if local := launch.node_for_driver(address):
             return local
-        options = msgspec.structs.replace(options, address=address, num_cpus=0, num_gpus=0, memory=0)
+        host = (options.host == LOOPBACK and launch.host_of_nodes(address)) or options.host
+        options = msgspec.structs.replace(
+            options, address=address, host=host, num_cpus=0, num_gpus=0, memory=0
+        )
     try:
         node = launch.start_node(options, meanwhile=_import_the_runtime)
     except launch.NodeStartError as error:

@@ -3,6 +3,7 @@
 import importlib
 import io
 import pickle
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -59,5 +60,5 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(*current_name(module, name))
 
 
-def loads(data: bytes | memoryview) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def loads(data: bytes | memoryview, buffers: Sequence[memoryview] = ()) -> Any:
+    return _Unpickler(io.BytesIO(data), buffers=buffers).load()

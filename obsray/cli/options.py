@@ -141,6 +141,16 @@ def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
     return _active(*running[-1])
 
 
+def _has_head_elsewhere() -> bool:
+    """A machine that runs only other nodes has no history of its own, and a replaced head has an old one."""
+    if not (folders := layout.clusters()):
+        return bool(_running_here())
+    own = folders[-1].head()
+    return bool(
+        own and own.shared and any(node.head.epoch > own.epoch for node in folders[-1].running_nodes())
+    )
+
+
 def open_history(cluster: str | None, address: str | None) -> "History":
     """Caught up. Whatever is missing from it is said on standard error."""
     from obsray.history.readers.history import History
@@ -150,8 +160,7 @@ def open_history(cluster: str | None, address: str | None) -> "History":
 
         head, token = connect(cluster, address)
         history = History.open(ThroughGateway(head, token, addresses.REMOTE + head.address))
-    # A machine that runs only other nodes has no history of its own.
-    elif _address(cluster, address) or (not cluster and not layout.clusters() and _running_here()):
+    elif _address(cluster, address) or (not cluster and _has_head_elsewhere()):
         head, token = connect(cluster, address)
         history = History.open(locate.reach(ClusterFolder(layout.home() / head.cluster_id), head, token))
     else:

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
@@ -236,6 +238,52 @@ def test_work_goes_on_while_postgres_is_away(database, machines, connect):
     assert [obsray.get(call, timeout=120), add(new), add(kept)] == [1, 2, 3]
     assert named(first, "head.reconnected") and not named(first, "node.dead")
     assert second.node.standby and "PostgreSQL" not in node.cli("why").stdout
+
+
+def test_a_head_that_alone_loses_postgres_is_replaced_and_ends(database, machines, connect):
+    url = database.fresh()
+    first, second, node = (machines(name, OBSRAY_HEAD_LEASE="3s") for name in ("first", "second", "node"))
+    with contextlib.closing(heads.Wire(database.port)) as wire:
+        first.start_head("--state", url.replace(f":{database.port}/", f":{wire.port}/"))
+        second.start_head("--state", url)
+        node.start("--address", first.address, *ON_NODE)
+        connect(node, first.address)
+        kept = counter(resources={"node": 1})
+        assert add(kept) == 1
+        wire.cut = True
+        assert [add(counter(resources={"node": 1})), add(kept)] == [1, 2]
+        wait_until(first.has_ended)
+    obsray.shutdown()
+    first.start_head("--state", url)
+    assert len(named(first, "head.took_over")) == 1, "its own history is an old one"
+    connect(node, f"ray://{first.address},{second.address}")
+    assert add(counter()) == 1
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the stored class is 3.11 bytecode")
+def test_the_state_of_the_first_release_is_resumed(machines, connect):
+    """The dump is of a head that was killed with a job, a detached actor and a detached placement group."""
+    head, port = machines("head"), free_port()
+    folder = layout.ClusterFolder(head.home / "c853931b064a825e")
+    for path in (folder.history, folder.private):
+        layout.make_private(path)
+    layout.write_json(folder.history / "cluster.json", layout.ClusterInfo(folder.history.name, 1, "0.1.0"))
+    addresses = {"address": f"127.0.0.1:{port}", "aggregator_address": "127.0.0.1:1"}
+    layout.write_json(
+        folder.private / "head.json",
+        {"cluster_id": folder.history.name, "node_id": "8eb8f8e8ecbc2638", **addresses},
+    )
+    (folder.private / "token").write_text(TOKEN)
+    with contextlib.closing(sqlite3.connect(folder.private / "gcs.sqlite")) as db:
+        db.executescript(Path(__file__).with_name("killed-head-format-1.sql").read_text())
+    head.start("--head", "--resume", "--num-cpus", 1, "--object-store-memory", "50MiB")
+    connect(head, addresses["address"])
+    assert add(obsray.get_actor("kept")) == 11
+    assert obsray.util.get_placement_group("gang").wait(60)
+    assert internal_kv._internal_kv_get(b"key") == b"value"
+    assert [(each["label"], each["reason"]) for each in named(head, "job.failed")] == [
+        ("old.py", "DRIVER_DIED")
+    ]
 
 
 def test_the_password_is_shown_nowhere(database, machines, connect):

@@ -6,8 +6,10 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -25,10 +27,11 @@ TOKEN = "the-token-of-these-tests"
 class Database:
     """A real server on a TCP port, which asks for a password."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, synced=False):
         initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
         self._programs = os.path.dirname(initdb or missing("PostgreSQL"))
         self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        self._synced = synced
         self._folder, self.port, self._made = folder, free_port(), 0
         self.url = self.url_of("postgres")
         if self._user:
@@ -52,7 +55,7 @@ class Database:
         return self.url
 
     def start(self):
-        options = f"-F -h 127.0.0.1 -p {self.port} -k {self._folder}"
+        options = f"-c fsync={self._synced} -h 127.0.0.1 -p {self.port} -k {self._folder}"
         self._run("pg_ctl", "-l", f"{self._folder}/log", "-o", options, "--wait", "start")
 
     def stop(self):
@@ -68,10 +71,10 @@ class Database:
 
 
 @contextlib.contextmanager
-def running_database():
+def running_database(synced=False):
     require_module("psycopg")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        server = Database(folder)
+        server = Database(folder, synced)
         server.start()
         try:
             yield server
@@ -84,6 +87,54 @@ def database():
     """Call `fresh` in each test."""
     with running_database() as server:
         yield server
+
+
+class Wire:
+    """Carries connections to a port, until it is `cut`. From then on it swallows them, as a dead network does."""
+
+    def __init__(self, port):
+        self.cut = False
+        self.lose_answer_to = None
+        """Bytes. The first connection that sends them is broken once the server has answered."""
+        self._target, self._sockets, self._threads = port, [], []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._spawn(self._accept)
+
+    def close(self):
+        for sock in (self._listener, *self._sockets):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join()
+        for sock in (self._listener, *self._sockets):
+            sock.close()
+
+    def _spawn(self, *call):
+        self._threads.append(threading.Thread(target=call[0], args=call[1:], daemon=True))
+        self._threads[-1].start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                ends, doomed = (
+                    (self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._target))),
+                    [],
+                )
+                self._sockets += ends
+                self._spawn(self._copy, *ends, doomed)
+                self._spawn(self._copy, *reversed(ends), doomed)
+
+    def _copy(self, source, sink, doomed):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(1 << 16)) and not doomed:
+                if self.lose_answer_to and self.lose_answer_to in data:
+                    self.lose_answer_to = None
+                    doomed.append(True)
+                if not self.cut:
+                    sink.sendall(data)
+            if not self.cut:
+                sink.shutdown(socket.SHUT_RDWR)
 
 
 class Machine:

@@ -104,6 +104,11 @@ def node(record: Record, evidence: Evidence) -> Diagnosis:
             wording.paragraph(f"{title} is draining.", why_drained, left), advice=advice, sections=sections
         )
     what, advice = _NODE_ENDINGS.get(record.reason or "", ("", endings.ADVICE.get(record.reason or "", "")))
+    if record.attributes.get("head") and record.reason == "PREEMPTED":
+        what, advice = (
+            "was stopped.",
+            "Its work moved without using a retry or a restart. See `obsray why head`.",
+        )
     summary = wording.paragraph(
         f"{title} {what}" if what else f"{title} has gone{endings.because(record.reason)}",
         why_drained if drain else wording.sentence(record.message) if record.reason != "SHUTDOWN" else "",

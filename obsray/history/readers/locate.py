@@ -58,7 +58,8 @@ def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder |
     """The folder if this is the head's machine; otherwise its aggregator."""
     node = layout.read_json(folder.node(head.node_id) / "node.json", layout.NodeInfo)
     elsewhere = node is not None and node.host is not None and node.host.boot != hosts.here().boot
-    if folder.info() is not None and not elsewhere:
+    was_replaced = (own := folder.head()) is not None and own.epoch < head.epoch
+    if folder.info() is not None and not elsewhere and not was_replaced:
         return folder
     from obsray.history.readers.remote import connect
 

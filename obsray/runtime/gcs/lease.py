@@ -16,7 +16,7 @@ from obsray.base.layout import HeadInfo
 from obsray.runtime.gcs.database import FORMAT, Sql
 from obsray.runtime.gcs.lease_watch import LeaseWatch
 from obsray.runtime.gcs.postgres import Postgres
-from obsray.runtime.gcs.tenure import Charter, Replaced, Succession
+from obsray.runtime.gcs.succession import Charter, Replaced, Succession
 
 T = TypeVar("T")
 

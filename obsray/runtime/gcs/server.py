@@ -21,7 +21,7 @@ from obsray.runtime.gcs.database import NotWritten, Sqlite
 from obsray.runtime.gcs.kept_events import KeptEvents
 from obsray.runtime.gcs.requests import fault_in
 from obsray.runtime.gcs.storage import KvRequest, Storage
-from obsray.runtime.gcs.tenure import Succession
+from obsray.runtime.gcs.succession import Succession
 from obsray.telemetry import metrics, recorder, spans
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import Writer

@@ -5,17 +5,16 @@ from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
 from obsray.base import settings
-from obsray.telemetry.secrets import SECRET_NAME
 
 _HOST = r"(?:\[[^\]@/]*\]|[^:@/?,\[]*)(?::\d*)?"
-_URL = re.compile(
+_URL = (
     r"postgres(?:ql)?://(?:[^:@/]*(?::(?P<password>[^@/]*))?@)?"
     rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^?@]*)?)(?:\?(?P<query>[^@]*))?"
 )
 
 
 def _parts(url: str) -> re.Match[str]:
-    if (parts := _URL.fullmatch(url)) is None:
+    if (parts := re.fullmatch(_URL, url)) is None:
         # It is not quoted, since there is no telling which part of it is the password.
         raise ValueError(
             "--state takes a URL such as postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
@@ -46,6 +45,8 @@ def without_password(environment: Mapping[str, str], url: str | None) -> dict[st
     password = _password(url) if url else ""
 
     def tells(name: str, value: str) -> bool:
+        from obsray.telemetry.secrets import SECRET_NAME  # Every `init` comes here, and few with a password.
+
         in_a_url = f":{password}@" in value or f"password={password}" in value
         return in_a_url or (value == unquote(password) and bool(SECRET_NAME.search(name)))
 

@@ -1,20 +1,17 @@
-"""How a head came to run its cluster, and what the GCS does about the head before it. No I/O."""
+"""What the GCS stores of its head, and what it does about the head before it. No I/O."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
-
-import msgspec
+from typing import Any
 
 from obsray.base import formatting
 from obsray.base.layout import HeadInfo
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.nodes import NodeTable
+from obsray.runtime.gcs.succession import Cause, Succession
 from obsray.telemetry.catalogue import heads
 from obsray.telemetry.recorder import event
 from obsray.telemetry.records import EventRecord
 from obsray.wire.messages.base import Failure, NodeView, Part
-
-Cause = Literal["LEASE_EXPIRED", "HANDED_OVER", "REBOOTED", "HEAD_DIED"]
 
 _TABLE = "tenure"
 _FATES: dict[Cause, str] = {
@@ -23,41 +20,6 @@ _FATES: dict[Cause, str] = {
     "REBOOTED": "ended when its machine went down",
     "HEAD_DIED": "lost its processes",
 }
-
-
-class Replaced(Exception):
-    """Another head holds the lease."""
-
-
-class Charter(msgspec.Struct):
-    """What every head of a cluster has in common."""
-
-    cluster_id: str
-    token: str
-    started: int
-    obsray_version: str
-    python_version: str
-
-
-class Succession(msgspec.Struct):
-    """Why this head carries on a cluster that another began."""
-
-    epoch: int
-    cause: Cause
-    since: int
-    """The earlier head's last sign of life, in Unix nanoseconds."""
-    previous: HeadInfo | None = None
-    dead_nodes: list[str] = []
-    """Other nodes that are known to have died with it."""
-
-
-class Enrolment(msgspec.Struct):
-    """What a head with `--state` finds as it starts. With neither of the last two, it has begun a new cluster."""
-
-    charter: Charter
-    succession: Succession | None = None
-    active: HeadInfo | None = None
-    """The head that it stands by for."""
 
 
 class Tenure(Part):
@@ -101,7 +63,7 @@ def begin(effects: Effects, nodes: NodeTable, head: HeadInfo, succession: Succes
     }  # fmt: skip
     change = head_event(
         "head.took_over" if head.shared else "head.resumed", head, now, attributes,
-        message=f"{fate}, and the head at {head.address} carried on {formatting.seconds(seconds)} later",
+        message=f"{fate}, and the next carried on {formatting.seconds(seconds)} later",
         severity="info" if succession.cause == "HANDED_OVER" else "warning",
     )  # fmt: skip
     failure = Failure("NODE_DIED", fate, effects.record(change))

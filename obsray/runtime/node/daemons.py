@@ -13,7 +13,7 @@ import msgspec
 
 from obsray.base import daemon, ids, leadership, settings, system
 from obsray.base.daemon import DaemonConfig
-from obsray.runtime.gcs.tenure import Replaced
+from obsray.runtime.gcs.succession import Replaced
 from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
 from obsray.runtime.objects.arena import folder_for

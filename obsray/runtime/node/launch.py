@@ -47,6 +47,12 @@ def node_for_driver(address: str) -> NodeInfo | None:
     return once_ready(nodes[0]) if nodes else None
 
 
+def host_of_nodes(address: str) -> str | None:
+    """The address of this machine that its nodes of that cluster have."""
+    own = ((node.standby or node.raylet_address).rpartition("@")[2] for node in nodes_at(address))
+    return next((place[0] for place in map(addresses.host_and_port, own) if place), None)
+
+
 def once_ready(node: NodeInfo) -> NodeInfo:
     """The node as it is when it takes work again, if it is a head that is replacing its raylet."""
     deadline = time.monotonic() + _START_SECONDS

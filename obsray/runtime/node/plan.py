@@ -27,8 +27,8 @@ from obsray.base import (
     versions,
 )
 from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo
-from obsray.runtime.gcs.tenure import Charter, Enrolment, Succession
-from obsray.runtime.node import accelerators, local_disk, resuming
+from obsray.runtime.gcs.succession import Charter, Enrolment, Succession
+from obsray.runtime.node import accelerators, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
 from obsray.runtime.scheduling import labels
 from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
@@ -116,7 +116,11 @@ class Plan:
     """What the supervisor settles before it starts any process, and what its forked children inherit."""
 
     def __init__(self, options: NodeOptions) -> None:
-        resumed = resuming.find(options) if options.resume is not None and not options.state else None
+        resumed = None
+        if options.resume is not None and not options.state:
+            from obsray.runtime.node import resuming  # Workers, which are forked later, need no SQLite.
+
+            resumed = resuming.find(options)
         self.options = options = resumed.options if resumed else options
         self.succession: Succession | None = resumed.succession if resumed else None
         """Set if this head carries on a cluster that another began."""
@@ -349,7 +353,20 @@ class Plan:
             info = ClusterInfo(self.head.cluster_id, self._started, versions.OBSRAY, origin=folder.identity())
             layout.write_json(folder.history / "cluster.json", info)
         if self.head.resumable and not self.head.shared:
-            resuming.remember(folder, self.options)
+            _keep_for_resuming(folder, self.options)
+
+
+def _keep_for_resuming(folder: ClusterFolder, options: NodeOptions) -> None:
+    """Put on the disk itself all that `--resume` needs besides the GCS's file, so that it outlives a loss of power."""
+    kept = msgspec.structs.replace(options, token=None, parent_pid=None, resume=None)
+    layout.write_json(folder.private / "options.json", kept)
+    files = [folder.private / name for name in ("token", "head.json", "options.json")]
+    folders = [folder.history, folder.private, folder.private.parent, folder.history.parent]
+    for path in (*files, folder.history / "cluster.json", *folders):
+        fd = os.open(path, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(fd)
+        os.close(fd)
 
 
 def _check(module: str, what: str, **variables: str) -> list[str]:

@@ -14,10 +14,9 @@ from obsray.base import addresses, hosts, layout, settings, system
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.gcs import storage, tenure
 from obsray.runtime.gcs.database import Sqlite
-from obsray.runtime.gcs.tenure import Succession
+from obsray.runtime.gcs.succession import Cause, Succession
 from obsray.runtime.node.options import NodeOptions, NodeStartError
 
-_NOT_KEPT = {"token": None, "parent_pid": None, "state": None, "resume": None}
 _LEAVING_SECONDS = 30.0
 
 
@@ -26,20 +25,6 @@ class Resumed(NamedTuple):
     token: str
     previous: HeadInfo
     succession: Succession
-
-
-def remember(folder: ClusterFolder, options: NodeOptions) -> None:
-    """Put on the disk itself all that `find` needs, but for the GCS's own file."""
-    layout.write_json(folder.private / "options.json", msgspec.structs.replace(options, **_NOT_KEPT))  # type: ignore[arg-type]
-    files = [
-        folder.history / "cluster.json",
-        *(folder.private / name for name in ("token", "head.json", "options.json")),
-    ]
-    for path in (*files, folder.history, folder.private, folder.private.parent, folder.history.parent):
-        fd = os.open(path, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-            os.fsync(fd)
-        os.close(fd)
 
 
 def find(options: NodeOptions) -> Resumed:
@@ -145,6 +130,9 @@ def _succession(folder: ClusterFolder, head: HeadInfo) -> Succession:
     node, since = folder.node_info(head.node_id), time.time_ns()
     with contextlib.suppress(OSError):
         since = (folder.node(head.node_id) / "alive").stat().st_mtime_ns
-    rebooted = node is not None and node.host is not None and node.host.boot != hosts.here().boot
-    cause: tenure.Cause = "HANDED_OVER" if node is None else "REBOOTED" if rebooted else "HEAD_DIED"
+    cause: Cause = "HEAD_DIED"
+    if not (folder.node(head.node_id) / "node.json").exists():
+        cause = "HANDED_OVER"  # Its supervisor had the time to delete that.
+    elif node is None or (node.host is not None and node.host.boot != hosts.here().boot):
+        cause = "REBOOTED"  # Only a loss of power leaves the file unreadable.
     return Succession(head.epoch + 1, cause, since, head, folder.nodes_that_died_here())

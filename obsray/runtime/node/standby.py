@@ -14,7 +14,7 @@ from obsray.base import layout, leadership, settings, versions
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.gcs import lease
 from obsray.runtime.gcs.postgres import Postgres, Unreachable
-from obsray.runtime.gcs.tenure import Charter, Enrolment, Succession
+from obsray.runtime.gcs.succession import Charter, Enrolment, Succession
 from obsray.runtime.node.options import NodeStartError
 from obsray.wire import messages, rpc
 from obsray.wire.messages.control import Elsewhere

@@ -24,7 +24,7 @@ import msgspec
 from obsray.base import daemon, hosts, layout, leadership, settings, system
 from obsray.base.backoff import Backoff
 from obsray.base.layout import NodeInfo, Process
-from obsray.runtime.gcs.tenure import Succession
+from obsray.runtime.gcs.succession import Succession
 from obsray.runtime.node import daemons, headship, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, Started
 from obsray.runtime.node.plan import Plan
@@ -105,6 +105,8 @@ class Supervisor:
         """Until the node should stop."""
         plan = self._plan
         self._ending = headship.what_ends(plan, None)
+        if plan.succession and signal.SIGINT in signal.sigpending():
+            return  # Ctrl-C during the start calls that off, and must not end a cluster that was there before.
         while (
             self.raylet_code is None and not self.replaced and plan.options.parent_pid in (None, os.getppid())
         ):
@@ -136,6 +138,7 @@ class Supervisor:
                 self._restart_at.pop("standby", None)
                 self._take_over()
         elif plan.head.shared and "gcs" in self._pids and headship.has_gcs_stalled(plan, self._born["gcs"]):
+            self._side.killed_for["gcs"] = "it did not respond for longer than its lease"
             os.kill(self._pids["gcs"], signal.SIGKILL)
 
     def stop(self) -> None:
@@ -396,9 +399,10 @@ class Supervisor:
         how, attributes = system.describe_exit(code)
         if recorder.journal() is None:
             setup.open_daemon_journal(self._plan.folder, self._plan.node_id, "supervisor")
+        if why := self._side.killed_for.pop(role, None):
+            how = f"was ended because {why}"
         if is_side:
-            why = self._side.killed_for.pop(role, None)
-            how = self._last_failure[role] = f"was ended because {why}" if why else how
+            self._last_failure[role] = how
             # Its output is not quoted, since a plug-in may have printed credentials.
             output = self._plan.folder.node(self._plan.node_id) / f"{role}.err"
             message = f"the {role} process {how}; its output is in {output}"

@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from obsray.base import stored
 from obsray.base.pickling import Pickler as CloudPickler
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session.refs import pickling
@@ -128,8 +129,20 @@ def dumps(value: object, found: list[Ref] | None = None) -> bytes:
 
 
 def loads(data: bytes | memoryview) -> Any:
-    if data[0] == _PICKLE:
-        return pickle.loads(data)
+    try:
+        if data[0] == _PICKLE:
+            return pickle.loads(data)
+        first, *buffers = _parts(data)
+        return pickle.loads(first, buffers=buffers)
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("obsray."):
+            raise
+    # A resumed cluster has the handles and arguments that an earlier release stored for its detached actors.
+    first, *buffers = [memoryview(data)] if data[0] == _PICKLE else _parts(data)
+    return stored.loads(first, buffers)
+
+
+def _parts(data: bytes | memoryview) -> list[memoryview]:
     view = memoryview(data)
     (count,) = struct.unpack_from("<I", view, 1)
     end, parts = 5 + 8 * count, []
@@ -137,4 +150,4 @@ def loads(data: bytes | memoryview) -> Any:
         start = -(-end // _ALIGNMENT) * _ALIGNMENT
         end = start + length
         parts.append(view[start:end])
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return parts

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given, strategies as st
 
 from obsray.history.journals import JournalReader
 from obsray.history.writing import columns
@@ -18,6 +19,8 @@ from obsray.wire.messages import control
 from tests.chaos.launch import unshare
 from tests.simulation.world import World
 from tests.support.programs import ROOT, write_script
+
+keys = st.lists(st.sampled_from(b"\x00a\xfe\xff"), max_size=3).map(bytes)
 
 
 def opened(folder, writer_id, script=""):
@@ -51,6 +54,18 @@ def test_format_1_opens_whole_and_its_last_event_is_journalled_once(tmp_path):
     with opened(tmp_path, "second"), contextlib.closing(JournalReader(tmp_path)) as reader:
         chunks = reader.poll(thorough=True)
     assert [record.name for chunk in chunks for record in columns.decode(chunk.records)] == ["job.running"]
+
+
+@given(st.lists(keys, max_size=8), keys)
+def test_keys_are_found_by_any_prefix(tmp_path_factory, stored, prefix):
+    with opened(tmp_path_factory.mktemp("kv"), "first") as storage:
+        for key in stored:
+            storage.key_values(control.KvPut("mine", key, b""))
+        storage.key_values(control.KvPut("other", prefix, b""))
+        wanted = sorted({key for key in stored if key.startswith(prefix)})
+        assert storage.key_values(control.KvKeys("mine", prefix)).keys == wanted
+        assert storage.key_values(control.KvDelete("mine", prefix, by_prefix=True)).keys == wanted
+        assert storage.key_values(control.KvKeys("mine")).keys == sorted(set(stored) - set(wanted))
 
 
 def test_a_later_format_is_refused_by_number(tmp_path):

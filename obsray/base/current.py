@@ -13,6 +13,11 @@ forked_from: str | None = None
 """In a forked child: the address of the cluster that its parent is part of."""
 
 
+def is_remote_driver() -> bool:
+    """Whether this process is connected by `ray://`, and so shares no disk with the cluster."""
+    return session is not None and session.remote_address is not None
+
+
 def require_session() -> "Session":
     if session is None:
         raise exceptions.RaySystemError("obsray has not been started here: call obsray.init() first")

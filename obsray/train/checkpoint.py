@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from obsray.base import current
 from obsray.train import files
 
 _METADATA = ".metadata.json"
@@ -19,7 +20,8 @@ class Checkpoint(files.Located):
     @classmethod
     def from_directory(cls, path: "str | os.PathLike[str]") -> "Checkpoint":
         """A folder on this machine. It must stay in place until `report` has returned."""
-        return cls(os.path.abspath(os.path.expanduser(path)))
+        folder = os.path.abspath(os.path.expanduser(path))
+        return cls(folder, files.locate(folder)[0] if current.is_remote_driver() else None)
 
     def to_directory(self, path: "str | os.PathLike[str] | None" = None) -> str:
         """Copy the files to a local folder, by default a new temporary one that the caller removes."""

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from obsray.base import uris
+from obsray.base import current, uris
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
@@ -43,6 +43,10 @@ def locate(
         return filesystem, text.rstrip("/") or text
     from pyarrow import fs
 
+    if "://" not in text and current.is_remote_driver():
+        from obsray.util import driver_files
+
+        return driver_files.offer(_local(text)), _local(text)
     if "://" not in text:
         return fs.LocalFileSystem(), _local(text)
     try:
@@ -56,6 +60,15 @@ def locate(
 
 def is_local(filesystem: "FileSystem | None") -> bool:
     return filesystem is None or bool(filesystem.type_name == "local")
+
+
+def is_on_this_disk(filesystem: "FileSystem") -> bool:
+    """Whether this process can open its paths directly."""
+    if not current.is_remote_driver() or is_local(filesystem):
+        return is_local(filesystem)
+    from obsray.util import driver_files
+
+    return bool(filesystem.type_name == driver_files.TYPE_NAME)
 
 
 def _is_object_store(filesystem: "FileSystem") -> bool:
@@ -151,7 +164,7 @@ def set_aside(filesystem: "FileSystem", path: str) -> None:
 
 
 def append(filesystem: "FileSystem", path: str, data: bytes) -> None:
-    if is_local(filesystem):
+    if is_on_this_disk(filesystem):
         with open(path, "ab") as file:
             file.write(data)
     else:  # Object stores cannot append.

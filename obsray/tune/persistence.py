@@ -62,7 +62,7 @@ def claim(experiment: Experiment) -> Iterator[None]:
     """Keep a second driver out of the folder. Object stores have no locks."""
     experiment.filesystem.create_dir(experiment.path)
     with contextlib.ExitStack() as stack:
-        if files.is_local(experiment.filesystem):
+        if files.is_on_this_disk(experiment.filesystem):
             lock = stack.enter_context(open(os.path.join(experiment.path, ".lock"), "w"))
             try:
                 # A POSIX lock, which forked children do not inherit.
@@ -90,7 +90,7 @@ class Saver:
         self._changed = True
         self._warned: set[str] = set()
         self._unwritten: dict[Trial, list[dict[str, Any]]] = {}
-        self._local = files.is_local(experiment.filesystem)
+        self._local = files.is_on_this_disk(experiment.filesystem)
 
     def result(self, trial: Trial, result: dict[str, Any]) -> None:
         self._changed = True

@@ -121,7 +121,7 @@ class Gateway:
         if greeting not in (PLAIN, ENCRYPTED):
             raise ConnectionError(
                 f"what listens at {self.address} does not take remote drivers. Give the --port of a head that "
-                "`obsray start --head` started"
+                "`obsray start --head` started, and that is not standing by"
             )
         if (greeting == ENCRYPTED) != bool(self._tls):
             there, here = ("has", "Set") if greeting == ENCRYPTED else ("has no", "Unset")

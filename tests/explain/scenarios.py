@@ -421,6 +421,20 @@ def out_of_ports(stage):
 
 
 @scenario
+def driver_disconnected(stage):
+    source = f"""
+        import os, obsray
+        obsray.init("ray://{stage.cluster.address}")
+        print(obsray.get_runtime_context().get_job_id())
+        os._exit(0)
+    """
+    with start_script(source, stage.folder, env={"OBSRAY_RECONNECT_TIMEOUT": "1h"}) as laptop:
+        yield
+        job_id = laptop.stdout.readline().strip()
+    yield Case(job_id, ["DRIVER_DISCONNECTED"], ["without its remote driver", "reconnects by itself"])
+
+
+@scenario
 def shutdown(stage):
     node = stage.node("stopped")
     yield

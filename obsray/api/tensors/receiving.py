@@ -86,7 +86,7 @@ def through_object_store() -> Iterator[None]:
 
 def _through_store() -> bool:
     """No transport reaches a remote driver."""
-    return _by_store.get() or current.require_session().remote_address is not None
+    return _by_store.get() or current.is_remote_driver()
 
 
 def take(index: int, requires_grad: bool) -> Any:
@@ -161,7 +161,7 @@ def _ask(
     session: sessions.Session, location: Location, action: str, payload: bytes, then: Callable[..., Any]
 ) -> None:
     request = TensorRequest(location.key, action, payload)
-    session.post(session.work.ask_source, location.source, request, then)
+    session.post(session.work.ask_peer, location.source, request, then)
 
 
 def _wait(session: sessions.Session, location: Location, done: Signal) -> Any:

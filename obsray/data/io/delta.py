@@ -27,7 +27,7 @@ from obsray.data.expressions import analysis
 from obsray.data.io import files, storage
 from obsray.data.io.encoders import ParquetEncoder
 from obsray.data.io.parquet import Parquet, ParquetSource
-from obsray.data.io.paths import File
+from obsray.data.io.paths import File, locate
 from obsray.data.io.source import ReadRequest, Source, no_rows
 from obsray.data.work.pieces import Work
 
@@ -55,7 +55,7 @@ def located(path: Any) -> str:
 def _root(uri: str, options: Options) -> tuple[pafs.FileSystem, str]:
     """A file system, and the prefix of the table's files in it."""
     if "://" not in uri:
-        return pafs.LocalFileSystem(), f"{uri}/"
+        return locate(uri)[0], f"{uri}/"
     return pafs.PyFileSystem(extras.load("deltalake.fs", "delta").DeltaStorageHandler(uri, options)), ""
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from obsray.base import uris
+from obsray.base import current, uris
 from obsray.data.io.commits import Folder
+from obsray.util import driver_files
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
@@ -57,7 +58,10 @@ def locate(path: Path, filesystem: Any = None) -> tuple[pafs.FileSystem, str]:
     text = text[scheme.end() :] if scheme else text
     if filesystem is None or isinstance(filesystem, pafs.LocalFileSystem):
         # Absolute, since workers have other working directories.
-        return filesystem or pafs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+        text = os.path.abspath(os.path.expanduser(text))
+        if filesystem is None and current.is_remote_driver():
+            return driver_files.offer(text), text
+        return filesystem or pafs.LocalFileSystem(), text
     return filesystem, text.rstrip("/")
 
 

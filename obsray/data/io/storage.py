@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import pyarrow.fs as pafs
 
+from obsray.util import driver_files
+
 T = TypeVar("T")
 
 
@@ -20,7 +22,9 @@ def _kind(filesystem: pafs.FileSystem) -> str:
 
 def has_rename(filesystem: pafs.FileSystem) -> bool:
     """Elsewhere a move may be a copy, which is slow, can stop halfway, and on S3 fails above 5 GB."""
-    return _kind(filesystem) in ("local", "hdfs", "py::fsspec+file", "py::fsspec+('file', 'local')")
+    return _kind(filesystem) in (
+        "local", "hdfs", "py::fsspec+file", "py::fsspec+('file', 'local')", driver_files.TYPE_NAME,
+    )  # fmt: skip
 
 
 def make_folder(filesystem: pafs.FileSystem, path: str) -> None:

@@ -69,7 +69,7 @@ def prepare(folder: Folder, create: bool) -> dict[str, Owner]:
     kind = filesystem.get_file_info(folder.path).type
     if kind == pafs.FileType.File:
         raise NotADirectoryError(f"{folder.path} is a file, and a dataset is written as a folder of files")
-    if not create and kind == pafs.FileType.NotFound and filesystem.type_name == "local":
+    if not create and kind == pafs.FileType.NotFound and storage.has_rename(filesystem):
         raise FileNotFoundError(f"{folder.path} does not exist, and try_create_dir is false")
     for write in folder.writes("commit"):
         if commit := folder.commit_of(write):

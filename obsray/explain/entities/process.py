@@ -170,6 +170,8 @@ def _warnings(events: Sequence[Event]) -> Section:
 def job(record: Record, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
     lasted = wording.duration(evidence.lasted(record))
+    if record.state == "RUNNING" and (away := disconnection(record, evidence)):
+        return _driver_is_away(title, away, evidence)
     if record.state != "FAILED":
         summary = {
             "PENDING": f"{title} has waited {lasted} for its driver to start.",
@@ -193,6 +195,13 @@ def job(record: Record, evidence: Evidence) -> Diagnosis:
     ending = endings.last_named(evidence.events(record.entity_id), "job.failed")
     cause = endings.cause_of(ending, evidence) if ending and record.reason != "DRIVER_DIED" else None
     advice = endings.ADVICE.get(record.reason or "", "")
+    if record.reason == "DRIVER_DIED" and disconnection(record, evidence):
+        summary = f"{title} failed after {lasted}: it lost its remote driver."
+        advice = (
+            "The history does not say whether the driver ended, its machine slept or the network failed. To outlast "
+            "longer breaks, raise OBSRAY_RECONNECT_TIMEOUT on that machine, or use `obsray job submit`."
+        )
+        return Diagnosis(wording.paragraph(summary, wording.sentence(record.message)), advice=advice)
     if record.reason == "DRIVER_DIED":
         advice = (
             "obsray did not start the driver, so it has no signal or exit code. Look at whatever started it."
@@ -206,8 +215,32 @@ def job(record: Record, evidence: Evidence) -> Diagnosis:
     return Diagnosis(summary, advice=advice, cause=cause)
 
 
+def disconnection(job: Record, evidence: Evidence) -> Event | None:
+    """The break in a remote driver's connection that it has not come back from."""
+    if "remote_host" not in job.attributes:
+        return None
+    changes = [e for e in evidence.events(job.entity_id) if e.name in ("job.disconnected", "job.reconnected")]
+    last = max(changes, key=lambda event: event.cursor, default=None)
+    return last if last and last.name == "job.disconnected" else None
+
+
+def _driver_is_away(title: str, away: Event, evidence: Evidence) -> Diagnosis:
+    summary = (
+        f"{title} has been without its remote driver for {wording.duration(evidence.now - away.time)}: {away.message}. "
+        f"Its work goes on. The job ends after {away.attributes['timeout']:g} s of silence."
+    )
+    advice = (
+        "The driver reconnects by itself. Check that it still runs, and that it can reach the head's port."
+    )
+    return Diagnosis(summary, "DRIVER_DISCONNECTED", advice)
+
+
 def attention(evidence: Evidence) -> Iterable[Record]:
-    return evidence.records("node", states=["DRAINING"])
+    jobs = evidence.records("job", states=["RUNNING"])
+    return [
+        *evidence.records("node", states=["DRAINING"]),
+        *(job for job in jobs if disconnection(job, evidence)),
+    ]
 
 
 EXPLAINERS = {"worker": worker, "node": node, "job": job}

@@ -31,7 +31,6 @@ class Link:
         self.is_up = self.closed = False
         self.silence = 0.0
         """Seconds since the other end was heard. Counted in ticks, so a pause of this process adds nothing."""
-        self.bytes_received = 0
         self.stream = Resumable(LARGEST_FRAME)
         self._loop = loop
         self._requests = Requests(self.send)
@@ -77,7 +76,7 @@ class Link:
         if self.connection is not None:
             self.connection.send_frame(self.stream.heartbeat())
         if self.silence > PATIENCE_SECONDS:
-            self._change(False)
+            self.set_up(False)
 
     def close(self) -> None:
         self.closed, self.is_up = True, False
@@ -86,7 +85,7 @@ class Link:
         self.connection, self.stream = None, Resumable(0)
         self._requests.fail_all()
 
-    def _change(self, is_up: bool) -> None:
+    def set_up(self, is_up: bool) -> None:
         if self.is_up != is_up and not self.closed:
             self.is_up = is_up
             self.on_change()
@@ -94,7 +93,7 @@ class Link:
     def _connection_closed(self, connection: Connection) -> None:
         if self.connection is connection:
             self.connection = None
-            self._change(False)
+            self.set_up(False)
 
     def _receive(self, segment: Segment | Refused) -> None:
         if self.closed:
@@ -103,9 +102,8 @@ class Link:
             self.handlers[Refused](segment)
             return
         if not self.is_up:
-            self._change(True)
+            self.set_up(True)
         self.silence = 0.0
-        self.bytes_received += len(segment.data)
         for message in self.stream.receive(segment):
             if type(message) is Ask:
                 request = messages.decode(message.body)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from obsray.runtime.owner.refs import Ref
+from obsray.runtime.owner.refs import Finalizer, Ref
 from obsray.runtime.remote.proxy_objects import ELSEWHERE, PIECE_BYTES
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.objects import Objects, Opened, raised_by
@@ -113,30 +113,32 @@ class RemoteObjects(Objects):
     def __init__(self, session: "RemoteSession") -> None:
         super().__init__(session)
         self._remote, self._downloads = session, Downloads(session)
-        self._sent = 0
-        self._unconfirmed: collections.deque[tuple[Signal, int]] = collections.deque()
-        """For each `put` that did not wait, how much had been sent before it."""
+        self._unstored = 0
+        """Bytes of the values that `put` has not waited for, and that are not stored yet."""
+        self._held_back: list[Signal] = []
 
     def put_packed(self, packed: Packed, ref: ObjectRef[Any] | None = None) -> ObjectRef[Any]:
         """A value of one piece is not waited for, as no call is. If it cannot be stored, reading it raises."""
         if packed.size <= INLINE_LIMIT:
             return super().put_packed(packed, ref)
-        session, ref, stored = self._remote, ref or self.new_ref(), Signal()
+        session, ref, site = self._remote, ref or self.new_ref(), frames.call_site()
         ref._inner, ref._value = packed.refs, Value(None, packed.inner(), packed.size, ELSEWHERE)
-        whole = packed.size <= PIECE_BYTES
-        if whole:
-            self._wait_for_room(stored, packed.size)
+        if packed.size <= PIECE_BYTES:
+            if self._unstored > _WINDOW_BYTES:
+                session.post(self._when_room, room := Signal())
+                session.blocking.wait(room, None)
+            session.post(self._store_whole, ref, site, packed.joined())
+            return ref
+        # However this stops, the proxy hears of it. That does nothing to a value that it has all of.
+        giving_up = [Finalizer(session, session.link.ask, remote.Write(ref._id, None, True))]
         try:
-            session.post(self._begin, ref, packed.size, frames.call_site(), stored.set)
+            session.post(self._begin, ref, site, (stored := Signal()).set)
             self._send(ref._id, packed)
-        except BaseException:
-            session.post(session.link.ask, remote.Write(ref._id, None, True))
-            session.post(stored.set)
-            raise
-        if not whole:
             session.blocking.wait(stored, None)
-            if ref._value.failure is not None:
-                raise raised_by(ref._value)
+        finally:
+            giving_up.clear()
+        if ref._value.failure is not None:
+            raise raised_by(ref._value)
         return ref
 
     def open(self, refs: Sequence[Ref], done: Callable[[Opened], object]) -> None:
@@ -155,16 +157,26 @@ class RemoteObjects(Objects):
         for ref in list(stored):
             self._downloads.read(ref, read)
 
-    def _wait_for_room(self, stored: Signal, size: int) -> None:
-        try:
-            while (oldest := self._unconfirmed[0])[0].is_set or self._sent - oldest[1] > _WINDOW_BYTES:
-                self._remote.blocking.wait(self._unconfirmed.popleft()[0], None)
-        except IndexError:
-            pass
-        self._unconfirmed.append((stored, self._sent))
-        self._sent += size
+    def _when_room(self, room: Signal) -> None:
+        if self._unstored > _WINDOW_BYTES:
+            self._held_back.append(room)
+        else:
+            room.set()
 
-    def _begin(self, ref: Ref, size: int, site: str | None, done: OnAnswer) -> None:
+    def _store_whole(self, ref: Ref, site: str | None, data: bytes) -> None:
+        size = len(data)
+
+        def stored(_: object) -> None:
+            self._unstored -= size
+            while self._held_back and self._unstored <= _WINDOW_BYTES:
+                self._held_back.pop().set()
+
+        self._unstored += size
+        self._begin(ref, site, stored)
+        self._remote.link.ask(remote.Write(ref._id, [(0, data)], True))
+
+    def _begin(self, ref: Ref, site: str | None, done: OnAnswer) -> None:
+        assert ref._value is not None
         references, weak = self._remote.references, weakref.ref(ref)
 
         def answered(answer: Fetched | None) -> None:
@@ -174,7 +186,7 @@ class RemoteObjects(Objects):
 
         inner = references.share_all(ref._inner or ())
         references.mark_held(ref)
-        self._remote.link.ask(remote.Store(ref._id, size, inner, site), answered)
+        self._remote.link.ask(remote.Store(ref._id, ref._value.size, inner, site), answered)
 
     def _send(self, object_id: str, packed: Packed) -> None:
         session = self._remote

@@ -43,7 +43,7 @@ class Proxy(Session):
         super().__init__(ids.random_id(), node, token, request.job, driver=True)
         self._hostname, self._timeout = request.hostname, request.timeout
         self._drivers_journal: Journal | None = None
-        self._lines_withheld = self._bytes_counted = 0
+        self._lines_withheld = 0
         self._away_since: float | None = None
         self._leaving = False
         self._handover = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -82,6 +82,12 @@ class Proxy(Session):
         else:
             self._admit_withheld()
             self._link.send(message)
+
+    def _asked_by_peer(self, connection: Connection, request: Message, answer: Respond) -> None:
+        if isinstance(request, remote.FileRequest):
+            self._link.ask(request, lambda answered: answer(answered or Refused("the driver has gone")))
+        else:
+            super()._asked_by_peer(connection, request, answer)
 
     def _admit_withheld(self) -> None:
         if self._lines_withheld and self._link.stream.backlog <= _OUTPUT_BACKLOG:
@@ -141,6 +147,7 @@ class Proxy(Session):
             f"nothing was heard from its driver on {self._hostname} for {formatting.seconds(self._timeout)} "
             "(OBSRAY_RECONNECT_TIMEOUT)"
         )
+        self._link.set_up(False)
         failure, self._leaving = Failure("DRIVER_DIED", text), True
         self._link.close()
         self._close_handover()

@@ -12,6 +12,7 @@ from obsray.runtime.remote.link import Link
 from obsray.runtime.remote.proxy_objects import ProxyObjects
 from obsray.runtime.session.session import Session
 from obsray.runtime.session.submitting import gather, return_ids
+from obsray.wire import messages
 from obsray.wire.messages import control, remote
 from obsray.wire.messages.calls import DYNAMIC, STREAMING, Value, decode_callee
 from obsray.wire.requests import Respond
@@ -68,7 +69,9 @@ class ProxyWork:
             remote.CountCalls: self._count_calls,
             remote.CancelTask: self._cancel,
             remote.Describe: self._describe,
-            remote.AskSource: lambda ask, answer: self._work.ask_source(ask.address, ask.request, answer),
+            remote.AskPeer: lambda ask, answer: self._work.ask_peer(
+                ask.address, messages.decode(ask.body), answer
+            ),
         }
 
     def _new_function(self, message: remote.NewFunction) -> None:

@@ -4,8 +4,10 @@ import contextlib
 import os
 import pickle
 import socket
+from functools import partial
 
 from obsray.base import addresses, exceptions, formatting, ids
+from obsray.base.layout import HeadInfo
 from obsray.runtime.owner import failures
 from obsray.runtime.remote.journal import RemoteJournal
 from obsray.runtime.remote.link import PATIENCE_SECONDS, TICK_SECONDS, Link
@@ -14,6 +16,7 @@ from obsray.runtime.remote.references import RemoteReferences
 from obsray.runtime.remote.work import RemoteWork
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.session import Session
+from obsray.runtime.session.threads import Threads
 from obsray.telemetry import recorder, setup
 from obsray.telemetry.catalogue.remote import RECONNECT_TIMEOUT
 from obsray.telemetry.records import Writer
@@ -23,7 +26,7 @@ from obsray.wire.endpoint import name_of
 from obsray.wire.messages import leases, remote
 from obsray.wire.messages.base import Done, Failure, JobConfig, Message, Refused
 from obsray.wire.messages.calls import Value
-from obsray.wire.requests import OnAnswer, ignore
+from obsray.wire.requests import OnAnswer, Respond, ignore
 
 _START_SECONDS = 180.0
 _RECORDS_SECONDS = 0.02
@@ -57,7 +60,12 @@ class RemoteSession(Session):
         """Connections that are being made, each with the length of the silence when it was begun."""
         self._connected_at = 0.0
         self._warned = False
+        self._file_threads = Threads(4, "obsray-files")
         super().__init__(name_of(proxy.address), proxy.node, token, request.job, driver=True)
+
+    @property
+    def head(self) -> HeadInfo:
+        return self.node.head
 
     def introduce(self) -> None:
         self.post(self.link.send, remote.Introduction(self.job.runtime_env))
@@ -93,6 +101,7 @@ class RemoteSession(Session):
                 self.blocking.wait_even_if_ended(answered, None)
         finally:
             super().close()
+            self._file_threads.close()
 
     def before_fork(self) -> None:
         """A child's copies of values are its own."""
@@ -108,6 +117,7 @@ class RemoteSession(Session):
             remote.Ended: lambda ended: self.end(ended.failure, pickle.loads(ended.error)),
             Refused: lambda refusal: self._give_up(refusal.why),
         }
+        link.servers[remote.FileRequest] = partial(self._file_threads.submit, self._answer_about_files)
         writer = Writer(
             ids.random_id(), "driver", self.node.node_id, os.getpid(), self.job_id, self.worker_id
         )
@@ -134,6 +144,11 @@ class RemoteSession(Session):
     def _report_failure(self, failure: Failure) -> None:
         super()._report_failure(failure)
         self.link.ask(leases.Goodbye(), lambda _: self._close_sockets())
+
+    def _answer_about_files(self, request: remote.FileRequest, answer: Respond) -> None:
+        self.post(
+            answer, self.serve_files(request) if self.serve_files else Refused("it has offered no files")
+        )
 
     def _send_records(self) -> None:
         if (records := self.journal.take()) is None:

@@ -18,10 +18,11 @@ from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.submitting import return_ids
 from obsray.runtime.session.work import Work
 from obsray.telemetry import context, tracing
+from obsray.wire import messages
 from obsray.wire.connection import DirectWrite
 from obsray.wire.messages import control, remote
 from obsray.wire.messages.base import Demand, Message
-from obsray.wire.messages.calls import STREAMING, Cancel, TensorRequest, Value
+from obsray.wire.messages.calls import STREAMING, Cancel, Value
 from obsray.wire.requests import OnAnswer, ignore
 
 if TYPE_CHECKING:
@@ -167,8 +168,8 @@ class RemoteWork(Work):
     def return_idle(self) -> None:
         self._link.send(remote.ReturnIdle())
 
-    def ask_source(self, address: str, request: TensorRequest, on_answer: OnAnswer) -> None:
-        self._link.ask(remote.AskSource(address, request), on_answer)
+    def ask_peer(self, address: str, request: Message, on_answer: OnAnswer) -> None:
+        self._link.ask(remote.AskPeer(address, messages.raw(request)), on_answer)
 
     def _ask(self, request: Message) -> Any:
         return self._remote.request(self._link.ask, request)

@@ -77,6 +77,8 @@ class Session:
 
     remote_address: str | None = None
     """For a remote driver: the `ray://` address through which it reaches the cluster."""
+    serve_files: Callable[[Any], Message] | None = None
+    """For a remote driver: what answers a worker's `FileRequest`. It may block."""
 
     wall_ns = staticmethod(time.time_ns)
     random_id = staticmethod(ids.random_id)

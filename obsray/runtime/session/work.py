@@ -11,8 +11,8 @@ from obsray.runtime.owner.actor_queue import ActorQueue
 from obsray.runtime.owner.refs import Finalizer, Ref
 from obsray.runtime.owner.task import Function, Inputs, Queue
 from obsray.wire.messages import control
-from obsray.wire.messages.base import Demand, Failure
-from obsray.wire.messages.calls import Cancel, TensorRequest, Value
+from obsray.wire.messages.base import Demand, Failure, Message
+from obsray.wire.messages.calls import Cancel, Value
 from obsray.wire.requests import OnAnswer, ignore
 
 if TYPE_CHECKING:
@@ -91,5 +91,5 @@ class Work:
     def return_idle(self) -> None:
         self._session.owner.leasing.return_idle()
 
-    def ask_source(self, address: str, request: TensorRequest, on_answer: OnAnswer) -> None:
+    def ask_peer(self, address: str, request: Message, on_answer: OnAnswer) -> None:
         self._session.owner.peers.to(address).ask(request, on_answer)

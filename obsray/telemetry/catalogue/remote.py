@@ -1,7 +1,7 @@
-"""Events, metrics and the setting of remote drivers."""
+"""Events, metrics, the reason and the setting of remote drivers."""
 
 from obsray.base.settings import Setting, duration
-from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
+from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, ReasonSpec
 
 
 def _timeout(text: str) -> float:
@@ -25,6 +25,12 @@ EVENTS = (
         "seconds": "How long it was away.",
     }),
 )  # fmt: skip
+
+REASONS = (
+    ReasonSpec(
+        "DRIVER_DISCONNECTED", "waiting", "The job's remote driver is out of reach, and may come back."
+    ),
+)
 
 METRICS = (
     MetricSpec(

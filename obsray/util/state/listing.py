@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
-from obsray.base import addresses, layout, settings
+from obsray.base import addresses, current, layout, settings
 from obsray.base.uris import without_login
 from obsray.events import HistoryError, open_history
 from obsray.explain.evidence import Evidence, Record
@@ -40,6 +40,13 @@ def _history_at(address: str) -> History:
     """The head's address or, on its own machine, its dashboard's URL."""
     from obsray.wire.gcs_client import GcsClient, GcsRefused
 
+    session = current.session
+    if (
+        session is not None
+        and session.remote_address
+        and address in (session.remote_address, session.head.address)
+    ):
+        return open_history()
     wanted = ",".join(
         urlsplit(each if "//" in each else f"//{each}").netloc for each in addresses.split(address)
     )

@@ -5,10 +5,12 @@ A reference is named by its object's id, and only while the proxy holds it for t
 
 from typing import Any
 
+import msgspec
+
 from obsray.telemetry.context import TraceParent
 from obsray.telemetry.records import Writer
 from obsray.wire.messages.base import Demand, Failure, JobConfig, Message
-from obsray.wire.messages.calls import Cancel, TensorRequest, Value
+from obsray.wire.messages.calls import Cancel, Value
 from obsray.wire.messages.control import ActorSpec, KillActor
 from obsray.wire.messages.leases import NodeFacts
 
@@ -260,8 +262,17 @@ class ReturnIdle(Message):
     pass
 
 
-class AskSource(Message):
-    """Asked, for the process that holds a value's tensors."""
+class AskPeer(Message):
+    """Asked, for another process of the cluster."""
 
     address: str
-    request: TensorRequest
+    body: msgspec.Raw
+
+
+class FileRequest(Message):
+    """From a worker to a proxy, and on to its driver: use the driver's disk. Answered with a pickle in a `Blob`."""
+
+    action: str
+    paths: list[str]
+    options: list[Any]
+    data: bytes

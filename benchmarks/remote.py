@@ -12,7 +12,9 @@ import sys
 import time
 from pathlib import Path
 
-import harness
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks import harness
 
 BATCH = 1000
 MEGABYTES = 20
@@ -34,6 +36,7 @@ def free_port():
 def head(engine):
     """Yields the address for `init`."""
     port, cpus = free_port(), len(os.sched_getaffinity(0))
+    os.environ["RAY_AUTH_TOKEN"] = os.environ["OBSRAY_TOKEN"] = os.urandom(32).hex()
     if engine == "obsray":
         command = ["-m", "obsray", "start", f"--port={port}"]
     else:

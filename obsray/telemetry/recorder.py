@@ -101,7 +101,7 @@ def _after_fork() -> None:
     global _journal, _inherited
     if _journal is not None:
         _journal.abandon()
-        _journal, _inherited = None, _journal if _journal.is_local else None
+        _inherited, _journal = _journal if _journal.is_local else None, None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -159,4 +159,4 @@ class ProxyWork:
 
     def _describe(self, request: remote.Describe, answer: Respond) -> None:
         ref = self._objects.find(request.object_id)
-        answer(control.Blob(ref and self._owner.describe(ref).encode(errors="replace")))
+        answer(control.Blob(None if ref is None else self._owner.describe(ref).encode(errors="replace")))

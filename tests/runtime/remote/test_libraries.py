@@ -43,7 +43,7 @@ assert list(obsray.events.query(name="dataset.finished"))
 
 files = paths.locate("out")[0]
 with pytest.raises(PermissionError, match="has not given"):
-    obsray.get(obsray.remote(lambda files, path: files.delete_file(path)).remote(files, os.path.abspath("out/../secret")))
+    obsray.get(obsray.remote(lambda path: files.delete_file(path)).remote(os.getcwd() + "/out/../secret"))
 """,
     "serve": """
 from obsray import serve

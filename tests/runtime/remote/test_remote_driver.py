@@ -198,7 +198,8 @@ def test_calls_and_values_survive_break_after_break(relay):
     try:
         for number in range(10):
             assert (obsray.get(obsray.put(array + number)) == array + number).all()
-            assert [obsray.get(tally.add.remote(number * 20 + each)) for each in range(20)][0] == number * 20
+            for each in range(number * 20, number * 20 + 20):
+                assert obsray.get(tally.add.remote(each)) == each
     finally:
         done.set()
         flapping.join()

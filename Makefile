@@ -26,7 +26,7 @@ docs: $(VENV)/.docs
 	$(VENV)/bin/python -m mkdocs build
 
 # Other libraries on obsray. They have an environment of their own, which Ray is not in.
-test-integrations: $(INTEGRATIONS)/.borrows
+test-integrations: $(INTEGRATIONS)/.borrows $(INTEGRATIONS)/.tensorflow
 	$(INTEGRATIONS)/bin/python -m pytest -q -n 2 tests/integrations
 
 # That environment, and one that adds Ray to it, for `python -m benchmarks.libraries`.
@@ -81,6 +81,11 @@ $(INTEGRATIONS)/.installed: tests/integrations/requirements.txt tests/integratio
 	$(PYTHON) -m venv $(INTEGRATIONS)
 	$(INTEGRATIONS)/bin/python -m pip install -q uv
 	$(INTEGRATIONS)/bin/uv pip install -q --python $(INTEGRATIONS) -r $< --excludes tests/integrations/excluded.txt
+	touch $@
+
+# In a folder that only its own test looks in, since other libraries behave differently if they find it.
+$(INTEGRATIONS)/.tensorflow: | $(INTEGRATIONS)/.installed
+	$(INTEGRATIONS)/bin/uv pip install -q --python $(INTEGRATIONS) --target $(INTEGRATIONS)/tensorflow tensorflow-cpu==2.22.1
 	touch $@
 
 # It sees the main environment's packages after its own: obsray, pytest, scikit-learn and PyTorch.

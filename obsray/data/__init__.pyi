@@ -12,7 +12,9 @@ from obsray.data import (
     grouped_data as grouped_data,
     preprocessor as preprocessor,
     preprocessors as preprocessors,
+    stats as stats,
 )
+from obsray.data.api.exchanging import MixStoppingCondition as MixStoppingCondition
 from obsray.data.compute import ActorPoolStrategy as ActorPoolStrategy, TaskPoolStrategy as TaskPoolStrategy
 from obsray.data.context import (
     DataContext as DataContext,
@@ -42,6 +44,7 @@ from obsray.data.from_api import (
     from_numpy_refs as from_numpy_refs,
     from_pandas as from_pandas,
     from_pandas_refs as from_pandas_refs,
+    from_tf as from_tf,
     from_torch as from_torch,
     range as range,
     range_tensor as range_tensor,
@@ -64,9 +67,11 @@ from obsray.data.read_api import (
 )
 from obsray.data.schema import Schema as Schema
 from obsray.data.seeds import RandomSeedConfig as RandomSeedConfig
+from obsray.data.stats import DatasetSummary as DatasetSummary
 from obsray.data.tables_api import (
     read_datasource as read_datasource,
     read_delta as read_delta,
     read_iceberg as read_iceberg,
+    read_lance as read_lance,
     read_sql as read_sql,
 )

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import pyarrow as pa
 
 from obsray.base import terminal
+from obsray.data.api.absent import AbsentMethods
 from obsray.data.api.consuming import ConsumingMethods
 from obsray.data.api.exchanging import ExchangeMethods
 from obsray.data.api.mapping import BlockMethods
@@ -22,7 +23,9 @@ from obsray.data.work.pieces import Piece
 from obsray.data.work.stats import ExecutionId
 
 
-class Dataset(BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods, TableWritingMethods):
+class Dataset(
+    BlockMethods, ExchangeMethods, ConsumingMethods, SplittingMethods, TableWritingMethods, AbsentMethods
+):
     """Rows in Arrow blocks, and a plan for making them that runs each time they are consumed."""
 
     _found_schema: pa.Schema | None = None

@@ -185,3 +185,17 @@ def from_torch(dataset: Any, local_read: bool = False) -> Dataset:
     return tables_api.reader(scheduling_strategy=on_my_node() if local_read else None)(
         libraries.TorchItems(dataset)
     )
+
+
+def from_tf(dataset: Any) -> MaterializedDataset:
+    """Each element of a `tf.data.Dataset`, read in this process. The members of a tuple are `item_0`, `item_1`..."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: plain(member) for name, member in value.items()}
+        if isinstance(value, tuple):
+            names = getattr(value, "_fields", None) or (f"item_{place}" for place, _ in enumerate(value))
+            return plain(dict(zip(names, value, strict=True)))
+        return value.to_list() if hasattr(value, "to_list") else value.numpy()
+
+    return from_items(map(plain, dataset))

@@ -1,6 +1,7 @@
 """Iterating over a dataset, or over one consumer's share of it."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from obsray.data import arguments
+from obsray.data import arguments, tensorflow_batches
 from obsray.data.blocks import batches, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.blocks.tables import Chunk
@@ -132,6 +133,28 @@ class DataIterator:
                 yield _placed(made, target, pin_memory)
 
         return _Repeatable(tensors)
+
+    def to_tf(
+        self,
+        feature_columns: tensorflow_batches.Columns,
+        label_columns: tensorflow_batches.Columns,
+        *,
+        additional_columns: tensorflow_batches.Columns | None = None,
+        batch_size: int = 1,
+        feature_type_spec: Any = None,
+        label_type_spec: Any = None,
+        additional_type_spec: Any = None,
+        **options: Any,
+    ) -> Any:
+        """A `tf.data.Dataset` of features, labels and any additional columns, such as weights.
+
+        Each is a tensor for one name, and a dict of tensors for a list of names. Other options are `iter_batches`'s.
+        """
+        parts = [(feature_columns, feature_type_spec), (label_columns, label_type_spec)]
+        parts += [] if additional_columns is None else [(additional_columns, additional_type_spec)]
+        found = self.iter_batches(batch_size=batch_size, batch_format="pyarrow", **options)
+        schema = functools.cache(lambda: getattr(self.schema(), "base_schema", pa.schema([])))
+        return tensorflow_batches.dataset_of(found, schema, parts)
 
     def __iter__(self) -> Iterator[Any]:
         raise TypeError(

@@ -3,6 +3,7 @@
 Beside their own options they take `concurrency`, `override_num_blocks`, and resources such as `num_cpus`.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from obsray.data.dataset import Dataset
 from obsray.data.datasource import Datasource, FileBasedDatasource
 from obsray.data.execution.launchers import on_my_node
 from obsray.data.expressions import Expr
-from obsray.data.io import custom, delta, iceberg, sql as databases
+from obsray.data.io import custom, delta, iceberg, lance, sql as databases
 from obsray.data.io.files import FileSource
 from obsray.data.io.source import Source
 from obsray.data.plan import nodes
@@ -106,3 +107,32 @@ def read_iceberg(
         dataset = dataset.filter(expr=row_filter)
         dataset = dataset if "*" in selected_fields else dataset.select_columns(list(selected_fields))
     return dataset if limit is None else dataset.limit(limit)
+
+
+def read_lance(
+    uri: Any,
+    *,
+    version: int | str | None = None,
+    columns: Sequence[str] | None = None,
+    filter: str | None = None,
+    storage_options: Mapping[str, str] | None = None,
+    scanner_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Dataset:
+    """Read a Lance dataset, or a list of them, as it is now or was at `version`. Needs `obsray[lance]`.
+
+    `filter` is a condition in Lance's SQL, and `scanner_options` go to its scanner.
+    """
+    read, uris = reader(**options), list(uri) if isinstance(uri, list | tuple) else [uri]
+    if not uris:
+        raise ValueError("uri must name at least one dataset")
+    scan = dict(scanner_options or {})
+    scan |= {name: value for name, value in (("columns", columns), ("filter", filter)) if value is not None}
+    first, *others = (
+        read(lance.LanceSource(_absolute(os.fspath(one)), version, storage_options, scan)) for one in uris
+    )
+    return first.union(*others) if others else first
+
+
+def _absolute(uri: str) -> str:
+    return uri if "://" in uri else os.path.abspath(os.path.expanduser(uri))

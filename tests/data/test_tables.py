@@ -20,6 +20,7 @@ from obsray.data.block import BlockAccessor, BlockMetadata
 from obsray.data.datasource import FileBasedDatasource
 from obsray.data.exceptions import ReadError, SchemaError, UserCodeException
 from obsray.data.expressions import col
+from obsray.data.io.iceberg_upserts import UpsertDatasink
 from tests.data.test_execution import first_time
 from tests.support.postgres import postgres  # noqa: F401
 from tests.support.programs import require_module
@@ -210,6 +211,64 @@ def test_iceberg_keeps_null_lists_and_buckets_decimals(tmp_path):
         spec.add_field("price", BucketTransform(2), "bucket")
     data.from_arrow([TABLE[:1], TABLE[1:]]).write_iceberg("shop.prices", settings)
     same(read(table_identifier="shop.prices"), TABLE)
+
+
+def test_an_iceberg_upsert_replaces_rows_by_key_in_one_commit(tmp_path):
+    require_module("pyiceberg")
+    from pyiceberg.catalog import load_catalog
+    from pyiceberg.exceptions import ValidationException
+    from pyiceberg.transforms import BucketTransform
+
+    settings = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": tmp_path.as_uri()}
+    catalog = load_catalog("default", **settings)
+    catalog.create_namespace("shop")
+    with catalog.create_table("shop.sales", TABLE.schema).update_spec() as spec:
+        spec.add_field("id", BucketTransform(2), "bucket")
+
+    def upsert(dataset, *on):
+        dataset.write_iceberg("shop.sales", settings, mode="upsert", upsert_kwargs={"join_cols": on})
+        return catalog.load_table("shop.sales")
+
+    assert text(upsert(data.from_arrow(TABLE), "id").scan().to_arrow()) == text(TABLE)
+    new = [{"id": 0, "city": "São Paulo", "new": 1}, {"id": 1, "city": "x", "new": 2}]
+    new.append({"id": 2**63 - 1, "city": "São Paulo", "new": 3})
+    table = upsert(data.from_items(new), "id", "city")
+    blank = dict.fromkeys([*TABLE.column_names, "new"])
+    wanted = sorted(repr(blank | row) for row in [*TABLE.take([1, 2]).to_pylist(), *new])
+    assert text(table.scan().to_arrow()) == wanted and len(table.snapshots()) == 2
+
+    for rows, cause in (([5, 5], "2 rows have the key {'id': 5}"), ([5, None], "has nulls")):
+        with pytest.raises(SchemaError, match=cause):
+            upsert(data.from_items([{"id": id} for id in rows]), "id")
+    with pytest.raises(ValueError, match="join_cols"):
+        upsert(data.range(1))
+    assert len(upsert(data.range(0), "id").snapshots()) == 2
+
+    late = UpsertDatasink(table, ["id"], {})
+    upsert(data.from_items([{"id": 7}]), "id")
+    with pytest.raises(ValidationException):
+        data.from_items([{"id": 7}]).write_datasink(late)
+    assert catalog.load_table("shop.sales").scan("id = 7").count() == 1
+
+
+def test_lance(tmp_path):
+    require_module("lance")
+    import lance
+
+    stored = lance.write_dataset(TABLE, tmp_path, max_rows_per_file=3)
+    first = data.read_lance(tmp_path)
+    stored.delete("id = 1")
+    same(first, TABLE)
+    same(data.read_lance([tmp_path] * 2, version=1), pa.concat_tables([TABLE] * 2))
+    same(
+        data.read_lance(tmp_path).select_columns(["tags", "id"]), TABLE.select(["tags", "id"]).take([0, 2, 3])
+    )
+    assert data.read_lance(tmp_path).count() == 3
+    late = data.read_lance(tmp_path, columns=["city"], filter="id > 1")
+    assert late.count() == 2 and late.take_all() == [{"city": None}, {"city": "São Paulo"}]
+    assert ids(data.read_lance(tmp_path, scanner_options={"limit": 1})) == [0]
+    with pytest.raises(ReadError, match="nowhere"):
+        data.read_lance(tmp_path / "nowhere")
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -1,14 +1,14 @@
 """Methods that run the dataset and bring a result to the caller."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 import obsray
-from obsray.data import arguments
+from obsray.data import arguments, stats
 from obsray.data.aggregate import Aggregation, Count, CountDistinct, Max, Mean, Min, Std, Sum
 from obsray.data.blocks import batches, columns, tables
 from obsray.data.blocks.batches import Row
@@ -18,6 +18,7 @@ from obsray.data.grouped_data import GroupedData, On, columns_to_aggregate
 from obsray.data.iterator import DataIterator, DatasetIterator
 from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
+from obsray.data.tensorflow_batches import Columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,6 +135,26 @@ class ConsumingMethods(Base):
         }
         return next(batches.to_rows(combiner.finish(states)), none)
 
+    def summary(
+        self, columns: Sequence[str] | None = None, override_dtype_agg_mapping: stats.Overrides | None = None
+    ) -> stats.DatasetSummary:
+        """Statistics that suit each column's type, from one pass over the rows.
+
+        `override_dtype_agg_mapping` has, for some types, a function from a column's name to other aggregations.
+        """
+        found = self._derive(self._plan).schema()
+        if found is None:
+            raise ValueError("The dataset is empty, and has no columns to summarise.")
+        schema = found.base_schema
+        names = schema.names if columns is None else arguments.names("columns", columns)
+        tables.require(schema, names)
+        asked = [
+            (name, aggregation)
+            for name in names
+            for aggregation in stats.aggregations_for(schema.field(name), override_dtype_agg_mapping or {})
+        ]
+        return stats.summary_of(schema, asked, list(self.aggregate(*(one for _, one in asked)).values()))
+
     def _reduce(self, kind: type[Aggregation], on: On, **options: Any) -> Any:
         names = columns_to_aggregate(self, on, ordered=issubclass(kind, Min))
         results = self.aggregate(*(kind(name, **options) for name in names)) if names else {"": None}
@@ -174,6 +195,10 @@ class ConsumingMethods(Base):
     def iter_torch_batches(self, **options: Any) -> Iterable[Any]:
         """See `DataIterator.iter_torch_batches`."""
         return self.iterator().iter_torch_batches(**options)
+
+    def to_tf(self, feature_columns: Columns, label_columns: Columns, **options: Any) -> Any:
+        """See `DataIterator.to_tf`."""
+        return self.iterator().to_tf(feature_columns, label_columns, **options)
 
 
 def _rows(found: list[pa.Table]) -> list[Row]:

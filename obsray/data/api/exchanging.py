@@ -1,5 +1,7 @@
 """Transformations that need all blocks before they give any. Their data spills if it must."""
 
+import enum
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,13 @@ from obsray.data.runs.base import Base
 
 if TYPE_CHECKING:
     from obsray.data.dataset import Dataset
+
+
+class MixStoppingCondition(enum.StrEnum):
+    """Whether `mix` ends when one dataset has run out, or goes on with the others."""
+
+    STOP_ON_SHORTEST = "stop_on_shortest"
+    STOP_ON_LONGEST_DROP = "stop_on_longest_drop"
 
 
 def _plans(others: Sequence[Any]) -> list[nodes.Node]:
@@ -108,6 +117,22 @@ class ExchangeMethods(Base):
     def union(self, *other: Base) -> "Dataset":
         """This dataset's rows, then the others'. Nothing is copied."""
         return self._derive(nodes.Union((self._plan, *_plans(other))))
+
+    def mix(
+        self,
+        *other: Base,
+        weights: Sequence[float] | None = None,
+        stopping_condition: MixStoppingCondition | str = MixStoppingCondition.STOP_ON_LONGEST_DROP,
+    ) -> "Dataset":
+        """Whole blocks of each in turn, so that their rows come in the ratio of `weights`. Smaller blocks mix finer."""
+        plans = (self._plan, *_plans(other))
+        shares = (1.0,) * len(plans) if weights is None else tuple(weights)
+        if len(shares) != len(plans) or not all(0 < share < math.inf for share in shares):
+            raise ValueError(
+                f"weights must be {len(plans)} positive numbers, one for each dataset: {weights}"
+            )
+        shortest = MixStoppingCondition(stopping_condition) == MixStoppingCondition.STOP_ON_SHORTEST
+        return self._derive(nodes.Mix(plans, shares, shortest))
 
     def zip(self, *other: Base) -> "Dataset":
         """The columns of all, row by row. A name that is taken gets the suffix `_1`."""

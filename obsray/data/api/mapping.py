@@ -5,7 +5,7 @@ or actor: `num_cpus`, `num_gpus`, `memory`, `resources` and the like. Those that
 take `fn_args` and `fn_kwargs`, and for a class `fn_constructor_args` and `fn_constructor_kwargs`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from obsray.data import arguments, compute, seeds
@@ -14,7 +14,7 @@ from obsray.data.expressions import Expr, parsing
 from obsray.data.expressions.tree import Unnest
 from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
-from obsray.data.work import stages, udf_stages
+from obsray.data.work import drawing, stages, udf_stages
 from obsray.data.work.udf_stages import Function, user_function
 
 if TYPE_CHECKING:
@@ -24,6 +24,17 @@ if TYPE_CHECKING:
 class BlockMethods(Base):
     def _then(self, stage: stages.Stage, how: compute.Compute) -> "Dataset":
         return self._derive(nodes.Map((self._plan,), stage, how))
+
+    def _computing(
+        self, exprs: Sequence[Expr], make: Callable[..., stages.Stage], options: Mapping[str, Any]
+    ) -> "Dataset":
+        """`make` gets the expressions, in which whatever is drawn has become a column."""
+        draws, exprs = drawing.lowered(exprs)
+        plan = self._plan
+        for draw in draws:
+            plan = nodes.Map((plan,), draw)
+        plan = nodes.Map((plan,), make(*exprs), compute.resolve(**options))
+        return self._derive(nodes.Map((plan,), drawing.Forget([d.column for d in draws])) if draws else plan)
 
     def map(self, fn: Function, **options: Any) -> "Dataset":
         """Replace each row, a dict, with `fn(row)`."""
@@ -45,7 +56,7 @@ class BlockMethods(Base):
         condition = parsing.parse(expr) if isinstance(expr, str) else expr
         if not isinstance(condition, Expr):
             raise TypeError(f"expr must be text or an expression made with col(), not {type(expr).__name__}")
-        return self._then(stages.Where(condition), compute.resolve(**options))
+        return self._computing([condition], stages.Where, options)
 
     def map_batches(
         self,
@@ -81,7 +92,7 @@ class BlockMethods(Base):
         """Add or replace a column with an expression, such as `col("price") * 2`."""
         if not isinstance(expr, Expr):
             raise TypeError(f"expr must be made with col() or lit(), not be a {type(expr).__name__}")
-        return self._then(stages.WithColumn(column_name, expr), compute.resolve(**options))
+        return self._computing([expr], lambda value: stages.WithColumn(column_name, value), options)
 
     def with_columns(self, exprs: Mapping[str, Expr] | Unnest, *more_exprs: Any, **options: Any) -> "Dataset":
         """Add or replace several columns, computed from the old ones. `unnest` adds a struct's fields."""
@@ -90,7 +101,10 @@ class BlockMethods(Base):
             values += [(None, some.expr)] if isinstance(some, Unnest) else dict(some).items()
         if not all(isinstance(value, Expr) for _, value in values):
             raise TypeError("each value of exprs must be made with col() or lit()")
-        return self._then(stages.WithColumns(values), compute.resolve(**options))
+        names, given = [name for name, _ in values], [value for _, value in values]
+        return self._computing(
+            given, lambda *each: stages.WithColumns(list(zip(names, each, strict=True))), options
+        )
 
     def shuffle_batches(
         self,

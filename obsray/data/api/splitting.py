@@ -5,18 +5,20 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from obsray.data import arguments, streaming_split
+from obsray.data import arguments, compute, streaming_split
 from obsray.data.blocks import tables
 from obsray.data.iterator import DataIterator
+from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
 from obsray.data.work.pieces import PieceQueue
+from obsray.data.work.sides import Side
 
 if TYPE_CHECKING:
-    from obsray.data.dataset import MaterializedDataset
+    from obsray.data.dataset import Dataset, MaterializedDataset
 
 
 class SplittingMethods(Base):
-    """But for `streaming_split`, these run the dataset once and keep its blocks. No row is copied."""
+    """But for the streaming ones, these run the dataset once and keep its blocks. No row is copied."""
 
     def materialize(self) -> "MaterializedDataset":
         """Run the dataset and keep its blocks in the object store, which spills them if it must."""
@@ -71,6 +73,35 @@ class SplittingMethods(Base):
             )
         else:
             train, test = held.split_at_indices([_train_rows(rows, share)])
+        return train, test
+
+    def streaming_train_test_split(
+        self,
+        test_size: float,
+        *,
+        split_type: str = "random",
+        hash_column: str | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> tuple["Dataset", "Dataset"]:
+        """Two datasets that each run this one, and keep about that share of its rows for the second.
+
+        A row's side follows from `hash_column` or, for `random`, from the seed and all of the row's values. So no
+        row is on both sides, in whatever order the rows come, and equal rows are on the same side.
+        """
+        if not 0 < test_size < 1:
+            raise ValueError(f"test_size must be between 0 and 1, not {test_size!r}")
+        if split_type not in ("random", "hash"):
+            raise ValueError(f"split_type must be 'random' or 'hash', not {split_type!r}")
+        if (split_type == "hash") != (hash_column is not None) or (
+            hash_column is not None and seed is not None
+        ):
+            raise ValueError("split_type='hash' takes hash_column and no seed, and 'random' no hash_column")
+        how, seed = compute.resolve(**options), arguments.optional_whole("seed", seed, 0)
+        train, test = (
+            self._derive(nodes.Map((self._plan,), Side(is_test, test_size, hash_column, seed or 0), how))
+            for is_test in (False, True)
+        )
         return train, test
 
     def streaming_split(

@@ -13,7 +13,7 @@ from obsray.data.datasource import Datasink, SaveMode, WriteResult
 from obsray.data.datasource.file_datasink import FileDatasink
 from obsray.data.execution.launchers import on_my_node
 from obsray.data.execution.task import written
-from obsray.data.io import custom, delta, iceberg, sql as databases
+from obsray.data.io import custom, delta, iceberg, iceberg_upserts, sql as databases
 from obsray.data.plan import nodes, schemas
 from obsray.data.work.stats import OperatorStats
 
@@ -94,8 +94,8 @@ class TableWritingMethods(WritingMethods):
         self._refuse_checkpoints("write_delta")
         if schema_mode not in ("merge", "error"):
             raise ValueError(f"schema_mode must be 'merge' or 'error', not {schema_mode!r}")
-        if SaveMode(mode) == SaveMode.OVERWRITE_PARTITIONS:
-            raise NotImplementedError("write_delta() does not support mode='overwrite_partitions'")
+        if SaveMode(mode) in (SaveMode.OVERWRITE_PARTITIONS, SaveMode.UPSERT):
+            raise NotImplementedError(f"write_delta() does not support mode='{mode}'")
         how = compute.resolve(None, None, concurrency, ray_remote_args)
         by = arguments.names("partition_by", partition_by) if partition_by else None
         about = {"name": name, "description": description}
@@ -113,23 +113,40 @@ class TableWritingMethods(WritingMethods):
         snapshot_properties: Mapping[str, str] | None = None,
         mode: SaveMode | str = SaveMode.APPEND,
         overwrite_filter: Any = None,
+        upsert_kwargs: Mapping[str, Any] | None = None,
         ray_remote_args: Mapping[str, Any] | None = None,
         concurrency: int | None = None,
     ) -> None:
         """Write to an existing Iceberg table in one commit, adding columns that it lacks. Needs `obsray[iceberg]`.
 
         `mode="overwrite"` replaces the rows for which `overwrite_filter` is true, or without one all rows.
+        `mode="upsert"` replaces the rows that have the same `upsert_kwargs["join_cols"]`, or identifier fields.
         """
         self._refuse_checkpoints("write_iceberg")
-        if mode not in (SaveMode.APPEND, SaveMode.OVERWRITE):
-            raise NotImplementedError(f"write_iceberg() supports mode='append' and 'overwrite', not {mode!r}")
+        if mode not in (SaveMode.APPEND, SaveMode.OVERWRITE, SaveMode.UPSERT):
+            raise NotImplementedError(
+                f"write_iceberg() supports mode='append', 'overwrite' and 'upsert', not {mode!r}"
+            )
+        if upsert_kwargs and mode != SaveMode.UPSERT:
+            raise ValueError("upsert_kwargs needs mode='upsert'")
+        settings = dict(upsert_kwargs or {})
+        on = arguments.names("join_cols", given) if (given := settings.pop("join_cols", None)) else None
+        for name, value in settings.items():
+            if (name, value) not in (("case_sensitive", True), ("branch", "main")):
+                raise NotImplementedError(
+                    f"write_iceberg() does not support upsert_kwargs with {name}={value!r}"
+                )
         if overwrite_filter is not None and mode != SaveMode.OVERWRITE:
             raise ValueError("overwrite_filter needs mode='overwrite'")
         how = compute.resolve(None, None, concurrency, ray_remote_args)
         table = iceberg.catalog_of(catalog_kwargs).load_table(table_identifier)
-        self._into_table(
-            iceberg.IcebergDatasink(table, SaveMode(mode), overwrite_filter, snapshot_properties or {}), how
-        )
+        properties = snapshot_properties or {}
+        if mode == SaveMode.UPSERT:
+            self._into_table(iceberg_upserts.UpsertDatasink(table, on, properties), how)
+        else:
+            self._into_table(
+                iceberg.IcebergDatasink(table, SaveMode(mode), overwrite_filter, properties), how
+            )
 
     def write_sql(
         self,

@@ -105,6 +105,8 @@ class WritingMethods(Base):
         by = arguments.names("partition_cols", partition_cols) if partition_cols else []
         if SaveMode(mode) == SaveMode.OVERWRITE_PARTITIONS and not by:
             raise ValueError("mode='overwrite_partitions' needs partition_cols, which write_parquet takes")
+        if SaveMode(mode) == SaveMode.UPSERT:
+            raise NotImplementedError(f"{method}() does not support mode='upsert', which write_iceberg() has")
         sink = Sink(Folder(*paths.locate(path, filesystem)), encoder, options, by, compression, least, most)
         how = compute.resolve(None, None, concurrency, ray_remote_args)
         started = functools.partial(setattr, self, "_stats")

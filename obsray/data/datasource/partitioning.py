@@ -26,6 +26,7 @@ class SaveMode(enum.StrEnum):
     IGNORE = "ignore"
     ERROR = "error"
     CREATE = "create"
+    UPSERT = "upsert"
 
 
 @dataclass(frozen=True)

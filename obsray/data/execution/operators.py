@@ -123,6 +123,32 @@ class UnionOperator(Operator):
             self.end("FINISHED")
 
 
+class MixOperator(Operator):
+    """Passes on a block of whichever input is furthest behind its share, and waits for it if it must."""
+
+    def __init__(self, inputs: Sequence[Operator], weights: Sequence[float], to_shortest: bool) -> None:
+        super().__init__("Mix", inputs)
+        self._weights = dict(zip(inputs, weights, strict=True))
+        self._rows = dict.fromkeys(inputs, 0)
+        self._to_shortest = to_shortest
+
+    def advance(self, allowance: Allowance) -> None:
+        while self._rows and self.outputs.nbytes < allowance.queue_bytes:
+            behind = min(self._rows, key=lambda one: self._rows[one] / self._weights[one])
+            if behind.outputs:
+                self.stats.state = "RUNNING"
+                self._rows[behind] += behind.outputs.first.rows
+                self.emit([behind.outputs.pop()])
+            elif not behind.ended:
+                return
+            elif self._to_shortest:
+                self._rows.clear()
+            else:
+                del self._rows[behind]
+        if not self._rows:
+            self.end("FINISHED")
+
+
 class LimitOperator(Operator):
     """Passes on the first rows, and then stops the operators before it."""
 

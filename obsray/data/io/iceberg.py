@@ -31,13 +31,13 @@ _COMPARISONS = {
 }  # fmt: skip
 
 
-def _library(module: str) -> Any:
+def library(module: str) -> Any:
     return extras.load(f"pyiceberg.{module}", "iceberg")
 
 
 def catalog_of(catalog_kwargs: Mapping[str, Any] | None) -> Any:
     settings = dict(catalog_kwargs or {})
-    return _library("catalog").load_catalog(settings.pop("name", "default"), **settings)
+    return library("catalog").load_catalog(settings.pop("name", "default"), **settings)
 
 
 def _constant(value: pa.Scalar, kind: pa.DataType) -> Any:
@@ -54,12 +54,12 @@ def _constant(value: pa.Scalar, kind: pa.DataType) -> Any:
     return None
 
 
-def _translated(condition: Expr, schema: pa.Schema, exactly: bool = False) -> Any:
+def translated(condition: Expr, schema: pa.Schema, exactly: bool = False) -> Any:
     """A filter of Iceberg's that keeps at least the condition's rows. With `exactly`, just those, or it raises."""
-    words, name = _library("expressions"), analysis.operator_of(condition)
+    words, name = library("expressions"), analysis.operator_of(condition)
     if isinstance(condition, Call) and name in ("&", "|"):
         return (words.And if name == "&" else words.Or)(
-            *(_translated(x, schema, exactly) for x in condition.operands)
+            *(translated(x, schema, exactly) for x in condition.operands)
         )
     if (
         isinstance(condition, Call)
@@ -86,7 +86,7 @@ def _translated(condition: Expr, schema: pa.Schema, exactly: bool = False) -> An
     return words.AlwaysTrue()
 
 
-def _arrow_schema(schema: Any) -> pa.Schema:
+def arrow_schema(schema: Any) -> pa.Schema:
     def plain(field: pa.Field) -> pa.DataType:
         odd = any(
             isinstance(t, pa.BaseExtensionType) or getattr(t, "unit", "") == "ns"
@@ -96,7 +96,7 @@ def _arrow_schema(schema: Any) -> pa.Schema:
             field.type if odd or pa.types.is_fixed_size_binary(field.type) else storing.plain_type(field.type)
         )
 
-    found = _library("io.pyarrow").schema_to_pyarrow(schema, include_field_ids=False)
+    found = library("io.pyarrow").schema_to_pyarrow(schema, include_field_ids=False)
     return pa.schema([(field.name, plain(field)) for field in found])
 
 
@@ -147,13 +147,13 @@ def _refuse_lossy_rewrites(scan: Any, names: Sequence[str]) -> None:
     """To delete the scan's rows, pyiceberg rewrites each file that also has other rows."""
 
     def count(task: Any, condition: Any) -> int:
-        reader = _library("io.pyarrow").ArrowScan(scan.table_metadata, scan.io, scan.projection(), condition)
+        reader = library("io.pyarrow").ArrowScan(scan.table_metadata, scan.io, scan.projection(), condition)
         return sum(map(len, reader.to_record_batches([task])))
 
     for task in scan.plan_files():
         path = task.file.file_path
         found = [name for name, _ in _with_nulls_to_lose(scan, path, names)]
-        if found and 0 < count(task, scan.row_filter) < count(task, _library("expressions").AlwaysTrue()):
+        if found and 0 < count(task, scan.row_filter) < count(task, library("expressions").AlwaysTrue()):
             raise SchemaError(
                 f"overwrite_filter matches only some rows of {path}, whose column {found[0]!r} has a null list "
                 "or map of structs. pyiceberg would rewrite the file and make that null empty, so nothing was "
@@ -161,9 +161,9 @@ def _refuse_lossy_rewrites(scan: Any, names: Sequence[str]) -> None:
             )
 
 
-def _read(scan: Any, schema: pa.Schema, tasks: Sequence[Any], _: list[Chunk]) -> Iterator[Chunk]:
+def read(scan: Any, schema: pa.Schema, tasks: Sequence[Any], _: list[Chunk]) -> Iterator[Chunk]:
     yield Chunk(tables.empty(schema))
-    reader = _library("io.pyarrow").ArrowScan(
+    reader = library("io.pyarrow").ArrowScan(
         scan.table_metadata, scan.io, scan.projection(), scan.row_filter, scan.case_sensitive
     )
     nested = _at_risk(schema)
@@ -182,10 +182,10 @@ class IcebergSource(Source):
 
     def __init__(self, table: Any, options: Mapping[str, Any]) -> None:
         self._metadata, self._io, self._options = table.metadata, table.io, dict(options)
-        self._schema = _arrow_schema(self._scan().projection())
+        self._schema = arrow_schema(self._scan().projection())
 
     def _scan(self, **changes: Any) -> Any:
-        return _library("table").DataScan(self._metadata, self._io, **(self._options | changes))
+        return library("table").DataScan(self._metadata, self._io, **(self._options | changes))
 
     def schema(self) -> pa.Schema:
         return self._schema
@@ -200,21 +200,21 @@ class IcebergSource(Source):
             "." in name for name in [*names, *self._options["selected_fields"]]
         )
         scan = self._scan() if whole else self._scan(selected_fields=tuple(names))
-        schema, narrower = _arrow_schema(scan.projection()), scan
+        schema, narrower = arrow_schema(scan.projection()), scan
         if request.hints is not None and request.hints.condition is not None:
             # The filter binds to the table's present columns, which an old snapshot's may not be.
             present = (
                 self._metadata.schema().as_struct()
                 == self._scan(selected_fields=("*",)).projection().as_struct()
             )
-            narrower = scan.filter(_translated(request.hints.condition, self._schema)) if present else scan
+            narrower = scan.filter(translated(request.hints.condition, self._schema)) if present else scan
         tasks = sorted(narrower.plan_files(), key=lambda task: task.file.file_path)
         if not tasks:
             return [Work(functools.partial(no_rows, schema))]
         # A compressed file takes several times its size in memory.
         count = min(len(tasks), request.tasks_for(4 * sum(task.file.file_size_in_bytes for task in tasks)))
         cuts = itertools.pairwise(tables.even_cuts(len(tasks), count))
-        return [Work(functools.partial(_read, scan, schema, tasks[start:stop])) for start, stop in cuts]
+        return [Work(functools.partial(read, scan, schema, tasks[start:stop])) for start, stop in cuts]
 
 
 class IcebergDatasink(Datasink[list[Any]]):
@@ -223,10 +223,10 @@ class IcebergDatasink(Datasink[list[Any]]):
     def __init__(self, table: Any, mode: SaveMode, replaced: Any, properties: Mapping[str, str]) -> None:
         self._transaction = table.transaction()
         self._metadata, self._io = table.metadata, table.io
-        self._schema = _arrow_schema(table.schema())
+        self._schema = arrow_schema(table.schema())
         self._mode, self._properties = mode, dict(properties)
         self._replaced = (
-            _translated(replaced, self._schema, exactly=True) if isinstance(replaced, Expr) else replaced
+            translated(replaced, self._schema, exactly=True) if isinstance(replaced, Expr) else replaced
         )
         self._id = f"{time.time_ns() // 1000:016x}"
 
@@ -245,10 +245,10 @@ class IcebergDatasink(Datasink[list[Any]]):
         self._metadata = self._transaction.table_metadata
         stored = self._metadata.schema()
         self._schema = pa.schema(
-            [f.with_nullable(not stored.find_field(f.name).required) for f in _arrow_schema(stored)]
+            [f.with_nullable(not stored.find_field(f.name).required) for f in arrow_schema(stored)]
         )
         if self._replaced is not None and (nested := _at_risk(self._schema)):
-            scan = _library("table").DataScan(self._metadata, self._io, row_filter=self._replaced)
+            scan = library("table").DataScan(self._metadata, self._io, row_filter=self._replaced)
             _refuse_lossy_rewrites(scan, nested)
 
     def write(self, blocks: Iterable[pa.Table], ctx: TaskContext) -> list[Any]:
@@ -261,14 +261,14 @@ class IcebergDatasink(Datasink[list[Any]]):
                 raise storing.cannot_hold(
                     "Iceberg", field, "pyiceberg would write a null list or map of structs as an empty one"
                 )
-            task = _library("table").WriteTask(
+            task = library("table").WriteTask(
                 name, number, self._metadata.schema(), rows.to_batches(), None, key
             )
-            written += _library("io.pyarrow").write_file(self._io, self._metadata, iter([task]))
+            written += library("io.pyarrow").write_file(self._io, self._metadata, iter([task]))
         return written
 
     def _partitions(self, table: pa.Table) -> Iterator[tuple[Any, pa.Table]]:
-        spec, schema, words = self._metadata.spec(), self._metadata.schema(), _library("partitioning")
+        spec, schema, words = self._metadata.spec(), self._metadata.schema(), library("partitioning")
         if spec.is_unpartitioned():
             yield None, table
             return
@@ -288,7 +288,7 @@ class IcebergDatasink(Datasink[list[Any]]):
 
     def on_write_complete(self, write_result: WriteResult[list[Any]]) -> None:
         if self._mode == SaveMode.OVERWRITE:
-            everything = _library("expressions").AlwaysTrue()
+            everything = library("expressions").AlwaysTrue()
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Delete operation did not match")
                 self._transaction.delete(

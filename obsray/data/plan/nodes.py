@@ -98,6 +98,14 @@ class Union(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Mix(Node):
+    """Takes its inputs' blocks in turns, so that their rows come in the ratio of the weights."""
+
+    weights: tuple[float, ...]
+    to_shortest: bool
+
+
+@dataclass(frozen=True, eq=False)
 class AllToAll(Node):
     """Applies an exchange to all blocks."""
 
@@ -122,15 +130,15 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def is_seeded(node: Node) -> bool:
-    """Whether the user gave it a seed. What it draws depends on how its input is cut, so that must not change."""
+    """Whether the user gave it a seed, or it mixes. Its rows then depend on how its input is cut, which must stay."""
     step = node.stage if isinstance(node, Map) else node.exchange if isinstance(node, AllToAll) else None
-    return getattr(step, "seed", None) is not None
+    return getattr(step, "seed", None) is not None or isinstance(node, Mix)
 
 
 def needs_order(plan: Node) -> bool:
     """Whether its result, or the batches that a pool gets, depend on the order of blocks."""
     return any(
-        isinstance(node, Limit | AllToAll)
+        isinstance(node, Limit | Mix | AllToAll)
         or (isinstance(node, Map) and (node.stage.seeded or node.compute.pool))
         for node in walk(plan)
     )
@@ -185,7 +193,9 @@ def known_schema(
         return tables.common_schema(piece.schema for piece in pieces)
     if isinstance(node, Read):
         return node.source.schema() or otherwise(node)
-    derived = isinstance(node, Limit | Union) or (isinstance(node, AllToAll) and node.exchange.keeps_rows)
+    derived = isinstance(node, Limit | Union | Mix) or (
+        isinstance(node, AllToAll) and node.exchange.keeps_rows
+    )
     if not derived and not (isinstance(node, Map) and node.stage.has_schema):
         return otherwise(node)
     schemas = [known_schema(upstream, otherwise) for upstream in node.inputs]

@@ -24,7 +24,7 @@ from obsray.data.execution.feeds import (
 )
 from obsray.data.execution.launchers import Job
 from obsray.data.execution.losses import Losses
-from obsray.data.execution.operators import InputOperator, LimitOperator, Operator, UnionOperator
+from obsray.data.execution.operators import InputOperator, LimitOperator, MixOperator, Operator, UnionOperator
 from obsray.data.execution.task import Recipe
 from obsray.data.execution.task_operator import TaskOperator
 from obsray.data.io.files import FileSource
@@ -110,7 +110,7 @@ class _Planner:
                 asked = (pool.max_size or pool.min_size) if pool else group.compute.max_tasks or 0
                 cpus = group.compute.needs.get("CPU") or 1
                 width = max(width, asked, int(self.sizing.cpus / cpus), 1)
-        if self.in_units and isinstance(node, nodes.Limit):
+        if self.in_units and isinstance(node, nodes.Limit | nodes.Mix):
             node = nodes.AllToAll((node,), Gather())
         if isinstance(node, nodes.Read):
             operator = self._read(node, groups, width)
@@ -120,6 +120,9 @@ class _Planner:
             operator = self._input(node)
         elif isinstance(node, nodes.Limit):
             operator = LimitOperator(self.build(node.inputs[0], width), node.rows)
+        elif isinstance(node, nodes.Mix):
+            inputs = [self.build(upstream, width) for upstream in node.inputs]
+            operator = MixOperator(inputs, node.weights, node.to_shortest)
         else:
             operator = UnionOperator([self.build(upstream, width) for upstream in node.inputs], self.ordered)
         for group in groups:

@@ -11,10 +11,8 @@ from dataclasses import dataclass, field, replace
 from obsray.base import formatting
 from obsray.data.blocks import tables
 from obsray.data.plan.hashing import Hasher
-from obsray.data.work.pieces import Piece, PieceQueue, Sizing, Work
+from obsray.data.work.pieces import INDEX_BITS, Piece, PieceQueue, Sizing, Work
 from obsray.data.work.stats import Incident, OperatorStats
-
-_INDEX_BITS = 28
 
 
 @dataclass
@@ -72,7 +70,7 @@ class Units:
         stamp = self._stamps[root] = hasher.digest()
         left: list[Work] = []
         for index, work in enumerate(works):
-            unit = (root << _INDEX_BITS) + index
+            unit = (root << INDEX_BITS) + index
             if (unit, stamp) in self._finished:
                 stats.resumed_inputs += 1
             else:
@@ -86,4 +84,4 @@ class Units:
 
 
 def root_of(unit: int) -> int:
-    return unit >> _INDEX_BITS
+    return unit >> INDEX_BITS

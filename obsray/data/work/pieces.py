@@ -16,6 +16,8 @@ INLINE_BYTES = 32 << 10
 """Smaller blocks travel with their description, and are no objects of their own."""
 UNIT_BITS = 40
 """In a unit, a task's index has the unit in these low bits, and its number within the unit above them."""
+INDEX_BITS = 28
+"""A unit has its place among those of its root in these low bits, and the root above them."""
 
 Source = Callable[[list[Chunk]], Iterable[Chunk]]
 

@@ -32,6 +32,10 @@ WORKS = {
         "filesystem mode try_create_dir arrow_open_stream_args min_rows_per_file max_rows_per_file num_rows_per_file "
         "concurrency ray_remote_args arrow_parquet_args_fn arrow_csv_args_fn arrow_orc_args_fn"
     ),
+    "data.Data*.to_tf": (
+        "additional_columns prefetch_batches batch_size drop_last local_shuffle_buffer_size local_shuffle_seed "
+        "feature_type_spec label_type_spec additional_type_spec"
+    ),
     "data.Data*.iter_*": (
         "prefetch_batches batch_size batch_format drop_last local_shuffle_buffer_size local_shuffle_seed dtypes device "
         "collate_fn pin_memory"
@@ -68,6 +72,11 @@ CALLS = {
     "data.Dataset.write_images": _method("files", "id"),
     "data.Dataset.write_*": _method("files"),
     "data.Dataset.iter_*": _method(),
+    "data.Dataset.to_tf": _method("id", "id"),
+    "data.Dataset.streaming_train_test_split": _method(0.5),
+    "data.DataIterator.to_tf": lambda method, **options: method(
+        data.range(1).iterator(), "id", "id", **options
+    ),
     "data.DataIterator.*": lambda method, **options: method(data.range(1).iterator(), **options),
     "data.Dataset.add_column": _method("x", abs),
     "data.Dataset.with_column": _method("x", data.expressions.lit(1)),

@@ -23,6 +23,7 @@ LONG = {
     "aggregator/export/test_under_load.py", "api/tensors/test_failures.py", "autoscaler/test_kubernetes.py",
     "autoscaler/test_ssh.py", "bridge/test_run.py", "chaos/test_chaos.py", "clusters/test_separate_hosts.py",
     "data/test_clusters.py", "data/test_faults.py", "data/test_s3.py", "explain/findings/test_drills.py",
+    "data/test_killed_table_writes.py",
     "explain/findings/test_scripts.py", "project/test_every_part.py", "rllib/test_cluster.py",
     "telemetry/test_sessions.py", "train/test_drain.py", "train/test_on_s3.py", "train/test_torch.py",
     "aggregator/export/test_end_to_end.py", "docs/test_examples.py", "explain/profiles/test_known_answers.py",

@@ -173,6 +173,13 @@ def from_huggingface(
     if not isinstance(dataset, library.Dataset):
         splits = f": choose one of its splits, {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"from_huggingface() cannot take a {type(dataset).__name__}{splits}")
+    shown = dataset.format
+    if shown["type"] == "custom":
+        raise ValueError(
+            "from_huggingface() reads the stored rows, and would skip this dataset's transform. Remove it with "
+            "with_format(None), and apply it with map_batches()."
+        )
+    dataset = dataset if shown["output_all_columns"] else dataset.select_columns(shown["columns"])
     sizing = _sizing()
     size = max(
         sizing.min_block_bytes, min(sizing.block_bytes, dataset.data.nbytes // (4 * sizing.parallelism))

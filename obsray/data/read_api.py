@@ -11,7 +11,7 @@ import pyarrow as pa
 from obsray.data import arguments, compute
 from obsray.data.dataset import Dataset
 from obsray.data.datasource import Partitioning
-from obsray.data.io import decoding, formats, orc, paths as finding, records
+from obsray.data.io import decoding, formats, orc, paths as finding, records, web_datasets
 from obsray.data.io.files import FileSource, Format
 from obsray.data.io.inferred import HeaderedSource, InferredSource, TfRecordsSource, TypedSource
 from obsray.data.io.parquet import Parquet, ParquetSource
@@ -187,7 +187,7 @@ def read_webdataset(
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function of a member's name, not {function!r}")
     wanted = None if suffixes is None else arguments.names("suffixes", suffixes)
-    format = records.WebDataset(
+    format = web_datasets.WebDataset(
         arguments.codec("decoder", decoder), fileselect, filerename, wanted, expand_json
     )
     return read_files(FileSource, format, paths, **options)

@@ -27,6 +27,7 @@ import obsray
 from obsray import data
 from obsray.cluster_utils import Cluster
 from obsray.data.exceptions import ExecutionError
+from obsray.data.expressions import uuid
 
 FILES, ROWS_PER_FILE, KEYS = 6, 2500, 50
 COLUMNS = ["id", "k", "v"]
@@ -118,6 +119,11 @@ STEPS = {
         "select id * 2 id, k, v from t union all select id * 2 + 1, k, v from t",
     ),
 }
+EXTRAS = {
+    # Rows go to partitions by a drawn key, so a task that drew anew would lose or repeat some.
+    "drawn": (lambda d: d.with_column("key", uuid()).repartition(3, keys="key").drop_columns("key"), SAME),
+    "mix": (lambda d: d.filter(expr="k < 20").mix(d.filter(expr="k >= 20"), weights=[2, 3]), SAME),
+}
 
 
 @dataclass
@@ -141,14 +147,11 @@ class Case:
             "node at the consumer": ["iterate", "split", "materialize"],
         }
         way_out = draw.choice(ways.get(fault, ["iterate", "split", "materialize", "overwrite", "resume"]))
-        return Case(
-            steps,
-            draw.randint(0, len(steps)),
-            draw.randint(0, 3),
-            fault,
-            way_out,
-            draw.choice([120_000, 10**6]),
-        )
+        after, call, size = draw.randint(0, len(steps)), draw.randint(0, 3), draw.choice([120_000, 10**6])
+        if draw.random() < 0.2:
+            steps.insert(place := draw.randint(0, len(steps)), draw.choice(list(EXTRAS)))
+            after += place <= after
+        return Case(steps, after, call, fault, way_out, size)
 
 
 @dataclass
@@ -188,7 +191,7 @@ def dataset_of(case, source, folder):
         if position == case.trap_after:
             dataset = dataset.map_batches(Trap(str(folder), case.trap_call))
         if position < len(case.steps):
-            dataset = STEPS[case.steps[position]][0](dataset)
+            dataset = (STEPS | EXTRAS)[case.steps[position]][0](dataset)
     return dataset
 
 
@@ -225,7 +228,7 @@ class Harness:
     def _expected(self, steps):
         query = f"select id, k, v from '{self._source}/*.parquet'"
         for step in steps:
-            query = f"with t as ({query}) {STEPS[step][1]}"
+            query = f"with t as ({query}) {(STEPS | EXTRAS)[step][1]}"
         return sorted(self._sql.sql(query).fetchall())
 
     def _remove(self, node):

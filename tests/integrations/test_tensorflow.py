@@ -39,9 +39,8 @@ def test_there_and_back(tmp_path):
             dataset.to_tf("id", "label")
 
         theirs = {"n": [1, 2], "text": ["a", "b"], "tags": tf.ragged.constant([[1], []])}
-        assert data.from_tf(tf.data.Dataset.from_tensor_slices(theirs)).take_all() == [
-            {"n": 1, "text": b"a", "tags": [1]}, {"n": 2, "text": b"b", "tags": []}
-        ]
+        back = data.from_tf(tf.data.Dataset.from_tensor_slices(theirs)).take_all()
+        assert [(row["n"], row["text"], list(row["tags"])) for row in back] == [(1, b"a", [1]), (2, b"b", [])]
         (pair,) = data.from_tf(tf.data.Dataset.from_tensors((np.eye(2), 3))).take_all()
         assert (pair["item_0"] == np.eye(2)).all() and pair["item_1"] == 3
 

@@ -11,7 +11,7 @@ from typing import Any
 from obsray.data import arguments, compute
 from obsray.data.datasource import RowBasedFileDatasink, SaveMode
 from obsray.data.datasource.file_datasink import FileDatasink
-from obsray.data.io import custom, encoders, orc, paths, records
+from obsray.data.io import custom, encoders, orc, paths, records, web_datasets
 from obsray.data.io.commits import Folder
 from obsray.data.io.sink import Sink
 from obsray.data.runs.base import Base
@@ -57,7 +57,7 @@ class WritingMethods(Base):
     def write_webdataset(self, path: paths.Path, *, encoder: Any = True, **options: Any) -> None:
         """Tar files with a member for each value, named by `__key__` and the column. Needs `obsray[webdataset]`."""
         self._write(
-            records.WebDatasetEncoder, path, {"encoder": arguments.codec("encoder", encoder)}, **options
+            web_datasets.WebDatasetEncoder, path, {"encoder": arguments.codec("encoder", encoder)}, **options
         )
 
     def write_images(self, path: paths.Path, column: str, file_format: str = "png", **options: Any) -> None:

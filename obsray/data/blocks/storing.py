@@ -28,7 +28,9 @@ def plain_type(kind: pa.DataType, unit: str = "us") -> pa.DataType:
     if pa.types.is_timestamp(kind):
         return pa.timestamp(unit, kind.tz and "UTC")
     if pa.types.is_decimal(kind):
-        return pa.decimal128(min(38, kind.precision), kind.scale)
+        # SQL's scale lies between 0 and the precision. ORC's library aborts the process at any other.
+        scale = max(0, kind.scale)
+        return pa.decimal128(min(38, max(0, kind.precision - kind.scale) + scale), min(38, scale))
     return (
         pa.string()
         if types.is_text(kind)

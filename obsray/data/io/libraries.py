@@ -21,12 +21,20 @@ _ROWS_AT_ONCE = 4096
 
 def hugging_face_tables(dataset: Any) -> Iterator[pa.Table]:
     """Its rows as they are stored, so images and audio are bytes and paths. Its arrays become nested lists."""
-    for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-        own = [getattr(kind, "extension_name", "").startswith("datasets.") for kind in table.schema.types]
-        plain = [
-            columns.single(c).storage if is_own else c for c, is_own in zip(table.columns, own, strict=True)
-        ]
-        yield pa.table(plain, table.column_names)
+    if dataset.features is not None:
+        yield _stored(tables.empty(dataset.features.arrow_schema))
+        yield from map(_stored, dataset.with_format("arrow").iter(_ROWS_AT_ONCE))
+        return
+    # The library infers each row's types apart, and cannot join rows that differ, as one with a null does.
+    rows = map(_stored, dataset.with_format("arrow").iter(1))
+    while some := list(itertools.islice(rows, 256)):
+        yield tables.concat(some).combine_chunks()
+
+
+def _stored(table: pa.Table) -> pa.Table:
+    own = [getattr(kind, "extension_name", "").startswith("datasets.") for kind in table.schema.types]
+    plain = [columns.single(c).storage if is_own else c for c, is_own in zip(table.columns, own, strict=True)]
+    return pa.table(plain, table.column_names)
 
 
 def _shard(dataset: Any, count: int, index: int, _: list[Chunk]) -> Iterator[Chunk]:

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from obsray.data.blocks import storing, tables
+from obsray.data.exceptions import ReadError
 from obsray.data.io import files
 from obsray.data.io.encoders import Encoder
 from obsray.data.work.stages import Needed
@@ -15,6 +16,8 @@ def _stripes(stream: pa.NativeFile, needed: Needed) -> Iterator[pa.Table]:
     import pyarrow.orc as orc
 
     file = orc.ORCFile(stream)
+    if len(set(file.schema.names)) < len(file.schema):
+        raise ReadError(f"two of its columns have one name: {file.schema.names}.")
     names = files.pruned(file.schema.names, needed)
     # ORC takes a dot in a name for a path into a struct, and counts nested fields in an index.
     chosen = None if any("." in name for name in names) else names

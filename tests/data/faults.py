@@ -327,6 +327,10 @@ def main():
     outcomes = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OBSRAY_HOME"] = f"{folder}/home"
+        # Arrow imports pandas where it can, which is half of what a new worker costs. No step uses it.
+        Path(folder, "pandas.py").write_text("raise ImportError('kept out')")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
         cluster = Cluster()
         try:
             harness = Harness(cluster, Path(folder))

@@ -28,7 +28,7 @@ class DatasetSummary:
 
     @property
     def columns(self) -> list[str]:
-        return list(self._values)
+        return [name for name in self.dataset_schema.names if name in self._values]
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each statistic, and a column for each column. `None` where one does not apply."""

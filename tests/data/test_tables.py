@@ -20,7 +20,7 @@ from obsray.data.block import BlockAccessor, BlockMetadata
 from obsray.data.datasource import FileBasedDatasource
 from obsray.data.exceptions import ReadError, SchemaError, UserCodeException
 from obsray.data.expressions import col
-from obsray.data.io.iceberg_upserts import UpsertDatasink
+from obsray.data.runs.upserts import UpsertDatasink
 from tests.data.test_execution import first_time
 from tests.support.postgres import postgres  # noqa: F401
 from tests.support.programs import require_module

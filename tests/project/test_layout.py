@@ -12,7 +12,7 @@ SLOW_OR_OPTIONAL = {
     "PIL", "asyncio", "ax", "bayes_opt", "cloudpickle", "duckdb", "fastapi", "google", "grpc", "gymnasium",
     "httptools", "hyperopt", "jinja2", "kubernetes", "nevergrad", "numpy", "opentelemetry", "optuna", "pandas",
     "pathspec", "prometheus_client", "psutil", "pyarrow", "pynvml", "ray", "rich", "sqlite3", "ssl", "starlette",
-    "structlog", "torch", "urllib3", "uvicorn", "uvloop", "websockets", "yaml",
+    "structlog", "tensorflow", "torch", "urllib3", "uvicorn", "uvloop", "websockets", "yaml",
     "annotationlib", "http.client", "importlib.metadata", "obsray.wire.protos",
     "http", "platformdirs", "pyarrow.orc", "daft", "dask", "modin", "tensorboardX", "obsray.api.tensors",
     "apprise", "pdb", "readline",

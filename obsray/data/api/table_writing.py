@@ -13,8 +13,9 @@ from obsray.data.datasource import Datasink, SaveMode, WriteResult
 from obsray.data.datasource.file_datasink import FileDatasink
 from obsray.data.execution.launchers import on_my_node
 from obsray.data.execution.task import written
-from obsray.data.io import custom, delta, iceberg, iceberg_upserts, sql as databases
+from obsray.data.io import custom, delta, iceberg, sql as databases
 from obsray.data.plan import nodes, schemas
+from obsray.data.runs.upserts import UpsertDatasink
 from obsray.data.work.stats import OperatorStats
 
 
@@ -142,7 +143,7 @@ class TableWritingMethods(WritingMethods):
         table = iceberg.catalog_of(catalog_kwargs).load_table(table_identifier)
         properties = snapshot_properties or {}
         if mode == SaveMode.UPSERT:
-            self._into_table(iceberg_upserts.UpsertDatasink(table, on, properties), how)
+            self._into_table(UpsertDatasink(table, on, properties), how)
         else:
             self._into_table(
                 iceberg.IcebergDatasink(table, SaveMode(mode), overwrite_filter, properties), how

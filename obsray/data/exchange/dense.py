@@ -101,7 +101,7 @@ def _by_runs(slots: NDArray[Any]) -> _Groups:
     def total(values: NDArray[Any]) -> NDArray[Any]:
         if values.dtype.kind == "f":
             # Arrow's sums start from 0.0, and so are never -0.0.
-            return np.add.reduceat(values, lasts - counts + 1) + 0.0
+            return np.asarray(np.add.reduceat(values, lasts - counts + 1) + 0.0)
         # The running sum may wrap around, which its differences undo.
         return values if len(lasts) == len(values) else np.diff(np.cumsum(values)[lasts], prepend=0)
 

@@ -112,7 +112,7 @@ TIMEOUT_GRACE = Setting(
     "TIMEOUT_GRACE",
     "2s",
     duration,
-    "How long a call may go on after `timeout_s` or `obsray cancel` has interrupted it, before its worker is killed.",
+    "How long a call may go on after `timeout_s` has interrupted it, before its worker is killed.",
 )
 MEMORY_THRESHOLD = Setting(
     "MEMORY_THRESHOLD", "0.95", float, "Share of memory at which a worker is killed; 1 turns this off."

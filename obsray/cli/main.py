@@ -23,6 +23,7 @@ _SUMMARY = "Run distributed Python programs, and see what they did and why."
 _READERS = frozenset(
     {
         "audit",
+        "cancel",
         "dashboard",
         "debug",
         "diff",

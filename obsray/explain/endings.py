@@ -42,6 +42,8 @@ def because(reason: str | None) -> str:
 def how(ending: Event, cause: Record | None) -> str:
     """The end of a sentence about an ending. Its own message is used unless the cause will say it better."""
     said = wording.first_line(ending.message)
+    if user := ending.attributes.get("cancelled_by"):
+        return f": {user} ran `obsray cancel`{f' on its {cause.entity}' if cause else ''}."
     return because(ending.reason) if cause or not said else f": {said.removesuffix('.')}."
 
 

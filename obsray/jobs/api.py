@@ -147,7 +147,8 @@ class JobsApi:
         return _json({"deleted": True})
 
     async def stop(self, request: Request) -> Response:
-        return _json({"stopped": await run_in_threadpool(self._jobs.stop, request.path_params["job"])})
+        job, user = request.path_params["job"], request.query_params.get("cancelled_by")
+        return _json({"stopped": await run_in_threadpool(self._jobs.stop, job, user)})
 
     async def logs(self, request: Request) -> Response:
         """With `offset`, the next piece, waiting a little for one: following then survives a restart."""

@@ -100,9 +100,10 @@ class JobSubmissionClient:
             raise ConnectionError(f"{error} {doubt}") from None
         return str(msgspec.json.decode(answer)["submission_id"])
 
-    def stop_job(self, job_id: str) -> bool:
-        """Ask for it to be stopped, without waiting. False if it had ended."""
-        return bool(self._json("POST", _path(job_id, "/stop"))["stopped"])
+    def stop_job(self, job_id: str, *, cancelled_by: str | None = None) -> bool:
+        """Ask for it to be stopped, without waiting. False if it had ended. `cancelled_by` is a user to record."""
+        query = "" if cancelled_by is None else "?" + urllib.parse.urlencode({"cancelled_by": cancelled_by})
+        return bool(self._json("POST", _path(job_id, f"/stop{query}"))["stopped"])
 
     def delete_job(self, job_id: str) -> bool:
         """Forget an ended job and its output. Its events stay."""

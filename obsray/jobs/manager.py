@@ -130,14 +130,16 @@ class JobManager:
         states = map(self._current, self._submissions())
         return details.of_all([state for state in states if state is not None], self._history())
 
-    def stop(self, job: str) -> bool:
+    def stop(self, job: str, cancelled_by: str | None = None) -> bool:
+        who = b"" if cancelled_by is None else terms.check_user(cancelled_by, "cancelled_by").encode()
         submission, state = self._find(job, "stopped")
         if state.status.is_terminal():
             return False
         if self._registry is not None:
-            self._registry.put("stop", submission.folder, b"")
-        self._gcs.call(ExpectStop(state.submission_id))
-        submission.stop_path.touch()
+            self._registry.put("stop", submission.folder, who)
+        self._gcs.call(ExpectStop(state.submission_id, cancelled_by))
+        if not submission.stop_path.exists():
+            layout.write_bytes(submission.stop_path, who)
         return True
 
     def delete(self, job: str) -> None:

@@ -141,11 +141,10 @@ class Runner:
 
     def _end(self) -> None:
         state, move = self._state, self._submission.move
-        if self._stopped_for:
-            message = (
-                "The job was stopped." if self._stopped_for == "KILLED" else "Its cluster was shut down."
-            )
-            move(state, JobStatus.STOPPED, message, self._stopped_for)
+        if self._stopped_for == "KILLED":
+            self._submission.end_as_asked(state)
+        elif self._stopped_for:
+            move(state, JobStatus.STOPPED, "Its cluster was shut down.", self._stopped_for)
         elif state.exit_code == 0:
             move(state, JobStatus.SUCCEEDED, "The entrypoint exited with code 0.")
         else:

@@ -2,7 +2,7 @@
 
 state.json   `State`. Only the holder of the lock writes it.
 lock         Locked by the runner for as long as it lives.
-stop         Asks the runner to stop the job.
+stop         Asks the runner to stop the job. It holds the user who cancelled it, if any.
 output.N     What the entrypoint printed.
 output-owed  An earlier head's copy of the output has yet to be fetched from the registry.
 """
@@ -115,6 +115,14 @@ class Submission:
             self.registry.put("state", self.folder, msgspec.json.encode(state))
         self.announce(state, caused_by, **more)
         self.write(state)
+
+    def end_as_asked(self, state: State) -> None:
+        if user := self.stop_path.read_text("utf-8"):
+            self.move(
+                state, JobStatus.STOPPED, f"The job was cancelled by {user}.", "CANCELLED", cancelled_by=user
+            )
+        else:
+            self.move(state, JobStatus.STOPPED, "The job was stopped.", "KILLED")
 
     def announce(self, state: State, caused_by: str | None = None, **more: Any) -> None:
         status, message = state.status, state.message

@@ -40,7 +40,7 @@ def copy_from(registry: Registry, root: Path, epoch: int) -> None:
         layout.make_private(submission.folder)
         submission.output_owed_path.touch()
         if submission.folder.name in stopped:
-            submission.stop_path.touch()
+            layout.write_bytes(submission.stop_path, registry.get("stop", submission.folder) or b"")
         submission.write(state)
 
 
@@ -57,7 +57,7 @@ def can_go_on(state: State) -> bool:
 
 def end_with_its_head(submission: Submission, state: State, deaths: Mapping[str, Failure | None]) -> None:
     if submission.stop_path.exists():
-        submission.move(state, JobStatus.STOPPED, "The job was stopped.", "KILLED")
+        submission.end_as_asked(state)
         return
     state.error_type = JobErrorType.JOB_SUPERVISOR_ACTOR_DIED
     message = (

@@ -31,7 +31,7 @@ def submission(record: Record, evidence: Evidence) -> Diagnosis | None:
     sections = [Section("Drivers that it started", ["job", "script", "state"], rows)]
     if record.state != "FAILED":
         how = wording.state(record.state)
-        detail = said if record.reason == "SHUTDOWN" else ""
+        detail = said if record.reason in ("SHUTDOWN", "CANCELLED") else ""
         return Diagnosis(wording.paragraph(f"{title} {how}.", detail), sections=sections, trouble=False)
     failed = [job for job in drivers if job.state == "FAILED"]
     cause = endings.cause_of(latest, evidence) or (failed[-1] if failed else None)

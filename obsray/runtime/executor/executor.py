@@ -83,7 +83,7 @@ class Executor:
         self._callee = lru_cache(2000)(calls.decode_callee)
         self._runs: dict[str, int] = {}
         self._interruptible: Running | None = None
-        session.executor, session.raylet.on_ask = self, self.asked
+        session.executor = self
         session.blocking.lends_cpu = True
         self._making_limits = threading.Lock()
         signal.signal(signal.SIGINT, self._on_interrupt)
@@ -313,7 +313,7 @@ class Executor:
             return False
         running.cancelled = True
         if request.recursive:
-            self.session.owner.cancel_children(request.task_id)
+            self.session.owner.cancel_children(request.task_id, request.user)
         if (coroutine := running.coroutine) is not None:
             coroutine.get_loop().call_soon_threadsafe(coroutine.cancel)
         elif self.actor is None:

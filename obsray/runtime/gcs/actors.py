@@ -15,7 +15,7 @@ from obsray.wire.messages import cluster
 from obsray.wire.messages.base import Done, Failure, Message, Refused, Wait
 from obsray.wire.messages.control import ActorSpec, Backlog, KillActor, ProvideArguments
 
-_ASKED_FOR = ("KILLED", "OUT_OF_SCOPE", "JOB_ENDED", "SHUTDOWN")
+_ASKED_FOR = ("KILLED", "OUT_OF_SCOPE", "JOB_ENDED", "SHUTDOWN", "CANCELLED")
 _EARLY_KILLS_KEPT = 10_000
 
 
@@ -193,6 +193,8 @@ class ActorManager:
         self._unplaced.pop(life.actor_id, None)
         life.failure, life.init_error = failure, init_error
         attributes = {"traceback": clip(traceback)} if traceback else {}
+        if failure.cancelled_by is not None:
+            attributes["cancelled_by"] = failure.cancelled_by
         severity = "info" if failure.reason in _ASKED_FOR else "error"
         self.records.move(actor, "DEAD", attributes, severity=severity, **failure.fields())
         self._stop(actor, life.failure, graceful)

@@ -16,6 +16,7 @@ from obsray.wire.messages.base import Done, Failure, Message, Refused
 from obsray.wire.requests import Requests, Respond
 
 _STACK_SECONDS = 5.0
+_CANCEL_SECONDS = 30.0
 
 
 class Gcs:
@@ -36,6 +37,7 @@ class Gcs:
         self.actors = ActorManager(effects, scheduler, self.jobs.warn, self._actor_died)
         self.groups = GroupManager(effects, views, self.jobs.warn, self.actors.group_removed)
         self._stack_watches = Watches(effects, _STACK_SECONDS)
+        self._cancel_watches = Watches(effects, _CANCEL_SECONDS)
         self.raylets = Requests(self.nodes.broadcast)
         """Requests that go to every raylet, and that the first answer settles."""
         self._closed = False
@@ -47,7 +49,7 @@ class Gcs:
             self.actors.reconcile(node_id, report.holdings.actors)
             self.groups.reconcile(node_id, report.holdings.bundles)
             for job_id in filter(self.jobs.has_ended, report.holdings.jobs):
-                self._effects.send(node_id, cluster.EndJob(job_id, Failure("JOB_ENDED", "its job ended")))
+                self._effects.send(node_id, cluster.EndJob(job_id, self.jobs.ending_of(job_id)))
         if changed:
             self._place_waiting()
 
@@ -65,6 +67,9 @@ class Gcs:
                 self.jobs.finish(request, reply)
             case control.GetStack():
                 self._find_stack(request, reply)
+            case control.CancelTasks():
+                number, silence = self.raylets.ask(request, reply), control.TasksCancelled(answered=False)
+                self._cancel_watches.add(str(number), lambda: self.raylets.answered(number, silence))
             case _:
                 reply(self._query(request) or self._change(node_id, request) or Done())
 
@@ -76,6 +81,7 @@ class Gcs:
             self.groups.watches,
             self.jobs.watches,
             self._stack_watches,
+            self._cancel_watches,
         ):
             watches.expire()
         self._place_waiting()
@@ -125,7 +131,9 @@ class Gcs:
             case control.RegisterActor():
                 return self._register_actor(request.spec)
             case control.ExpectStop():
-                self.jobs.expect_stop(request.submission_id)
+                self.jobs.expect_stop(request.submission_id, request.cancelled_by)
+            case control.CancelJob():
+                return control.Flag(self.jobs.cancel(request.job_id, request.user))
             case control.ProvideArguments():
                 self.actors.provide_arguments(request)
             case control.KillActor():

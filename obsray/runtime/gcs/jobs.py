@@ -28,6 +28,7 @@ class Job(Part):
     ended: bool = False
     submission_id: str | None = None
     stopping: bool = False
+    cancelled_by: str | None = None
 
 
 class JobTable:
@@ -75,30 +76,44 @@ class JobTable:
                 job, "job.running", attributes={**request.attributes, **terms.attributes(config.terms)}
             )
 
-    def expect_stop(self, submission_id: str) -> None:
+    def expect_stop(self, submission_id: str, cancelled_by: str | None = None) -> None:
         for job in self.running():
             if job.submission_id == submission_id:
-                job.stopping = True
+                job.stopping, job.cancelled_by = True, job.cancelled_by or cancelled_by
                 self._effects.save("jobs", job.job_id, job)
+
+    def cancel(self, job_id: str, user: str) -> bool:
+        if (job := self._jobs.get(job_id)) is not None and not job.ended:
+            job.cancelled_by = user
+            self.finish(FinishJob(job_id))
+        return job is not None and job.cancelled_by == user
+
+    def ending_of(self, job_id: str) -> Failure:
+        """What the work of a job that has ended is ended with."""
+        if (user := self._jobs[job_id].cancelled_by) is None:
+            return Failure("JOB_ENDED", "its job ended")
+        return Failure("CANCELLED", f"its job was cancelled by {user}", cancelled_by=user)
 
     def finish(self, request: FinishJob, reply: Respond | None = None) -> None:
         job = self._jobs.get(request.job_id)
         if job is not None and not job.ended:
             job.ended = True
             self._retention.ended(job.job_id)
-            if job.stopping:
+            if job.cancelled_by is not None:
+                request = FinishJob(
+                    job.job_id, "STOPPED", Failure("CANCELLED", f"it was cancelled by {job.cancelled_by}")
+                )
+            elif job.stopping:
                 request = FinishJob(job.job_id, "STOPPED", Failure("KILLED", "its submitted job was stopped"))
             del self._by_driver[job.driver_id]
             failure = request.failure
             attributes = {"traceback": clip(request.traceback)} if request.traceback else None
+            if job.cancelled_by is not None:
+                attributes = {"cancelled_by": job.cancelled_by}
             cause = failure.fields() if failure else {}
             event_id = self._move(job, f"job.{request.state.lower()}", attributes=attributes, **cause)
             died = failure is not None and failure.reason == "DRIVER_DIED"
-            ending = (
-                Failure("DRIVER_DIED", "its job's driver died")
-                if died
-                else Failure("JOB_ENDED", "its job ended")
-            )
+            ending = Failure("DRIVER_DIED", "its job's driver died") if died else self.ending_of(job.job_id)
             ending.caused_by = event_id
             self._uncleared[job.job_id] = set(self._nodes.views.live)
             self._nodes.broadcast(EndJob(job.job_id, ending))

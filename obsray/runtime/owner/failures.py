@@ -52,7 +52,10 @@ def as_value(error: exceptions.RayError | OnLoad, failure: Failure) -> Value:
 
 def task_error(label: str, task_id: str, attempts: int, failure: Failure) -> exceptions.RayError:
     if failure.reason == "CANCELLED":
-        return exceptions.TaskCancelledError(task_id, f"task {label} ({ids.short(task_id)}) was cancelled")
+        by = f" by {failure.cancelled_by}" if failure.cancelled_by else ""
+        return exceptions.TaskCancelledError(
+            task_id, f"task {label} ({ids.short(task_id)}) was cancelled{by}"
+        )
     tries = f" on each of {attempts} attempts; the last" if attempts > 1 else ""
     kind = _OF_A_TASK.get(failure.reason, exceptions.WorkerCrashedError)
     return kind(f"task {label} failed{tries} ({failure.reason}): {failure.message}. {see_why(task_id)}")

@@ -1,7 +1,7 @@
 """The owner's decisions, joined up: messages and commands come in, and `Effects` go out."""
 
 from obsray.base import exceptions, ids
-from obsray.runtime.owner import failures
+from obsray.runtime.owner import cancelling, failures
 from obsray.runtime.owner.actors import Actors
 from obsray.runtime.owner.effects import Channel, Effects
 from obsray.runtime.owner.events import Events
@@ -12,7 +12,7 @@ from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.results import Results
 from obsray.runtime.owner.task import WAITING, Task, makers_of, owners_of
 from obsray.runtime.owner.tasks import Tasks
-from obsray.wire.messages import calls, leases
+from obsray.wire.messages import calls, control, leases
 from obsray.wire.messages.base import Done, Failure, Message
 from obsray.wire.requests import Respond
 
@@ -70,6 +70,8 @@ class OwnerState:
             self.references.after_borrows(lambda: answer(Done()))
         elif isinstance(request, calls.Fetch):
             self._serve(peer, request, answer)
+        elif isinstance(request, control.CancelTasks):
+            cancelling.cancel_named(self, request, answer)
         else:
             return False
         return True
@@ -78,13 +80,13 @@ class OwnerState:
         if owner != self.peers.address:
             self.peers.to(owner).send(request)
         elif (task := self.tasks.live.get(request.task_id)) is not None:
-            self.tasks.cancel(task, request.recursive)
+            self.tasks.cancel(task, request.recursive, request.user)
             if request.force and task.queue.actor_id is None:
                 self.leasing.kill_running(task, Failure("CANCELLED", "its task was cancelled with force"))
 
-    def cancel_children(self, parent: str) -> None:
+    def cancel_children(self, parent: str, user: str | None = None) -> None:
         for task in [task for task in self.tasks.live.values() if task.parent == parent]:
-            self.cancel(calls.Cancel(task.task_id, False, True), self.peers.address)
+            self.cancel(calls.Cancel(task.task_id, False, True, user), self.peers.address)
 
     def end(self, failure: Failure, error: exceptions.RayError) -> None:
         """Fail whatever is unfinished."""

@@ -158,6 +158,7 @@ class Task:
     """Keeps its actor alive."""
     stream: "Stream | None" = None
     parent: str | None = None
+    cancelled_by: str | None = None
     depth = 0
     ready = 0
     leased: int | None = None

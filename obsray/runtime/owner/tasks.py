@@ -83,6 +83,8 @@ class Tasks:
             name, extra = "task.cancelled", details or {}
             if state is not CANCELLED:
                 name, extra = "task.failed", {**extra, "will_retry": state is RETRYING}
+            elif failure.cancelled_by is not None:
+                extra = {**extra, "cancelled_by": failure.cancelled_by}
             event_id = self._events.ended(name, task, failure, reply, extra)
             return Failure(failure.reason, failure.message, event_id or failure.caused_by)
         return failure
@@ -263,17 +265,21 @@ class Tasks:
 
     def end_cancelled(self, task: Task, reply: Reply | None = None) -> None:
         if not task.done:
-            error = failures.task_error(task.recipe.label, task.task_id, 1, _CANCEL)
+            failure, user = _CANCEL, task.cancelled_by
+            if user is not None:
+                failure = Failure("CANCELLED", f"it was cancelled by {user}", cancelled_by=user)
+            error = failures.task_error(task.recipe.label, task.task_id, 1, failure)
             if reply is not None and reply.started and reply.raised is not None:
                 error = failures.while_running(task.recipe.label, error)
             self._settle(
-                task, failures.as_value(error, self.move(task, CANCELLED, reply, _CANCEL) or _CANCEL)
+                task, failures.as_value(error, self.move(task, CANCELLED, reply, failure) or failure)
             )
 
     def is_call_of_an_actor(self, task_id: str) -> bool:
         return (task := self.live.get(task_id)) is not None and task.queue.actor_id is not None
 
-    def cancel(self, task: Task, recursive: bool) -> None:
+    def cancel(self, task: Task, recursive: bool, user: str | None = None) -> None:
+        task.cancelled_by = task.cancelled_by or user
         if (link := task.link) is None:
             self.end_cancelled(task)
             return
@@ -286,7 +292,7 @@ class Tasks:
                 if task.state is CANCELLING:
                     self.end_cancelled(task)
 
-        request = Interrupt(task.task_id, recursive)
+        request = Interrupt(task.task_id, recursive, user)
         self._peers.insist(link.address, request, partial(link.is_running, task.task_id), answered)
 
     def end_all(self, failure: Failure, value: Value) -> None:
@@ -294,7 +300,9 @@ class Tasks:
         self._ending = (failure, value)
         tasks = list(self.live.values())
         for task in tasks:
-            self.move(task, CANCELLED if failure.reason == "JOB_ENDED" else FAILED, None, failure)
+            self.move(
+                task, CANCELLED if failure.reason in ("JOB_ENDED", "CANCELLED") else FAILED, None, failure
+            )
         for task in tasks:
             self._settle(task, value)
 

@@ -63,7 +63,7 @@ class Client:
     def __init__(self, raylet: "Raylet", connection: Connection) -> None:
         self.requests: dict[int, TaskRequest] = {}
         self.hello: leases.Hello | None = None
-        self.send = connection.send
+        self.send, self.ask = connection.send, connection.ask
         self._raylet = raylet
         self._connection = connection
         self._worker: WorkerProcess | None = None

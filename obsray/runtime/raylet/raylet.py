@@ -162,7 +162,7 @@ class Raylet:
         report.memory = (self._memory_used, self.memory.limit)
         if opening:
             report.holdings = self.core.holdings(
-                sorted({worker.job.job_id for worker in self.pool.workers.values()})
+                sorted({*self.drivers, *(worker.job.job_id for worker in self.pool.workers.values())})
             )
         before, self._reported = self._reported, messages.encode(report)
         if not (only_news and self._reported == before):
@@ -352,11 +352,15 @@ class Raylet:
                 self.drivers[message.job_id].show(message.output)
             case Ask() if isinstance(request := messages.decode(message.body), control.GetStack):
                 self._find_stack(request.worker_id, message.number)
+            case Ask() if isinstance(request := messages.decode(message.body), control.CancelTasks):
+                self._ask_owner(request, message.number)
 
     def _end_job(self, message: cluster.EndJob) -> None:
         def belongs(job: JobConfig) -> bool:
             return job.job_id == message.job_id and job.detached_actor is None
 
+        if message.failure.cancelled_by is not None and (driver := self.drivers.get(message.job_id)):
+            driver.send(leases.JobCancelled(message.failure))
         for worker in list(self.pool.workers.values()):
             if worker.job.job_id == message.job_id:
                 if worker.connection is not None:
@@ -377,6 +381,15 @@ class Raylet:
         """The GCS asks every node, and only the one that has the worker answers."""
         if (worker := self.pool.workers.get(worker_id)) is not None and worker.address:
             worker.dump_stack(lambda text: self._link.send(answer_to(number, control.Stack(text))))
+
+    def _ask_owner(self, request: control.CancelTasks, number: int) -> None:
+        """As with stacks, only the node that has the owner answers. If the owner dies, its tasks end anyway."""
+        for client in self.residents:
+            if client.hello is not None and name_of(client.hello.address) == request.owner:
+                client.ask(
+                    request,
+                    lambda answer: self._link.send(answer_to(number, answer or control.TasksCancelled())),
+                )
 
     def _ask_gcs_from_thread(self, request: Message) -> Message:
         answers: queue.SimpleQueue[Message] = queue.SimpleQueue()

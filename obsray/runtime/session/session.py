@@ -238,6 +238,7 @@ class Session:
         self.hello = leases.Hello(self.address, job, os.getpid(), driver)
         self.raylet = self.endpoint.connect(node.raylet_address)
         self.raylet.on_message, self.raylet.on_close = self._from_raylet, self._raylet_closed
+        self.raylet.on_ask = partial(self._asked_by_peer, self.raylet)
         self.frame_limit = self.raylet.limit
         source = "driver" if driver else "worker"
         writer = Writer(worker_id, source, node.node_id, os.getpid(), job.job_id, worker_id)
@@ -322,10 +323,23 @@ class Session:
                 self.endpoint.disconnect_node(message.node_id)
         elif self.ended is not None:
             return
+        elif isinstance(message, leases.JobCancelled):
+            self._job_cancelled(message.failure)
         elif isinstance(message, _FOR_THE_EXECUTOR) and self.executor:
             self.executor.told(message)
         else:
             self.owner.hear_raylet(message)
+
+    def _job_cancelled(self, failure: Failure) -> None:
+        """The driver is its user's own process, which may be a notebook, so it is told and left running."""
+        text = f"job {self.job_id} was cancelled by {failure.cancelled_by}"
+        if self._terminal is not None:
+            self._terminal.show(leases.warning(text))
+        self.end(
+            failure,
+            exceptions.RaySystemError(f"{text}. To go on, call obsray.shutdown(), then obsray.init()"),
+        )
+        self.raylet.send(leases.Goodbye())
 
     def _raylet_closed(self) -> None:
         if self.executor is not None:

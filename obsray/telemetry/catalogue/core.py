@@ -20,6 +20,7 @@ _TERMS = {
     "priority": "Free resources go to waiting work with the higher priority.",
     "max_resources": "The most that its work may hold at once. Absent if it has no limit.",
 }
+_CANCELLED = {"cancelled_by": "The user who cancelled it, or its job, with `obsray cancel`."}
 _TASK = {
     "actor": "The actor whose method it calls. A constructor is the task `Class.__init__`.",
     "parent": "The task that submitted it.",
@@ -65,7 +66,8 @@ EVENTS = (
     EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {
         "traceback": "The traceback, for an exception.",
     }, final=True),
-    EventSpec("job.stopped", "STOPPED", "info", "The job was stopped, or its cluster shut down.", final=True),
+    EventSpec("job.stopped", "STOPPED", "info", "The job was stopped, or its cluster shut down.", _CANCELLED,
+              final=True),
 
     EventSpec("node.alive", "ALIVE", "info", "A node joined. The label is its host name.", {
         "resources": "All the resources that it offers.",
@@ -118,7 +120,7 @@ EVENTS = (
     }),
     EventSpec("actor.restarting", "RESTARTING", "warning", "Its process died, and it gets a new one.", _VERSION),
     EventSpec("actor.dead", "DEAD", "info", "The actor has gone for good. This is an error if nobody asked for that.", {
-        **_VERSION, "traceback": "What its constructor raised.",
+        **_VERSION, "traceback": "What its constructor raised.", **_CANCELLED,
     }, final=True),
 
     EventSpec("task.submitted", "PENDING", "debug", "The task's owner submitted an attempt.", {
@@ -143,7 +145,9 @@ EVENTS = (
     EventSpec("task.failed", "FAILED", "error", "The attempt failed. This is only a warning if it will be retried.", {
         **_ATTEMPT, **_FAILURE, "will_retry": "Whether another attempt follows.",
     }, final=True),
-    EventSpec("task.cancelled", "CANCELLED", "info", "It was cancelled, or its job ended.", _ATTEMPT, final=True),
+    EventSpec("task.cancelled", "CANCELLED", "info", "It was cancelled, or its job ended.", {
+        **_ATTEMPT, **_CANCELLED,
+    }, final=True),
 
     EventSpec("queue.waiting", "WAITING", "info", (
         "The tasks in this queue wait although their arguments are ready. The label is the first task's."
@@ -208,7 +212,7 @@ REASONS = (
     ReasonSpec("ACTOR_DIED", "ending", "Its actor died."),
     ReasonSpec("DRIVER_DIED", "ending", "Its job's driver died."),
     ReasonSpec("KILLED", "ending", "`kill`, `exit_actor` or the removal of its placement group ended it."),
-    ReasonSpec("CANCELLED", "ending", "`cancel` ended it."),
+    ReasonSpec("CANCELLED", "ending", "`cancel`, or the command `obsray cancel`, ended it."),
     ReasonSpec(
         "TIMEOUT", "ending", "A call ran past its `timeout_s`. If it did not stop, its process was killed."
     ),

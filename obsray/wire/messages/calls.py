@@ -159,6 +159,7 @@ class Interrupt(Message):
 
     task_id: str
     recursive: bool
+    user: str | None = None
 
 
 class Cancel(Message):
@@ -167,6 +168,8 @@ class Cancel(Message):
     task_id: str
     force: bool
     recursive: bool
+    user: str | None = None
+    """Who ran `obsray cancel`."""
 
 
 class Borrow(Message):

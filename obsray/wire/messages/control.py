@@ -156,6 +156,34 @@ class ExpectStop(Message):
     """The drivers of this submitted job are about to be killed, and that is no failure."""
 
     submission_id: str
+    cancelled_by: str | None = None
+
+
+class CancelJob(Message):
+    """Ends a driver's job. Answered with `Flag`: false if it had ended in another way."""
+
+    job_id: str
+    user: str
+
+
+class CancelTasks(Message):
+    """Passed on to one owner, for its task with this id or its tasks with this label."""
+
+    owner: str
+    task_id: str | None
+    label: str | None
+    user: str
+    grace: float
+    """Seconds after which the worker of a task that has not stopped is killed."""
+
+
+class TasksCancelled(Message):
+    cancelled: int = 0
+    running: int = 0
+    """How many have not stopped yet."""
+    actors: list[str] = []
+    """Those that run them."""
+    answered: bool = True
 
 
 class ActorSpec(Part):

@@ -164,6 +164,12 @@ class NodeDied(Message):
     failure: Failure
 
 
+class JobCancelled(Message):
+    """Raylet to driver."""
+
+    failure: Failure
+
+
 class Blocked(Message):
     """The worker's task waits, so its CPU is free; or it has stopped waiting."""
 

@@ -70,6 +70,7 @@ nav:
       - why.md
       - findings.md
       - profiles.md
+      - usage.md
       - notifications.md
       - reports.md
       - debugging.md

@@ -128,6 +128,7 @@ def main(home: Path, tasks: int, idle_seconds: float) -> None:
         ["list", "tasks", "--filter", "state=RUNNING"],
         ["list", "tasks", "--filter", "state=RUNNING", "--at", "2s"],
         ["events"],
+        ["usage", "--by", "label"],
         ["sql", "select label, count(*) from events where name = 'task.finished' group by 1"],
         ["sql", "select state, count(*), median(seconds) from tasks group by 1"],
     ]

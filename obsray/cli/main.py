@@ -36,6 +36,7 @@ _READERS = frozenset(
         "sql",
         "timeline",
         "top",
+        "usage",
         "why",
     }
 )

@@ -12,7 +12,7 @@ from obsray.history.readers.history import History
 from obsray.history.store.files import Folder
 from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry import catalogue
-from obsray.telemetry.records import EventRecord, LogRecord, Writer
+from obsray.telemetry.records import EventRecord, LogRecord, UsageRecord, Writer
 
 JOB, NODE, DRIVER = "0b000001", "40de000000000001", "d41fe40000000001"
 
@@ -36,6 +36,10 @@ class Story:
         """Returns the event's id, for a later `caused_by`."""
         catalogue.require(name)
         return self._write(EventRecord(self.now, name, entity_id, **fields))
+
+    def use(self, **fields):
+        """A row of the table `usage` that ends now."""
+        self._write(UsageRecord(self.now, 7, job_id=JOB, **fields))
 
     def print(self, line, stream="stdout", **fields):
         self._write(LogRecord(self.now, line, stream, **fields))

@@ -34,6 +34,7 @@ _WORD = pa.dictionary(pa.int32(), pa.string())
 _WORDS = ("label", "state", "reason", "job_id", "node_id", "worker_id")
 _ATTRIBUTES = {
     "submitted": "bigint", "started": "bigint", "ended": "bigint", "cpu_seconds": "double",
+    "blocked_seconds": "double",
     "peak_memory_bytes": "bigint", "input_bytes": "bigint", "will_retry": "boolean", "parent": "varchar",
     "actor": "varchar", "arguments": "varchar[]",
 }  # fmt: skip
@@ -42,7 +43,8 @@ SCHEMA = pa.schema(
         "cursor": pa.int64(), "entity_id": pa.string(), "attempt": pa.int32(), **dict.fromkeys(_WORDS, _WORD),
         "message": pa.string(), "inferred": pa.bool_(),
         **dict.fromkeys(("submitted", "started", "ended", "peak_memory_bytes", "input_bytes"), pa.int64()),
-        "cpu_seconds": pa.float64(), "will_retry": pa.bool_(), "parent": _WORD, "actor": _WORD,
+        "cpu_seconds": pa.float64(), "blocked_seconds": pa.float64(),
+        "will_retry": pa.bool_(), "parent": _WORD, "actor": _WORD,
         "arguments": pa.list_(pa.string()),
     }
 )  # fmt: skip
@@ -79,7 +81,7 @@ def equal(column: pa.ChunkedArray, word: str) -> pa.ChunkedArray:
     )
 
 
-class _Stream:
+class Stream:
     """Rows that DuckDB reads as they come, as often as it needs to."""
 
     def __init__(self, schema: pa.Schema, parts: Callable[[], Iterable[pa.Table]]) -> None:
@@ -97,7 +99,7 @@ def _database() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(":memory:", config={"threads": 1, **dict.fromkeys(options, False)})
 
 
-def _ask(statement: str, parameters: Mapping[str, Any], **tables: _Stream) -> pa.Table:
+def ask(statement: str, parameters: Mapping[str, Any], **tables: Stream) -> pa.Table:
     with contextlib.closing(_database().cursor()) as connection:
         for name, rows in tables.items():
             connection.register(name, rows)
@@ -107,8 +109,8 @@ def _ask(statement: str, parameters: Mapping[str, Any], **tables: _Stream) -> pa
             raise HistoryError(str(error).partition("\n")[0]) from None
 
 
-def _stream(rows: pa.Table) -> _Stream:
-    return _Stream(rows.schema, lambda: [rows])
+def _stream(rows: pa.Table) -> Stream:
+    return Stream(rows.schema, lambda: [rows])
 
 
 def _shaped(columns: Mapping[str, Any], length: int) -> pa.Table:
@@ -124,7 +126,7 @@ def _shaped(columns: Mapping[str, Any], length: int) -> pa.Table:
 def _from_final_events(events: pa.Table) -> pa.Table:
     events = attempts.as_recorded(events.filter(pc.is_valid(events["entity_id"]))).combine_chunks()
     statement = f"select unnest(from_json(attributes, '{json.dumps(_ATTRIBUTES)}')) from final"
-    parsed = _ask(statement, {}, final=_stream(events.select(["attributes"])))
+    parsed = ask(statement, {}, final=_stream(events.select(["attributes"])))
     columns = {name: table[name] for table in (events, parsed) for name in table.column_names}
     columns["ended"] = pc.max_element_wise(pc.coalesce(parsed["ended"], events["time"]), parsed["started"])
     columns["submitted"] = pc.coalesce(parsed["submitted"], parsed["started"], columns["ended"])
@@ -173,7 +175,7 @@ class AttemptTable:
         )
         tables = {name: _stream(rows) for name, rows in more.items()}
         rows: list[dict[str, Any]]
-        rows = _ask(view, parameters, stored=_Stream(SCHEMA, self.parts), **tables).to_pylist()
+        rows = ask(view, parameters, stored=Stream(SCHEMA, self.parts), **tables).to_pylist()
         return rows
 
     def parts(self) -> Iterator[pa.Table]:

@@ -67,6 +67,7 @@ def _reap(raylet: socket.socket, children: dict[int, str]) -> None:
         system.kill_group(ended.si_pid)
         _, status, usage = os.wait4(ended.si_pid, 0)
         exited = Exited(children.pop(ended.si_pid), os.waitstatus_to_exitcode(status), usage.ru_maxrss << 10)
+        exited.cpu_seconds = round(usage.ru_utime + usage.ru_stime, 4)
         raylet.send(messages.encode(exited))
 
 

@@ -142,6 +142,8 @@ class WorkerProcess:
         failure = failure or Failure("WORKER_DIED", f"worker {self.pid} {how}")
         alarming = failure.reason in _ALARMING
         attributes |= {"pid": self.pid, "memory": self.memory or exited.peak_memory, **self.evidence}
+        if exited.cpu_seconds is not None:
+            attributes["cpu_seconds"] = exited.cpu_seconds
         message = failure.message
         if cut_off and failure.reason != "OUT_OF_MEMORY":
             attributes["cut_off"] = True

@@ -98,6 +98,7 @@ EVENTS = (
         "pid": "Its process id.", "exit_code": "Its exit code, if it exited.",
         "signal": "The name of the signal that ended it.",
         "stderr": "Its last lines on standard error.", "memory": "Its resident bytes when last seen.",
+        "cpu_seconds": "All the CPU time that it used, with that of the child processes that it waited for.",
         "task": "The task that it was running.", "actor": "The actor that it hosted.",
         "memory_used": "With OUT_OF_MEMORY, the node's bytes in use.", "memory_limit": "The node's memory limit.",
         "largest": "The `pid`, `label` and `memory` of the node's largest workers, counting their child processes.",

@@ -262,3 +262,4 @@ class Exited(Message):
     code: int
     """Negative for a signal."""
     peak_memory: int
+    cpu_seconds: float | None = None

@@ -1,0 +1,1 @@
+"""`obsray usage`: who reserved how much CPU and GPU time, and how much CPU time they used."""

@@ -150,3 +150,24 @@ def test_what_cannot_be_cancelled_gets_one_line(runtime):
     assert "Name a task, an actor or a job" in refused(runtime["node_id"])
     assert "give an id or a label" in refused(" ", status=2)
     assert "not a duration" in refused("x", "--grace", "soon", status=2)
+
+
+def test_a_remote_drivers_calls_time_out_and_it_hears_that_its_job_was_cancelled(runtime, tmp_path):
+    source = """
+        import sys, time, obsray
+        obsray.init(sys.argv[1])
+        nap = obsray.remote(time.sleep).options(name="far", num_cpus=0, max_retries=0)
+        for limit in (0.1, None, None):
+            try:
+                obsray.get(nap.options(timeout_s=limit).remote(600))
+            except obsray.exceptions.RayError as error:
+                print(type(error).__name__, "ada" in str(error))
+    """
+    with start_script(source, tmp_path, f"ray://{runtime['address']}") as driver:
+        until_running("far", 2)
+        (answer,) = cli_json("cancel", "far", env=ADA)
+        until_running("far", 3)
+        run_cli("cancel", answer["job_id"], env=ADA)
+        lines = driver.communicate(timeout=60)[0].splitlines()
+    assert lines[0] == "TaskTimeoutError False"
+    assert lines[1:] == ["RayTaskError(TaskCancelledError) True", "RaySystemError True"]

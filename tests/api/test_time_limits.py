@@ -5,11 +5,13 @@ import contextlib
 import ctypes
 import os
 import re
+import subprocess
 import sys
 import threading
 import time
 
 import cloudpickle
+import psutil
 import pytest
 
 import obsray
@@ -139,6 +141,22 @@ def test_a_late_result_is_not_taken_and_finally_blocks_run(tmp_path):
 
     timed_out(task(tidy).remote())
     assert (tmp_path / "tidied").exists()
+
+
+def test_the_processes_that_a_task_started_end_with_it(tmp_path):
+    def start():
+        child = subprocess.Popen(["sleep", "600"])
+        (tmp_path / "pid").write_text(str(child.pid))
+        child.wait()
+
+    def has_ended():
+        try:
+            return psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    timed_out(task(start, timeout_s=1).remote())
+    wait_until(has_ended)
 
 
 def test_each_attempt_has_the_whole_limit_and_uses_a_retry(tmp_path):

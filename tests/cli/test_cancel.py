@@ -8,6 +8,7 @@ import time
 import pytest
 
 import obsray
+from obsray.cluster_utils import Cluster
 from obsray.exceptions import ActorDiedError, TaskCancelledError
 from obsray.job_submission import JobSubmissionClient
 from tests.support.programs import cli_json, run_cli, start_script, write_script
@@ -26,6 +27,13 @@ WAITING_DRIVER = """
     print(obsray.get_runtime_context().get_job_id())
     obsray.get(ref)
 """
+
+
+@pytest.fixture(scope="module")
+def runtime(module_home):
+    cluster = Cluster(True, head_node_args={"num_cpus": 4, "remote_drivers": True})
+    yield obsray.init(cluster.address)
+    cluster.shutdown()
 
 
 def sleeper(label, **options):

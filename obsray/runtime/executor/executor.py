@@ -87,7 +87,7 @@ class Executor:
         session.blocking.lends_cpu = True
         self._making_limits = threading.Lock()
         signal.signal(signal.SIGINT, self._on_interrupt)
-        signal.signal(leases.LIMIT_SIGNAL, lambda _, at: self.limits and self.limits.on_signal(at))
+        signal.signal(leases.LIMIT_SIGNAL, self._on_limit)
 
     def accept(self, connection: Connection, channel: int) -> None:
         self.callers.add(caller := Caller(connection))
@@ -327,6 +327,10 @@ class Executor:
         if self.running.get(running.task_id) is running and (first or self._interruptible is running):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             self.session.later(_SIGNAL_AGAIN_SECONDS, partial(self._signal, running))
+
+    def _on_limit(self, number: int, at: FrameType | None) -> None:
+        if self.limits is not None:
+            self.limits.on_signal(at)
 
     def _on_interrupt(self, number: int, at: FrameType | None) -> None:
         running = self._interruptible

@@ -4,8 +4,10 @@ The raylet says when that is, with a message and, for a call on the main thread,
 the call goes on all the same.
 """
 
+import contextlib
 import ctypes
 import os
+import signal
 import threading
 import traceback
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
@@ -13,7 +15,7 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from obsray.base import system
+from obsray.base import consumption, system
 from obsray.runtime.executor.running import Running
 from obsray.telemetry import context, recorder
 from obsray.wire import deadlines
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 _OWN_CODE = os.path.dirname(__file__)
 _LONGEST_SECONDS = 1e9
+_CLOCK_TICKS_NS = 20_000_000
+"""How much too early the kernel may date the start of a process."""
 _END: Any = object()
 
 
@@ -127,8 +131,13 @@ class Clock:
         self._table.note_interrupted(self._row)
 
     def outcome(self) -> Raised:
-        """Nobody is left to use the results of the tasks that the call has submitted."""
+        """Nobody is left to use the results of the tasks that the call has submitted, or of a task's processes."""
         session = self._limits.session
+        if self.running.actor_id is None and (own := consumption.totals(os.getpid(), True, ())):
+            for pid in own.children:
+                if consumption.started_at(pid) >= self.running.started - _CLOCK_TICKS_NS:
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)
         session.post(session.owner.cancel_children, self.running.task_id)
         return Raised(Value(None, failure=Failure("TIMEOUT", "")), traceback=self.stack)
 

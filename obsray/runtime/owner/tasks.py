@@ -220,7 +220,7 @@ class Tasks:
         message = f"it ran past its timeout_s of {formatting.seconds(seconds)}"
         if killed is not None:
             message += f" and did not stop, so its {'actor' if task.queue.actor_id else 'worker'} was killed"
-        failure = Failure("TIMEOUT", message, killed and killed.caused_by)
+        failure = Failure("TIMEOUT", message, killed.caused_by if killed else None)
         details = {
             "error_type": "TaskTimeoutError",
             "timeout_s": seconds,

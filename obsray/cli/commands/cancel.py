@@ -11,6 +11,8 @@ from obsray.base.formatting import count
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, connect, open_history
 from obsray.cli.output import print_object
+from obsray.explain import subjects
+from obsray.explain.evidence import Evidence
 from obsray.runtime.scheduling import terms
 from obsray.wire.messages import base, control
 
@@ -38,8 +40,7 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Cancel a task, all the tasks that have a label, an actor or a job, and record who did."""
-    from obsray.explain import cancelling, subjects
-    from obsray.explain.evidence import Evidence
+    from obsray.explain import cancelling
     from obsray.wire.gcs_client import GcsClient, GcsRefused
 
     try:

@@ -16,6 +16,7 @@ from obsray.cli.output import dashboard_link
 from obsray.runtime.gcs import state_url
 from obsray.runtime.node import launch
 from obsray.runtime.node.options import NodeOptions
+from obsray.wire.ports import Ports
 
 if TYPE_CHECKING:
     from obsray.base.layout import NodeInfo
@@ -110,7 +111,6 @@ def command(
     state = _state(state or (settings.STATE.get() if head and not ingest_only else None))
 
     from obsray.wire.endpoint import split_host
-    from obsray.wire.ports import Ports
 
     if head == (address is not None):
         raise Misuse("give --head to start a cluster, or --address HOST:PORT to join one.")

@@ -9,6 +9,7 @@ from obsray.base import ids, layout
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, Format, FormatOption, open_history
 from obsray.cli.output import note, print_rows, print_table
+from obsray.explain.evidence import Evidence
 from obsray.history.model import HistoryError
 from obsray.history.times import parse_time
 
@@ -30,7 +31,6 @@ def command(
 ) -> None:
     """Show the CPU and GPU time that was reserved, and the CPU time that was used, over all clusters."""
     from obsray.explain.accounting.totals import FIGURES, Totals
-    from obsray.explain.evidence import Evidence
     from obsray.history.readers.history import History
 
     totals, unread = Totals(by.value, 0 if since is None else min(max(parse_time(since), 0), 2**63 - 1)), []

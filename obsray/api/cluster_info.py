@@ -1,21 +1,33 @@
 """`nodes`, `cluster_resources` and `available_resources`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from obsray.api.lifecycle import ensure_session
 from obsray.base import resources
 from obsray.wire.endpoint import split_host
 from obsray.wire.messages.base import NodeView
-from obsray.wire.messages.control import GetClusterState
+from obsray.wire.messages.control import ClusterState, GetClusterState
 
 _DEATH_CODES = {"SHUTDOWN": 1, "NODE_DIED": 2, "PREEMPTED": 3, "DRAINED": 4}
 
 
-def _views() -> list[NodeView]:
+def _state() -> ClusterState:
     session = ensure_session()
     session.post(session.work.return_idle)
-    return [status.view for status in session.call_gcs(GetClusterState()).nodes]
+    state: ClusterState = session.call_gcs(GetClusterState())
+    return state
+
+
+def _views() -> list[NodeView]:
+    return [status.view for status in _state().nodes]
+
+
+def _within(amounts: dict[str, float], allowed: Mapping[str, int]) -> dict[str, float]:
+    most = resources.to_floats(allowed)
+    return {
+        name: left for name, amount in amounts.items() if (left := min(amount, most.get(name, amount))) > 0
+    }
 
 
 def _summed(amounts: Iterable[dict[str, int]]) -> dict[str, float]:
@@ -26,13 +38,20 @@ def _summed(amounts: Iterable[dict[str, int]]) -> dict[str, float]:
 
 
 def cluster_resources() -> dict[str, float]:
-    """The totals of every node that is not dead."""
-    return _summed(view.total for view in _views() if view.state != "DEAD")
+    """The totals of every node that is not dead, but no more than this job's `max_resources`."""
+    totals = _summed(view.total for view in _views() if view.state != "DEAD")
+    return _within(totals, ensure_session().job.terms.limits)
 
 
 def available_resources() -> dict[str, float]:
-    """What is free now on nodes that take work. A resource of which nothing is free is left out."""
-    return _summed(view.available for view in _views() if view.state == "ALIVE")
+    """What is free now on nodes that take work, but no more than this job's `max_resources` still allows.
+
+    A resource of which nothing is free is left out.
+    """
+    state, terms = _state(), ensure_session().job.terms
+    held = state.limited.get(terms.account, {})
+    free = _summed(node.view.available for node in state.nodes if node.view.state == "ALIVE")
+    return _within(free, {name: units - held.get(name, 0) for name, units in terms.limits.items()})
 
 
 def nodes() -> list[dict[str, Any]]:

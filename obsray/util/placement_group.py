@@ -6,7 +6,7 @@ from obsray.api.lifecycle import ensure_session
 from obsray.api.options import check_amount
 from obsray.api.runtime_context import get_runtime_context
 from obsray.base import exceptions, ids, resources
-from obsray.runtime.scheduling import labels
+from obsray.runtime.scheduling import labels, limits
 from obsray.runtime.session import serialization
 from obsray.runtime.session.identifiers import PlacementGroupID
 from obsray.runtime.session.refs import ObjectRef
@@ -92,6 +92,8 @@ def placement_group(
         selectors, name or "", session.job.namespace, lifetime == "detached", session.job.detached_actor,
         tracing.outgoing(group_id, context.current()), session.job.terms,
     )  # fmt: skip
+    if why := limits.beyond(spec.terms, limits.of_group(spec)):
+        raise ValueError(f"this placement group can never be placed: {why}")
     if isinstance(answer := session.call_gcs(control.CreateGroup(spec)), Refused):
         raise exceptions.RaySystemError(answer.why)
     return PlacementGroup(

@@ -40,13 +40,13 @@ class Program(NamedTuple):
 class Process:
     """The effects of one owner. Its own work is written as generators, which yield a delay or a way to be called."""
 
-    def __init__(self, node, name, driver=False):
+    def __init__(self, node, name, driver=False, job=JOB):
         self.world, self.node, self.alive = node.world, node, True
         self.address = f"{name}@{node.node_id}@host:1"
         self.world.network.listen(self.address, self.accept)
         self.raylet = self.connect(node.address, CONTROL)
         self.raylet.on_message = self.from_raylet
-        hello = leases.Hello(self.address, JOB, 1, driver)
+        hello = leases.Hello(self.address, job, 1, driver)
         self.raylet.send(hello)
         self.owner = OwnerState(self, hello, self.raylet, LINEAGE_LIMIT, 1 << 20)
         store = types.SimpleNamespace(open=self._open)

@@ -45,6 +45,7 @@ class World:
         self.start_gcs()
         self.every(0.5, lambda: self.gcs and self.gcs.tick())
         self.every(0.05, lambda: self.gcs and self.gcs.nodes.has_news and self.gcs.nodes.gossip())
+        self.every(0.03, lambda: self.gcs and self.gcs.sharing.has_news and self.gcs.sharing.publish())
 
     def later(self, delay, action):
         heapq.heappush(self._agenda, (self.time + delay, next(self._order), action))

@@ -6,9 +6,10 @@ from obsray.base import ids, resources
 from obsray.base.tables import Recent
 from obsray.runtime.gcs.actor_records import Actor, ActorRecords
 from obsray.runtime.gcs.effects import Effects
+from obsray.runtime.scheduling import limits
 from obsray.runtime.scheduling.outcomes import Impossible, Infeasible, Placed, explain
 from obsray.runtime.scheduling.resource_manager import Changes
-from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
+from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome
 from obsray.telemetry.recorder import clip
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages import cluster
@@ -112,7 +113,7 @@ class ActorManager:
         else:
             actor.life.node_id = None
             self.records.save(actor)
-            self._place(actor)
+            self._place(actor, news.invited_to)
 
     def place_waiting(self, changes: Changes) -> None:
         """Only actors that no node could run wait here. The others wait at a raylet."""
@@ -203,7 +204,8 @@ class ActorManager:
     def backlog(self) -> Iterable[Backlog]:
         for actor in self._unplaced.values():
             reason = actor.life.wait.reason if actor.life.wait else "RESOURCES_BUSY"
-            yield Backlog(actor.spec.demand, 1, reason, actor.label)
+            terms = actor.spec.job.terms
+            yield Backlog(actor.spec.demand, 1, reason, actor.label, terms if terms.limits else None)
 
     def _lose(self, actor: Actor, failure: Failure) -> None:
         """Its process has gone."""
@@ -220,11 +222,18 @@ class ActorManager:
         self.records.save(actor)
         self._place(actor)
 
-    def _place(self, actor: Actor) -> None:
+    def _place(self, actor: Actor, invited_to: str | None = None) -> None:
         """Send it to a node, if only to wait there: that node can recall leases for it. Otherwise say why not."""
         spec, life = actor.spec, actor.life
         home = node_of(spec.owner) if spec.demand.resources else None
-        outcome = self._scheduler.place(spec.demand, home)
+        inviting = self._nodes.live.get(invited_to or "")
+        outcome: Outcome
+        if why := limits.beyond(spec.job.terms, limits.counted(spec.job.terms, spec.demand)):
+            outcome = Impossible(why)
+        elif inviting is not None and inviting.state == "ALIVE":
+            outcome = Placed(inviting.node_id)
+        else:
+            outcome = self._scheduler.place(spec.demand, home)
         if isinstance(outcome, Impossible):
             self.end(actor, Failure("UNSCHEDULABLE", outcome.why))
             return

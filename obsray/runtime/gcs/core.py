@@ -8,10 +8,12 @@ from obsray.runtime.gcs.actors import ActorManager
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.groups import GroupManager
 from obsray.runtime.gcs.jobs import JobTable
+from obsray.runtime.gcs.limits import Headroom, LimitTable
 from obsray.runtime.gcs.nodes import NodeTable
+from obsray.runtime.gcs.sharing import SharingTable
 from obsray.runtime.gcs.watches import Watches
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
-from obsray.wire.messages import cluster, control
+from obsray.wire.messages import cluster, control, sharing
 from obsray.wire.messages.base import Done, Failure, Message, Refused
 from obsray.wire.requests import Requests, Respond
 
@@ -35,7 +37,11 @@ class Gcs:
         views = self.nodes.views
         scheduler = ClusterResourceScheduler(views, rng)
         self.actors = ActorManager(effects, scheduler, self.jobs.warn, self._actor_died)
-        self.groups = GroupManager(effects, views, self.jobs.warn, self.actors.group_removed)
+        self.limits = LimitTable(effects, views.live)
+        self.sharing: SharingTable = SharingTable(effects, views, lambda: self.groups.wants())
+        self.groups: GroupManager = GroupManager(
+            effects, views, self.jobs.warn, self.actors.group_removed, self.limits, self.sharing.shares
+        )
         self._stack_watches = Watches(effects, _STACK_SECONDS)
         self._cancel_watches = Watches(effects, _CANCEL_SECONDS)
         self.raylets = Requests(self.nodes.broadcast)
@@ -48,6 +54,8 @@ class Gcs:
         if report.holdings is not None and node_id in self.nodes.views.live:
             self.actors.reconcile(node_id, report.holdings.actors)
             self.groups.reconcile(node_id, report.holdings.bundles)
+            self.limits.hear(node_id, report.holdings.permits, opening=True)
+            self.sharing.node_opened(node_id)
             for job_id in filter(self.jobs.has_ended, report.holdings.jobs):
                 self._effects.send(node_id, cluster.EndJob(job_id, self.jobs.ending_of(job_id)))
         if changed:
@@ -72,6 +80,8 @@ class Gcs:
                 self._cancel_watches.add(str(number), lambda: self.raylets.answered(number, silence))
             case _:
                 reply(self._query(request) or self._change(node_id, request) or Done())
+        if self.limits.admitted_groups:
+            self.groups.place_waiting()
 
     def tick(self) -> None:
         self.nodes.check_heartbeats()
@@ -86,6 +96,9 @@ class Gcs:
             watches.expire()
         self._place_waiting()
         self.groups.tick()
+        self.limits.tick()
+        self._count_jobs()
+        self.sharing.tick()
         self.nodes.forget_old()
         self.jobs.forget_old(self.actors.records.of_job.__contains__)
 
@@ -113,10 +126,10 @@ class Gcs:
                 why = versions.mismatch(request.obsray_version, request.python_version)
                 return Refused(why) if why else control.Head(self._head)
             case control.GetClusterState():
-                backlog = [*self.nodes.backlog(), *self.actors.backlog()]
-                return control.ClusterState(
-                    self._head, self.nodes.statuses(), backlog, list(self.groups.pending())
-                )
+                headroom = Headroom(held := self.limits.held())
+                groups = list(self.groups.pending(headroom))
+                backlog = list(headroom.split([*self.nodes.backlog(), *self.actors.backlog()]))
+                return control.ClusterState(self._head, self.nodes.statuses(), backlog, groups, held)
             case control.FindActor():
                 actor = self.actors.records.named.get((request.namespace, request.name))
                 return control.Blob(actor.spec.handle if actor else None)
@@ -147,15 +160,27 @@ class Gcs:
             ):
                 self.actors.hear(node_id, request)
             case control.CreateGroup():
+                self.sharing.changed()
                 return self.groups.create(request.spec)
             case control.RemoveGroup():
                 self.groups.remove(request.group_id, Failure("KILLED", "remove_placement_group was called"))
+            case sharing.Use():
+                self.sharing.hear(node_id, request)
+            case sharing.Permits():
+                self.limits.hear(node_id, request)
+            case sharing.Invite() if request.want.group_id:
+                self.groups.invited(node_id, request.want)
+            case sharing.Invite():
+                self._effects.send(request.want.node_id, request)
             case cluster.BundlesPrepared() | cluster.BundlesCommitted():
+                if isinstance(request, cluster.BundlesPrepared) and request.permits is not None:
+                    self.limits.hear(node_id, request.permits)
                 self.groups.hear(node_id, request)
             case cluster.CannotKeepRoom():
                 self.groups.room.refused(request.group_id, node_id)
             case control.StartJob():
                 self.jobs.start(request)
+                self._count_jobs()
             case cluster.ToDriver():
                 self.jobs.to_driver(request)
             case cluster.JobCleared():
@@ -184,6 +209,12 @@ class Gcs:
             self.actors.end(actor, Failure("JOB_ENDED", "its job ended"))
         return answer
 
+    def _count_jobs(self) -> None:
+        """A job that has ended counts while it has detached actors."""
+        accounts = {job.account for job in self.jobs.running()}
+        accounts.update(next(iter(own)).spec.job.terms.account for own in self.actors.records.of_job.values())
+        self.sharing.count_jobs(len(accounts))
+
     def _place_waiting(self) -> None:
         changes = self.nodes.views.take_changes()
         if changes.nodes:
@@ -192,6 +223,8 @@ class Gcs:
         self.actors.place_waiting(changes)
 
     def _node_died(self, node_id: str, failure: Failure) -> None:
+        self.limits.node_died(node_id)
+        self.sharing.node_died(node_id)
         self.groups.node_died(node_id, failure)
         self.actors.node_died(node_id, failure)
         for job in self.jobs.running():

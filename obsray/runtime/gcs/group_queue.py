@@ -1,16 +1,19 @@
 """Placement groups that wait for room, in the order in which they get it."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
+from obsray.base import resources
 from obsray.runtime.scheduling.bundles import fit, free_for
 from obsray.runtime.scheduling.fit_queue import FitQueue, Needs, roughly
 from obsray.runtime.scheduling.outcomes import DETAILED
-from obsray.wire.messages.base import NodeView
+from obsray.runtime.scheduling.shares import Shares
+from obsray.wire.messages.base import Demand, NodeView, Party
 from obsray.wire.messages.control import GroupSpec
+from obsray.wire.messages.sharing import Want
 
 _NEW_GROUPS = 1 << 60
 """Places start here, except for groups that lost a node: those go first."""
@@ -23,11 +26,26 @@ class Entry:
         self.spec, self.placed, self.place = spec, list(placed), place
         self.needs: Needs = tuple(units for bundle in spec.bundles for _, units in sorted(bundle.items()))
         shape = (spec.strategy, spec.selectors, [roughly(bundle) for bundle in spec.bundles], self.placed)
-        self.key: Hashable = msgspec.msgpack.encode(shape)
+        self.party = spec.terms.party
+        self.key: Hashable = self.party, msgspec.msgpack.encode(shape)
+        self.amounts: dict[str, int] = {}
+        """Of all the bundles that have no node."""
+        for bundle, node_id in zip(spec.bundles, placed, strict=True):
+            resources.add(self.amounts, bundle if node_id is None else {})
+
+    def want(self) -> Want:
+        """A node may keep room for the group only if that one node would be enough."""
+        spec, missing = self.spec, [index for index, node_id in enumerate(self.placed) if node_id is None]
+        selectors = [spec.selectors[index] for index in missing] if spec.selectors else []
+        together = spec.strategy.endswith("PACK") or len(spec.bundles) == 1
+        one_node = together and all(each == selectors[0] for each in selectors)
+        return Want(
+            self.party, Demand(self.amounts, selectors=selectors[:1]), int(one_node), "", spec.group_id
+        )
 
 
 class SimilarGroups:
-    """Groups that differ only in their amounts."""
+    """One job's groups that differ only in their amounts."""
 
     def __init__(self, model: Entry) -> None:
         self.entries: FitQueue[Entry] = FitQueue()
@@ -55,10 +73,22 @@ class GroupQueue:
     An entry is in a `SimilarGroups`, unless its group is infeasible or being tried.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shares: Callable[[], Shares]) -> None:
+        self._shares = shares
         self.entries: dict[str, Entry] = {}
         self.kinds: dict[Hashable, SimilarGroups] = {}
         self._places = itertools.count()
+
+    def in_turn(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Those of the job whose turn it is come first, and each job's keep their places."""
+        parties: dict[Party, list[Entry]] = {}
+        for entry in sorted(entries, key=lambda entry: entry.place):
+            parties.setdefault(entry.party, []).append(entry)
+        lists = list(parties.values())
+        if len(lists) < 2:
+            return lists[0] if lists else []
+        order = self._shares().in_order([(own[0].party, own[0].amounts) for own in lists])
+        return [entry for index in order for entry in lists[index]]
 
     def admit(self, spec: GroupSpec, placed: Sequence[str | None], *, urgent: bool) -> None:
         self.forget(spec.group_id)

@@ -5,22 +5,29 @@ stored before any commit is sent, so a restarted GCS sends it again. After a nod
 bundles are placed anew.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from obsray.base import ids, resources
 from obsray.base.tables import Index
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.group_queue import Entry, GroupQueue, SimilarGroups
+from obsray.runtime.gcs.limits import Headroom, LimitTable
 from obsray.runtime.gcs.room import RoomKeeper
 from obsray.runtime.gcs.watches import Watches
+from obsray.runtime.scheduling import limits
 from obsray.runtime.scheduling.bundles import Stuck, place_bundles
-from obsray.runtime.scheduling.outcomes import Infeasible, explain
+from obsray.runtime.scheduling.outcomes import DETAILED, Infeasible, explain
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.runtime.scheduling.shares import Shares
 from obsray.telemetry.recorder import event
 from obsray.wire.messages import cluster
-from obsray.wire.messages.base import Done, Failure, Message, NodeView, Part, Refused, Wait
+from obsray.wire.messages.base import Done, Failure, Message, NodeView, Part, Party, Refused, Wait
 from obsray.wire.messages.control import GroupSpec, GroupStatus, PendingGroup
+from obsray.wire.messages.sharing import Want
 from obsray.wire.requests import Respond
 
 State = Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
@@ -58,6 +65,8 @@ class GroupManager:
         nodes: ClusterResourceManager,
         warn: Callable[[str, str], None],
         on_removed: Callable[[str, Failure], None],
+        permits: LimitTable,
+        shares: Callable[[], Shares],
     ) -> None:
         self.watches = Watches(effects, _WATCH_SECONDS)
         self._effects = effects
@@ -69,13 +78,20 @@ class GroupManager:
         self._named: set[tuple[str, str]] = set()
         self._kept_by: Index[str, str] = Index()
         self._removed = {group.spec.group_id: group for group in stored if group.state == "REMOVED"}
-        self._queue = GroupQueue()
+        self._queue = GroupQueue(shares)
+        self._permits, self._shares = permits, shares
+        self._over_limit: dict[str, Group] = {}
+        """They are out of the queue until they have their permits."""
+        self._spare_until: dict[str, float] = {}
+        """For groups that have their permits, and no bundles yet."""
         self.room = RoomKeeper(effects, nodes, self._queue, self._waited)
         self._held: dict[Hashable, tuple[float, Entry]] = {}
         """Kinds of which no group is tried before that time, so that none overtakes that entry."""
         for group in stored:
             if group.state != "REMOVED":
                 self._index(group)
+            if group.state in ("CREATED", "RESCHEDULING") or (group.state == "PENDING" and group.trying):
+                permits.admit(group.spec, already=True)
             if group.state in ("PENDING", "RESCHEDULING"):
                 self._admit(group)
 
@@ -115,6 +131,8 @@ class GroupManager:
         self._stop_holding(group)
         self._queue.forget(group_id)
         self.room.forget(group_id)
+        self._over_limit.pop(group_id, None)
+        self._permits.release(group.spec)
         event_id = self._move(group, "REMOVED", {}, **failure.fields())
         self._on_removed(
             group_id, Failure("KILLED", f"its placement group {ids.short(group_id)} was removed", event_id)
@@ -153,12 +171,25 @@ class GroupManager:
         """Try the first group of each kind for which there is room."""
         now, queue = self._effects.now(), self._queue
         self._held = {key: hold for key, hold in self._held.items() if hold[0] > now}
+        while self._permits.admitted_groups:
+            if (group := self._over_limit.get(self._permits.admitted_groups.pop())) is not None:
+                self._spare_until[group.spec.group_id] = now + limits.SPARE_SECONDS
+                self._file(group)
         if (favoured := self.room.entry) is not None and favoured.key not in self._held:
-            self._try(favoured)
-        kinds, nodes = [kind for key, kind in queue.kinds.items() if key not in self._held], self._views()
+            self._try_kept_room(favoured)
+        nodes = self._views() if queue.kinds else []
+        several = len({kind.front()[0].party for kind in queue.kinds.values()}) > 1
+        kinds = [kind for key, kind in queue.kinds.items() if several or key not in self._held]
         firsts = [entry for kind in kinds if (entry := kind.first_with_room(nodes)) is not None]
-        for entry in sorted(firsts, key=lambda entry: entry.place):
-            self._try(entry)
+        # Equal groups are tried one at a time, and no other job's may take the room that the next one needs.
+        ahead: dict[str, Party] = {}
+        for entry in queue.in_turn(firsts):
+            if any(ahead.get(name, entry.party) != entry.party for name in entry.amounts):
+                continue
+            if entry.key not in self._held:
+                self._try(entry, self._views())
+            if entry.key in self._held and entry.key in queue.kinds:
+                ahead.update(dict.fromkeys(entry.amounts, entry.party))
         for key, kind in queue.kinds.items():
             if key not in self._held and kind.untold:
                 self._explain(kind, list(kind.untold))
@@ -167,6 +198,21 @@ class GroupManager:
         self.room.renew()
         for kind in self._queue.kinds.values():
             self._explain(kind, kind.front())
+        for group in itertools.islice(self._over_limit.values(), DETAILED):
+            self._wait_for_limit(group, detailed=True)
+        for group_id in [key for key, until in self._spare_until.items() if until <= self._effects.now()]:
+            del self._spare_until[group_id]
+            if (unplaced := self._live.get(group_id)) and unplaced.state == "PENDING" and not unplaced.trying:
+                self._permits.release(unplaced.spec)
+
+    def wants(self) -> list[Want]:
+        return [entry.want() for kind in self._queue.kinds.values() for entry in kind.front()]
+
+    def invited(self, node_id: str, want: Want) -> None:
+        """That node keeps room for the whole group, which its view does not show as free."""
+        entry, node = self._queue.entries.get(want.group_id), self._nodes.live.get(node_id)
+        if entry is not None and node is not None and not self._live[want.group_id].trying:
+            self._try(entry, [replace(node, available=dict(want.demand.resources), claimed={})])
 
     def reconcile(self, node_id: str, held: list[tuple[str, int]]) -> None:
         for group_id, placement in held:
@@ -202,13 +248,16 @@ class GroupManager:
     def statuses(self) -> list[GroupStatus]:
         return [_status(group) for group in (*self._removed.values(), *self._live.values())]
 
-    def pending(self) -> Iterable[PendingGroup]:
+    def pending(self, headroom: Headroom) -> Iterable[PendingGroup]:
+        """Those that a node could help."""
         for group in self._live.values():
             spec, missing = (
                 group.spec,
                 [index for index, node_id in enumerate(group.nodes) if node_id is None],
             )
-            if missing and not group.trying:
+            if not missing or group.trying:
+                continue
+            if self._permits.has_permit(spec) or headroom.take(spec.terms, limits.of_group(spec)):
                 selectors = [spec.selectors[index] if spec.selectors else {} for index in missing]
                 yield PendingGroup(
                     spec.group_id, spec.strategy, [spec.bundles[i] for i in missing], selectors
@@ -225,6 +274,22 @@ class GroupManager:
     def _views(self) -> list[NodeView]:
         return list(self._nodes.live.values())
 
+    def _try_kept_room(self, favoured: Entry) -> None:
+        """A group with a higher priority takes the room, if that is enough for it."""
+        group_id, nodes = favoured.spec.group_id, self._views()
+        others = [kind for kind in self._queue.kinds.values() if kind.front()[0].party != favoured.party]
+        if others and not any(node.claimant == group_id for node in nodes):
+            return  # It is another job's turn at those nodes.
+        freed = [replace(node, claimed={}) if node.claimant == group_id else node for node in nodes]
+        higher = (
+            kind.first_with_room(freed) for kind in others if kind.front()[0].party[0] > favoured.party[0]
+        )
+        if better := self._queue.in_turn(filter(None, higher)):
+            self.room.release()
+            self._try(better[0], freed)
+        else:
+            self._try(favoured, nodes)
+
     def _waited(self, entry: Entry) -> float:
         return (self._effects.wall_ns() - self._live[entry.spec.group_id].since) / 1e9
 
@@ -232,16 +297,24 @@ class GroupManager:
         self._queue.admit(group.spec, group.nodes, urgent=group.state == "RESCHEDULING")
 
     def _file(self, group: Group) -> None:
+        self._over_limit.pop(group.spec.group_id, None)
         plan = place_bundles(group.spec, group.nodes, self._views())
         hopeless = plan if isinstance(plan, Stuck) and isinstance(plan.outcome, Infeasible) else None
         self._queue.file(self._queue.entries[group.spec.group_id], feasible=hopeless is None)
         if hopeless is not None:
             self._wait(group, hopeless)
 
-    def _try(self, entry: Entry) -> None:
+    def _try(self, entry: Entry, nodes: list[NodeView]) -> None:
         group, now = self._live[entry.spec.group_id], self._effects.now()
-        if isinstance(plan := place_bundles(group.spec, group.nodes, self._views()), Stuck):
+        if isinstance(plan := place_bundles(group.spec, group.nodes, nodes), Stuck):
             return
+        if not self._permits.admit(group.spec):
+            self._queue.take_out(entry)
+            self.room.forget(group.spec.group_id)
+            self._over_limit[group.spec.group_id] = group
+            self._wait_for_limit(group, detailed=len(self._over_limit) <= DETAILED)
+            return
+        self._over_limit.pop(group.spec.group_id, None)
         for index, node_id in plan.items():
             self._nodes.debit(node_id, group.spec.bundles[index], now)
         self._queue.take_out(entry)
@@ -267,6 +340,8 @@ class GroupManager:
     def _wait(self, group: Group, stuck: Stuck, *, detailed: bool = True) -> None:
         wait = explain(stuck.outcome, stuck.wanted, detailed=detailed)
         wait.message = f"bundle {stuck.bundle} {wait.message}"
+        if detailed and wait.reason == "RESOURCES_BUSY":
+            wait = self._shares().explained(wait, group.spec.terms.party, stuck.wanted)
         before, group.wait = group.wait, wait
         if before == wait:
             return
@@ -279,6 +354,15 @@ class GroupManager:
             name = group.spec.name or ids.short(group.spec.group_id)
             self._warn(
                 group.spec.job_id, f"placement group {name}: {wait.message}. It waits for a node that fits."
+            )
+
+    def _wait_for_limit(self, group: Group, *, detailed: bool) -> None:
+        terms = group.spec.terms
+        use = self._permits.use(terms.account) if detailed else None
+        if (wait := limits.explain(terms, limits.of_group(group.spec), use)) != group.wait:
+            group.wait = wait
+            self._announce(
+                group, "placement_group.waiting", wait.attributes, reason=wait.reason, message=wait.message
             )
 
     def _begin_phase(self, group: Group, committing: bool) -> None:
@@ -296,7 +380,8 @@ class GroupManager:
             bundles = {
                 index: group.spec.bundles[index] for index, each in group.trying.items() if each == node_id
             }
-            self._effects.send(node_id, cluster.PrepareBundles(group_id, group.placement, bundles))
+            prepare = cluster.PrepareBundles(group_id, group.placement, bundles, group.spec.terms)
+            self._effects.send(node_id, prepare)
 
     def _abort(self, group: Group) -> None:
         for node_id in sorted(set(group.trying.values())):
@@ -304,6 +389,7 @@ class GroupManager:
         group.trying, group.unanswered, group.committing = {}, [], False
         entry = self._queue.entries[group.spec.group_id]
         self._held[entry.key] = (self._effects.now() + _RETRY_SECONDS, entry)
+        self._spare_until[group.spec.group_id] = self._effects.now() + limits.SPARE_SECONDS
         self._save(group)
         self._file(group)
 

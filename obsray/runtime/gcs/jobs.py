@@ -29,6 +29,7 @@ class Job(Part):
     submission_id: str | None = None
     stopping: bool = False
     cancelled_by: str | None = None
+    account: str = ""
 
 
 class JobTable:
@@ -70,6 +71,7 @@ class JobTable:
         config = request.job
         if config.job_id not in self._jobs:
             job = Job(config.job_id, request.driver_id, config.driver_node, request.label)
+            job.account = config.terms.account
             job.submission_id = request.attributes.get("submission_id")
             self._jobs[job.job_id] = self._by_driver[job.driver_id] = job
             self._move(

@@ -281,6 +281,10 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._gcs.nodes.gossip()
         self._flush()
 
+    def _publish_standings(self) -> None:
+        self._gcs.sharing.publish()
+        self._flush()
+
     def _flush(self) -> None:
         try:
             while forgotten := self._gcs.jobs.forgotten:
@@ -302,3 +306,5 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
             put(data)
         if self._gcs.nodes.has_news:
             self._loop.once(_GOSSIP_SECONDS, self._gossip)
+        if self._gcs.sharing.has_news:
+            self._loop.once(_GOSSIP_SECONDS, self._publish_standings)

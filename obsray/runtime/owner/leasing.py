@@ -112,6 +112,9 @@ class Leasing:
         if isinstance(message, leases.LeaseWaiting):
             if (queue := self._requests.get(message.request)) is not None:
                 queue.waits(message.wait)
+        elif isinstance(message, leases.RequestMore):
+            if (queue := self._requests.get(message.request)) is not None:
+                queue.contested()
         elif isinstance(message, leases.LeaseGranted | leases.LeaseSpilled | leases.LeaseFailed):
             self._answered(raylet, message)
         elif isinstance(message, leases.LeaseWanted | leases.LeaseRecalled | leases.WorkerLost):

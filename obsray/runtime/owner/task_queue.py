@@ -19,6 +19,7 @@ _PIPELINE_SECONDS = 0.006
 """How much work, by its recent run times, may be with one worker at once."""
 _CALL_SECONDS = 0.00002
 _MAX_REQUESTS = 16
+_CONTESTED_REQUESTS = 64
 
 
 class Lease:
@@ -128,10 +129,14 @@ class TaskQueue:
 
     def granted(self, lease: Lease) -> None:
         self.leases[lease] = None
-        self._window = min(self._window * 2, _MAX_REQUESTS)
-        if self.wait is not None and self.wait.reason != "RESOURCES_BUSY":
+        self._window = max(self._window, min(self._window * 2, _MAX_REQUESTS))
+        if self.wait is not None and self.wait.reason not in ("RESOURCES_BUSY", "JOB_LIMIT"):
             self._events.queue_waits(self, None, None, 0)
         self._refill(lease)
+        self.request_more()
+
+    def contested(self) -> None:
+        self._window = _CONTESTED_REQUESTS
         self.request_more()
 
     def waits(self, wait: Wait) -> None:

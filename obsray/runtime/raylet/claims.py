@@ -1,4 +1,4 @@
-"""Keeping resources, as they come free, for whatever has waited longest.
+"""Keeping resources, as they come free, for the longest waiter of the job whose turn it is.
 
 Without this, small work takes each CPU as it comes free, and large work never starts. But resources that
 are kept lie idle, and the work that they are kept from may be just what a running task waits for. So a
@@ -11,11 +11,14 @@ import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from obsray.base import resources
 from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.local_resources import Allocation, Claim, Pool
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
+from obsray.runtime.raylet.turns import Turns
 from obsray.runtime.raylet.waiting import Line, SimilarLines, Waiting
 from obsray.runtime.scheduling.outcomes import CLAIM_AFTER
+from obsray.wire.messages.base import Party
 
 GROUP_CLAIM_SECONDS = 2.0
 """How long a placement group's claim holds, unless the GCS repeats it."""
@@ -32,13 +35,16 @@ class GroupClaim(NamedTuple):
 class Claims:
     """Sets `Pool.claim`: at most one for the node, and one for each placement group."""
 
-    def __init__(self, waiting: Waiting, local: LocalTaskManager) -> None:
+    def __init__(self, waiting: Waiting, local: LocalTaskManager, turns: Turns) -> None:
         self.group_claim: GroupClaim | None = None
         self.on_hopeless_group_claim: Callable[[str], object] = lambda _: None
         self._waiting = waiting
         self._local = local
+        self._turns = turns
         self._now = local.now
         self._claimed: dict[Pool, Claim] = {}
+        self.gathering: list[Claim] = []
+        """Claims for which something lies idle already. Only a higher priority takes that from them."""
 
     def drop_group_claim(self) -> None:
         """At once, so that the node's next report does not show the room as both taken and kept."""
@@ -49,11 +55,17 @@ class Claims:
             self._local.on_change()
         self.group_claim = None
 
+    def suspend(self) -> None:
+        """Until the next review, so that work can take the room that its stand-in has just left."""
+        node = self._local.resources.node
+        node.claim = None
+        self._claimed.pop(node, None)
+
     def review(self, serve: Callable[[Line, Pool], bool]) -> None:
         """`serve` starts a line's first request from a pool, if the pool has enough."""
         if self.group_claim is not None and self.group_claim.until <= self._now():
             self.group_claim = None
-        if not (self._waiting.kinds or self.group_claim or self._claimed):
+        if not (self._waiting.kinds or self.group_claim or self._claimed or self.gathering):
             return
         claimed: dict[Pool, Claim] = {}
         leases = collections.defaultdict(list)
@@ -64,6 +76,9 @@ class Claims:
                 if (claim := self._settle(group, bundle, pool, leases[pool], serve)) is not None:
                     claimed[pool] = claim
                     break
+        self.gathering = [
+            claim for pool, claim in claimed.items() if claim in self.gathering or _has_some(pool, claim)
+        ]
         if claimed != self._claimed:
             for pool in {*self._claimed, *claimed}:
                 pool.claim = claimed.get(pool)
@@ -82,26 +97,71 @@ class Claims:
         # Deeper tasks go first because each parent that starts may block, in a process of its own. A claim
         # overrides that, so each task that started by one and then blocked makes the next wait twice as long.
         blocked = sum(lease.claimed and lease.blocked for lease in leases)
-        latest = min(self._now() - CLAIM_AFTER * 2**blocked, group_claim.since if group_claim else math.inf)
+        latest = self._now() - CLAIM_AFTER * 2**blocked
         while True:
             kinds = [
                 kind
                 for kind in self._waiting.kinds.get(group, {}).values()
                 if group is None or kind.model.bundle in (-1, bundle)
             ]
-            found = [line for kind in kinds if (line := self._oldest_attainable(kind, pool, leases, latest))]
-            if not found:
-                return group_claim.claim if group_claim else None
-            line = min(found, key=lambda line: line.place)
+            if self._turns.several:
+                line = self._next_in_turn(group, kinds, group_claim, pool, leases, latest)
+            else:
+                line = self._oldest(kinds, group_claim, pool, leases, latest)
+            if not isinstance(line, Line):
+                return line.claim if line else None
             request = line.first()
             if not serve(line, pool):
-                return Claim(request.actor_id or "", request.label, line.demand.resources)
-            assert request.lease is not None
+                return _claim_of(line)
+            if request.lease is None:  # Its job's limit holds it back.
+                continue
+            kinds = [kind for kind in kinds if kind.party == line.party]
             leases.append(request.lease)
             # Only one that overtook deeper work would not have started anyway.
             request.lease.claimed = any(each.depth > line.depth for kind in kinds for each in kind.front())
             if request.lease.claimed:
                 latest = min(latest, self._now() - CLAIM_AFTER * 2 ** (blocked := blocked + 1))
+
+    def _oldest(
+        self,
+        kinds: list[SimilarLines],
+        group_claim: GroupClaim | None,
+        pool: Pool,
+        leases: list[Lease],
+        latest: float,
+    ) -> Line | GroupClaim | None:
+        latest = min(latest, group_claim.since if group_claim else math.inf)
+        found = [line for kind in kinds if (line := self._oldest_attainable(kind, pool, leases, latest))]
+        return min(found, key=lambda line: line.place) if found else group_claim
+
+    def _next_in_turn(
+        self,
+        group: str | None,
+        kinds: list[SimilarLines],
+        group_claim: GroupClaim | None,
+        pool: Pool,
+        leases: list[Lease],
+        latest: float,
+    ) -> Line | GroupClaim | None:
+        """No job claims what one that goes before it waits for, even if that one has not waited long."""
+        parties: dict[Party, list[SimilarLines]] = {group_claim.claim.party: []} if group_claim else {}
+        for kind in sorted(kinds, key=lambda kind: kind.front()[0].place):
+            parties.setdefault(kind.party, []).append(kind)
+        hopes: list[tuple[Claim, Line | GroupClaim | None]] = []
+        for party, own in parties.items():
+            own_group = group_claim if group_claim and group_claim.claim.party == party else None
+            ripe = self._oldest([kind for kind in own if not kind.stands_in], own_group, pool, leases, latest)
+            if (hope := ripe or self._oldest(own, None, pool, leases, math.inf)) is not None:
+                hopes.append((_claim_of(hope) if isinstance(hope, Line) else hope.claim, ripe))
+        order = self._turns.in_order(group, [(claim.party, claim.amounts) for claim, _ in hopes])
+        hopes = [hopes[index] for index in order]
+        hopes.sort(key=lambda hope: (-hope[0].party[0], not (hope[1] and hope[0] in self.gathering)))
+        wanted_ahead: set[str] = set()
+        for claim, ripe in hopes:
+            if ripe is not None and wanted_ahead.isdisjoint(claim.amounts):
+                return ripe
+            wanted_ahead.update(claim.amounts)
+        return None
 
     def _attainable_group_claim(self, pool: Pool, leases: list[Lease]) -> GroupClaim | None:
         group_claim = self.group_claim
@@ -155,6 +215,16 @@ class Claims:
         kinds = [kind for kinds in self._waiting.kinds.values() for kind in kinds.values()]
         competing = [kind for kind in kinds if not kind.model.resources.keys().isdisjoint(names)]
         return max((line.depth for kind in competing for line in kind.front()), default=0)
+
+
+def _claim_of(line: Line) -> Claim:
+    request = line.first()
+    return Claim(request.actor_id or "", request.label, line.demand.resources, line.party)
+
+
+def _has_some(pool: Pool, claim: Claim) -> bool:
+    short_of = resources.lacking(pool.available, claim.amounts)
+    return short_of is None or pool.available.get(short_of, 0) > 0
 
 
 def _next_fitting(kind: SimilarLines, room: Pool, line: Line) -> Line | None:

@@ -1,5 +1,6 @@
 """One process's connection to the raylet: a driver, a worker, an owner on another node, or another raylet."""
 
+import zlib
 from typing import TYPE_CHECKING
 
 from obsray.base import settings, versions
@@ -11,7 +12,7 @@ from obsray.wire import messages
 from obsray.wire.connection import Connection
 from obsray.wire.endpoint import name_of, node_of
 from obsray.wire.messages import control, leases
-from obsray.wire.messages.base import Failure, JobConfig, Message, NodeView, Refused, Wait
+from obsray.wire.messages.base import Done, Failure, JobConfig, Message, NodeView, Refused, Wait
 from obsray.wire.requests import Respond
 
 if TYPE_CHECKING:
@@ -30,6 +31,14 @@ class TaskRequest(Request):
         self.retriable, self.trace = message.retriable, message.trace
         self.client = client
         self._number = message.request
+
+    @property
+    def source(self) -> int:
+        owner = self.client.hello and self.client.hello.address
+        return zlib.crc32(repr((owner, self.demand, self.env)).encode())
+
+    def contested(self) -> None:
+        self.client.send(leases.RequestMore(self._number))
 
     def waiting(self, wait: Wait) -> None:
         self.client.send(leases.LeaseWaiting(self._number, wait))
@@ -86,9 +95,15 @@ class Client:
         if isinstance(request, leases.ForGcs):
             inner = messages.decode(request.body)
             if isinstance(inner, control.GetClusterState):
+                raylet.core.queue.permits.report()
                 raylet.report(whole=True)
             watching = isinstance(inner, control.WatchActor | control.WatchGroup)
             raylet.core.gcs.ask(request.body, answer, self if watching else None)
+        elif isinstance(request, leases.Resume):
+            if self._worker is not None and self._worker.lease is not None:
+                raylet.core.queue.permits.resume(self._worker.lease, lambda: answer(Done()))
+            else:
+                answer(Done())
         elif isinstance(request, leases.GetNodeFacts):
             why = versions.mismatch(request.obsray_version, request.python_version)
             answer(Refused(why) if why else raylet.facts)
@@ -152,6 +167,7 @@ class Client:
                 worker.output.printed(message)
             case leases.Blocked():
                 if worker.lease is not None:
+                    self._raylet.core.queue.permits.stop_resuming(worker.lease)
                     self._raylet.local.set_blocked(worker.lease, message.blocked)
             case leases.WatchDeadlines():
                 worker.watch_deadlines(message.fd)

@@ -18,8 +18,8 @@ from obsray.runtime.scheduling.outcomes import CLAIM
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler
 from obsray.wire import messages
-from obsray.wire.messages import cluster
-from obsray.wire.messages.base import Answer, Failure, Holder, Message, NodeView
+from obsray.wire.messages import cluster, sharing
+from obsray.wire.messages.base import Answer, Demand, Failure, Holder, Message, NodeView
 from obsray.wire.requests import Requests
 
 _HOLDERS_SHOWN = 40
@@ -59,7 +59,7 @@ class RayletCore:
         self.resources = LocalResources(view.total, gpu_ids)
         self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
         scheduler = ClusterResourceScheduler(self.nodes, rng)
-        self.queue = ClusterTaskManager(view.node_id, scheduler, self.local, self.refresh_view)
+        self.queue = ClusterTaskManager(view.node_id, scheduler, self.local, self.refresh_view, self.gcs.ask)
         self.queue.claims.on_hopeless_group_claim = lambda group_id: self.gcs.ask(
             cluster.CannotKeepRoom(group_id)
         )
@@ -82,6 +82,12 @@ class RayletCore:
                 for change in message.changes if isinstance(message, cluster.Views) else ():
                     if change.node_id != self.view.node_id:
                         self.nodes.apply(change)
+            case sharing.Standings():
+                self.queue.hear_standings(message)
+            case sharing.Invite():
+                self.queue.invited(message)
+            case sharing.PermitNews():
+                self.queue.permits.hear(message)
             case cluster.StartActor():
                 self.actors.start(message)
             case cluster.StopActor():
@@ -116,9 +122,9 @@ class RayletCore:
         """True while anything waits, in which case this is to be called again before long."""
         self.nodes.expire_debits(self._world.now())
         starting = self.local.review()
-        self.queue.schedule()
+        waiting = self.queue.schedule()
         self.refresh_view()
-        return starting or bool(self.queue) or self.queue.claims.group_claim is not None
+        return starting or waiting
 
     def terminate_all(self, failure: Failure, chosen: Callable[[Request], bool] = lambda _: True) -> None:
         for request in filter(chosen, self.queue.requests()):
@@ -129,10 +135,13 @@ class RayletCore:
                 self.local.terminate(lease, failure)
 
     def holdings(self, jobs: list[str]) -> cluster.Holdings:
+        """For the opening of a session with the GCS."""
+        self.queue.turns.session_opened()
         bundles = {
             (each.group_id, each.placement) for each in self.resources.reservations if not each.released
         }
-        return cluster.Holdings(dict(sorted(self.actors.requests)), sorted(bundles), jobs)
+        actors = dict(sorted(self.actors.requests))
+        return cluster.Holdings(actors, sorted(bundles), jobs, self.queue.permits.state())
 
     def refresh_view(self) -> None:
         if not self._stale:
@@ -168,6 +177,7 @@ class RayletCore:
 
     def _changed(self) -> None:
         self._stale = True
+        self.queue.turns.outdate()
         self._world.schedule_soon()
 
     def _see(self, view: NodeView) -> None:
@@ -190,19 +200,26 @@ class RayletCore:
 
     def _prepare(self, message: cluster.PrepareBundles) -> None:
         fresh = self.view.state == "ALIVE" and message.placement > self._released.get(message.group_id, 0)
+        self.queue.turns.meet(message.terms.party)
+        if self.queue.stand_ins.make_way(message.terms.party, Demand({}), message.group_id):
+            self.queue.claims.suspend()
         granted = fresh and self.resources.prepare(
-            message.group_id, message.placement, message.bundles, self._world.now()
+            message.group_id, message.placement, message.bundles, message.terms, self._world.now()
         )
         if granted:
             self._keep_room(cluster.KeepRoom(message.group_id, "", {}))
         else:
             self._note_released(message.group_id, message.placement)
-        self._answer_about_bundles(cluster.BundlesPrepared(message.group_id, message.placement, granted))
+        permits = self.queue.permits.state() if message.terms.limits else None
+        self._answer_about_bundles(
+            cluster.BundlesPrepared(message.group_id, message.placement, granted, permits)
+        )
 
     def _keep_room(self, message: cluster.KeepRoom) -> None:
         claims, now = self.queue.claims, self._world.now()
         if message.amounts:
-            claim = Claim(message.group_id, message.label, message.amounts)
+            claim = Claim(message.group_id, message.label, message.amounts, message.party)
+            self.queue.turns.meet(message.party)
             claims.group_claim = GroupClaim(claim, now - message.waited, now + GROUP_CLAIM_SECONDS)
         elif claims.group_claim is not None and claims.group_claim.claim.entity_id == message.group_id:
             claims.drop_group_claim()
@@ -212,6 +229,7 @@ class RayletCore:
         self._changed()
         self.refresh_view()
         self._world.report()
+        self.queue.turns.report(at_once=True)
         self.gcs.ask(answer)
 
     def _release(self, message: cluster.ReleaseBundles) -> None:
@@ -228,6 +246,7 @@ class RayletCore:
                 self.local.terminate(lease, failure)
         self._changed()
         if released:  # The next group may be waiting in the GCS for just this.
+            self.queue.turns.report(at_once=True)
             self._world.report()
 
     def _note_released(self, group_id: str, placement: float) -> None:

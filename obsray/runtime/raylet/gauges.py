@@ -36,7 +36,7 @@ class Gauges:
         demand = collections.Counter[str]()
         for entry in backlog:
             demand[entry.reason] += entry.count
-        for reason in ("RESOURCES_BUSY", "INFEASIBLE", "PLACEMENT_GROUP"):
+        for reason in ("RESOURCES_BUSY", "INFEASIBLE", "PLACEMENT_GROUP", "JOB_LIMIT"):
             self._set("obsray_demand", demand[reason], reason=reason)
         self._set("obsray_object_store_bytes", store.allocator.capacity, state="capacity")
         self._set("obsray_object_store_bytes", store.allocator.used, state="used")

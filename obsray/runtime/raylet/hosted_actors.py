@@ -38,6 +38,9 @@ class ActorRequest(Request):
     def spilled(self, node: NodeView) -> None:
         self._end(cluster.ActorDeclined(*self._id))
 
+    def invited(self, node: NodeView) -> None:
+        self._end(cluster.ActorDeclined(*self._id, node.node_id))
+
     def failed(self, failure: Failure) -> None:
         if failure.reason in ("PREEMPTED", "DRAINED", "SHUTDOWN"):
             self._end(cluster.ActorDeclined(*self._id))

@@ -1,5 +1,6 @@
 """Requests for a worker, the leases that answer them, and what the scheduler needs of the worker pool."""
 
+import zlib
 from collections.abc import Hashable
 from typing import Any, Protocol
 
@@ -40,6 +41,10 @@ class Request:
     """This node was chosen already, so it is used if it has room."""
     retriable = False
     trace: TraceParent | None = None
+    stands_in = False
+    """It only keeps a place for work that waits on another node."""
+    permit = 0
+    """The number of the permit that it has or asks for, if its job has limits."""
 
     def __init__(
         self, requester: Hashable, demand: Demand, label: str, job: JobConfig, env: dict[str, Any]
@@ -48,10 +53,16 @@ class Request:
         self.demand = demand
         self.label = label
         self.job = job
+        self.party = job.terms.party
         self.env = env
         self.since = 0.0
         self.told: Wait | None = None
         self.lease: Lease | None = None
+
+    @property
+    def source(self) -> int:
+        """Stands for its requester, on every node."""
+        return zlib.crc32(repr(self.requester).encode())
 
     def tell(self, wait: Wait) -> None:
         if wait != self.told:
@@ -72,6 +83,13 @@ class Request:
 
     def lost(self, lease: "Lease", started: int, failure: Failure) -> None:
         raise NotImplementedError
+
+    def invited(self, node: NodeView) -> None:
+        """That node keeps room for it."""
+        self.spilled(node)
+
+    def contested(self) -> None:
+        """It waits, and so does other jobs' work."""
 
     def wanted(self, lease: "Lease") -> None:
         """Others wait for what the lease holds."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from obsray.base import resources
 from obsray.base.resources import UNIT
-from obsray.wire.messages.base import Bundle, Demand
+from obsray.wire.messages.base import Bundle, Demand, Party, Terms
 
 
 class Claim(NamedTuple):
@@ -15,6 +15,7 @@ class Claim(NamedTuple):
     """An actor's or a placement group's; empty for tasks."""
     label: str
     amounts: dict[str, int]
+    party: Party
 
 
 class Pool:
@@ -95,8 +96,11 @@ class Allocation:
 class Reservation:
     """One bundle of a placement group on this node, with the pool that is made of it."""
 
-    def __init__(self, group_id: str, index: int, placement: int, share: Allocation, now: float) -> None:
+    def __init__(
+        self, group_id: str, index: int, placement: int, share: Allocation, terms: Terms, now: float
+    ) -> None:
         self.since = now
+        self.terms = terms
         self.group_id = group_id
         self.index = index
         self.placement = placement
@@ -134,7 +138,12 @@ class LocalResources:
             self._return_emptied()
 
     def prepare(
-        self, group_id: str, placement: int, bundles: Mapping[int, Mapping[str, int]], now: float
+        self,
+        group_id: str,
+        placement: int,
+        bundles: Mapping[int, Mapping[str, int]],
+        terms: Terms,
+        now: float,
     ) -> bool:
         """All of the bundles or none."""
         if self._of(group_id, placement):
@@ -144,7 +153,9 @@ class LocalResources:
             if (share := self.node.allocate(wanted, claimant=claimant)) is None:
                 self.unreserve(group_id, placement)
                 return False
-            self.reservations.append(reservation := Reservation(group_id, index, placement, share, now))
+            self.reservations.append(
+                reservation := Reservation(group_id, index, placement, share, terms, now)
+            )
             self._by_group.setdefault(group_id, []).append(reservation)
         return True
 

@@ -1,9 +1,7 @@
 """Leases on this node: taking resources, getting a worker, and taking both back."""
 
-import functools
 import itertools
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable
 
 from obsray.runtime.raylet.leases import Lease, Request, Worker, Workers
 from obsray.runtime.raylet.lifetimes import Lifetimes
@@ -14,13 +12,8 @@ TIME_SLICE = 0.25
 """How long a lease goes on taking new tasks while others wait."""
 PATIENCE = 0.2
 """Shorter waits are not reported."""
-
-
-class Rival(NamedTuple):
-    """Something that waits for resources."""
-
-    requester: Hashable
-    amounts: dict[str, int]
+_FIRST_CALL_SECONDS = 5.0
+"""A lease that has run nothing yet is not recalled sooner: its owner may still be connecting."""
 
 
 class LocalTaskManager:
@@ -40,19 +33,21 @@ class LocalTaskManager:
         self.on_change = on_change
         self._numbers = itertools.count(1)
 
-    def dispatch(self, request: Request, claimed: Pool | None = None) -> bool:
-        """False if the resources are not to be had after all, as when free GPU fractions are on two devices."""
+    def allocate(self, request: Request, claimed: Pool | None = None) -> Lease | None:
+        """`None` if the resources are not to be had after all, as when free GPU fractions are on two devices."""
         if claimed is None:
             allocation = self.resources.allocate(request.demand)
         else:
             allocation = claimed.allocate(request.demand.resources, claimant=True)
         if allocation is None:
-            return False
+            return None
         lease = request.lease = Lease(next(self._numbers), request, allocation, self.now())
         self.leases[lease.number] = lease
         self.on_change()
+        return lease
+
+    def find_worker(self, lease: Lease) -> None:
         self._workers.acquire(lease)
-        return True
 
     def worker_ready(self, lease: Lease, worker: Worker) -> None:
         lease.worker, lease.since = worker, self.now()
@@ -108,20 +103,16 @@ class LocalTaskManager:
             lease.leaving = grace > 0
             self._workers.kill(lease, failure, grace)
 
-    def share_with(self, rivals_in: Callable[[str | None], list[Rival]]) -> None:
-        """Ask for leases back from owners whose resources others wait for, and in time insist."""
-        now, rivals_in = self.now(), functools.cache(rivals_in)
-        for lease in list(self.leases.values()):
-            if lease.worker is None or lease.request.actor_id is not None:
-                continue
-            if not any(_competes(rival, lease.request) for rival in rivals_in(lease.request.demand.group)):
-                continue
-            if lease.wanted_at is None:
-                lease.wanted_at = now
-                lease.request.wanted(lease)
-            # A lease that has run nothing yet gets longer: its owner may still be connecting.
-            if now - lease.since > TIME_SLICE * (1 if lease.worker.progress.started(lease.number) else 20):
-                self.recall(lease)
+    def ask_back(self, lease: Lease, time_slice: float) -> None:
+        """Ask for a lease back from its owner, and once it has had its slice insist."""
+        if lease.worker is None or lease.request.actor_id is not None:
+            return
+        if lease.wanted_at is None:
+            lease.wanted_at = self.now()
+            lease.request.wanted(lease)
+        begun = lease.worker.progress.started(lease.number)
+        if self.now() - lease.since > (time_slice if begun else _FIRST_CALL_SECONDS):
+            self.recall(lease)
 
     def review(self) -> bool:
         """Report slow starts, and take back recalled leases from owners that are slow to return them."""
@@ -143,8 +134,3 @@ class LocalTaskManager:
         self.resources.release(lease.allocation)
         self.on_change()
         return True
-
-
-def _competes(rival: Rival, holder: Request) -> bool:
-    shared = not rival.amounts.keys().isdisjoint(holder.demand.resources)
-    return shared and rival.requester != holder.requester

@@ -10,7 +10,7 @@ from obsray.base.tables import Index
 from obsray.runtime.raylet.leases import Request
 from obsray.runtime.scheduling.fit_queue import FitQueue, Needs, roughly
 from obsray.runtime.scheduling.outcomes import DETAILED, Busy, Infeasible
-from obsray.wire.messages.base import Demand
+from obsray.wire.messages.base import Demand, Party
 
 
 class Line:
@@ -19,6 +19,7 @@ class Line:
     def __init__(self, key: Hashable, request: Request) -> None:
         self.key = key
         self.demand, self.depth = request.demand, request.depth
+        self.party, self.stands_in = request.party, request.stands_in
         self.group = request.demand.group
         self.needs: Needs = tuple(units for _, units in sorted(request.demand.resources.items()))
         self.requests: dict[Request, None] = {}
@@ -33,10 +34,11 @@ class Line:
 
 
 class SimilarLines:
-    """Lines that wait for room on the same nodes, and differ only in their amounts."""
+    """One job's lines that wait for room on the same nodes, and differ only in their amounts."""
 
-    def __init__(self, key: Hashable, model: Demand) -> None:
+    def __init__(self, key: Hashable, model: Demand, line: Line) -> None:
         self.key = key
+        self.party, self.stands_in = line.party, line.stands_in
         self.model = model
         self.lines: FitQueue[Line] = FitQueue()
         self.detailed: list[Line] = []
@@ -69,12 +71,14 @@ class Waiting:
         self.kinds: dict[str | None, dict[Hashable, SimilarLines]] = {}
         """By placement group."""
         self.in_group: Index[str | None, Line] = Index()
+        self.parties: Index[Party, Line] = Index()
         self._places = itertools.count()
 
     def add(self, request: Request) -> None:
         if (line := self.lines.get(key := _key(request))) is None:
             line = self.lines[key] = Line(key, request)
             self.in_group.add(line.group, line)
+            self.parties.add(line.party, line)
             self.send_to_back(line, request.since)
         line.requests[request] = None
 
@@ -89,6 +93,7 @@ class Waiting:
         self._unfile(line)
         del self.lines[line.key]
         self.in_group.discard(line.group, line)
+        self.parties.discard(line.party, line)
         return None
 
     def has_like(self, request: Request) -> bool:
@@ -109,9 +114,15 @@ class Waiting:
         if isinstance(stuck, Busy):
             model = _model(line.demand, stuck)
             # Selectors that are written differently and choose the same nodes are one kind.
-            key = (line.depth, msgspec.msgpack.encode(replace(model, selectors=[])), chosen)
+            key = (
+                line.party,
+                line.stands_in,
+                line.depth,
+                msgspec.msgpack.encode(replace(model, selectors=[])),
+                chosen,
+            )
             kinds = self.kinds.setdefault(line.group, {})
-            line.kind = kinds.get(key) or kinds.setdefault(key, SimilarLines(key, model))
+            line.kind = kinds.get(key) or kinds.setdefault(key, SimilarLines(key, model, line))
             line.kind.add(line)
 
     def _unfile(self, line: Line) -> None:

@@ -70,7 +70,7 @@ def explain(
     if kept_for := _holders(idle, wanted, group, claims=True):
         attributes["kept_for"] = kept_for
         first = kept_for[0]["label"]
-        message = f"needs {needs}, which is kept for {first}, as that has waited longer. {tally}"
+        message = f"needs {needs}, which is kept for {first}, whose turn it is. {tally}"
         return Wait("RESOURCES_BUSY", message, attributes)
     return Wait("RESOURCES_BUSY", f"needs {needs}, which others hold. {tally}", attributes)
 

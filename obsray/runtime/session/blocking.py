@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from obsray.base import exceptions, ids
+from obsray.base import exceptions, ids, resources
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.task import owners_of
 from obsray.telemetry import context, recorder
-from obsray.wire.messages.leases import Blocked
+from obsray.wire.messages.leases import Blocked, Resume
 
 if TYPE_CHECKING:
     from obsray.runtime.session.session import Session
@@ -154,17 +154,21 @@ class Blocking:
                 self.lends_cpu
             ):  # Only the I/O thread knows whether tasks that were just submitted lack a worker.
                 self._loop.post(self._lend, signal, True)
-            if wait_up_to(_KEEP_CPU_SECONDS):
-                return
-            self._long_waits[threading.get_ident()] = signal
-            if self.lends_cpu:
-                lent_at = time.monotonic()
-                self._loop.post(self._lend, signal, False)
-            if not wait_up_to(REPORT_AFTER):
-                if task is not None and describe is not None:
-                    reported = True
-                    report_blocked(task, describe())
-                wait_up_to(float("inf"))
+            if not wait_up_to(_KEEP_CPU_SECONDS):
+                self._long_waits[threading.get_ident()] = signal
+                if self.lends_cpu:
+                    lent_at = time.monotonic()
+                    self._loop.post(self._lend, signal, False)
+                if not wait_up_to(REPORT_AFTER):
+                    if task is not None and describe is not None:
+                        reported = True
+                        report_blocked(task, describe())
+                    wait_up_to(float("inf"))
+            if signal in self._lending and signal.is_set and "CPU" in self._session.job.terms.limits:
+                if reported and task is not None:
+                    reported = False
+                    report_unblocked(task)
+                self._wait_for_cpu(signal, deadline, task)
         finally:
             if self._long_waits:
                 self._long_waits.pop(threading.get_ident(), None)
@@ -176,6 +180,41 @@ class Blocking:
                 self._loop.post(self._stop_lending, signal)
             if reported and task is not None:
                 report_unblocked(task)
+
+    def _wait_for_cpu(self, signal: Signal, deadline: float, task: context.TaskContext | None) -> None:
+        """The job's other work may have taken the CPU that this wait gave back. A timeout still holds."""
+        resumed, reported = Signal(), None
+        try:
+            self.signals.add(resumed)
+            self._long_waits[threading.get_ident()] = resumed
+            self._loop.post(self._ask_for_cpu, signal, resumed)
+            if self._session.ended is not None or resumed.wait(
+                min(REPORT_AFTER, deadline - time.monotonic())
+            ):
+                return
+            if task is not None and time.monotonic() < deadline:
+                limit = resources.to_floats({"CPU": self._session.job.terms.limits["CPU"]})
+                message = "has its result, and waits until its job may hold its CPU again"
+                reported, attributes = task, {"max_resources": limit}
+                report_blocked(task, {"reason": "JOB_LIMIT", "message": message, "attributes": attributes})
+            resumed.wait(deadline - time.monotonic())
+        finally:
+            self.signals.discard(resumed)
+            if resumed.result is None:
+                self._loop.post(self._take_cpu)
+            if reported is not None:
+                report_unblocked(reported)
+
+    def _ask_for_cpu(self, signal: Signal, resumed: Signal) -> None:
+        self._lending.discard(signal)
+        if self._lending:
+            resumed.set()
+        else:
+            self._session.raylet.ask(Resume(), resumed.set)
+
+    def _take_cpu(self) -> None:
+        if not self._lending:
+            self._session.raylet.send(Blocked(False))
 
     def _lend(self, signal: Signal, only_if_tasks_wait: bool) -> None:
         wanted = not only_if_tasks_wait or self._session.owner.leasing.has_waiting_tasks

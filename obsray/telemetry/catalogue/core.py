@@ -11,7 +11,11 @@ _PLACEMENT = {
     "nodes": "The objection to each of the first 20 nodes, by node id.",
     "holders": "Up to 20 actors, workers or placement groups that hold the resources that it needs, each "
     "with `entity`, `entity_id`, `label`, `resources` and `node_id`. A worker stands for the task that it runs.",
-    "kept_for": "The older work for which free resources are being kept, in the same form as `holders`.",
+    "kept_for": "The work for which free resources are being kept, in the same form as `holders`.",
+    "jobs": "The 5 other jobs that hold most of those resources, with `job`, `user`, `priority` and `resources`.",
+    "ahead": "The `job`, `user` and `priority` of another job whose waiting work goes first.",
+    "max_resources": "With JOB_LIMIT, its job's limits on what it asks for.",
+    "held": "With JOB_LIMIT, how much of those resources its job holds.",
     "in_line": "True if much similar work waits ahead of it. The event then has no `holders`.",
     "placement_group": "The placement group that it is to run in.",
 }
@@ -137,6 +141,7 @@ EVENTS = (
         **_OWNERS,
         "total": "How many results are missing.", "timeout": "The wait's time-out in seconds, if it has one.",
         "stops_loop": "Whether it is a plain `get` or `wait` in a coroutine, which stops the actor's other calls.",
+        "max_resources": "With JOB_LIMIT, the limit that keeps it from taking its CPU back.",
     }),
     EventSpec("task.unblocked", "RUNNING", "debug", "The wait has ended."),
     EventSpec("task.deadlocked", None, "error", "The task's wait can never end. One task in each cycle gets this.", {
@@ -196,6 +201,7 @@ REASONS = (
     ReasonSpec("DEPENDENCY", "waiting", "An argument is not ready."),
     ReasonSpec("INFEASIBLE", "waiting", "No node could run it, even if idle."),
     ReasonSpec("RESOURCES_BUSY", "waiting", "Others hold the resources that it needs."),
+    ReasonSpec("JOB_LIMIT", "waiting", "Its job holds as much as its `max_resources` allows."),
     ReasonSpec("PLACEMENT_GROUP", "waiting", "Its placement group is not placed."),
     ReasonSpec("RUNTIME_ENV", "waiting", "Its runtime environment is being built, or could not be."),
     ReasonSpec("WORKER_STARTING", "waiting", "Its worker process is starting."),
@@ -230,5 +236,9 @@ REASONS = (
         "ending",
         "A process had as many files and sockets open as its hard limit allows.",
     ),
-    ReasonSpec("UNSCHEDULABLE", "ending", "The node or placement group that it is tied to does not exist."),
+    ReasonSpec(
+        "UNSCHEDULABLE",
+        "ending",
+        "The node or placement group that it is tied to does not exist, or it needs more than its job may hold.",
+    ),
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from obsray.wire.messages import base, calls, cluster, control, leases, objects, remote
+from obsray.wire.messages import base, calls, cluster, control, leases, objects, remote, sharing
 from obsray.wire.messages.base import Message
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "objects",
     "raw",
     "remote",
+    "sharing",
 ]
 
 encode: Callable[[Message], bytes] = msgspec.msgpack.Encoder().encode

@@ -76,6 +76,10 @@ class LogStyle(Part):
     fields: list[str]
 
 
+Party = tuple[int, str, str]
+"""A job as the scheduler sees it: its priority, its user and its account."""
+
+
 class Terms(Part):
     """Whose work a job is, how urgent it is, and the most that it may hold."""
 
@@ -84,6 +88,10 @@ class Terms(Part):
     limits: dict[str, int] = {}
     account: str = ""
     """What `limits` are counted over: the submitted job if there is one, else the driver's job."""
+
+    @property
+    def party(self) -> Party:
+        return self.priority, self.user, self.account
 
 
 class JobConfig(Part):

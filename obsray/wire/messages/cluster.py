@@ -4,10 +4,13 @@ Either side sends again what has had no effect, so any message may be lost, late
 `placement` numbers the GCS's attempts to place one actor or group, and tells a stale message from a fresh one.
 """
 
+import msgspec
+
 from obsray.base.layout import Process
-from obsray.wire.messages.base import Bundle, Failure, Holder, Message, NodeView, Part, Wait
+from obsray.wire.messages.base import Bundle, Failure, Holder, Message, NodeView, Part, Party, Terms, Wait
 from obsray.wire.messages.control import ActorSpec, Backlog
 from obsray.wire.messages.leases import Output
+from obsray.wire.messages.sharing import Permits
 
 
 class Holdings(Part):
@@ -16,6 +19,7 @@ class Holdings(Part):
     actors: dict[str, int]
     bundles: list[tuple[str, int]]
     jobs: list[str]
+    permits: Permits = msgspec.field(default_factory=Permits)
 
 
 class Report(Message):
@@ -115,6 +119,8 @@ class ActorDeclined(Message):
 
     actor_id: str
     placement: int
+    invited_to: str | None = None
+    """A node that keeps room for it."""
 
 
 class ActorStarted(Message):
@@ -140,12 +146,15 @@ class PrepareBundles(Message):
     group_id: str
     placement: int
     bundles: dict[int, dict[str, int]]
+    terms: Terms = msgspec.field(default_factory=Terms)
 
 
 class BundlesPrepared(Message):
     group_id: str
     placement: int
     granted: bool
+    permits: Permits | None = None
+    """If the bundles count against a limit."""
 
 
 class CommitBundles(Message):
@@ -174,6 +183,7 @@ class KeepRoom(Message):
     amounts: dict[str, int]
     """Empty to keep nothing any more."""
     waited: float = 0.0
+    party: Party = (0, "", "")
 
 
 class CannotKeepRoom(Message):

@@ -50,6 +50,8 @@ class Backlog(Part):
     count: int
     reason: str
     label: str
+    terms: Terms | None = None
+    """If their job has limits."""
 
 
 class PendingGroup(Part):
@@ -73,6 +75,8 @@ class ClusterState(Message):
     nodes: list[NodeStatus]
     backlog: list[Backlog]
     pending_groups: list[PendingGroup]
+    limited: dict[str, dict[str, int]] = {}
+    """By account: what each job with limits holds of the resources that they name."""
     standbys: list[str] = []
     """Their addresses."""
     trouble: str = ""

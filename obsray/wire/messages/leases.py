@@ -118,6 +118,12 @@ class LeaseWaiting(Message):
     wait: Wait
 
 
+class RequestMore(Message):
+    """Other jobs wait too. This queue gets a turn only while it has a request in, so it should keep many in."""
+
+    request: int
+
+
 class LeaseFailed(Message):
     request: int
     failure: Failure
@@ -189,6 +195,10 @@ class LimitReached(Message):
 class StackAtLimit(Message):
     task_id: str
     stack: str
+
+
+class Resume(Message):
+    """Asked in place of `Blocked(False)` if the job has a limit on CPUs, and answered when the task may go on."""
 
 
 class BecomeActor(Message):

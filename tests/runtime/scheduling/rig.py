@@ -13,10 +13,11 @@ from obsray.base.resources import to_units
 from obsray.runtime.gcs.core import Gcs
 from obsray.runtime.raylet.core import RayletCore
 from obsray.runtime.raylet.leases import Request
+from obsray.runtime.scheduling.terms import check_limits
 from obsray.wire import messages
 from obsray.wire.call_progress import CallProgress
 from obsray.wire.messages import cluster, control
-from obsray.wire.messages.base import Answer, Demand, Failure, JobConfig, NodeView
+from obsray.wire.messages.base import Answer, Demand, Failure, JobConfig, NodeView, Terms
 from obsray.wire.messages.calls import Arguments
 from obsray.wire.messages.leases import BecomeActor
 
@@ -34,6 +35,7 @@ class Rig:
         self.start_gcs()
         self.every(0.5, lambda: self.gcs.tick())
         self.every(0.05, lambda: self.gcs.nodes.has_news and self.gcs.nodes.gossip())
+        self.every(0.03, lambda: self.gcs.sharing.has_news and self.gcs.sharing.publish())
         for amounts in nodes:
             self.add_node(amounts)
         self.run(0.1)
@@ -66,8 +68,10 @@ class Rig:
     def ask(self, request):
         self.nodes["node0"].core.gcs.ask(request)
 
-    def task(self, amounts, seconds=0.01, then=lambda task: None, who=None, depth=0, at="node0", **demand):
-        task = Task(self, Demand(to_units(amounts), **demand), seconds, then, who, depth)
+    def task(
+        self, amounts, seconds=0.01, then=lambda task: None, who=None, depth=0, at="node0", job=JOB, **demand
+    ):
+        task = Task(self, Demand(to_units(amounts), **demand), seconds, then, who, depth, job)
         task.ask(self.nodes[at], stay=False)
         return task
 
@@ -83,16 +87,24 @@ class Rig:
             submit()
         return done
 
-    def actor(self, name, amounts, **demand):
+    def actor(self, name, amounts, job=JOB, restarts=0, **demand):
         demand = Demand(to_units(amounts), **demand)
-        spec = control.ActorSpec(name, name, JOB, "driver@node0@h:1", demand, arguments=Arguments(b""))
+        spec = control.ActorSpec(
+            name, name, job, "driver@node0@h:1", demand, max_restarts=restarts, arguments=Arguments(b"")
+        )
         self.ask(control.RegisterActor(spec))
 
     def kill(self, name):
         self.ask(control.KillActor(name, Failure("KILLED", "")))
 
-    def group(self, name, *bundles, strategy="PACK"):
-        self.ask(control.CreateGroup(control.GroupSpec(name, "job", [*map(to_units, bundles)], strategy)))
+    def group(self, name, *bundles, strategy="PACK", job=JOB):
+        spec = control.GroupSpec(name, job.job_id, [*map(to_units, bundles)], strategy, terms=job.terms)
+        self.ask(control.CreateGroup(spec))
+
+    def job(self, name, user="ada", priority=0, **limits):
+        job = JobConfig(name, "", "node0", terms=Terms(user, priority, check_limits(limits), name))
+        self.ask(control.StartJob(job, f"driver-{name}", name, {}))
+        return job
 
     def happened(self, name):
         return [event.entity_id for event in self.events if event.name == name]
@@ -165,9 +177,12 @@ class Node:
             data = messages.encode(message)
             self.rig.later(0.001, lambda: arrive(messages.decode(data)))
 
-    def report(self, opening=False):
+    def report(self, opening=False, whole=False):
         self.core.refresh_view()
-        self.send_to_gcs(cluster.Report(self.core.view, holdings=self.core.holdings([]) if opening else None))
+        backlog = list(self.core.queue.backlog()) if whole else None
+        self.send_to_gcs(
+            cluster.Report(self.core.view, backlog, holdings=self.core.holdings([]) if opening else None)
+        )
 
     def schedule_soon(self):
         self._once(0, self._schedule)
@@ -200,8 +215,8 @@ class Node:
 class Task(Request):
     """It runs for `seconds`, or with `None` until `finish` is called."""
 
-    def __init__(self, rig, demand, seconds, then, who, depth):
-        super().__init__(who or object(), demand, "task", JOB, {})
+    def __init__(self, rig, demand, seconds, then, who, depth, job=JOB):
+        super().__init__(who or object(), demand, "task", job, {})
         self.depth, self.began, self.done, self.failure = depth, None, False, None
         self.on_start = lambda: None
         self._rig, self._seconds, self._then = rig, seconds, then
@@ -231,6 +246,9 @@ class Task(Request):
 
     def block(self, blocked=True):
         self.node.core.local.set_blocked(self.lease, blocked)
+
+    def resume(self, then):
+        self.node.core.queue.permits.resume(self.lease, then)
 
     def finish(self):
         self.done = True

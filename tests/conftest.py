@@ -20,6 +20,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LONG = {
+    "clusters/test_sharing.py", "simulation/test_sharing.py",
     "aggregator/export/test_under_load.py", "api/tensors/test_failures.py", "autoscaler/test_kubernetes.py",
     "autoscaler/test_ssh.py", "bridge/test_run.py", "chaos/test_chaos.py", "clusters/test_separate_hosts.py",
     "data/test_clusters.py", "data/test_faults.py", "data/test_s3.py", "explain/findings/test_drills.py",

@@ -48,6 +48,8 @@ class Wait(NamedTuple):
     resources: Mapping[str, float] = {}
     through_groups: Collection[str] = ()
     """The blockers that hold those resources by running in a placement group."""
+    limits: Mapping[str, float] = {}
+    """Its job's `max_resources`, if that is what it waits for."""
 
 
 class Step(NamedTuple):
@@ -62,7 +64,9 @@ class Step(NamedTuple):
             holder = f"the actor of {blocker}" if self.blocker.attributes.get("actor") else blocker
             if self.blocker.entity_id in self.wait.through_groups:
                 holder = f"the placement group of {blocker}"
-            return f"{waiter} needs {wording.resources(self.wait.resources)}, which {holder} holds."
+            said = f"{waiter} needs {wording.resources(self.wait.resources)}, which {holder} holds."
+            limit = f" Its job's max_resources allows {wording.resources(self.wait.limits)}."
+            return said + limit * bool(self.wait.limits)
         return f"{waiter} {_VERBS[self.wait.kind]} {blocker}."
 
 
@@ -133,6 +137,11 @@ def is_full(actor: Record, calls: Sequence[str], blocked: Mapping[str, Event]) -
 
 def advice(cycle: Sequence[Step]) -> str:
     kinds = {step.wait.kind for step in cycle}
+    if any(step.wait.limits for step in cycle):
+        return (
+            "The work that waits holds all that its job may, so the awaited work cannot start. Make the waiting work "
+            "ask for less, or start the job with a higher max_resources."
+        )
     if "resources" in kinds and any(step.wait.record.entity != "task" for step in cycle):
         return (
             "The work that waits holds resources that its own actors or placement groups need. Run fewer of them "
@@ -259,6 +268,8 @@ class _WaitGraph:
         group = event.attributes.get("placement_group")
         if event.reason == "PLACEMENT_GROUP" and group:
             return _needing(record, "group", [group])
+        if event.reason == "JOB_LIMIT":
+            return self._within_limit(record, event)
         if event.reason != "RESOURCES_BUSY":
             return None
         if group and record.entity != "placement_group":
@@ -324,6 +335,13 @@ class _WaitGraph:
         on = list(dict.fromkeys(each.task for each in holdings))
         through_groups = {each.task for each in holdings if each.is_bundle}
         return Wait(record, "resources", on, can_end, asked, through_groups) if on else None
+
+    def _within_limit(self, record: Record, event: Event) -> Wait | None:
+        """Only if the holders that are named account for all that the job holds."""
+        holders, held = event.attributes.get("holders") or (), event.attributes.get("held") or {}
+        named = {name: sum(holder["resources"].get(name, 0) for holder in holders) for name in held}
+        wait = self._within_group(record, event) if _covers(named, held) else None
+        return wait and wait._replace(limits=event.attributes.get("max_resources") or {})
 
     def _within_group(self, record: Record, event: Event) -> Wait | None:
         asked = event.attributes.get("resources") or {}

@@ -18,7 +18,8 @@ ADVICE = {
     "CLUSTER_LOST": "Every process ended without recording why, as when a machine stops or all get SIGKILL. "
     "Run `obsray audit` to see how much of the history is complete.",
     "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
-    "With soft=True, work that is tied to a missing node runs on another.",
+    "With soft=True, work that is tied to a missing node runs on another. "
+    "If it needs more than its job's max_resources, ask for less or raise that.",
     "OUT_OF_DESCRIPTORS": "Close files that are not needed, or raise the hard limit (`ulimit -Hn`, `LimitNOFILE`).",
     "TIMEOUT": "The call did not stop when it was interrupted: it was in C code, or caught the exception, or was "
     "cleaning up. Give that code a time limit of its own, or raise timeout_s or OBSRAY_TIMEOUT_GRACE.",

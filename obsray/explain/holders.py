@@ -7,8 +7,10 @@ from obsray.explain.deadlock import LISTED_HOLDERS
 from obsray.explain.evidence import Evidence, Record
 
 
-def from_history(wait: Mapping[str, Any], evidence: Evidence) -> list[dict[str, Any]]:
-    """As the `holders` attribute of a `waiting` event would be now."""
+def from_history(
+    wait: Mapping[str, Any], evidence: Evidence, job_id: str | None = None
+) -> list[dict[str, Any]]:
+    """As the `holders` attribute of a `waiting` event would be now. With `job_id`, only that job's."""
     asked, objections = wait.get("resources") or {}, wait.get("nodes") or {}
     return [
         {
@@ -17,6 +19,7 @@ def from_history(wait: Mapping[str, Any], evidence: Evidence) -> list[dict[str, 
         }
         for record, node_id, held in _holdings(evidence)
         if record.attributes.get("placement_group") == wait.get("placement_group")
+        and job_id in (None, record.job_id)
         and objections.get(node_id, "busy").endswith("busy")
         and any(held.get(name) for name in asked)
     ][:LISTED_HOLDERS]  # fmt: skip

@@ -27,6 +27,7 @@ _KIND = r"[A-Z][\w.]+:|SIG[A-Z]+|code -?\d+"
 _SEVERITIES = ("error", "warning", "info")
 _ENDS_BY_ITSELF = (
     None, "DEPENDENCY", "RESOURCES_BUSY", "WORKER_STARTING", "ACTOR_NOT_READY", "ACTOR_BUSY", "RUNTIME_ENV",
+    "JOB_LIMIT",
 )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from obsray.explain import deadlock, endings, hooks, wording
+from obsray.explain import deadlock, endings, hooks, sharing, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.holders import from_history
 from obsray.explain.model import Diagnosis, Link, Section
@@ -91,7 +91,9 @@ def as_recorded(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
     if wait.reason == "INFEASIBLE":
         return _with_notes(_infeasible(opening, details), wait, evidence)
     if wait.reason == "RESOURCES_BUSY":
-        return _with_notes(_busy(opening, details, evidence), wait, evidence)
+        return _with_notes(_busy(opening, wait, evidence), wait, evidence)
+    if wait.reason == "JOB_LIMIT":
+        return _limited(opening, wait, evidence)
     if wait.reason == "PLACEMENT_GROUP" and (group := evidence.record(details.get("placement_group") or "")):
         return Diagnosis(f"{opening} {wording.named(group)} to be placed.", wait.reason, cause=group)
     if earlier := evidence.record(details.get("behind") or ""):
@@ -141,7 +143,30 @@ def _infeasible(opening: str, details: Mapping[str, Any]) -> Diagnosis:
     return Diagnosis(summary, "INFEASIBLE", advice, sections=[_node_table(details)])
 
 
-def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagnosis:
+def _limited(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
+    details = wait.attributes
+    limits = details.get("max_resources") or {}
+    asked = details.get("resources") or {}
+    recorded = details.get("holders")
+    if recorded is None:
+        recorded = from_history({"resources": limits}, evidence, wait.job_id)
+    holders = [_at_work(holder, evidence) for holder in recorded]
+    summary = wording.paragraph(
+        f"{opening} {wording.resources(asked) if asked else 'the CPU that it gave up while it waited for a result'}.",
+        f"Its job's max_resources allows {sharing.as_limits(limits)}.",
+        f"The job holds {wording.resources(details['held'])}." if details.get("held") else "",
+        _held_by(holders, limits) if holders else "",
+        "Earlier work of the job waits too." if details.get("in_line") else "",
+    )
+    advice = sharing.limit_advice(holders)
+    if not asked:
+        advice += " A task that only coordinates others can have num_cpus=0."
+    cause = holders[0]["entity_id"] if holders else None
+    return Diagnosis(summary, "JOB_LIMIT", advice, cause=cause, sections=[_holder_table(holders)])
+
+
+def _busy(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
+    details = wait.attributes
     asked = details.get("resources") or {}
     recorded = from_history(details, evidence) if details.get("in_line") else details.get("holders")
     kept_for = [each["label"] for each in details.get("kept_for") or ()]
@@ -154,9 +179,8 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagn
         f"{opening} {wording.resources(asked)}{where}.",
         _ruled_out(details.get("ruled_out") or {}),
         _held_by(holders, asked) if holders or not kept_for else "",
-        f"What is free is reserved for {wording.listing(kept_for)}, which has waited longer."
-        if kept_for
-        else "",
+        sharing.other_jobs(details, holders, wait.job_id, evidence),
+        f"What is free is reserved for {wording.listing(kept_for)}, whose turn it is." if kept_for else "",
         "Earlier work waits for the same resources." if details.get("in_line") else "",
     )
     kinds = {holder["entity"] for holder in holders}
@@ -166,6 +190,16 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagn
         remedy = "A placement group keeps its resources until it is removed. Remove it, run inside it,"
     else:
         remedy = "The work will start when running tasks end. To start it sooner,"
+    return Diagnosis(
+        summary,
+        "RESOURCES_BUSY",
+        wording.paragraph(sharing.advice(details), f"{remedy} lower {_options(list(asked))}, or add a node."),
+        cause=holders[0]["entity_id"] if holders else None,
+        sections=[_holder_table(holders), _node_table(details)],
+    )
+
+
+def _holder_table(holders: Sequence[Mapping[str, Any]]) -> Section:
     rows = [
         [
             each["entity_id"],
@@ -176,14 +210,7 @@ def _busy(opening: str, details: Mapping[str, Any], evidence: Evidence) -> Diagn
         ]
         for each in holders
     ]
-    table = Section("Who holds the resources", ["id", "entity", "label", "holds", "node"], rows)
-    return Diagnosis(
-        summary,
-        "RESOURCES_BUSY",
-        f"{remedy} lower {_options(list(asked))}, or add a node.",
-        cause=holders[0]["entity_id"] if holders else None,
-        sections=[table, _node_table(details)],
-    )
+    return Section("Who holds the resources", ["id", "entity", "label", "holds", "node"], rows)
 
 
 def _at_work(holder: Mapping[str, Any], evidence: Evidence) -> dict[str, Any]:

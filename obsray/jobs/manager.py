@@ -23,10 +23,11 @@ from obsray.jobs.submission import State, Submission
 from obsray.runtime.environments import spec
 from obsray.runtime.environments.build import without_secrets
 from obsray.runtime.environments.store import PackageStore
-from obsray.runtime.scheduling import labels, terms
+from obsray.runtime.scheduling import labels, limits, terms
 from obsray.telemetry import parts, recorder
 from obsray.wire.gcs_client import GcsClient
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
+from obsray.wire.messages.base import Terms
 from obsray.wire.messages.control import ClusterState, ExpectStop, GetClusterState
 
 if TYPE_CHECKING:
@@ -212,7 +213,8 @@ class JobManager:
                     f"{field} is longer than {_LONGEST_ARGUMENT:,} bytes; put it in the working_dir"
                 )
         terms.check_priority(request.priority or 0)
-        terms.check_limits(request.max_resources)
+        if why := limits.beyond(Terms(limits=terms.check_limits(request.max_resources)), request.amounts()):
+            raise ValueError(f"the entrypoint could never start: {why}")
         user = terms.own_user() if request.user is None else terms.check_user(request.user)
         return msgspec.structs.replace(request, runtime_env=env, user=user)
 

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from obsray.base import resources
+
 _Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 
@@ -57,6 +59,17 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     """This field and the next two are obsray's own. Without a user, the job is that of whoever started the head."""
     priority: int | None = None
     max_resources: dict[str, _Amount] | None = None
+
+    def amounts(self) -> resources.Amounts:
+        """What the entrypoint itself holds."""
+        own = {
+            "CPU": self.entrypoint_num_cpus,
+            "GPU": self.entrypoint_num_gpus,
+            "memory": self.entrypoint_memory,
+        }
+        return resources.to_units(
+            {name: each or 0 for name, each in own.items()} | (self.entrypoint_resources or {})
+        )
 
     def placement(self) -> dict[str, Any]:
         """Options for the actor that holds the entrypoint's resources; empty if it runs on the head."""

@@ -17,8 +17,8 @@ from obsray.jobs.model import JobErrorType, JobStatus
 from obsray.jobs.submission import State
 from obsray.runtime.environments.builder import Builder
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
-from obsray.wire.messages.base import Failure
-from obsray.wire.messages.control import KillActor
+from obsray.wire.messages.base import Failure, Wait
+from obsray.wire.messages.control import ActorStatus, KillActor, WatchActor
 
 HOLDER_NAMESPACE = "_obsray_job_resources"
 """Of the drivers that only hold an entrypoint's resources."""
@@ -44,6 +44,9 @@ class Place(Protocol):
 
     def read(self, offset: int, timeout: float) -> tuple[int, bytes, int | None]:
         """Output and where it starts; after the last of it, the exit code. The first call starts the command."""
+
+    def wait(self) -> Wait | None:
+        """Why its actor has not started, if that is known."""
 
     def stop(self) -> None: ...
     def close(self) -> None: ...
@@ -120,6 +123,9 @@ class OnHead:
     def stop(self) -> None:
         self._entrypoint.stop()
 
+    def wait(self) -> Wait | None:
+        return None
+
     def close(self) -> None:
         self._cancel()
 
@@ -144,6 +150,14 @@ class InActor:
 
     def read(self, offset: int, timeout: float) -> tuple[int, bytes, int | None]:
         return self._ask(timeout + 1, "read", offset, timeout, self._stopping) or (offset, b"", None)
+
+    def wait(self) -> Wait | None:
+        if self._actor is None or (session := current.session) is None:
+            return None
+        with contextlib.suppress(exceptions.RayError, ConnectionError):
+            status: ActorStatus = session.call_gcs(WatchActor(self.actor_id or "", -1))
+            return status.wait
+        return None
 
     def stop(self) -> None:
         self._stopping = True

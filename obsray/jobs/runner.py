@@ -22,6 +22,8 @@ from obsray.runtime.environments import spec
 from obsray.telemetry import recorder, setup
 
 _POLL = 0.2
+_QUEUE_POLL = 2.0
+_QUEUED = "It is queued, since other work holds the entrypoint's resources."
 _LAST_LINES = 15
 _SAVE_OUTPUT_EVERY = 2.0
 
@@ -106,7 +108,7 @@ class Runner:
             self._submission.move(
                 state, JobStatus.PENDING, message, "RUNTIME_ENV", runtime_env=spec.digest(env)
             )
-        deadline = time.monotonic() + limit
+        deadline, next_look = time.monotonic() + limit, 0.0
         while not self._should_stop():
             node_id = place.ready(_POLL)
             if place.actor_id != state.actor_id:
@@ -119,12 +121,25 @@ class Runner:
                 state.node_id = node_id
                 self._submission.move(state, JobStatus.RUNNING, "The entrypoint is running.")
                 return True
+            if place.actor_id and time.monotonic() > min(next_look, deadline):
+                next_look = time.monotonic() + _QUEUE_POLL
+                if self._is_queued(place):
+                    deadline = time.monotonic() + limit
             if place.actor_id and time.monotonic() > deadline:
                 message = (
                     f"No node had the entrypoint's resources within {limit:g} s ({START_TIMEOUT.variable})."
                 )
                 raise JobFailed(message, "UNSCHEDULABLE", JobErrorType.JOB_SUPERVISOR_ACTOR_START_TIMEOUT)
         return False
+
+    def _is_queued(self, place: Place) -> bool:
+        """Whether it only waits its turn, which it may do for any length of time."""
+        wait = place.wait()
+        if wait is None or wait.reason not in ("RESOURCES_BUSY", "JOB_LIMIT"):
+            return False
+        if self._state.message != _QUEUED:
+            self._submission.move(self._state, JobStatus.PENDING, _QUEUED, wait.reason, actor=place.actor_id)
+        return True
 
     def _follow(self, place: Place) -> int | None:
         while True:

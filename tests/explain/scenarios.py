@@ -181,6 +181,24 @@ def object_store_full(stage):
 
 
 @scenario
+def job_limit(stage):
+    source = f"""
+        import sys, obsray
+        from obsray.job_config import JobConfig
+        obsray.init("{stage.cluster.address}", job_config=JobConfig(max_resources={{"head": 1}}))
+        options = {{"num_cpus": 0, "resources": {{"head": 1}}}}
+        tenant = obsray.remote(type("Tenant", (), {{}})).options(**options).remote()
+        obsray.get(tenant.__ray_ready__.remote())
+        print(obsray.remote(lambda: 1).options(name="capped", **options).remote().task_id().hex())
+        sys.stdin.read()
+    """
+    with start_script(source, stage.folder, stdin=-1) as driver:
+        yield
+        words = ["max_resources allows head: 1", "actor Tenant (head: 1)"]
+        yield Case(driver.stdout.readline().strip(), ["JOB_LIMIT"], words)
+
+
+@scenario
 def deadlock(stage):
     def parent():
         obsray.get(task(nothing, "inner", "scarce").remote())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from obsray.explain import endings, wording
+from obsray.explain import endings, sharing, wording
 from obsray.explain.evidence import Event, Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
@@ -180,7 +180,9 @@ def job(record: Record, evidence: Evidence) -> Diagnosis:
         }.get(record.state or "", f"{title} was stopped after {lasted}.")
         said = wording.sentence(record.message) if record.state in ("PENDING", "STOPPED") else ""
         advice = "`obsray why` shows what waits or has failed, and `obsray timeline` where the time went."
-        return Diagnosis(wording.paragraph(summary, said), advice=advice, trouble=False)
+        return Diagnosis(
+            wording.paragraph(summary, said, sharing.terms_of(record)), advice=advice, trouble=False
+        )
     traceback = record.attributes.get("traceback") or ""
     sections = endings.text_section("Traceback", traceback)
     if record.reason == "EXCEPTION" or traceback:

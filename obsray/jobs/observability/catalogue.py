@@ -19,5 +19,5 @@ START_TIMEOUT = Setting(
     "JOB_START_TIMEOUT",
     "15m",
     duration,
-    "How long a submitted job may wait for the resources of its command.",
+    "How long a submitted job waits for a node that could run its command. Time in the queue does not count.",
 )

@@ -234,7 +234,8 @@ def _decide(account: _Account) -> tuple[list[_Ask], list[_Ask]]:
     start = CLAIM_AFTER * 2 ** min(sum(permit.blocked for permit in held), _MOST_DOUBLINGS)
     asks = [ask for ask in account.asks() if not ask.granted]
     asks.sort(key=lambda ask: (not ask.permit.resumes, ask.since - ask.permit.depth * start))
-    granted, waiting = [], []
+    granted: list[_Ask] = []
+    waiting: list[_Ask] = []
     for ask in asks:
         permit = ask.permit
         fits = _fits(permit, taken)

@@ -115,8 +115,12 @@ class RoomKeeper:
 
     def _plan(self, entry: Entry, nodes: list[NodeView], *, likely_only: bool) -> Mapping[int, str]:
         """Where only tasks are in the way, if there is such a place. Each raylet judges for itself."""
-        rooms = [{node.node_id: resources.less(node.total, node.lasting) for node in nodes}]
-        for room in rooms if likely_only else [*rooms, unplaced_room(entry.spec, entry.placed, nodes)]:
+        rooms: list[Mapping[str, Mapping[str, int]]] = [
+            {node.node_id: resources.less(node.total, node.lasting) for node in nodes}
+        ]
+        if not likely_only:
+            rooms.append(unplaced_room(entry.spec, entry.placed, nodes))
+        for room in rooms:
             if isinstance(plan := fit(entry.spec, entry.placed, nodes, room), dict):
                 return plan
         return {}

@@ -63,6 +63,7 @@ nav:
       - graphs.md
       - clusters.md
       - jobs.md
+      - sharing.md
       - runtime-environments.md
       - autoscaler.md
       - security.md

@@ -50,7 +50,9 @@ class Process:
         self.raylet.send(hello)
         self.owner = OwnerState(self, hello, self.raylet, LINEAGE_LIMIT, 1 << 20)
         store = types.SimpleNamespace(open=self._open)
-        self._objects = Objects(types.SimpleNamespace(loop=None, owner=self.owner, store=store))
+        self._objects = Objects(
+            types.SimpleNamespace(loop=None, references=self.owner.references, store=store)
+        )
 
     def wall_ns(self):
         return self.world.wall_ns()

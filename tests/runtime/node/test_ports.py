@@ -68,6 +68,7 @@ def test_tasks_take_turns_at_a_port_and_what_can_never_have_one_fails(cluster, t
     first = obsray.remote(lambda: wait_until(gate.exists)).remote()
     wait_until(lambda: obsray.why(first).state == "RUNNING")
     occupant = Occupant.remote()
+    wait_until(lambda: list(obsray.events.query(name="actor.pending")))
     wait_until(lambda: f"from {allowed[0]} to {allowed[-1]}" in str(obsray.why(occupant)))
     gate.touch()
     assert obsray.get(occupant.ready.remote(), timeout=60)

@@ -168,6 +168,8 @@ class StoreService:
                 if client.closed:
                     self.store.drop_client(client)
 
+        if not wanted:  # All that a reader was about to open may have been found lost meanwhile.
+            answer(objects.Extents([]))
         for index, (object_id, maker) in enumerate(wanted):
             done = functools.partial(opened, index)
             self._fetch(object_id, maker, functools.partial(self.store.open, client, object_id, done))

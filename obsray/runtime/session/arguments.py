@@ -22,6 +22,18 @@ _INPUT_BYTES = 256
 
 def pack(session: "Session", args: Args, kwargs: Kwargs) -> tuple[bytes, Inputs | None, list[Ref] | None]:
     """The pickled arguments, the references that stand for whole arguments, and those inside the others."""
+    data, inputs, held = pickled(session, args, kwargs)
+    return (b"", stored(session, data, inputs), None) if isinstance(data, Packed) else (data, inputs, held)
+
+
+def stored(session: "Session", packed: Packed, inputs: Inputs | None) -> Inputs:
+    return [(None, session.objects.put_packed(packed)), *(inputs or ())]
+
+
+def pickled(
+    session: "Session", args: Args, kwargs: Kwargs
+) -> tuple[bytes | Packed, Inputs | None, list[Ref] | None]:
+    """As `pack`, but arguments that are too large to travel inline are left for the caller to place."""
     if not args and not kwargs:
         return b"", None, None
     kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
@@ -51,7 +63,7 @@ def pack(session: "Session", args: Args, kwargs: Kwargs) -> tuple[bytes, Inputs 
         packed = serialization.pack((args, kwargs))
         if packed.size <= INLINE_LIMIT:
             return packed.joined(), inputs, packed.refs or None
-    return b"", [(None, session.objects.put_packed(packed)), *(inputs or ())], None
+    return packed, inputs, None
 
 
 def references_among(session: "Session", inputs: list[Input]) -> list[Ref]:

@@ -1,7 +1,8 @@
 """Values as bytes.
 
 A value without large buffers is a plain pickle. Otherwise it is `B`, a count, the pieces' lengths, and
-then the pickle and its protocol-5 buffers, each aligned so that it can be used where it lies.
+then the pickle and its protocol-5 buffers, each aligned so that it can be used where it lies. A call's arguments may
+instead be `T` and the place of their tray.
 """
 
 import io
@@ -15,6 +16,7 @@ import xxhash
 from obsray.base import stored
 from obsray.base.pickling import Pickler as CloudPickler
 from obsray.runtime.owner.refs import Ref
+from obsray.runtime.session import trays
 from obsray.runtime.session.refs import pickling
 
 INLINE_LIMIT = 100 << 10
@@ -132,6 +134,9 @@ def loads(data: bytes | memoryview) -> Any:
     try:
         if data[0] == _PICKLE:
             return pickle.loads(data)
+        if data[:1] == trays.MARK:
+            data = trays.read(data)
+            return loads(data)
         first, *buffers = _parts(data)
         return pickle.loads(first, buffers=buffers)
     except ModuleNotFoundError as error:

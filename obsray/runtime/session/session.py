@@ -14,6 +14,7 @@ from obsray.base import current, exceptions, ids, settings, system
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.environments import packaging
 from obsray.runtime.owner.state import OwnerState
+from obsray.runtime.session import trays
 from obsray.runtime.session.blocking import Blocking, Signal
 from obsray.runtime.session.objects import Objects
 from obsray.runtime.session.refs import ObjectRef
@@ -308,6 +309,8 @@ class Session:
             return
         if isinstance(request, calls.TensorRequest) and self.tensors:
             self.tensors[0].asked(request, answer)
+        elif isinstance(request, calls.TryTray):
+            answer(trays.can_read(request))
         elif self.executor is not None:
             self.executor.asked(request, answer)
         else:

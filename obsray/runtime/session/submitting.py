@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+from msgspec.structs import replace
+
 from obsray.base import ids
 from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.streams import Stream
@@ -9,6 +11,7 @@ from obsray.runtime.owner.task import SUBMITTED, Queue, Recipe, Task
 from obsray.runtime.session import arguments, serialization
 from obsray.runtime.session.generators import DynamicObjectRefGenerator, ObjectRefGenerator
 from obsray.runtime.session.refs import ObjectRef
+from obsray.runtime.session.trays import Trays
 from obsray.telemetry import context, tracing
 from obsray.wire.connection import DirectWrite
 from obsray.wire.frames import frame
@@ -30,15 +33,22 @@ class Submitter:
     def __init__(self, session: "Session") -> None:
         self._session, self._loop, self._tasks = session, session.loop, session.owner.tasks
         self._next_id, self._admit_unsent = session.task_ids.next, self._tasks.admit
+        self._trays = Trays(session)
 
     def submit(
         self, recipe: Recipe, queue: Queue, args: Any, kwargs: dict[str, Any], anchor: Ref | None = None
     ) -> Any:
         """Returns what `.remote()` does."""
         session, loop, tasks = self._session, self._loop, self._tasks
-        data, inputs, held = arguments.pack(session, args, kwargs) if args or kwargs else (b"", None, None)
+        data, inputs, held = arguments.pickled(session, args, kwargs) if args or kwargs else (b"", None, None)
         task_id, caller = self._next_id(), context.running.get() or context.on_main_thread
-        task = Task(task_id, recipe, queue, data, tracing.outgoing(task_id, caller, recipe.label))
+        trace, tray = tracing.outgoing(task_id, caller, recipe.label), None
+        if isinstance(data, bytes):
+            task = Task(task_id, recipe, queue, data, trace)
+        else:
+            task = Task(task_id, recipe, queue, b"", trace)
+            if inputs or (tray := self._trays.lay(task, data)) is None:
+                inputs = arguments.stored(session, data, inputs)
         if inputs or held:
             task.inputs, task.held = inputs, held
         if anchor is not None:
@@ -55,7 +65,9 @@ class Submitter:
         try:
             tasks.move(task, SUBMITTED)
             turn = loop.turn
-            if loop.inbox or inputs or (idle := queue.idle_link(task)) is None:
+            if tray is not None:
+                self._send_on_tray(task, *tray)
+            elif loop.inbox or inputs or (idle := queue.idle_link(task)) is None:
                 loop.inbox.append((self._admit_unsent, (task,)))
                 if not loop.awake:
                     loop.post(int)
@@ -69,6 +81,29 @@ class Submitter:
 
     def _admit(self, task: Task, write: DirectWrite) -> None:
         if write.stop():
+            self._tasks.admit_sent(task)
+        else:
+            self._tasks.admit(task)
+
+    def _send_on_tray(self, task: Task, address: str, pointer: bytes) -> None:
+        turn = self._loop.turn
+        if (write := self._call_on_tray(task, address, pointer)) is None:
+            self._loop.post(self._admit_on_tray, task, address, pointer, None)
+        else:
+            self._loop.post_and_write((self._admit_on_tray, (task, address, pointer, write)), write, turn)
+
+    def _call_on_tray(self, task: Task, address: str, pointer: bytes) -> DirectWrite | None:
+        if (idle := task.queue.idle_link(task)) is None or idle[0].address != address:
+            return None
+        return DirectWrite(idle[0].channel, frame(replace(task.first_call(idle[1]), data=pointer)))  # type: ignore[arg-type]
+
+    def _admit_on_tray(self, task: Task, address: str, pointer: bytes, write: DirectWrite | None) -> None:
+        if write is not None and write.stop():
+            self._tasks.admit_sent(task)
+        elif (
+            self._session.ended is None and (write := self._call_on_tray(task, address, pointer)) is not None
+        ):
+            write.connection.send_frame(write.data)
             self._tasks.admit_sent(task)
         else:
             self._tasks.admit(task)

@@ -182,6 +182,12 @@ class Borrows(Message):
     """Asked of a worker, and answered once the owners know of every reference that it has come by so far."""
 
 
+class TryTray(Message):
+    """Asked of an actor's worker: can it read this process's trays of arguments? Answered with `Flag`."""
+
+    pointer: bytes
+
+
 class Release(Message):
     object_ids: list[str]
 

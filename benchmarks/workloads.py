@@ -108,6 +108,25 @@ def calls_n_to_n(ray):
     return lambda: sum(ray.get([caller.call.remote(servers, BATCH) for caller in callers]))
 
 
+def calls_with_an_array(ray):
+    import numpy as np
+
+    @ray.remote
+    class Reader:
+        def ends(self, array):
+            return int(array[0] + array[-1])
+
+    reader, array = Reader.remote(), np.ones((1 << 20) // 8, np.int64)
+
+    def step():
+        for number in range(50):
+            array[0] = array[-1] = number
+            assert ray.get(reader.ends.remote(array)) == 2 * number
+        return 50
+
+    return step
+
+
 def small_put_and_get(ray):
     def step():
         for number in range(100):

@@ -157,6 +157,9 @@ def _limited(opening: str, wait: Event, evidence: Evidence) -> Diagnosis:
         f"The job holds {wording.resources(details['held'])}." if details.get("held") else "",
         _held_by(holders, limits) if holders else "",
         "Earlier work of the job waits too." if details.get("in_line") else "",
+        "The GCS has yet to say how much the job holds: it is away, or waits to hear from a node."
+        if asked and not (details.get("in_line") or "held" in details)
+        else "",
     )
     advice = sharing.limit_advice(holders)
     if not asked:

@@ -62,6 +62,9 @@ def _submission(state: State, drivers: Sequence["Record"], hosts: dict[str | Non
         runtime_env=state.request.runtime_env or {},
         driver_node_id=state.node_id,
         driver_exit_code=state.exit_code,
+        user=state.request.user,
+        priority=latest.attributes.get("priority") if latest else state.request.priority or 0,
+        max_resources=latest.attributes.get("max_resources") if latest else state.request.max_resources,
     )
 
 
@@ -78,6 +81,9 @@ def _driver(record: "Record", hosts: dict[str | None, str]) -> JobDetails:
         metadata=record.attributes.get("metadata") or {},
         runtime_env={},
         driver_node_id=record.node_id,
+        user=record.attributes.get("user"),
+        priority=record.attributes.get("priority"),
+        max_resources=record.attributes.get("max_resources"),
     )
 
 

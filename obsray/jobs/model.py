@@ -104,6 +104,9 @@ class JobDetails(msgspec.Struct, kw_only=True):
     driver_agent_http_address: str | None = None
     driver_node_id: str | None = None
     driver_exit_code: int | None = None
+    user: str | None = None
+    priority: int | None = None
+    max_resources: dict[str, float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))

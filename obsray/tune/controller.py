@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import obsray
+from obsray.api.lifecycle import ensure_session
+from obsray.base import resources
 from obsray.base.exceptions import RayActorError, RayError, RayTaskError
 from obsray.base.terminal import safe
+from obsray.runtime.scheduling import limits
 from obsray.train.storage import RunStorage, flatten
 from obsray.tune.context import TuneContext
 from obsray.tune.experiment import Experiment
@@ -212,6 +215,10 @@ class Controller:
     def _launch(self, trial: Trial) -> None:
         request = self._workload.request(trial.config)
         demand = self._usual_demand = self._workload.demand(trial.config)
+        if why := limits.beyond(ensure_session().job.terms, resources.to_units(demand)):
+            raise ValueError(
+                f"{safe(str(trial))} could never start: {why}. Ask for less with tune.with_resources"
+            )
         if not self._slots.fit([demand]) and not self._warned:
             self._warned = True
             has = {name: self._slots.total.get(name, 0) for name in demand}

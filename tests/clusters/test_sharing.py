@@ -10,7 +10,7 @@ import cloudpickle
 import pytest
 
 import obsray
-from obsray import exceptions
+from obsray import exceptions, tune
 from obsray.cluster_utils import Cluster
 from obsray.job_config import JobConfig
 from obsray.job_submission import JobSubmissionClient
@@ -191,13 +191,22 @@ def test_a_parent_whose_actor_took_its_cpu_is_explained_and_a_timeout_still_hold
     assert obsray.get(parent.remote(1)) == []
 
 
-def test_data_fits_itself_to_the_limit(shared, users):
+def test_data_and_tune_fit_themselves_to_the_limit(shared, users, tmp_path):
     class Double:
         def __call__(self, batch):
             return {"id": batch["id"] * 2}
 
     limited(shared, CPU=1)
     assert obsray.data.range(100).map_batches(Double, concurrency=(1, 4)).sum("id") == 9900
+
+    def search(cpus):
+        trainable = tune.with_resources(lambda config: {"score": 1}, {"cpu": cpus})
+        options = tune.RunConfig(storage_path=str(tmp_path / str(cpus)), verbose=0)
+        return tune.Tuner(trainable, tune_config=tune.TuneConfig(num_samples=2), run_config=options).fit()
+
+    assert search(1).num_terminated == 2
+    with pytest.raises(ValueError, match="max_resources allows CPU: 1"):
+        search(2)
 
 
 def test_submitted_jobs_queue_by_priority_and_carry_their_terms(shared, users, tmp_path):
@@ -221,6 +230,8 @@ def test_submitted_jobs_queue_by_priority_and_carry_their_terms(shared, users, t
     wait_until(lambda: client.get_job_status(nowhere) == "FAILED", 60)
     client.stop_job("first")
     wait_until(lambda: client.get_job_status("usual").is_terminal(), 60)
+    details = client.get_job_info("urgent")
+    assert (details.user, details.priority, details.max_resources) == ("urgent", 5, {"CPU": 3})
     assert order.read_text().split() == ["3.0", "usual"]
     query = "select distinct user, priority from jobs where (attributes ->> 'submission_id') = 'urgent'"
     assert cli_json("sql", query) == [{"user": "urgent", "priority": 5}]

@@ -200,4 +200,4 @@ def list_(
         rows = [details.to_dict() for details in client.list_jobs()]
     if format is Format.table:
         rows = [{**row, "started": clock(row["start_time"] * 1_000_000)} for row in rows]
-    print_rows(rows, format, ["submission_id", "job_id", "type", "status", "started", "entrypoint"])
+    print_rows(rows, format, ["submission_id", "job_id", "type", "user", "status", "started", "entrypoint"])

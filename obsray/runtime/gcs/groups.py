@@ -358,8 +358,10 @@ class GroupManager:
 
     def _wait_for_limit(self, group: Group, *, detailed: bool) -> None:
         terms = group.spec.terms
-        use = self._permits.use(terms.account) if detailed else None
-        if (wait := limits.explain(terms, limits.of_group(group.spec), use)) != group.wait:
+        use = self._permits.use(terms.account) if detailed and self._permits.knows_all else None
+        if (
+            wait := limits.explain(terms, limits.of_group(group.spec), use, in_line=not detailed)
+        ) != group.wait:
             group.wait = wait
             self._announce(
                 group, "placement_group.waiting", wait.attributes, reason=wait.reason, message=wait.message

@@ -73,6 +73,10 @@ class LimitTable:
         self._accounts: dict[str, _Account] = {}
         self._versions: dict[str, int] = {}
 
+    @property
+    def knows_all(self) -> bool:
+        return not self._unheard
+
     def hear(self, node_id: str, permits: Permits, *, opening: bool = False) -> None:
         """In a new session the node is told everything again."""
         changed = [name for name, account in self._accounts.items() if node_id in account.nodes]
@@ -166,7 +170,9 @@ class LimitTable:
         if not (account.nodes or account.groups):
             del self._accounts[name]
             return
-        if self._unheard:
+        if not self.knows_all:
+            for ask in account.groups.values():
+                ask.refused = True
             return
         news: dict[str, PermitNews] = collections.defaultdict(lambda: PermitNews([], [], [], []))
         granted, waiting = _decide(account)

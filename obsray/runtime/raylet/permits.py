@@ -236,7 +236,7 @@ class PermitKeeper:
         while self._untold and now - self._untold[0].since >= PATIENCE:
             request = self._untold.popleft()
             if request not in front and self._parked_by_number.get(request.permit) is request:
-                request.tell(_wait(request, None))
+                request.tell(_wait(request, None, in_line=True))
         for request in front:
             if now - request.since >= PATIENCE:
                 request.tell(_wait(request, self._uses.get(request.job.terms.account)))
@@ -255,5 +255,6 @@ def _permit(number: int, request: Request, holder: Holder | None = None) -> Perm
     return Permit(number, terms, amounts, holder, request.source, request.depth, lasting=is_actor)
 
 
-def _wait(request: Request, use: LimitUse | None) -> Wait:
-    return limits.explain(request.job.terms, limits.counted(request.job.terms, request.demand), use)
+def _wait(request: Request, use: LimitUse | None, *, in_line: bool = False) -> Wait:
+    terms = request.job.terms
+    return limits.explain(terms, limits.counted(terms, request.demand), use, in_line=in_line)

@@ -38,8 +38,8 @@ def beyond(terms: Terms, amounts: Mapping[str, int]) -> str | None:
     return f"it needs {needs}, and its job's max_resources allows {allowed}"
 
 
-def explain(terms: Terms, amounts: Amounts, use: LimitUse | None) -> Wait:
-    """Without `use` it says only what stays true while the job's other work comes and goes."""
+def explain(terms: Terms, amounts: Amounts, use: LimitUse | None, *, in_line: bool = False) -> Wait:
+    """Work that is `in_line` is told only what stays true while the job's other work comes and goes."""
     limits = {name: terms.limits[name] for name in amounts}
     attributes: dict[str, Any] = {
         "resources": resources.to_floats(amounts),
@@ -48,8 +48,10 @@ def explain(terms: Terms, amounts: Amounts, use: LimitUse | None) -> Wait:
     message = (
         f"needs {resources.describe(amounts)}, and its job's max_resources is {resources.describe(limits)}"
     )
-    if use is None:
+    if in_line:
         return Wait("JOB_LIMIT", message, {**attributes, "in_line": True})
+    if use is None:
+        return Wait("JOB_LIMIT", f"{message}. The GCS has yet to say how much the job holds", attributes)
     held = {name: use.held.get(name, 0) for name in amounts}
     attributes["held"] = resources.to_floats(held)
     attributes["holders"] = [

@@ -13,7 +13,15 @@ _LARGEST_PRIORITY = 1_000_000_000
 _LARGEST_LIMIT = 1e14
 _MOST_LIMITS = 100
 _LONGEST_NAME = 200
-_MEANT = {"cpu": "CPU", "cpus": "CPU", "num_cpus": "CPU", "gpu": "GPU", "gpus": "GPU", "num_gpus": "GPU"}
+_MEANT = {
+    "cpu": "CPU",
+    "cpus": "CPU",
+    "num_cpus": "CPU",
+    "gpu": "GPU",
+    "gpus": "GPU",
+    "num_gpus": "GPU",
+    "memory": "memory",
+}
 
 
 def own_user() -> str:
@@ -54,6 +62,8 @@ def check_limits(max_resources: object) -> resources.Amounts:
             raise TypeError(f"the keys of max_resources must be names of resources, not {name!r}")
         if (meant := _MEANT.get(name.lower(), name)) != name:
             raise ValueError(f"max_resources has the key {name!r}. That resource is called {meant!r}")
+        if name == "object_store_memory":
+            raise ValueError("max_resources cannot limit object_store_memory, since no work reserves it")
         if isinstance(amount, bool) or not isinstance(amount, Real):
             raise TypeError(f"max_resources[{name!r}] must be a number, not {amount!r}")
         if not 0 <= float(amount) <= _LARGEST_LIMIT:

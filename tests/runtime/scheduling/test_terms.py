@@ -32,7 +32,10 @@ def test_a_submitted_priority_overrides_the_scripts_and_the_lower_limit_holds():
     [
         *({"priority": each} for each in ("1", 1.5, True, None, 1 << 70)),
         *({"max_resources": {"CPU": each}} for each in (-1, "2", float("nan"), float("inf"), None)),
-        *({"max_resources": each} for each in (4, {"cpu": 1}, {"num_gpus": 1}, {1: 1})),
+        *(
+            {"max_resources": each}
+            for each in (4, {"cpu": 1}, {"num_gpus": 1}, {"object_store_memory": 1}, {1: 1})
+        ),
     ],
     ids=str,
 )

@@ -51,6 +51,10 @@ def find(window: Window) -> Iterator[Finding]:
         whose = "" if job_id == record.job_id else f" of job {job_id}"
         least = "at least " if len(starts) == _MOST_READ else ""
         asked = wording.resources(waiter.wait.attributes.get("resources"))
+        ahead, own = waiter.wait.attributes.get("ahead"), window.evidence.record(record.job_id or "", "job")
+        outranked = ""
+        if ahead and own and ahead["priority"] > own.attributes.get("priority", 0):
+            outranked = f" Job {ahead['job']} of user {ahead['user']} has a higher priority."
         yield Finding(
             **Culprit.of(record)._replace(node_id=None)._asdict(),
             key=f"{record.entity} {record.label}",
@@ -58,7 +62,7 @@ def find(window: Window) -> Iterator[Finding]:
             summary=f"{who} has waited {wording.duration(window.now - waiter.since)} for {asked}, and is passed over "
             f"by {example.entity}s of {label}{whose}, which take "
             f"{wording.resources(example.attributes['resources'])} each. "
-            f"In the last {SUSTAINED * 0.75:g} s, {least}{len(passers)} started ahead of it.",
+            f"In the last {SUSTAINED * 0.75:g} s, {least}{len(passers)} started ahead of it.{outranked}",
             advice=f"Ask for less, submit fewer of {label} at a time, or add a node. "
             f"`obsray why {wording.short(record.entity_id)}` shows who holds the resources.",
             evidence={

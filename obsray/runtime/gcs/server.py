@@ -18,6 +18,7 @@ from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.gcs import tenure
 from obsray.runtime.gcs.core import Gcs
 from obsray.runtime.gcs.database import NotWritten, Sqlite
+from obsray.runtime.gcs.durability import Durability
 from obsray.runtime.gcs.kept_events import KeptEvents
 from obsray.runtime.gcs.requests import fault_in
 from obsray.runtime.gcs.storage import KvRequest, Storage
@@ -79,13 +80,14 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         """Also those whose first report the loop has not read yet."""
         self._unsent: list[tuple[Callable[[bytes], object], bytes]] = []
         self._disk_failing = False
+        self._durability = Durability()
         self._notice = control.Head(head)
         self._while_waiting: dict[type[Message], Message] = {}
         """What `Call` can answer by itself while the loop waits for the database."""
         self._latency = metrics.instrument("obsray_rpc_duration_seconds")
         self.now = (lambda: time.monotonic() - keeper.waited) if keeper else time.monotonic
         self.wall_ns = time.time_ns
-        self.load, self.save = self._storage.load, self._storage.save
+        self.load = self._storage.load
         self.forget, self.record = self._storage.forget, self._storage.record
         self._gcs = Gcs(
             self, head, random.Random(), settings.NODE_TIMEOUT.get(), settings.DRAIN_DEADLINE.get()
@@ -125,6 +127,10 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
             session.close()
         server.stop(0.5).wait()
         self._storage.close()
+
+    def save(self, table: str, key: str, value: object) -> None:
+        self._durability.saved(value)
+        self._storage.save(table, key, value)
 
     def send(self, node_id: str, message: Message) -> None:
         if (session := self._sessions.get(node_id)) is not None:
@@ -290,7 +296,8 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
             while forgotten := self._gcs.jobs.forgotten:
                 self._delete_keys(control.JOB_NAMESPACE, forgotten[-1])
                 forgotten.pop()
-            self._storage.commit()
+            must_sync = self._durability.must_sync(len(self._gcs.nodes.views.live))
+            self._storage.commit(must_sync or self._head.shared or self._disk_failing)
             self._delete_unneeded_arguments()
             self._disk_failing = False
         except NotWritten as error:

@@ -45,10 +45,8 @@ def without_password(environment: Mapping[str, str], url: str | None) -> dict[st
     password = _password(url) if url else ""
 
     def tells(name: str, value: str) -> bool:
-        from obsray.telemetry.secrets import SECRET_NAME  # Every `init` comes here, and few with a password.
-
         in_a_url = f":{password}@" in value or f"password={password}" in value
-        return in_a_url or (value == unquote(password) and bool(SECRET_NAME.search(name)))
+        return in_a_url or (value == unquote(password) and bool(re.search("pass|pwd|secret", name, re.I)))
 
     return {
         name: value

@@ -64,7 +64,7 @@ class Storage:
         self._count += 1
         return f"{self._journal.writer.id}:{self._count}"
 
-    def commit(self) -> None:
+    def commit(self, durable: bool = True) -> None:
         """If this raises `NotWritten`, as on a full disk, the changes and events are kept for the next try."""
         if not (self._changes or self._events):
             return
@@ -84,7 +84,7 @@ class Storage:
             if self._kept is not None:
                 self._kept.add(sql, self._count - len(events) + 1, events)
 
-        self._database.write(write)
+        self._database.write(write, durable)
         self._changes.clear()
         if self.journal_events():
             self._database.write(lambda sql: sql.run(_EMPTY_OUTBOX), durable=False)

@@ -72,10 +72,18 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
         raise HistoryError(f"{name!r} begins several ids: {candidates}. Give more of the id.")
     if record := evidence.record(next(iter(distinct), "")):
         return record, []
+    if name == "head" and (heads := evidence.records("head") or _head_nodes(evidence)):
+        return heads[-1], []
     raise HistoryError(
         f"nothing in cluster {evidence.history.cluster_id} has the id or label {name!r}. `obsray list tasks` "
         "shows what there is. A small `put` value and a call with enable_task_events=False leave no record."
     )
+
+
+def _head_nodes(evidence: Evidence) -> list[Record]:
+    """A head that has never changed has no record but its node's."""
+    nodes = evidence.records("node", limit=None)
+    return sorted((node for node in nodes if node.attributes.get("head")), key=lambda node: node.started or 0)
 
 
 def _labelled(label: str, evidence: Evidence) -> list[Record]:

@@ -123,6 +123,7 @@ def test_resume_refuses_what_it_cannot_do_and_outlives_a_killed_supervisor(machi
     assert refused.returncode == 1 and "nothing to resume" in refused.stderr
     head.start_head()
     cluster_id = head.node.head.cluster_id
+    assert "is alive" in head.cli("why", "head").stdout
     os.kill(head.pid_of("supervisor"), signal.SIGKILL)
     wait_until(head.has_ended)
     other = machines("head", OBSRAY_TOKEN="another")

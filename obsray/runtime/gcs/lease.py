@@ -203,16 +203,15 @@ class Leased:
 
         return server.do(attempt)
 
-    def renew(self) -> list[str]:
-        """Returns the addresses of the heads that stand by."""
+    def renew(self) -> tuple[list[str], list[str]]:
+        """Returns the addresses of the heads that stand by, and of those among them that are new."""
 
-        def work(sql: Sql) -> list[str]:
+        def work(sql: Sql) -> tuple[list[str], list[str]]:
             sql.run("UPDATE {prefix}lease SET seconds = ? WHERE seconds <> ?", self.seconds, self.seconds)
             sql.run("DELETE FROM {prefix}standbys WHERE seen < clock_timestamp() - interval '1h'")
-            sql.run("UPDATE {prefix}standbys SET noticed = true WHERE NOT noticed")
-            return sorted(
-                row[0] for row in sql.run(f"SELECT DISTINCT address FROM {{prefix}}standbys WHERE {_PRESENT}")
-            )
+            new = sql.run("UPDATE {prefix}standbys SET noticed = true WHERE NOT noticed RETURNING address")
+            present = sql.run(f"SELECT DISTINCT address FROM {{prefix}}standbys WHERE {_PRESENT} ORDER BY 1")
+            return [address for (address,) in present], [address for (address,) in new]
 
         return self.write(work, durable=False)
 

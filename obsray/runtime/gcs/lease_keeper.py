@@ -43,8 +43,8 @@ class LeaseKeeper:
         self._reachable = metrics.instrument("obsray_head_state_reachable")
 
     def renew(self) -> None:
-        standbys = self.database.renew()
-        for address in set(standbys) - set(self.standbys) - set(self._head.others):
+        standbys, new = self.database.renew()
+        for address in new:
             self._record("head.standing_by", {"standby": address}, message=f"the head at {address} stands by")
         # One that could not reach the database either is still worth asking.
         if standbys or not self._trouble:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import grpc
 import msgspec
 
-from obsray.base import ids, leadership, settings
+from obsray.base import ids, leadership, settings, versions
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.gcs import tenure
 from obsray.runtime.gcs.core import Gcs
@@ -82,7 +82,7 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._disk_failing = False
         self._durability = Durability()
         self._notice = control.Head(head)
-        self._while_waiting: dict[type[Message], Message] = {}
+        self._while_waiting: dict[bytes, Message] = {}
         """What `Call` can answer by itself while the loop waits for the database."""
         self._latency = metrics.instrument("obsray_rpc_duration_seconds")
         self.now = (lambda: time.monotonic() - keeper.waited) if keeper else time.monotonic
@@ -172,12 +172,8 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         return gcs_pb2.Batch(messages=[known])
 
     def _known_answer(self, batch: gcs_pb2.Batch) -> bytes | None:
-        with contextlib.suppress(msgspec.DecodeError):
-            if (known := self._while_waiting) and (
-                answer := known.get(type(messages.decode(batch.messages[0])))
-            ):
-                return messages.encode(answer)
-        return None
+        answer = self._while_waiting.get(batch.messages[0]) if self._while_waiting else None
+        return None if answer is None else messages.encode(answer)
 
     def _with_other_heads(self, answer: Message) -> Message:
         if self._keeper and isinstance(answer, control.Head):
@@ -192,14 +188,14 @@ class GcsServer(gcs_pb2_grpc.GcsServicer):
         self._notice, data = notice, messages.encode(notice)
         for session in self._streams.copy():
             session.put(data)
-        known: dict[type[Message], Message] = {}
+        known: dict[bytes, Message] = {}
+
+        def keep(request: Message, answer: Message) -> None:
+            known[messages.encode(request)] = self._with_other_heads(answer)
+
         if notice.trouble:
-            known[control.GetHead] = notice
-            self._gcs.request(
-                "",
-                control.GetClusterState(),
-                lambda state: known.update({control.GetClusterState: self._with_other_heads(state)}),
-            )
+            for request in (control.GetHead(versions.OBSRAY, versions.PYTHON), control.GetClusterState()):
+                self._gcs.request("", request, partial(keep, request))
         self._while_waiting = known
 
     def _receive(self, session: _Session, batch: gcs_pb2.Batch) -> None:

@@ -41,18 +41,17 @@ def head_event(
 ) -> EventRecord:
     version = head.epoch * 10**13 + wall_ns // 10**6  # Two heads' clocks may differ.
     attributes = {"epoch": head.epoch, "address": head.address, **attributes, "version": version}
-    return event(name, heads.entity_id(head.cluster_id), label="head", attributes=attributes, **fields)
+    return event(name, heads.entity_id(head.cluster_id), label=head.address, attributes=attributes, **fields)
 
 
 def begin(effects: Effects, nodes: NodeTable, head: HeadInfo, succession: Succession | None) -> float | None:
     """As a GCS starts. If it is its head's first, returns the seconds for which the cluster had no head."""
     stored = next(effects.load(_TABLE, Tenure), None)
-    if not head.resumable or (stored is not None and stored.epoch == head.epoch):
-        return None
-    effects.save(_TABLE, "", Tenure(head.epoch))
-    now = effects.wall_ns()
-    if succession is None:
-        if head.shared:
+    is_first, now = stored is None or stored.epoch != head.epoch, effects.wall_ns()
+    if head.resumable and is_first:
+        effects.save(_TABLE, "", Tenure(head.epoch))
+    if succession is None or not is_first:
+        if head.shared:  # After a restart too, since the last GCS may have died waiting.
             effects.record(head_event("head.active", head, now, {}))
         return None
     seconds, previous = max(now - succession.since, 0) / 1e9, succession.previous

@@ -24,7 +24,7 @@ _CHANGE = {
 }
 
 EVENTS = (
-    EventSpec("head.active", "ACTIVE", "info", "The first head of a cluster with `--state` holds the lease.", _HEAD),
+    EventSpec("head.active", "ACTIVE", "info", "With `--state`: a GCS has started under its head's lease.", _HEAD),
     EventSpec("head.standing_by", None, "info", "A further head is ready to take over.", {
         **_HEAD, "standby": "Its address.",
     }),

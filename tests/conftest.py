@@ -30,7 +30,7 @@ LONG = {
     "aggregator/export/test_end_to_end.py", "docs/test_examples.py", "explain/profiles/test_known_answers.py",
     "project/test_package.py", "runtime/environments/test_installers.py", "runtime/scheduling/test_cost_of_waiting.py",
     "runtime/remote/test_core_api.py", "runtime/remote/test_libraries.py",
-    "stack/test_dashboards.py", "tune/test_searchers.py", "clusters/test_heads.py",
+    "stack/test_dashboards.py", "tune/test_searchers.py", "clusters/test_heads.py", "clusters/test_archive.py",
 }  # fmt: skip
 """The files that `make test` leaves to `make test-long`."""
 

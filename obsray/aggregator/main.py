@@ -11,17 +11,21 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from obsray.base import arrow_imports, daemon, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history import pruning
 from obsray.history.store.lock import StoreLock
 from obsray.telemetry import parts, recorder, setup
+from obsray.telemetry.catalogue.archive import ARCHIVE
 
 if TYPE_CHECKING:
     from obsray.aggregator.ingest.service import Service
 
 _HEAD_START = 0.25
 """Seconds that the cluster's first tasks get the cores to themselves. Their events wait in journals."""
+_ARCHIVE_PATIENCE = 8.0
 _PRUNE_EVERY = 3600.0
 _TRIM_EVERY = 10.0
 _WORTH_COLLECTING = 1000
@@ -81,6 +85,26 @@ def _keep_trimming() -> None:
         system.give_back_freed_memory()
 
 
+def _await_archive(config: DaemonConfig) -> None:
+    """A new head that waits a moment for the archive's history need not store its first records twice."""
+    from obsray.history.writing import succession
+
+    deadline = time.monotonic() + _ARCHIVE_PATIENCE * ARCHIVE.is_set()
+    while time.monotonic() < deadline and succession.awaits_archive(config.folder, config.head.epoch):
+        time.sleep(0.05)
+
+
+def _start_again(config: DaemonConfig, service: "Service") -> None:
+    """In the same process, which keeps its sockets, since nothing has failed."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.signal(signal.SIGIO, signal.SIG_IGN)
+    if service.is_stopping:
+        signal.raise_signal(signal.SIGTERM)
+    recorder.close_journal()
+    os.dup2(system.file_holding(msgspec.json.encode(config)), 0)
+    os.execv(sys.executable, [sys.executable, "-P", "-m", daemon.module_of(config.role)])
+
+
 def run(config: DaemonConfig) -> list[str]:
     """Returns notes for the user."""
     parent = os.getppid()
@@ -95,6 +119,7 @@ def run(config: DaemonConfig) -> list[str]:
     gc.disable()
     from obsray.aggregator.ingest.service import Service
 
+    _await_archive(config)
     service = Service(config)
     gc.freeze()
     gc.set_threshold(100_000)  # A batch makes many containers and no cycles.
@@ -108,6 +133,8 @@ def run(config: DaemonConfig) -> list[str]:
     _in_background("trim", _keep_trimming)
     daemon.on_stop(service.stop)
     service.run(abandoned=lambda: os.getppid() != parent)
+    if service.must_restart:
+        _start_again(config, service)
     if os.getppid() != parent:
         time.sleep(_ORPHAN_GRACE)
     pruned.wait(1.0)

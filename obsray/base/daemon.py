@@ -27,6 +27,7 @@ from obsray.base.layout import ClusterFolder, HeadInfo
 EXIT_NOTE = "exit-note.txt"
 """A daemon leaves its last words for the user in this file of its node's folder."""
 SIDE_PROCESSES = {
+    "archiver": "obsray.aggregator.archiver",
     "dashboard": "obsray.dashboard.main",
     "exporter": "obsray.aggregator.export.main",
     "watcher": "obsray.explain.watcher",

@@ -147,6 +147,11 @@ class ClusterFolder:
         self.history = history
         self.private = history.parent / ".private" / history.name
 
+    @property
+    def name(self) -> str:
+        """The cluster's id, unless the folder has been renamed."""
+        return self.history.name
+
     def info(self) -> ClusterInfo | None:
         return read_json(self.history / "cluster.json", ClusterInfo)
 

@@ -46,10 +46,6 @@ FormatOption = Annotated[
 ]
 
 
-def select_folder(cluster: str | None) -> ClusterFolder:
-    return locate.find_folder(cluster)
-
-
 def _address(cluster: str | None, address: str | None) -> str | None:
     if cluster and address:
         raise Misuse("--cluster and --address both name a cluster. Give one of them.")
@@ -130,7 +126,7 @@ def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
         return _ask_head(address or "")
     running = _running_here()
     if cluster:
-        name = select_folder(cluster).history.name
+        name = locate.find(cluster).name
         running = [(head, token) for head, token in running if head.cluster_id == name]
         if not running:
             raise Failure(
@@ -164,7 +160,7 @@ def open_history(cluster: str | None, address: str | None) -> "History":
         head, token = connect(cluster, address)
         history = History.open(locate.reach(ClusterFolder(layout.home() / head.cluster_id), head, token))
     else:
-        history = History.open(select_folder(cluster))
+        history = History.open(locate.find(cluster))
     for text in history.notes:
         note(text)
     return history

@@ -19,7 +19,6 @@ from obsray.dashboard.rendering import Roots
 from obsray.explain.evidence import Evidence
 from obsray.explain.pages.site import Site
 from obsray.explain.profiles import flame
-from obsray.history import liveness
 from obsray.history.model import HistoryError
 from obsray.history.readers import attempt_table
 from obsray.telemetry import parts
@@ -34,8 +33,7 @@ def _place_of(request: Request) -> tuple[str | None, str, Roots]:
 
 def _pulse(site: Site) -> Response:
     """Whether the cluster runs. It reads no history, so a page can ask often."""
-    running = liveness.is_running(site.folder) or liveness.is_being_written(site.folder)
-    return PlainTextResponse("live" if running else "ended")
+    return PlainTextResponse("live" if site.is_live() else "ended")
 
 
 def evidence_of(site: Site) -> Evidence:

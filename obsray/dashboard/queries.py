@@ -22,6 +22,8 @@ import msgspec
 
 from obsray.base import arrow_imports, formatting, system, terminal
 from obsray.base.layout import ClusterFolder
+from obsray.history.archive import reading
+from obsray.history.clusters import Kept
 from obsray.history.model import HistoryError, QueryError
 from obsray.telemetry.catalogue.dashboard import DASHBOARD_SQL_MEMORY, DASHBOARD_SQL_TIMEOUT
 
@@ -44,14 +46,15 @@ class Rows(msgspec.Struct):
     is_cut: bool
 
 
-def rows(folder: ClusterFolder, statement: str) -> Rows:
+def rows(folder: Kept, statement: str) -> Rows:
     return msgspec.json.decode(run(folder, statement, "json"), type=Rows)
 
 
-def run(folder: ClusterFolder, statement: str, form: Form) -> bytes:
+def run(folder: Kept, statement: str, form: Form) -> bytes:
     if not _room.acquire(blocking=False):
         raise QueryError("two other queries are running. Try again when one has ended.")
-    command = [sys.executable, "-P", "-m", __name__, str(folder.history), form, str(os.getpid())]
+    place = str(folder.history.absolute()) if isinstance(folder, ClusterFolder) else folder.name
+    command = [sys.executable, "-P", "-m", __name__, place, form, str(os.getpid())]
     try:
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as answer:
             given.write(statement.encode(errors="replace"))
@@ -107,11 +110,17 @@ def _csv_cell(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _answer(folder: ClusterFolder, statement: str, form: str) -> None:
+def _answer(place: str, statement: str, form: str) -> None:
+    """`place` is a history's folder, or the id of a cluster in the archive."""
     arrow_imports.load_arrow_alone()
     from obsray.history.readers import statements
     from obsray.history.readers.history import History
 
+    folder: Kept | None = ClusterFolder(Path(place))
+    if not os.path.isabs(place) and (objects := reading.configured()):
+        folder = reading.one(objects, place)
+    if folder is None:
+        raise HistoryError(f"the archive no longer has the cluster {place}.")
     limit = f"{int(DASHBOARD_SQL_MEMORY.get() * 0.75)}B"
     with statements.running(
         History.open(folder, catch_up=False), statement, memory_limit=limit, threads=2
@@ -133,7 +142,7 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", newline="")
     status = 0
     try:
-        _answer(ClusterFolder(Path(path)), sys.stdin.buffer.read().decode(), form)
+        _answer(path, sys.stdin.buffer.read().decode(), form)
     except HistoryError as error:
         sys.stdout.seek(0)
         sys.stdout.truncate()

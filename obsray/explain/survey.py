@@ -24,6 +24,11 @@ MOST_COUNTED = 5000
 _NOT_FAILURES = ("telemetry.", "user.", "finding.", "task.deadlocked")
 _KIND = r"[A-Z][\w.]+:|SIG[A-Z]+|code -?\d+"
 """An exception's class, a signal or an exit code."""
+_TELEMETRY_ADVICE = {
+    "telemetry.notification_failed": "Check that URL and its service. While the cluster runs, obsray keeps trying.",
+    "telemetry.archive_down": "Check OBSRAY_ARCHIVE and its service. `obsray audit` shows what the archive is owed. "
+    "obsray keeps trying while the cluster runs, and `obsray export` uploads the rest afterwards.",
+}
 _SEVERITIES = ("error", "warning", "info")
 _ENDS_BY_ITSELF = (
     None, "DEPENDENCY", "RESOURCES_BUSY", "WORKER_STARTING", "ACTOR_NOT_READY", "ACTOR_BUSY", "RUNTIME_ENV",
@@ -195,7 +200,7 @@ def _add(problems: dict[object, Problem], symptom: _Symptom, explanation: Explan
 
 
 def _telemetry(evidence: Evidence) -> Iterator[Problem]:
-    """Lost events, and sinks that are still down."""
+    """Lost events, and sinks and an archive that are still down."""
     events = evidence.events(name="telemetry.*") if evidence.has("telemetry.") else []
     latest = {
         (event.name == "telemetry.gap", event.reason if event.name == "telemetry.gap" else event.label): event
@@ -205,13 +210,7 @@ def _telemetry(evidence: Evidence) -> Iterator[Problem]:
         if event.severity in ("warning", "error"):
             summary = wording.sentence(event.message or event.name)
             link = Link.to(event, event.reason, summary)
-            yield Problem(
-                "warning",
-                event.reason,
-                summary,
-                "Check that URL and its service. While the cluster runs, obsray keeps trying."
-                if event.name == "telemetry.notification_failed"
-                else "Run `obsray audit` to see how many records were lost or not exported.",
-                link,
-                [],
+            advice = _TELEMETRY_ADVICE.get(
+                event.name, "Run `obsray audit` to see how many records were lost or not exported."
             )
+            yield Problem("warning", event.reason, summary, advice, link, [])

@@ -1,10 +1,12 @@
 """Reading one node's journals, the dead's too.
 
 A reader keeps its place in memory only. A new one starts from the oldest file that is left, and the
-store drops the numbers that it has seen; so a file may be deleted only once its records are stored.
+store drops the numbers that it has seen; so a file may be deleted only once its records are stored and, if
+there is an archive, are in that too.
 """
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -15,6 +17,7 @@ import msgspec
 
 from obsray.history import frames
 from obsray.telemetry import journal
+from obsray.telemetry.catalogue.archive import ARCHIVE_BACKLOG
 from obsray.telemetry.journal import HEADER
 from obsray.telemetry.records import Writer
 
@@ -63,6 +66,8 @@ class _Tail:
         self.behind_since: int | None = None
         """While more is waiting, the time of the last record that was read."""
         self.spent: list[Path] = []
+        self.held: list[tuple[int, list[Path]]] = []
+        """Files that are stored and wait for the archive, with the generation of the commit that stored them."""
         self._fd: int | None = None
         self._offset, self._size = HEADER.size, 0
         self._seq = self._segment_first = 1
@@ -205,6 +210,7 @@ class JournalReader:
         self._tails: dict[str, _Tail] = {}
         self._listed_at: int | None = None
         self._polls = 0
+        self._holds_more = False
 
     def poll(self, thorough: bool = False) -> list[Chunk]:
         """The next few megabytes. A `thorough` poll also finds out who has died, or dropped records."""
@@ -263,15 +269,43 @@ class JournalReader:
         """As of the last mark or thorough poll."""
         return [tail.writer for tail in self._tails.values() if not tail.dead]
 
-    def release(self) -> None:
-        """Delete the files that polls have finished with. Call this once their chunks are stored."""
-        for tail in [tail for tail in self._tails.values() if tail.spent]:
+    def release(self, stored: int = 0, archived: float = math.inf) -> None:
+        """Delete the files that polls have finished with. Call this once their chunks are stored.
+
+        `stored` is the generation of the commit that did that. The files stay until `archived` has reached it.
+        """
+        for tail in [tail for tail in self._tails.values() if tail.spent or tail.held]:
+            if tail.spent:
+                tail.held.append((stored, tail.spent))
+                tail.spent, self._holds_more = [], self._holds_more or stored > archived
             with contextlib.suppress(OSError):
-                for path in tail.spent:
-                    path.unlink(missing_ok=True)
-                if tail.sealed:
+                while tail.held and tail.held[0][0] <= archived:
+                    for path in tail.held.pop(0)[1]:
+                        path.unlink(missing_ok=True)
+                if tail.sealed and not tail.held:
                     del self._tails[tail.writer.id]
-            tail.spent.clear()
+        if self._holds_more:
+            self._holds_more = False
+            self._limit_backlog()
+
+    def waits_for_archive(self) -> bool:
+        return any(tail.held for tail in self._tails.values())
+
+    def _limit_backlog(self) -> None:
+        """Each writer's last segment stays, and its header then tells a new head how many records it lacks."""
+        held = sorted(
+            (generation, path)
+            for tail in self._tails.values()
+            for generation, paths in tail.held
+            for path in paths
+            if path.suffix == ".seg" and path != journal.segment_path(self.folder, tail.writer.id, tail.index)
+        )
+        excess = sum(_size_of(path) for _, path in held) - ARCHIVE_BACKLOG.get()
+        for _, path in held:
+            if excess > 0:
+                excess -= _size_of(path)
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def close(self) -> None:
         for tail in self._tails.values():
@@ -303,6 +337,12 @@ class JournalReader:
             if writer_id not in self._tails:
                 self._tails[writer_id] = _Tail(self.folder, _identify(self.folder, writer_id))
             self._tails[writer_id].segments = segments
+
+
+def _size_of(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0
 
 
 def _identify(folder: Path, writer_id: str) -> Writer:

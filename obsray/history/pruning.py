@@ -11,6 +11,7 @@ from typing import NamedTuple
 from obsray.base import formatting, layout
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
+from obsray.history.archive import progress
 from obsray.telemetry import recorder
 from obsray.telemetry.catalogue import history
 
@@ -55,7 +56,9 @@ def prune(own: ClusterFolder) -> None:
         for folder in layout.clusters(home)
         if folder.history != own.history and _is_original(folder) and not folder.live_nodes()
     ]
-    chosen = choose(ended, history.HOME_SIZE.get(), history.HISTORY_AGE.get(), time.time())
+    age, now = history.HISTORY_AGE.get(), time.time()
+    ended = [usage for usage in ended if now - usage.changed > age or not _owes_archive(usage.folder)]
+    chosen = choose(ended, history.HOME_SIZE.get(), age, now)
     gone = [
         usage for usage in chosen if not liveness.is_being_written(usage.folder) and _discard(usage.folder)
     ]
@@ -72,6 +75,11 @@ def prune(own: ClusterFolder) -> None:
             },
         )
     shutil.rmtree(home / _TRASH, ignore_errors=True)
+
+
+def _owes_archive(folder: ClusterFolder) -> bool:
+    reached = progress.load(folder)
+    return reached is not None and reached.ended is None
 
 
 def _is_original(folder: ClusterFolder) -> bool:

@@ -1,7 +1,7 @@
 """Each sink's cursors and counts: `export/<name>.json` in the history, format 1. No credentials.
 
 Progress is saved after the sink has acknowledged, so a crash repeats records and never skips any. Cursor
-and counts are saved together, so `cursor = delivered + folded + rejected + expired` always holds.
+and counts are saved together, so `delivered + folded + rejected + expired` is the rows up to the cursor.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from obsray.base.layout import ClusterFolder, make_private, read_json, write_json
+from obsray.history.store.manifest import Manifest
 
 FORMAT = 1
 
@@ -48,6 +49,8 @@ class SinkProgress(msgspec.Struct):
     """What it said when it last refused something."""
     metrics_owed: bool = False
     format: int = FORMAT
+    adopted: int = 0
+    """The `Manifest.adopted` of the history that the cursors are of."""
 
 
 def folder_of(folder: ClusterFolder) -> Path:
@@ -64,6 +67,32 @@ def load(folder: ClusterFolder, name: str) -> SinkProgress:
     """Progress that is missing or unreadable starts again from the beginning."""
     progress = read_json(path_of(folder, name), SinkProgress)
     return progress if progress is not None and progress.format == FORMAT else SinkProgress(name)
+
+
+def resume(folder: ClusterFolder, name: str, manifest: Manifest) -> SinkProgress:
+    """Where the sink goes on from in this history, which may have come from the archive since it was saved."""
+    progress = load(folder, name)
+    if progress.adopted == manifest.adopted:
+        return progress
+    inherited = (each for each in stored_in(manifest) if each.name == name)
+    return msgspec.structs.replace(next(inherited, SinkProgress(name)), adopted=manifest.adopted)
+
+
+def inherit(folder: ClusterFolder, manifest: Manifest) -> None:
+    for name in {each.name for each in (*load_all(folder), *stored_in(manifest))}:
+        save(folder, resume(folder, name, manifest))
+
+
+def stored_in(manifest: Manifest) -> list[SinkProgress]:
+    """Only a manifest that has been in the archive has any."""
+    return msgspec.json.decode(manifest.states.get("sinks") or b"[]", type=list[SinkProgress])
+
+
+def saved_in(manifest: Manifest, sinks: list[SinkProgress]) -> dict[str, msgspec.Raw]:
+    """The manifest's `states`, with the progress of those sinks that have taken this history on."""
+    current = [each for each in sinks if each.adopted == manifest.adopted]
+    by_name = {each.name: each for each in (*stored_in(manifest), *current)}
+    return {**manifest.states, "sinks": msgspec.Raw(msgspec.json.encode(list(by_name.values())))}
 
 
 def load_all(folder: ClusterFolder) -> list[SinkProgress]:

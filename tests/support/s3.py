@@ -44,9 +44,13 @@ class S3Server:
             endpoint_override=f"http://127.0.0.1:{self.port}", **options,
         )  # fmt: skip
 
-    def new_bucket(self):
+    def new_bucket(self, warm=False):
+        """A `warm` one holds a file. The first write to a bucket takes many seconds on a busy machine."""
         name = f"bucket-{uuid.uuid4().hex[:8]}"
         self.filesystem(allow_bucket_creation=True).create_dir(name)
+        if warm:
+            with self.filesystem().open_output_stream(f"{name}/warm") as stream:
+                stream.write(bytes(4096))
         return name
 
     def keys(self, bucket):

@@ -36,7 +36,8 @@ class Export:
 
     def _start(self, sink: Sink) -> bool:
         # Progress is saved before a plug-in is loaded, so that the audit shows the sink even if that crashes.
-        tracker = Tracker(self._folder, sink, sink_progress.load(self._folder, sink.name), keep=True)
+        progress = sink_progress.resume(self._folder, sink.name, self._snapshot().manifest)
+        tracker = Tracker(self._folder, sink, progress, keep=True)
         if how := self._config.last_failure:
             tracker.failed("process", "events", f"its process {how}", is_outage=True)
         try:

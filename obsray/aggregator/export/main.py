@@ -1,6 +1,7 @@
 """The side process of one plug-in sink. It reads the history's files, as any other reader does."""
 
 import math
+import signal
 import time
 
 from obsray.aggregator.export import sinks
@@ -21,14 +22,27 @@ _LAST_EVENTS_SECONDS = 10.0
 def run(config: DaemonConfig) -> None:
     folder, sink = config.folder, next(sink for sink in sinks.configured() if sink.role == config.role)
     snapshot, deadline = Snapshot.load(Folder(folder.history)), math.inf
+    while snapshot.manifest.epoch < config.head.epoch:  # The aggregator has yet to take the history on.
+        if signal.sigtimedwait({signal.SIGTERM}, _POLL_SECONDS):
+            return
+        snapshot = Snapshot.load(snapshot.files, snapshot)
     aggregator = remote.connect(config.head, config.token)
-    export = Export(config, [sink], lambda: snapshot, lambda: aggregator.read("metrics"))
+
+    def begin() -> Export:
+        return Export(config, [sink], lambda: snapshot, lambda: aggregator.read("metrics"))
+
+    export = begin()
 
     def refresh(catch_up: bool = True) -> None:
-        nonlocal snapshot
+        nonlocal snapshot, export
         if catch_up:
             liveness.catch_up(folder, _LAST_EVENTS_SECONDS)
-        if (newest := Snapshot.load(snapshot.files, snapshot)) is not snapshot:
+        newest = Snapshot.load(snapshot.files, snapshot)
+        if newest.manifest.adopted != snapshot.manifest.adopted and not catch_up:
+            export.delivery.finish(limit=0)
+            snapshot = newest
+            export = begin()
+        elif newest is not snapshot:
             snapshot = newest
             export.delivery.wake()
 

@@ -42,8 +42,9 @@ def deliver(
         delivery = Delivery(folder, lambda: snapshot)
         before = []
         for sink, exporter in zip(targets, exporters, strict=True):
-            progress = SinkProgress(sink.name) if from_start else sink_progress.load(folder, sink.name)
+            progress = sink_progress.resume(folder, sink.name, snapshot.manifest)
             if from_start:
+                progress = SinkProgress(sink.name, adopted=progress.adopted)
                 with contextlib.suppress(OSError):
                     sink_progress.path_of(folder, sink.name, ".pb").unlink()
             before.append(sink_accounts.account(progress, snapshot) if progress.routes else {})

@@ -147,7 +147,8 @@ class RowSender(Sender):
         """Rows that have been read, the next to go last, each with the records that they give."""
 
     def owes(self) -> bool:
-        return self._tracker.progress.routes[self.name].cursor < self._snapshot().last(self._route.table)
+        rows = self._snapshot().manifest.tables[self._route.table]
+        return rows.rows_between(self._tracker.progress.routes[self.name].cursor, rows.last) > 0
 
     def _step(self) -> None:
         if not self._pending and not self._read():
@@ -177,12 +178,16 @@ class RowSender(Sender):
             return False
         snapshot, table = self._snapshot(), self._route.table
         cursor = self._tracker.progress.routes[self.name].cursor
-        if (missed := snapshot.expired(table) - cursor) > 0:
+        stored = snapshot.manifest.tables[table]
+        if hole := stored.past_holes(cursor) - cursor:
+            self._tracker.advance(self.name, cursor=hole)
+            return False
+        if missed := stored.rows_between(cursor, stored.expired):
             if self.name != "task_spans" or "events" not in self._tracker.progress.routes:
                 self._tracker.dropped(
                     "SINK_BEHIND", self.signal, missed, "left the history before it had them"
                 )
-            self._tracker.advance(self.name, cursor=missed, expired=missed)
+            self._tracker.advance(self.name, cursor=stored.expired - cursor, expired=missed)
             return False
         if cursor >= snapshot.last(table):
             del snapshot  # It may hold files that have since been deleted.

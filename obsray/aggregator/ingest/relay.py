@@ -1,4 +1,7 @@
-"""Ships one node's journals to the aggregator. A file is deleted only once its records have a receipt."""
+"""Ships one node's journals to the aggregator. A file is deleted only once its records have a receipt.
+
+With an archive it is kept until they are in that too, so that a new head can be sent what the old one took with it.
+"""
 
 import contextlib
 import threading
@@ -20,6 +23,8 @@ _THOROUGH_EVERY = 1.0
 _SIGN_OFF_SECONDS = 1.0
 _LAST_SECONDS = 10.0
 """After being told to stop, how long the relay goes on without a receipt."""
+_ARCHIVE_SECONDS = 3.0
+"""And how long it then waits for the archive."""
 
 
 def _message(chunk: Chunk) -> events_pb2.Chunk:
@@ -30,11 +35,11 @@ def _message(chunk: Chunk) -> events_pb2.Chunk:
 class Relay:
     """Reads a node's journals and ships them, one shipment at a time, on one thread."""
 
-    def __init__(self, journals: Path, node_id: str, address: str, token: str) -> None:
+    def __init__(self, journals: Path, node_id: str, address: Callable[[], str], token: str) -> None:
         self._reader = JournalReader(journals)
-        self._node_id, self._address = node_id, address
-        self._channel = rpc.channel(address)
-        self._ship = events_pb2_grpc.AggregatorStub(self._channel).Ship  # type: ignore[no-untyped-call]
+        self._node_id, self._current_address = node_id, address
+        self._connect()
+        self._receipt: events_pb2.Receipt | None = None
         self._metadata = rpc.metadata(token)
         self._stopping = False
         self._deadline = float("inf")
@@ -70,12 +75,32 @@ class Relay:
             self._deadline = time.monotonic() + _LAST_SECONDS
             if not self._deliver(shipment, lambda: time.monotonic() > self._deadline or is_read_directly()):
                 return is_read_directly()
-            if shipment.last:
+            if self._receipt is None:
+                mark = self._reader.mark()
+            elif shipment.last and self._await_archive(is_read_directly):
                 self._sign_off(shipment)
                 return True
+            elif shipment.last:
+                mark = self._reader.mark()
             self._thorough_at = 0
             shipment = self._pack()
             shipment.last, shipment.more = self._reader.reached(mark), True
+
+    def _connect(self) -> None:
+        self._address = self._current_address()
+        self._channel = rpc.channel(self._address)
+        self._ship = events_pb2_grpc.AggregatorStub(self._channel).Ship  # type: ignore[no-untyped-call]
+
+    def _await_archive(self, is_read_directly: Callable[[], bool]) -> bool:
+        """False if a new head wants the files again. Those that the archive has not taken in time are left."""
+        deadline = time.monotonic() + _ARCHIVE_SECONDS
+        while self._reader.waits_for_archive():
+            question = self._shipment([])
+            question.last = True
+            if not self._deliver(question, lambda: time.monotonic() > deadline or is_read_directly()):
+                break
+            time.sleep(_RETRY / 5)
+        return self._receipt is not None
 
     def _sign_off(self, last: events_pb2.Shipment) -> None:
         """Say that the shipped files are gone, so that the aggregator can stop guarding against repeats."""
@@ -93,15 +118,22 @@ class Relay:
         chunks = self._reader.poll(thorough)
         if self._target is not None and self._reader.reached(self._target[1]):
             self._shipped_round, self._target = self._target[0], None
+        return self._shipment(chunks)
+
+    def _shipment(self, chunks: list[Chunk]) -> events_pb2.Shipment:
         return events_pb2.Shipment(
             node_id=self._node_id, chunks=map(_message, chunks), present=self._reader.writers(),
             known_round=self._known_round, shipped_round=self._shipped_round,
             more=self._reader.behind or self._shipped_round != self._known_round,
+            began=None if self._receipt is None else self._receipt.began,
         )  # fmt: skip
 
     def _deliver(self, shipment: events_pb2.Shipment, give_up: Callable[[], bool]) -> bool:
         complained = False
         while not give_up():
+            if self._current_address() != self._address:
+                self._channel.close()
+                self._connect()
             answered = threading.Event()
             call = self._ship.future(shipment, _CALL_SECONDS, self._metadata, wait_for_ready=True)
             call.add_done_callback(lambda _, answered=answered: answered.set())
@@ -109,14 +141,28 @@ class Relay:
                 if give_up():
                     call.cancel()
                     return False
+                if self._current_address() != self._address:  # The old head may only be paused.
+                    call.cancel()
             try:
-                self._known_round = call.result().round
+                receipt = call.result()
+            except grpc.FutureCancelledError:
+                continue
             except grpc.RpcError as error:
                 if not complained:
                     parts.log(f"the aggregator at {self._address}: {error.details()}; trying again")
                 complained = True
                 time.sleep(_RETRY)
             else:
-                self._reader.release()
+                self._take(receipt)
                 return True
         return False
+
+    def _take(self, receipt: events_pb2.Receipt) -> None:
+        self._known_round = receipt.round
+        if self._receipt is None or self._receipt.began == receipt.began:
+            self._receipt = receipt
+            self._reader.release(receipt.stored, receipt.archived)
+        else:
+            self._reader.close()
+            self._reader = JournalReader(self._reader.folder)
+            self._receipt, self._target, self._shipped_round = None, None, 0

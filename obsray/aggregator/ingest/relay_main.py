@@ -12,7 +12,11 @@ def main() -> None:
     config, parent = daemon.read_config(), os.getppid()
     system.raise_descriptor_limit()
     daemon.end_when_a_thread_fails()
-    folder, address = config.folder, config.head.aggregator_address
+    folder = config.folder
+
+    def address() -> str:
+        return (folder.head_known_to(config.node_id) or config.head).aggregator_address
+
     journals = folder.journals(config.node_id)
     relay = Relay(journals, config.node_id, address, config.token)
     daemon.on_stop(relay.stop)
@@ -22,7 +26,7 @@ def main() -> None:
 
     if not relay.run(lambda: os.getppid() != parent, is_read_directly):
         note = (
-            f"The aggregator at {address} did not take this node's last events. They are in {journals}; "
+            f"The aggregator at {address()} did not take this node's last events. They are in {journals}; "
             "copy that folder into `journals` in the cluster's history to add them.\n"
         )
         with contextlib.suppress(OSError):

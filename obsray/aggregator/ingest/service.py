@@ -20,14 +20,16 @@ from obsray.aggregator.metrics.totals import Metrics
 from obsray.base import daemon, libraries, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history import catch_up_requests, liveness
+from obsray.history.archive import progress
 from obsray.history.journals import Chunk, JournalReader, Mark
 from obsray.history.store.files import Folder
 from obsray.history.store.snapshot import Snapshot
-from obsray.history.writing import inference, recovery
+from obsray.history.writing import inference, recovery, succession
 from obsray.history.writing.incoming import Batch
 from obsray.history.writing.local_journals import LocalJournals
 from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry import catalogue, parts
+from obsray.telemetry.catalogue.archive import ARCHIVE
 from obsray.telemetry.records import Record, Writer
 
 if TYPE_CHECKING:
@@ -73,10 +75,18 @@ class Service:
 
     def __init__(self, config: DaemonConfig) -> None:
         self.config, self.folder = config, config.folder
+        self.has_archive = ARCHIVE.is_set()
+        self.must_restart = False
+        """The archive has come back with a history that this one lacks, which a new aggregator will take on."""
+        succession.carry_on(self.folder, config.head.epoch)
         self._pipeline = Pipeline(Folder(self.folder.history), config.head.cluster_id)
+        self._pipeline.store.is_heads = True
+        succession.report(self._pipeline, self.has_archive)
         self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
         self._pipeline.before_commit = self._count
-        self._readers = LocalJournals(self.folder, config.node_id, self._pipeline.sequences)
+        self._readers = LocalJournals(
+            self.folder, config.node_id, self._pipeline.sequences, config.head.shared
+        )
         self._pipeline.own_nodes = self._readers.own_nodes
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -84,7 +94,7 @@ class Service:
         self._after_commit: list[Callable[[], None]] = []
         self._new_round = threading.Condition()
         self._counts = self._pipeline.counts()
-        self._stopping = self._finished = self._unsettled = False
+        self.is_stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
         self._ticked_at, self._active_at = 0.0, time.monotonic()
         self._no_work_at = time.monotonic()
@@ -92,7 +102,12 @@ class Service:
         self._wakeup = system.Wakeup()
         self._selector.register(self._wakeup.fd, selectors.EVENT_READ, self._wakeup.clear)
         self._requests = catch_up_requests.Inbox(self.folder, self._wakeup.wake)
-        self.metrics = Metrics(self.snapshot, lambda: self._counts, lambda: self._export.accounts())
+        self.metrics = Metrics(
+            self.snapshot,
+            lambda: self._counts,
+            lambda: self._export.accounts(),
+            lambda: progress.account_of(self.folder, self.snapshot().manifest),
+        )
         self._export = Export(config, sinks.configured(), self.snapshot, self.metrics.otlp)
         self.receivers: list[Receiver] = []
         for library, module in libraries.registered("receiver").items():
@@ -101,6 +116,13 @@ class Service:
 
     def snapshot(self) -> Snapshot:
         return self._pipeline.store.snapshot
+
+    def archived(self) -> int:
+        """The generation of the last commit that outlives this machine. Without an archive, each counts as such."""
+        if not self.has_archive:
+            return self.snapshot().manifest.generation
+        reached = progress.load(self.folder)
+        return reached.generation if reached and reached.epoch == self.config.head.epoch else 0
 
     def catch_up(self, timeout: float = 10.0) -> bool:
         """Wait until what every node has written so far is stored."""
@@ -145,13 +167,14 @@ class Service:
         self._selector.register(listener, selectors.EVENT_READ, called)
 
     def stop(self) -> None:
-        self._stopping = True
+        self.is_stopping = True
         self._wakeup.wake()
 
     def run(self, abandoned: Callable[[], bool]) -> None:
-        """Until `stop`, or until `abandoned` is true."""
-        while not self._stopping and not abandoned():
+        """Until `stop`, or until `abandoned` or `must_restart` is true."""
+        while not self.is_stopping and not abandoned() and not self.must_restart:
             self._wait(self._cycle())
+            self.must_restart = self.has_archive and progress.fetched(self.folder).exists()
 
     def finish(self) -> list[str]:
         """Store what is left, let the sinks have it, and return what the user should be told."""
@@ -177,7 +200,7 @@ class Service:
         """The last commit, once this process's own journal is closed. Returns a note if it failed."""
 
         def last_commit() -> None:
-            recovery.drain(self._pipeline, list(self._readers))
+            self._drain()
             self._readers.forget_own_dead()
             self._pipeline.commit(finish=True)
             self._pipeline.apply_limits()
@@ -191,6 +214,13 @@ class Service:
             f"obsray could not store all of this cluster's history: {self._failure}. "
             f"The rest is still in {self.folder.history / 'journals'}, and `obsray events` reads it."
         )
+
+    def _drain(self) -> None:
+        """A head that comes after this one may need the journals again, unless the cluster has ended."""
+        is_over = self.snapshot().manifest.ended is not None
+        recovery.drain(self._pipeline, list(self._readers), release=is_over or not self.has_archive)
+        for reader in self._readers if is_over else ():
+            reader.release()  # Also what waited for the archive.
 
     def _cycle_during(self, name: str, work: Callable[[], None]) -> None:
         """Go on storing while another thread does work that waits for the store."""
@@ -286,8 +316,9 @@ class Service:
             for chunk in reader.poll(thorough=ticks or bool(self._waiters)):
                 pipeline.incoming.take(chunk)
         pipeline.commit()
+        stored, archived = self.snapshot().manifest.generation, self.archived()
         for reader in self._readers:
-            reader.release()
+            reader.release(stored, archived)
         if ticks or (self._waiters and self._unsettled and not self._finished):
             self._unsettled = False
             pipeline.settle(now)
@@ -353,11 +384,11 @@ class Service:
 
     def _end_cluster(self) -> None:
         pipeline = self._pipeline
-        recovery.drain(pipeline, list(self._readers))
+        self._drain()
         live = self._live_writers()
         if pipeline.entities.shut_down or self.config.ingest_only:
             pipeline.end_cluster(inference.SHUTDOWN, {writer.id for writer in live})
-        elif not any(writer.source == "gcs" for writer in live):
+        elif not (self.config.head.resumable or any(writer.source == "gcs" for writer in live)):
             pipeline.end_cluster(inference.CLUSTER_LOST, {writer.id for writer in live})
         pipeline.commit()
         for waiter in self._waiters:

@@ -42,9 +42,18 @@ class _Aggregator(events_pb2_grpc.AggregatorServicer):
     def Ship(self, request: events_pb2.Shipment, context: grpc.ServicerContext) -> events_pb2.Receipt:
         chunks, present = list(map(_chunk, request.chunks)), frozenset(request.present)
         hold = 0 if request.more or request.last else _HOLD_BUSY if chunks else _HOLD_IDLE
+        service, began = self._service, self._service.snapshot().manifest.began
+        if request.HasField("began") and request.began != began:
+            return events_pb2.Receipt(round=service.round_after(request.known_round, 0), began=began)
         try:
-            self._service.receive(request.node_id, chunks, present, request.shipped_round, request.last)
-            return events_pb2.Receipt(round=self._service.round_after(request.known_round, hold))
+            service.receive(request.node_id, chunks, present, request.shipped_round, request.last)
+            stored, next_round = (
+                service.snapshot().manifest.generation,
+                service.round_after(request.known_round, hold),
+            )
+            return events_pb2.Receipt(
+                round=next_round, began=began, stored=stored, archived=service.archived()
+            )
         except OSError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, f"the records could not be stored: {error}")
 

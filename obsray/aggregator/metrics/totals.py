@@ -39,7 +39,9 @@ class Metrics:
         snapshot: Callable[[], Snapshot],
         open_counts: Callable[[], dict[tuple[str, str], int]],
         sink_accounts: Callable[[], list[dict[str, Any]]],
+        archive_account: Callable[[], dict[str, Any] | None] = lambda: None,
     ) -> None:
+        self._archive_account = archive_account
         self._snapshot, self._open_counts, self._sink_accounts = snapshot, open_counts, sink_accounts
         self._lock = threading.Lock()
         self._registry = Registry(catalogue.metrics(), METRIC_SERIES.get(), METRIC_TOTAL_SERIES.get(), _warn)
@@ -118,6 +120,9 @@ class Metrics:
         manifest = self._snapshot().manifest
         yield "obsray_events_lost_total", (), manifest.sequences.lost
         yield "obsray_history_bytes", (), sum(table.bytes for table in manifest.tables.values())
+        if archive := self._archive_account():
+            yield "obsray_archive_up", (), archive["up"]
+            yield "obsray_archive_backlog", (), sum(archive["owed"].values())
         for account in self._sink_accounts():
             sink = (("sink", account["name"]),)
             signals = [
@@ -135,7 +140,10 @@ class Metrics:
         """The age of the oldest event that a sink has not taken."""
         if not account["waiting"]:
             return 0
-        oldest = self._snapshot().read_after("events", account["stored"] - account["waiting"], 1)
+        cursor = account["stored"] - account["waiting"]
+        for start, end in self._snapshot().manifest.tables["events"].holes:
+            cursor += end - start if cursor >= start else 0
+        oldest = self._snapshot().read_after("events", cursor, 1)
         return max(time.time() - float(oldest["time"][0].as_py()) / 1e9, 0) if oldest.num_rows else 0
 
 

@@ -6,6 +6,7 @@ from obsray.base.ids import short
 from obsray.base.terminal import safe
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import paint, print_object, print_table, write
+from obsray.history.archive import progress
 
 _SINK_COUNTS = ("stored", "delivered", "folded", "waiting", "rejected", "expired")
 
@@ -37,6 +38,15 @@ def _print_audit(audit: dict[str, Any], clean: bool) -> None:
     for writer in audit["unsealed_writers"]:
         write(
             safe(f"Unknown tail: {writer['source']} {short(writer['id'])} on node {short(writer['node_id'])}")
+        )
+    for epoch in audit["missing_heads"]:
+        print(f"Missing: what head number {epoch} stored")
+    if archive := audit["archive"]:
+        state = f"is owed {debt}" if (debt := progress.debt(archive)) else "has everything"
+        write(
+            safe(
+                f"Archive {archive['name']} {state}" + (f" ({archive['error']})" if archive["error"] else "")
+            )
         )
     if audit["sinks"]:
         print()

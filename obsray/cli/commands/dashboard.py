@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from obsray.base import arrow_imports
+from obsray.base.layout import ClusterFolder
 from obsray.cli.errors import Failure
-from obsray.cli.options import ClusterOption, select_folder
+from obsray.cli.options import ClusterOption
 from obsray.cli.output import is_watched, note
 from obsray.dashboard import tickets
+from obsray.history.readers import locate
 
 
 def command(
@@ -20,9 +22,14 @@ def command(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
 ) -> None:
     """Print the link to a running cluster's dashboard, or serve the dashboard of one that has ended."""
-    folder = select_folder(cluster)
-    head = folder.head()
-    if port is None and head and head.dashboard_url and folder.running_nodes():
+    folder = locate.find(cluster)
+    if (
+        port is None
+        and isinstance(folder, ClusterFolder)
+        and (head := folder.head())
+        and head.dashboard_url
+        and folder.running_nodes()
+    ):
         token = folder.token() or ""
         if not is_watched():
             token = tickets.issue(token, time.time())

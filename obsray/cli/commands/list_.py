@@ -108,7 +108,9 @@ def _list_clusters(where: dict[str, list[str]], at: int | None, limit: int | Non
     from obsray.history.readers.records import Condition
 
     conditions = [Condition.parse(key, values) for key, values in where.items()]
-    found = [record for record in clusters.records(layout.clusters()) if at is None or record.started <= at]
+    found = [
+        record for record in clusters.records(clusters.known(note)) if at is None or record.started <= at
+    ]
     for record in found:
         if at is not None and record.ended is not None and record.ended > at:
             record.state, record.reason, record.ended, record.open = "RUNNING", None, None, True

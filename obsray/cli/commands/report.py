@@ -29,11 +29,15 @@ def command(
 ) -> None:
     """Write one HTML file with the cause, findings, timeline, output and profile, to hand to someone else."""
     from obsray.explain import incident_report
+    from obsray.history.readers.remote import RemoteStore
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise Misuse(f"a report is an HTML file, so give {output} a name that ends in .html.")
     history = open_history(cluster, address)
-    token = history.folder.token() or settings.TOKEN.get() if history.folder else connect(cluster, address)[1]
+    if isinstance(history.place, RemoteStore):
+        token = connect(cluster, address)[1]
+    else:
+        token = (history.folder and history.folder.token()) or settings.TOKEN.get()
     name = None if subject is None else subjects.name_of(subject)
     text, warnings = incident_report.page(name, Evidence(history), token)
     size = output.write_bytes(text.encode())

@@ -67,11 +67,11 @@ def _difference(job: Record, view: View) -> list[Block]:
 def _histories(view: View, before: int) -> Iterator[tuple[str, Evidence]]:
     """This one, and then the others of the home, the newest first; each with where its pages are."""
     yield "", view.evidence
-    for folder in reversed(view.site.clusters() if view.site else []):
+    for folder in reversed(view.site.clusters(archived=False) if view.site else []):
         info = folder.info()
         if info and info.started < before and info.cluster_id != view.history.cluster_id:
             try:
-                yield f"/cluster/{folder.history.name}", Evidence(History.open(folder, catch_up=False))
+                yield f"/cluster/{folder.name}", Evidence(History.open(folder, catch_up=False))
             except HistoryError:
                 continue  # One damaged history must not hide the others.
 

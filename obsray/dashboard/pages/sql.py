@@ -1,9 +1,9 @@
 """The page that runs a user's SQL on the history."""
 
-from obsray.base.layout import ClusterFolder
 from obsray.dashboard import queries
 from obsray.explain.pages.blocks import Block, Editor, Href, Paged, Ref, Table, Text
 from obsray.explain.pages.page import Page, View, url
+from obsray.history.clusters import Kept
 from obsray.history.model import HistoryError, QueryError
 
 _LONGEST_CELL = 5000
@@ -23,7 +23,7 @@ _EXAMPLES = {
 }
 
 
-def folder_of(view: View) -> ClusterFolder:
+def folder_of(view: View) -> Kept:
     if view.history.folder is not None:
         return view.history.folder
     if view.site is None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +15,9 @@ from obsray.explain.evidence import Evidence, Record
 from obsray.explain.profiles import samples
 from obsray.explain.profiles.model import Profile
 from obsray.explain.profiles.scope import Scope
+from obsray.history import clusters
 from obsray.history.model import HistoryError, QueryError
 from obsray.history.readers.history import History
-from obsray.history.store import manifest
 from obsray.history.store.selection import Selection, one_of
 
 
@@ -96,14 +97,13 @@ class Run:
         ]
 
 
-def newest_first(first: Evidence | None = None) -> Iterator[Run]:
-    """The jobs that had a driver, in the home and in `first`. A history is opened only once it may hold the next."""
+def newest_first(first: Evidence | None = None, archived: bool = True) -> Iterator[Run]:
+    """The jobs that had a driver: in `first`, the home and the archive. A history is opened once it may hold the next."""
     found = list(_runs_in(first)) if first else []
-    others = [
-        each for each in layout.clusters() if not first or each.history.name != first.history.cluster_id
-    ]
+    known = clusters.known(warnings.warn) if archived else layout.clusters()
+    others = [each for each in known if not first or each.name != first.history.cluster_id]
     for written, folder in sorted(
-        ((_last_written(each), each) for each in others), key=lambda pair: -pair[0]
+        ((clusters.last_written(each), each) for each in others), key=lambda pair: -pair[0]
     ):
         found.sort(key=lambda run: -run.job.started)
         while found and found[0].job.started > written:
@@ -111,13 +111,6 @@ def newest_first(first: Evidence | None = None) -> Iterator[Run]:
         with contextlib.suppress(HistoryError):  # One damaged history must not hide the others.
             found += _runs_in(Evidence(History.open(folder)))
     yield from sorted(found, key=lambda run: -run.job.started)
-
-
-def _last_written(folder: layout.ClusterFolder) -> float:
-    try:
-        return (folder.history / manifest.NAME).stat().st_mtime_ns
-    except OSError:
-        return float("inf")
 
 
 def _runs_in(evidence: Evidence) -> Iterator[Run]:

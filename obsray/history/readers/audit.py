@@ -5,9 +5,11 @@ from typing import Any
 import msgspec
 
 from obsray.base.layout import ClusterFolder
-from obsray.history import liveness
+from obsray.history import liveness, sink_progress
+from obsray.history.archive import progress
+from obsray.history.archive.reading import ArchivedCluster
 from obsray.history.journals import JournalReader
-from obsray.history.readers.sink_accounts import accounts
+from obsray.history.readers.sink_accounts import account, accounts
 from obsray.history.store.manifest import TABLES
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import columns
@@ -17,32 +19,37 @@ _FAULTS = ("rejected", "expired")
 _SIGNALS = ("logs", "spans", "metrics", "profiles")
 
 
-def audit(folder: ClusterFolder, snapshot: Snapshot) -> dict[str, Any]:
+def audit(place: ClusterFolder | ArchivedCluster, snapshot: Snapshot) -> dict[str, Any]:
     """`written`, `stored` and `pending` count events. A lost record, of unknown kind, counts as one."""
-    sequences = snapshot.manifest.sequences
-    others = sum(snapshot.last(table) for table in TABLES if table != "events")
+    manifest, sequences = snapshot.manifest, snapshot.manifest.sequences
+    if isinstance(place, ClusterFolder):
+        pending, sinks = _pending(place, snapshot), accounts(place, snapshot)
+        archive = progress.account_of(place, manifest)
+    else:
+        pending, sinks = 0, [account(each, snapshot) for each in sink_progress.stored_in(manifest)]
+        archive = None
+
+    def kept(table: str) -> dict[str, int]:
+        return {"stored": snapshot.count(table), "expired": snapshot.count(table, snapshot.expired(table))}
+
+    others = sum(snapshot.count(table) for table in TABLES if table != "events")
     others += sequences.logs_cut + sequences.metric_updates + sequences.repeated_stacks
-    pending = _pending(folder, snapshot)
     unknown = [*sequences.torn_writers, *sequences.unreachable()]
     return {
         "written": sequences.numbered - others + pending,
-        "stored": snapshot.last("events"),
+        "stored": snapshot.count("events"),
         "pending": pending,
         "lost": sequences.lost,
         "unsealed": sequences.unsealed(),
         "unsealed_writers": [msgspec.structs.asdict(writer) for writer in unknown],
-        "expired": snapshot.expired("events"),
-        "logs": {
-            "stored": snapshot.last("logs"),
-            "cut": sequences.logs_cut,
-            "expired": snapshot.expired("logs"),
-        },
-        "spans": {"stored": snapshot.last("spans"), "expired": snapshot.expired("spans")},
-        "samples": {"stored": snapshot.last("samples"), "expired": snapshot.expired("samples")},
-        "usage": {"stored": snapshot.last("usage"), "expired": snapshot.expired("usage")},
+        "missing_heads": manifest.missing_heads(),
+        "expired": kept("events")["expired"],
+        "logs": {**kept("logs"), "cut": sequences.logs_cut},
+        **{table: kept(table) for table in ("spans", "samples", "usage")},
         "metric_updates": sequences.metric_updates,
         "ended": snapshot.manifest.ended,
-        "sinks": accounts(folder, snapshot),
+        "sinks": sinks,
+        "archive": archive,
     }
 
 
@@ -50,7 +57,7 @@ def is_clean(report: dict[str, Any]) -> bool:
     balanced = report["written"] == report["stored"] + report["pending"] + report["lost"]
     counts = [part for sink in report["sinks"] for part in (sink, *map(sink.get, _SIGNALS)) if part]
     missed = any(part.get(fault) for part in counts for fault in _FAULTS)
-    return balanced and not (report["lost"] or report["unsealed"] or missed)
+    return balanced and not (report["lost"] or report["unsealed"] or report["missing_heads"] or missed)
 
 
 def _pending(folder: ClusterFolder, snapshot: Snapshot) -> int:

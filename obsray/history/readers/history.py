@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import pyarrow as pa
@@ -11,11 +11,14 @@ import pyarrow.compute as pc
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import lookup, merge
+from obsray.history.archive.reading import ArchivedCluster
+from obsray.history.clusters import Kept
 from obsray.history.model import Event, HistoryError, Log, Record, events_of, logs_of
 from obsray.history.readers import attempts, filters, opening
 from obsray.history.readers.attempts import Attempts
 from obsray.history.readers.audit import audit
 from obsray.history.readers.filters import Filters, LogFilters, Window
+from obsray.history.readers.following import Follower
 from obsray.history.readers.merged import merged_records
 from obsray.history.readers.records import RecordQuery, Where
 from obsray.history.readers.remote import RemoteStore
@@ -29,7 +32,6 @@ T = TypeVar("T")
 W = TypeVar("W", bound=Window)
 
 _AT_ONCE = 5000
-_FOLLOW_PAUSE, _REMOTE_FOLLOW_PAUSE = 0.05, 0.25
 _NOTHING: Where = {}
 
 
@@ -42,31 +44,34 @@ class History:
         self.snapshot, self.live = snapshot, live
         files = snapshot.files
         self.folder = ClusterFolder(files.path) if isinstance(files, Folder) else None
+        assert self.folder or isinstance(files, ArchivedCluster | RemoteStore)
+        self.place = cast("Kept | RemoteStore", self.folder or files)
         self.cut_off = not live and snapshot.manifest.ended is None
         """It is a copy that was made before the cluster ended, so nothing is known of what came after."""
         self.notes = opening.notes_on(snapshot, behind, self.cut_off)
         """What a reader should know before trusting it: what is missing, and why."""
         same_store = earlier is not None and earlier.snapshot.files is files
+        same_store &= earlier is not None and earlier.snapshot.manifest.began == snapshot.manifest.began
         self.attempts: Attempts = Attempts(
             snapshot, None, earlier.attempts if earlier and same_store else None
         )
 
     @classmethod
-    def open(cls, place: ClusterFolder | RemoteStore, *, catch_up: bool = True) -> "History":
+    def open(cls, place: Kept | RemoteStore, *, catch_up: bool = True) -> "History":
         """With `catch_up`, it holds all that was written before this call. An ended cluster always does."""
         return cls(*opening.load(place, catch_up, None))
 
     def refreshed(self, catch_up: bool = False) -> "History":
-        snapshot, live, behind = opening.load(self.folder or self._remote(), catch_up, self.snapshot)
+        snapshot, live, behind = opening.load(self.place, catch_up, self.snapshot)
         unchanged = snapshot is self.snapshot and live == self.live
         return self if unchanged else History(snapshot, live, behind, self)
 
     @property
     def cluster_id(self) -> str:
-        if self.folder is None:
-            return self._remote().head.cluster_id
-        info = self.folder.info()
-        return info.cluster_id if info else self.folder.history.name
+        if isinstance(self.place, RemoteStore):
+            return self.place.head.cluster_id
+        info = self.place.info()
+        return info.cluster_id if info else self.place.name
 
     @property
     def cursor(self) -> int:
@@ -190,13 +195,7 @@ class History:
             return batches.read_all()
 
     def audit(self) -> dict[str, Any]:
-        if self.folder is None:
-            return self._remote().audit()
-        return audit(self.folder, self.snapshot)
-
-    def _remote(self) -> RemoteStore:
-        assert isinstance(self.snapshot.files, RemoteStore)
-        return self.snapshot.files
+        return self.place.audit() if isinstance(self.place, RemoteStore) else audit(self.place, self.snapshot)
 
     def _query(self, entity: str, where: Where, is_open: bool | None, at: Time | None) -> RecordQuery:
         moment = _time(at)
@@ -223,17 +222,35 @@ class History:
     def _following(
         self, table: str, select: Callable[[Snapshot, W], Selection], window: W
     ) -> Iterator[pa.Table]:
-        history, left = self, window.limit if window.after is not None else None
+        history, left, follower = (
+            self,
+            window.limit if window.after is not None else None,
+            Follower(self.place),
+        )
         while True:
-            for rows in history._parts(table, select(history.snapshot, window), window):
-                yield rows
-                left = None if left is None else left - len(rows)
+            try:
+                for rows in history._parts(table, follower.unseen(select(history.snapshot, window)), window):
+                    yield rows
+                    left = None if left is None else left - len(rows)
+                    window = msgspec.structs.replace(window, after=rows["cursor"][-1].as_py(), limit=left)
+            except HistoryError:
+                # A file may have been replaced since the commit was read, or its head may have been.
+                snapshot, live = follower.look(history.snapshot)
+                if snapshot is history.snapshot:
+                    raise
+                history = History(snapshot, live, earlier=history)
+                continue
             if not history.live or left == 0:
                 return
             window = msgspec.structs.replace(window, after=history.snapshot.last(table), limit=left)
-            while history.live and history.snapshot.last(table) == window.after:
-                time.sleep(_FOLLOW_PAUSE if history.folder else _REMOTE_FOLLOW_PAUSE)
-                history = history.refreshed()
+            follower.has_read(history.snapshot)
+            snapshot, live = history.snapshot, True
+            while live and snapshot.last(table) <= history.snapshot.last(table):
+                time.sleep(follower.pause)
+                snapshot, live = follower.look(snapshot)
+            if snapshot.last(table) < history.snapshot.last(table):
+                raise HistoryError(f"the history in {history.snapshot.files} has been deleted.")
+            history = History(snapshot, live, earlier=history)
 
 
 def _time(value: Time | None) -> int | None:

@@ -6,11 +6,43 @@ from typing import TYPE_CHECKING
 
 from obsray.base import current, hosts, layout
 from obsray.base.layout import ClusterFolder, HeadInfo
-from obsray.history import liveness
+from obsray.history import clusters, liveness
+from obsray.history.archive import reading
+from obsray.history.clusters import Kept
 from obsray.history.model import HistoryError, QueryError
 
 if TYPE_CHECKING:
     from obsray.history.readers.remote import RemoteStore
+
+
+class _NotHere(HistoryError):
+    """The home has no such cluster."""
+
+
+def find(cluster: str | os.PathLike[str] | None) -> Kept:
+    """Like `find_folder`, and then in the archive."""
+    try:
+        folder = find_folder(cluster)
+    except _NotHere as error:
+        if (objects := reading.configured()) is None:
+            raise
+        wanted = os.fspath(cluster or "").lower()
+        names = [name for name in objects.folders() if name.startswith(wanted)]
+        if wanted and len(names) == 1:  # This raises if it is damaged, where `several` would pass it over.
+            found = list(filter(None, [reading.one(objects, names[0])]))
+        else:
+            found = reading.several(objects, names)
+        if not found:
+            raise HistoryError(f"{error} The archive {objects.location} has none either.") from None
+        _check_unique(wanted, [each.name for each in found] if wanted else [])
+        return found[-1]
+    return clusters.fullest(folder) if folder.history.parent == layout.home() else folder
+
+
+def _check_unique(wanted: str, names: list[str]) -> None:
+    if len(names) > 1:
+        shown = ", ".join(names[:5])
+        raise QueryError(f"{wanted!r} starts the ids of {len(names)} clusters ({shown}). Give more of it.")
 
 
 def find_folder(cluster: str | os.PathLike[str] | None) -> ClusterFolder:
@@ -21,7 +53,7 @@ def find_folder(cluster: str | os.PathLike[str] | None) -> ClusterFolder:
     folders = layout.clusters()
     if not wanted:
         if not folders:
-            raise HistoryError(
+            raise _NotHere(
                 f"there is no history in {layout.home()} yet. Run `obsray demo`, or set OBSRAY_HOME."
             )
         return folders[-1]
@@ -30,16 +62,12 @@ def find_folder(cluster: str | os.PathLike[str] | None) -> ClusterFolder:
         for folder in folders
         if any(name.lower().startswith(wanted.lower()) for name in _names(folder))
     ]
-    if len(matches) > 1:
-        names = ", ".join(folder.history.name for folder in matches[:5])
-        raise QueryError(f"{wanted!r} starts the ids of {len(matches)} clusters ({names}). Give more of it.")
+    _check_unique(wanted, [folder.name for folder in matches])
     if matches:
         return matches[0]
     if os.path.isdir(wanted):
         return _folder_at(Path(wanted))
-    raise HistoryError(
-        f"no cluster in {layout.home()} has the id {wanted!r}. `obsray list clusters` shows them."
-    )
+    raise _NotHere(f"no cluster in {layout.home()} has the id {wanted!r}. `obsray list clusters` shows them.")
 
 
 def _names(folder: ClusterFolder) -> list[str]:
@@ -66,16 +94,16 @@ def reach(folder: ClusterFolder, head: HeadInfo, token: str) -> "ClusterFolder |
     return connect(head, token)
 
 
-def place_of(cluster: str | os.PathLike[str] | None) -> "ClusterFolder | RemoteStore":
+def place_of(cluster: str | os.PathLike[str] | None) -> "Kept | RemoteStore":
     session = current.session if cluster is None else None
     if session is not None and session.remote_address:
         from obsray.history.readers.remote import ThroughGateway
 
         session.deliver_records()
         return ThroughGateway(session.head, session.token, session.remote_address)
-    return find_folder(cluster) if session is None else reach(session.folder, session.head, session.token)
+    return find(cluster) if session is None else reach(session.folder, session.head, session.token)
 
 
-def catch_up(place: "ClusterFolder | RemoteStore", timeout: float) -> bool | None:
+def catch_up(place: "Kept | RemoteStore", timeout: float) -> bool | None:
     """Whether all that was written so far is stored; `None` if the cluster has ended."""
     return liveness.catch_up(place, timeout) if isinstance(place, ClusterFolder) else place.catch_up(timeout)

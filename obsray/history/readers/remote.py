@@ -3,6 +3,7 @@
 That is by HTTP, so that workers need no gRPC; but by gRPC when TLS is on, since only that port has it.
 """
 
+import contextlib
 import http.client
 import time
 import urllib.parse
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from obsray.base import layout
 from obsray.base.layout import HeadInfo
 from obsray.history.model import HistoryError
 from obsray.wire import head_port, tls
@@ -25,6 +27,8 @@ _PIECE_BYTES = 2 << 20
 _CALL_SECONDS = 70.0
 _PATIENCE = 10.0
 """An aggregator that was killed is back well within this."""
+_TAKEOVER_PATIENCE, _PIECE_SECONDS = 40.0, 5.0
+"""Where another head may take over: how long to wait for it, and for a head that may only be paused."""
 _CACHE_BYTES = 64 << 20
 
 
@@ -70,12 +74,38 @@ class RemoteStore(ABC):
             self._cache[name] = data
         return data
 
+    def await_next_head(self) -> bool:
+        deadline = time.monotonic() + _TAKEOVER_PATIENCE
+        while not (found := self._move_to_next_head()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return found
+
+    def _move_to_next_head(self) -> bool:
+        """A node of this machine knows the active head. Without one, the heads are asked."""
+        heads = [node.head for node in layout.running_nodes() if node.head.cluster_id == self.head.cluster_id]
+        if not heads and self.head.shared:
+            from obsray.wire.gcs_client import GcsClient, GcsRefused
+
+            with (
+                contextlib.suppress(GcsRefused, ConnectionError),
+                GcsClient(self.head.addresses, self._token, 2) as gcs,
+            ):
+                heads = [head for head in [gcs.head()] if head.cluster_id == self.head.cluster_id]
+        newest = max([self.head, *heads], key=lambda head: head.epoch)
+        moved, self.head = newest is not self.head, newest
+        return moved
+
+    def _piece_seconds(self, name: str) -> float:
+        return _PIECE_SECONDS if self.head.shared and name != "audit" else _CALL_SECONDS
+
     def _patiently(self, call: Callable[[], T]) -> T:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + (_TAKEOVER_PATIENCE if self.head.shared else _PATIENCE)
         while True:
             try:
                 return call()
             except ConnectionError as error:
+                if self.head.resumable and self._move_to_next_head():
+                    deadline = time.monotonic() + _TAKEOVER_PATIENCE
                 if time.monotonic() > deadline:
                     raise HistoryError(
                         f"the aggregator of {self} does not answer ({error}). "
@@ -89,12 +119,13 @@ class RemoteStore(ABC):
 
 class _OverHttp(RemoteStore):
     def _piece(self, name: str, start: int, end: int) -> bytes:
-        return self._get(f"read?{urllib.parse.urlencode({'name': name, 'start': start, 'end': end})}", name)
+        query = urllib.parse.urlencode({"name": name, "start": start, "end": end})
+        return self._get(f"read?{query}", name, self._piece_seconds(name))
 
     def _catch_up(self, timeout: float) -> bool:
         return self._get("catch-up", "catch-up", timeout) == b"stored"
 
-    def _get(self, path: str, name: str, timeout: float = _CALL_SECONDS) -> bytes:
+    def _get(self, path: str, name: str, timeout: float) -> bytes:
         connection = http.client.HTTPConnection(
             urllib.parse.urlsplit(self.head.metrics_url or "").netloc, timeout=timeout
         )
@@ -119,7 +150,7 @@ class _OverHttp(RemoteStore):
 
 class _OverGrpc(RemoteStore):
     def _piece(self, name: str, start: int, end: int) -> bytes:
-        data: bytes = self._call("Read", _CALL_SECONDS, name=name, start=start, end=end).data
+        data: bytes = self._call("Read", self._piece_seconds(name), name=name, start=start, end=end).data
         return data
 
     def _catch_up(self, timeout: float) -> bool:
@@ -154,13 +185,16 @@ class ThroughGateway(RemoteStore):
         weakref.finalize(self, _close_all, self._idle)
 
     def _piece(self, name: str, start: int, end: int) -> bytes:
-        data: bytes | None = self._ask(ReadHistory(name, start, end), _CALL_SECONDS).value
+        data: bytes | None = self._ask(ReadHistory(name, start, end), self._piece_seconds(name)).value
         if data is None:
             raise FileNotFoundError(2, "no such file", name)
         return data
 
     def _catch_up(self, timeout: float) -> bool:
         return bool(self._ask(CatchUpHistory(timeout), timeout + _CALL_SECONDS).value)
+
+    def _move_to_next_head(self) -> bool:
+        return False  # Each new connection finds the active head.
 
     def _ask(self, request: Message, timeout: float) -> Any:
         try:

@@ -45,11 +45,12 @@ def amounts(row: dict[str, Any], key: str) -> str:
 
 
 def _counts(position: Position, snapshot: "Snapshot", table: str) -> dict[str, int]:
-    stored = max(snapshot.last(table), position.cursor)  # The progress may be newer than the snapshot.
-    missed = max(0, snapshot.expired(table) - position.cursor)
+    rows = snapshot.manifest.tables[table]  # The progress may be newer than this.
+    missed, left = (rows.rows_between(position.cursor, last) for last in (rows.expired, rows.last))
+    stored = position.delivered + position.folded + position.rejected + position.expired + left
     return {
         "stored": stored, "delivered": position.delivered, "folded": position.folded,
-        "waiting": stored - position.cursor - missed, "rejected": position.rejected,
+        "waiting": left - missed, "rejected": position.rejected,
         "expired": position.expired + missed,
     }  # fmt: skip
 
@@ -60,7 +61,7 @@ def _events(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, int]:
     if records is None or spans is None:
         last = snapshot.last("events")
         # With no routes at all, the sink has not been loaded yet, and may want every event.
-        neither = Position(last, folded=last) if progress.routes else Position()
+        neither = Position(last, folded=snapshot.count("events")) if progress.routes else Position()
         return _counts(records or spans or neither, snapshot, "events")
     counts = _counts(records, snapshot, "events")
     can_come = max(spans.cursor, snapshot.expired("events")) < records.cursor

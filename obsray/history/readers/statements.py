@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from obsray.history import merge
 from obsray.history.model import HistoryError, QueryError, Record
+from obsray.history.readers import needed
 from obsray.history.readers.filters import plural
 from obsray.history.store import schema
 from obsray.history.store.files import Folder, Readable
-from obsray.history.store.manifest import TABLES
+from obsray.history.store.manifest import TABLES, Segment
 from obsray.history.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -137,13 +138,12 @@ def _file(files: Readable, name: str) -> pa.Buffer:
     return copy
 
 
-def _dataset(snapshot: Snapshot, table: str) -> Any:
+def _dataset(snapshot: Snapshot, table: str, segments: Sequence[Segment]) -> Any:
     """Made of memory that Arrow owns. Its threads read on after a query has stopped early, and one that lets go of
     Python's memory while Python is exiting aborts the process."""
     import pyarrow.dataset as ds
 
     columns, parquet = schema.dated(schema.SCHEMAS[table]), ds.ParquetFileFormat()
-    segments = snapshot.segments(table)
     files = [parquet.make_fragment(_file(snapshot.files, s.file)) for s in segments if not s.is_open]
     batches = (batch for s in segments if s.is_open for batch in snapshot.open_rows[s.file])
     newest = [batch.copy_to(pa.default_cpu_memory_manager()).cast(columns) for batch in batches]
@@ -162,7 +162,12 @@ def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", st
     for table in TABLES:
         if everything or table in words or _VIEW_OF.get(table) in words:
             forms = [_FORMS[name] for name in schema.SCHEMAS[table].names if name in _FORMS]
-            connection.register(f"stored_{table}", _dataset(history.snapshot, table))
+            segments: Sequence[Segment] = history.snapshot.segments(table)
+            if history.folder is None:
+                segments = needed.segments(
+                    connection, history.snapshot, table, statement, _VIEW_OF.get(table)
+                )
+            connection.register(f"stored_{table}", _dataset(history.snapshot, table, segments))
             connection.execute(
                 f"create view {table} as select cursor, writer || ':' || seq as id, "
                 f"* exclude (cursor) replace ({', '.join(forms)}) "

@@ -1,11 +1,12 @@
 """What is stored, as of one commit.
 
-Format 2, in a cluster's history folder:
+Format 3, in a cluster's history folder:
 
     manifest.json                   `Manifest`; replaced in one step, which is the commit
     open/<table>-<n>.arrows         the newest rows: an Arrow IPC stream, valid up to `Segment.bytes`
     <table>/<first cursor>.parquet  older rows; never changed
     index/<first cursor>.ids        the first 8 bytes of each entity id in that file of events
+    fetched/                        the archive's files, while a new head downloads them
     unreadable/                     bytes of damaged records
     store.lock                      held by the one process that may write
 
@@ -13,11 +14,13 @@ Invariants:
 
 - Rows, the sequence numbers and the metrics' totals change together, in one manifest. Files that it does not
   name, and bytes past the length that it gives, mean nothing.
-- Each table's cursors count from 1 without holes. Those up to `Table.expired` are gone, except for
-  events of entities that outlived them, which are in the segment marked `kept`. A segment that is `rolled_up`
-  has fewer rows than cursors.
+- Each table's cursors count from 1, and skip only `Table.holes`, which lie between segments. Those up to
+  `Table.expired` are gone, except for events of entities that outlived them, which are in the segment marked `kept`.
+  A segment that is `rolled_up` has fewer rows than cursors.
+- Files that a head after the first makes have its epoch in their names.
 
-Format 1 is the same without the tables `stacks`, `samples`, `usage` and `metrics`. It is read with those empty.
+Format 2 is the same with one head and no holes. Format 1 is also without the tables `stacks`, `samples`, `usage` and
+`metrics`. It is read with those empty.
 """
 
 import msgspec
@@ -26,7 +29,7 @@ from obsray.history.model import HistoryError
 from obsray.history.store.files import Readable
 from obsray.history.store.sequences import Sequences
 
-FORMAT = 2
+FORMAT = 3
 NAME = "manifest.json"
 TABLES = ("events", "logs", "spans", "stacks", "samples", "usage", "metrics")
 
@@ -58,10 +61,39 @@ class Table(msgspec.Struct, frozen=True):
     segments: tuple[Segment, ...] = ()
     last: int = 0
     expired: int = 0
+    holes: tuple[tuple[int, int], ...] = ()
+    """In order. No row has a cursor after the first number of a pair and up to the second."""
 
     @property
     def bytes(self) -> int:
         return sum(segment.bytes for segment in self.segments)
+
+    def rows_between(self, after: int, last: int) -> int:
+        """How many rows were ever stored with a cursor after `after` and up to `last`."""
+        skipped = sum(max(min(end, last) - max(start, after), 0) for start, end in self.holes)
+        return max(last - after, 0) - skipped
+
+    def past_holes(self, cursor: int) -> int:
+        """The last cursor before the row that follows `cursor`."""
+        for start, end in self.holes:
+            cursor = end if start <= cursor < end else cursor
+        return cursor
+
+    def skipping_to(self, cursor: int) -> "Table":
+        if cursor <= self.last:
+            return self
+        return Table(self.segments, cursor, self.expired, (*self.holes, (self.last, cursor)))
+
+
+class Loss(msgspec.Struct, frozen=True):
+    """What a reader inferred when it found the head dead. It is withdrawn if another head carries on."""
+
+    open_from: int | None
+    """As it was before."""
+    files: frozenset[str] = frozenset()
+    """The segments of events that hold the inferred endings, and nothing else."""
+    writers: frozenset[str] = frozenset()
+    """Those that were marked as unreachable."""
 
 
 class Manifest(msgspec.Struct):
@@ -77,6 +109,24 @@ class Manifest(msgspec.Struct):
     """False for another system's history, whose silence means nothing."""
     states: dict[str, msgspec.Raw] = msgspec.field(default_factory=dict, name="components")
     """What the aggregator computes from the records and needs after a restart, such as the metrics."""
+    heads: dict[int, int] = {}
+    """For the epoch of each head whose records are here, the generation of the last of its commits that is."""
+    began: int = 0
+    """The generation at which this head took the history on. What was stored before may have been lost since."""
+    adopted: int = 0
+    """The last generation at which the history was replaced by the archive's."""
+    loss: Loss | None = None
+
+    @property
+    def epoch(self) -> int:
+        return max(self.heads, default=1)
+
+    def missing_heads(self) -> list[int]:
+        return [epoch for epoch in range(1, self.epoch) if epoch not in self.heads]
+
+    def includes(self, other: "Manifest") -> bool:
+        """Whether every commit that a head made to the other history was made to this one."""
+        return all(self.heads.get(epoch, 0) >= generation for epoch, generation in other.heads.items())
 
     def files(self) -> set[str]:
         segments = [segment for table in self.tables.values() for segment in table.segments]

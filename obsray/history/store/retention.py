@@ -94,7 +94,7 @@ def expire(store: Store, expiry: Expiry, limits: Limits, open_ids: Callable[[], 
         if len(rows):
             kept = store.write_parquet("events", rows, f"{0:012d}-kept-{expiry.last}")
             staying = (replace(kept, kept=True), *staying)
-    store.next.tables[expiry.table] = Table(staying, table.last, expiry.last)
+    store.next.tables[expiry.table] = Table(staying, table.last, expiry.last, table.holes)
 
 
 def _still_needed(

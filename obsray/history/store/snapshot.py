@@ -56,6 +56,10 @@ class Snapshot:
     def expired(self, table: str) -> int:
         return self.manifest.tables[table].expired
 
+    def count(self, table: str, last: int | None = None) -> int:
+        """How many rows were ever stored: in all, or up to a cursor."""
+        return self.manifest.tables[table].rows_between(0, self.last(table) if last is None else last)
+
     def segments(self, table: str) -> tuple[Segment, ...]:
         return self.manifest.tables[table].segments
 
@@ -73,6 +77,7 @@ class Snapshot:
         segment = next((segment for segment in self.segments(table) if segment.last > cursor), None)
         if segment is None:
             return schema.empty(table)
+        cursor = max(cursor, segment.first - 1)
         if segment.is_open:
             return _newest(self.open_rows[segment.file], segment.last - cursor).slice(0, limit)
         file, rows = self._in_order.get(table, (None, None))

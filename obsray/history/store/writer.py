@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from obsray.history.store import manifest as manifests, parquet, schema, streams
-from obsray.history.store.files import Folder
+from obsray.history.store.files import Bytes, Folder
 from obsray.history.store.manifest import TABLES, Manifest, Segment, Table
 from obsray.history.store.snapshot import Snapshot
 
@@ -28,6 +28,18 @@ def count_names(rows: pa.Table) -> Counter[str]:
     return Counter(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))
 
 
+def sealed(table: str, rows: pa.Table, stem: str, epoch: int) -> tuple[Segment, dict[str, Bytes]]:
+    """A finished segment, and the contents of its files."""
+    names, stem = dict(count_names(rows)), f"{stem}-e{epoch}" if epoch > 1 else stem
+    data, groups = parquet.encode(rows, names)
+    file, index = f"{table}/{stem}.parquet", f"index/{stem}.ids" if table == "events" else None
+    files: dict[str, Bytes] = {file: memoryview(data)}
+    if index:
+        files[index] = parquet.index_of(rows)
+    size = sum(map(len, files.values()))
+    return replace(_describe(rows, names), file=file, bytes=size, groups=groups, index=index), files
+
+
 class Store:
     """Gathers rows and commits them. One thread uses it, while it holds the store's lock."""
 
@@ -38,6 +50,8 @@ class Store:
         self.next = _copy(self.snapshot.manifest)
         """The next commit, apart from staged rows. The caller changes it in place."""
         self.segment_bytes = dict.fromkeys(TABLES, SEGMENT_BYTES)
+        self.is_heads = False
+        """Whether a running head makes the commits, and not a reader that recovers them."""
         self._staged: dict[str, list[pa.Table]] = {table: [] for table in TABLES}
         self._delete_unnamed()
 
@@ -57,26 +71,23 @@ class Store:
             if batches:
                 open_rows[tables[name].segments[-1].file] = batches
         manifest = replace(self.next, generation=self.next.generation + 1, tables=tables)
+        if self.is_heads:
+            manifest.heads = {**manifest.heads, manifest.epoch: manifest.generation}
         encoded = msgspec.json.encode(manifest)
         self.files.write(manifests.NAME, encoded)
         previous = self.snapshot
         self.snapshot = Snapshot(self.files, _copy(manifest), open_rows, previous)
-        self.next.generation, self.next.tables = manifest.generation, tables
+        self.next.generation, self.next.tables, self.next.heads = manifest.generation, tables, manifest.heads
         self._staged = {table: [] for table in TABLES}
         for file in previous.manifest.files() - manifest.files():
             self.files.delete(file)
 
     def write_parquet(self, table: str, rows: pa.Table, stem: str) -> Segment:
         """Write a finished segment, which counts once a committed manifest names it."""
-        names = dict(count_names(rows))
-        data, groups = parquet.encode(rows, names)
-        file, index, size = f"{table}/{stem}.parquet", None, len(data)
-        self.files.write(file, memoryview(data))
-        if table == "events":
-            index, keys = f"index/{stem}.ids", parquet.index_of(rows)
-            self.files.write(index, keys)
-            size += len(keys)
-        return replace(_describe(rows, names), file=file, bytes=size, groups=groups, index=index)
+        segment, files = sealed(table, rows, stem, self.next.epoch)
+        for name, data in files.items():
+            self.files.write(name, data)
+        return segment
 
     def _write_table(self, name: str, finish: bool) -> tuple[Table, Batches]:
         table, staged = self.next.tables[name], self._staged[name]
@@ -94,7 +105,7 @@ class Store:
             segment, batches = self._append(current, new), (*old, *new)
         else:
             segment, batches = self._begin(name, (*old, *new), current.stored if current else time.time_ns())
-        return Table((*closed, segment), segment.last, table.expired), batches
+        return Table((*closed, segment), segment.last, table.expired, table.holes), batches
 
     def _begin(self, table: str, batches: Batches, stored: int) -> tuple[Segment, Batches]:
         """The batches that come back are mapped from the file: the page cache holds its bytes anyway."""

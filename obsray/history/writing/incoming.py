@@ -23,6 +23,7 @@ _REMEMBERED_STACKS = 100_000
 _LOSSES = {
     "NO_ROOM": "found no room in its journal: the disk was full, or they were over 1 MiB",
     "UNREADABLE": "cannot be read from its journal",
+    "HEAD_LOST": "went to an earlier head, whose history is not here",
 }
 
 
@@ -53,6 +54,8 @@ class Incoming:
         self.damage: list[tuple[str, bytes]] = []
         """Bytes that could not be read, each with a name, for the caller to set aside."""
         self.changed = False
+        self.lacks_a_head = False
+        """Whether an earlier head has taken records that are not in this history."""
         self._sequences, self._own, self._budget, self._clock = sequences, own, budget, clock
         self._own_next = 1
         self._runs: dict[str, list[Run]] = {table: [] for table in TABLES}
@@ -65,7 +68,9 @@ class Incoming:
         writer = chunk.writer
         repeats, lost = self._sequences.take(writer, chunk.first, len(chunk.records))
         if lost:
-            self._report_loss(writer, chunk.first - lost, lost, chunk.loss or "UNREADABLE", chunk.damage)
+            was_shipped = self.lacks_a_head and chunk.loss != "NO_ROOM" and not chunk.damage
+            reason = "HEAD_LOST" if was_shipped else chunk.loss or "UNREADABLE"
+            self._report_loss(writer, chunk.first - lost, lost, reason, chunk.damage)
         if payloads := chunk.records[repeats:]:
             first = chunk.first + repeats
             records = columns.decode(payloads)

@@ -56,6 +56,7 @@ class OpenEntities:
             if merge.leaves_open(latest):
                 self.open[event.entity][event.entity_id] = latest
                 self.states[latest.entity, latest.state or ""] += 1
+                self.shut_down &= not (old is None and _is_head(latest))
                 if latest.entity == "object" and "transport" in latest.attributes:
                     self._held[event.entity_id] = latest
             else:

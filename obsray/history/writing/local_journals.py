@@ -15,11 +15,14 @@ from obsray.history.store.sequences import Sequences
 class LocalJournals:
     """A reader for each node whose journals the aggregator reads from its own disk."""
 
-    def __init__(self, folder: ClusterFolder, head_id: str, sequences: Sequences) -> None:
+    def __init__(
+        self, folder: ClusterFolder, head_id: str, sequences: Sequences, shared: bool = False
+    ) -> None:
         self._folder, self._head_id, self._sequences = folder, head_id, sequences
         self._readers = {head_id: JournalReader(folder.journals(head_id))}
         self._last_shipped: dict[str, frozenset[str]] = {}
         self._own_nodes = {head_id}
+        self._shared = shared
 
     def __iter__(self) -> Iterator[JournalReader]:
         return iter(self._readers.values())
@@ -50,8 +53,11 @@ class LocalJournals:
             self._last_shipped[node_id] = present
 
     def forget_own_dead(self) -> None:
+        present = self._readers[self._head_id].writers()
+        if self._shared:  # The database may still have a GCS's events, which a later head would write again.
+            present += [key for key, each in self._sequences.writers.items() if each.writer.source == "gcs"]
         for node_id in self.own_nodes():
-            self._sequences.forget(node_id, self._readers[self._head_id].writers())
+            self._sequences.forget(node_id, present)
 
     def _adopt(self, nodes: set[str]) -> list[JournalReader]:
         new = {node: JournalReader(self._folder.journals(node)) for node in nodes - self._readers.keys()}

@@ -16,6 +16,7 @@ from obsray.history.model import events_of
 from obsray.history.open_tasks import OpenTasks
 from obsray.history.store import retention, rollup
 from obsray.history.store.files import Folder
+from obsray.history.store.manifest import Loss
 from obsray.history.store.selection import Selection, Test, strings
 from obsray.history.store.writer import Store, count_names
 from obsray.history.writing import inference
@@ -52,6 +53,7 @@ class Pipeline:
         seed = f"{cluster_id}:{self.store.snapshot.last('events')}".encode()
         own = Writer(hashlib.blake2b(seed, digest_size=8).hexdigest(), "aggregator", "", 0)
         self.incoming = Incoming(self.sequences, own, self._budget, clock)
+        self.incoming.lacks_a_head = bool(self.store.next.missing_heads())
         self._last_doubt = (0.0, 0)
         self._recall()
 
@@ -98,7 +100,7 @@ class Pipeline:
         self.commit()
         for expiry in retention.choose(self.store.snapshot.manifest, self._limits, self._clock()):
             retention.expire(self.store, expiry, self._limits, self._open_ids)
-            count = expiry.last - expiry.first + 1
+            count = self.store.next.tables[expiry.table].rows_between(expiry.first - 1, expiry.last)
             self.incoming.gap(
                 "RETENTION", f"the oldest {count} {expiry.table} were removed, to keep within {expiry.limit}",
                 kind=expiry.table, count=count, first=expiry.first, last=expiry.last,
@@ -114,6 +116,20 @@ class Pipeline:
             self._close_entities(dict.fromkeys(self.entities.keys(), cause))
             self._give_up(self.sequences.give_up_on(None, sparing=still_writing), "the cluster ended first")
         self.store.next.ended = cause.reason
+        self.uncommitted = True
+
+    def suppose_lost(self, still_writing: Collection[str]) -> None:
+        """End a cluster that another head may yet carry on, so that the endings can then be withdrawn."""
+        self.commit(finish=True)
+        before = self.store.snapshot.manifest
+        self.end_cluster(inference.CLUSTER_LOST, still_writing)
+        self.commit(finish=True)
+        loss = before.loss or Loss(before.open_from)
+        marked = {each.id for each in self.sequences.unreachable()} - {
+            each.id for each in before.sequences.unreachable()
+        }
+        added = self.store.next.files() - before.files()
+        self.store.next.loss = Loss(loss.open_from, loss.files | added, loss.writers | marked)
         self.uncommitted = True
 
     def counts(self) -> dict[tuple[str, str], int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
+from obsray.history.archive import progress
 from obsray.history.journals import JournalReader
 from obsray.history.model import HistoryError
 from obsray.history.store import manifest
@@ -44,8 +45,12 @@ def _recover(folder: ClusterFolder, files: Folder, may_go_on: bool = False) -> S
     pipeline = Pipeline(files, info.cluster_id if info else "", clock)
     before = pipeline.store.snapshot
     readers = [JournalReader(folder.journals(node_id)) for node_id in liveness.journal_nodes(folder)]
+    head = folder.head()
+    may_be_resumed = head is not None and head.resumable
+    # A later head that takes the history from the archive would need these journals again.
+    needed = may_be_resumed and before.manifest.ended != "SHUTDOWN" and progress.load(folder) is not None
     try:
-        drain(pipeline, readers, release=not isinstance(files, Overlay))
+        drain(pipeline, readers, release=not (isinstance(files, Overlay) or needed))
     finally:
         for reader in readers:
             reader.close()
@@ -55,7 +60,10 @@ def _recover(folder: ClusterFolder, files: Folder, may_go_on: bool = False) -> S
             before.manifest.ended != "SHUTDOWN" and not pipeline.entities.shut_down and before.manifest.infers
         )
         live = {writer.id for reader in readers for writer in reader.live_writers()}
-        pipeline.end_cluster(inference.CLUSTER_LOST if lost else inference.SHUTDOWN, live)
+        if lost and may_be_resumed:
+            pipeline.suppose_lost(live)
+        else:
+            pipeline.end_cluster(inference.CLUSTER_LOST if lost else inference.SHUTDOWN, live)
     if pipeline.uncommitted or pipeline.store.snapshot.open_rows:
         pipeline.commit(finish=True)
     return pipeline.store.snapshot

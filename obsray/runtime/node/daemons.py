@@ -18,6 +18,7 @@ from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
 from obsray.runtime.objects.arena import folder_for
 from obsray.telemetry import recorder, secrets, setup
+from obsray.telemetry.catalogue.archive import ARCHIVE
 from obsray.telemetry.catalogue.incidents import NOTIFY
 from obsray.wire.loop import Loop, crash
 from obsray.wire.messages.base import Failure
@@ -207,6 +208,8 @@ def start_afresh(plan: Plan, role: str, last_failure: str | None) -> int:
             os.set_inheritable(fd, True)
         if role == "watcher":
             os.environ[NOTIFY.variable] = plan.notify
+        if role in ("aggregator", "archiver") and plan.archive:
+            os.environ[ARCHIVE.variable] = plan.archive
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
         os.execv(sys.executable, [sys.executable, "-P", "-m", daemon.module_of(role)])
 

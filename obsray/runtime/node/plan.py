@@ -31,6 +31,7 @@ from obsray.runtime.gcs.succession import Charter, Enrolment, Succession
 from obsray.runtime.node import accelerators, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
 from obsray.runtime.scheduling import labels
+from obsray.telemetry.catalogue import archive
 from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
 from obsray.telemetry.catalogue.incidents import NOTIFY, POST_MORTEM
 from obsray.wire import tls
@@ -145,6 +146,7 @@ class Plan:
         """The roles of the side processes that the plug-in sinks need."""
         self.notify = os.environ.pop(NOTIFY.variable, "").strip() * self.is_head
         """Only the watcher is given these URLs, so no task or submitted job can print them."""
+        self.archive = _take_archive() * self.is_head
         self._measure()
         for setting in (settings.MAX_FRAME, settings.NODE_TIMEOUT, settings.GCS_TIMEOUT, settings.DRAIN_DEADLINE,
                         settings.WORKER_IDLE, settings.WORKER_START_TIMEOUT, settings.MEMORY_THRESHOLD,
@@ -367,6 +369,24 @@ def _keep_for_resuming(folder: ClusterFolder, options: NodeOptions) -> None:
         with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
             os.fsync(fd)
         os.close(fd)
+
+
+def _take_archive() -> str:
+    """A URL that has a login leaves the environment, so that no task or submitted job can print it."""
+    for setting in (
+        archive.ARCHIVE_INTERVAL,
+        archive.ARCHIVE_AGE,
+        archive.ARCHIVE_SIZE,
+        archive.ARCHIVE_BACKLOG,
+    ):
+        setting.get()
+    if not (text := os.environ.pop(archive.ARCHIVE.variable, "").strip()):
+        return ""
+    from obsray.history.archive import location
+
+    if not (place := location.parse(text)).login:
+        os.environ[archive.ARCHIVE.variable] = str(place)
+    return place.secret_text()
 
 
 def _check(module: str, what: str, **variables: str) -> list[str]:

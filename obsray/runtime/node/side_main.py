@@ -32,7 +32,8 @@ def main() -> None:
     setup.open_daemon_journal(config.folder, config.node_id, kind)
     if kind != "exporter":  # That may use numpy, and has work to finish when it is told to stop.
         arrow_imports.load_arrow_alone()
-        if not NOTIFY.get():  # A watcher that has this setting has last messages to send.
+        # The archiver has a last upload to make, and a watcher that has this setting has last messages to send.
+        if kind != "archiver" and not NOTIFY.get():
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     importlib.import_module(daemon.SIDE_PROCESSES[kind]).run(config)
     recorder.close_journal()

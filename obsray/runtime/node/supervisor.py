@@ -97,6 +97,8 @@ class Supervisor:
         self._start("aggregator" if plan.is_head else "relay")
         for role in (*plan.options.daemons, *plan.exporters):
             self._start(role)
+        if plan.archive:
+            self._start("archiver")
         if plan.notify:
             self._start("watcher")
         return self._publish()
@@ -172,17 +174,29 @@ class Supervisor:
         if self._raylet_death and self._raylet_address:
             _tell_gcs(self._plan, self._raylet_death, 5)
         self._end("gcs")
-        for role in self._side_pids().keys() - self._plan.exporters:
+        for role in self._side_pids().keys() - {*self._plan.exporters, "archiver"}:
             self._end(role)
         if self._plan.notify and "watcher" in self._restart_at:  # It may owe a message.
             self._start("watcher")
             self._end("watcher")
+        self._prepare_archiver()
         self._let_exporters_finish()
         recorder.close_journal()
         self._plan.inbox.shutdown(socket.SHUT_WR)  # This ends `daemon.wait_for_exporters`.
         for role in (*self._plan.exporters, "relay"):
             self._end(role)
         self._end("aggregator")
+        self._prepare_archiver()
+        self._end("archiver")
+
+    def _prepare_archiver(self) -> None:
+        """After this it records nothing more, and its next SIGTERM makes it upload the rest."""
+        if "archiver" in self._restart_at:
+            self._side.done.discard("archiver")
+            self._start("archiver")
+        if "archiver" in self._pids.keys() - self._side.done:
+            os.kill(self._pids["archiver"], signal.SIGTERM)
+            self._wait_while(lambda: "archiver" in self._pids.keys() - self._side.done, _READY_SECONDS)
 
     def _let_exporters_finish(self) -> None:
         """They deliver while the aggregator stores the last events. One that fails gets one more try."""

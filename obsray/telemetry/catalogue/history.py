@@ -3,7 +3,7 @@
 from obsray.base.settings import Setting, duration, size
 from obsray.telemetry.catalogue.kinds import EventSpec, ReasonSpec
 
-HEAD_SOURCES = ("gcs", "aggregator", "exporter", "dashboard", "watcher")
+HEAD_SOURCES = ("gcs", "aggregator", "archiver", "exporter", "dashboard", "watcher")
 LASTING_ENTITIES = ("node", "job", "actor", "placement_group", "worker", "object")
 WATCHED_EVENTS = ("task.blocked",)
 

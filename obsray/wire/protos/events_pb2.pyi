@@ -40,7 +40,7 @@ class Chunk(_message.Message):
     def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., first: _Optional[int] = ..., records: _Optional[_Iterable[bytes]] = ..., loss: _Optional[str] = ..., damage: _Optional[bytes] = ..., sealed: bool = ..., uncertain: bool = ...) -> None: ...
 
 class Shipment(_message.Message):
-    __slots__ = ("node_id", "chunks", "present", "known_round", "shipped_round", "more", "last")
+    __slots__ = ("node_id", "chunks", "present", "known_round", "shipped_round", "more", "last", "began")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class Shipment(_message.Message):
     SHIPPED_ROUND_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     present: _containers.RepeatedScalarFieldContainer[str]
@@ -55,13 +56,20 @@ class Shipment(_message.Message):
     shipped_round: int
     more: bool
     last: bool
-    def __init__(self, node_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., present: _Optional[_Iterable[str]] = ..., known_round: _Optional[int] = ..., shipped_round: _Optional[int] = ..., more: bool = ..., last: bool = ...) -> None: ...
+    began: int
+    def __init__(self, node_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., present: _Optional[_Iterable[str]] = ..., known_round: _Optional[int] = ..., shipped_round: _Optional[int] = ..., more: bool = ..., last: bool = ..., began: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("round",)
+    __slots__ = ("round", "began", "stored", "archived")
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    ARCHIVED_FIELD_NUMBER: _ClassVar[int]
     round: int
-    def __init__(self, round: _Optional[int] = ...) -> None: ...
+    began: int
+    stored: int
+    archived: int
+    def __init__(self, round: _Optional[int] = ..., began: _Optional[int] = ..., stored: _Optional[int] = ..., archived: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("name", "start", "end")

@@ -57,7 +57,7 @@ class AggregatorServicer(object):
     """
 
     def Ship(self, request, context):
-        """A relay's next records. The receipt means that they are stored, so their files may be deleted.
+        """A relay's next records. The receipt means that they are stored, and says which files may be deleted.
         Sending the same shipment again is harmless.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

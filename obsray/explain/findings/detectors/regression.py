@@ -20,7 +20,11 @@ _COMPARED, _SEARCHED = 3, 25
 
 def _earlier(run: Run) -> list[Run]:
     """The latest that succeeded; if any had the same arguments, only those."""
-    older = (other for other in runs.newest_first(run.evidence) if other.job.started < run.job.started)
+    older = (
+        other
+        for other in runs.newest_first(run.evidence, archived=False)
+        if other.job.started < run.job.started
+    )
     successes = (other for other in itertools.islice(older, _SEARCHED) if other.job.state == "SUCCEEDED")
     same = list(itertools.islice(filter(run.is_of_same_script, successes), 2 * _COMPARED))
     return ([other for other in same if _same_arguments(other, run)] or same)[:_COMPARED]

@@ -98,7 +98,7 @@ class Run:
 
 
 def newest_first(first: Evidence | None = None, archived: bool = True) -> Iterator[Run]:
-    """The jobs that had a driver: in `first`, the home and the archive. A history is opened once it may hold the next."""
+    """The jobs with a driver, in `first`, the home and the archive. A history is opened once it may hold the next."""
     found = list(_runs_in(first)) if first else []
     known = clusters.known(warnings.warn) if archived else layout.clusters()
     others = [each for each in known if not first or each.name != first.history.cluster_id]

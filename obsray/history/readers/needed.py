@@ -20,6 +20,12 @@ Node = dict[str, Any]
 _ABOVE = ("COMPARE_GREATERTHAN", "COMPARE_GREATERTHANOREQUALTO", "COMPARE_EQUAL")
 _BELOW = ("COMPARE_LESSTHAN", "COMPARE_LESSTHANOREQUALTO", "COMPARE_EQUAL")
 _STEADY_FUNCTIONS = re.compile(r"[+-]|now|trunc|to_(second|minute|hour|day|week|month|year)s")
+_FORMS = {
+    "cursor": "it::bigint",
+    "time": "epoch_us(it::timestamptz)",
+    **dict.fromkeys(("name", "entity", "entity_id"), "case when typeof(it) = 'VARCHAR' then it::varchar end"),
+}
+_MOST_VALUES = 50
 _CLOCK_SLACK = 60 * 10**9
 """`now()` is later by the time that the statement runs."""
 
@@ -36,49 +42,38 @@ def segments(
         elif words.count(table) == 1 and view not in words:
             with contextlib.suppress(duckdb.Error):  # The statement itself will then say what is wrong.
                 selection = _selection(connection, snapshot, table, statement)
-    return [
-        segment
-        for segment in snapshot.segments(table)
-        if selection.may_match(segment)
-        and not (
-            segment.index
-            and selection.uses_index
-            and not selection.narrowed(snapshot.files.read(segment.index))
-        )
-    ]
+
+    def is_in_index(segment: Segment) -> bool:
+        if not (segment.index and selection.uses_index):
+            return True
+        return selection.narrowed(snapshot.files.read(segment.index)) is not None
+
+    return [each for each in snapshot.segments(table) if selection.may_match(each) and is_in_index(each)]
 
 
 def _selection(
     connection: duckdb.DuckDBPyConnection, snapshot: Snapshot, table: str, statement: str
 ) -> Selection:
     found: dict[str, Any] = {}
-    for column, kind, values in _comparisons(_parsed(connection, statement), table):
-        if (
-            table == "events"
-            and column in ("name", "entity", "entity_id")
-            and kind in ("COMPARE_EQUAL", "COMPARE_IN")
-        ):
-            texts = [
-                value.get("value", {}).get("value") if value["class"] == "CONSTANT" else None
-                for value in values
-            ]
-            if not all(isinstance(text, str) for text in texts):
-                continue
+    for column, kind, expressions in _comparisons(_parsed(connection, statement), table):
+        if column not in _FORMS or len(expressions) > _MOST_VALUES:
+            continue
+        values = [_value(connection, expression, _FORMS[column]) for expression in expressions]
+        if None in values:
+            continue
+        if column == "cursor":
+            found |= {"after": values[0] - 1} if kind in _ABOVE else {}
+            found |= {"before": values[0] + 1} if kind in _BELOW else {}
+        elif column == "time":
+            found |= {"since": (values[0] - 1) * 1000} if kind in _ABOVE else {}
+            found |= {"until": values[0] * 1000 + _CLOCK_SLACK} if kind in _BELOW else {}
+        elif table == "events" and kind in ("COMPARE_EQUAL", "COMPARE_IN"):
             if column == "entity_id":
-                found["ids"] = strings(texts)
-            elif column == "name" or "names" not in found:
-                found["names"] = [
-                    n for n in snapshot.names if (n if column == "name" else n.partition(".")[0]) in texts
-                ]
-        elif column == "cursor" and (cursor := _value(connection, values[0], "({})::bigint")) is not None:
-            found |= {"after": cursor - 1} if kind in _ABOVE else {}
-            found |= {"before": cursor + 1} if kind in _BELOW else {}
-        elif (
-            column == "time"
-            and (at := _value(connection, values[0], "epoch_us(({})::timestamptz)")) is not None
-        ):
-            found |= {"since": at * 1000 - 1000} if kind in _ABOVE else {}
-            found |= {"until": at * 1000 + _CLOCK_SLACK} if kind in _BELOW else {}
+                found["ids"] = strings(values)
+            elif column == "name":
+                found["names"] = values
+            else:
+                found.setdefault("names", [name for name in snapshot.names if name.split(".")[0] in values])
     return Selection(**found)
 
 
@@ -105,7 +100,7 @@ def _comparisons(tree: Node, table: str) -> Iterator[tuple[str, str, list[Node]]
                         yield left["column_names"][0].lower(), kind, values
 
 
-def _value(connection: duckdb.DuckDBPyConnection, expression: Node, form: str) -> int | None:
+def _value(connection: duckdb.DuckDBPyConnection, expression: Node, form: str) -> Any:
     """`None` unless it is made of constants and the present time."""
     for node in _nodes(expression):
         is_steady = node.get("class") == "FUNCTION" and _STEADY_FUNCTIONS.fullmatch(node["function_name"])
@@ -114,8 +109,7 @@ def _value(connection: duckdb.DuckDBPyConnection, expression: Node, form: str) -
     query = _parsed(connection, "select 1")
     query["statements"][0]["node"]["select_list"] = [expression]
     ((text,),) = connection.execute("select json_deserialize_sql(?::json)", [json.dumps(query)]).fetchall()
-    value: int | None = connection.execute(f"select {form.format(text)}").fetchall()[0][0]
-    return value
+    return connection.execute(f"select {form} from ({text}) as given(it)").fetchall()[0][0]
 
 
 def _parsed(connection: duckdb.DuckDBPyConnection, statement: str) -> Node:

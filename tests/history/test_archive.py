@@ -58,11 +58,11 @@ class Head:
         self.restart()
 
     def restart(self):
-        succession.carry_on(self.folder, self.epoch)
+        damaged = succession.carry_on(self.folder, self.epoch)
         self.pipeline = Pipeline(Folder(self.folder.history), self.paper.id)
         self.pipeline.store.is_heads = True
         self.pipeline.store.segment_bytes["events"] = 60_000
-        succession.report(self.pipeline, True)
+        succession.report(self.pipeline, True, damaged)
         self.pipeline.commit()
         self.close()
         self.reader = JournalReader(self.paper.folder.journals(self.paper.node_id))
@@ -276,6 +276,24 @@ def test_endings_that_a_reader_inferred_are_withdrawn_when_the_head_is_resumed(h
     assert [node.state for node in resumed.records("node")] == ["ALIVE"]
     assert resumed.cursor > lost.cursor and is_clean(resumed.audit()) and resumed.notes == []
     assert resumed.audit()["stored"] == resumed.count_events()
+
+
+@pytest.mark.parametrize("torn", ["manifest.json", "open/events*", "events/*", "index/*"])
+def test_a_head_comes_up_on_files_that_a_loss_of_power_tore_and_the_archive_mends_them(
+    folder_archive, heads, torn
+):
+    paper, old, tasks = heads.paper, heads(folder_archive, "a"), []
+    for count in (200, 5):
+        tasks += [paper.task() for _ in range(count)]
+        old.store()
+    old.upload()
+    next(old.folder.history.glob(torn)).write_bytes(b"")
+    new = heads(folder_archive, "a")
+    audit = (history := new.store()).audit()
+    assert not is_clean(audit) and history.notes and history.count_events(name="telemetry.gap")
+    assert audit["written"] == audit["stored"] + audit["lost"] and audit["stored"] == history.count_events()
+    new.upload()
+    assert finished(history := new.store()) == tasks and is_clean(history.audit())
 
 
 def test_retention_deletes_the_oldest_ended_clusters_and_nothing_else(archive, tmp_path, monkeypatch):

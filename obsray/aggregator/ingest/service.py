@@ -78,10 +78,10 @@ class Service:
         self.has_archive = ARCHIVE.is_set()
         self.must_restart = False
         """The archive has come back with a history that this one lacks, which a new aggregator will take on."""
-        succession.carry_on(self.folder, config.head.epoch)
+        damaged = succession.carry_on(self.folder, config.head.epoch)
         self._pipeline = Pipeline(Folder(self.folder.history), config.head.cluster_id)
         self._pipeline.store.is_heads = True
-        succession.report(self._pipeline, self.has_archive)
+        succession.report(self._pipeline, self.has_archive, damaged)
         self._pipeline.store.next.infers, self._pipeline.store.next.ended = not config.ingest_only, None
         self._pipeline.before_commit = self._count
         self._readers = LocalJournals(

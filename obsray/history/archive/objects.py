@@ -116,7 +116,8 @@ class Objects:
             config["region"] = region
         if endpoint := location.options.get("endpoint_override"):
             scheme = location.options.get("scheme", "https")
-            config["endpoint"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
+            # Of the two settings for it, this one wins, also over the environment's.
+            config["aws_endpoint_url_s3"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
         return from_url(
             location.root,
             # Plain HTTP is used only for an endpoint that the user has given as such.

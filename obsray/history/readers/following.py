@@ -22,7 +22,7 @@ class Follower:
         self._place = place
         self._elsewhere: RemoteStore | None = None
         if isinstance(place, ClusterFolder) and (head := place.head()) and head.shared:
-            self._elsewhere = remote.connect(head, place.token() or "")
+            self._elsewhere = remote.connect(place.head_known_to(head.node_id) or head, place.token() or "")
         self._read: Snapshot | None = None
         self._repeats: dict[str, int] = {}
         """For each writer, the number below which its records were read from an earlier head."""
@@ -61,6 +61,8 @@ class Follower:
             # The death of this machine's head is not the end of its cluster, so nothing is inferred from it yet.
             running = liveness.is_running(folder) or liveness.is_being_written(folder)
             snapshot = Snapshot.load(previous.files, previous)
+            head = self._elsewhere.head
+            self._elsewhere.head = folder.head_known_to(head.node_id) or head  # It names the standbys.
             if running and snapshot.manifest.generation >= previous.manifest.generation:
                 return snapshot, True
             if snapshot.manifest.ended != "SHUTDOWN" and self._elsewhere.await_next_head():

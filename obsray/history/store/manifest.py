@@ -6,6 +6,7 @@ Format 3, in a cluster's history folder:
     open/<table>-<n>.arrows         the newest rows: an Arrow IPC stream, valid up to `Segment.bytes`
     <table>/<first cursor>.parquet  older rows; never changed
     index/<first cursor>.ids        the first 8 bytes of each entity id in that file of events
+    damaged/<epoch>/                files that a new head found torn
     fetched/                        the archive's files, while a new head downloads them
     unreadable/                     bytes of damaged records
     store.lock                      held by the one process that may write
@@ -133,6 +134,10 @@ class Manifest(msgspec.Struct):
         return {name for segment in segments for name in (segment.file, segment.index) if name}
 
 
+class Damaged(HistoryError):
+    """The manifest cannot be decoded."""
+
+
 class _Version(msgspec.Struct):
     format: int
 
@@ -151,6 +156,6 @@ def load(files: Readable) -> Manifest:
         manifest = msgspec.json.decode(data, type=Manifest)
         return msgspec.structs.replace(manifest, format=FORMAT, tables=Manifest().tables | manifest.tables)
     except msgspec.DecodeError as error:
-        raise HistoryError(
+        raise Damaged(
             f"{NAME} in {files} is damaged ({error}). The Parquet files beside it can still be opened."
         ) from None

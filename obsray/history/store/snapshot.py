@@ -40,7 +40,7 @@ class Snapshot:
                 return previous
             try:
                 open_rows = {
-                    segment.file: _read_open(files, name, segment, previous)
+                    segment.file: read_open(files, name, segment, previous)
                     for name, table in manifest.tables.items()
                     for segment in table.segments[-1:]
                     if segment.is_open
@@ -185,7 +185,7 @@ def _newest(batches: Sequence[pa.RecordBatch], count: int) -> pa.Table:
     return pa.Table.from_batches(batches[start:]).slice(rows - count)
 
 
-def _read_open(
+def read_open(
     files: Readable, table: str, segment: Segment, previous: Snapshot | None
 ) -> tuple[pa.RecordBatch, ...]:
     known: tuple[pa.RecordBatch, ...] = ()

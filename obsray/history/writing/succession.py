@@ -21,6 +21,7 @@ from obsray.history.store.files import Folder
 from obsray.history.store.manifest import Manifest, Table
 from obsray.history.store.writer import Store
 from obsray.history.writing.pipeline import Pipeline
+from obsray.history.writing.salvage import salvage
 from obsray.telemetry.records import EventRecord
 
 CURSORS_PER_EPOCH = 10**12
@@ -34,22 +35,24 @@ def awaits_archive(folder: ClusterFolder, epoch: int) -> bool:
     return said is None or said.epoch != epoch or not (said.checked or said.outage)
 
 
-def carry_on(folder: ClusterFolder, epoch: int) -> None:
-    """Make the history this epoch's, from what was fetched if that has more."""
+def carry_on(folder: ClusterFolder, epoch: int) -> int:
+    """Make the history this epoch's, from what was fetched if that has more. Returns the rows found damaged."""
     files = Folder(folder.history)
     if progress.fetched(folder).exists():
         _adopt(folder, files, epoch)
         shutil.rmtree(progress.fetched(folder).parent)
+    damaged = salvage(files, epoch) if epoch > 1 else 0
     if manifests.load(files).epoch >= epoch:
-        return
+        return 0
     store = Store(files)
     if store.next.generation:
         store.next.heads = store.next.heads or {1: store.next.generation}
         store.commit(finish=True)  # No segment holds cursors of two epochs.
     files.write(manifests.NAME, msgspec.json.encode(continued(store.next, epoch, store.next)))
+    return damaged
 
 
-def report(pipeline: Pipeline, has_archive: bool) -> None:
+def report(pipeline: Pipeline, has_archive: bool, damaged: int = 0) -> None:
     """Record how the history came to this head, unless that has been done."""
     manifest = pipeline.store.next
     if not manifest.began or manifest.generation != manifest.began:
@@ -71,6 +74,11 @@ def report(pipeline: Pipeline, has_archive: bool) -> None:
             )
         ]
     )
+    if damaged:
+        message = (
+            f"{damaged} stored records are damaged, as after a loss of power. Their files are in damaged/"
+        )
+        pipeline.incoming.gap("UNREADABLE", message, kind="records", count=damaged)
     if missing := manifest.missing_heads():
         why = (
             "the archive is away or does not have it" if has_archive else "the cluster has no OBSRAY_ARCHIVE"
@@ -122,7 +130,7 @@ def _adopt(folder: ClusterFolder, files: Folder, epoch: int) -> None:
     except HistoryError:
         return
     names = commit.manifest.files()
-    if commit.epoch != epoch or own.includes(commit.manifest):
+    if commit.epoch != epoch or (own.epoch == epoch and own.includes(commit.manifest)):
         return
     for name in names:
         if (marker.parent / name).exists():
@@ -141,5 +149,5 @@ def own_manifest(folder: ClusterFolder) -> Manifest:
     """One that a loss of power has damaged counts as empty, so that the archive's is used."""
     try:
         return manifests.load(Folder(folder.history))
-    except HistoryError:
+    except manifests.Damaged:
         return Manifest()

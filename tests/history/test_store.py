@@ -293,7 +293,7 @@ def test_a_history_of_format_1_still_opens(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "complaint"),
     [
-        ("manifest.json", b'{"format": 3}', "has format 3, and this obsray reads formats up to 2"),
+        ("manifest.json", b'{"format": 4}', "has format 4, and this obsray reads formats up to 3"),
         ("manifest.json", b"{", "manifest.json in .* is damaged"),
         ("events/000000000001.parquet", b"PAR1", "000000000001.parquet in .* cannot be read"),
     ],
@@ -322,7 +322,7 @@ def test_sql_scans_no_memory_of_pythons_since_arrows_threads_may_outlive_it(home
     monkeypatch.setattr(pa, "py_buffer", lend)
     snapshot = Snapshot.load(Folder(paper.folder.history))
     assert {segment.is_open for segment in snapshot.segments("events")} == {False, True}
-    dataset = statements._dataset(snapshot, "events")
+    dataset = statements._dataset(snapshot, "events", snapshot.segments("events"))
     del snapshot
     assert lent and not any(view() is not None for view in lent)
     assert dataset.count_rows() == stored

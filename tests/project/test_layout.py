@@ -15,7 +15,7 @@ SLOW_OR_OPTIONAL = {
     "structlog", "tensorflow", "torch", "urllib3", "uvicorn", "uvloop", "websockets", "yaml",
     "annotationlib", "http.client", "importlib.metadata", "obsray.wire.protos",
     "http", "platformdirs", "pyarrow.orc", "daft", "dask", "modin", "tensorboardX", "obsray.api.tensors",
-    "apprise", "pdb", "readline",
+    "apprise", "obstore.exceptions", "obstore.store", "pdb", "readline",
 }  # fmt: skip
 """Each is an extra, or takes over about 10 ms to import. Their submodules count one by one."""
 SLOW_LINES = 2000

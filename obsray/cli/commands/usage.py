@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from obsray.base import ids, layout
+from obsray.base import ids
 from obsray.cli.errors import Failure
 from obsray.cli.options import AddressOption, Format, FormatOption, open_history
 from obsray.cli.output import note, print_rows, print_table
 from obsray.explain.evidence import Evidence
+from obsray.history import clusters
 from obsray.history.model import HistoryError
 from obsray.history.times import parse_time
 
@@ -34,7 +35,7 @@ def command(
     from obsray.history.readers.history import History
 
     totals, unread = Totals(by.value, 0 if since is None else min(max(parse_time(since), 0), 2**63 - 1)), []
-    folders = [] if cluster or address else layout.clusters()
+    folders = [] if cluster or address else clusters.known(unread.append)
     if not folders:
         totals.add(Evidence(open_history(cluster, address)))
     for folder in folders:

@@ -104,7 +104,7 @@ def _value(connection: duckdb.DuckDBPyConnection, expression: Node, form: str) -
     """`None` unless it is made of constants and the present time."""
     for node in _nodes(expression):
         is_steady = node.get("class") == "FUNCTION" and _STEADY_FUNCTIONS.fullmatch(node["function_name"])
-        if node.get("class") not in (None, "CONSTANT", "CAST") and not is_steady:
+        if node.get("class") not in (None, "CONSTANT", "CAST", "TYPE") and not is_steady:
             return None
     query = _parsed(connection, "select 1")
     query["statements"][0]["node"]["select_list"] = [expression]

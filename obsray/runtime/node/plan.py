@@ -27,6 +27,7 @@ from obsray.base import (
     versions,
 )
 from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo
+from obsray.history.archive import location
 from obsray.runtime.gcs.succession import Charter, Enrolment, Succession
 from obsray.runtime.node import accelerators, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError, sinks_digest
@@ -382,8 +383,6 @@ def _take_archive() -> str:
         setting.get()
     if not (text := os.environ.pop(archive.ARCHIVE.variable, "").strip()):
         return ""
-    from obsray.history.archive import location
-
     if not (place := location.parse(text)).login:
         os.environ[archive.ARCHIVE.variable] = str(place)
     return place.secret_text()

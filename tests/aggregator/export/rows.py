@@ -7,6 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from obsray.aggregator.export import resource
+from obsray.history.store.manifest import Manifest, Table
 from obsray.history.store.schema import SCHEMAS
 
 T0 = 1_772_360_102_123_456_789
@@ -52,7 +53,7 @@ def task(number):
 
 
 class Store:
-    """Stands in for a snapshot: it has the three methods that export uses."""
+    """Stands in for a snapshot: it has what export uses."""
 
     def __init__(self):
         self.tables = {kind: table(kind, []) for kind in SCHEMAS}
@@ -61,8 +62,14 @@ class Store:
     def add(self, kind, rows):
         self.tables[kind] = pa.concat_tables([self.tables[kind], table(kind, rows, self.last(kind) + 1)])
 
+    @property
+    def manifest(self):
+        return Manifest(tables={kind: Table((), self.last(kind), self.gone[kind]) for kind in SCHEMAS})
+
     def last(self, kind):
         return len(self.tables[kind])
+
+    count = last
 
     def expired(self, kind):
         return self.gone[kind]

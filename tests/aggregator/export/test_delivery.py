@@ -16,6 +16,8 @@ from obsray.events.exporter import Exporter, Refused, TooLarge, Unavailable
 from obsray.history import sink_progress
 from obsray.history.readers import sink_accounts
 from obsray.history.sink_progress import Position, SinkProgress
+from obsray.history.store.manifest import Manifest, Table
+from obsray.history.store.snapshot import Snapshot
 from obsray.telemetry import recorder
 from tests.aggregator.export.rows import Store, ending, event, task
 from tests.support.otlp import MESSAGES, items_of
@@ -259,7 +261,7 @@ def positions(draw):
 @given(st.dictionaries(st.sampled_from(["events", "task_spans"]), positions()), st.integers(0, 25), st.data())
 def test_an_account_always_balances(by_route, last, data):
     gone = data.draw(st.integers(0, last))
-    snapshot = type("Sizes", (), {"last": lambda table: last, "expired": lambda table: gone})
+    snapshot = Snapshot(None, Manifest(tables={"events": Table((), last, gone)}), {})
     row = sink_accounts.account(SinkProgress("a", by_route), snapshot)
     assert row["stored"] == sum(row[key] for key in KEYS)
     assert min(row[key] for key in KEYS) >= 0

@@ -14,6 +14,7 @@ import pytest
 from obsray.events import HistoryError, QueryError
 from obsray.history import merge
 from obsray.history.journals import JournalReader
+from obsray.history.readers import task_table
 from obsray.history.readers.history import History
 from obsray.history.store import parquet
 from obsray.history.store.files import Folder
@@ -207,6 +208,41 @@ def test_the_tasks_table_in_sql_holds_the_same_records(history, events):
         assert micros(row["ended"]) == (record.ended and record.ended // 1000)
         steps = [(step["state"], micros(step["time"]), step["reason"]) for step in row["transitions"]]
         assert steps == [(step.state, step.time // 1000, step.reason) for step in record.transitions]
+
+
+def test_tasks_in_sql_are_the_same_whichever_columns_rows_and_parts_are_read(history, monkeypatch):
+    def rows(statement):
+        return sorted(history.sql(statement).to_pylist(), key=repr)
+
+    whole = history.sql("from tasks")
+    monkeypatch.setattr(task_table, "_EVENTS_AT_ONCE", 150)
+    for name in whole.column_names:
+        assert rows(f"select {name} from tasks") == sorted(whole.select([name]).to_pylist(), key=repr), name
+    middle = sorted(whole["started"].to_pylist())[len(whole) // 2]
+    for condition, holds in [
+        ("label = 'it''s' and attempt = 1", lambda row: row["label"] == "it's" and row["attempt"] == 1),
+        ("entity_id > '8'", lambda row: row["entity_id"] > "8"),
+        ("ended is null", lambda row: row["ended"] is None),
+        (f"started > '{middle}'", lambda row: row["started"] > middle),
+        ("attributes > '{\"w'", lambda row: row["attributes"] > '{"w'),
+        (
+            "entity_id in (select entity_id from tasks where attempt = 1) and attempt = 1",
+            lambda row: row["attempt"],
+        ),
+    ]:
+        assert rows(f"from tasks where {condition}") == sorted(filter(holds, whole.to_pylist()), key=repr)
+    assert rows("select count(*) as n from tasks") == [{"n": len(whole)}]
+    assert len(rows("from tasks limit 3")) == 3
+    assert len(rows("summarize tasks")) == len(rows("describe tasks")) == whole.num_columns
+
+
+def test_a_file_that_sql_cannot_read_for_tasks_is_named(history, monkeypatch):
+    def view(name):
+        raise FileNotFoundError(2, "No such file", name)
+
+    monkeypatch.setattr(history.snapshot.files, "view", view)
+    with pytest.raises(HistoryError, match=r"^events/\d+.parquet has expired"):
+        history.sql("select state from tasks")
 
 
 def test_sql_takes_parameters_and_json_paths(history, events):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from obsray.base import system
 from obsray.cli.options import AddressOption, ClusterOption, Format, FormatOption, open_history
 from obsray.cli.output import as_text, print_rows, print_table
 
@@ -19,6 +20,7 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Run read-only SQL on events, tasks, actors, nodes, jobs, logs and spans."""
+    system.share_one_heap()
     history = open_history(cluster, address)
     from obsray.history.readers import statements
 

@@ -48,49 +48,11 @@ RECORDS = pa.schema(
     ]
 )
 
-
-# `merge.merge` for tasks, so that a million of them need not pass through Python. A test holds the two equal.
-_TASKS = """
-    with placed as (
-        select *, name in ({endings}) as ends,
-            ((ends and not inferred)::bigint << 60) + ((case name {stages} end)::bigint << 48) + seq as place
-        from events
-        where entity = 'task' and entity_id is not null and state is not null
-    ), grouped as (
-        select entity_id, coalesce(attempt, 0) as attempt, arg_max(label, place) as label,
-            arg_max(state, place) as state, arg_max_null(reason, place) as reason,
-            arg_max_null(message, place) as message, arg_max(inferred, place) as inferred,
-            arg_max(job_id, place) as job_id,
-            arg_max(node_id, place) filter (worker_id is not null) as node_id,
-            arg_max(worker_id, place) as worker_id, arg_max(trace_id, place) as trace_id,
-            arg_max(span_id, place) as span_id, arg_min(time, place) as started,
-            arg_max(time, place) filter (ends) as ended,
-            list(struct_pack(place, ends, state, time, reason)) as steps,
-            list(struct_pack(place, attributes)) filter (attributes is not null) as texts
-        from placed group by entity_id, coalesce(attempt, 0)
-    ), ordered as (
-        select *, list_filter(list_sort(steps), lambda s, i: not s.ends or i = len(steps)) as life,
-            list_transform(list_sort(texts), lambda t: t.attributes::json) as objects
-        from grouped
-    )
-    select 'task' as entity, * exclude (steps, texts, life, objects),
-        list_transform(
-            list_filter(life, lambda s, i: i = 1 or (s.state, s.reason) is distinct from
-                (life[i - 1].state, life[i - 1].reason)),
-            lambda s: struct_pack(state := s.state, "time" := s.time, reason := s.reason)
-        ) as transitions,
-        coalesce(list_reduce(objects, lambda a, b: json_merge_patch(a, b))::varchar, '{{}}') as attributes
-    from ordered
-"""
 _SECONDS = "(epoch_us(ended) - epoch_us(started)) / 1e6 as seconds"
-_FIGURE_TYPES = {"run_seconds": "double", "cpu_seconds": "double", "peak_memory_bytes": "bigint"}
-_FIGURES = ", ".join(
-    f"try_cast(attributes ->> '{key}' as {kind}) as {key}" for key, kind in _FIGURE_TYPES.items()
-)
 _JOB_TERMS = """attributes ->> 'user' as "user", try_cast(attributes ->> 'priority' as bigint) as priority,
     attributes ->> 'max_resources' as max_resources"""
 _NAMES = "events, tasks, actors, nodes, jobs, logs, spans, profiles, usage and metrics"
-_VIEW_OF = {"events": "tasks", "samples": "profiles", "stacks": "profiles"}
+_VIEW_OF = {"samples": "profiles", "stacks": "profiles"}
 _FORMS = {
     **{name: f"{name}::timestamptz as {name}" for name in schema.TIMES},
     "attributes": "coalesce(attributes, '{}') as attributes",
@@ -109,14 +71,6 @@ _PROFILES = """
     select samples.*, place.function as function, place.file as file, place.line as line, stack
     from samples left join placed using (stack_id)
 """
-
-
-def _tasks_query() -> str:
-    names = (*merge.TASK_PROGRESS, *merge.TASK_ENDINGS)
-    return _TASKS.format(
-        stages=" ".join(f"when '{name}' then {merge.ranks()[name]}" for name in names),
-        endings=", ".join(f"'{name}'" for name in merge.TASK_ENDINGS),
-    )
 
 
 def _as_row(record: Record) -> dict[str, Any]:
@@ -154,7 +108,13 @@ def _dataset(snapshot: Snapshot, table: str, segments: Sequence[Segment]) -> Any
     return ds.UnionDataset(columns, parts)
 
 
-def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", statement: str) -> None:
+def _define_tables(
+    connection: duckdb.DuckDBPyConnection,
+    history: "History",
+    statement: str,
+    config: dict[str, Any],
+    failures: list[Exception],
+) -> None:
     """Only those whose names the statement holds, unless it asks what tables there are."""
     words = set(re.findall(r"\w+", statement.lower()))
     everything = not words.isdisjoint({"show", "information_schema", "duckdb_views", "duckdb_columns"})
@@ -177,9 +137,9 @@ def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", st
         connection.execute(_PROFILES)
     for name, entity in entities.items():
         if name == "tasks" and (everything or name in words):
-            connection.execute(
-                f"create view tasks as select *, {_SECONDS}, {_FIGURES} from ({_tasks_query()})"
-            )
+            from obsray.history.readers.task_table import TaskTable
+
+            connection.register("tasks", TaskTable(history.snapshot, config, failures))
         elif everything or name in words:
             rows = pa.Table.from_pylist(list(map(_as_row, history.records(entity))), RECORDS)
             connection.register(f"stored_{name}", rows)
@@ -187,7 +147,9 @@ def _define_tables(connection: duckdb.DuckDBPyConnection, history: "History", st
             connection.execute(f"create view {name} as select *, {_SECONDS}{more} from stored_{name}")
 
 
-def _refusal(error: duckdb.Error) -> HistoryError:
+def _refusal(error: Exception) -> HistoryError:
+    if isinstance(error, HistoryError):
+        return error
     if isinstance(error, duckdb.PermissionException):
         return QueryError("SQL here reads this history alone: no file, address or extension can be reached.")
     text = " ".join(str(error).partition("\n\nLINE")[0].split())
@@ -202,22 +164,26 @@ def running(
     history: "History", statement: str, parameters: Sequence[Any] | None = None, **limits: str | int
 ) -> Iterator[pa.RecordBatchReader]:
     """The rows of one query, as they come. `limits` are DuckDB's options, such as `memory_limit`."""
+    config = {**limits, **_CONFIG}
+    failures: list[Exception] = []
     try:
-        with duckdb.connect(":memory:", config={**limits, **_CONFIG}) as connection:
+        with duckdb.connect(":memory:", config=config) as connection:
             connection.execute(
                 "set enable_external_access = false; set TimeZone = 'UTC'; set enable_progress_bar = false"
             )
             parsed = connection.extract_statements(statement)
             if len(parsed) != 1 or parsed[0].type != duckdb.StatementType.SELECT:
                 raise QueryError("history is read-only: give exactly one SELECT statement.")
-            _define_tables(connection, history, statement)
+            _define_tables(connection, history, statement, config, failures)
             connection.execute("set lock_configuration = true")
             yield connection.sql(statement, params=parameters).to_arrow_reader(_BATCH_ROWS)
     except duckdb.Error as error:
-        raise _refusal(error) from None
+        raise _refusal(failures[0] if failures else error) from None
     except OSError as error:
         if error.errno is not None:
             raise
+        if failures:
+            raise _refusal(failures[0]) from None
         raise QueryError(" ".join(str(error).split())) from None  # Arrow's form of an error in a later batch.
 
 

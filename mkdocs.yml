@@ -79,6 +79,7 @@ nav:
       - notebooks.md
       - events.md
       - history.md
+      - archive.md
       - dashboard.md
       - state-api.md
   - Using your own monitoring:

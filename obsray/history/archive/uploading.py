@@ -59,7 +59,9 @@ class Uploader:
         self._info = replace(info, origin=None)
         self._uploaded: list[Segment] = []
         self._unneeded: dict[str, float] = {}
-        self._has_written = self._has_swept = False
+        self._has_swept = False
+        self._number = 0
+        """Of its last commit. It counts on in an archive that seems empty, which may only be unmounted."""
 
     def claim(self) -> Commit | None:
         """The archive's last commit. From now on no earlier head can add to it."""
@@ -146,11 +148,13 @@ class Uploader:
         self._objects.put(self._key(name), data)
 
     def _commit(self, manifest: Manifest) -> None:
-        number, info = (self.latest.number + 1, self.latest.cluster) if self.latest else (1, self._info)
+        number, info = (
+            (self.latest.number + 1, self.latest.cluster) if self.latest else (self._number + 1, self._info)
+        )
         commit = Commit(number, self._epoch, time.time_ns(), info, manifest)
-        if not commits.write(self._objects, commit, probe=not self._has_written):
+        if not commits.write(self._objects, commit, probe=not self._number):
             raise Conflict
-        self.latest, self._has_written = commit, True
+        self.latest, self._number = commit, number
 
     def _key(self, name: str) -> str:
         return f"{self._info.cluster_id}/{name}"

@@ -80,9 +80,7 @@ def report(pipeline: Pipeline, has_archive: bool, damaged: int = 0) -> None:
         )
         pipeline.incoming.gap("UNREADABLE", message, kind="records", count=damaged)
     if missing := manifest.missing_heads():
-        why = (
-            "the archive is away or does not have it" if has_archive else "the cluster has no OBSRAY_ARCHIVE"
-        )
+        why = "the archive is away or does not have it" if has_archive else "this head has no OBSRAY_ARCHIVE"
         message = f"what head number {', '.join(map(str, missing))} stored is not in this history: {why}"
         pipeline.incoming.gap("HEAD_LOST", message, kind="records", count=0)
 

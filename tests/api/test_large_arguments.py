@@ -11,6 +11,7 @@ import pytest
 import obsray
 from obsray import exceptions
 from obsray.runtime.session import trays
+from obsray.runtime.session.submitting import Submitter
 from tests.support.runtime import Gate, events
 from tests.support.waiting import wait_until
 
@@ -86,6 +87,14 @@ def test_an_async_actor_and_plain_bytes():
 
     echo = warmed(Echo.remote(), "echo")
     assert obsray.get(echo.echo.remote(bytes(1 << 20) + b"end")) == b"end"
+
+
+def test_a_call_whose_actor_turns_out_to_be_busy_takes_its_arguments_along(monkeypatch):
+    keeper = warmed(Keeper.remote())
+    before = stored_so_far()
+    monkeypatch.setattr(Submitter, "_call_on_tray", lambda *_: None)
+    assert obsray.get(keeper.keep.remote(np.full(LENGTH, 7.0)))[:2] == (7, False)
+    assert stored_so_far() == before
 
 
 def test_threads_that_call_at_once_never_get_each_others_values():

@@ -133,7 +133,8 @@ class NodeIndex:
         return self._in_order_of_id(later or mask, 0)
 
     def with_most_tasks(self, mask: int) -> NodeView:
-        return Nodes(self.views, self._tasks.select(mask, mask.bit_count() - 1)[0])[0]
+        most, _ = self._tasks.select(mask, mask.bit_count() - 1)
+        return self.views[next(slots(most))]
 
     def _in_order_of_id(self, mask: int, rank: int) -> NodeView:
         alike, rank = self._ids.select(mask, rank)

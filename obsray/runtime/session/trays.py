@@ -14,6 +14,7 @@ import mmap
 import os
 import struct
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -45,6 +46,7 @@ class _Tray(mmap.mmap):
     # With `__del__` in a slot no Python code runs at the drop, so Ctrl-C cannot be lost in it.
     __slots__ = ("__del__", "fd", "user")
 
+    __del__: Callable[[], None]
     fd: int
     user: "weakref.ref[Task] | None"
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from obsray.api.lifecycle import ensure_session
 from obsray.base import resources
+from obsray.runtime.scheduling import limits
 from obsray.wire.endpoint import split_host
 from obsray.wire.messages.base import NodeView
 from obsray.wire.messages.control import ClusterState, GetClusterState
@@ -52,6 +53,11 @@ def available_resources() -> dict[str, float]:
     held = state.limited.get(terms.account, {})
     free = _summed(node.view.available for node in state.nodes if node.view.state == "ALIVE")
     return _within(free, {name: units - held.get(name, 0) for name, units in terms.limits.items()})
+
+
+def beyond_limit(amounts: Mapping[str, float]) -> str | None:
+    """Why this job could never hold so much, if its `max_resources` rules that out."""
+    return limits.beyond(ensure_session().job.terms, resources.to_units(amounts))
 
 
 def nodes() -> list[dict[str, Any]]:

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import obsray
-from obsray.api.lifecycle import ensure_session
-from obsray.base import resources
+from obsray.api.cluster_info import beyond_limit
 from obsray.base.exceptions import RayActorError, RayError, RayTaskError
 from obsray.base.terminal import safe
-from obsray.runtime.scheduling import limits
 from obsray.train.storage import RunStorage, flatten
 from obsray.tune.context import TuneContext
 from obsray.tune.experiment import Experiment
@@ -215,7 +213,7 @@ class Controller:
     def _launch(self, trial: Trial) -> None:
         request = self._workload.request(trial.config)
         demand = self._usual_demand = self._workload.demand(trial.config)
-        if why := limits.beyond(ensure_session().job.terms, resources.to_units(demand)):
+        if why := beyond_limit(demand):
             raise ValueError(
                 f"{safe(str(trial))} could never start: {why}. Ask for less with tune.with_resources"
             )

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import itertools
+import os
+import signal
 import sys
 import time
 
@@ -154,6 +156,14 @@ def test_nested_tasks_and_their_parents_never_run_beyond_the_limit(shared, users
     assert (len(spans), most_at_once(spans)) == (50, 2)
 
 
+def test_the_limit_of_a_remote_driver_holds_while_the_gcs_is_killed(shared, users):
+    obsray.init(f"ray://{shared.address}", job_config=JobConfig(max_resources={"CPU": 2}))
+    refs = [tree.options(scheduling_strategy="SPREAD").remote(0) for _ in range(60)]
+    obsray.wait(refs, num_returns=6)
+    os.kill(shared.head_node.pid_of("gcs"), signal.SIGKILL)
+    assert most_at_once(list(itertools.chain(*obsray.get(refs)))) == 2
+
+
 def test_work_that_the_limit_rules_out_is_an_error(shared, users):
     limited(shared, CPU=1, GPU=0)
     with pytest.raises(exceptions.TaskUnschedulableError, match="max_resources allows GPU: 0"):
@@ -167,6 +177,7 @@ def test_work_that_the_limit_rules_out_is_an_error(shared, users):
 def test_work_that_the_limit_holds_up_for_good_is_explained(shared, users):
     limited(shared, CPU=1)
     holder = Holder.remote()
+    obsray.get(holder.__ray_ready__.remote())
     stuck, group = holder.get.remote(tree), placement_group([{"CPU": 1}])
     until_why_says(stuck, "deadlock", "max_resources allows CPU: 1", "higher max_resources")
     obsray.kill(holder)

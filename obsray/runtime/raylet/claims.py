@@ -145,8 +145,10 @@ class Claims:
     ) -> Line | GroupClaim | None:
         """No job claims what one that goes before it waits for, even if that one has not waited long."""
         parties: dict[Party, list[SimilarLines]] = {group_claim.claim.party: []} if group_claim else {}
+        at_most = self._likely_room(pool, leases, -math.inf, ())
         for kind in sorted(kinds, key=lambda kind: kind.front()[0].place):
-            parties.setdefault(kind.party, []).append(kind)
+            if _next_fitting(kind, at_most, -1) is not None:
+                parties.setdefault(kind.party, []).append(kind)
         hopes: list[tuple[Claim, Line | GroupClaim | None]] = []
         for party, own in parties.items():
             own_group = group_claim if group_claim and group_claim.claim.party == party else None
@@ -181,7 +183,7 @@ class Claims:
             room = self._likely_room(pool, leases, line.since, line.demand.resources)
             if room.fits(line.demand.resources):
                 return line
-            line = _next_fitting(kind, room, line)
+            line = _next_fitting(kind, room, line.place)
         return None
 
     def _likely_room(
@@ -227,5 +229,5 @@ def _has_some(pool: Pool, claim: Claim) -> bool:
     return short_of is None or pool.available.get(short_of, 0) > 0
 
 
-def _next_fitting(kind: SimilarLines, room: Pool, line: Line) -> Line | None:
-    return kind.lines.first(lambda needs: room.fits(kind.amounts(needs)), after=line.place)
+def _next_fitting(kind: SimilarLines, room: Pool, after: int) -> Line | None:
+    return kind.lines.first(lambda needs: room.fits(kind.amounts(needs)), after)

@@ -66,6 +66,7 @@ class ClusterTaskManager:
         self._outdated: dict[str | None, None] = {}
         """Placement groups, or `None` for the nodes themselves, whose holders may have changed."""
         self._retold_at = 0.0
+        self._first_few: set[Party] | None = None
 
     def __len__(self) -> int:
         return len(self._waiting.lines)
@@ -329,11 +330,17 @@ class ClusterTaskManager:
         if now - self._retold_at < PATIENCE:
             return
         outdated, self._outdated, self._retold_at = self._outdated, {}, now
+        if None in outdated:
+            self._first_few = self.turns.first_few()
         for group in outdated:
             for kind in list(self._waiting.kinds.get(group, {}).values()):
-                for line in dict.fromkeys([*kind.front(), *kind.detailed]):
+                for line in dict.fromkeys([*self._front(kind), *kind.detailed]):
                     if line.kind is kind and now - line.first().since >= PATIENCE:
                         self._tell(line)
+
+    def _front(self, kind: SimilarLines) -> list[Line]:
+        far_back = self._first_few is not None and kind.party not in self._first_few
+        return [] if far_back and kind.model.group is None else kind.front()
 
     def _tell(self, line: Line) -> None:
         if line.stuck is None or line.stands_in:
@@ -347,7 +354,7 @@ class ClusterTaskManager:
             self._spill(line.first(), node_id)
             self._outdated[line.group] = None
             return
-        detailed = kind is not None and line in kind.front()
+        detailed = kind is not None and line in self._front(kind)
         if kind is not None:
             others = [each for each in kind.detailed if each.kind is kind and each is not line]
             kind.detailed = [*others, line] if detailed else others

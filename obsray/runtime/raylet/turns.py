@@ -27,6 +27,8 @@ _REPORT_SECONDS = 0.02
 _MOST_MOVED = 16
 _MOST_WANTS = 8
 """Of one job."""
+_MOST_TOLD = 8
+"""So many jobs are kept up to date on who holds what they need."""
 _SERVED_KEPT = 1000
 _NONE = Standings(0, False)
 
@@ -101,6 +103,13 @@ class Turns:
         if group is not None or len(waiting) < 2:
             return sorted(range(len(waiting)), key=lambda index: -waiting[index][0][0])
         return self.shares().in_order(waiting)
+
+    def first_few(self) -> set[Party] | None:
+        """The jobs whose turns come soonest, if many wait."""
+        if len(self._waiting.parties) <= _MOST_TOLD:
+            return None
+        waiting = [(kind.party, kind.front()[0].demand.resources) for kind in self._kinds()]
+        return {waiting[index][0] for index in self.in_order(None, waiting)[:_MOST_TOLD]}
 
     def slice_for(self, lease: Lease, rivals: Sequence[Rival]) -> float | None:
         """How long the lease may go on taking tasks. `None` if no rival would get what it holds."""

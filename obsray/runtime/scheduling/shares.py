@@ -6,7 +6,7 @@ always less than the whole, so among equal tasks it only settles ties.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from obsray.base import resources
 from obsray.base.resources import Amounts
@@ -60,6 +60,13 @@ class Excess:
                     self.of.setdefault(key, {})[name] = more
 
 
+class _Contest(NamedTuple):
+    """For some resources: the jobs that hold most of them, and the first of those that wait."""
+
+    holding: dict[Party, Amounts]
+    rivals: list[tuple[Party, Amounts]]
+
+
 class Shares:
     """What each job holds and waits for, in the whole cluster, at one moment."""
 
@@ -75,6 +82,7 @@ class Shares:
         self._totals, self._held, self._wanted = totals, held, wanted
         self._excess, self._served = excess, served
         self._users = _by_user(held)
+        self._contests: dict[tuple[str, ...], _Contest] = {}
 
     def in_order(self, waiting: Sequence[tuple[Party, Amounts]]) -> list[int]:
         """The indexes of `waiting`, the one to be served first in front. Equals keep their order."""
@@ -95,18 +103,9 @@ class Shares:
 
     def explained(self, wait: Wait, party: Party, amounts: Amounts) -> Wait:
         """Adds the other jobs that hold what this work waits for, and the one whose waiting work goes first."""
-        holding = {
-            other: shared
-            for other, held in self._held.items()
-            if other != party and (shared := {name: held[name] for name in amounts if held.get(name, 0) > 0})
-        }
-        largest = sorted(holding, key=lambda other: (-self._share(holding[other]), other))[:_NAMED]
-        rivals = [
-            (other, wanted)
-            for other, wanted in self._wanted.items()
-            if other != party and not wanted.keys().isdisjoint(amounts)
-        ]
-        waiting = [(party, amounts), *rivals]
+        holding, rivals = self._contest(tuple(amounts))
+        largest = [other for other in holding if other != party][:_NAMED]
+        waiting = [(party, amounts), *(each for each in rivals if each[0] != party)]
         first = waiting[self.in_order(waiting)[0]][0]
         attributes, sentences = dict(wait.attributes), [wait.message]
         if largest:
@@ -119,6 +118,20 @@ class Shares:
             because = "has a higher priority" if first[0] > party[0] else "has had a smaller share"
             sentences.append(f"{_whose(first)} waits too, and {because}")
         return Wait(wait.reason, ". ".join(sentences), attributes)
+
+    def _contest(self, names: tuple[str, ...]) -> _Contest:
+        """Worked out once, however many jobs are told of it."""
+        if names not in self._contests:
+            holding = [
+                (party, shared)
+                for party, held in self._held.items()
+                if (shared := {name: held[name] for name in names if held.get(name, 0) > 0})
+            ]
+            holding.sort(key=lambda each: (-self._share(each[1]), each[0]))
+            rivals = [each for each in self._wanted.items() if not each[1].keys().isdisjoint(names)]
+            first = [rivals[index] for index in self.in_order(rivals)[:2]]
+            self._contests[names] = _Contest(dict(holding[: _NAMED + 1]), first)
+        return self._contests[names]
 
     def _share(self, amounts: Mapping[str, float]) -> float:
         return max((units / (self._totals.get(name) or 1) for name, units in amounts.items()), default=0.0)

@@ -1,5 +1,6 @@
 """Priorities, shares and limits for actors, placement groups and nested tasks, which the test moves by hand."""
 
+import cProfile
 import random
 
 import pytest
@@ -111,6 +112,23 @@ def test_a_group_over_several_nodes_with_a_higher_priority_passes_a_flood_and_an
         task.end()
     rig.run(10)
     assert rig.happened("placement_group.created") == ["urgent"]
+
+
+def test_ten_times_the_queued_jobs_cost_ten_times_as_much_and_no_more_events():
+    def cost(count):
+        rig, profile = Rig({"slots": 2}), cProfile.Profile()
+        for number in range(count):
+            rig.actor(f"actor{number}", {"slots": 1}, job=rig.job(f"job{number}", f"user{number % 5}"))
+        rig.run(2)
+        before = len(rig.events)
+        rig.kill(rig.happened("actor.alive")[0])
+        profile.runcall(rig.run, 1)
+        assert len(rig.happened("actor.alive")) == 3
+        return sum(entry.callcount for entry in profile.getstats()), len(rig.events) - before
+
+    (calls, _), (more_calls, events) = cost(15), cost(150)
+    assert more_calls <= 12 * calls
+    assert events <= 40
 
 
 def test_holding_gpus_costs_no_turn_at_cpus_and_an_idle_cluster_no_turn_later():

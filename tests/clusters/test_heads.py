@@ -91,6 +91,7 @@ def test_a_resumed_head_carries_the_cluster_on(machines, connect, tmp_path):
         driver.kill()
     assert add(kept) == 2
     new = counter(resources={"node": 1})
+    head.cli("why")  # A reader takes the cluster for lost, and the next head must put that right.
 
     head.start("--head", "--resume")
     after = head.node.head
@@ -110,6 +111,12 @@ def test_a_resumed_head_carries_the_cluster_on(machines, connect, tmp_path):
     assert sorted(job["state"] for job in head.json("list", "jobs")) == ["FAILED", "RUNNING"]
     assert "lost its processes" in head.cli("why", "head").stdout
     assert "lost its processes" in head.cli("why", "once").stdout
+    assert sorted(each["state"] for each in head.json("list", "actors")) == [
+        "ALIVE",
+        "ALIVE",
+        "ALIVE",
+        "DEAD",
+    ]
 
     obsray.shutdown()
     head.cli("stop")

@@ -62,6 +62,7 @@ nav:
       - stopping.md
       - graphs.md
       - clusters.md
+      - remote-driver.md
       - heads.md
       - jobs.md
       - sharing.md

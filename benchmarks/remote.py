@@ -37,6 +37,7 @@ def head(engine):
     """Yields the address for `init`."""
     port, cpus = free_port(), len(os.sched_getaffinity(0))
     os.environ["RAY_AUTH_TOKEN"] = os.environ["OBSRAY_TOKEN"] = os.urandom(32).hex()
+    os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"
     if engine == "obsray":
         command = ["-m", "obsray", "start", f"--port={port}"]
     else:
@@ -79,7 +80,12 @@ def program():
             return b"ok"
 
     with head(sys.argv[1]) as address:
-        ray.init(address)
+        try:
+            ray.init(address)
+        except (
+            ConnectionAbortedError
+        ):  # Ray's server for a client sometimes fails to start on a busy machine.
+            ray.init(address)
         call, data = Actor.remote().nothing, os.urandom(MEGABYTES * 10**6)
         ray.get([call.remote(), nothing.remote()])
         harness.report(

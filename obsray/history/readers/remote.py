@@ -17,6 +17,7 @@ import msgspec
 from obsray.base import layout
 from obsray.base.layout import HeadInfo
 from obsray.history.model import HistoryError
+from obsray.telemetry.catalogue.remote import RECONNECT_TIMEOUT
 from obsray.wire import head_port, tls
 from obsray.wire.messages.base import Message
 from obsray.wire.messages.remote import CatchUpHistory, ReadHistory
@@ -34,6 +35,8 @@ _CACHE_BYTES = 64 << 20
 
 class RemoteStore(ABC):
     """Reads a store's files through its aggregator, and caches those that never change."""
+
+    _patience = _PATIENCE
 
     def __init__(self, head: HeadInfo, token: str) -> None:
         self.head, self._token = head, token
@@ -99,7 +102,7 @@ class RemoteStore(ABC):
         return _PIECE_SECONDS if self.head.shared and name != "audit" else _CALL_SECONDS
 
     def _patiently(self, call: Callable[[], T]) -> T:
-        deadline = time.monotonic() + (_TAKEOVER_PATIENCE if self.head.shared else _PATIENCE)
+        deadline = time.monotonic() + max(self._patience, _TAKEOVER_PATIENCE if self.head.shared else 0)
         while True:
             try:
                 return call()
@@ -180,7 +183,7 @@ class ThroughGateway(RemoteStore):
 
     def __init__(self, head: HeadInfo, token: str, address: str) -> None:
         super().__init__(head, token)
-        self._address = address
+        self._address, self._patience = address, RECONNECT_TIMEOUT.get()
         self._idle: list[head_port.Gateway] = []
         weakref.finalize(self, _close_all, self._idle)
 

@@ -24,7 +24,7 @@ from obsray.base.layout import ClusterFolder, HeadInfo, NodeInfo
 from obsray.runtime.remote.splice import Splice
 from obsray.wire import head_port, messages, tls
 from obsray.wire.connection import Connection
-from obsray.wire.endpoint import Endpoint, split_host
+from obsray.wire.endpoint import Endpoint, name_of, split_host
 from obsray.wire.loop import Loop, Timer, report_error
 from obsray.wire.messages import control, remote
 from obsray.wire.messages.base import Message, Refused
@@ -180,12 +180,14 @@ class Gateway:
         threading.Thread(target=run, daemon=True).start()
 
     def _raylet_address(self) -> str:
-        """The port opens before the head's raylet does."""
+        """The port opens before the head's raylet does, and stays open while one that died is replaced."""
         deadline = time.monotonic() + _RAYLET_SECONDS
         while time.monotonic() < deadline:
             node = layout.read_json(self._node_file, NodeInfo)
             if node is not None and node.raylet_address and not node.replacing_raylet:
-                return node.raylet_address
+                with socket.socket(socket.AF_UNIX) as probe:
+                    if not probe.connect_ex(system.local_socket_address(name_of(node.raylet_address))):
+                        return node.raylet_address
             time.sleep(_PAUSE_SECONDS)
         raise TimeoutError("its raylet has not started")
 

@@ -105,13 +105,16 @@ class Link:
             self.set_up(True)
         self.silence = 0.0
         for message in self.stream.receive(segment):
-            if type(message) is Ask:
-                request = messages.decode(message.body)
-                self.servers[type(request)](request, partial(self._answer, message.number))
-            elif type(message) is Answer:
-                self._requests.answered(message.number, messages.decode(message.body))
-            else:
-                self.handlers[type(message)](message)
+            try:
+                if type(message) is Ask:
+                    request = messages.decode(message.body)
+                    self.servers[type(request)](request, partial(self._answer, message.number))
+                elif type(message) is Answer:
+                    self._requests.answered(message.number, messages.decode(message.body))
+                else:
+                    self.handlers[type(message)](message)
+            except Exception:
+                self._loop.on_error()  # That ends the session. The messages that follow may be its goodbye.
         if self.stream.owes_report and self.connection is not None:
             self.connection.send_frame(self.stream.heartbeat())
 

@@ -74,14 +74,12 @@ class Proxy(Session):
             self._link.send(remote.Ended(failure, pickle.dumps(error)))
         super().end(failure, error)
 
-    def _from_raylet(self, message: Message) -> None:
-        if not isinstance(message, leases.Output):
-            super()._from_raylet(message)
-        elif self._link.stream.backlog > _OUTPUT_BACKLOG:
-            self._lines_withheld += len(message.lines)
+    def _show(self, output: leases.Output) -> None:
+        if self._link.stream.backlog > _OUTPUT_BACKLOG:
+            self._lines_withheld += len(output.lines)
         else:
             self._admit_withheld()
-            self._link.send(message)
+            self._link.send(output)
 
     def _asked_by_peer(self, connection: Connection, request: Message, answer: Respond) -> None:
         if isinstance(request, remote.FileRequest):

@@ -135,6 +135,7 @@ class RemoteReferences(References):
                 self.share(ref)
             self.resolve(ref, value)
             if stream is not None:
+                stream.next_index += 1
                 stream.add(ref)
         self.awaited.pop(object_id, None)
         if value.refs or value.data is None:

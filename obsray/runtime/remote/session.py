@@ -75,9 +75,12 @@ class RemoteSession(Session):
         self.link.ask(leases.ForGcs(messages.raw(request)), on_answer)
 
     def deliver_records(self) -> None:
-        self.post(self._send_records)
-        self.post(self.link.ask, Done(), (answered := Signal()).set)
-        self.blocking.wait_even_if_ended(answered, None)
+        self.post(self._ask_after_records, Done(), answered := Signal())
+        if self.ended is None:
+            with contextlib.suppress(exceptions.RayError):  # The history can be read all the same.
+                self.blocking.wait(answered, None)
+        else:
+            self.blocking.wait_even_if_ended(answered, PATIENCE_SECONDS)
 
     def end(self, failure: Failure, error: exceptions.RayError) -> None:
         if self.ended is None:
@@ -95,8 +98,7 @@ class RemoteSession(Session):
         """Waits for a connection that is down, until it is back or given up."""
         try:
             recorder.close_journal()
-            self.post(self._send_records)
-            self.post(self.link.ask, leases.Goodbye(), (answered := Signal()).set)
+            self.post(self._ask_after_records, leases.Goodbye(), answered := Signal())
             if self._thread.is_alive() and not self.loop.in_step:
                 self.blocking.wait_even_if_ended(answered, None)
         finally:
@@ -113,7 +115,7 @@ class RemoteSession(Session):
         self.link = link = Link(self.loop)
         link.on_change = self._link_changed
         link.handlers |= {
-            leases.Output: self._from_raylet,
+            leases.Output: self._show,
             remote.Ended: lambda ended: self.end(ended.failure, pickle.loads(ended.error)),
             Refused: lambda refusal: self._give_up(refusal.why),
         }
@@ -150,11 +152,17 @@ class RemoteSession(Session):
             answer, self.serve_files(request) if self.serve_files else Refused("it has offered no files")
         )
 
-    def _send_records(self) -> None:
-        if (records := self.journal.take()) is None:
-            self.post(self._send_records)
-        elif records:
+    def _send_records(self) -> bool:
+        """False if another thread is in the way. The next tick tries again."""
+        if records := self.journal.take():
             self.link.send(remote.Records(records))
+        return records is not None
+
+    def _ask_after_records(self, request: Message, answered: Signal) -> None:
+        if self._send_records():
+            self.link.ask(request, answered.set)
+        else:
+            self.later(_RECORDS_SECONDS, partial(self._ask_after_records, request, answered))
 
     def _tick(self) -> None:
         link = self.link
@@ -209,7 +217,7 @@ class RemoteSession(Session):
 
     def _say(self, text: str) -> None:
         if self.ended is None:
-            self._from_raylet(leases.warning(text))
+            self._show(leases.warning(text))
 
     def _give_up(self, why: str) -> None:
         text = (

@@ -175,7 +175,7 @@ class Objects:
         session, opened = self._session, Signal()
         session.post(self.open, refs, opened.set)
         # What is already on this node counts as ready, however short the time-out.
-        local = all(ref._value is not None and ref._value.node == session.node.node_id for ref in refs)
+        local = {ref._value and ref._value.node for ref in refs} <= {session.node.node_id}
         if not session.blocking.wait(opened, None if left is None or local else max(left, 0.05)):
             raise exceptions.GetTimeoutError(
                 f"get timed out after {timeout:g} s: the value is still being copied here"

@@ -316,10 +316,13 @@ class Session:
         else:
             answer(Refused(f"a driver does not take {type(request).__name__}"))
 
+    def _show(self, output: leases.Output) -> None:
+        if self._terminal is not None:
+            self._terminal.show(output)
+
     def _from_raylet(self, message: Message) -> None:
         if isinstance(message, leases.Output):
-            if self._terminal is not None:
-                self._terminal.show(message)
+            self._show(message)
         elif isinstance(message, leases.NodeDied):
             self.owner.hear_raylet(message)
             if message.node_id != self.node.node_id:
@@ -336,8 +339,7 @@ class Session:
     def _job_cancelled(self, failure: Failure) -> None:
         """The driver is its user's own process, which may be a notebook, so it is told and left running."""
         text = f"job {self.job_id} was cancelled by {failure.cancelled_by}"
-        if self._terminal is not None:
-            self._terminal.show(leases.warning(text))
+        self._show(leases.warning(text))
         self.end(
             failure,
             exceptions.RaySystemError(f"{text}. To go on, call obsray.shutdown(), then obsray.init()"),

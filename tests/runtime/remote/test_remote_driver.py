@@ -21,6 +21,7 @@ from obsray.wire.endpoint import split_host
 from obsray.wire.frames import frame
 from obsray.wire.messages.control import Blob
 from tests.clusters.test_security import certify
+from tests.support.clusters import on
 from tests.support.programs import cli_json, free_port, run_cli, run_script
 from tests.support.relay import Relay
 from tests.support.runtime import Gate, events, stored_objects
@@ -112,9 +113,11 @@ def test_its_job_has_its_user_files_output_events_and_traces(relay, shared, tmp_
         words, folder = obsray.get(ref := read.remote())
     assert words == "from the laptop" and folder != str(tmp_path / "project")
     print("said on the laptop")
-    promoted = obsray.events.emit("model.promoted", version=7)
+    obsray.events.emit("model.promoted", version=7)
     (event,) = events("user.model.promoted", job=job)
-    assert (event.attributes["version"], event.source) == (7, "driver") and promoted in (None, event.id)
+    assert (event.attributes["version"], event.source) == (7, "driver")
+    named = obsray.events.record("user.named", None)
+    assert events("user.named", job=job)[0].id == named
     assert events("task.finished", job=job)[0].trace_id == f"{span.get_span_context().trace_id:032x}"
     assert obsray.why(ref).state == "FINISHED"
     (started,) = events("job.running", job=job)
@@ -126,7 +129,7 @@ def test_its_job_has_its_user_files_output_events_and_traces(relay, shared, tmp_
     assert cli_json("why", job, "--address", relay.url)[0]["state"] == "SUCCEEDED"
     assert "said on the laptop" in run_cli("logs", "--for", job, env={"OBSRAY_ADDRESS": relay.url}).stdout
     (audit,) = cli_json("audit", "--address", relay.url)
-    assert (audit["lost"], audit["unsealed"]) in [(0, 0), (0, [])]
+    assert not audit["lost"] and not audit["unsealed"]
 
 
 def test_an_uncaught_exception_fails_its_job(relay, shared, tmp_path):
@@ -147,6 +150,28 @@ def test_values_of_many_pieces_go_both_ways_and_are_freed(relay):
     assert len(stored_objects()) == 6
     del refs, doubled
     wait_until(lambda: not stored_objects())
+
+
+def test_a_lost_value_is_made_again_or_is_an_error(relay, shared, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("OBSRAY_HOME", str(shared.head_node.folder.history.parent))
+        node = shared.add_node(num_cpus=0)
+    obsray.init(relay.url)
+    make = obsray.remote(num_cpus=0, scheduling_strategy=on(node, soft=True))(lambda: np.arange(400_000))
+    again, never = make.remote(), make.options(max_retries=0).remote()
+    obsray.wait([again, never], num_returns=2)
+    shared.remove_node(node, allow_graceful=False)
+    assert (obsray.get(again) == np.arange(400_000)).all()
+    with pytest.raises(exceptions.ObjectLostError):
+        obsray.get(never)
+
+
+def test_tensors_come_through_the_store(relay):
+    obsray.init(relay.url)
+    ref = Tally.remote().add.options(tensor_transport="shm").remote(np.arange(100_000))
+    assert (obsray.get(ref) == np.arange(100_000)).all()
+    with pytest.raises(ValueError, match="remote driver"):
+        obsray.put(np.ones(3), _tensor_transport="shm")
 
 
 @pytest.mark.parametrize("mode", ["closed", "silent"])
@@ -258,6 +283,17 @@ def test_the_death_of_its_proxy_is_an_error_and_no_hang(relay, shared, tmp_path)
     proxies(shared)[0].send_signal(signal.SIGKILL)
     with pytest.raises(exceptions.ConnectionLostError, match="no proxy"):
         obsray.get(running)
+
+
+def test_the_death_of_the_heads_raylet_is_an_error_and_the_next_init_works(relay, shared, tmp_path):
+    obsray.init(relay.url)
+    running = obsray.remote(Gate.wait).remote(Gate(tmp_path))
+    os.kill(shared.head_node.pid_of("raylet"), signal.SIGKILL)
+    with pytest.raises(exceptions.RayError, match="this driver has lost"):
+        obsray.get(running)
+    obsray.shutdown()
+    obsray.init(relay.url)
+    assert obsray.get(obsray.remote(abs).remote(-1)) == 1
 
 
 def test_mistakes_are_named(relay, shared, monkeypatch):

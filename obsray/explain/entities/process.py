@@ -170,8 +170,8 @@ def _warnings(events: Sequence[Event]) -> Section:
 def job(record: Record, evidence: Evidence) -> Diagnosis:
     title = wording.titled(record)
     lasted = wording.duration(evidence.lasted(record))
-    if record.state == "RUNNING" and (away := disconnection(record, evidence)):
-        return _driver_is_away(title, away, evidence)
+    if (record.open or record.reason == "SHUTDOWN") and (away := disconnection(record, evidence)):
+        return _driver_is_away(record, away, evidence)
     if record.state != "FAILED":
         summary = {
             "PENDING": f"{title} has waited {lasted} for its driver to start.",
@@ -226,14 +226,15 @@ def disconnection(job: Record, evidence: Evidence) -> Event | None:
     return last if last and last.name == "job.disconnected" else None
 
 
-def _driver_is_away(title: str, away: Event, evidence: Evidence) -> Diagnosis:
+def _driver_is_away(job: Record, away: Event, evidence: Evidence) -> Diagnosis:
+    title, lasted = wording.titled(job), wording.duration((job.ended or evidence.now) - away.time)
     summary = (
-        f"{title} has been without its remote driver for {wording.duration(evidence.now - away.time)}: {away.message}. "
+        f"{title} has been without its remote driver for {lasted}: {away.message}. "
         f"Its work goes on. The job ends after {away.attributes['timeout']:g} s of silence."
     )
-    advice = (
-        "The driver reconnects by itself. Check that it still runs, and that it can reach the head's port."
-    )
+    if not job.open:
+        summary = f"{title} had been without its remote driver for {lasted} when the cluster was shut down."
+    advice = "A remote driver reconnects by itself. Check that it still runs, and that it can reach the head's port."
     return Diagnosis(summary, "DRIVER_DISCONNECTED", advice)
 
 

@@ -19,7 +19,8 @@ from obsray.base.layout import HeadInfo
 from obsray.history.model import HistoryError
 from obsray.telemetry.catalogue.remote import RECONNECT_TIMEOUT
 from obsray.wire import head_port, tls
-from obsray.wire.messages.base import Message
+from obsray.wire.messages.base import Message, Refused
+from obsray.wire.messages.control import Blob, Flag
 from obsray.wire.messages.remote import CatchUpHistory, ReadHistory
 
 T = TypeVar("T")
@@ -57,14 +58,10 @@ class RemoteStore(ABC):
     def audit(self) -> dict[str, Any]:
         return msgspec.json.decode(self.read("audit"), type=dict[str, Any])
 
-    def piece(self, name: str, start: int, end: int) -> bytes:
-        """As much as one call gives."""
-        return self._patiently(lambda: self._piece(name, start, end))
-
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         pieces, stop = [], 2**61 if end is None else end
         while True:
-            pieces.append(self.piece(name, start, stop))
+            pieces.append(self._patiently(lambda: self._piece(name, start, stop)))  # noqa: B023
             start += len(pieces[-1])
             if len(pieces[-1]) != _PIECE_BYTES or start >= stop or "/" not in name:
                 return b"".join(pieces)
@@ -211,6 +208,19 @@ class ThroughGateway(RemoteStore):
             raise
         self._idle.append(gateway)
         return answer
+
+
+def answer_for(request: ReadHistory | CatchUpHistory, head: HeadInfo, token: str) -> Message:
+    """The gateway's end of `ThroughGateway`. A reader that is refused asks again."""
+    store = connect(head, token)
+    try:
+        if isinstance(request, CatchUpHistory):
+            return Flag(store._catch_up(request.timeout))
+        return Blob(store._piece(request.name, request.start, request.end))
+    except FileNotFoundError:
+        return Blob(None)
+    except ConnectionError as error:
+        return Refused(str(error))
 
 
 def _close_all(gateways: list[head_port.Gateway]) -> None:

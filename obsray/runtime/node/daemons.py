@@ -17,6 +17,7 @@ from obsray.runtime.gcs.succession import Replaced
 from obsray.runtime.node import fork_server
 from obsray.runtime.node.plan import Plan
 from obsray.runtime.objects.arena import folder_for
+from obsray.runtime.remote import gateway
 from obsray.telemetry import recorder, secrets, setup
 from obsray.telemetry.catalogue.archive import ARCHIVE
 from obsray.telemetry.catalogue.incidents import NOTIFY
@@ -88,8 +89,6 @@ def _start_gateway(plan: Plan) -> str:
 
     Each of the two ends when the other does, so the supervisor restarts them together.
     """
-    from obsray.runtime.remote import gateway
-
     inner = system.local_socket_address(f"gcs-{ids.random_id()}")
 
     def serve() -> None:

@@ -13,9 +13,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -30,9 +30,6 @@ from obsray.wire.messages import control, remote
 from obsray.wire.messages.base import Message, Refused
 from obsray.wire.ports import listen_at
 from obsray.wire.requests import Respond
-
-if TYPE_CHECKING:
-    from obsray.history.readers.remote import RemoteStore
 
 _SILENCE_SECONDS = 60.0
 _PAUSE_SECONDS = 0.05
@@ -206,21 +203,7 @@ class Gateway:
                 else Refused(f"the driver's proxy did not start: see {log} on the head")
             )
 
-    @cached_property
-    def _history(self) -> "RemoteStore":
-        from obsray.history.readers.remote import connect
-
-        return connect(self._head, self._token)
-
     def _read_history(self, request: remote.ReadHistory | remote.CatchUpHistory, answer: Respond) -> None:
-        from obsray.history.model import HistoryError
+        from obsray.history.readers.remote import answer_for
 
-        try:
-            if isinstance(request, remote.CatchUpHistory):
-                answer(control.Flag(self._history.catch_up(request.timeout)))
-            else:
-                answer(control.Blob(self._history.piece(request.name, request.start, request.end)))
-        except FileNotFoundError:
-            answer(control.Blob(None))
-        except HistoryError as error:
-            answer(Refused(str(error)))
+        answer(answer_for(request, self._head, self._token))

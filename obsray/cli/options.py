@@ -151,11 +151,11 @@ def open_history(cluster: str | None, address: str | None) -> "History":
     """Caught up. Whatever is missing from it is said on standard error."""
     from obsray.history.readers.history import History
 
-    if _is_remote(_address(cluster, address) or ""):
+    if _is_remote(named := _address(cluster, address) or ""):
         from obsray.history.readers.remote import ThroughGateway
 
         head, token = connect(cluster, address)
-        history = History.open(ThroughGateway(head, token, addresses.REMOTE + head.address))
+        history = History.open(ThroughGateway(head, token, named))
     elif _address(cluster, address) or (not cluster and _has_head_elsewhere()):
         head, token = connect(cluster, address)
         history = History.open(locate.reach(ClusterFolder(layout.home() / head.cluster_id), head, token))

@@ -197,10 +197,13 @@ class ThroughGateway(RemoteStore):
         return False  # Each new connection finds the active head.
 
     def _ask(self, request: Message, timeout: float) -> Any:
-        try:
-            gateway = self._idle.pop()
-        except IndexError:
-            gateway, _ = head_port.Gateway.first_of(self._address, self._token)
+        with contextlib.suppress(
+            IndexError, ConnectionError
+        ):  # An idle connection may have broken meanwhile.
+            return self._ask_on(self._idle.pop(), request, timeout)
+        return self._ask_on(head_port.Gateway.first_of(self._address, self._token)[0], request, timeout)
+
+    def _ask_on(self, gateway: head_port.Gateway, request: Message, timeout: float) -> Any:
         try:
             answer = gateway.ask(request, timeout)
         except BaseException:

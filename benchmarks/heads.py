@@ -75,7 +75,9 @@ def speed(set_up, database):
         if set_up == "`init()`":
             obsray.init("local", num_cpus=CPUS)
             return measure()
-        state = () if set_up == "`start --head`" else ("--state", database.fresh())
+        state = ("--state", database.fresh()) if "--state" in set_up else ()
+        if "archive" in set_up:
+            first.env["OBSRAY_ARCHIVE"] = str(first.home.with_name("archive"))
         first.start_head(*state, cpus=CPUS)
         if state:
             second.start_head(*state, cpus=CPUS)
@@ -102,7 +104,13 @@ def time_to_new_work(fault, database):
 
 
 def main():
-    set_ups = ("`start --head`", "`init()`", "`--state`", "`--state`, driver on its own node")
+    set_ups = (
+        "`start --head`",
+        "`init()`",
+        "`--state`",
+        "`--state`, driver on its own node",
+        "With an archive",
+    )
     with running_database(synced=True) as database:
         runs = defaultdict(list)
         for _ in range(ROUNDS):

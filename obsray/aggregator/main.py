@@ -128,6 +128,10 @@ def run(config: DaemonConfig) -> list[str]:
     _offer_grpc(service)
     if config.http_fd is not None:
         _offer_http(service, socket.socket(fileno=config.http_fd))
+    if service.snapshot().manifest.missing_heads() and not config.ingest_only:
+        from obsray.aggregator.ingest.restating import restate
+
+        _in_background("restate", lambda: restate(service))
     pruned = threading.Event()
     _in_background("prune", lambda: _keep_pruning(config, pruned))
     _in_background("trim", _keep_trimming)

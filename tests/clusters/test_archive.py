@@ -14,6 +14,7 @@ import urllib.request
 import pytest
 
 import obsray
+import obsray.util.state
 from obsray.base.layout import ClusterFolder
 from obsray.history.archive import progress
 from obsray.history.writing.succession import CURSORS_PER_EPOCH
@@ -233,6 +234,8 @@ def test_a_new_head_carries_on_the_history_its_sinks_and_its_followers(
             assert {event["entity_id"] for event in after} == late
             assert after[0]["cursor"] > max(CURSORS_PER_EPOCH, before[-1]["cursor"])
     assert len(list(obsray.events.query(name="task.finished"))) == 620
+    unknown = wait_until(lambda: audit_of(cluster.second)["unsealed_writers"])
+    assert {"raylet", "aggregator"} <= {writer["source"] for writer in unknown}
     cluster.end()
     events = assert_whole(cluster, early | unarchived | late)
     (continued,) = (event for event in events if event["name"] == "telemetry.history_continued")
@@ -276,14 +279,41 @@ def test_a_takeover_does_not_wait_for_an_archive_that_is_away(database, machines
 
 
 def test_without_an_archive_the_new_head_says_what_is_missing(database, machines, connect):
+    import psycopg
+
     cluster = Cluster(machines, database, connect)
+
+    @obsray.remote(num_cpus=0, resources={"node": 1})
+    class Old:
+        def ping(self):
+            return 1
+
+    actor = Old.options(name="old").remote()
+    group = obsray.util.placement_group([{"node": 1}])
+    obsray.get([actor.ping.remote(), group.ready()])
+    for _ in range(
+        150
+    ):  # Enough events for the GCS's first journal file to go, and the database's copy with it.
+        obsray.util.remove_placement_group(obsray.util.placement_group([{"node": 0.1}]))
     work("early", 300)
     obsray.events.flush()
+    with psycopg.connect(database.url, autocommit=True) as connection:
+        wait_until(lambda: connection.execute("select min(number) from obsray_events").fetchone()[0] > 10)
     cluster.first.kill()
     cluster.first.wipe()
     cluster.await_takeover()
     late = work("late")
     assert {event.entity_id for event in obsray.events.query(label="late")} == late
+    (listed,) = wait_until(lambda: cluster.second.json("list", "actors"))
+    assert (listed["state"], listed["attributes"]["name"], listed["inferred"]) == ("ALIVE", "old", True)
+    for kind, state, count in (
+        ("nodes", "ALIVE", 2),
+        ("jobs", "RUNNING", 1),
+        ("placement-groups", "CREATED", 1),
+    ):
+        assert sum(each["state"] == state for each in cluster.second.json("list", kind)) == count
+    assert "is alive on node" in cluster.second.cli("why", "old").stdout
+    assert [each.state for each in obsray.util.state.list_actors()] == ["ALIVE"]
     said = cluster.second.cli("audit", check=False)
     assert said.returncode == 1 and "head number 1" in said.stdout and "1 earlier head" in said.stderr
     audit, gaps = audit_of(cluster.second), cluster.second.json("events", "--name", "telemetry.gap")

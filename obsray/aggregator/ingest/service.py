@@ -30,7 +30,7 @@ from obsray.history.writing.local_journals import LocalJournals
 from obsray.history.writing.pipeline import Pipeline
 from obsray.telemetry import catalogue, parts
 from obsray.telemetry.catalogue.archive import ARCHIVE
-from obsray.telemetry.records import Record, Writer
+from obsray.telemetry.records import EventRecord, Record, Writer
 
 if TYPE_CHECKING:
     from starlette.routing import Route
@@ -138,6 +138,10 @@ class Service:
     ) -> None:
         """Store records that come from no journal. Returns once they are committed, or raises `OSError`."""
         self._store(lambda: self._pipeline.incoming.submit(writer, records, inferred, lost))
+
+    def infer(self, events: Sequence[EventRecord]) -> None:
+        """Like `submit`, for inferred events of the aggregator's own."""
+        self._store(lambda: self._pipeline.incoming.write(events, inferred=True))
 
     def receive(
         self, node_id: str, chunks: list[Chunk], present: frozenset[str], shipped_round: int, last: bool

@@ -53,7 +53,7 @@ def command(
     if not rows and not unknown:
         note("This cluster owes nothing to any sink. To replay its history, use --to URL.")
     failed = _print_rows(rows, format)
-    if chosen is None:
+    if chosen is None and not history.cut_off:  # A copy's cluster may still be writing to the archive.
         failed |= not _settle_archive(folder, history, format)
     _conclude(unknown, failed)
 
@@ -93,7 +93,7 @@ def _settle_archive(folder: ClusterFolder, history: "History", format: Format) -
     from obsray.history.archive import uploading
 
     reached, manifest = progress.load(folder), history.snapshot.manifest
-    if (place := location.configured() or (reached and location.parse(reached.place))) is None:
+    if (place := location.configured() or (location.parse(reached.place) if reached else None)) is None:
         return True
     if reached is None or reached.place != str(place):
         reached = progress.Progress(str(place), manifest.epoch)

@@ -58,7 +58,10 @@ def command(
         print_rows((line.to_dict() for line in lines), format, Log.__struct_fields__, flush=follow)
     elif not _print_lines(lines, follow):
         note(f"No output of cluster {history.cluster_id} matches.")
-    cut, expired = history.snapshot.manifest.sequences.logs_cut, history.snapshot.expired("logs")
+    cut, expired = (
+        history.snapshot.manifest.sequences.logs_cut,
+        history.snapshot.count("logs", history.snapshot.expired("logs")),
+    )
     if cut or expired:
         note(
             f"Of this cluster's lines, {cut} were cut by OBSRAY_LOG_BUDGET and {expired} have expired. "

@@ -34,7 +34,8 @@ def command(
     from obsray.explain.accounting.totals import FIGURES, Totals
     from obsray.history.readers.history import History
 
-    totals, unread = Totals(by.value, 0 if since is None else min(max(parse_time(since), 0), 2**63 - 1)), []
+    totals = Totals(by.value, 0 if since is None else min(max(parse_time(since), 0), 2**63 - 1))
+    unread: list[str] = []
     folders = [] if cluster or address else clusters.known(unread.append)
     if not folders:
         totals.add(Evidence(open_history(cluster, address)))

@@ -65,7 +65,10 @@ class Uploader:
 
     def claim(self) -> Commit | None:
         """The archive's last commit. From now on no earlier head can add to it."""
-        self.latest = commits.latest(self._objects, self._info.cluster_id, self.latest)
+        known = self.latest
+        self.latest = commits.latest(self._objects, self._info.cluster_id, known)
+        if self.latest is not known:
+            self._uploaded.clear()  # Whoever wrote meanwhile may have deleted them.
         if self.latest is None:
             return None
         if self.latest.epoch > self._epoch:

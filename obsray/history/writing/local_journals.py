@@ -29,7 +29,9 @@ class LocalJournals:
 
     def own_nodes(self) -> set[str]:
         """The nodes that write to the head's folder. Each raylet that the head has had is one."""
-        self._own_nodes.update(writer.node_id for writer in self._readers[self._head_id].all_writers())
+        writers = self._readers[self._head_id].all_writers()
+        # A GCS's journal may be that of an earlier head, written again from the database.
+        self._own_nodes.update(writer.node_id for writer in writers if writer.source != "gcs")
         return self._own_nodes
 
     def follow_the_dead(self, dead: Collection[str]) -> list[JournalReader]:

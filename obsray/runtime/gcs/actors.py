@@ -1,6 +1,7 @@
 """Placing actors, restarting them and ending them."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from obsray.base import ids, resources
 from obsray.base.tables import Recent
@@ -54,15 +55,7 @@ class ActorManager:
                 f"get_if_exists=True, or get_actor({spec.name!r}, namespace={spec.namespace!r})."
             )
         actor = self.records.add(spec)
-        attributes = {
-            "class": spec.class_name, "name": spec.name, "namespace": spec.namespace, "detached": spec.detached,
-            "owner": name_of(spec.owner), "resources": resources.to_floats(spec.demand.resources),
-            "max_restarts": spec.max_restarts, "max_concurrency": spec.max_concurrency, "parent": spec.parent,
-            "arguments": spec.makers or None, "placement_group": spec.demand.group,
-        }  # fmt: skip
-        self.records.move(
-            actor, "PENDING", {key: value for key, value in attributes.items() if value is not None}
-        )
+        self.records.move(actor, "PENDING", attributes_of(spec))
         if (kill := self._early_kills.pop(spec.actor_id, None)) is not None:
             self.kill(kill)
         elif spec.arguments is None:
@@ -288,3 +281,14 @@ class ActorManager:
     def _span(self, actor: Actor, error: str | None) -> None:
         attributes = {"obsray.actor_id": actor.spec.actor_id, "obsray.label": actor.label}
         self._effects.span("create actor", actor.life.since, actor.spec.trace, attributes, error)
+
+
+def attributes_of(spec: ActorSpec) -> dict[str, Any]:
+    """Those of its first event."""
+    attributes = {
+        "class": spec.class_name, "name": spec.name, "namespace": spec.namespace, "detached": spec.detached,
+        "owner": name_of(spec.owner), "resources": resources.to_floats(spec.demand.resources),
+        "max_restarts": spec.max_restarts, "max_concurrency": spec.max_concurrency, "parent": spec.parent,
+        "arguments": spec.makers or None, "placement_group": spec.demand.group,
+    }  # fmt: skip
+    return {key: value for key, value in attributes.items() if value is not None}

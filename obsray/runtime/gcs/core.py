@@ -1,9 +1,13 @@
 """The GCS's decisions: messages in, effects out."""
 
+import itertools
 import random
+
+import msgspec
 
 from obsray.base import versions
 from obsray.base.layout import HeadInfo
+from obsray.runtime.gcs import living
 from obsray.runtime.gcs.actors import ActorManager
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.groups import GroupManager
@@ -135,6 +139,14 @@ class Gcs:
                 return control.Blob(actor.spec.handle if actor else None)
             case control.ListActorNames():
                 return control.ActorNames(list(self.actors.records.named))
+            case control.ListLiving():
+                events = itertools.chain(
+                    *map(living.of_node, self.nodes.views.live.values()),
+                    *map(living.of_job, self.jobs.running()),
+                    *map(living.of_actor, self.actors.records.living.values()),
+                    *map(living.of_group, self.groups.living()),
+                )
+                return control.Blob(msgspec.msgpack.encode(list(events)))
             case control.ListGroups():
                 return control.Groups(self.groups.statuses())
         return None

@@ -95,6 +95,9 @@ class GroupManager:
             if group.state in ("PENDING", "RESCHEDULING"):
                 self._admit(group)
 
+    def living(self) -> list[Group]:
+        return list(self._live.values())
+
     def is_removed(self, group_id: str | None) -> bool:
         return group_id not in self._live
 
@@ -105,10 +108,7 @@ class GroupManager:
             return Refused(f"a placement group named {spec.name!r} already exists")
         count = len(spec.bundles)
         self._index(group := Group(spec, [None] * count, [0] * count, self._effects.wall_ns()))
-        bundles = [resources.to_floats(bundle) for bundle in spec.bundles]
-        self._move(
-            group, "PENDING", {"bundles": bundles, "strategy": spec.strategy, "detached": spec.detached}
-        )
+        self._move(group, "PENDING", attributes_of(spec))
         self._admit(group)
         self._file(group)
         self.place_waiting()
@@ -430,3 +430,9 @@ class GroupManager:
 
 def _status(group: Group) -> GroupStatus:
     return GroupStatus(group.spec, group.version, group.state, list(group.nodes), group.wait)
+
+
+def attributes_of(spec: GroupSpec) -> dict[str, Any]:
+    """Those of its first event."""
+    bundles = [resources.to_floats(bundle) for bundle in spec.bundles]
+    return {"bundles": bundles, "strategy": spec.strategy, "detached": spec.detached}

@@ -68,12 +68,8 @@ class NodeTable:
         self._reports[node_id] = report
         changed = self.views.update(replace(view, state="ALIVE"))
         if joining:
-            attributes = {
-                "resources": resources.to_floats(view.total), "labels": view.labels,
-                "host": view.host, "head": view.head,
-            }  # fmt: skip
             message = resources.describe({k: v for k, v in view.total.items() if k in ("CPU", "GPU")})
-            self._record("node.alive", view, message=message, attributes=attributes)
+            self._record("node.alive", view, message=message, attributes=attributes_of(view))
             self._publish(self.views.reported(node_id))
         elif changed:
             self._news.note(self.views.reported(node_id))
@@ -213,6 +209,16 @@ class NodeTable:
         return self._effects.record(
             event(name, view.node_id, label=view.hostname, node_id=view.node_id, **fields)
         )
+
+
+def attributes_of(view: NodeView) -> dict[str, Any]:
+    """Those of its first event."""
+    return {
+        "resources": resources.to_floats(view.total),
+        "labels": view.labels,
+        "host": view.host,
+        "head": view.head,
+    }
 
 
 def _listed(remaining: Sequence[Holder]) -> list[dict[str, Any]]:

@@ -319,6 +319,10 @@ class GroupStatus(Message):
     wait: Wait | None = None
 
 
+class ListLiving(Message):
+    """A `Blob` of MessagePack: for each node, job, actor and group that has not ended, events that describe it."""
+
+
 class ListGroups(Message):
     pass
 

@@ -15,6 +15,7 @@ import resource
 import select
 import signal
 import socket
+import struct
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -36,6 +37,8 @@ _WORTH_A_CLOSER_LOOK = 16 << 20
 _SHARED_MEMORY = ("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")
 _ROOT = Path("/sys/fs/cgroup")
 _M_ARENA_MAX = -8
+_EPOLL_CTL_MOD = 3
+_epoll_event = struct.Struct("4I").pack
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
@@ -278,6 +281,13 @@ def path_of_descriptor(fd: int, pid: int | None = None) -> str:
 def local_socket_address(name: str) -> str:
     """An abstract Unix socket, which leaves no file behind and has no path to grow too long."""
     return f"\0obsray-{name}"
+
+
+def change_events(poller: int, fd: ctypes.c_int, events: int) -> bool:
+    """As `Poller.modify`, but it keeps the GIL. So another thread can call it off, by setting `fd` to -1."""
+    # The descriptor stands twice, since only x86 has no padding before it.
+    number = max(fd.value, 0)
+    return not libc.epoll_ctl(poller, _EPOLL_CTL_MOD, fd, _epoll_event(events, number, number, 0))
 
 
 class Wakeup:

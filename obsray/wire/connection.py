@@ -55,6 +55,53 @@ class DirectWrite:
         return True
 
 
+class DirectExchange(DirectWrite):
+    """A `DirectWrite` whose answer may also be read by another thread than the connection's own."""
+
+    __slots__ = ("_buffer", "_received")
+
+    _received: list[int]
+
+    def __init__(self, connection: "Connection", data: bytes) -> None:
+        self.connection, self.data = connection, data
+        self._fd = ctypes.c_int(connection.fd)
+        self._sent = []
+        self._buffer: Any = None
+
+    @property
+    def stopped(self) -> bool:
+        return self._fd.value < 0
+
+    def mute(self) -> None:
+        """Keep the socket from waking the connection's loop, until that calls `watch_again`."""
+        system.change_events(self.connection.loop.poller, self._fd, 0)
+
+    def receive(self, buffer: Any, relieved: system.Wakeup, milliseconds: int) -> bytes:
+        """The next bytes, or none if the time is up or `stop` comes first. Only the first call reads."""
+        connection, fd = self.connection, self._fd
+        if self._buffer is not None or self._sent != [len(self.data)] or not connection.between_frames:
+            return b""
+        self._received = received = []
+        self._buffer = buffer
+        poll = select.poll()
+        poll.register(connection.fd, READ)
+        poll.register(relieved.fd, READ)
+        for _ in (1, 2):  # `relieved` may have been meant for an earlier reader.
+            if fd.value < 0 or not poll.poll(milliseconds):
+                break
+            received.extend(itertools.starmap(_recv, ((fd, buffer, RECEIVE_BYTES, _DONT_WAIT),)))
+            if (count := received[-1]) > 0:
+                data: bytes = buffer[:count]
+                return data
+            relieved.clear()
+        return b""
+
+    def hand_back(self) -> None:
+        """After `stop`: have the connection handle whatever was read."""
+        if self._buffer is not None and self._received and self._received[-1] > 0:
+            self.connection.feed(self._buffer[: self._received[-1]])
+
+
 class Connection:
     """A socket's state: the handshake, what waits to be written, and the requests that await an answer."""
 
@@ -106,6 +153,10 @@ class Connection:
     def idle(self) -> bool:
         """Whether a frame could go to the kernel now, as it is."""
         return not (self._held or self._unsent or self._tls or self._handshake or self.closed)
+
+    @property
+    def between_frames(self) -> bool:
+        return self._reader.between_frames
 
     def send(self, message: Message) -> None:
         """Send now, without waiting. After the connection has ended this does nothing."""
@@ -182,6 +233,18 @@ class Connection:
         """On the loop's thread: handle what has already arrived."""
         while not self.closed and self._receive():
             pass
+
+    def feed(self, data: bytes) -> None:
+        """On the loop's thread: handle bytes that another thread has read from the socket."""
+        try:
+            self._deliver(self._reader.feed(data))
+        except ValueError as error:
+            self.close(str(error))
+
+    def watch_again(self) -> None:
+        """On the loop's thread, after `DirectExchange.mute`."""
+        if not self.closed:
+            self._watch_for_room(bool(self._unsent))
 
     def hung_up(self) -> bool:
         """Whether the other end has gone, without reading anything."""

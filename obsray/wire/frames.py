@@ -20,6 +20,17 @@ def frame(message: Message) -> bytes:
     return _pack(len(body)) + body
 
 
+def only_message(data: bytes) -> Message | None:
+    """`None` unless `data` is exactly one frame that can be read."""
+    if len(data) < 4 or _unpack(data)[0] != len(data) - 4:
+        return None
+    try:
+        message: Message = decode(data[4:])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return message
+
+
 def too_large(data: bytes, limit: int, what: str) -> str | None:
     """Why a reader with this limit would refuse the frame, and with it the whole connection."""
     if len(data) - _LENGTH.size <= limit:
@@ -34,6 +45,10 @@ class FrameReader:
         self._limit = limit
         self._pieces: list[bytes] = []
         self._missing = 0
+
+    @property
+    def between_frames(self) -> bool:
+        return not self._pieces
 
     def feed(self, data: bytes) -> list[Message]:
         """The messages that `data` completes."""
@@ -66,6 +81,8 @@ class FrameReader:
 
 class Unframed:
     """Stands in for a `FrameReader` on a connection that brings bare bytes."""
+
+    between_frames = False
 
     def __init__(self, take: Callable[[bytes], object]) -> None:
         self._take = take

@@ -59,6 +59,7 @@ class Loop:
         self.buffer: Any = (ctypes.c_char * RECEIVE_BYTES)()
         """For this loop's thread to read a socket into."""
         self._poll = system.Poller()
+        self.poller = self._poll.fileno()
         self._wakeup = system.Wakeup()
         self._wake = self._wakeup.wake
         self._watchers: dict[int, Callable[[int], object]] = {}

@@ -5,6 +5,7 @@ from typing import Any
 
 from obsray.base import ids
 from obsray.runtime.owner.effects import Effects
+from obsray.runtime.owner.links import Link
 from obsray.runtime.owner.task import Queue, Task, makers_of, owners_of
 from obsray.telemetry.recorder import clip
 from obsray.telemetry.records import EventRecord
@@ -44,12 +45,12 @@ class Events:
         )  # fmt: skip
 
     def finished(self, task: Task, reply: Reply | None) -> None:
-        self._record(self._final("task.finished", task, reply))
+        self._record(self.final("task.finished", task, reply, task.link))
 
     def ended(
         self, name: str, task: Task, failure: Failure, reply: Reply | None, extra: dict[str, Any]
     ) -> str | None:
-        record = self._final(name, task, reply, extra)
+        record = self.final(name, task, reply, task.link, extra)
         record.reason, record.message = failure.reason, clip(failure.message)
         record.caused_by = failure.caused_by
         record.severity = "warning" if extra.get("will_retry") else None
@@ -105,9 +106,15 @@ class Events:
         attributes = {"task": ids.maker_of(object_id)}
         self._record(EventRecord(self._now(), "object.reconstructed", object_id, attributes=attributes))
 
-    def _final(
-        self, name: str, task: Task, reply: Reply | None, extra: dict[str, Any] | None = None
+    def final(
+        self,
+        name: str,
+        task: Task,
+        reply: Reply | None,
+        link: Link | None,
+        extra: dict[str, Any] | None = None,
     ) -> EventRecord:
+        """The event that ends an attempt. This does not write it."""
         attributes: dict[str, Any] = {"submitted": task.submitted}
         if task.ready:
             attributes["ready"] = task.ready
@@ -137,7 +144,7 @@ class Events:
             trace_id = _add_relations(task, attributes)
         if extra:
             attributes.update(extra)
-        link, attempt = task.link, task.attempt
+        attempt = task.attempt
         return EventRecord(
             self._now(), name, task_id, task.recipe.label, attempt, None,
             link.node_id if link else None, link.worker_id if link else None,

@@ -30,6 +30,8 @@ class Link:
         """Sent and not answered, the oldest first."""
         self.defined: dict[str, int] = {}
         """The size of each function that the worker has, the oldest first."""
+        self.early_ticket = 0
+        """That of the last task which finished early, and so never came into `calls`."""
         self._defined_bytes = 0
         self._on_answer, self._on_item = on_answer, on_item
         channel.on_message = self._receive

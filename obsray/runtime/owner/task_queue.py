@@ -41,6 +41,11 @@ class Lease:
         self.wanted = False
         self.progressed = True
 
+    def last_ticket(self) -> int:
+        """Counting the tasks that finished early."""
+        early = self.link.early_ticket
+        return early if early > self.ticket and early >> 32 == self.number else self.ticket
+
 
 class TaskQueue:
     """Asks for as many leases as its tasks can use, and keeps each of them supplied."""
@@ -69,8 +74,9 @@ class TaskQueue:
     def idle_link(self, task: Task) -> tuple[Link, int] | None:
         for lease in self._idle[-1:]:
             function = task.recipe.function
-            if function is not None and function.function_id in lease.link.defined:
-                return lease.link, lease.ticket + 1
+            is_used = lease.ticket & 0xFFFFFFFF  # The first task under a lease records when that began.
+            if is_used and function is not None and function.function_id in lease.link.defined:
+                return lease.link, lease.last_ticket() + 1
         return None
 
     def sent_early(self, task: Task) -> None:
@@ -219,6 +225,8 @@ class TaskQueue:
         False if there is no lease to watch: a queue that only waits costs nothing until something changes.
         """
         for lease in list(self.leases):
+            if (ticket := lease.last_ticket()) != lease.ticket:
+                lease.ticket, lease.progressed = ticket, True
             if not lease.progressed and not lease.tasks:
                 self._end(lease)
             elif not lease.progressed and len(lease.tasks) > 1 and not lease.closing:
@@ -292,7 +300,9 @@ class TaskQueue:
         assert function is not None
         if function.function_id not in link.defined:
             link.define(function)
-        task.ticket = lease.ticket = lease.ticket + 1
+        task.ticket = lease.ticket = (
+            lease.last_ticket() if link.early_ticket > lease.ticket else lease.ticket
+        ) + 1
         lease.seconds = (lease.seconds if lease.tasks else 0.0) + (function.seconds or _PIPELINE_SECONDS)
         lease.tasks[task.ticket] = task
         lease.progressed = True

@@ -25,6 +25,7 @@ from obsray.runtime.owner.task import (
     Task,
     TaskState,
 )
+from obsray.telemetry.records import EventRecord
 from obsray.wire.messages.base import Failure, Message
 from obsray.wire.messages.calls import Adopted, Call, Consumed, Interrupt, Raised, Reply, Value, Yielded
 from obsray.wire.messages.control import Flag
@@ -60,7 +61,7 @@ class Tasks:
         failure: Failure | None = None,
         details: dict[str, Any] | None = None,
     ) -> Failure | None:
-        """The only way that a task's state changes. Returns `failure`, as the cause of whatever follows from it.
+        """The only way that an admitted task's state changes. Returns `failure`, as the cause of what follows from it.
 
         It touches nothing but the task and the journal, so the thread that made a task may make its first move.
         """
@@ -108,6 +109,32 @@ class Tasks:
         """The same, for a task that the thread which made it has already sent."""
         self.live[task.task_id] = task
         task.queue.sent_early(task)
+
+    def may_finish_early(self, task: Task, reply: Reply) -> bool:
+        """Whether the owner has nothing to learn from this reply, to a task with one result that it has not admitted.
+
+        This and the next two methods are also for the thread that waits for the task.
+        """
+        if (
+            reply.raised
+            or reply.handoff
+            or reply.retiring
+            or reply.borrowing
+            or reply.task_id != task.task_id
+        ):
+            return False
+        function = task.recipe.function
+        as_quick_as_before = function is None or reply.ended - reply.started <= 2e9 * (function.seconds or 0)
+        return as_quick_as_before and bool(reply.values[0].data)
+
+    def early_event(self, task: Task, reply: Reply, link: "Link") -> EventRecord | None:
+        return self._events.final("task.finished", task, reply, link) if task.recipe.recorded else None
+
+    def finished_early(self, task: Task, reply: Reply, link: "Link", ticket: int) -> None:
+        """In place of `admit_sent` and `finish`, once `early_event` is written. It may be done twice, or at once."""
+        ref, link.early_ticket, task.state = task.returns[0], ticket, FINISHED
+        ref._link = _span_of(task)
+        ref._value = reply.values[0]
 
     def disown(self, task: Task) -> None:
         """`.remote()` was interrupted. If that was between its event and its admission, the task ends here."""

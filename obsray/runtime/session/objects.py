@@ -66,6 +66,9 @@ class Objects:
 
     def get_one(self, ref: Ref, timeout: float | None) -> Any:
         value = ref._value
+        if value is None and timeout is None and (direct_calls := self._session.direct_calls):
+            direct_calls.await_reply(ref)
+            value = ref._value
         if value is None and timeout is None:
             self.when_ready(ref, (ready := Signal()).set)
             self._session.blocking.wait(ready, None, lambda: lacking([ref], 1, None))
@@ -145,7 +148,7 @@ class Objects:
             return
         # The loop need not be woken for this: it runs its commands before it reads the message that ends the wait.
         loop.inbox.append((self._references.when_ready, (ref, then)))
-        if ref._value is not None:
+        if loop.reader or loop.muted or ref._value is not None:
             loop.post(int)
 
     def wait(

@@ -16,6 +16,7 @@ from obsray.runtime.environments import packaging
 from obsray.runtime.owner.state import OwnerState
 from obsray.runtime.session import trays
 from obsray.runtime.session.blocking import Blocking, Signal
+from obsray.runtime.session.direct_calls import DirectCalls
 from obsray.runtime.session.objects import Objects
 from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.session_loop import SessionLoop
@@ -80,6 +81,9 @@ class Session:
     """For a remote driver: the `ray://` address through which it reaches the cluster."""
     serve_files: Callable[[Any], Message] | None = None
     """For a remote driver: what answers a worker's `FileRequest`. It may block."""
+
+    direct_calls: DirectCalls | None = None
+    """A remote driver has none."""
 
     wall_ns = staticmethod(time.time_ns)
     random_id = staticmethod(ids.random_id)
@@ -251,6 +255,7 @@ class Session:
         )
         self.references = self.owner.references
         self.store = StoreClient(self)
+        self.direct_calls = DirectCalls(self)
         self.objects = Objects(self)
         self.work = Work(self)
         self.submit: Submit = Submitter(self).submit

@@ -9,12 +9,11 @@ from obsray.runtime.owner.refs import Ref
 from obsray.runtime.owner.streams import Stream
 from obsray.runtime.owner.task import SUBMITTED, Queue, Recipe, Task
 from obsray.runtime.session import arguments, serialization
+from obsray.runtime.session.direct_calls import DirectCall
 from obsray.runtime.session.generators import DynamicObjectRefGenerator, ObjectRefGenerator
 from obsray.runtime.session.refs import ObjectRef
 from obsray.runtime.session.trays import Trays
 from obsray.telemetry import context, tracing
-from obsray.wire.connection import DirectWrite
-from obsray.wire.frames import frame
 from obsray.wire.messages.calls import DYNAMIC, STREAMING, Value
 
 if TYPE_CHECKING:
@@ -33,7 +32,8 @@ class Submitter:
     def __init__(self, session: "Session") -> None:
         self._session, self._loop, self._tasks = session, session.loop, session.owner.tasks
         self._next_id, self._admit_unsent = session.task_ids.next, self._tasks.admit
-        self._trays = Trays(session)
+        assert session.direct_calls is not None
+        self._trays, self._take_over = Trays(session), session.direct_calls.take_over
 
     def submit(
         self, recipe: Recipe, queue: Queue, args: Any, kwargs: dict[str, Any], anchor: Ref | None = None
@@ -72,38 +72,34 @@ class Submitter:
                 if not loop.awake:
                     loop.post(int)
             else:
-                write = DirectWrite(idle[0].channel, frame(task.first_call(idle[1])))  # type: ignore[arg-type]
-                loop.post_and_write((self._admit, (task, write)), write, turn)
+                call = DirectCall(task, idle[0], task.first_call(idle[1]))
+                loop.post_and_write((self._admit, (call,)), call, turn)
         except BaseException:
             loop.post(tasks.disown, task)
             raise
         return result
 
-    def _admit(self, task: Task, write: DirectWrite) -> None:
-        if write.stop():
-            self._tasks.admit_sent(task)
-        else:
-            self._tasks.admit(task)
+    def _admit(self, call: DirectCall) -> None:
+        if not self._take_over(call):
+            self._tasks.admit(call.task)
 
     def _send_on_tray(self, task: Task, address: str, pointer: bytes) -> None:
         turn = self._loop.turn
-        if (write := self._call_on_tray(task, address, pointer)) is None:
-            self._loop.post(self._admit_on_tray, task, address, pointer, None)
+        if (call := self._call_on_tray(task, address, pointer)) is None:
+            self._loop.post(self._admit_on_tray, None, task, address, pointer)
         else:
-            self._loop.post_and_write((self._admit_on_tray, (task, address, pointer, write)), write, turn)
+            self._loop.post_and_write((self._admit_on_tray, (call, task, address, pointer)), call, turn)
 
-    def _call_on_tray(self, task: Task, address: str, pointer: bytes) -> DirectWrite | None:
+    def _call_on_tray(self, task: Task, address: str, pointer: bytes) -> DirectCall | None:
         if (idle := task.queue.idle_link(task)) is None or idle[0].address != address:
             return None
-        return DirectWrite(idle[0].channel, frame(replace(task.first_call(idle[1]), data=pointer)))  # type: ignore[arg-type]
+        return DirectCall(task, idle[0], replace(task.first_call(idle[1]), data=pointer))
 
-    def _admit_on_tray(self, task: Task, address: str, pointer: bytes, write: DirectWrite | None) -> None:
-        if write is not None and write.stop():
-            self._tasks.admit_sent(task)
-        elif (
-            self._session.ended is None and (write := self._call_on_tray(task, address, pointer)) is not None
-        ):
-            write.connection.send_frame(write.data)
+    def _admit_on_tray(self, call: DirectCall | None, task: Task, address: str, pointer: bytes) -> None:
+        if call is not None and self._take_over(call):
+            return
+        if self._session.ended is None and (call := self._call_on_tray(task, address, pointer)) is not None:
+            call.connection.send_frame(call.data)
             self._tasks.admit_sent(task)
         else:
             self._tasks.admit(task)

@@ -121,11 +121,11 @@ class Journal:
 
     def append(self, record: Record) -> None:
         """Write a record. Never raises and never waits: what finds no room is counted as dropped."""
-        data = framed(record)
         try:
-            self._write(data)
-        except ValueError:
-            self._append_slowly(data)
+            payload = _encode(record)
+            self._write(_frame(len(payload), crc32(payload)) + payload)
+        except (TypeError, ValueError, OverflowError):
+            self.append_framed(framed(record))
 
     def append_framed(self, data: bytes) -> None:
         """The same, for a record that another process has `framed`."""

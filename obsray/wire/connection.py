@@ -21,7 +21,8 @@ from obsray.wire.messages.base import Answer, Ask, Message, Refused
 from obsray.wire.requests import OnAnswer, Requests, Respond, answer_to, ignore
 
 _send = system.libc.send
-_send.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int)
+_MOST_AT_ONCE = 1 << 30
+"""Declared argument types would double what a call of `_send` costs. Without them, a length must fit an `int`."""
 _recv = ctypes.PyDLL(None, use_errno=True).recv
 _SEND_FLAGS = system.SEND_FLAGS
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -40,10 +41,12 @@ class DirectWrite:
 
     def attempt(self) -> bool:
         """Whether the kernel took it all."""
-        data = self.data
+        size = len(data := self.data)
         # One call that holds the GIL and runs no Python code: it both writes and notes how much, or does neither.
-        self._sent.extend(itertools.starmap(_send, ((self._fd, data, len(data), _SEND_FLAGS),)))
-        return self._sent[0] == len(data)
+        self._sent.extend(
+            itertools.starmap(_send, ((self._fd, data, min(size, _MOST_AT_ONCE), _SEND_FLAGS),))
+        )
+        return self._sent[0] == size
 
     def stop(self) -> bool:
         """On the connection's thread, before it writes anything else. If the frame was begun, this ends it."""
@@ -287,10 +290,11 @@ class Connection:
         try:
             if self._tls is not None:
                 data = self._tls.wrap(data)
+            size = len(data)
             if self._unsent:
                 self._unsent.append(data)
-                self.backlog += len(data)
-            elif (sent := _send(self.fd, data, len(data), _SEND_FLAGS)) != len(data):
+                self.backlog += size
+            elif (sent := _send(self.fd, data, size if size < _MOST_AT_ONCE else 0, _SEND_FLAGS)) != size:
                 self._unsent.append(memoryview(data)[max(sent, 0) :])
                 self.backlog = len(self._unsent[0])
                 self._watch_for_room(True)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import heapq
 import itertools
+import mmap
 import os
 import select
 import time
@@ -20,6 +21,7 @@ INTERNAL_ERROR = 70
 """The exit code of a process in which one of obsray's own handlers raised."""
 
 Command = tuple[Callable[..., object], tuple[Any, ...]]
+_Buffer = ctypes.c_char * RECEIVE_BYTES
 
 
 class Timer:
@@ -32,6 +34,11 @@ class Timer:
 
     def cancel(self) -> None:
         self.callback = None
+
+
+def receive_buffer() -> Any:
+    """Only the pages that are used cost anything."""
+    return _Buffer.from_buffer(mmap.mmap(-1, RECEIVE_BYTES, mmap.MAP_PRIVATE))
 
 
 def report_error() -> str:
@@ -56,7 +63,7 @@ class Loop:
     def __init__(self) -> None:
         self.on_error: Callable[[], None] = crash
         self.stopped = False
-        self.buffer: Any = (ctypes.c_char * RECEIVE_BYTES)()
+        self.buffer: Any = receive_buffer()
         """For this loop's thread to read a socket into."""
         self._poll = system.Poller()
         self.poller = self._poll.fileno()

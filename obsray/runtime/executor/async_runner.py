@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from obsray.base.event_loops import new_event_loop
@@ -141,7 +142,9 @@ class AsyncRunner:
             running.inputs = arguments.references_among(session, call.inputs)
             fetched = [await awaiting.value_of(ref) for ref in running.inputs]
             running.inputs = None
-        if call.inputs is not None and any(each.value and each.value.direct for each in call.inputs):
+        if call.inputs is None:
+            args, kwargs = self._executor.arguments_of(running)
+        elif any(each.value and each.value.direct for each in call.inputs):
             args, kwargs = await asyncio.to_thread(arguments.unpack, call.data, call.inputs, fetched)
         else:
             args, kwargs = arguments.unpack(call.data, call.inputs, fetched)
@@ -149,7 +152,7 @@ class AsyncRunner:
         if (clock := running.clock) is None:
             result = running.maker(*args, **kwargs)
             del args, kwargs, fetched
-            if inspect.iscoroutine(result):
+            if type(result) is CoroutineType:
                 result = await result
         else:
             with clock:

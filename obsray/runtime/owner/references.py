@@ -148,6 +148,9 @@ class References:
         if (waiters := ref._waiters) is None:
             return
         ref._waiters = None
+        if len(waiters) == 1 and type(waiters[0]) is Waiter:  # It only wakes a thread.
+            waiters[0](ref)
+            return
         # One failure may fail a chain of thousands, so waiters are run from a queue and not by recursion.
         self._due.append((ref, waiters))
         if self._notifying:

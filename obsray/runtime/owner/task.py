@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -146,11 +147,16 @@ class Ancestry(NamedTuple):
     by_value: list[Ref]
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Task:
     """One call, through all of its attempts. Only `Tasks.move` changes its state."""
 
-    # Defaults are the class's, so that making one, which happens for every call, sets few attributes.
-    attempt = 0
+    task_id: str
+    recipe: Recipe
+    queue: Queue
+    data: bytes
+    trace: TraceParent | None
+    attempt: int = 0
     inputs: Inputs | None = None
     held: list[Ref] | None = None
     """References inside its arguments."""
@@ -159,15 +165,15 @@ class Task:
     stream: "Stream | None" = None
     parent: str | None = None
     cancelled_by: str | None = None
-    depth = 0
-    ready = 0
+    depth: int = 0
+    ready: int = 0
     leased: int | None = None
-    sent = 0
+    sent: int = 0
     link: "Link | None" = None
-    ticket = 0
-    run = -1
+    ticket: int = 0
+    run: int = -1
     """Counts the times that it was sent, from 0. Each run stores its results under names of its own."""
-    heard = 0
+    heard: int = 0
     """The index of the last item that this run has yielded."""
     origins: WeakTable[Origin] | None = None
     """Its stored results that may still be needed, by index."""
@@ -178,19 +184,13 @@ class Task:
     ancestry: Ancestry | None = None
     charge: Finalizer | None = None
     """Set while its ancestry counts against the limit. Dropping it gives the room back."""
+    state: TaskState = NEW
+    submitted: int = 0
+    retries_left: int = field(init=False)
+    returns: list[Ref] = field(init=False)
 
-    def __init__(
-        self, task_id: str, recipe: Recipe, queue: Queue, data: bytes, trace: TraceParent | None
-    ) -> None:
-        self.task_id = task_id
-        self.recipe = recipe
-        self.queue = queue
-        self.data = data
-        self.trace = trace
-        self.state = NEW
-        self.retries_left = recipe.retries
-        self.returns: list[Ref] = []
-        self.submitted = 0
+    def __post_init__(self) -> None:
+        self.retries_left, self.returns = self.recipe.retries, []
 
     @property
     def done(self) -> bool:

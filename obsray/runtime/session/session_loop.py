@@ -5,7 +5,6 @@ that nothing can cut in two. So Ctrl-C, a signal's handler or a finalizer may st
 API, and may itself call the API and wait, without leaving anything half done or locked.
 """
 
-import ctypes
 import gc
 import heapq
 import operator
@@ -18,7 +17,7 @@ from typing import Any
 
 from obsray.base import system
 from obsray.wire.connection import Connection, DirectExchange, DirectWrite
-from obsray.wire.loop import RECEIVE_BYTES, Command, Loop, Timer
+from obsray.wire.loop import Command, Loop, Timer, receive_buffer
 
 _NO_COLLECTION = 20_000_003
 """A threshold that no step reaches, and that no program sets."""
@@ -49,7 +48,7 @@ class SessionLoop(Loop):
     @cached_property
     def spare_buffer(self) -> Any:
         """For that thread to read into."""
-        return (ctypes.c_char * RECEIVE_BYTES)()
+        return receive_buffer()
 
     @property
     def in_step(self) -> bool:

@@ -23,6 +23,7 @@ _LATE_SECONDS = 0.05
 _CROWDED_SECONDS = 0.004
 _PAUSE_SECONDS = 0.5
 _CLOSE_SECONDS = 1.0
+_ALL_SIGNALS = set(map(int, signal.valid_signals()))
 
 
 class Overseer(Protocol):
@@ -87,7 +88,7 @@ class Sampler:
         self._capturer.restore()
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - self._signals)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS - self._signals)
         consumption.keep_time_exactly()
         try:
             self.observer.start_afresh()

@@ -79,25 +79,20 @@ class DirectExchange(DirectWrite):
         """Keep the socket from waking the connection's loop, until that calls `watch_again`."""
         system.change_events(self.connection.loop.poller, self._fd, 0)
 
-    def receive(self, buffer: Any, relieved: system.Wakeup, milliseconds: int) -> bytes:
-        """The next bytes, or none if the time is up or `stop` comes first. Only the first call reads."""
-        connection, fd = self.connection, self._fd
-        if self._buffer is not None or self._sent != [len(self.data)] or not connection.between_frames:
-            return b""
-        self._received = received = []
+    def begin_reading(self, buffer: Any) -> bool:
+        """False if that has been tried before, or the next bytes would not be the start of the answer."""
+        if self._buffer is not None or self._sent != [len(self.data)] or not self.connection.between_frames:
+            return False
+        self._received = []
         self._buffer = buffer
-        poll = select.poll()
-        poll.register(connection.fd, READ)
-        poll.register(relieved.fd, READ)
-        for _ in (1, 2):  # `relieved` may have been meant for an earlier reader.
-            if fd.value < 0 or not poll.poll(milliseconds):
-                break
-            received.extend(itertools.starmap(_recv, ((fd, buffer, RECEIVE_BYTES, _DONT_WAIT),)))
-            if (count := received[-1]) > 0:
-                data: bytes = buffer[:count]
-                return data
-            relieved.clear()
-        return b""
+        return True
+
+    def read(self) -> bytes:
+        """What has arrived, unless `stop` came first. It does not wait, and must give bytes only once."""
+        buffer, received = self._buffer, self._received
+        received.extend(itertools.starmap(_recv, ((self._fd, buffer, RECEIVE_BYTES, _DONT_WAIT),)))
+        data: bytes = buffer[: received[-1]] if received[-1] > 0 else b""
+        return data
 
     def hand_back(self) -> None:
         """After `stop`: have the connection handle whatever was read."""

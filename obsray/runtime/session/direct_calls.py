@@ -9,6 +9,7 @@ point it has reached. Each thing that the caller does is one step, which runs no
 happened, and which the I/O thread can call off until then. The event is the step that ends the call.
 """
 
+import select
 from typing import TYPE_CHECKING
 
 from obsray.runtime.owner.links import Link
@@ -17,7 +18,7 @@ from obsray.runtime.owner.task import Task
 from obsray.telemetry.journal import framed
 from obsray.wire.connection import Connection, DirectExchange
 from obsray.wire.frames import frame, only_message
-from obsray.wire.loop import Command
+from obsray.wire.loop import READ, Command
 from obsray.wire.messages.calls import Call, Reply
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class DirectCalls:
         loop, tasks, task = self._loop, self._tasks, call.task
         if call.connection not in loop.muted:
             loop.mute(call)
-        reply = only_message(call.receive(loop.spare_buffer, loop.relieved, _PATIENCE_MS))
+        reply = only_message(self._receive(call))
         if type(reply) is not Reply or not tasks.may_finish_early(task, reply):
             return False
         call.reply, event = reply, tasks.early_event(task, reply, call.link)
@@ -100,3 +101,18 @@ class DirectCalls:
         tasks.finished_early(task, reply, call.link, call.ticket)
         loop.take_back(command)
         return True
+
+    def _receive(self, call: DirectCall) -> bytes:
+        """Nothing if the time is up, or the I/O thread has taken over."""
+        relieved = self._loop.relieved
+        if call.begin_reading(self._loop.spare_buffer):
+            poll = select.poll()
+            poll.register(call.connection.fd, READ)
+            poll.register(relieved.fd, READ)
+            for _ in (1, 2):  # `relieved` may have been meant for an earlier call.
+                if call.stopped or not poll.poll(_PATIENCE_MS):
+                    break
+                if data := call.read():
+                    return data
+                relieved.clear()
+        return b""

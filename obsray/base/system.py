@@ -32,6 +32,7 @@ Poller = select.epoll
 libc = ctypes.PyDLL(None)
 """Its calls keep the GIL. Giving the GIL up for a system call that cannot block would cost many times the call."""
 libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
+_libc_with_errno = ctypes.CDLL(None, use_errno=True)
 
 _WORTH_A_CLOSER_LOOK = 16 << 20
 _SHARED_MEMORY = ("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")
@@ -335,7 +336,7 @@ def cpu_ticks() -> tuple[int, int]:
 
 
 def _prctl(option: int, argument: object) -> None:
-    ctypes.CDLL(None).prctl(option, argument, 0, 0, 0)
+    libc.prctl(option, argument, 0, 0, 0)
 
 
 def signal_when_parent_dies(parent: int, number: signal.Signals) -> None:
@@ -413,7 +414,7 @@ def memory_file(name: str) -> int:
 
     Python's own `os.memfd_create` is missing from builds made against an old C library, as conda-forge's are.
     """
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    fd: int = _libc_with_errno.memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return fd

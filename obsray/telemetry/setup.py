@@ -29,4 +29,9 @@ def install(source: str) -> None:
     # Libraries in a daemon log the URLs of sinks, with their credentials.
     if source in ("driver", "worker"):
         records_programs_logs = True
-        watch({"logging": "stdlib_logging"})
+        watch_logging()
+
+
+def watch_logging() -> None:
+    """Nothing is recorded until a journal opens."""
+    watch({"logging": "stdlib_logging"})

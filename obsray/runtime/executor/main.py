@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import hmac
 import importlib
 import os
 import re
@@ -19,6 +20,7 @@ from obsray.runtime.executor import breakpoints, output
 from obsray.runtime.executor.executor import Executor
 from obsray.runtime.session import log_style
 from obsray.runtime.session.session import Session
+from obsray.telemetry import setup
 from obsray.wire import call_progress
 from obsray.wire.messages.leases import NO_PORT, SETUP_FAILED, STACK_SIGNAL, WorkerConfig
 from obsray.wire.ports import NoFreePort
@@ -26,17 +28,24 @@ from obsray.wire.ports import NoFreePort
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARY_PATH = re.compile(r".*/obsray/(\w+/path)")
 """A library's folder `path/` holds top-level modules, and a driver may have put it on `sys.path`."""
-_PRELOADED = ("obsray.telemetry.bridges.stdlib_logging", "obsray.runtime.executor.async_runner")
+_decode_config = msgspec.msgpack.Decoder(WorkerConfig).decode
 _PRELOADED_NAMES = ("get", "put", "wait", "remote", "get_runtime_context", "exceptions")
 """Asking `obsray` for one of these imports the API, and reads the list of the package's lazy names."""
 
 
 def preload() -> None:
-    """In the fork server: what most workers would otherwise each import."""
-    for name in _PRELOADED:
-        importlib.import_module(name)
+    """In the fork server: what most workers would otherwise each import or set up."""
+    importlib.import_module("obsray.runtime.executor.async_runner")
     for name in _PRELOADED_NAMES:
         getattr(sys.modules["obsray"], name)
+    setup.watch_logging()
+    hmac.digest(b"", b"", "sha256")  # OpenSSL loads its algorithms at the first handshake.
+    sys.path_importer_cache.clear()  # A worker would have to invalidate each entry.
+
+
+def read_config() -> WorkerConfig:
+    """From standard input."""
+    return _decode_config(os.pread(0, os.fstat(0).st_size, 0))
 
 
 def run(config: WorkerConfig) -> NoReturn:
@@ -93,4 +102,4 @@ def _enter_environment(config: WorkerConfig) -> None:
 
 
 if __name__ == "__main__":
-    run(msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=WorkerConfig))
+    run(read_config())

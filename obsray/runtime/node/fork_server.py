@@ -13,11 +13,9 @@ import sys
 import traceback
 from typing import NoReturn
 
-import msgspec
-
 from obsray.base import system
 from obsray.wire import messages
-from obsray.wire.messages.leases import Exited, Spawn, Spawned, WorkerConfig
+from obsray.wire.messages.leases import Exited, Spawn, Spawned
 
 
 def serve(raylet: socket.socket) -> None:
@@ -83,7 +81,7 @@ def _become_worker(parent: int, spawn: Spawn, fds: list[int], own: tuple[int, ..
             os.dup2(fd, target)
         for fd in (*fds, *own):
             os.close(fd)
-        config = msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=WorkerConfig)
+        config = worker_main.read_config()
         os.environ.update(config.env_vars)
         if spawn.python is not None:
             os.execv(spawn.python, [spawn.python, "-P", "-m", "obsray.runtime.executor.main"])

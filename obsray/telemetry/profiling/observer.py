@@ -38,7 +38,7 @@ class _Thread:
         self.born_in = born_in
         """The task that was running when it started."""
         self.cpu = self.runnable = 0.0
-        self.shares = Shares[Place]()
+        self.shares: Shares[Place] = Shares()
         self.stack: RawStack = ()
         self.ran_at = time.monotonic()
         self.is_asleep: bool | None = None
@@ -71,7 +71,7 @@ class Observer:
         self._main, self._pid = threading.main_thread().ident, os.getpid()
         self.looked_at = self._seen_at = self._all_cpu = 0.0
         self._turn = 0
-        self._awaited_since = weakref.WeakKeyDictionary[Any, float]()
+        self._awaited_since: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
     def start_afresh(self) -> None:
         """Leave out the time up to now."""

@@ -32,6 +32,9 @@ class Echo:
     def fail(self):
         raise KeyError("no")
 
+    def count(self):
+        yield from range(3)
+
     def inside(self, value):
         return [obsray.put(value)]
 
@@ -106,6 +109,7 @@ def test_other_replies_and_other_ways_to_wait_go_through_the_io_thread():
         lambda: pytest.raises(KeyError, obsray.get, echo.fail.remote()),
         lambda: obsray.get(echo.same.remote(4), timeout=60) == 4,
         lambda: obsray.wait([echo.same.remote(5)], timeout=60)[0],
+        lambda: obsray.get(list(echo.count.remote())) == [0, 1, 2],
         lambda: echo.same.remote(6).future().result(60) == 6,
     ]
     for use in uses:

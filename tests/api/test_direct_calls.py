@@ -76,7 +76,8 @@ def test_each_call_has_its_three_events_wherever_the_io_thread_takes_over(callee
         obsray.get(callee.remote(0))
         sys.setprofile(watch)
         try:
-            assert obsray.get(ref := callee.remote(point)) == point
+            ref = callee.remote(point)
+            assert obsray.get(ref) == point
         finally:
             sys.setprofile(None)
         ids.add(ref.task_id().hex())
@@ -106,7 +107,6 @@ def test_other_replies_and_other_ways_to_wait_go_through_the_io_thread():
         lambda: obsray.get(echo.same.remote(bytes(90_000))) == bytes(90_000),
         lambda: obsray.get(echo.same.remote(bytes(500_000))) == bytes(500_000),
         lambda: obsray.get(obsray.get(echo.inside.remote(3))[0]) == 3,
-        lambda: pytest.raises(KeyError, obsray.get, echo.fail.remote()),
         lambda: obsray.get(echo.same.remote(4), timeout=60) == 4,
         lambda: obsray.wait([echo.same.remote(5)], timeout=60)[0],
         lambda: obsray.get(list(echo.count.remote())) == [0, 1, 2],
@@ -115,6 +115,9 @@ def test_other_replies_and_other_ways_to_wait_go_through_the_io_thread():
     for use in uses:
         until_one_ends_on_this_thread(echo.same)
         assert use()
+    until_one_ends_on_this_thread(echo.same)
+    with pytest.raises(KeyError):
+        obsray.get(echo.fail.remote())
 
 
 def test_a_worker_that_dies_in_such_a_call_is_known_to_have_begun_it():

@@ -1,10 +1,11 @@
 """Keeping a model busy with obsray.data, beside Ray Data and Daft.
 
-    python -m benchmarks.inference [--images 2048]
+    python -m benchmarks.inference [--images 4096]
 
 inference: JPEG files are decoded in tasks, and a small convolutional network scores them in one actor.
 training: the same files feed that network's training loop, in the driver.
 The model's wait is the share of time, from its first batch to its last, in which it had no batch to work on.
+The time before its first batch is given apart: for inference, most of it is the import of PyTorch.
 """
 
 import argparse
@@ -128,12 +129,13 @@ def program(engine: str, folder: str) -> None:
     model = Model()
     model.train([np.zeros((1, SIDE, SIDE, 3), np.uint8)])
     for name, job in (("inference", inference), ("training", lambda: model.train(batches()))):
-        started = time.perf_counter()
+        started = time.monotonic()
         rows = job()
         calls = np.unique(rows[:, 1:], axis=0)
         wait = 1 - np.diff(calls).sum() / np.ptp(calls)
         figures = {
-            "seconds": time.perf_counter() - started,
+            "seconds": time.monotonic() - started,
+            "first": calls.min() - started,
             "wait": wait,
             "rows": len(rows),
             "score": rows[:, 0].mean(),
@@ -143,7 +145,7 @@ def program(engine: str, folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--images", type=int, default=2048)
+    parser.add_argument("--images", type=int, default=4096)
     count = parser.parse_args().images
     with tempfile.TemporaryDirectory() as folder:
         write_images(Path(folder), count)
@@ -154,12 +156,14 @@ def main() -> None:
         assert math.isclose(figures["inference score"], found["obsray"]["inference score"], rel_tol=0.01), (
             found
         )
+    shown = {"seconds": "{}, s", "first": "{}: before the first batch, s", "wait": "{}: the model waits"}
     rows = [
         [
-            name,
-            *(f"{f[f'{name} seconds']:.1f} s, model waits {f[f'{name} wait']:.0%}" for f in found.values()),
+            title.format(name),
+            *(format(f[f"{name} {figure}"], ".0%" if figure == "wait" else ".1f") for f in found.values()),
         ]
         for name in ("inference", "training")
+        for figure, title in shown.items()
     ]
     harness.print_table([f"{count:,} images", *ENGINES.values()], rows)
 

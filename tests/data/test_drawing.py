@@ -125,6 +125,14 @@ def test_a_split_by_a_column_keeps_a_key_on_one_side():
         rows.streaming_train_test_split(0.3, split_type="hash")
 
 
+def test_values_that_differ_between_executions_choose_no_side():
+    with pytest.raises(ValueError, match="drawn values"):
+        data.range(9).with_column("key", uuid()).streaming_train_test_split(0.3)
+    rows = data.range(50).map(lambda row: row | {"thing": object()})
+    train, test = (column(side, "id") for side in rows.streaming_train_test_split(0.5))
+    assert sorted(train + test) == list(range(50))
+
+
 def test_a_mix_keeps_its_ratio_of_rows(tmp_path):
     a, b = (data.range(12, override_num_blocks=12).with_column("of", data.expressions.lit(n)) for n in "ab")
     mixed = a.mix(b, weights=[3, 1])

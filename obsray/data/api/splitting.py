@@ -10,6 +10,7 @@ from obsray.data.blocks import tables
 from obsray.data.iterator import DataIterator
 from obsray.data.plan import nodes
 from obsray.data.runs.base import Base
+from obsray.data.work.drawing import Draw
 from obsray.data.work.pieces import PieceQueue
 from obsray.data.work.sides import Side
 
@@ -87,7 +88,8 @@ class SplittingMethods(Base):
         """Two datasets that each run this one, and keep about that share of its rows for the second.
 
         A row's side follows from `hash_column` or, for `random`, from the seed and all of the row's values. So no
-        row is on both sides, in whatever order the rows come, and equal rows are on the same side.
+        row is on both sides, in whatever order the rows come, and equal rows are on the same side. Those values must be
+        the same each time that the dataset runs.
         """
         if not 0 < test_size < 1:
             raise ValueError(f"test_size must be between 0 and 1, not {test_size!r}")
@@ -97,6 +99,11 @@ class SplittingMethods(Base):
             hash_column is not None and seed is not None
         ):
             raise ValueError("split_type='hash' takes hash_column and no seed, and 'random' no hash_column")
+        if hash_column is None and any(map(_keeps_drawn_values, nodes.walk(self._plan))):
+            raise ValueError(
+                "the dataset has drawn values, which may differ between the two sides' executions and so put a "
+                "row on both. Draw them after the split, materialize() first, or split by a hash_column."
+            )
         how, seed = compute.resolve(**options), arguments.optional_whole("seed", seed, 0)
         train, test = (
             self._derive(nodes.Map((self._plan,), Side(is_test, test_size, hash_column, seed or 0), how))
@@ -113,6 +120,11 @@ class SplittingMethods(Base):
         rows, and fewer than `n` rows are dropped.
         """
         return streaming_split.create(self._derive(self._plan), arguments.whole("n", n), equal)
+
+
+def _keeps_drawn_values(node: nodes.Node) -> bool:
+    after_draw = isinstance(node, nodes.Map) and isinstance(getattr(node.inputs[0], "stage", None), Draw)
+    return after_draw and isinstance(node, nodes.Map) and node.stage.keeps_rows
 
 
 def _train_rows(rows: int, test_share: float) -> int:

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from obsray.data.blocks import casting, columns, digests, tables
+from obsray.data.blocks import casting, columns, digests, tables, types
+from obsray.data.exceptions import SchemaError
 from obsray.data.work.stages import Needed, Stage
 
 
@@ -31,8 +32,13 @@ class Side(Stage):
         self.seed = seed
 
     def apply(self, table: pa.Table) -> pa.Table:
-        tables.require(table.schema, [] if self.column is None else [self.column])
-        hashes = _of_rows(table, self.seed) if self.column is None else _of_keys(table[self.column])
+        names = table.column_names if self.column is None else [self.column]
+        tables.require(table.schema, names)
+        # Python objects may look different in each process.
+        used = table.select([name for name in names if not types.holds_pickles(table[name].type)])
+        if not used.num_columns:
+            raise SchemaError(f"rows cannot be split by Python objects alone, as in the columns {names}")
+        hashes = _of_rows(used, self.seed) if self.column is None else _of_keys(used.column(0))
         is_test = hashes >= np.uint64(min(int((1 - self.test_size) * 2**64), 2**64 - 1))
         return tables.take(table, np.flatnonzero(is_test == self.is_test))
 

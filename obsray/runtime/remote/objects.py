@@ -25,13 +25,15 @@ _WINDOW_BYTES = 16 << 20
 """How much may be on its way in each direction."""
 _CACHE_BYTES = 256 << 20
 
+_OnRead = Callable[[Ref, memoryview | OSError | None], None]
+
 
 class _Download:
     """One value on its way here."""
 
     def __init__(self, ref: Ref) -> None:
         self.ref = ref
-        self.waiters: list[Callable[[Ref, memoryview | None], None]] = []
+        self.waiters: list[_OnRead] = []
         self.buffer: mmap.mmap | None = None
         self.missing = 0
 
@@ -48,7 +50,7 @@ class Downloads:
         self._cached_bytes = 0
         """At most: a value leaves the cache unnoticed when its reference is dropped."""
 
-    def read(self, ref: Ref, done: Callable[[Ref, memoryview | None], None]) -> None:
+    def read(self, ref: Ref, done: _OnRead) -> None:
         """`done` gets `None` if the value has turned into an error."""
         if (view := self._cache.get(ref)) is not None:
             done(ref, view)
@@ -72,7 +74,11 @@ class Downloads:
         if piece is None:
             return  # The session has ended, and has woken whoever waited.
         if self._running.get(download.ref) is download:
-            self._take(download, offset, piece)
+            try:
+                self._take(download, offset, piece)
+            except OSError as error:
+                why = f"this machine has no room for a value of {piece.size} bytes: {error.strerror}"
+                self._finish(download, OSError(error.errno, why))
         self._ask()
 
     def _take(self, download: _Download, offset: int, piece: remote.Piece) -> None:
@@ -90,9 +96,9 @@ class Downloads:
             if not download.missing:
                 self._finish(download, memoryview(download.buffer).toreadonly())
 
-    def _finish(self, download: _Download, view: memoryview | None) -> None:
+    def _finish(self, download: _Download, view: memoryview | OSError | None) -> None:
         del self._running[download.ref]
-        if view is not None:
+        if isinstance(view, memoryview):
             self._make_room(len(view))
             self._cache[download.ref] = view
         for done in download.waiters:
@@ -144,13 +150,16 @@ class RemoteObjects(Objects):
     def open(self, refs: Sequence[Ref], done: Callable[[Opened], object]) -> None:
         stored = {ref for ref in refs if ref._value is not None and ref._value.data is None}
         views: dict[Ref, memoryview] = {}
+        errors: list[OSError] = []
 
-        def read(ref: Ref, view: memoryview | None) -> None:
-            if view is not None:
+        def read(ref: Ref, view: memoryview | OSError | None) -> None:
+            if isinstance(view, OSError):
+                errors.append(view)
+            elif view is not None:
                 views[ref] = view
             stored.remove(ref)
             if not stored:
-                done(views)
+                done(errors[0] if errors else views)
 
         if not stored:
             done(views)

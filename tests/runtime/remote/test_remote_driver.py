@@ -1,11 +1,13 @@
 """What only a remote driver has: joining, breaks in its connection, and its end. `test_core_api` covers the API."""
 
 import contextlib
+import errno
 import os
 import pickle
 import signal
 import socket
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -150,6 +152,18 @@ def test_values_of_many_pieces_go_both_ways_and_are_freed(relay):
     assert len(stored_objects()) == 6
     del refs, doubled
     wait_until(lambda: not stored_objects())
+
+
+def test_a_value_too_large_for_the_laptop_fails_only_that_get(relay, monkeypatch):
+    def no_memory(*_):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    obsray.init(relay.url)
+    ref = obsray.remote(lambda: bytes(3_000_000)).remote()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no room for a value"):
+        patch.setattr("obsray.runtime.remote.objects.mmap", SimpleNamespace(mmap=no_memory, MAP_PRIVATE=0))
+        obsray.get(ref)
+    assert obsray.get(ref) == bytes(3_000_000)
 
 
 def test_a_lost_value_is_made_again_or_is_an_error(relay, shared, monkeypatch):

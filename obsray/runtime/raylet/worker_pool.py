@@ -227,6 +227,10 @@ class WorkerPool:
             busy = any(w.lease and not w.lease.blocked and not w.actor_id for w in self.workers.values())
             if lease not in self._waiting.get(key, ()):
                 self._without_port.discard(lease)
+                # It may have taken the worker that was started for a later lease.
+                others = [each for each in self._waiting.get(key, ()) if each not in self._without_port]
+                if len(others) > len(self._starting_for.get(key, ())):
+                    self._start(key, others[-1], 1)
             elif self._needs_another(key) and facts.ports.any_free(facts.host):
                 self._without_port.discard(lease)
                 self._start(key, lease, 1)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 import urllib.request
 
 import psutil
@@ -84,6 +85,14 @@ def test_tasks_take_turns_at_a_port_and_what_can_never_have_one_fails(cluster, t
     obsray.kill(occupant)
     double = obsray.remote(lambda number: 2 * number)
     assert obsray.get([double.remote(n) for n in range(50)], timeout=60) == list(range(0, 100, 2))
+
+
+def test_a_task_is_not_forgotten_when_one_that_waited_for_a_port_takes_its_worker(cluster):
+    head_with(cluster, 5, num_cpus=4)  # Two workers at a time.
+    cluster.connect()
+    once = obsray.remote(max_calls=1, num_cpus=0)(lambda number: time.sleep(0.05) or number)
+    for _ in range(4):
+        assert obsray.get([once.remote(n) for n in range(8)], timeout=60) == list(range(8))
 
 
 def test_a_driver_that_finds_no_port_is_told_so(cluster):

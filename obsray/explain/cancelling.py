@@ -39,6 +39,12 @@ class Target(NamedTuple):
 def find(name: str, job: str | None, everything: bool, evidence: Evidence) -> list[Target]:
     """Raises `HistoryError` unless the name is of something unfinished, and of one thing or `everything` is set."""
     record, alike = subjects.resolve(name, evidence)
+    if not alike and len(name) < subjects.PRINTED_ID and record.entity in _OPEN_STATES:
+        # A mistyped label or a number, such as `add` or `12`, may by chance begin the id of anyone's work.
+        raise HistoryError(
+            f"nothing has the label {name!r}, and an id needs at least {subjects.PRINTED_ID} characters. Nothing "
+            f"was cancelled. If you mean {record.entity} {record.label}, give {wording.short(record.entity_id)}."
+        )
     found = _labelled(name, evidence) if alike else [_named(record, evidence)]
     if not found:
         raise HistoryError(

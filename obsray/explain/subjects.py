@@ -11,7 +11,7 @@ from obsray.explain.evidence import Evidence, Record
 from obsray.explain.model import Section
 
 _MOST_ALIKE = 10
-_PRINTED_ID = 8
+PRINTED_ID = 8
 _URGENCY = ("FAILED", "RESTARTING", "PENDING", "DEAD", "RUNNING")
 """Of all that share a label, the one that its user most likely asks about."""
 
@@ -60,7 +60,7 @@ def resolve(name: str, evidence: Evidence) -> tuple[Record, list[Record]]:
     if _is_hex(name) and (record := _with_whole_id(name.lower(), evidence)):
         return record, []
     # `add` is a label before it is the start of an id, but an id as commands print it is not.
-    printed_id = _is_hex(name) and len(name) >= _PRINTED_ID
+    printed_id = _is_hex(name) and len(name) >= PRINTED_ID
     found = evidence.history.find(name, _MOST_ALIKE) if printed_id else []
     if not any(each.entity_id.startswith(name.lower()) for each in found) and (
         alike := _labelled(name, evidence) or _actors_of_class(name, evidence)

@@ -160,6 +160,14 @@ def test_what_cannot_be_cancelled_gets_one_line(runtime):
     assert "not a duration" in refused("x", "--grace", "soon", status=2)
 
 
+def test_a_word_that_happens_to_begin_an_id_cancels_nothing():
+    ref = sleeper("precious", num_cpus=0).remote()
+    until_running("precious")
+    task_id = ref.task_id().hex()
+    assert f"If you mean task precious, give {task_id[:8]}" in refused(task_id[:7])
+    assert "Cancelled task" in run_cli("cancel", task_id[:8]).stdout
+
+
 def test_a_remote_drivers_calls_time_out_and_it_hears_that_its_job_was_cancelled(runtime, tmp_path):
     source = """
         import sys, time, obsray

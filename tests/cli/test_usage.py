@@ -111,3 +111,13 @@ def test_an_old_history_has_nulls_and_a_broken_one_is_named(tmp_path):
     assert (done.returncode, json.loads(done.stdout), "is left out" in done.stderr) == (1, row, True)
     for wrong in (["--by", "team"], ["--since", "whenever"]):
         assert run_cli("usage", *wrong, env=env, check=False).returncode == 2
+
+
+def test_a_submitted_command_is_charged_to_its_own_job_and_user(cluster):
+    cluster.add_node(num_cpus=2)
+    address = ("--address", cluster.address)
+    options = ("--submission-id", "nightly", "--entrypoint-num-cpus", "2")
+    run_cli("job", "submit", *address, *options, "--", "sleep 1", env={"OBSRAY_USER": "lin"})
+    (by_label,), (by_job,) = (cli_json("usage", *address, "--by", key) for key in ("label", "job"))
+    assert (by_label["label"], by_job["name"], by_job["user"]) == ("nightly", "nightly", "lin")
+    assert by_job["cpu_seconds_reserved"] >= 2

@@ -1,13 +1,13 @@
 """Adding up charges over clusters, by user, job or label."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from obsray.explain.accounting import holdings, tasks
 from obsray.explain.accounting.charges import Charge, Period
 from obsray.explain.accounting.processes import Processes
-from obsray.explain.evidence import Evidence
+from obsray.explain.evidence import Evidence, Record
 
 Key = Literal["user", "job", "label"]
 FIGURES = ("cpu_seconds_reserved", "cpu_seconds_used", "gpu_seconds_reserved")
@@ -32,6 +32,14 @@ def charges(evidence: Evidence, since: int) -> Iterator[Charge]:
     yield from (group for group in groups.values() if group.cpu_reserved or group.gpu_reserved)
 
 
+def _of_submission(charge: Charge, jobs: Mapping[str, Record]) -> Charge:
+    """A submitted job's command runs in an actor that is named by the job's id, and belongs to a helper job."""
+    helper, submitted = jobs.get(charge.job_id or ""), jobs.get(charge.label or "")
+    if helper and submitted and (helper.label or "").startswith("resources of "):
+        return charge._replace(job_id=submitted.entity_id, label=submitted.label)
+    return charge
+
+
 class Totals:
     """The rows of `obsray usage`, to which one cluster is added at a time."""
 
@@ -44,7 +52,7 @@ class Totals:
         found = list(charges(evidence, self._since))
         jobs = {job.entity_id: job for job in evidence.records("job", limit=None)} if found else {}
         cluster_id = evidence.history.cluster_id
-        for charge in found:
+        for charge in (_of_submission(each, jobs) for each in found):
             job = jobs.get(charge.job_id or "")
             about = {"user": job and job.attributes.get("user")}
             if self._by == "label":

@@ -172,6 +172,17 @@ def children() -> list[int]:
     return [pid for pid in all_pids() if stat_fields(pid)[1:2] == [str(own)]]
 
 
+def offspring(leader: int) -> set[int]:
+    """What a session's leader has started: the session's other members, orphans too, and all their descendants."""
+    found, by_parent = [leader], dict[int, list[int]]()
+    for pid in all_pids():
+        if fields := stat_fields(pid):
+            by_parent.setdefault(leader if int(fields[3]) == leader else int(fields[1]), []).append(pid)
+    for pid in found:
+        found += by_parent.pop(pid, ())
+    return set(found) - {leader}
+
+
 def name_of(pid: int) -> str:
     return text_of(f"/proc/{pid}/comm").strip()
 

@@ -143,20 +143,47 @@ def test_a_late_result_is_not_taken_and_finally_blocks_run(tmp_path):
     assert (tmp_path / "tidied").exists()
 
 
-def test_the_processes_that_a_task_started_end_with_it(tmp_path):
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("stuck", [sleep, hold_the_gil])
+def test_the_processes_that_a_task_started_end_with_it(tmp_path, stuck):
     def start():
-        child = subprocess.Popen(["sleep", "600"])
-        (tmp_path / "pid").write_text(str(child.pid))
-        child.wait()
+        children = [subprocess.Popen(["sleep", "600"], start_new_session=own) for own in (False, True)]
+        orphan = subprocess.check_output("sleep 600 > /dev/null & echo $!", shell=True, text=True)
+        (tmp_path / "pids").write_text(" ".join([orphan, *(str(child.pid) for child in children)]))
+        stuck()
 
-    def has_ended():
-        try:
-            return psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
+    timed_out(task(start, timeout_s=2).remote())
+    wait_until(lambda: all(has_ended(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
 
-    timed_out(task(start, timeout_s=1).remote())
-    wait_until(has_ended)
+
+def test_a_process_that_the_workers_last_task_started_lives_on():
+    def start_or_sleep(start):
+        return subprocess.Popen(["sleep", "600"]).pid if start else sleep()
+
+    remote = task(start_or_sleep, timeout_s=1)
+    pid = obsray.get(remote.remote(True))
+    timed_out(remote.remote(False))
+    assert not has_ended(pid)
+    psutil.Process(pid).kill()
+
+
+def test_the_stack_is_the_tasks_own_though_more_signals_come_while_it_is_taken():
+    def slow_to_describe():
+        class Loader:
+            def get_source(self, _):
+                time.sleep(0.3)
+
+        scope = {"__name__": "far", "__loader__": Loader(), "re": re}
+        exec(compile('re.match("(a+)+$", "a" * 64 + "b")', "no_such_file.py", "exec"), scope)
+
+    stack = timed_out(task(slow_to_describe).remote()).stack
+    assert re.findall(r", in (\S+)", stack) == ["slow_to_describe", "<module>", "match"]
 
 
 def test_each_attempt_has_the_whole_limit_and_uses_a_retry(tmp_path):

@@ -4,10 +4,8 @@ The raylet says when that is, with a message and, for a call on the main thread,
 the call goes on all the same.
 """
 
-import contextlib
 import ctypes
 import os
-import signal
 import threading
 import traceback
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
@@ -64,6 +62,7 @@ class Clock:
         self._limits, self._table, self._row = limits, limits.table, row
         self._limit = self._left = max(1, int(min(running.callee.timeout, _LONGEST_SECONDS) * 1e6))
         self._deadline = 0
+        self._earlier_children = system.children() if running.actor_id is None and _has_children() else []
 
     def __enter__(self) -> None:
         self._deadline = deadlines.now() + self._left
@@ -133,11 +132,10 @@ class Clock:
     def outcome(self) -> Raised:
         """Nobody is left to use the results of the tasks that the call has submitted, or of a task's processes."""
         session = self._limits.session
-        if self.running.actor_id is None and (own := consumption.totals(os.getpid(), True, ())):
-            for pid in own.children:
-                if consumption.started_at(pid) >= self.running.started - _CLOCK_TICKS_NS:
-                    with contextlib.suppress(OSError):
-                        os.kill(pid, signal.SIGKILL)
+        if self.running.actor_id is None:
+            since = self.running.started - _CLOCK_TICKS_NS
+            started = system.offspring(os.getpid()).difference(self._earlier_children)
+            system.kill_all(pid for pid in started if consumption.started_at(pid) >= since)
         session.post(session.owner.cancel_children, self.running.task_id)
         return Raised(Value(None, failure=Failure("TIMEOUT", "")), traceback=self.stack)
 
@@ -187,6 +185,8 @@ class TimeLimits:
 
     def on_signal(self, at: FrameType | None) -> None:
         """On the main thread. The signal also ends sleeps, and reaches C code that looks for Ctrl-C."""
+        if _outside_handler(at) is not at:
+            return  # The last signal is still being handled, and only that handler knows where the call is.
         thread = threading.get_ident()
         for clock in list(self._clocks.values()):
             executing = not self._is_async or context.on_threads.get(thread) is clock.running
@@ -241,13 +241,32 @@ class TimeLimits:
 _STOPPING = (Clock.__exit__.__code__, Clock.is_spent.__code__)
 
 
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def _cancel(clock: Clock, task: Any) -> None:
     if clock.is_due:
         clock.note_interrupted()
         task.cancel()
 
 
+def _outside_handler(innermost: FrameType | None) -> FrameType | None:
+    """Where the thread was when the raylet's signal came, if it is handling that. Otherwise where it is."""
+    found = at = innermost
+    while at is not None:
+        if at.f_code.co_name == "_on_limit" and at.f_code.co_filename.startswith(_OWN_CODE):
+            found = at.f_back
+        at = at.f_back
+    return found
+
+
 def _calling(innermost: FrameType | None) -> list[tuple[FrameType, int]]:
+    innermost = _outside_handler(innermost)
     return list(traceback.walk_stack(innermost))[::-1] if innermost else []
 
 

@@ -92,7 +92,9 @@ class Timekeeper:
             f"worker {worker.pid} was killed, as task {ids.short(culprit.task_id)} ran past its timeout_s of "
             f"{formatting.seconds(culprit.seconds)} and did not stop"
         )
+        started = system.offspring(worker.pid)  # Some may have left its process group.
         worker.kill(Failure("TIMEOUT", message))
+        system.kill_all(started)
 
 
 def _stack_of(thread: int, dump: str) -> str:

@@ -66,7 +66,12 @@ class Objects:
 
     def get_one(self, ref: Ref, timeout: float | None) -> Any:
         value = ref._value
-        if value is None and timeout is None and (direct_calls := self._session.direct_calls):
+        # That wait is not counted against the timeout, so a short one must do without it.
+        if (
+            value is None
+            and (timeout is None or timeout >= 1)
+            and (direct_calls := self._session.direct_calls)
+        ):
             direct_calls.await_reply(ref)
             value = ref._value
         if value is None and timeout is None:

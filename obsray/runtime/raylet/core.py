@@ -11,7 +11,7 @@ from obsray.base.tables import Recent
 from obsray.runtime.raylet.claims import GROUP_CLAIM_SECONDS, GroupClaim
 from obsray.runtime.raylet.cluster_task_manager import ClusterTaskManager
 from obsray.runtime.raylet.hosted_actors import HostedActors
-from obsray.runtime.raylet.leases import Request, Workers
+from obsray.runtime.raylet.leases import Lease, Request, Workers
 from obsray.runtime.raylet.local_resources import Claim, LocalResources
 from obsray.runtime.raylet.local_task_manager import LocalTaskManager
 from obsray.runtime.scheduling.outcomes import CLAIM
@@ -58,7 +58,7 @@ class RayletCore:
         """Requests to the GCS, which are sent again on each new connection until they are answered."""
         self.resources = LocalResources(view.total, gpu_ids)
         self.local = LocalTaskManager(self.resources, workers, world.now, self._changed)
-        scheduler = ClusterResourceScheduler(self.nodes, rng)
+        scheduler = self._scheduler = ClusterResourceScheduler(self.nodes, rng)
         self.queue = ClusterTaskManager(view.node_id, scheduler, self.local, self.refresh_view, self.gcs.ask)
         self.queue.claims.on_hopeless_group_claim = lambda group_id: self.gcs.ask(
             cluster.CannotKeepRoom(group_id)
@@ -133,6 +133,20 @@ class RayletCore:
         for lease in list(self.local.leases.values()):
             if chosen(lease.request):
                 self.local.terminate(lease, failure)
+
+    def note_ports(self, used_up: bool) -> None:
+        if used_up != self.view.out_of_ports:
+            self.view = replace(self.view, out_of_ports=used_up)
+            self._changed()
+            self.refresh_view()
+            self._world.report()
+
+    def no_port_for(self, lease: Lease, failure: Failure) -> None:
+        """The work fails only if no other node can have it."""
+        self.note_ports(used_up=True)
+        if self._scheduler.has_node_with_ports(lease.request.demand):
+            failure = replace(failure, reason="PREEMPTED")  # Its owner, or the GCS, then asks again.
+        self.local.worker_unavailable(lease, failure)
 
     def holdings(self, jobs: list[str]) -> cluster.Holdings:
         """For the opening of a session with the GCS."""

@@ -240,9 +240,18 @@ class WorkerPool:
                 self._without_port.discard(lease)
                 self._waiting.discard(key, lease)
                 message = f"no worker would start: {failure.message}"
-                self._raylet.local.worker_unavailable(lease, replace(failure, message=message))
+                self._raylet.core.no_port_for(lease, replace(failure, message=message))
+                self._loop.once(_PORT_SECONDS, self._look_for_freed_port)
 
         self._loop.later(_PORT_SECONDS, look)
+
+    def _look_for_freed_port(self) -> None:
+        """A driver, or another program, may give one up."""
+        core, facts = self._raylet.core, self._raylet.facts
+        if core.view.out_of_ports and not facts.ports.any_free(facts.host):
+            self._loop.once(_PORT_SECONDS, self._look_for_freed_port)
+        else:
+            core.note_ports(used_up=False)
 
     def _needs_another(self, key: Hashable) -> bool:
         return len(self._starting_for.get(key, ())) < len(self._waiting.get(key, ()))
@@ -301,6 +310,7 @@ class WorkerPool:
         if worker.worker_id in self._starting:
             self._start_failed(worker, failure)
         else:
+            self._raylet.core.note_ports(used_up=False)
             if worker.lease is not None:
                 self._raylet.local.worker_died(worker.lease, failure)
             self._raylet.process_gone(worker.worker_id, failure)

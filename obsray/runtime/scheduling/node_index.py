@@ -48,6 +48,8 @@ def _entry(node: NodeView) -> _Entry:
         tags += ("bundle", bundle.group, -1), ("bundle", bundle.group, bundle.index)
     if node.claimed:
         tags.append(("keeping",))
+    if node.out_of_ports:
+        tags.append(("out of ports",))
     return _Entry(
         frozenset(tags),
         node.total,
@@ -93,6 +95,9 @@ class NodeIndex:
     @property
     def alive(self) -> int:
         return self._tags["ALIVE",]
+
+    def with_ports(self, mask: int) -> int:
+        return mask & ~self._tags["out of ports",]
 
     def bit(self, node_id: str | None) -> int:
         slot = self._slots.get(node_id or "")

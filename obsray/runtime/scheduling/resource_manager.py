@@ -23,7 +23,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.nodes = False
-        """One has joined, begun to drain or died."""
+        """One has joined, begun to drain or died, or has run out of ports or has some again."""
         self.room = False
         """What is free or held on some node."""
         self.groups_moved: set[str] = set()
@@ -87,6 +87,7 @@ class ClusterResourceManager:
         self._reported.pop(view.node_id, None)
         self._changes.room = True
         self._changes.nodes |= view.state != (known.state if known else "DEAD")
+        self._changes.nodes |= known is not None and view.out_of_ports != known.out_of_ports
         if view.state == "DEAD":
             self.live.pop(view.node_id, None)
             self._groups.pop(view.node_id, None)

@@ -68,6 +68,14 @@ class ClusterResourceScheduler:
         index = self.nodes.index()
         return index.with_most_tasks(_likeliest(index, demand, busy)).node_id
 
+    def has_node_with_ports(self, demand: Demand) -> bool:
+        """Whether the work would now be sent to a node that is not out of ports."""
+        if demand.strategy == "GROUP" or (demand.strategy == "NODE" and not demand.soft):
+            return False
+        index = self.nodes.index()
+        masks = (self._sort_nodes(index, demand, each).capable for each in demand.selectors or [{}])
+        return bool(index.with_ports(next(filter(None, masks), 0)))
+
     def chosen_by(self, demand: Demand) -> tuple[int, ...]:
         """Equal for two demands whose selectors choose the same nodes, until a node joins or goes."""
         found = []
@@ -84,6 +92,7 @@ class ClusterResourceScheduler:
         selector = demand.selectors[0] if demand.selectors else {}
         return (
             node is not None
+            and not node.out_of_ports
             and objection(node, {**demand.capacity, **demand.resources}, selector) is None
             and lacking(less(node.available, node.claimed), demand.resources) is None
         )
@@ -116,6 +125,8 @@ class ClusterResourceScheduler:
             if node.state == "DRAINING":
                 return Infeasible({node.node_id: why})
             return Impossible(f"it is tied to {name}, which cannot run it ({why})")
+        if node.out_of_ports and demand.soft:
+            return None
         if (short := lacking(less(node.available, node.claimed), demand.resources)) is None:
             return Placed(node.node_id)
         if demand.if_busy == "fail":
@@ -135,6 +146,8 @@ class ClusterResourceScheduler:
             if (enough := index.total.at_least(capable, name, units)) != capable:
                 some = narrow(capable, enough | index.total.at_least(capable, name, 1), f"no {name}")
                 capable = narrow(some, enough, f"too little {name}")
+        # If none has a port, the work goes to one of them all the same, and fails there with that reason.
+        capable = narrow(capable, index.with_ports(capable) or capable, "no free port")
         free = capable
         for name, units in demand.resources.items():
             free = narrow(free, index.free.at_least(free, name, units), f"{name} busy")

@@ -176,3 +176,5 @@ class NodeView(Part):
     """What actors and placement groups hold."""
     joined: bool = False
     """The GCS has welcomed this node. If it has no record of it, the node died and was forgotten."""
+    out_of_ports: bool = False
+    """Its range of ports is used up, and no running task will free one. Work that can go elsewhere does."""

@@ -14,6 +14,7 @@ import obsray
 from obsray import serve
 from obsray.autoscaler import config, machines
 from obsray.runtime.node.options import NodeStartError
+from obsray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obsray.wire.ports import NoFreePort, Ports
 from tests.support import leaks
 from tests.support.ports import free_ports
@@ -93,6 +94,29 @@ def test_a_task_is_not_forgotten_when_one_that_waited_for_a_port_takes_its_worke
     once = obsray.remote(max_calls=1, num_cpus=0)(lambda number: time.sleep(0.05) or number)
     for _ in range(4):
         assert obsray.get([once.remote(n) for n in range(8)], timeout=60) == list(range(8))
+
+
+def test_work_leaves_a_node_without_ports_for_one_that_has_some_and_comes_back(cluster):
+    head_with(cluster, 4, num_cpus=4, resources={"head": 1})
+    cluster.connect()
+    occupant = Occupant.remote()
+    obsray.get(occupant.ready.remote())
+    first = free_ports(20)
+    other = cluster.add_node(num_cpus=1, min_worker_port=first, max_worker_port=first + 19)
+
+    def node_id(*_):
+        return obsray.get_runtime_context().get_node_id()
+
+    where = obsray.remote(node_id)
+    near_head = NodeAffinitySchedulingStrategy(cluster.head_node.node_id, soft=True)
+    actor = Occupant.options(scheduling_strategy=near_head).remote()
+    refs = [actor.__ray_call__.remote(node_id), *(where.remote() for _ in range(8))]
+    assert set(obsray.get(refs, timeout=60)) == {other.node_id}
+    with pytest.raises(obsray.exceptions.TaskUnschedulableError, match="OUT_OF_PORTS"):
+        obsray.get(where.options(resources={"head": 1}).remote(), timeout=60)
+
+    obsray.kill(occupant)
+    wait_until(lambda: obsray.get(where.options(scheduling_strategy=near_head).remote()) != other.node_id)
 
 
 def test_a_driver_that_finds_no_port_is_told_so(cluster):

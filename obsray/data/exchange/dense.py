@@ -117,7 +117,7 @@ def _by_places(slots: NDArray[Any], span: int) -> _Groups:
 def _totals(slots: NDArray[Any], span: int, used: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     totals = np.zeros(span, values.dtype)
     np.add.at(totals, slots, values)
-    return totals[used]
+    return totals.take(used)
 
 
 def _keys_of(slots: NDArray[Any], keys: Sequence[Column]) -> list[Column]:

@@ -94,7 +94,7 @@ class WebDataset(Format):
         """The library's own loop skips links, and takes a cut or a damaged header for the end of the file."""
         with tarfile.open(fileobj=stream, mode="r|*") as tar:
             while member := tar.next():
-                tar.members.clear()  # It would remember every one.
+                tar.members.clear()  # type: ignore[attr-defined]  # It would remember every one.
                 name = self.filerename(member.name) if self.filerename else member.name
                 if (
                     _NO_SAMPLE.search(name)

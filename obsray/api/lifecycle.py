@@ -303,14 +303,17 @@ def _shut_down(error: BaseException | None) -> None:
         session = current.session
         if session is not None and session.executor is not None:
             return
+        is_heard = True
         try:
             if session is not None:
                 from obsray.runtime.session import driver
 
-                driver.leave(session, error)
+                is_heard = driver.leave(session, error)
         finally:
             own, _own_node = _own_node, None
-            if own is not None:
+            if own is not None and not is_heard and own[0].head.resumable:
+                launch.retire_node(own[0])
+            elif own is not None:
                 launch.stop_node(*own)
 
 

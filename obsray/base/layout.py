@@ -61,6 +61,18 @@ class HeadInfo(msgspec.Struct):
     """The cluster's state is in a database server, so other heads can stand by."""
     others: list[str] = []
     """Further addresses at which the active head may be found later."""
+    tls: bool | None = None
+    """Whether the cluster has mutual TLS. Missing from the files of earlier releases."""
+
+    def tls_mismatch(self, tls: bool) -> str | None:
+        """Why a head with or without TLS cannot carry this one's cluster on."""
+        if self.tls in (None, tls):
+            return None
+        has, change = ("has", "Set") if self.tls else ("has no", "Unset")
+        return (
+            f"cluster {self.cluster_id} {has} TLS, so its nodes could not reach this head. "
+            f"{change} OBSRAY_TLS_CA, OBSRAY_TLS_CERT and OBSRAY_TLS_KEY"
+        )
 
     @property
     def addresses(self) -> str:

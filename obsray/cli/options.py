@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from obsray.base import addresses, layout, settings
+from obsray.base import addresses, layout, leadership, settings
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.cli.errors import Failure, Misuse
 from obsray.cli.output import note
@@ -133,8 +133,29 @@ def connect(cluster: str | None, address: str | None) -> tuple[HeadInfo, str]:
                 f"cluster {name} has ended. `obsray events` and `obsray why` still read its history."
             )
     if not running:
-        raise Failure(f"no cluster is running from {layout.home()}. Start one with `obsray start --head`.")
+        advice = "".join(filter(None, map(_how_it_goes_on, layout.clusters()[-1:])))
+        raise Failure(
+            f"no cluster is running from {layout.home()}. {advice or 'Start one with `obsray start --head`.'}"
+        )
     return _active(*running[-1])
+
+
+def _how_it_goes_on(folder: ClusterFolder) -> str | None:
+    """For a cluster whose head here has gone without shutting it down, and which can outlive that head."""
+    head = folder.head()
+    if head is None or not head.resumable or leadership.ending(folder, head) == "cluster":
+        return None
+    if any(node.node_id == head.node_id for node in folder.live_nodes()):
+        return None
+    if head.shared:
+        return (
+            f"Cluster {head.cluster_id} has lost its head here, but may go on under another. "
+            "Ask that one with --address, or start one with the same --state."
+        )
+    return (
+        f"Cluster {head.cluster_id} has lost its head, but its other nodes may go on. "
+        "`obsray start --head --resume` carries it on."
+    )
 
 
 def _has_head_elsewhere() -> bool:
@@ -160,7 +181,9 @@ def open_history(cluster: str | None, address: str | None) -> "History":
         head, token = connect(cluster, address)
         history = History.open(locate.reach(ClusterFolder(layout.home() / head.cluster_id), head, token))
     else:
-        history = History.open(locate.find(cluster))
+        history = History.open(place := locate.find(cluster))
+        if not history.live and isinstance(place, ClusterFolder) and (advice := _how_it_goes_on(place)):
+            note(f"{advice} What is marked CLUSTER_LOST here may still be running, or may have ended otherwise.")
     for text in history.notes:
         note(text)
     return history

@@ -230,8 +230,8 @@ class JobManager:
                 state.actor_id = None
                 submission.move(state, JobStatus.PENDING, message, entrypoint=entrypoint)
             else:
-                message = "The entrypoint is running. A new head has taken the job over."
-                submission.move(state, JobStatus.RUNNING, message, entrypoint=entrypoint)
+                # Again, since the first event may have been only on the disk of the head that was lost.
+                submission.move(state, JobStatus.RUNNING, state.message, entrypoint=entrypoint)
             runner = subprocess.Popen(
                 [sys.executable, "-P", "-m", "obsray.jobs.runner", str(folder)],
                 stdin=subprocess.PIPE,

@@ -47,6 +47,8 @@ class State(msgspec.Struct):
     """That of the head which last ran it."""
     request_key: str | None = None
     """Tells a request that is sent again from another with the same `submission_id`."""
+    started: int | None = None
+    """When its command started."""
 
     def terms(self) -> Terms:
         request = self.request
@@ -110,7 +112,9 @@ class Submission:
         """The one way that a status changes: in the registry, then as an event, and only then for all to see."""
         state.status, state.message, state.reason = status, message, reason
         if status.is_terminal():
-            state.ended = time.time_ns()
+            state.ended = state.ended or time.time_ns()
+        elif status is JobStatus.RUNNING:
+            state.started = state.started or time.time_ns()
         if self.registry is not None:
             self.registry.put("state", self.folder, msgspec.json.encode(state))
         self.announce(state, caused_by, **more)
@@ -125,12 +129,13 @@ class Submission:
             self.move(state, JobStatus.STOPPED, "The job was stopped.", "KILLED")
 
     def announce(self, state: State, caused_by: str | None = None, **more: Any) -> None:
+        """The event has the time of the start or the end, even if a later head is the one to write it."""
         status, message = state.status, state.message
         attributes = {"type": "submission", "submission_id": state.submission_id, **more}
         attributes |= terms.attributes(state.terms())
         if state.exit_code is not None:
             attributes["exit_code"] = state.exit_code
-        recorder.record(
+        made = recorder.event(
             f"job.{status.lower()}",
             state.entity_id,
             label=state.submission_id,
@@ -141,6 +146,9 @@ class Submission:
             job_id=state.entity_id,
             node_id=state.node_id,
         )
+        made.time = state.ended or state.started or made.time
+        if (journal := recorder.journal()) is not None:
+            journal.append_named(made)
         if status.is_terminal():
             metrics.instrument("obsray_job_submissions_total").add(1, {"state": str(status)})
             error = message if status is JobStatus.FAILED else None

@@ -107,7 +107,7 @@ def node(record: Record, evidence: Evidence) -> Diagnosis:
     if record.attributes.get("head") and record.reason == "PREEMPTED":
         what, advice = (
             "was stopped.",
-            "Its work moved without using a retry or a restart. See `obsray why head`.",
+            "Work that has retries or restarts moved, and used none up. Other work failed. See `obsray why head`.",
         )
     summary = wording.paragraph(
         f"{title} {what}" if what else f"{title} has gone{endings.because(record.reason)}",

@@ -177,7 +177,12 @@ def run_raylet(plan: Plan, fork_server: socket.socket, on_ready: OnReady) -> Non
         raylet.stop(_why_head_stops(plan) if plan.is_head else Failure("SHUTDOWN", "the node was stopped"))
 
     _loop_with_signals(
-        {signal.SIGINT: stop, signal.SIGTERM: stop if plan.is_head else raylet.ask_to_drain}, loop
+        {
+            signal.SIGINT: stop,
+            signal.SIGTERM: stop if plan.is_head else raylet.ask_to_drain,
+            signal.SIGHUP: lambda: raylet.once_heard(stop),
+        },
+        loop,
     )
     raylet.run()
     if plan.is_head and raylet.departure.failure.reason == "NODE_DIED":

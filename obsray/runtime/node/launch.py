@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -139,6 +140,17 @@ def wait_for_node(node: NodeInfo, timeout: float | None = None) -> bool:
     with contextlib.suppress(ChildProcessError):
         os.waitpid(node.supervisor_pid, 0)
     return True
+
+
+def retire_node(node: NodeInfo) -> None:
+    """Leave a driver's own node to wait for a head, report how the job ended, and then stop by itself."""
+    signal_node(node, signal.SIGHUP)
+    warn(
+        f"no head has heard that this job has ended. Its node (pid {node.supervisor_pid}) stays to tell the next "
+        "head, and then stops"
+    )
+    if threading.main_thread().is_alive():  # Otherwise the program is ending, and leaves no zombie.
+        threading.Thread(target=wait_for_node, args=(node,), name="obsray-retired", daemon=True).start()
 
 
 def stop_node(node: NodeInfo, folder: ClusterFolder | None = None) -> None:

@@ -271,6 +271,7 @@ class Plan:
         return HeadInfo(
             ids.random_id(), self.node_id, gcs, aggregator, dashboard, f"{url}/metrics", sinks,
             resumable=options.detached and not options.ingest_only, shared=bool(options.state),
+            tls=tls.files() is not None,
         )  # fmt: skip
 
     def _carry_on(self, cluster_id: str, token: str) -> None:

@@ -16,6 +16,7 @@ from obsray.runtime.gcs import storage, tenure
 from obsray.runtime.gcs.database import Sqlite
 from obsray.runtime.gcs.succession import Cause, Succession
 from obsray.runtime.node.options import NodeOptions, NodeStartError
+from obsray.wire import tls
 
 _LEAVING_SECONDS = 30.0
 
@@ -47,6 +48,8 @@ def find(options: NodeOptions) -> Resumed:
         raise NodeStartError(
             f"cluster {name} was shut down, so there is nothing to resume. `obsray start --head` begins a new one"
         )
+    if why := previous.tls_mismatch(tls.files() is not None):
+        raise NodeStartError(why)
     hosts.hold_for_life(folder.private / "resumed")
     return Resumed(_as_before(options, folder, previous), token, previous, _succession(folder, previous))
 

@@ -45,6 +45,8 @@ def enrol(url: str, charter: Charter, head: HeadInfo, must_exist: bool) -> Enrol
             raise NodeStartError(
                 f"OBSRAY_TOKEN is not the token of the cluster in {server.place}. Unset it, or use another database"
             )
+        if why := held.head.tls_mismatch(head.tls):
+            raise NodeStartError(why)
         own = msgspec.structs.replace(head, cluster_id=held.charter.cluster_id)
         candidate = candidate or lease.Candidate(server, own, seconds)
         if succession := candidate.try_to_take(held):

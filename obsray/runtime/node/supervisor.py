@@ -1,6 +1,7 @@
 """The parent of a node's processes. It starts them, restarts those that can be, and leaves none behind.
 
 SIGTERM drains the node, or shuts the cluster down if this is its head. SIGINT stops the node at once.
+SIGHUP, like its driver's end, retires a node that a driver started: it stops once a head has heard all that it has to say.
 `headship.what_ends` has the cases in which the cluster outlives its head.
 A node ends with its raylet, but a head whose raylet fails gets a fresh one. A standby has only the process that
 waits for the lease, and a fork server, until it takes over.
@@ -56,6 +57,7 @@ class Supervisor:
         self._raylet_address = ""
         self.raylet_code: int | None = None
         self._stopping = False
+        self._retiring = False
         self._ending: Literal["head", "cluster"] = "head" if plan.succession or plan.active else "cluster"
         """What ends when this supervisor stops, if it is a head's."""
         self._raylet_death: Leave | None = None
@@ -109,9 +111,12 @@ class Supervisor:
         self._ending = headship.what_ends(plan, None)
         if plan.succession and signal.SIGINT in signal.sigpending():
             return  # Ctrl-C during the start calls that off, and must not end a cluster that was there before.
-        while (
-            self.raylet_code is None and not self.replaced and plan.options.parent_pid in (None, os.getppid())
-        ):
+        may_retire = not plan.is_head and not plan.options.detached and plan.head.resumable
+        while self.raylet_code is None and not self.replaced:
+            if plan.options.parent_pid not in (None, os.getppid()):
+                if not may_retire:
+                    return
+                self._retire()
             wait = min([_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())])
             if self._raylet_pipe is not None:
                 wait = min(wait, _READY_CHECK_SECONDS)
@@ -122,6 +127,8 @@ class Supervisor:
                 return
             if number == signal.SIGTERM:
                 os.kill(self._pids["raylet"], signal.SIGTERM)
+            if number == signal.SIGHUP and may_retire:
+                self._retire()
             self._reap()
             if plan.is_head and plan.head.resumable:
                 self._keep_headship()
@@ -131,6 +138,13 @@ class Supervisor:
             for role in due | (self._side.wanted - self._born.keys()):
                 self._start(role)
                 self._publish()
+
+    def _retire(self) -> None:
+        """Only this node knows how its driver's job ended. No other driver may join it meanwhile."""
+        if not self._retiring:
+            self._retiring, self._raylet_address = True, ""
+            self._publish()
+            os.kill(self._pids["raylet"], signal.SIGHUP)
 
     def _keep_headship(self) -> None:
         plan = self._plan

@@ -214,6 +214,10 @@ class Raylet:
         self.departure.stop(failure)
         self._depart_soon()
 
+    def once_heard(self, then: Callable[[], None]) -> None:
+        """When a GCS has had every request so far. It takes them in order, so the answer to one more shows that."""
+        self.core.gcs.ask(control.GetHead(versions.OBSRAY, versions.PYTHON), lambda _: then())
+
     def remaining(self, idle_too: bool = True) -> list[Holder]:
         found = [Holder("job", job_id, f"the driver of job {job_id}") for job_id in self.drivers]
         for worker in self.pool.workers.values():

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import sysconfig
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -143,9 +144,12 @@ def _stop_recording_output(uncaught: BaseException | None) -> None:
         _streams.pop().close()
 
 
-def leave(session: Session, uncaught: BaseException | None) -> None:
-    """Unfinished tasks are cancelled, and the job's last output is shown."""
-    reachable = session.ended is None
+def leave(session: Session, uncaught: BaseException | None) -> bool:
+    """Unfinished tasks are cancelled, and the job's last output is shown.
+
+    False if the job's outcome is still with its node, since no GCS has answered.
+    """
+    reachable, finished = session.ended is None, Signal()
     _stop_recording_output(uncaught)
     secrets.record(os.environ, session.token)
     error = exceptions.RaySystemError(
@@ -154,9 +158,10 @@ def leave(session: Session, uncaught: BaseException | None) -> None:
     try:
         session.post(session.end, Failure("JOB_ENDED", "its job ended"), error)
         if reachable:
-            finished = Signal()
-            session.post(session.ask_gcs, _outcome(session.job_id, uncaught), finished.set)
+            outcome = replace(_outcome(session.job_id, uncaught), time=time.time_ns())
+            session.post(session.ask_gcs, outcome, finished.set)
             session.blocking.wait_even_if_ended(finished, _FINISH_SECONDS)
             session.post(session.say_goodbye)
     finally:
         session.close()
+    return finished.is_set or not reachable

@@ -183,7 +183,9 @@ def open_history(cluster: str | None, address: str | None) -> "History":
     else:
         history = History.open(place := locate.find(cluster))
         if not history.live and isinstance(place, ClusterFolder) and (advice := _how_it_goes_on(place)):
-            note(f"{advice} What is marked CLUSTER_LOST here may still be running, or may have ended otherwise.")
+            note(
+                f"{advice} What is marked CLUSTER_LOST here may still be running, or may have ended otherwise."
+            )
     for text in history.notes:
         note(text)
     return history

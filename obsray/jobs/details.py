@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from obsray.jobs.model import DriverInfo, JobDetails, JobStatus, JobType
-from obsray.jobs.places import HOLDER_NAMESPACE
 from obsray.jobs.submission import State
+from obsray.wire.messages.control import HOLDER_NAMESPACE
 
 if TYPE_CHECKING:
     from obsray.events import Record

@@ -12,9 +12,10 @@ from collections.abc import Mapping
 
 import obsray
 from obsray.base import settings
-from obsray.jobs.observability.catalogue import STOP_GRACE
+from obsray.jobs.observability.catalogue import OUTPUT_LIMIT, STOP_GRACE
 
 _KEPT_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 18
 
 
 class JobEntrypoint:
@@ -61,28 +62,50 @@ class JobHolder:
         self._entrypoint: JobEntrypoint | None = None
         self._kept, self._end = bytearray(), 0
         """The latest output, for a runner whose predecessor did not store it; and the offset after it."""
-        self._asked_at = 0.0
+        self._asked_at, self._asked_for = 0.0, 0
+        self._exit: tuple[int, float] | None = None
+        """The exit code, and when it came."""
+        self._changed = threading.Condition()
 
     def locate(self) -> str:
         return obsray.get_runtime_context().get_node_id()
 
-    def read(self, offset: int, timeout: float, stop: bool) -> tuple[int, bytes, int | None]:
-        """Output from `offset` or later, with where it starts. The first call starts the command."""
+    def read(self, offset: int, timeout: float, stop: bool) -> tuple[int, bytes, tuple[int, float] | None]:
+        """Output from `offset` or later, with where it starts; after the last of it, the exit code and its age.
+
+        The first call starts the command.
+        """
         self._asked_at = time.monotonic()
         if self._entrypoint is None:
             self._entrypoint = JobEntrypoint()
             self._entrypoint.start(self._command, self._variables, None, None)
             threading.Thread(target=self._end_when_abandoned, daemon=True).start()
+            threading.Thread(target=self._take_output, args=(self._entrypoint,), daemon=True).start()
         if stop:
             self._entrypoint.stop()
-        if offset < self._end:
-            data = bytes(self._kept[offset - self._end :])
-            return self._end - len(data), data, None
-        data, exit_code = self._entrypoint.read(timeout)
-        self._kept += data
-        del self._kept[:-_KEPT_BYTES]
-        self._end += len(data)
-        return self._end - len(data), data, exit_code
+        with self._changed:
+            self._asked_for = offset
+            first = self._end - len(self._kept)
+            del self._kept[: max(0, offset - _KEPT_BYTES - first)]
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: offset < self._end or self._exit, timeout)
+            if offset < self._end:
+                first = self._end - len(self._kept)
+                skipped = max(0, offset - first)
+                return first + skipped, bytes(self._kept[skipped : skipped + _PIECE_BYTES]), None
+            return self._end, b"", self._exit and (self._exit[0], time.monotonic() - self._exit[1])
+
+    def _take_output(self, entrypoint: JobEntrypoint) -> None:
+        """Also while there is no head to ask for it, since a full pipe would stop the command."""
+        room = max(OUTPUT_LIMIT.get(), _KEPT_BYTES)
+        while self._exit is None:
+            data, exit_code = entrypoint.read(1.0)
+            with self._changed:
+                self._kept += data
+                self._end += len(data)
+                self._exit = None if exit_code is None else (exit_code, time.monotonic())
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._end - self._asked_for < room)
 
     def _end_when_abandoned(self) -> None:
         """A detached actor has no owner to end with. The command ends with this process."""

@@ -18,10 +18,10 @@ from obsray.jobs.submission import State
 from obsray.runtime.environments.builder import Builder
 from obsray.wire.gcs_kv import RUNTIME_ENV_NAMESPACE, GcsKeyValue
 from obsray.wire.messages.base import Failure, Wait
-from obsray.wire.messages.control import ActorStatus, KillActor, WatchActor
+from obsray.wire.messages.control import HOLDER_NAMESPACE, ActorStatus, KillActor, WatchActor
 
-HOLDER_NAMESPACE = "_obsray_job_resources"
-"""Of the drivers that only hold an entrypoint's resources."""
+_LATE_SECONDS = 1.0
+"""An exit that is heard of later than this, as by the next head, is dated back."""
 
 
 class JobFailed(Exception):
@@ -149,7 +149,17 @@ class InActor:
         return node_id
 
     def read(self, offset: int, timeout: float) -> tuple[int, bytes, int | None]:
-        return self._ask(timeout + 1, "read", offset, timeout, self._stopping) or (offset, b"", None)
+        start, data, end = self._ask(timeout + 1, "read", offset, timeout, self._stopping) or (
+            offset,
+            b"",
+            None,
+        )
+        if end is None:
+            return start, data, None
+        exit_code, age = end
+        if age > _LATE_SECONDS:
+            self._state.ended = max(self._state.started or 0, time.time_ns() - int(age * 1e9))
+        return start, data, exit_code
 
     def wait(self) -> Wait | None:
         if self._actor is None or (session := current.session) is None:

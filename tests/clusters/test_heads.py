@@ -16,6 +16,7 @@ import pytest
 import obsray
 from obsray.base import layout
 from obsray.experimental import internal_kv
+from tests.clusters.test_security import certify
 from tests.support import heads
 from tests.support.heads import PASSWORD, TOKEN
 from tests.support.programs import free_port, start_script
@@ -122,6 +123,62 @@ def test_a_resumed_head_carries_the_cluster_on(machines, connect, tmp_path):
     head.cli("stop")
     wait_until(node.has_ended)
     assert "was shut down" in head.cli("start", "--head", "--resume", check=False).stderr
+
+
+def test_jobs_that_end_without_a_head_are_recorded_as_they_ended(machines, tmp_path):
+    head, node, laptop = machines("head"), machines("node"), machines("laptop")
+    head.start_head()
+    node.start("--address", head.address, *ON_NODE)
+    go, done, lines = tmp_path / "go", tmp_path / "done", 100_000  # More than a pipe holds.
+    command = f"echo up; until [ -e {go} ]; do sleep 0.1; done; seq {lines}; touch {done}"
+    options = ("--no-wait", "--submission-id", "chatty", "--entrypoint-resources", '{"node": 1}')
+    head.cli("job", "submit", *options, "--", command)
+    wait_until(lambda: head.cli("job", "logs", "chatty").stdout)
+    source = f"""
+import os, time, obsray
+from obsray.runtime.session import driver
+obsray.init({head.address!r})
+print(obsray.get_runtime_context().get_job_id())
+while not os.path.exists({str(go)!r}):
+    time.sleep(0.1)
+driver._FINISH_SECONDS = 3.0
+"""
+    with start_script(source, tmp_path, env=laptop.env) as driver:
+        job_id = driver.stdout.readline().strip()
+        head.kill()
+        go.touch()
+        assert driver.wait() == 0
+    wait_until(done.exists)
+    for command in ("status", "why"):
+        assert "--resume" in head.cli(command, check=False).stderr
+    head.start("--head", "--resume")
+    wait_until(lambda: not layout.running_nodes(laptop.home))
+    assert head.cli("job", "logs", "chatty", "--follow").stdout.split() == [
+        "up",
+        *map(str, range(1, lines + 1)),
+    ]
+    (resumed,) = named(head, "head.resumed")
+    succeeded = named(head, "job.succeeded")
+    ours = [each for each in succeeded if each["entity_id"] == job_id or each["label"] == "chatty"]
+    running = [each for each in named(head, "job.running") if each["label"] == "chatty"]
+    assert len(ours) == 2 and all(each["time"] < resumed["time"] for each in [*ours, *running])
+    assert named(head, "job.failed") == []
+    assert "resources of" not in head.cli("why").stdout
+    head.cli("audit")
+    head.cli("stop")
+    assert "--resume" not in head.cli("status", check=False).stderr + head.cli("why").stderr
+
+
+def test_a_head_without_the_tls_of_its_cluster_is_refused(database, machines, tmp_path):
+    url, plain = database.fresh(), machines("plain")
+    secure = machines("secure", **certify(tmp_path / "keys"))
+    secure.start_head("--state", url)
+    assert "has TLS" in plain.cli("start", "--head", "--state", url, check=False).stderr
+    secure.kill()
+    plain.start_head()
+    plain.kill()
+    again = machines("plain", **{**secure.env, "OBSRAY_HOME": str(plain.home)})
+    assert "has no TLS" in again.cli("start", "--head", "--resume", check=False).stderr
 
 
 def test_resume_refuses_what_it_cannot_do_and_outlives_a_killed_supervisor(machines):

@@ -11,11 +11,12 @@ from obsray.runtime.scheduling import terms
 from obsray.telemetry.recorder import clip, event
 from obsray.wire.messages.base import Done, Failure, Part
 from obsray.wire.messages.cluster import EndJob, ToDriver
-from obsray.wire.messages.control import FinishJob, StartJob
+from obsray.wire.messages.control import HOLDER_NAMESPACE, FinishJob, StartJob
 from obsray.wire.messages.leases import warning
 from obsray.wire.requests import Respond
 
 _CLEAR_SECONDS = 3.0
+_LATE_NANOSECONDS = 2 * 10**9
 
 
 class Job(Part):
@@ -30,6 +31,7 @@ class Job(Part):
     stopping: bool = False
     cancelled_by: str | None = None
     account: str = ""
+    follower: bool = False
 
 
 class JobTable:
@@ -43,6 +45,8 @@ class JobTable:
         self._on_end = on_end
         self._jobs = {job.job_id: job for job in effects.load("jobs", Job)}
         self._by_driver = {job.driver_id: job for job in self._jobs.values() if not job.ended}
+        self._inherited = {job.job_id for job in self.running()}
+        """Those that began under an earlier GCS, and so may have ended while there was none."""
         self._uncleared: dict[str, set[str]] = {}
         self.watches = Watches(effects, _CLEAR_SECONDS)
         self.forgotten: list[str] = []
@@ -71,7 +75,7 @@ class JobTable:
         config = request.job
         if config.job_id not in self._jobs:
             job = Job(config.job_id, request.driver_id, config.driver_node, request.label)
-            job.account = config.terms.account
+            job.account, job.follower = config.terms.account, config.namespace == HOLDER_NAMESPACE
             job.submission_id = request.attributes.get("submission_id")
             self._jobs[job.job_id] = self._by_driver[job.driver_id] = job
             self._move(
@@ -107,13 +111,17 @@ class JobTable:
                 )
             elif job.stopping:
                 request = FinishJob(job.job_id, "STOPPED", Failure("KILLED", "its submitted job was stopped"))
+            elif job.follower and request.failure and request.failure.reason == "DRIVER_DIED":
+                request = FinishJob(job.job_id, "STOPPED", request.failure)
             del self._by_driver[job.driver_id]
             failure = request.failure
             attributes = {"traceback": clip(request.traceback)} if request.traceback else None
             if job.cancelled_by is not None:
                 attributes = {"cancelled_by": job.cancelled_by}
             cause = failure.fields() if failure else {}
-            event_id = self._move(job, f"job.{request.state.lower()}", attributes=attributes, **cause)
+            event_id = self._move(
+                job, f"job.{request.state.lower()}", request.time, attributes=attributes, **cause
+            )
             died = failure is not None and failure.reason == "DRIVER_DIED"
             ending = Failure("DRIVER_DIED", "its job's driver died") if died else self.ending_of(job.job_id)
             ending.caused_by = event_id
@@ -145,7 +153,8 @@ class JobTable:
     def warn(self, job_id: str, text: str) -> None:
         self.to_driver(ToDriver(job_id, warning(text)))
 
-    def _move(self, job: Job, name: str, **fields: Any) -> str:
+    def _move(self, job: Job, name: str, time: int | None = None, **fields: Any) -> str:
+        """`time` is used only if the request has waited long, since it is by another machine's clock."""
         self._effects.save("jobs", job.job_id, job)
         made = event(
             name,
@@ -156,4 +165,6 @@ class JobTable:
             worker_id=job.driver_id,
             **fields,
         )
+        if time is not None and job.job_id in self._inherited and made.time - time > _LATE_NANOSECONDS:
+            made.time = time
         return self._effects.record(made)

@@ -1,7 +1,7 @@
 """The parent of a node's processes. It starts them, restarts those that can be, and leaves none behind.
 
 SIGTERM drains the node, or shuts the cluster down if this is its head. SIGINT stops the node at once.
-SIGHUP, like its driver's end, retires a node that a driver started: it stops once a head has heard all that it has to say.
+SIGHUP, like its driver's end, retires a node that a driver started: it stops once a head has heard from it.
 `headship.what_ends` has the cases in which the cluster outlives its head.
 A node ends with its raylet, but a head whose raylet fails gets a fresh one. A standby has only the process that
 waits for the lease, and a fork server, until it takes over.

@@ -140,6 +140,10 @@ class Stack(Message):
     error: str | None = None
 
 
+HOLDER_NAMESPACE = "_obsray_job_resources"
+"""Of the drivers that only follow a submitted job's command. The next head starts others, so none of them fails."""
+
+
 class StartJob(Message):
     job: JobConfig
     driver_id: str

@@ -64,7 +64,7 @@ class HeadInfo(msgspec.Struct):
     tls: bool | None = None
     """Whether the cluster has mutual TLS. Missing from the files of earlier releases."""
 
-    def tls_mismatch(self, tls: bool) -> str | None:
+    def tls_mismatch(self, tls: bool | None) -> str | None:
         """Why a head with or without TLS cannot carry this one's cluster on."""
         if self.tls in (None, tls):
             return None

@@ -318,6 +318,10 @@ def test_a_head_that_alone_loses_postgres_is_replaced_and_ends(database, machine
         wire.cut = True
         assert [add(counter(resources={"node": 1})), add(kept)] == [1, 2]
         wait_until(first.has_ended)
+    assert (
+        first.json("events", "--cluster", second.node.head.cluster_id, "--name", "telemetry.part_failed")
+        == []
+    )
     obsray.shutdown()
     first.start_head("--state", url)
     assert len(named(first, "head.took_over")) == 1, "its own history is an old one"

@@ -387,7 +387,7 @@ class Supervisor:
 
     def _ended(self, role: str, code: int) -> None:
         is_side = daemon.kind_of(role) in daemon.SIDE_PROCESSES
-        expected = self._stopping and (not is_side or code in (0, -signal.SIGTERM))
+        expected = self._stopping and (not is_side or self.replaced or code in (0, -signal.SIGTERM))
         if role in ("gcs", "standby") and code == leadership.REPLACED:
             self.replaced, self._ending = True, "head"
         elif role == "standby":

@@ -162,6 +162,6 @@ def leave(session: Session, uncaught: BaseException | None) -> bool:
             session.post(session.ask_gcs, outcome, finished.set)
             session.blocking.wait_even_if_ended(finished, _FINISH_SECONDS)
             session.post(session.say_goodbye)
+        return finished.is_set or not reachable  # Before `close`, which settles every request.
     finally:
         session.close()
-    return finished.is_set or not reachable

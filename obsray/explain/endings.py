@@ -18,8 +18,7 @@ ADVICE = {
     "CLUSTER_LOST": "Every process ended without recording why, as when a machine stops or all get SIGKILL. "
     "Run `obsray audit` to see how much of the history is complete.",
     "UNSCHEDULABLE": "Check the node id or the placement group in its scheduling_strategy. "
-    "With soft=True, work that is tied to a missing node runs on another. "
-    "If it needs more than its job's max_resources, ask for less or raise that.",
+    "With soft=True, work that is tied to a missing node runs on another.",
     "OUT_OF_DESCRIPTORS": "Close files that are not needed, or raise the hard limit (`ulimit -Hn`, `LimitNOFILE`).",
     "TIMEOUT": "The call did not stop when it was interrupted: it was in C code, or caught the exception, or was "
     "cleaning up. Give that code a time limit of its own, or raise timeout_s or OBSRAY_TIMEOUT_GRACE.",
@@ -46,6 +45,12 @@ def how(ending: Event, cause: Record | None) -> str:
     if user := ending.attributes.get("cancelled_by"):
         return f": {user} ran `obsray cancel`{f' on its {cause.entity}' if cause else ''}."
     return because(ending.reason) if cause or not said else f": {said.removesuffix('.')}."
+
+
+def advice_for(ending: Event) -> str:
+    if ending.reason == "UNSCHEDULABLE" and "its job's max_resources" in (ending.message or ""):
+        return "Ask for less, or start the job with a higher max_resources. Another node would not help."
+    return ADVICE.get(ending.reason or "", "")
 
 
 def last_output(entity_id: str, evidence: Evidence) -> list[Section]:

@@ -1,10 +1,13 @@
 """Words for what other users, and a job's own limit, have to do with a wait."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from obsray.explain import wording
-from obsray.explain.evidence import Evidence, Record
+from obsray.explain.evidence import Event, Evidence, Record
+from obsray.explain.model import Diagnosis
+
+_MOST_EXAMINED = 50
 
 
 def other_jobs(
@@ -36,6 +39,40 @@ def limit_advice(holders: Sequence[Mapping[str, Any]]) -> str:
     if kinds & {"actor", "placement_group"}:
         return f"Actors and placement groups count until they end. End one, give them less, or {remedy}"
     return f"The work starts as the job's other work ends. To run more at once, {remedy}"
+
+
+def waiting_to_go_on(evidence: Evidence) -> list[Record]:
+    """Tasks whose `get` or `wait` has ended, and whose job's limit keeps them from taking their CPUs back."""
+    blocked = {key for key, event in evidence.blocked().items() if event.reason == "JOB_LIMIT"}
+    return [task for task in evidence.running() if task.entity_id in blocked] if blocked else []
+
+
+def held_up(summary: str, job_ids: Collection[str], evidence: Evidence) -> Diagnosis | None:
+    """For running jobs, some work that their limit or another job keeps waiting."""
+    for record, wait in _waits_of(job_ids, evidence):
+        if wait.reason == "JOB_LIMIT":
+            obstacle = "its max_resources"
+        elif wait.attributes.get("jobs") or wait.attributes.get("ahead"):
+            obstacle = "another job"
+        else:
+            continue
+        said = f"Some of its work waits because of {obstacle}."
+        return Diagnosis(wording.paragraph(summary, said), wait.reason, cause=record)
+    return None
+
+
+def _waits_of(job_ids: Collection[str], evidence: Evidence) -> Iterator[tuple[Record, Event]]:
+    for task in waiting_to_go_on(evidence):
+        if task.job_id in job_ids:
+            yield task, evidence.blocked()[task.entity_id]
+    states = ["WAITING", "PENDING", "RESTARTING", "RESCHEDULING"]
+    for job_id in job_ids:
+        for entity in ("queue", "actor", "placement_group"):
+            for record in evidence.records(
+                entity, states=states, job_id=job_id, limit=_MOST_EXAMINED, oldest=True
+            ):
+                if wait := evidence.wait_of(record.entity_id):
+                    yield record, wait
 
 
 def terms_of(job: Record) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.explain import chain, deadlock, hooks, render, wording
+from obsray.explain import chain, deadlock, hooks, render, sharing, wording
 from obsray.explain.answers import Explanation, Report
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.findings import review
@@ -119,6 +119,7 @@ def _waits(evidence: Evidence) -> Iterator[_Symptom]:
     for cycle in then.once(deadlock.Deadlocks).cycles():
         yield _Symptom(1, cycle[0].wait.record, then)
     yield from _queues(then)
+    yield from (_Symptom(1, task, then) for task in sharing.waiting_to_go_on(then))
     for attention in hooks.declared("attention"):
         yield from (_Symptom(1, record, then) for record in attention(then))
 

@@ -221,6 +221,9 @@ def _at_work(holder: Mapping[str, Any], evidence: Evidence) -> dict[str, Any]:
     known = {"label": None, "node_id": None, **holder, "resources": holder.get("resources") or {}}
     if holder["entity"] == "worker" and (task := evidence.running_on(holder["entity_id"])):
         return {**known, "entity": "task", "entity_id": task.entity_id, "label": task.label}
+    # The actor that holds a submitted job's entrypoint resources has that job's id as its name.
+    if holder["entity"] == "actor" and (job := evidence.record(known["label"] or "", "job")):
+        return {**known, "label": f"for the command of job {job.label}"}
     return known
 
 

@@ -16,6 +16,7 @@ from obsray import exceptions, tune
 from obsray.cluster_utils import Cluster
 from obsray.job_config import JobConfig
 from obsray.job_submission import JobSubmissionClient
+from obsray.util import state
 from obsray.util.placement_group import placement_group
 from tests.support.programs import cli_json, run_cli, start_script
 from tests.support.waiting import wait_until
@@ -109,6 +110,8 @@ def test_a_late_job_gets_each_cpu_as_the_task_on_it_ends(users, user, priority, 
     late = users.flood(user, count, priority=priority, name="late")
     until_why_says(late, "RESOURCES_BUSY", "of user ada holds CPU: 4")
     until_why_says(flooded, f"of user {user} waits too", "has priority 3" if priority else "smaller share")
+    job = state.get_task(late).job_id
+    until_why_says(job, "waits because of another job", "of user ada holds CPU: 4")
     for number, start in enumerate(running[::-1][:count], 1):
         users.end(start)
         assert users.starts(4 + number)[3 + number] == f"late {number - 1}"
@@ -168,6 +171,7 @@ def test_work_that_the_limit_rules_out_is_an_error(shared, users):
     limited(shared, CPU=1, GPU=0)
     with pytest.raises(exceptions.TaskUnschedulableError, match="max_resources allows GPU: 0"):
         obsray.get(tree.options(num_gpus=1).remote(0))
+    until_why_says(tree.options(num_cpus=2).remote(0), "Advice Ask for less, or start the job with a higher")
     with pytest.raises(exceptions.ActorUnschedulableError, match="max_resources allows CPU: 1"):
         obsray.get(Holder.options(num_cpus=2).remote().__ray_ready__.remote())
     with pytest.raises(ValueError, match="needs CPU: 2, and its job's max_resources allows CPU: 1"):
@@ -196,10 +200,24 @@ def test_a_parent_whose_actor_took_its_cpu_is_explained_and_a_timeout_still_hold
     limited(shared, CPU=1)
     stuck = parent.remote(None)
     until_why_says(stuck, "JOB_LIMIT", "the CPU that it gave up", "actor Holder (CPU: 1)")
+    for subject in (None, obsray.get_runtime_context().get_job_id()):
+        until_why_says(subject, "JOB_LIMIT", "the CPU that it gave up")
     obsray.cancel(stuck)
     with pytest.raises(exceptions.TaskCancelledError):
         obsray.get(stuck)
     assert obsray.get(parent.remote(1)) == []
+
+
+def test_a_job_whose_command_holds_its_whole_limit_is_warned_and_explained(shared, users):
+    client = JobSubmissionClient(shared.address)
+    command = "python -c 'import obsray; obsray.get(obsray.remote(lambda: 1).remote())'"
+    client.submit_job(
+        entrypoint=command, submission_id="full", entrypoint_num_cpus=1, max_resources={"CPU": 1}
+    )
+    users.callback(wait_until, lambda: client.get_job_status("full").is_terminal(), 60)
+    users.callback(client.stop_job, "full")
+    wait_until(lambda: "needs CPU: 1 to start, but its job's" in client.get_job_logs("full"), 90)
+    until_why_says("full", "waits because of its max_resources", "for the command of job full (CPU: 1)")
 
 
 def test_data_and_tune_fit_themselves_to_the_limit(shared, users, tmp_path):

@@ -74,7 +74,7 @@ def _lost(record: Record, events: Sequence[Event], evidence: Evidence) -> Diagno
     summary = wording.paragraph(
         f"{title} {verb}{endings.how(loss, cause)}", endings.inferred(record), _restart_budget(record, loss)
     )
-    advice = _ADVICE.get(loss.reason or "") or endings.ADVICE.get(loss.reason or "", "")
+    advice = _ADVICE.get(loss.reason or "") or endings.advice_for(loss)
     output = [] if intended else endings.last_output(record.entity_id, evidence)
     trouble = not intended or loss.reason in ("KILLED", "OUT_OF_SCOPE")
     return endings.until_then(

@@ -180,9 +180,9 @@ def job(record: Record, evidence: Evidence) -> Diagnosis:
         }.get(record.state or "", f"{title} was stopped after {lasted}.")
         said = wording.sentence(record.message) if record.state in ("PENDING", "STOPPED") else ""
         advice = "`obsray why` shows what waits or has failed, and `obsray timeline` where the time went."
-        return Diagnosis(
-            wording.paragraph(summary, said, sharing.terms_of(record)), advice=advice, trouble=False
-        )
+        summary = wording.paragraph(summary, said, sharing.terms_of(record))
+        held_up = sharing.held_up(summary, [record.entity_id], evidence) if record.open else None
+        return held_up or Diagnosis(summary, advice=advice, trouble=False)
     traceback = record.attributes.get("traceback") or ""
     sections = endings.text_section("Traceback", traceback)
     if record.reason == "EXCEPTION" or traceback:

@@ -173,7 +173,7 @@ def _ended_badly(record: Record, final: Event, events: Sequence[Event], evidence
     summary = wording.paragraph(
         f"{title} {verb}{times}{endings.how(final, cause)}", endings.inferred(record), retry
     )
-    advice = endings.ADVICE.get(final.reason or "", "")
+    advice = endings.advice_for(final)
     if final.reason == "JOB_ENDED":
         advice = "The driver ended while this was unfinished. Call get or wait on it first, if you need it."
     return Diagnosis(

@@ -2,7 +2,7 @@
 
 import shlex
 
-from obsray.explain import endings, wording
+from obsray.explain import endings, sharing, wording
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.model import Diagnosis, Section
 
@@ -32,7 +32,11 @@ def submission(record: Record, evidence: Evidence) -> Diagnosis | None:
     if record.state != "FAILED":
         how = wording.state(record.state)
         detail = said if record.reason in ("SHUTDOWN", "CANCELLED") else ""
-        return Diagnosis(wording.paragraph(f"{title} {how}.", detail), sections=sections, trouble=False)
+        summary = wording.paragraph(f"{title} {how}.", detail)
+        running = [job.entity_id for job in drivers if job.open]
+        diagnosis = sharing.held_up(summary, running, evidence) or Diagnosis(summary, trouble=False)
+        diagnosis.sections = sections
+        return diagnosis
     failed = [job for job in drivers if job.state == "FAILED"]
     cause = endings.cause_of(latest, evidence) or (failed[-1] if failed else None)
     if record.reason == "RUNTIME_ENV" and cause:

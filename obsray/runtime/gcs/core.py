@@ -41,7 +41,7 @@ class Gcs:
         views = self.nodes.views
         scheduler = ClusterResourceScheduler(views, rng)
         self.actors = ActorManager(effects, scheduler, self.jobs.warn, self._actor_died)
-        self.limits = LimitTable(effects, views.live)
+        self.limits = LimitTable(effects, views.live, self.jobs.warn_account)
         self.sharing: SharingTable = SharingTable(effects, views, lambda: self.groups.wants())
         self.groups: GroupManager = GroupManager(
             effects, views, self.jobs.warn, self.actors.group_removed, self.limits, self.sharing.shares

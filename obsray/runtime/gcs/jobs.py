@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from obsray.base import ids
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.gcs.nodes import NodeTable
 from obsray.runtime.gcs.retention import Retention
@@ -152,6 +153,12 @@ class JobTable:
 
     def warn(self, job_id: str, text: str) -> None:
         self.to_driver(ToDriver(job_id, warning(text)))
+
+    def warn_account(self, account: str, text: str) -> None:
+        """Every driver that shares that limit."""
+        for job in self.running():
+            if job.account == account:
+                self.warn(job.job_id, f"{text} See `obsray why {ids.short(job.job_id)}`.")
 
     def _move(self, job: Job, name: str, time: int | None = None, **fields: Any) -> str:
         """`time` is used only if the request has waited long, since it is by another machine's clock."""

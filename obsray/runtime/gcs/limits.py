@@ -5,7 +5,7 @@ Nothing here is stored. A GCS that starts grants nothing until every living node
 """
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -20,6 +20,8 @@ from obsray.wire.messages.sharing import LimitUse, Permit, PermitNews, Permits
 
 _LISTED = 20
 _MOST_DOUBLINGS = 5
+WARN_AFTER = 10.0
+"""How long the same actors and placement groups must have left no room for some work before its job is told."""
 
 
 class _Ask:
@@ -46,6 +48,10 @@ class _Account:
     def __init__(self) -> None:
         self.nodes: dict[str, _OnNode] = {}
         self.groups: dict[str, _Ask] = {}
+        self.keepers: dict[str, Amounts] = {}
+        """The actors and placement groups that leave no room for some waiting work."""
+        self.kept_since = 0.0
+        self.warned = False
 
     def asks(self) -> Iterator[_Ask]:
         yield from self.groups.values()
@@ -65,10 +71,11 @@ class _Account:
 class LimitTable:
     """What each job with limits holds and asks for. Only the GCS's loop touches it."""
 
-    def __init__(self, effects: Effects, nodes: Iterable[str]) -> None:
+    def __init__(self, effects: Effects, nodes: Iterable[str], warn: Callable[[str, str], None]) -> None:
+        """`warn` takes an account, and a text for its drivers."""
         self.admitted_groups: list[str] = []
         """Those that had to wait, and now have their permits."""
-        self._effects = effects
+        self._effects, self._warn = effects, warn
         self._unheard = set(nodes)
         self._accounts: dict[str, _Account] = {}
         self._versions: dict[str, int] = {}
@@ -119,6 +126,8 @@ class LimitTable:
                 if use is not None and node_id in waiting and node.told != use:
                     node.told = use
                     self._effects.send(node_id, PermitNews([], [], [], [use]))
+            if not account.warned:
+                self._warn_if_shut_out(name, account)
 
     def use(self, name: str) -> LimitUse:
         held = list(self._accounts.get(name, _Account()).held())
@@ -133,6 +142,22 @@ class LimitTable:
     def has_permit(self, spec: GroupSpec) -> bool:
         ask = self._accounts.get(spec.terms.account, _Account()).groups.get(spec.group_id)
         return ask is not None and ask.granted
+
+    def _warn_if_shut_out(self, name: str, account: _Account) -> None:
+        """The program may yet end one of them, so this is no error. But no task that ends will make room."""
+        waiting = [ask.permit for ask in account.asks() if ask.refused and not ask.granted]
+        keepers: dict[str, Amounts] = {}
+        kept: Amounts = {}
+        for _, each in account.held() if waiting else ():
+            if each.lasting and each.holder.entity != "worker":
+                resources.add(keepers.setdefault(each.holder.entity_id, {}), each.amounts)
+                resources.add(kept, each.amounts)
+        permit = next((each for each in waiting if not _fits(each, kept)), None)
+        if permit is None or keepers != account.keepers:
+            account.keepers, account.kept_since = keepers if permit else {}, self._effects.now()
+        elif self._effects.now() - account.kept_since >= WARN_AFTER:
+            account.warned = True
+            self._warn(name, limits.shut_out(permit, kept))
 
     def _replace(self, node_id: str, permits: Permits) -> list[str]:
         before = {name: account.nodes.pop(node_id, None) for name, account in self._accounts.items()}

@@ -8,7 +8,7 @@ from obsray.base.resources import Amounts
 from obsray.runtime.scheduling.outcomes import describe_holder
 from obsray.wire.messages.base import Demand, Terms, Wait
 from obsray.wire.messages.control import GroupSpec
-from obsray.wire.messages.sharing import LimitUse
+from obsray.wire.messages.sharing import LimitUse, Permit
 
 SPARE_SECONDS = 1.0
 """How long a permit may be kept for work that then finds no room on a node."""
@@ -36,6 +36,20 @@ def beyond(terms: Terms, amounts: Mapping[str, int]) -> str | None:
         return None
     needs, allowed = (resources.describe({name: each[name]}) for each in (amounts, terms.limits))
     return f"it needs {needs}, and its job's max_resources allows {allowed}"
+
+
+def shut_out(permit: Permit, kept: Amounts) -> str:
+    """The warning for work that does not fit beside what its job's actors and placement groups keep."""
+    kind = {"worker": "task", "actor": "actor"}.get(permit.holder.entity, "placement group")
+    allowed, held = (
+        resources.describe({name: each.get(name, 0) for name in permit.amounts})
+        for each in (permit.terms.limits, kept)
+    )
+    return (
+        f"{kind} {permit.holder.label or 'without a name'} needs {resources.describe(permit.amounts)} to "
+        f"{'go on' if permit.resumes else 'start'}, but its job's max_resources allows {allowed}, and the job's "
+        f"actors, placement groups or submitted command hold {held}. It waits until one of them ends."
+    )
 
 
 def explain(terms: Terms, amounts: Amounts, use: LimitUse | None, *, in_line: bool = False) -> Wait:

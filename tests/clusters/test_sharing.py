@@ -1,5 +1,6 @@
 """Several users' drivers on one real cluster, of two nodes with two CPUs each."""
 
+import asyncio
 import collections
 import contextlib
 import itertools
@@ -157,6 +158,18 @@ def test_nested_tasks_and_their_parents_never_run_beyond_the_limit(shared, users
     wait_until(lambda: obsray.available_resources()["CPU"] == 2)
     spans = list(itertools.chain(*obsray.get([tree.remote(2) for _ in range(2)])))
     assert (len(spans), most_at_once(spans)) == (50, 2)
+
+
+@pytest.mark.parametrize("most", [{"CPU": 2}, {}], ids=str)
+def test_tasks_that_await_their_children_give_their_cpus_back(shared, users, most):
+    async def in_turn():
+        return [*await tree.remote(0), *busy(), *await tree.remote(0), *busy()]
+
+    limited(shared, **most)
+    parent = obsray.remote(lambda: asyncio.run(in_turn()))
+    spans = list(itertools.chain(*obsray.get([parent.remote() for _ in range(4)], timeout=120)))
+    assert len(spans) == 16
+    assert not most or most_at_once(spans) == 2
 
 
 def test_the_limit_of_a_remote_driver_holds_while_the_gcs_is_killed(shared, users):

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import time
 import weakref
 from collections import deque
 from typing import Any
@@ -66,6 +67,51 @@ async def _outcome(ref: Ref, signal: FutureSignal) -> Any:
     return result
 
 
+async def _lending_cpu(ref: Ref, signal: FutureSignal) -> None:
+    """A task that awaits gives its CPU back, as in `get`: what it waits for may need that very CPU."""
+    session, loan, lent_at = ref._session, blocking.Signal(), 0.0
+
+    def lend() -> None:
+        nonlocal lent_at
+        lent_at = time.monotonic()
+        session.loop.post(session.blocking.lend, loan, False)
+
+    timer = signal.future.get_loop().call_later(blocking.KEEP_CPU_SECONDS, lend)
+    try:
+        await _outcome(ref, signal)
+        timer.cancel()
+        if lent_at and "CPU" in session.job.terms.limits:
+            await _cpu_again(ref, loan)
+    finally:
+        timer.cancel()
+        if lent_at:
+            blocking.count_lent(lent_at)
+            session.loop.post(session.blocking.stop_lending, loan)
+
+
+async def _cpu_again(ref: Ref, loan: blocking.Signal) -> None:
+    """Until the job may hold the CPU again. If this is cancelled, as by a timeout, it takes the CPU at once."""
+    session, resumed, task, reported = ref._session, FutureSignal(), context.current(), False
+
+    def report() -> None:
+        nonlocal reported
+        if task is not None and task.recorded:
+            reported = True
+            session.blocking.report_limit(task)
+
+    timer = resumed.future.get_loop().call_later(blocking.REPORT_AFTER, report)
+    session.loop.post(session.blocking.ask_for_cpu, loan, resumed)
+    try:
+        await _outcome(ref, resumed)
+    except BaseException:
+        session.loop.post(session.blocking.take_cpu)
+        raise
+    finally:
+        timer.cancel()
+        if reported and task is not None:
+            blocking.report_unblocked(task)
+
+
 async def ready(ref: Ref) -> None:
     session, signal = ref._session, FutureSignal()
     waiter = Waiter([ref], 1, signal.set, False)
@@ -80,8 +126,9 @@ async def ready(ref: Ref) -> None:
             blocking.report_blocked(task, blocking.lacking([ref], 1, None, awaited=True))
 
         timer = signal.future.get_loop().call_later(blocking.REPORT_AFTER, report)
+    lends = session.blocking.lends_cpu and context.on_main_thread is not None
     try:
-        await _outcome(ref, signal)
+        await (_lending_cpu if lends else _outcome)(ref, signal)
     except asyncio.CancelledError:
         session.post(session.references.stop_waiting, waiter)
         raise

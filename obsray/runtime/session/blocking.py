@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 REPORT_AFTER = 1.0
 _MAX_TARGETS = 100
-_KEEP_CPU_SECONDS = 0.01
+KEEP_CPU_SECONDS = 0.01
 
 Describe = Callable[[], dict[str, Any]]
 
@@ -77,6 +77,13 @@ def report_blocked(task: context.TaskContext, fields: dict[str, Any]) -> None:
 
 def report_unblocked(task: context.TaskContext) -> None:
     recorder.record("task.unblocked", task.task_id, label=task.label, attempt=task.attempt)
+
+
+def count_lent(since: float) -> None:
+    if (lender := context.on_main_thread) is not None:
+        now = time.monotonic()  # Several of its threads may have waited at once.
+        lender.blocked += now - max(since, lender.blocked_until)
+        lender.blocked_until = now
 
 
 class Blocking:
@@ -153,12 +160,12 @@ class Blocking:
             if (
                 self.lends_cpu
             ):  # Only the I/O thread knows whether tasks that were just submitted lack a worker.
-                self._loop.post(self._lend, signal, True)
-            if not wait_up_to(_KEEP_CPU_SECONDS):
+                self._loop.post(self.lend, signal, True)
+            if not wait_up_to(KEEP_CPU_SECONDS):
                 self._long_waits[threading.get_ident()] = signal
                 if self.lends_cpu:
                     lent_at = time.monotonic()
-                    self._loop.post(self._lend, signal, False)
+                    self._loop.post(self.lend, signal, False)
                 if not wait_up_to(REPORT_AFTER):
                     if task is not None and describe is not None:
                         reported = True
@@ -172,12 +179,10 @@ class Blocking:
         finally:
             if self._long_waits:
                 self._long_waits.pop(threading.get_ident(), None)
-            if lent_at and (lender := context.on_main_thread) is not None:
-                now = time.monotonic()  # Several of its threads may have waited at once.
-                lender.blocked += now - max(lent_at, lender.blocked_until)
-                lender.blocked_until = now
+            if lent_at:
+                count_lent(lent_at)
             if self.lends_cpu and (not signal.is_set or signal in self._lending):
-                self._loop.post(self._stop_lending, signal)
+                self._loop.post(self.stop_lending, signal)
             if reported and task is not None:
                 report_unblocked(task)
 
@@ -187,42 +192,47 @@ class Blocking:
         try:
             self.signals.add(resumed)
             self._long_waits[threading.get_ident()] = resumed
-            self._loop.post(self._ask_for_cpu, signal, resumed)
+            self._loop.post(self.ask_for_cpu, signal, resumed)
             if self._session.ended is not None or resumed.wait(
                 min(REPORT_AFTER, deadline - time.monotonic())
             ):
                 return
             if task is not None and time.monotonic() < deadline:
-                limit = resources.to_floats({"CPU": self._session.job.terms.limits["CPU"]})
-                message = "has its result, and waits until its job may hold its CPU again"
-                reported, attributes = task, {"max_resources": limit}
-                report_blocked(task, {"reason": "JOB_LIMIT", "message": message, "attributes": attributes})
+                reported = task
+                self.report_limit(task)
             resumed.wait(deadline - time.monotonic())
         finally:
             self.signals.discard(resumed)
             if resumed.result is None:
-                self._loop.post(self._take_cpu)
+                self._loop.post(self.take_cpu)
             if reported is not None:
                 report_unblocked(reported)
 
-    def _ask_for_cpu(self, signal: Signal, resumed: Signal) -> None:
+    def report_limit(self, task: context.TaskContext) -> None:
+        attributes = {"max_resources": resources.to_floats({"CPU": self._session.job.terms.limits["CPU"]})}
+        message = "has its result, and waits until its job may hold its CPU again"
+        report_blocked(task, {"reason": "JOB_LIMIT", "message": message, "attributes": attributes})
+
+    # The I/O thread runs the rest.
+
+    def ask_for_cpu(self, signal: Signal, resumed: Settable) -> None:
         self._lending.discard(signal)
         if self._lending:
             resumed.set()
         else:
             self._session.raylet.ask(Resume(), resumed.set)
 
-    def _take_cpu(self) -> None:
+    def take_cpu(self) -> None:
         if not self._lending:
             self._session.raylet.send(Blocked(False))
 
-    def _lend(self, signal: Signal, only_if_tasks_wait: bool) -> None:
+    def lend(self, signal: Signal, only_if_tasks_wait: bool) -> None:
         wanted = not only_if_tasks_wait or self._session.owner.leasing.has_waiting_tasks
         if wanted and not signal.is_set and signal not in self._lending:
             self._lending.add(signal)
             self._session.raylet.send(Blocked(True))
 
-    def _stop_lending(self, signal: Signal) -> None:
+    def stop_lending(self, signal: Signal) -> None:
         if signal in self._lending:
             self._lending.remove(signal)
             if not self._lending:

@@ -73,9 +73,9 @@ def shares(world, jobs, seconds):
     return used
 
 
-def assert_equal(used, capacity):
+def assert_equal(used, capacity, in_use=0.85):
     assert all(abs(each * len(used) / used.total() - 1) < 0.1 for each in used.values()), used
-    assert used.total() > 0.85 * capacity, used
+    assert used.total() > in_use * capacity, used
 
 
 @pytest.mark.parametrize("seconds", [0.05, 0.5])
@@ -122,6 +122,38 @@ def test_a_user_gains_nothing_by_longer_or_larger_tasks(sizes):
         jobs = [Job(world, user, user).submit(600, *size) for user, size in sizes.items()]
         world.run(2)
         assert_equal(shares(world, jobs, 40), 4 * 40)
+
+
+@pytest.mark.parametrize(
+    ("cpus", "sizes"),
+    [
+        ([4], [(2, 1), (0.2, 1), (0.5, 3)]), ([4], [(2, 1), (0.2, 1), (0.5, 2)]),
+        ([4], [(0.1, 1), (0.5, 1), (0.1, 4)]), ([4], [(0.1, 3), (0.7, 1), (0.3, 2)]),
+        ([2], [(1, 0.5), (0.2, 1), (0.5, 2)]), ([4, 4], [(2, 1), (0.2, 3), (0.5, 2)]),
+        ([4, 4], [(1, 1), (0.3, 4), (0.5, 2)]),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_shares_are_equal_when_tasks_differ_in_both_length_and_size(cpus, sizes):
+    with cluster(cpus) as world:
+        jobs = [
+            Job(world, user, user).submit(int(40 * sum(cpus) / (seconds * size)), seconds, size)
+            for user, (seconds, size) in zip("abc", sizes, strict=True)
+        ]
+        world.run(2)
+        # These sizes cannot always fill a node, and CPUs lie idle while they are gathered for a large task.
+        assert_equal(shares(world, jobs, 60), sum(cpus) * 60, in_use=0.75)
+
+
+@pytest.mark.parametrize(("user", "priority"), [("late", 0), ("a", 0), ("late", 1)])
+@pytest.mark.parametrize("cpus", [[4], [2, 2]], ids=str)
+def test_a_late_task_of_several_cpus_starts_within_one_tasks_length(cpus, user, priority):
+    with cluster(cpus) as world:
+        Job(world, "flood", "a").submit(200, 0.5)
+        world.run(3.1)
+        late = Job(world, "small", user, priority=priority).submit(1, 1, 2)
+        world.run(0.5 + 0.2)  # Its worker has to start, too.
+        assert late.begun()
 
 
 @pytest.mark.parametrize("user", ["a", "late"])

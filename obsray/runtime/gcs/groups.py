@@ -84,7 +84,7 @@ class GroupManager:
         """They are out of the queue until they have their permits."""
         self._spare_until: dict[str, float] = {}
         """For groups that have their permits, and no bundles yet."""
-        self.room = RoomKeeper(effects, nodes, self._queue, self._waited)
+        self.room = RoomKeeper(effects, nodes, self._queue, self._waited, shares)
         self._held: dict[Hashable, tuple[float, Entry]] = {}
         """Kinds of which no group is tried before that time, so that none overtakes that entry."""
         for group in stored:

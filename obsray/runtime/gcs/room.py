@@ -15,6 +15,7 @@ from obsray.runtime.gcs.group_queue import Entry, GroupQueue
 from obsray.runtime.scheduling.bundles import fit, unplaced_room
 from obsray.runtime.scheduling.outcomes import CLAIM_AFTER
 from obsray.runtime.scheduling.resource_manager import ClusterResourceManager
+from obsray.runtime.scheduling.shares import Shares
 from obsray.wire.messages.base import NodeView
 from obsray.wire.messages.cluster import KeepRoom
 
@@ -36,12 +37,13 @@ class RoomKeeper:
         nodes: ClusterResourceManager,
         queue: GroupQueue,
         waited: Callable[[Entry], float],
+        shares: Callable[[], Shares],
     ) -> None:
         self.entry: Entry | None = None
         self._effects = effects
         self._nodes = nodes
         self._queue = queue
-        self._waited = waited
+        self._waited, self._shares = waited, shares
         self._amounts: dict[str, dict[str, int]] = {}
         self._refusals: dict[str, dict[str, _Refusal]] = {}
         """By group and node."""
@@ -83,7 +85,9 @@ class RoomKeeper:
         current, passed = self.entry, []
         candidates = [each for each in self._candidates() if not current or each.party[0] > current.party[0]]
         for entry in self._queue.in_turn(candidates):
-            if self._waited(entry) < CLAIM_AFTER:
+            if self._waited(entry) < CLAIM_AFTER and not self._shares().comes_first(
+                entry.party, entry.amounts
+            ):
                 continue
             if not (plan := self._plan(entry, self._not_refusing(entry), likely_only=current is not None)):
                 passed.append(entry)

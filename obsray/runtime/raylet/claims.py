@@ -143,20 +143,32 @@ class Claims:
         leases: list[Lease],
         latest: float,
     ) -> Line | GroupClaim | None:
-        """No job claims what one that goes before it waits for, even if that one has not waited long."""
+        """No job claims what one that goes before it waits for, even if that one has not waited long.
+
+        Work that has not waited long claims only to keep another job's smaller work from taking its turn.
+        """
         parties: dict[Party, list[SimilarLines]] = {group_claim.claim.party: []} if group_claim else {}
         at_most = self._likely_room(pool, leases, -math.inf, ())
         for kind in sorted(kinds, key=lambda kind: kind.front()[0].place):
             if _next_fitting(kind, at_most, -1) is not None:
                 parties.setdefault(kind.party, []).append(kind)
         hopes: list[tuple[Claim, Line | GroupClaim | None]] = []
+        young: dict[Party, Line] = {}
         for party, own in parties.items():
             own_group = group_claim if group_claim and group_claim.claim.party == party else None
             ripe = self._oldest([kind for kind in own if not kind.stands_in], own_group, pool, leases, latest)
             if (hope := ripe or self._oldest(own, None, pool, leases, math.inf)) is not None:
                 hopes.append((_claim_of(hope) if isinstance(hope, Line) else hope.claim, ripe))
+                if ripe is None and isinstance(hope, Line) and _may_claim_early(hope, own):
+                    young[party] = hope
         order = self._turns.in_order(group, [(claim.party, claim.amounts) for claim, _ in hopes])
         hopes = [hopes[index] for index in order]
+        for index, (claim, _) in enumerate(hopes if group is None else ()):
+            if claim.party in young and (
+                claim in self.gathering
+                or any(self._must_not_pass(other, claim) for other, _ in hopes[index + 1 :])
+            ):
+                hopes[index] = claim, young[claim.party]
         hopes.sort(key=lambda hope: (-hope[0].party[0], not (hope[1] and hope[0] in self.gathering)))
         wanted_ahead: set[str] = set()
         for claim, ripe in hopes:
@@ -164,6 +176,11 @@ class Claims:
                 return ripe
             wanted_ahead.update(claim.amounts)
         return None
+
+    def _must_not_pass(self, small: Claim, large: Claim) -> bool:
+        """A moment of being passed keeps resources in use, but only a job that has had its share can afford it."""
+        smaller = [name for name, units in large.amounts.items() if small.amounts.get(name, units) < units]
+        return bool(smaller) and self._turns.shares().is_owed(large.party, small.party, smaller)
 
     def _attainable_group_claim(self, pool: Pool, leases: list[Lease]) -> GroupClaim | None:
         group_claim = self.group_claim
@@ -222,6 +239,11 @@ class Claims:
 def _claim_of(line: Line) -> Claim:
     request = line.first()
     return Claim(request.actor_id or "", request.label, line.demand.resources, line.party)
+
+
+def _may_claim_early(line: Line, own: list[SimilarLines]) -> bool:
+    """Not ahead of its own job's deeper tasks."""
+    return not line.stands_in and all(kind.front()[0].depth <= line.depth for kind in own)
 
 
 def _has_some(pool: Pool, claim: Claim) -> bool:

@@ -1,8 +1,8 @@
 """Whose waiting work goes first: the higher priority, then the user who holds least, then that user's job that does.
 
 What is held now cannot make shares equal where it does not divide evenly, as with four CPUs and three users. So
-whoever has lately had more than the others counts as already holding a part of what they ask for. That part is
-always less than the whole, so among equal tasks it only settles ties.
+whoever has lately had more than the others counts as already holding a part of the largest request that waits, since
+that is how uneven a division can be. The part is always less than the whole, so among equal tasks it only settles ties.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -82,6 +82,9 @@ class Shares:
         self._totals, self._held, self._wanted = totals, held, wanted
         self._excess, self._served = excess, served
         self._users = _by_user(held)
+        self._largest: Amounts = {}
+        for name, units in (item for amounts in wanted.values() for item in amounts.items()):
+            self._largest[name] = max(units, self._largest.get(name, 0))
         self._contests: dict[tuple[str, ...], _Contest] = {}
 
     def in_order(self, waiting: Sequence[tuple[Party, Amounts]]) -> list[int]:
@@ -100,6 +103,22 @@ class Shares:
             return party[0] > holder[0]
         score = self._job_score if party[1] == holder[1] else self._user_score
         return score(party, amounts) <= score(holder, freed, freed)
+
+    def is_owed(self, party: Party, other: Party, names: Collection[str]) -> bool:
+        """Whether `party` has the higher priority, has had nothing yet, or has had clearly less of these."""
+        if party[0] != other[0]:
+            return party[0] > other[0]
+        keys = (party, other) if party[1] == other[1] else (party[:2], other[:2])
+        own, others = (self._excess.get(key, {}) for key in keys)
+        return party not in self._served or any(
+            others.get(name, 0.0) - own.get(name, 0.0) > self._largest.get(name, 0) * _HALF_WEIGHT_SECONDS
+            for name in names
+        )
+
+    def comes_first(self, party: Party, amounts: Amounts) -> bool:
+        """Whether other jobs wait for these resources too, and this one goes ahead of them."""
+        rivals = [each for each in self._contest(tuple(amounts)).rivals if each[0] != party]
+        return bool(rivals) and self.in_order([*rivals, (party, amounts)])[0] == len(rivals)
 
     def explained(self, wait: Wait, party: Party, amounts: Amounts) -> Wait:
         """Adds the other jobs that hold what this work waits for, and the one whose waiting work goes first."""
@@ -146,9 +165,9 @@ class Shares:
         """Only the resources that are asked for count: to hold GPUs is no reason to get no CPU."""
         excess, counted = self._excess.get(key, {}), {}
         for name, units in amounts.items():
-            more = excess.get(name, 0.0)
-            weight = more / (more + units * _HALF_WEIGHT_SECONDS) if more > 0 else 0.0
-            counted[name] = held.get(name, 0) - without.get(name, 0) + units * weight
+            more, step = excess.get(name, 0.0), max(units, self._largest.get(name, 0))
+            weight = more / (more + step * _HALF_WEIGHT_SECONDS) if more > 0 else 0.0
+            counted[name] = held.get(name, 0) - without.get(name, 0) + step * weight
         return self._share(counted), key in self._served
 
 

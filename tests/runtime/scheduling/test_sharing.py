@@ -87,6 +87,16 @@ def test_large_work_is_not_starved_by_its_users_own_small_tasks_or_anothers(kind
 
 
 @KINDS
+@pytest.mark.parametrize("priority", [0, 1])
+def test_large_work_of_a_late_job_is_not_passed_by_a_flood_of_small_tasks(kind, priority):
+    rig, rng = Rig({"CPU": 4}), random.Random(0)
+    rig.stream(CPU, lambda: rng.uniform(0.1, 0.2), width=8, job=rig.job("flood", "ada"))
+    job = rig.job("late", "bo", priority=priority)
+    rig.run(2)
+    assert rig.run(0.6, Work(rig, kind, job, {"CPU": 4}).started)
+
+
+@KINDS
 def test_a_higher_priority_that_cannot_start_keeps_nothing_idle(kind):
     rig = Rig({"CPU": 4}, {"CPU": 4})
     low, high = rig.job("low"), rig.job("high", priority=1)

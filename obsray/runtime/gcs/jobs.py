@@ -33,6 +33,7 @@ class Job(Part):
     cancelled_by: str | None = None
     account: str = ""
     follower: bool = False
+    started: int | None = None
 
 
 class JobTable:
@@ -46,8 +47,6 @@ class JobTable:
         self._on_end = on_end
         self._jobs = {job.job_id: job for job in effects.load("jobs", Job)}
         self._by_driver = {job.driver_id: job for job in self._jobs.values() if not job.ended}
-        self._inherited = {job.job_id for job in self.running()}
-        """Those that began under an earlier GCS, and so may have ended while there was none."""
         self._uncleared: dict[str, set[str]] = {}
         self.watches = Watches(effects, _CLEAR_SECONDS)
         self.forgotten: list[str] = []
@@ -121,7 +120,7 @@ class JobTable:
                 attributes = {"cancelled_by": job.cancelled_by}
             cause = failure.fields() if failure else {}
             event_id = self._move(
-                job, f"job.{request.state.lower()}", request.time, attributes=attributes, **cause
+                job, f"job.{request.state.lower()}", request.ran, attributes=attributes, **cause
             )
             died = failure is not None and failure.reason == "DRIVER_DIED"
             ending = Failure("DRIVER_DIED", "its job's driver died") if died else self.ending_of(job.job_id)
@@ -160,9 +159,8 @@ class JobTable:
             if job.account == account:
                 self.warn(job.job_id, f"{text} See `obsray why {ids.short(job.job_id)}`.")
 
-    def _move(self, job: Job, name: str, time: int | None = None, **fields: Any) -> str:
-        """`time` is used only if the request has waited long, since it is by another machine's clock."""
-        self._effects.save("jobs", job.job_id, job)
+    def _move(self, job: Job, name: str, ran: int | None = None, **fields: Any) -> str:
+        """An ending that had to wait for a head or its database is dated back, by how long the job `ran`."""
         made = event(
             name,
             job.job_id,
@@ -172,6 +170,8 @@ class JobTable:
             worker_id=job.driver_id,
             **fields,
         )
-        if time is not None and job.job_id in self._inherited and made.time - time > _LATE_NANOSECONDS:
-            made.time = time
+        job.started = job.started or made.time
+        if ran is not None and made.time - (job.started + ran) > _LATE_NANOSECONDS:
+            made.time = job.started + ran
+        self._effects.save("jobs", job.job_id, job)
         return self._effects.record(made)

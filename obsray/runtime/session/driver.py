@@ -32,6 +32,8 @@ _FINISH_SECONDS = 20.0
 _PACKAGE = os.path.join(Path(os.path.abspath(__file__)).parents[2], "")
 
 _streams: list[Recorded] = []
+_started_at: dict[str, int] = {}
+"""By job, while it runs."""
 
 
 def _raise_again() -> None:
@@ -120,6 +122,7 @@ def start_job(
     if metadata:
         attributes["metadata"] = metadata
     session.call_gcs(StartJob(session.job, session.worker_id, label, attributes))
+    _started_at[session.job_id] = time.time_ns()
     _streams[:] = [Recorded(session.journal, name, session.token) for name in ("stdout", "stderr")]
     secrets.record(os.environ, session.token)
     Sampler(session.journal).start()
@@ -150,6 +153,7 @@ def leave(session: Session, uncaught: BaseException | None) -> bool:
     False if the job's outcome is still with its node, since no GCS has answered.
     """
     reachable, finished = session.ended is None, Signal()
+    started_at = _started_at.pop(session.job_id, None)
     _stop_recording_output(uncaught)
     secrets.record(os.environ, session.token)
     error = exceptions.RaySystemError(
@@ -158,7 +162,8 @@ def leave(session: Session, uncaught: BaseException | None) -> bool:
     try:
         session.post(session.end, Failure("JOB_ENDED", "its job ended"), error)
         if reachable:
-            outcome = replace(_outcome(session.job_id, uncaught), time=time.time_ns())
+            outcome = _outcome(session.job_id, uncaught)
+            outcome.ran = started_at and max(0, time.time_ns() - started_at)
             session.post(session.ask_gcs, outcome, finished.set)
             session.blocking.wait_even_if_ended(finished, _FINISH_SECONDS)
             session.post(session.say_goodbye)

@@ -158,8 +158,8 @@ class FinishJob(Message):
     state: Literal["SUCCEEDED", "FAILED", "STOPPED"] = "SUCCEEDED"
     failure: Failure | None = None
     traceback: str | None = None
-    time: int | None = None
-    """When it ended, by its driver's clock. The request may wait for a head."""
+    ran: int | None = None
+    """Nanoseconds since its start was answered. The request may wait for a head, and clocks differ."""
 
 
 class ExpectStop(Message):

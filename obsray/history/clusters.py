@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from obsray.base import layout
+from obsray.base import ids, layout
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness, pruning
 from obsray.history.archive import reading
@@ -18,10 +18,12 @@ Kept = ClusterFolder | ArchivedCluster
 
 
 def known(when_away: Callable[[str], object] | None = None) -> list[Kept]:
-    """Each once, oldest first. If the archive is away, that is told to `when_away`, or else raised."""
+    """Each once, oldest first. `when_away` is told what is left out. Without it, an archive that is away raises."""
     found: dict[str, Kept] = {folder.name: folder for folder in layout.clusters()}
+    damaged: dict[str, HistoryError] = {}
     try:
-        for archived in reading.several(objects) if (objects := reading.configured()) else ():
+        objects = reading.configured()
+        for archived in reading.several(objects, when_damaged=damaged.__setitem__) if objects else ():
             own = found.get(archived.name)
             if not isinstance(own, ClusterFolder) or _is_ahead(archived, own):
                 found[archived.name] = archived
@@ -29,6 +31,9 @@ def known(when_away: Callable[[str], object] | None = None) -> list[Kept]:
         if when_away is None:
             raise
         when_away(f"The archive's clusters are left out, because {error}")
+    if when_away:
+        for name in sorted(damaged.keys() - found.keys()):
+            when_away(f"Cluster {ids.short(name)} is left out: {damaged[name]}")
     return sorted(found.values(), key=lambda each: info.started if (info := each.info()) else 0)
 
 

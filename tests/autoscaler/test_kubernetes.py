@@ -275,3 +275,14 @@ def test_a_conflict_is_tried_again_and_is_not_taken_for_an_object_that_exists(ap
         client.create({**body, "metadata": {"name": "second"}})
     conflicts[:] = [True] * 2
     assert client.create({**body, "metadata": {"name": "second"}})["metadata"]["uid"]
+
+
+@pytest.mark.parametrize("affinity", ["null", "{podAntiAffinity: {%s: [{weight: 1}]}}"])
+def test_two_heads_are_kept_apart_whatever_affinity_the_template_has(affinity):
+    key = "preferredDuringSchedulingIgnoredDuringExecution"
+    cluster = config.parse(
+        "cluster_name: two\nprovider: {type: kubernetes, image: obsray, state_secret: db}\nhead_node_type: head\n"
+        "available_node_types: {head: {node_config: {spec: {affinity: " + affinity.replace("%s", key) + "}}}}"
+    )
+    wishes = manifests.heads(cluster)["spec"]["template"]["spec"]["affinity"]["podAntiAffinity"][key]
+    assert [wish["weight"] for wish in wishes] == ([100] if affinity == "null" else [1, 100])

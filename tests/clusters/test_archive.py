@@ -150,7 +150,7 @@ def test_an_archive_that_hangs_is_owed_and_paid_later(s3_server, bucket, tmp_pat
     assert refused.returncode == 1 and "still owed" in refused.stdout
     assert "left out" in run_cli("list", "clusters", env={"OBSRAY_ARCHIVE": away}).stderr
     env = {"OBSRAY_ARCHIVE": f"s3://{bucket}"}
-    assert "uploaded" in run_cli("export", env=env).stdout and "has everything" in run_cli("audit").stdout
+    assert "uploaded" in run_cli("export", env=env).stdout and "sent everything" in run_cli("audit").stdout
     assert cli_json("events", env={**env, "OBSRAY_HOME": str(tmp_path / "laptop")}) == cli_json("events")
 
 

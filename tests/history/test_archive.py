@@ -27,6 +27,7 @@ from obsray.history.writing import recovery, succession
 from obsray.history.writing.pipeline import Pipeline
 from tests.aggregator.histories import Paper
 from tests.support import s3
+from tests.support.programs import run_cli
 
 s3_server = s3.s3_server
 HERE = Path(__file__).parent
@@ -304,12 +305,13 @@ def test_retention_deletes_the_oldest_ended_clusters_and_nothing_else(archive, t
     papers[0].crash()
     for paper in papers[1:]:
         uploading.settle(archive, paper.folder, paper.shut_down().history().snapshot)
-    archive.put(f"{papers[1].id}/notes.txt", b"mine")
+    for name in (mine := [f"{papers[1].id}/events/mine.parquet", f"{papers[1].id}/notes.txt"]):
+        archive.put(name, b"mine")
     retention.prune(archive, "own")
     assert [each.name for each in clusters.known()] == [paper.id for paper in papers]
     monkeypatch.setenv("OBSRAY_ARCHIVE_SIZE", str(int(clusters.known()[-1].commit.bytes * 2.5)))
     retention.prune(archive, "own")
-    assert archive.names(papers[1].id) == [f"{papers[1].id}/notes.txt"] and len(clusters.known()) == 3
+    assert archive.names(papers[1].id) == mine and len(clusters.known()) == 3
     monkeypatch.setenv("OBSRAY_ARCHIVE_AGE", "0")
     retention.prune(archive, papers[2].id)
     assert [(r.entity_id, r.state) for r in clusters.records(clusters.known())] == [
@@ -347,7 +349,59 @@ def test_format_1_opens_and_a_later_or_damaged_one_is_refused(tmp_path, monkeypa
         path.write_text(changed)
         with pytest.raises(HistoryError, match=error):
             locate.find(history.cluster_id)
-        assert clusters.known() == []
+        with pytest.raises(HistoryError, match=error):
+            locate.find(None)
+        told = []
+        assert clusters.known(told.append) == [] and error in told[0] and history.cluster_id[:8] in told[0]
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_folder_that_is_not_there_is_away_and_not_empty(folder_archive, is_file):
+    if is_file:
+        Path(folder_archive.location.root).touch()
+    with pytest.raises(ArchiveAway):
+        locate.find("3f9a")
+    told = []
+    assert clusters.known(told.append) == [] and folder_archive.location.root in told[0]
+
+
+def test_the_home_is_refused_as_its_own_archive(home, monkeypatch):
+    monkeypatch.setenv("OBSRAY_ARCHIVE", f"file://{layout.home()}/")
+    with pytest.raises(SettingError, match="OBSRAY_HOME"):
+        location.configured()
+
+
+def test_the_endpoint_in_the_url_wins_over_the_environments(s3_server, monkeypatch):
+    bucket, endpoint = s3_server.new_bucket(), s3_server.environment["AWS_ENDPOINT_URL"]
+    for variable in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.setenv(variable, "http://127.0.0.1:1")
+    Objects(location.parse(f"s3://{bucket}/my%20runs?endpoint_override={endpoint}")).put("a", b"x")
+    assert s3_server.keys(bucket) == ["my runs/a"]
+
+
+def test_a_deleted_file_is_a_loss_until_export_puts_it_back(folder_archive, home):
+    paper = Paper(home)
+    task = paper.task()
+    history = paper.shut_down().history()
+    count, file = history.count_events(), history.snapshot.segments("events")[0].file
+    uploading.settle(folder_archive, paper.folder, history.snapshot)
+
+    def copy():
+        return History.open(reading.one(folder_archive, paper.id))
+
+    def check_lost(audit):
+        assert (audit["stored"], audit["lost"], audit["missing_files"]) == (0, count, [file])
+        assert not is_clean(audit)
+
+    folder_archive.delete([f"{paper.id}/{file}"])
+    check_lost(copy().audit())
+    assert f"uploaded {count} events" in run_cli("export").stdout
+    assert is_clean(copy().audit()) and finished(copy()) == [task]
+    assert "nothing was owed" in run_cli("export").stdout
+    shutil.rmtree(folder_archive.location.root)
+    assert f"uploaded {count} events" in run_cli("export").stdout
+    (paper.folder.history / file).unlink()
+    check_lost(history.audit())
 
 
 @pytest.mark.parametrize("secret", ["hunter2hunter2", "hunter2/with+slash", "hunter2%2Fquoted", "hunter2@at"])

@@ -41,8 +41,10 @@ def _print_audit(audit: dict[str, Any], clean: bool) -> None:
         )
     for epoch in audit["missing_heads"]:
         print(f"Missing: what head number {epoch} stored")
+    for name in audit["missing_files"]:
+        write(safe(f"Missing: the file {name}"))
     if archive := audit["archive"]:
-        state = f"is owed {debt}" if (debt := progress.debt(archive)) else "has everything"
+        state = f"is owed {debt}" if (debt := progress.debt(archive)) else "has been sent everything"
         write(
             safe(
                 f"Archive {archive['name']} {state}" + (f" ({archive['error']})" if archive["error"] else "")
@@ -65,6 +67,8 @@ def _print_audit(audit: dict[str, Any], clean: bool) -> None:
         if clean
         else "Some records are missing. `obsray events --name telemetry.gap` says which, and why."
     )
+    if audit["missing_files"]:
+        verdict = "Some records are missing, because files of the history have been deleted."
     print(f"\n{paint(verdict, 'ok' if clean else 'error')}")
 
 

@@ -99,7 +99,8 @@ def _settle_archive(folder: ClusterFolder, history: "History", format: Format) -
         reached = progress.Progress(str(place), manifest.epoch)
     before = progress.account(reached, manifest)
     try:
-        reached = uploading.settle(Objects(place), folder, history.snapshot)
+        before = uploading.owed(objects := Objects(place), folder, manifest)
+        reached = uploading.settle(objects, folder, history.snapshot)
     except HistoryError as error:
         row = {**before, "up": False, "error": str(error)}
         print_object(row, format, f"{place}: still owed {progress.debt(before) or 'nothing'} ({error})")

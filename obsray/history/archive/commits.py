@@ -31,7 +31,8 @@ HEARTBEAT = 30.0
 _KEPT = 3
 """Commits. A reader that has just listed them can then still fetch the newest."""
 _READ_ATTEMPTS = 10
-_DATA = re.compile(rf"({'|'.join(TABLES)})/[\w-]+\.parquet|index/[\w-]+\.ids")
+_STEM = r"\d{12,}(-[\w-]+)?"
+_DATA = re.compile(rf"({'|'.join(TABLES)})/{_STEM}\.parquet|index/{_STEM}\.ids")
 
 
 class Commit(msgspec.Struct):
@@ -59,6 +60,11 @@ class _Versions(_Version):
 def is_data(name: str) -> bool:
     """Whether obsray could have given a file of a cluster this name."""
     return _DATA.fullmatch(name) is not None
+
+
+def data_files(objects: Objects, cluster_id: str) -> set[str]:
+    """Those that are there now, by their names within the cluster."""
+    return set(filter(is_data, (key.partition("/")[2] for key in objects.names(cluster_id))))
 
 
 def names(objects: Objects, cluster_id: str) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
+from obsray.base import layout
 from obsray.base.settings import SettingError
 from obsray.telemetry.catalogue.archive import ARCHIVE
 from obsray.telemetry.secrets import HIDDEN, SECRET_NAME
@@ -46,7 +47,11 @@ class Location:
 
 
 def configured() -> Location | None:
-    return parse(text) if (text := ARCHIVE.get().strip()) else None
+    if not (text := ARCHIVE.get().strip()):
+        return None
+    if (found := parse(text)).is_folder and Path(found.root).resolve() == layout.home().resolve():
+        raise _wrong("it is OBSRAY_HOME, where the history and its copy would delete each other's files")
+    return found
 
 
 def parse(text: str) -> Location:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from collections.abc import Collection, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from obsray.base import layout
 from obsray.history.archive.location import Location
@@ -74,9 +76,9 @@ class Objects:
         return []
 
     def folders(self) -> list[str]:
-        with contextlib.suppress(FileNotFoundError), self._calling(".") as store:
+        """An archive that is not there may only be unmounted, so it is away and not empty."""
+        with self._calling() as store:
             return list(store.list_with_delimiter()["common_prefixes"])
-        return []
 
     @contextlib.contextmanager
     def _calling(self, wanted: str | None = None, sent: int | None = None) -> Iterator["ObjectStore"]:
@@ -85,8 +87,10 @@ class Objects:
         location = self.location
         self._calls[threading.get_ident()] = time.monotonic() + (sent or 0) / _SLOW_BYTES_A_SECOND
         try:
-            if location.is_folder:
-                (Path.stat if sent is None else layout.make_private)(Path(location.root))
+            if location.is_folder and sent is None:
+                os.stat(location.root + os.sep)
+            elif location.is_folder:
+                layout.make_private(Path(location.root))
             yield self._for_reading if sent is None else self._for_writing
         except (BaseError, OSError, ValueError) as error:
             if isinstance(error, FileNotFoundError) and wanted is not None:
@@ -105,7 +109,7 @@ class Objects:
         return self._connect(_UPLOAD_SILENCE)
 
     def _connect(self, silence: timedelta) -> "ObjectStore":
-        from obstore.store import LocalStore, from_url
+        from obstore.store import LocalStore, S3Store, from_url
 
         location, config = self.location, dict[str, Any]()
         if location.is_folder:
@@ -118,12 +122,12 @@ class Objects:
             scheme = location.options.get("scheme", "https")
             # Of the two settings for it, this one wins, also over the environment's.
             config["aws_endpoint_url_s3"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
-        return from_url(
-            location.root,
-            # Plain HTTP is used only for an endpoint that the user has given as such.
-            client_options={
-                "allow_http": True, "connect_timeout": _SILENCE, "read_timeout": silence, "timeout": _LONGEST_CALL,
-            },
-            retry_config={"max_retries": 2, "retry_timeout": _SILENCE},
-            **config,
-        )  # fmt: skip
+        # Plain HTTP is used only for an endpoint that the user has given as such.
+        config["client_options"] = {
+            "allow_http": True, "connect_timeout": _SILENCE, "read_timeout": silence, "timeout": _LONGEST_CALL,
+        }  # fmt: skip
+        config["retry_config"] = {"max_retries": 2, "retry_timeout": _SILENCE}
+        if not location.root.startswith("s3://"):
+            return from_url(location.root, **config)
+        bucket, _, prefix = location.root.removeprefix("s3://").partition("/")
+        return S3Store(bucket, prefix=unquote(prefix) or None, **config)  # `from_url` refuses that endpoint.

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -78,7 +78,11 @@ def one(objects: Objects, cluster_id: str) -> ArchivedCluster | None:
     return ArchivedCluster(objects, commit) if commit and commit.cluster.cluster_id == cluster_id else None
 
 
-def several(objects: Objects, names: Iterable[str] | None = None) -> list[ArchivedCluster]:
+def several(
+    objects: Objects,
+    names: Iterable[str] | None = None,
+    when_damaged: Callable[[str, HistoryError], object] = lambda name, error: None,
+) -> list[ArchivedCluster]:
     """All, if none is named, with the oldest first. One that is damaged does not hide the others."""
 
     def readable(name: str) -> ArchivedCluster | None:
@@ -86,7 +90,8 @@ def several(objects: Objects, names: Iterable[str] | None = None) -> list[Archiv
             return one(objects, name)
         except ArchiveAway:
             raise
-        except HistoryError:
+        except HistoryError as error:
+            when_damaged(name, error)
             return None
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:

@@ -31,7 +31,7 @@ def prune(objects: Objects, own_id: str) -> None:
     gone = []
     for commit in choose(found, ARCHIVE_SIZE.get(), ARCHIVE_AGE.get(), time.time()):
         cluster_id = commit.cluster.cluster_id
-        files = [key for key in objects.names(cluster_id) if commits.is_data(key.partition("/")[2])]
+        files = [f"{cluster_id}/{name}" for name in commits.data_files(objects, cluster_id)]
         if commits.latest(objects, cluster_id, commit) is commit:
             objects.delete(files)
             objects.delete(

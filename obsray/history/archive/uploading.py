@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -94,16 +95,19 @@ class Uploader:
         After the `last`, the archive holds no file that the commit does not name.
         """
         before = self.latest.manifest if self.latest else Manifest()
+        found = before.files()
         if last or not self._has_swept:
-            found = (key.partition("/")[2] for key in self._objects.names(self._info.cluster_id))
-            self._unneeded = dict.fromkeys(filter(commits.is_data, found), time.monotonic()) | self._unneeded
+            found = commits.data_files(self._objects, self._info.cluster_id)
+            self._unneeded = dict.fromkeys(found, time.monotonic()) | self._unneeded
             self._has_swept = True
         tables = {}
         for name, table in snapshot.manifest.tables.items():
-            there, segments = before.tables[name].segments, list[Segment]()
+            named_before, segments = before.tables[name].segments, list[Segment]()
+            there = [segment for segment in named_before if segment.files <= found]
+            pieces = there if len(there) == len(named_before) else ()
             for segment in table.segments:
                 if segment.is_open:
-                    segments += self._upload_pieces(snapshot, name, segment, there)
+                    segments += self._upload_pieces(snapshot, name, segment, pieces)
                 else:
                     if segment not in there and segment not in self._uploaded:
                         self._upload_sealed(snapshot, segment)
@@ -179,6 +183,18 @@ def settle(objects: Objects, folder: ClusterFolder, snapshot: Snapshot) -> progr
             raise HistoryError(f"{folder.history} changed while it was uploaded. Try again.")
     progress.save(folder, done := reached(progress.Progress(str(objects.location), manifest.epoch), manifest))
     return done
+
+
+def owed(objects: Objects, folder: ClusterFolder, manifest: Manifest) -> dict[str, Any]:
+    """As `progress.account`, but by what the archive holds now, and not by what it was sent."""
+    held, info = progress.Progress(str(objects.location), manifest.epoch), folder.info()
+    if info is None or (latest := commits.latest(objects, info.cluster_id)) is None:
+        return progress.account(held, manifest)
+    row = progress.account(reached(held, latest.manifest), manifest)
+    found = commits.data_files(objects, info.cluster_id)
+    for name, table in latest.manifest.tables.items():
+        row["owed"][name] += sum(segment.rows for segment in table.segments if not segment.files <= found)
+    return row
 
 
 def reached(earlier: progress.Progress, manifest: Manifest) -> progress.Progress:

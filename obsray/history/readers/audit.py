@@ -6,16 +6,18 @@ import msgspec
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness, sink_progress
-from obsray.history.archive import progress
+from obsray.history.archive import commits, progress
 from obsray.history.archive.reading import ArchivedCluster
 from obsray.history.journals import JournalReader
 from obsray.history.readers.sink_accounts import account, accounts
-from obsray.history.store.manifest import TABLES
+from obsray.history.store import manifest as manifests
+from obsray.history.store.manifest import TABLES, Segment
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import columns
 from obsray.telemetry.records import EventRecord
 
 _FAULTS = ("rejected", "expired")
+_OWN_FAULTS = ("lost", "unsealed", "missing_heads", "missing_files")
 _SIGNALS = ("logs", "spans", "metrics", "profiles")
 
 
@@ -29,20 +31,25 @@ def audit(place: ClusterFolder | ArchivedCluster, snapshot: Snapshot) -> dict[st
         pending, sinks = 0, [account(each, snapshot) for each in sink_progress.stored_in(manifest)]
         archive = None
 
+    missing = _missing(place, snapshot)
+    gone = {table: sum(segment.rows for segment in segments) for table, segments in missing.items()}
+
     def kept(table: str) -> dict[str, int]:
-        return {"stored": snapshot.count(table), "expired": snapshot.count(table, snapshot.expired(table))}
+        stored = snapshot.count(table) - gone[table]
+        return {"stored": stored, "expired": snapshot.count(table, snapshot.expired(table))}
 
     others = sum(snapshot.count(table) for table in TABLES if table != "events")
     others += sequences.logs_cut + sequences.metric_updates + sequences.repeated_stacks
     unknown = [*sequences.torn_writers, *sequences.unreachable()]
     return {
         "written": sequences.numbered - others + pending,
-        "stored": snapshot.count("events"),
+        "stored": kept("events")["stored"],
         "pending": pending,
-        "lost": sequences.lost,
+        "lost": sequences.lost + gone["events"],
         "unsealed": sequences.unsealed(),
         "unsealed_writers": [msgspec.structs.asdict(writer) for writer in unknown],
         "missing_heads": manifest.missing_heads(),
+        "missing_files": [segment.file for segments in missing.values() for segment in segments],
         "expired": kept("events")["expired"],
         "logs": {**kept("logs"), "cut": sequences.logs_cut},
         **{table: kept(table) for table in ("spans", "samples", "usage")},
@@ -57,7 +64,19 @@ def is_clean(report: dict[str, Any]) -> bool:
     balanced = report["written"] == report["stored"] + report["pending"] + report["lost"]
     counts = [part for sink in report["sinks"] for part in (sink, *map(sink.get, _SIGNALS)) if part]
     missed = any(part.get(fault) for part in counts for fault in _FAULTS)
-    return balanced and not (report["lost"] or report["unsealed"] or report["missing_heads"] or missed)
+    return balanced and not (missed or any(report[fault] for fault in _OWN_FAULTS))
+
+
+def _missing(place: ClusterFolder | ArchivedCluster, snapshot: Snapshot) -> dict[str, list[Segment]]:
+    """The sealed segments whose rows someone has deleted. One that a later commit has dropped is not among them."""
+    sealed = {segment.file for table in TABLES for segment in snapshot.segments(table) if not segment.is_open}
+    if isinstance(place, ClusterFolder):
+        gone = {name for name in sealed if not (place.history / name).exists()}
+        if gone:
+            gone &= manifests.load(snapshot.files).files()
+    elif gone := sealed - commits.data_files(place.objects, place.name):
+        gone &= (commits.latest(place.objects, place.name) or place.commit).manifest.files()
+    return {table: [each for each in snapshot.segments(table) if each.file in gone] for table in TABLES}
 
 
 def _pending(folder: ClusterFolder, snapshot: Snapshot) -> int:

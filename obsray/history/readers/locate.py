@@ -28,13 +28,13 @@ def find(cluster: str | os.PathLike[str] | None) -> Kept:
             raise
         wanted = os.fspath(cluster or "").lower()
         names = [name for name in objects.folders() if name.startswith(wanted)]
-        if wanted and len(names) == 1:  # This raises if it is damaged, where `several` would pass it over.
-            found = list(filter(None, [reading.one(objects, names[0])]))
-        else:
-            found = reading.several(objects, names)
+        damaged: dict[str, HistoryError] = {}
+        found = reading.several(objects, names, damaged.__setitem__)
+        _check_unique(wanted, [*(each.name for each in found), *damaged] if wanted else [])
+        if damaged and not found:
+            raise damaged[min(damaged)] from None
         if not found:
             raise HistoryError(f"{error} The archive {objects.location} has none either.") from None
-        _check_unique(wanted, [each.name for each in found] if wanted else [])
         return found[-1]
     return clusters.fullest(folder) if folder.history.parent == layout.home() else folder
 

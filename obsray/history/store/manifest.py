@@ -57,6 +57,10 @@ class Segment(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_open(self) -> bool:
         return self.file.endswith(".arrows")
 
+    @property
+    def files(self) -> set[str]:
+        return {self.file, self.index} if self.index else {self.file}
+
 
 class Table(msgspec.Struct, frozen=True):
     segments: tuple[Segment, ...] = ()
@@ -131,7 +135,7 @@ class Manifest(msgspec.Struct):
 
     def files(self) -> set[str]:
         segments = [segment for table in self.tables.values() for segment in table.segments]
-        return {name for segment in segments for name in (segment.file, segment.index) if name}
+        return {name for segment in segments for name in segment.files}
 
 
 class Damaged(HistoryError):

@@ -81,10 +81,10 @@ def heads(config: ClusterConfig) -> Object:
     )
     selector = {"matchLabels": {CLUSTER_LABEL: config.name, ROLE_LABEL: "head"}}
     apart = {"labelSelector": copy.deepcopy(selector), "topologyKey": "kubernetes.io/hostname"}
-    spec.setdefault("affinity", {}).setdefault(
-        "podAntiAffinity",
-        {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]},
-    )
+    affinity, preferred = spec.get("affinity") or {}, "preferredDuringSchedulingIgnoredDuringExecution"
+    rules = affinity.get("podAntiAffinity") or {}
+    wishes = [*(rules.get(preferred) or ()), {"weight": 100, "podAffinityTerm": apart}]
+    spec["affinity"] = affinity | {"podAntiAffinity": rules | {preferred: wishes}}
     metadata = {field: value for field, value in pod["metadata"].items() if field != "name"}
     template = {"metadata": metadata, "spec": spec}
     return _object(

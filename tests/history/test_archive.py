@@ -194,6 +194,29 @@ def test_a_follower_of_the_archive_goes_on_through_a_takeover(folder_archive, he
     assert (event := next(following)).entity_id == second and event.cursor > succession.CURSORS_PER_EPOCH
 
 
+@pytest.mark.parametrize("failing", ["names", "get"])
+def test_a_follower_waits_while_the_archive_is_away(folder_archive, heads, monkeypatch, failing):
+    paper, head = heads.paper, heads(folder_archive, "a")
+    first = paper.task()
+    head.store()
+    head.upload()
+    following = archived(paper).follow(name="task.finished")
+    assert next(following).entity_id == first
+    second, call, failed = paper.task(), getattr(Objects, failing), set()
+    head.store()
+    head.upload()
+
+    def fail_once(self, name):
+        if name not in failed:
+            failed.add(name)
+            raise ArchiveAway("the archive is away")
+        return call(self, name)
+
+    monkeypatch.setattr(Objects, failing, fail_once)
+    with pytest.warns(UserWarning, match="Still following"):
+        assert next(following).entity_id == second
+
+
 def test_a_question_fetches_only_the_files_that_it_needs(folder_archive, heads, monkeypatch):
     paper, head, tasks = heads.paper, heads(folder_archive, "a"), []
     for _ in range(8):

@@ -49,6 +49,7 @@ class ArchivedCluster:
         is_fresh, self._is_fresh = self._is_fresh, False
         if not is_fresh:
             if (commit := commits.latest(self.objects, self.name, self.commit)) is None:
+                self.objects.folders()  # It raises if the whole archive has gone, which may come back.
                 raise HistoryError(f"{self} has been deleted.")
             self.commit = commit
         return msgspec.json.encode(self.commit.manifest)

@@ -1,12 +1,16 @@
 """Keeping up with a history as it grows, also when another head takes it on."""
 
 import dataclasses
+import time
+import warnings
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness
+from obsray.history.archive.commits import HEARTBEAT
+from obsray.history.archive.objects import ArchiveAway
 from obsray.history.archive.reading import ArchivedCluster
 from obsray.history.clusters import Kept
 from obsray.history.readers import opening, remote
@@ -24,6 +28,7 @@ class Follower:
         if isinstance(place, ClusterFolder) and (head := place.head()) and head.shared:
             self._elsewhere = remote.connect(place.head_known_to(head.node_id) or head, place.token() or "")
         self._read: Snapshot | None = None
+        self._is_away, self._excused_until = False, 0.0
         self._repeats: dict[str, int] = {}
         """For each writer, the number below which its records were read from an earlier head."""
 
@@ -36,9 +41,23 @@ class Follower:
     def has_read(self, snapshot: Snapshot) -> None:
         self._read = snapshot
 
+    def wait_out(self, error: ArchiveAway) -> None:
+        """The cluster goes on without its archive. Its head gets time to write again once that is back."""
+        if not self._is_away:
+            warnings.warn(f"Still following, although {error}", stacklevel=1)
+        self._is_away, self._excused_until = True, time.monotonic() + HEARTBEAT
+        time.sleep(self.pause)
+
     def look(self, previous: Snapshot) -> tuple[Snapshot, bool]:
         """The last commit, and whether the cluster is live."""
-        snapshot, live = self._load(previous)
+        while True:
+            try:
+                snapshot, live = self._load(previous)
+                break
+            except ArchiveAway as error:
+                self.wait_out(error)
+        self._is_away = False
+        live = live or (not snapshot.manifest.ended and time.monotonic() < self._excused_until)
         if self._read is not None and snapshot.manifest.began != self._read.manifest.began:
             for key, progress in self._read.manifest.sequences.writers.items():
                 self._repeats[key] = max(progress.next, self._repeats.get(key, 0))

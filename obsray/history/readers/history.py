@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import lookup, merge
+from obsray.history.archive.objects import ArchiveAway
 from obsray.history.archive.reading import ArchivedCluster
 from obsray.history.clusters import Kept
 from obsray.history.model import Event, HistoryError, Log, Record, events_of, logs_of
@@ -233,6 +234,11 @@ class History:
                     yield rows
                     left = None if left is None else left - len(rows)
                     window = msgspec.structs.replace(window, after=rows["cursor"][-1].as_py(), limit=left)
+            except ArchiveAway as error:
+                if not history.live:
+                    raise
+                follower.wait_out(error)
+                continue
             except HistoryError:
                 # A file may have been replaced since the commit was read, or its head may have been.
                 snapshot, live = follower.look(history.snapshot)

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 import obsray
+from obsray.api.call_parts import Trace
 from obsray.serve.config import BackpressureConfig
 from obsray.serve.series import Series
 
@@ -24,6 +25,12 @@ Reply = tuple[int, int, Any]
 """One of the five below, the replica's ongoing requests, and the result or the next items."""
 
 DONE, MORE, BUSY, LEAVING, STALE = range(5)
+
+HttpRequest = tuple[Header, Trace, dict[str, Any], bytes]
+"""One of several in a call: with its ASGI scope and its body."""
+
+Answers = dict[str, tuple[int, Any]]
+"""By call id: one of the five, and the response's first messages, which may be pickled."""
 
 DRAINED = "Serve stopped this replica, which had answered every request that it took"
 """Why a replica's actor is killed once it has drained. No call that fails with this has run."""

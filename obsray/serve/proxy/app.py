@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import json
 import pickle
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
@@ -11,6 +12,7 @@ import obsray
 from obsray.serve.config import HTTPOptions
 from obsray.serve.context import DeploymentID
 from obsray.serve.exceptions import refusal_for
+from obsray.serve.proxy.convoy import HttpCall
 from obsray.serve.proxy.request import HUNG_UP, ProxiedRequest
 from obsray.serve.routing.call import Call
 from obsray.serve.routing.link import ControllerLink
@@ -43,6 +45,31 @@ class _Full(Exception):
     pass
 
 
+class _Delayed:
+    """Calls functions after one to two periods, with one timer for all. It belongs to uvicorn's event loop."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._newest: set[Callable[[], None]] | None = None
+
+    def add(self, loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> set[Callable[[], None]]:
+        """A function that is taken out of the returned set is not called."""
+        if self._newest is None:
+            self._newest = set()
+            loop.call_later(self._period, self._close, loop, self._newest, context=contextvars.Context())
+        self._newest.add(function)
+        return self._newest
+
+    def _close(self, loop: asyncio.AbstractEventLoop, functions: set[Callable[[], None]]) -> None:
+        self._newest = None
+        if functions:
+            loop.call_later(self._period, self._call, functions)
+
+    def _call(self, functions: set[Callable[[], None]]) -> None:
+        while functions:
+            functions.pop()()
+
+
 class ProxyApp:
     """Serves requests on uvicorn's thread. The actor's thread only replaces the routes."""
 
@@ -52,6 +79,7 @@ class ProxyApp:
         self._root = options.root_path.rstrip("/")
         self._routes: dict[str, Route] | None = None
         self._held = 0
+        self._watches = _Delayed(WATCH_AFTER_S)
         self._routers: dict[Route, Router] = {}
 
     def set_routes(self, routes: Iterable[Route]) -> None:
@@ -120,11 +148,12 @@ class ProxyApp:
         )
         assert task is not None
         router = self._routers.get(route) or self._new_router(route)
-        call = Call(router, loop, "http", "__call__", request.model, route.prefix)
+        call = HttpCall(router, loop, "http", "__call__", request.model, route.prefix)
         call.request_id = request.request_id = request.request_id or call.id
         websocket = scope["type"] == "websocket"
         pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
         body: list[Any] = []
+        unwatched: set[Callable[[], None]] | None = None
         verdict = 0
 
         def interrupt(status: int) -> None:
@@ -153,8 +182,12 @@ class ProxyApp:
             )
             if request.length and not websocket and not await self._read(receive, request, body):
                 return request.hung_up()
-            call.begin((self._forwarded(scope, route), *body), {})
-            pending.append(loop.call_later(0 if websocket else WATCH_AFTER_S, watch))
+            size = None if websocket else request.held - REQUEST_BYTES + 3 * len(request.model)
+            call.begin_http((self._forwarded(scope, route), *body), size, request.trace)
+            if websocket:
+                watch()
+            else:
+                unwatched = self._watches.add(loop, watch)
             body.clear()
             messages = await call.reply()
             self._held, request.held = self._held - request.held, 0
@@ -176,6 +209,8 @@ class ProxyApp:
             self._held -= request.held
             if not call.error and (request.status >= 500 or verdict == 408):
                 call.error = f"status {verdict or request.status}"
+            if unwatched is not None:
+                unwatched.discard(watch)
             for waiting in pending:
                 waiting.cancel()
             request.queued = call.queued

@@ -9,9 +9,10 @@ from typing import Any
 from opentelemetry import context as otel_context, propagate, trace
 from opentelemetry.context import Context
 
+from obsray.api.call_parts import Trace
 from obsray.serve import telemetry, versioning
 from obsray.serve.wire import Route
-from obsray.telemetry.otel.contexts import with_span
+from obsray.telemetry.otel.contexts import describe, with_span
 
 Message = MutableMapping[str, Any]
 
@@ -74,6 +75,7 @@ class ProxiedRequest:
         "queued",
         "request_id",
         "status",
+        "trace",
     )
 
     def __init__(
@@ -103,8 +105,11 @@ class ProxiedRequest:
         if client := scope.get("client"):
             attributes["client.address"] = client[0]
         parent = self._read_headers(scope["headers"], attributes)
-        self._span = telemetry.tracer.start_span("HTTP", parent, trace.SpanKind.SERVER, attributes)
-        self._attached = otel_context.attach(with_span(parent, self._span))
+        span: Any = telemetry.tracer.start_span("HTTP", parent, trace.SpanKind.SERVER, attributes)
+        inherited = None if parent is _ROOT else describe(parent)
+        self.trace: Trace = (span.trace_id, span.span_id, span.sampled, inherited and inherited.baggage)
+        self._span: trace.Span = span
+        self._attached = otel_context.attach(with_span(parent, span))
         self._active = _active(self._app, self._method, self._scheme)
         self._active.add(1)
 

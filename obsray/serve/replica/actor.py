@@ -6,16 +6,19 @@ which is busy computing is not taken for dead.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
 from typing import Any
 
 import obsray
 from obsray.api.actor import has_unsent_replies
+from obsray.api.call_parts import new_part
 from obsray.base import pickling
 from obsray.base.stored import loads as load_stored
 from obsray.experimental import internal_kv
@@ -29,12 +32,15 @@ from obsray.serve.replica.observer import Observed, Observer, log
 from obsray.serve.replica.reply_stream import ReplyStream
 from obsray.serve.replica.servable import ContextExecutor, Servable, check_streaming
 from obsray.serve.replica.slots import Slots
+from obsray.serve.replica.streams import Streams
 from obsray.serve.spec import DeploymentSpec
 from obsray.util import metrics
 
 CONTROL = "control"
 MAX_QUIET_S = 0.5
 POLL_S = 0.01
+
+Produce = Callable[[ReplyStream], Coroutine[Any, Any, None]]
 
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 
@@ -60,8 +66,8 @@ class ServeReplica:
         self._slots = Slots(replica_id.deployment_id)
         self._observer = Observer(replica_id)
         self._reporter = reporting.Reporter(replica_id, self._slots, self._servable)
-        self._streams: dict[str, ReplyStream] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._streams = Streams()
+        self._tasks: dict[asyncio.Task[None], ReplyStream] = {}
         self._starting: asyncio.Task[str | None] | None = None
         self._variant = ""
         """What it answers as. Empty until it is up, and while it takes another `user_config`."""
@@ -209,30 +215,48 @@ class ServeReplica:
         # The parts are joined only once the request has a slot.
         return await self._open(header, lambda replies: self._http.handle(scope, b"".join(body), replies))
 
-    async def _open(
-        self, header: wire.Header, produce: Callable[[ReplyStream], Coroutine[Any, Any, None]]
-    ) -> wire.Reply:
+    async def http_many(self, requests: list[wire.HttpRequest]) -> tuple[int, wire.Answers]:
+        """Begin each request that finds a slot free, hand the others back, and then `collect`."""
+        begun: list[str] = []
+        answers: wire.Answers = {}
+        for header, trace, scope, body in requests:
+            if not self._slots.try_enter():
+                answers[header[0]] = (wire.BUSY, None)
+            elif (header[8] != self._variant or self._closed) and self._is_stale(header):
+                answers[header[0]] = (wire.STALE, None)
+            else:
+                self._begin(header, functools.partial(self._http.handle, scope, body), new_part(trace))
+                begun.append(header[0])
+        if not answers:
+            return await self.collect(begun)
+        return self._slots.ongoing - self._streams.first_parts(begun, answers), answers
+
+    async def collect(self, call_ids: list[str]) -> tuple[int, wire.Answers]:
+        """The ongoing requests, and the beginnings of these responses, as soon as there is one."""
+        answers: wire.Answers = {}
+        await self._streams.any_ready(call_ids)
+        return self._slots.ongoing - self._streams.first_parts(call_ids, answers), answers
+
+    async def _open(self, header: wire.Header, produce: Produce) -> wire.Reply:
         slots = self._slots
         if not slots.try_enter() and not await slots.wait_in_line(header[6]):
             return self._refusal()
         if (header[8] != self._variant or self._closed) and self._is_stale(header):
             return wire.STALE, slots.ongoing, None
-        replies = self._streams[header[0]] = ReplyStream()
-        replies.start(self._produce(header, produce, replies))
-        self._tasks.add(replies.task)
-        replies.task.add_done_callback(self._produced)
+        replies = self._begin(header, produce)
         reply = await self.pull(header[0])
         if reply[0] == wire.MORE:
-            replies.heard = time.monotonic()
-            self._expire(header[0])
+            self._streams.lease(replies)
         return reply
 
-    async def _produce(
-        self,
-        header: wire.Header,
-        produce: Callable[[ReplyStream], Coroutine[Any, Any, None]],
-        replies: ReplyStream,
-    ) -> None:
+    def _begin(self, header: wire.Header, produce: Produce, part: Context | None = None) -> ReplyStream:
+        replies = self._streams[header[0]] = ReplyStream(part)
+        replies.start(self._loop, self._produce(header, produce, replies))
+        self._tasks[replies.task] = replies
+        replies.task.add_done_callback(self._produced)
+        return replies
+
+    async def _produce(self, header: wire.Header, produce: Produce, replies: ReplyStream) -> None:
         try:
             with Observed(self._observer, header) as observed:
                 await produce(replies)
@@ -245,7 +269,7 @@ class ServeReplica:
             replies.finish()
 
     def _produced(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
+        self._tasks.pop(task).has_slot = False
         self._slots.leave()
 
     async def pull(self, call_id: str) -> wire.Reply:
@@ -261,11 +285,7 @@ class ServeReplica:
         if not more:
             self._streams.pop(call_id, None)
         # A task that has just ended gives its slot back on the loop's next turn.
-        return (
-            wire.MORE if more else wire.DONE,
-            self._slots.ongoing - (not more and replies.task in self._tasks),
-            items,
-        )
+        return wire.MORE if more else wire.DONE, self._slots.ongoing - (not more and replies.has_slot), items
 
     async def push(self, call_id: str, message: Any) -> None:
         if (replies := self._streams.get(call_id)) is not None:
@@ -274,25 +294,11 @@ class ServeReplica:
             delivery.cancel()
 
     async def hang_up(self, call_id: str) -> None:
-        self._end(call_id)
-
-    def _end(self, call_id: str) -> None:
-        if (replies := self._streams.pop(call_id, None)) is not None:
-            replies.finish(RayServeException("The request was cancelled."))
-            replies.task.cancel()
+        self._streams.end(call_id)
 
     @obsray.method(concurrency_group=CONTROL)
     async def renew(self, call_ids: list[str]) -> None:
-        for call_id in call_ids:
-            if (replies := self._streams.get(call_id)) is not None:
-                replies.heard = time.monotonic()
-
-    def _expire(self, call_id: str) -> None:
-        if (replies := self._streams.get(call_id)) is not None:
-            if time.monotonic() - replies.heard > wire.STREAM_LEASE_S:
-                self._end(call_id)
-            else:
-                self._loop.call_later(wire.STREAM_LEASE_S / 2, self._expire, call_id)
+        self._streams.renew(call_ids)
 
     def _refusal(self) -> wire.Reply:
         return wire.LEAVING if self._slots.closed else wire.BUSY, self._slots.ongoing, None

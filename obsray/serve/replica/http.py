@@ -57,7 +57,7 @@ class AsgiChannel:
         if kind == "http.response.start":
             replies.add(message)
         elif kind == "websocket.close" or (kind.endswith("response.body") and not message.get("more_body")):
-            replies.finish_with(message)
+            replies.finish_with(len(message.get("body") or b""), message)
             if kind != "websocket.close":
                 replies.inbox.put_nowait(None)
         else:
@@ -90,7 +90,7 @@ class AsgiChannel:
             "route": self._template(),
         }
         self.started, self._replies.status = True, status
-        self._replies.finish_with(start, {"type": "http.response.body", "body": body})
+        self._replies.finish_with(len(body), start, {"type": "http.response.body", "body": body})
 
 
 def _replay(body: bytes) -> Any:

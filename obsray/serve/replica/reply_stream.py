@@ -5,6 +5,7 @@ The caller pulls the rest, and the producer waits when the caller does not keep 
 """
 
 import asyncio
+import contextvars
 from collections.abc import Coroutine
 from typing import Any
 
@@ -16,34 +17,39 @@ class ReplyStream:
     """The parts of one reply that the caller has not yet pulled. It belongs to the replica's event loop."""
 
     __slots__ = (
-        "_bytes",
         "_error",
         "_inbox",
-        "_items",
         "_ready",
         "_room",
         "finished",
-        "heard",
+        "has_slot",
+        "items",
+        "part",
+        "silences",
+        "size",
         "status",
         "task",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, part: contextvars.Context | None = None) -> None:
         self.finished = False
         """No more parts will come. The task may go on, with a response's background work."""
+        self.has_slot = True
         self.status = 0
         """That of an HTTP response, once it has begun."""
-        self.heard = 0.0
-        """When its caller last gave a sign of life, once its first parts have left."""
-        self._items: list[Any] = []
-        self._bytes = 0
+        self.silences: int | None = None
+        """How many checks its caller has been silent for, once the call that began it has returned."""
+        self.part = part
+        """If it shares its call with others: its own context, until its response begins."""
+        self.items: list[Any] = []
+        self.size = 0
         self._error: BaseException | None = None
         self._ready: asyncio.Future[None] | None = None
         self._room: asyncio.Event | None = None
         self._inbox: asyncio.Queue[Any] | None = None
 
-    def start(self, work: Coroutine[Any, Any, None]) -> None:
-        self.task = asyncio.get_running_loop().create_task(work)
+    def start(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> None:
+        self.task = loop.create_task(work, context=self.part)
 
     @property
     def inbox(self) -> "asyncio.Queue[Any]":
@@ -53,15 +59,15 @@ class ReplyStream:
         return self._inbox
 
     def add(self, item: Any, size: int = 0) -> None:
-        self._items.append(item)
-        self._bytes += size
+        self.items.append(item)
+        self.size += size
         self._notify()
 
     async def put(self, item: Any, size: int) -> None:
         self.add(item, size)
         # A producer that never awaits anything else would keep its items from leaving.
         await asyncio.sleep(0)
-        while len(self._items) >= MAX_ITEMS or self._bytes >= MAX_BYTES:
+        while len(self.items) >= MAX_ITEMS or self.size >= MAX_BYTES:
             self._room = self._room or asyncio.Event()
             self._room.clear()
             await self._room.wait()
@@ -71,8 +77,9 @@ class ReplyStream:
             self.finished, self._error = True, error
             self._notify()
 
-    def finish_with(self, *items: Any) -> None:
-        self._items += items
+    def finish_with(self, size: int, *items: Any) -> None:
+        self.items += items
+        self.size += size
         self.finished = True
         self._notify()
 
@@ -80,14 +87,26 @@ class ReplyStream:
         if self._ready is not None and not self._ready.done():
             self._ready.set_result(None)
 
-    async def take(self) -> tuple[list[Any], bool]:
-        """The parts so far, and whether to ask again. An error comes after the parts that preceded it."""
-        if not self._items and not self.finished:
-            self._ready = asyncio.get_running_loop().create_future()
-            await self._ready
-        items, self._items, self._bytes = self._items, [], 0
+    def is_ready(self, else_resolve: "asyncio.Future[None] | None" = None) -> bool:
+        """Whether there is anything to take."""
+        if self.items or self.finished:
+            return True
+        self._ready = else_resolve
+        return False
+
+    def clear(self) -> bool:
+        """The parts so far have been taken. Returns whether to ask again."""
+        self.items, self.size = [], 0
         if self._room is not None:
             self._room.set()
+        return not self.finished or self._error is not None
+
+    async def take(self) -> tuple[list[Any], bool]:
+        """The parts so far, and whether to ask again. An error comes after the parts that preceded it."""
+        if not self.is_ready():
+            self._ready = asyncio.get_running_loop().create_future()
+            await self._ready
+        items, more = self.items, self.clear()
         if not items and self._error is not None:
             raise self._error
-        return items, not self.finished or self._error is not None
+        return items, more

@@ -41,6 +41,7 @@ class Call:
 
     __slots__ = (
         "_args",
+        "_began",
         "_entry",
         "_kwargs",
         "_loop",
@@ -82,6 +83,8 @@ class Call:
         self._ticket = Ticket(model, origin)
         self._ref: Any = None
         self._patience = FIRST_PATIENCE_S
+        self._began = False
+        """Whether a replica is known to have begun it, so that it must not be sent again."""
 
     @property
     def actor(self) -> Any:
@@ -100,14 +103,16 @@ class Call:
         if self._ticket.waker is None:
             self._send()
 
-    def _send(self) -> None:
+    def _header(self) -> wire.Header:
         ticket, route = self._ticket, self._ticket.route
-        assert route is not None and ticket.target is not None
-        header = (
+        assert route is not None
+        return (
             self.id, self.request_id, self.method, self.route, ticket.model, self.queued, self._patience,
             route.tag, route.variant, ticket.epoch,
         )  # fmt: skip
-        self._ref = getattr(ticket.target.actor, self._entry).remote(header, *self._args, **self._kwargs)
+
+    def _send(self) -> None:
+        self._ref = getattr(self.actor, self._entry).remote(self._header(), *self._args, **self._kwargs)
 
     async def reply(self) -> Any:
         """The result or, for a stream, its first items; `more` then says whether to `pull`."""
@@ -122,7 +127,7 @@ class Call:
             try:
                 status, payload = await self._answer()
             except Exception as error:
-                if not wire.never_ran(error, self.actor):
+                if self._began or not wire.never_ran(error, self.actor):
                     raise
                 status = wire.LEAVING
             if status in (wire.DONE, wire.MORE):
@@ -164,17 +169,17 @@ class Call:
         """Give the slot back, and cancel whatever is left of the request."""
         ref, self._ref = self._ref, None
         try:
-            if (
-                (ref is not None or self.more)
-                and (actor := self.actor) is not None
-                and not self._router.closed
-            ):
-                if ref is not None and not self.more:
-                    obsray.cancel(ref)
-                if self._entry != "call":
-                    actor.hang_up.remote(self.id)
+            if ref is not None or self.more:
+                self._abandon(ref)
         finally:
             # An error's traceback may keep this call long after it has ended.
             self.more, self._args, self._kwargs = False, (), {}
             self._router.streams.pop(self.id, None)
             self._router.release(self._ticket, self.error)
+
+    def _abandon(self, ref: Any) -> None:
+        if (actor := self.actor) is not None and not self._router.closed:
+            if ref is not None and not self.more:
+                obsray.cancel(ref)
+            if self._entry != "call":
+                actor.hang_up.remote(self.id)

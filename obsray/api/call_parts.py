@@ -1,4 +1,4 @@
-"""For libraries: an unrecorded actor call that brings several requests, each of which runs as if it had a call of its own."""
+"""For libraries: several requests in one unrecorded actor call, each running as if it had a call of its own."""
 
 import contextvars
 

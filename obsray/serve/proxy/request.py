@@ -107,7 +107,8 @@ class ProxiedRequest:
         parent = self._read_headers(scope["headers"], attributes)
         span: Any = telemetry.tracer.start_span("HTTP", parent, trace.SpanKind.SERVER, attributes)
         inherited = None if parent is _ROOT else describe(parent)
-        self.trace: Trace = (span.trace_id, span.span_id, span.sampled, inherited and inherited.baggage)
+        baggage = None if inherited is None else inherited.baggage
+        self.trace: Trace = (span.trace_id, span.span_id, span.sampled, baggage)
         self._span: trace.Span = span
         self._attached = otel_context.attach(with_span(parent, span))
         self._active = _active(self._app, self._method, self._scheme)

@@ -60,7 +60,7 @@ class Streams(dict[str, ReplyStream]):
     def first_parts(self, call_ids: list[str], answers: wire.Answers) -> int:
         """Add an answer for each stream that has one. Returns how many of them have yet to give a slot back.
 
-        What might fail or hold up the others stays, to be pulled: an error, a large part, or one that is not plain data.
+        What might fail or delay the others stays, to be pulled: an error, or a part that is large or hard to pickle.
         """
         room, ending = SHARED_BYTES, 0
         alone = len(call_ids) == 1 and not answers

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 UNIT = 10_000
 Amounts = dict[str, int]
 
+HEAD_LABEL = "obsray.io/head"
+
 
 def to_units(resources: Mapping[str, float]) -> Amounts:
     return {name: units for name, amount in resources.items() if (units := round(amount * UNIT))}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import obsray
+from obsray.base.resources import HEAD_LABEL
 from obsray.base.terminal import safe
-from obsray.runtime.scheduling import labels
 from obsray.serve import wire
 from obsray.serve.config import HTTPOptions
 from obsray.serve.control.controller import ServeController
@@ -78,7 +78,7 @@ def _create_controller(http: HTTPOptions) -> None:
         num_cpus=0,
         max_restarts=-1,
         max_concurrency=UNLIMITED,
-        label_selector={labels.HEAD: "true"},
+        label_selector={HEAD_LABEL: "true"},
     ).remote(settings)
 
 

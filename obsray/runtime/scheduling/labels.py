@@ -4,9 +4,11 @@ import functools
 import re
 from collections.abc import Mapping
 
+from obsray.base.resources import HEAD_LABEL
+
 NODE_ID = "ray.io/node-id"
 ACCELERATOR_TYPE = "ray.io/accelerator-type"
-HEAD = "obsray.io/head"
+HEAD = HEAD_LABEL
 """Only the head has it. Work that selects it follows the head from one node to the next."""
 ANY = "*"
 """As a condition: the label has some value. Only `Exists` and `DoesNotExist` make it."""

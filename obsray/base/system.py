@@ -21,6 +21,7 @@ from pathlib import Path
 
 from obsray.base import settings
 
+_TCP_INFO, _ESTABLISHED = struct.Struct("BxBB52xI"), 1
 POPULATE_PAGES, REMOVE_PAGES = 23, mmap.MADV_REMOVE
 """For `madvise`. The first is MADV_POPULATE_WRITE, from Linux 5.14."""
 SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -450,3 +451,15 @@ _OWN_FRAMES = (
 def is_own_frame(line: str) -> bool:
     """Whether a line of `faulthandler`'s is about obsray. Those would push a user's own out of sight."""
     return line.startswith(_OWN_FRAMES) and ", in " not in line
+
+
+def is_acknowledged(fd: int, within: float) -> bool:
+    """Whether the other kernel has answered all that this TCP socket has had to repeat, or anything lately.
+
+    One whose buffer is full is asked less and less often, so its last answer may be minutes old.
+    """
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        state, retransmits, probes, since_ack = _TCP_INFO.unpack(info)
+        return bool(state == _ESTABLISHED and (not (retransmits or probes) or since_ack < within * 1000))
+    return False

@@ -250,6 +250,14 @@ class Connection:
         poll.register(self.fd, system.PEER_HUNG_UP)
         return self.closed or bool(poll.poll(0))
 
+    def ends(self) -> tuple[tuple[str, int], tuple[str, int]] | None:
+        """This end's IP address and port, and the other's. `None` if the connection has broken."""
+        try:
+            own, other = self._sock.getsockname(), self._sock.getpeername()
+        except OSError:
+            return None
+        return (own[0].removeprefix("::ffff:"), own[1]), (other[0].removeprefix("::ffff:"), other[1])
+
     def close(self, error: str | None = None) -> None:
         with self._lock:
             if self.closed:

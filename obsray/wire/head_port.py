@@ -5,6 +5,7 @@ and the proof of the token follow as on any other socket. Whatever opens otherwi
 """
 
 import socket
+import time
 from typing import Any, Self
 
 from obsray.base import addresses, exceptions, settings, versions
@@ -15,7 +16,7 @@ from obsray.wire.connection import Connection
 from obsray.wire.endpoint import CONTROL, split_host
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Message, Refused
-from obsray.wire.messages.control import GetHead, Head
+from obsray.wire.messages.control import Elsewhere, GetHead, Head
 
 OPENING = b"\0obsray-remote\0\1"
 GATEWAY = "gateway".ljust(16, "-")
@@ -25,10 +26,16 @@ PLAIN, ENCRYPTED = b"obsray, no TLS\n", b"obsray and TLS\n"
 """The gateway's first words, so that a mistake about the port or about TLS can be named."""
 LARGEST_FRAME = (1 << 32) - 1
 _CONNECT_SECONDS = 15.0
+_TAKEOVER_SECONDS = 60.0
+_RETRY_SECONDS = 0.5
 
 
 def _raise_again() -> None:
     raise
+
+
+class _Broken(ConnectionError):
+    """A request got no answer. Another head may give one."""
 
 
 class Gateway:
@@ -57,27 +64,44 @@ class Gateway:
         self._connection = self._wrap(self._loop, sock, GATEWAY, b"")
 
     @classmethod
-    def first_of(cls, address: str, token: str) -> tuple[Self, HeadInfo]:
-        """The first of a `ray://` address's heads that answers, if it has this token and these versions."""
-        heads, faults = addresses.behind_remote(address), []
+    def first_of(cls, address: str, token: str, patience: float = _TAKEOVER_SECONDS) -> tuple[Self, HeadInfo]:
+        """The active one of a `ray://` address's heads, if it has this token and these versions.
+
+        If only a standby answers, it may be about to take over, and gets `patience` seconds for that.
+        """
+        heads, has_standby = addresses.behind_remote(address), False
         if not token:
             raise exceptions.AuthenticationError(
                 f"{address} needs the cluster's token. Set {settings.TOKEN.variable} to the head's token"
             )
-        for head in heads:
-            try:
-                gateway = cls(head, token)
-            except ConnectionError as error:
-                faults.append(str(error))
-                continue
-            try:
-                answer = gateway.ask(GetHead(versions.OBSRAY, versions.PYTHON), _CONNECT_SECONDS * 4)
-            except BaseException:
+        deadline = time.monotonic() + patience
+        while True:
+            faults, untried = [], list(heads)
+            for head in untried:
+                try:
+                    gateway = cls(head, token)
+                except ConnectionError as error:
+                    faults.append(str(error))
+                    continue
+                try:
+                    answer = gateway.ask(GetHead(versions.OBSRAY, versions.PYTHON), _CONNECT_SECONDS * 4)
+                except BaseException as error:
+                    gateway.close()
+                    if not isinstance(error, _Broken):
+                        raise
+                    faults.append(str(error))
+                    continue
+                if isinstance(answer, Head):
+                    return gateway, answer.info
                 gateway.close()
-                raise
-            assert isinstance(answer, Head)
-            return gateway, answer.info
-        raise ConnectionError("; ".join(faults))
+                assert isinstance(answer, Elsewhere)
+                has_standby = True
+                faults.append(f"the head at {head} stands by for the one at {answer.address}")
+                if answer.address not in untried:
+                    untried.append(answer.address)
+            if not has_standby or time.monotonic() >= deadline:
+                raise ConnectionError("; ".join(faults))
+            time.sleep(_RETRY_SECONDS)
 
     def ask(self, request: Message, timeout: float) -> Any:
         connection = self._connection
@@ -96,7 +120,7 @@ class Gateway:
                 f"the cluster at {self.address} has another token. Set {settings.TOKEN.variable} to the head's token"
             )
         hint = ". Check that the head trusts this machine's certificate" if self._tls else ""
-        raise ConnectionError(
+        raise _Broken(
             f"the connection to {self.address} failed: {connection.error or 'it was closed' + hint}"
         )
 
@@ -118,10 +142,16 @@ class Gateway:
                 greeting = stream.read(len(PLAIN))
         except OSError:
             greeting = b""
+        if not greeting:
+            raise ConnectionError(
+                f"{self.address} took the connection and gave no answer. If it is a tunnel, check that its far end "
+                "reaches a running head. Otherwise, what listens there does not take remote drivers: give the "
+                "--port of a head that `obsray start --head` started"
+            )
         if greeting not in (PLAIN, ENCRYPTED):
             raise ConnectionError(
                 f"what listens at {self.address} does not take remote drivers. Give the --port of a head that "
-                "`obsray start --head` started, and that is not standing by"
+                "`obsray start --head` started"
             )
         if (greeting == ENCRYPTED) != bool(self._tls):
             there, here = ("has", "Set") if greeting == ENCRYPTED else ("has no", "Unset")

@@ -329,6 +329,24 @@ def test_a_head_that_alone_loses_postgres_is_replaced_and_ends(database, machine
     assert add(counter()) == 1
 
 
+def test_remote_drivers_follow_a_standby_and_wait_for_its_takeover(database, machines, connect, monkeypatch):
+    url = database.fresh()
+    first, second, laptop = (machines(name) for name in ("first", "second", "laptop"))
+    first.start_head("--state", url)
+    second.start_head("--state", url)
+    monkeypatch.setenv("OBSRAY_RECONNECT_TIMEOUT", "1h")
+    connect(laptop, f"ray://{second.address}")
+    old = counter()
+    assert add(old) == 1
+    first.kill()
+    laptop.cli("status", "--address", both := f"ray://{first.address},{second.address}")
+    with pytest.raises(obsray.exceptions.ConnectionLostError, match=f"{second.address} has taken over"):
+        add(old)
+    obsray.shutdown()
+    connect(laptop, both)
+    assert add(counter()) == 1
+
+
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the stored class is 3.11 bytecode")
 def test_the_state_of_the_first_release_is_resumed(machines, connect):
     """The dump is of a head that was killed with a job, a detached actor and a detached placement group."""

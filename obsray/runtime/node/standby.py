@@ -10,12 +10,13 @@ from collections.abc import Callable
 import grpc
 import msgspec
 
-from obsray.base import layout, leadership, settings, versions
+from obsray.base import ids, layout, leadership, settings, system, versions
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.gcs import lease
 from obsray.runtime.gcs.postgres import Postgres, Unreachable
 from obsray.runtime.gcs.succession import Charter, Enrolment, Succession
 from obsray.runtime.node.options import NodeStartError
+from obsray.runtime.remote import gateway
 from obsray.wire import messages, rpc
 from obsray.wire.messages.control import Elsewhere
 from obsray.wire.protos import gcs_pb2, gcs_pb2_grpc
@@ -94,10 +95,15 @@ def stand_by(
     on_ready: Callable[[str], None],
 ) -> Succession:
     """Until this head has the lease. `places` are those of its two servers, which end with this process."""
-    signpost, grpc_server = _Signpost(), rpc.server(places[0], token, 4)
+    inner = system.local_socket_address(f"standby-{ids.random_id()}")
+    signpost, grpc_server = _Signpost(), rpc.server(f"unix-abstract:{inner[1:]}", token, 4)
     signpost.address = active.address
     gcs_pb2_grpc.add_GcsServicer_to_server(signpost, grpc_server)  # type: ignore[no-untyped-call]
     grpc_server.start()
+    place = (gateway.listen(places[0]), inner, folder, head.node_id, head, token)
+    threading.Thread(
+        target=lambda: gateway.Gateway(*place, lambda: signpost.address).run(), name="gateway", daemon=True
+    ).start()
     threading.Thread(target=_turn_away, args=(places[1],), name="http", daemon=True).start()
     on_ready(head.address)
     server = Postgres(url, head.node_id)

@@ -75,8 +75,10 @@ class Gateway:
         node_id: str,
         head: HeadInfo,
         token: str,
+        active: Callable[[], str] | None = None,
     ) -> None:
-        """`gcs` is the local socket on which the GCS listens."""
+        """`gcs` is the local socket on which the GCS listens. On a standby, `active` gives the active head's address."""
+        self._active = active
         self._listener, self._gcs, self._head, self._token = listener, gcs, head, token
         self._node_file = folder.node(node_id) / "node.json"
         self._loop = Loop()
@@ -155,6 +157,8 @@ class Gateway:
 
     def _asked(self, request: Message, answer: Respond) -> None:
         match request:
+            case _ if self._active is not None:
+                answer(control.Elsewhere(self._active()))
             case control.GetHead():
                 why = versions.mismatch(request.obsray_version, request.python_version)
                 answer(Refused(why) if why else control.Head(self._head))

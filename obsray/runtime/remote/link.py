@@ -1,5 +1,6 @@
 """What joins a remote driver and its proxy: messages and requests, over whichever connection there is."""
 
+import ipaddress
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,13 +11,21 @@ from obsray.wire.frames import frame
 from obsray.wire.head_port import LARGEST_FRAME
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Answer, Ask, Message, Refused
-from obsray.wire.messages.remote import Segment
+from obsray.wire.messages.remote import Route, Segment
 from obsray.wire.requests import OnAnswer, Requests, Respond, answer_to, ignore
 from obsray.wire.resumable import SEGMENT_BYTES, Resumable
 
 TICK_SECONDS = 1.0
 PATIENCE_SECONDS = 5.0
 """After this much silence, a connection counts as broken although it has not closed."""
+
+
+def is_direct(route: Route, own: tuple[str, int], other: tuple[str, int]) -> bool:
+    """Whether the driver's machine itself is the other end of a connection that has these ends on the head.
+
+    A tunnel changes both addresses, and NAT on one side changes one. `ssh -L` may repeat a loopback destination.
+    """
+    return route.source == other or (route.destination == own and not ipaddress.ip_address(own[0]).is_loopback)
 
 
 class Link:

@@ -16,7 +16,7 @@ import msgspec
 
 from obsray.base import exceptions, formatting, ids, system
 from obsray.runtime.remote.gateway import ProxyConfig, handover_address
-from obsray.runtime.remote.link import TICK_SECONDS, Link
+from obsray.runtime.remote.link import TICK_SECONDS, Link, is_direct
 from obsray.runtime.remote.proxy_objects import ProxyObjects
 from obsray.runtime.remote.proxy_work import ProxyWork
 from obsray.runtime.session import driver
@@ -46,12 +46,14 @@ class Proxy(Session):
         self._lines_withheld = 0
         self._away_since: float | None = None
         self._leaving = False
+        self._route: remote.Route | None = None
         self._handover = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._handover.bind(handover_address(self.worker_id))
         self.loop.watch(self._handover.fileno(), self._handed_over)
         self._link = link = Link(self.loop)
         link.on_change = self._link_changed
         link.handlers |= {
+            remote.Route: self._note_route,
             remote.OpenJournal: self._open_journal,
             remote.Records: self._write_records,
             remote.Introduction: self._introduce,
@@ -135,10 +137,22 @@ class Proxy(Session):
 
     def _tick(self) -> None:
         link = self._link
+        if link.silence and self._machine_answers():
+            link.silence = 0.0
         link.tick()
         self._admit_withheld()
         if link.silence > self._timeout and not self._leaving:
             self._give_up()
+
+    def _note_route(self, route: remote.Route) -> None:
+        self._route = route
+
+    def _machine_answers(self) -> bool:
+        """A driver that is stopped or holds the GIL says nothing, but its kernel still takes our heartbeats."""
+        connection = self._link.connection
+        if connection is None or self._route is None or (ends := connection.ends()) is None:
+            return False
+        return is_direct(self._route, *ends) and system.is_acknowledged(connection.fd, 2 * TICK_SECONDS)
 
     def _give_up(self) -> None:
         text = (

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import socket
+import threading
 from functools import partial
 
 from obsray.base import addresses, exceptions, formatting, ids
@@ -39,7 +40,7 @@ def connect(address: str, token: str, job: JobConfig) -> "RemoteSession":
     with contextlib.closing(gateway):
         proxy = gateway.ask(request, _START_SECONDS)
     job.driver_node = proxy.node.node_id
-    return RemoteSession(gateway, request, proxy, token)
+    return RemoteSession(address, gateway, request, proxy, token)
 
 
 class RemoteSession(Session):
@@ -49,7 +50,12 @@ class RemoteSession(Session):
     journal: RemoteJournal
 
     def __init__(
-        self, gateway: head_port.Gateway, request: remote.StartProxy, proxy: remote.ProxyStarted, token: str
+        self,
+        heads: str,
+        gateway: head_port.Gateway,
+        request: remote.StartProxy,
+        proxy: remote.ProxyStarted,
+        token: str,
     ) -> None:
         self.remote_address = addresses.REMOTE + gateway.address
         self.address, self.frame_limit = proxy.address, proxy.frame_limit
@@ -59,7 +65,8 @@ class RemoteSession(Session):
         self._attempts: list[tuple[Connection, float]] = []
         """Connections that are being made, each with the length of the silence when it was begun."""
         self._connected_at = 0.0
-        self._warned = False
+        self._warned = self._looking = False
+        self._heads = heads
         self._file_threads = Threads(4, "obsray-files")
         super().__init__(name_of(proxy.address), proxy.node, token, request.job, driver=True)
 
@@ -180,9 +187,24 @@ class RemoteSession(Session):
             self._say(
                 f"the connection to {self.remote_address} is down. Work goes on there; trying to resume"
             )
+        if self.head.shared and not self._looking:
+            self._looking = True
+            threading.Thread(target=self._look_for_successor, name="obsray-heads", daemon=True).start()
         # A connection that has just been made gets time to be heard on.
         if link.connection is None or link.silence - self._connected_at > PATIENCE_SECONDS:
             self._dial()
+
+    def _look_for_successor(self) -> None:
+        """A head that was replaced may never answer again. The one that replaced it can say so."""
+        try:
+            gateway, head = head_port.Gateway.first_of(self._heads, self.token, patience=0)
+        except (ConnectionError, exceptions.AuthenticationError):
+            return
+        finally:
+            self._looking = False
+        gateway.close()
+        if head.cluster_id == self.head.cluster_id and head.epoch > self.head.epoch:
+            self.post(self._give_up, f"the head at {head.address} has taken over, so its job has failed")
 
     def _dial(self) -> None:
         """An attempt that the network has swallowed must not delay the next, so several may be under way."""
@@ -204,6 +226,8 @@ class RemoteSession(Session):
         self._stop_dialling(but=connection)
         self._connected_at = self.link.silence
         self.link.attach(connection)
+        if ends := connection.ends():
+            self.link.send(remote.Route(*ends))
 
     def _link_changed(self) -> None:
         self._connected_at = 0.0

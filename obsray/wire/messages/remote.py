@@ -55,6 +55,13 @@ class Segment(Message, tag="s", gc=False):
     data: bytes
 
 
+class Route(Message):
+    """The ends of the driver's newest connection, as its own machine sees them."""
+
+    source: tuple[str, int]
+    destination: tuple[str, int]
+
+
 class OpenJournal(Message):
     writer: Writer
 

@@ -1,6 +1,7 @@
 """What only a remote driver has: joining, breaks in its connection, and its end. `test_core_api` covers the API."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import pickle
@@ -18,12 +19,15 @@ from obsray import exceptions
 from obsray.base import current, versions
 from obsray.cluster_utils import Cluster
 from obsray.job_config import JobConfig
+from obsray.runtime.remote.link import is_direct
 from obsray.wire import head_port
 from obsray.wire.endpoint import split_host
 from obsray.wire.frames import frame
 from obsray.wire.messages.control import Blob
+from obsray.wire.messages.remote import Route
 from tests.clusters.test_security import certify
 from tests.support.clusters import on
+from tests.support.metrics import Scrape
 from tests.support.programs import cli_json, free_port, run_cli, run_script
 from tests.support.relay import Relay
 from tests.support.runtime import Gate, events, stored_objects
@@ -274,6 +278,70 @@ def test_a_driver_that_stays_away_loses_its_job_and_all_that_it_held(
     obsray.init(relay.url)
     wait_until(lambda: obsray.available_resources().get("CPU") == 2 and not stored_objects())
     wait_until(lambda: len(proxies(shared) or ()) == 1)
+
+
+def test_a_driver_that_holds_the_gil_keeps_its_job(relay, shared, monkeypatch):
+    monkeypatch.setenv("OBSRAY_RECONNECT_TIMEOUT", "3s")
+    obsray.init(f"ray://{shared.address}")
+    tally = Tally.remote()
+    assert obsray.get(tally.add.remote(0)) == 0
+    filling = [obsray.remote(bytes).remote(15_000) for _ in range(1000)]  # More than its socket holds.
+    obsray.wait(filling)
+    ctypes.PyDLL(None).sleep(7)
+    assert obsray.get(filling) == [bytes(15_000)] * 1000
+    assert obsray.get(tally.all.remote()) == [0] and not events("job.disconnected", job=job_id())
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "own", "other", "direct"),
+    [
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1", ("127.0.0.1", 1), True),
+        ("192.168.0.2", "10.0.0.5", "10.0.0.5", ("10.9.9.9", 2), True),  # NAT at the laptop
+        ("10.0.0.2", "203.0.113.5", "10.0.0.5", ("10.0.0.2", 1), True),  # NAT at the head
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1", ("127.0.0.1", 2), False),  # ssh -L 6379:localhost:6379
+        ("192.168.0.2", "203.0.113.5", "10.0.0.5", ("10.0.0.9", 2), False),  # A load balancer
+    ],
+)
+def test_a_tunnel_does_not_answer_for_the_driver(source, destination, own, other, direct):
+    assert is_direct(Route((source, 1), (destination, 6379)), (own, 6379), other) == direct
+
+
+def test_metrics_count_drivers_breaks_and_bytes(relay, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("OBSRAY_HOME", os.environ["OBSRAY_HOME"] + "-head")
+        own = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
+    with contextlib.ExitStack() as undo:
+        undo.callback(own.shutdown)
+        undo.callback(obsray.shutdown)
+        wire = undo.enter_context(contextlib.closing(Relay(own.address)))
+        monkeypatch.setenv("OBSRAY_TOKEN", own.head_node.folder.token())
+        obsray.init(f"ray://{wire.address}")
+
+        def counts():
+            scrape = Scrape()
+            return (
+                *(scrape.total("obsray_remote_drivers", state=it) for it in ("connected", "disconnected")),
+                scrape.total("obsray_remote_reconnects_total") or 0,
+                *(
+                    (scrape.total("obsray_remote_object_bytes_total", direction=it) or 0) // 1000
+                    for it in ("from_driver", "to_driver")
+                ),
+            )
+
+        assert len(obsray.get(obsray.remote(lambda data: data * 2).remote(obsray.put(bytes(3_000_000))))) == 6e6
+        breaks = wait_until(lambda: (now := counts())[:2] + now[3:] == (1, 0, 3000, 6000) and now)[2]
+        wire.set("closed")
+        wait_until(lambda: counts()[:2] == (0, 1))
+        wire.set("open")
+        wait_until(lambda: counts() == (1, 0, breaks + 1, 3000, 6000))
+        obsray.shutdown()
+
+
+def test_a_tunnel_that_leads_nowhere_is_named(relay):
+    with socket.create_server(("127.0.0.1", 0)) as tunnel:
+        threading.Thread(target=lambda: tunnel.accept()[0].close()).start()
+        with pytest.raises(ConnectionError, match="gave no answer. If it is a tunnel"):
+            obsray.init(f"ray://127.0.0.1:{tunnel.getsockname()[1]}")
 
 
 def test_a_restart_of_the_gcs_or_the_gateway_is_not_noticed(relay, shared):

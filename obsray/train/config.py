@@ -167,7 +167,7 @@ class RunConfig:
         if (
             self.sync_config is not None
             and self.sync_config.sync_artifacts
-            and not files.is_local(filesystem)
+            and not files.is_on_this_disk(filesystem)
         ):
             raise ValueError(
                 "`sync_artifacts` is not supported in an object store: put the files in a checkpoint"

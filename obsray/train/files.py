@@ -66,6 +66,13 @@ def is_on_this_disk(filesystem: "FileSystem") -> bool:
     """Whether this process can open its paths directly."""
     if not current.is_remote_driver() or is_local(filesystem):
         return is_local(filesystem)
+    return is_a_drivers_disk(filesystem)
+
+
+def is_a_drivers_disk(filesystem: "FileSystem | None") -> bool:
+    """Whether it is the disk of a remote driver."""
+    if filesystem is None:
+        return False
     from obsray.util import driver_files
 
     return bool(filesystem.type_name == driver_files.TYPE_NAME)

@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import sys
 import tempfile
 from typing import Any
 
+from obsray.train import files
 from obsray.tune import context
 from obsray.tune.context import TuneContext
 from obsray.tune.session import FunctionSession, Report, new_token
@@ -28,6 +30,9 @@ class TrialRunner:
         local = trial.storage.remote is None
         folder = trial.storage.file("artifacts") if local else tempfile.mkdtemp(prefix="trial_")
         os.makedirs(folder, exist_ok=True)
+        disk, earlier = trial.storage.remote, trial.storage.file("artifacts")
+        if files.is_a_drivers_disk(disk) and files.is_folder(disk, earlier):
+            files.copy_folder(disk, earlier, None, folder)
         if change_directory:
             os.chdir(folder)
         self._trial = context.current = dataclasses.replace(trial, folder=folder)
@@ -37,6 +42,24 @@ class TrialRunner:
         )
 
     def step(self) -> Report:
+        try:
+            return self._step()
+        except Exception:
+            self._send_files()  # No `end` follows.
+            raise
+
+    def _send_files(self) -> bool:
+        """Copy the trial's own files to its folder, if that is on a remote driver's disk. False if it fails."""
+        storage, folder = self._trial.storage, self._trial.folder
+        try:
+            if files.is_a_drivers_disk(storage.remote) and os.listdir(folder):
+                files.copy_folder(None, folder, storage.remote, storage.file("artifacts"))
+        except OSError as error:
+            print(f"The trial's files stay in {folder}, as they cannot be copied: {error}", file=sys.stderr)
+            return False
+        return True
+
+    def _step(self) -> Report:
         if self._session is not None:
             return self._session.step()
         instance = self._prepare()
@@ -73,9 +96,10 @@ class TrialRunner:
                 saved = self.save()
             if not reuse or type(self._instance).reset_config is Trainable.reset_config:
                 self.close()
+        stays = self._trial.storage.remote is None or not self._send_files()
         with contextlib.suppress(OSError):
             os.chdir(os.environ["TUNE_ORIG_WORKING_DIR"])
-            (os.rmdir if self._trial.storage.remote is None else shutil.rmtree)(self._trial.folder)
+            (os.rmdir if stays else shutil.rmtree)(self._trial.folder)
         return saved, clean
 
     def close(self) -> None:

@@ -77,7 +77,7 @@ class Gateway:
         token: str,
         active: Callable[[], str] | None = None,
     ) -> None:
-        """`gcs` is the local socket on which the GCS listens. On a standby, `active` gives the active head's address."""
+        """`gcs` is the local socket on which the GCS listens. A standby's `active` names the active head."""
         self._active = active
         self._listener, self._gcs, self._head, self._token = listener, gcs, head, token
         self._node_file = folder.node(node_id) / "node.json"

@@ -25,7 +25,9 @@ def is_direct(route: Route, own: tuple[str, int], other: tuple[str, int]) -> boo
 
     A tunnel changes both addresses, and NAT on one side changes one. `ssh -L` may repeat a loopback destination.
     """
-    return route.source == other or (route.destination == own and not ipaddress.ip_address(own[0]).is_loopback)
+    return route.source == other or (
+        route.destination == own and not ipaddress.ip_address(own[0]).is_loopback
+    )
 
 
 class Link:

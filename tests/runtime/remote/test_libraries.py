@@ -94,6 +94,16 @@ best = results.get_best_result("score", "max")
 assert (results.num_errors, best.metrics["score"]) == (0, 6)
 assert pathlib.Path(best.checkpoint.path, "weights").stat().st_size == 5_000_000
 assert len(tune.Tuner.restore(results.experiment_path, trial).get_results()) == 2
+
+def diary(config):
+    with open("diary", "a") as file:
+        file.write("entry ")
+    assert pathlib.Path("diary").read_text() != "entry "
+    tune.report({"score": 1})
+
+again = tune.RunConfig(failure_config=tune.FailureConfig(max_failures=1))
+(result,) = tune.Tuner(diary, run_config=again).fit()
+assert result.error is None and pathlib.Path(result.path, "artifacts/diary").read_text() == "entry entry "
 """,
 }
 

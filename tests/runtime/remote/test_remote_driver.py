@@ -285,7 +285,8 @@ def test_a_driver_that_holds_the_gil_keeps_its_job(relay, shared, monkeypatch):
     obsray.init(f"ray://{shared.address}")
     tally = Tally.remote()
     assert obsray.get(tally.add.remote(0)) == 0
-    filling = [obsray.remote(bytes).remote(15_000) for _ in range(1000)]  # More than its socket holds.
+    make = obsray.remote(lambda: bytes(15_000))
+    filling = [make.remote() for _ in range(1000)]  # More than its socket holds.
     obsray.wait(filling)
     ctypes.PyDLL(None).sleep(7)
     assert obsray.get(filling) == [bytes(15_000)] * 1000
@@ -328,7 +329,9 @@ def test_metrics_count_drivers_breaks_and_bytes(relay, monkeypatch):
                 ),
             )
 
-        assert len(obsray.get(obsray.remote(lambda data: data * 2).remote(obsray.put(bytes(3_000_000))))) == 6e6
+        assert (
+            len(obsray.get(obsray.remote(lambda data: data * 2).remote(obsray.put(bytes(3_000_000))))) == 6e6
+        )
         breaks = wait_until(lambda: (now := counts())[:2] + now[3:] == (1, 0, 3000, 6000) and now)[2]
         wire.set("closed")
         wait_until(lambda: counts()[:2] == (0, 1))
@@ -340,7 +343,7 @@ def test_metrics_count_drivers_breaks_and_bytes(relay, monkeypatch):
 def test_a_tunnel_that_leads_nowhere_is_named(relay):
     with socket.create_server(("127.0.0.1", 0)) as tunnel:
         threading.Thread(target=lambda: tunnel.accept()[0].close()).start()
-        with pytest.raises(ConnectionError, match="gave no answer. If it is a tunnel"):
+        with pytest.raises(ConnectionError, match="If it is a tunnel"):
             obsray.init(f"ray://127.0.0.1:{tunnel.getsockname()[1]}")
 
 

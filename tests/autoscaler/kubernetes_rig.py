@@ -5,7 +5,10 @@ import contextlib
 import json
 import os
 import re
+import select
+import shutil
 import signal
+import socket
 import ssl
 import subprocess
 import sys
@@ -72,6 +75,16 @@ class ApiServer:
             "POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts", {"metadata": {"name": "default"}}
         )
 
+    def start_controllers(self):
+        """Kubernetes' own, which keep a ReplicaSet complete and delete what has lost its owner."""
+        self._run(
+            "kube-controller-manager",
+            f"--kubeconfig={self.kubeconfig('controllers')}",
+            "--controllers=replicaset,garbagecollector",
+            "--leader-elect=false",
+            "--secure-port=0",
+        )
+
     def stop(self):
         for process in self._processes:
             process.kill()
@@ -132,6 +145,8 @@ class Kubelet:
         self._thread = threading.Thread(target=self._loop)
         self.processes = {}
         self.is_full = False
+        self.names = {}
+        """In place of DNS: the address that stands for each name in a pod's arguments."""
 
     def __enter__(self):
         self._thread.start()
@@ -151,6 +166,13 @@ class Kubelet:
         """As the kernel does to a container's whole cgroup."""
         self._endings[name] = "OOMKilled"
         self._kill(name)
+
+    def lose_machine(self, name):
+        """Its processes and its disk go without a word, and then the pod is given up."""
+        self._kill(name)
+        self.processes[name].wait()
+        shutil.rmtree(self.home(name))
+        self._api.call("DELETE", f"{PODS}/{name}", {"gracePeriodSeconds": 0})
 
     def _kill(self, name):
         parent = psutil.Process(self.processes[name].pid)
@@ -179,7 +201,7 @@ class Kubelet:
                 process.terminate()
             elif deleted and time.monotonic() > self._deadlines[name]:
                 self._kill(name)
-            elif not deleted and not pod["status"].get("containerStatuses"):
+            elif not deleted and (pod["spec"]["restartPolicy"] == "Always" or not is_ready(pod)):
                 self._probe(name, pod)
         elif deleted:
             self._api.call("DELETE", f"{PODS}/{name}", {"gracePeriodSeconds": 0})
@@ -224,7 +246,7 @@ class Kubelet:
             re.sub(r"\$\$|\$\((\w+)\)", lambda m: env[m[1]] if m[1] else "$", part)
             for part in container["args"]
         ]
-        for inside, outside in {"0.0.0.0": address, **self._mounts(name, pod)}.items():
+        for inside, outside in {"0.0.0.0": address, **self.names, **self._mounts(name, pod)}.items():
             arguments = [part.replace(inside, outside) for part in arguments]
         assert container["command"] == ["obsray"]
         with open(self._folder / name / "log", "w") as log:
@@ -263,21 +285,79 @@ class Kubelet:
 
     def _probe(self, name, pod):
         container = pod["spec"]["containers"][0]
+        ready = True
         if probe := container.get("readinessProbe", {}).get("httpGet"):
             port = next(each["containerPort"] for each in container["ports"] if each["name"] == probe["port"])
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             try:
                 direct.open(f"http://{pod['status']['podIP']}:{port}{probe['path']}", timeout=5).close()
             except OSError:
-                return
-        self._set(
-            name,
-            conditions=[{"type": "Ready", "status": "True"}],
-            containerStatuses=_container(pod, running={}),
-        )
+                ready = False
+        if ready != is_ready(pod):
+            self._set(
+                name,
+                conditions=[{"type": "Ready", "status": str(ready)}],
+                containerStatuses=_container(pod, running={}),
+            )
 
     def _set(self, name, **status):
         self._api.call("PATCH", f"{PODS}/{name}/status", {"status": status})
+
+
+def is_ready(pod):
+    return {"type": "Ready", "status": "True"} in [
+        {key: each[key] for key in ("type", "status")} for each in pod["status"].get("conditions", ())
+    ]
+
+
+class ServiceProxy:
+    """In place of kube-proxy: passes each connection to a ready pod that the Service selects."""
+
+    ADDRESS = "127.0.2.1"
+
+    def __init__(self, api, name, ports):
+        self._api, self._name = api, name
+        self._listeners = [socket.create_server((self.ADDRESS, port)) for port in ports]
+
+    def __enter__(self):
+        for listener in self._listeners:
+            threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        for listener in self._listeners:
+            listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
+
+    def endpoints(self):
+        selector = self._api.call("GET", f"/api/v1/namespaces/{NAMESPACE}/services/{self._name}")["spec"][
+            "selector"
+        ]
+        return {
+            name: pod["status"]["podIP"]
+            for name, pod in self._api.pods().items()
+            if selector.items() <= pod["metadata"]["labels"].items()
+            and is_ready(pod)
+            and "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def _accept(self, listener):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+
+    def _serve(self, client):
+        with client, contextlib.suppress(OSError, StopIteration):
+            address = next(iter(self.endpoints().values())), client.getsockname()[1]
+            with socket.create_connection(address) as pod:
+                other = {client: pod, pod: client}
+                while all(_pass_on(each, other[each]) for each in select.select(list(other), [], [])[0]):
+                    pass
+
+
+def _pass_on(source, target):
+    target.sendall(data := source.recv(1 << 16))
+    return data
 
 
 def _container(pod, **state):

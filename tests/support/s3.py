@@ -95,9 +95,9 @@ def _stores_a_file(server):
     return False
 
 
-@pytest.fixture(scope="module")
-def s3_server():
-    """Sets the `AWS_*` variables for the module. Ask for it before the fixture that starts a cluster."""
+@contextlib.contextmanager
+def running_server():
+    """Sets the `AWS_*` variables for as long as it runs."""
     weed, server = require_program("weed"), S3Server(free_port())
     with tempfile.TemporaryDirectory(prefix="s3-") as name, pytest.MonkeyPatch.context() as patch:
         for variable, value in server.environment.items():
@@ -117,6 +117,13 @@ def s3_server():
                 part, is_grpc, port = flag.lstrip("-").partition(".port.grpc=")
                 if is_grpc:
                     Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="module")
+def s3_server():
+    """Sets the `AWS_*` variables for the module. Ask for it before the fixture that starts a cluster."""
+    with running_server() as server:
+        yield server
 
 
 @pytest.fixture

@@ -2,19 +2,24 @@
 
     python -m tests.chaos --seeds 0-99
     python -m tests.chaos --soak 20
+    python -m tests.chaos --heads --seeds 0-49
+
+With `--heads`, it starts PostgreSQL and an S3 server, and each run kills or pauses the active head and deletes its disk.
 
 A seed fixes the work and the order, targets and lengths of the faults, but not how processes interleave.
 """
 
 import argparse
 import collections
+import contextlib
 import shutil
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from tests.chaos.launch import launch
+from tests.chaos.launch import launch, servers
 
 
 def seeds(text):
@@ -34,16 +39,26 @@ def main():
     parser.add_argument(
         "--soak", type=float, default=0, metavar="MINUTES", help="one long run that measures each daemon"
     )
+    parser.add_argument("--heads", action="store_true", help="with a standby head and an archive")
     options = parser.parse_args()
-    failed, faults = [], collections.Counter()
+    if options.heads and options.soak:
+        parser.error("--soak measures daemons that live throughout, so it does not go with --heads")
+    with servers() if options.heads else contextlib.nullcontext(lambda: None) as variables:
+        run_seeds(options, variables)
+
+
+def run_seeds(options, variables):
+    failed, faults, absences = [], collections.Counter(), []
     for seed in options.seeds:
         folder, began = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")), time.monotonic()
-        result = launch(folder, seed, options.soak)
+        result = launch(folder, seed, options.soak, variables())
+        absences += result["absences"]
         made = collections.Counter(name for _, name, _ in result["faults"])
         faults += made
         print(
             f"seed {seed}: {'FAILED' if result['complaints'] else 'ok'} in {time.monotonic() - began:.0f} s; "
-            f"{result['events']} events; rounds: {tally(result['rounds'])}; faults: {tally(made)}",
+            f"{result['events']} events; rounds: {tally(result['rounds'])}; faults: {tally(made)}"
+            + "".join(f"; new work after {seconds:.1f} s" for seconds in result["absences"]),
             flush=True,
         )
         if result["complaints"]:
@@ -55,6 +70,11 @@ def main():
         else:
             shutil.rmtree(folder)
     print(f"{len(options.seeds) - len(failed)} of {len(options.seeds)} passed. Faults: {tally(faults)}")
+    if absences:
+        print(
+            f"From the loss of a head until a new actor answered: median {statistics.median(absences):.1f} s, "
+            f"longest {max(absences):.1f} s, of {len(absences)} losses."
+        )
     sys.exit(f"Failed: {' '.join(map(str, failed))}" if failed else 0)
 
 

@@ -6,7 +6,6 @@ import os
 import obsray
 from obsray.history import merge
 from obsray.history.readers import audit
-from obsray.wire.gcs_client import GcsClient
 from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support import leaks
 from tests.support.waiting import wait_until
@@ -14,7 +13,6 @@ from tests.support.waiting import wait_until
 
 def of_the_idle_cluster(stage):
     """With the driver still there, and holding nothing."""
-    head = stage.nodes[0]
 
     def complaints():
         state = gcs.call(GetClusterState(), ClusterState)
@@ -29,7 +27,7 @@ def of_the_idle_cluster(stage):
         if state.backlog or state.pending_groups:
             yield f"work still waits: {state.backlog} {state.pending_groups}"
 
-    with GcsClient(head.address, head.folder.token(), 60) as gcs:
+    with stage.gcs() as gcs:
         try:
             wait_until(lambda: not any(complaints()), 40)
         except AssertionError:
@@ -41,6 +39,10 @@ def of_the_machine(home):
         yield f"process {process.pid} ({process.name()}) is left"
     for path in (*leaks.shared_memory_files(), *home.glob(".private/*/nodes/*/spill")):
         yield f"{path} is left"
+    yield from tracebacks_in(home)
+
+
+def tracebacks_in(home):
     for path in home.glob(".private/*/nodes/*/*.err"):
         if "Traceback" in (text := path.read_text(errors="replace")):
             yield f"{path.name}: {text[-1500:]}"
@@ -60,6 +62,43 @@ def of_the_history(collector, disk_was_full):
         {**report, "lost": report["lost"] - excused, "written": report["written"] - excused}
     ):
         yield f"the audit is not clean: {report}"
+    yield from _all_delivered(events, report, collector)
+
+
+def of_the_archive(cluster_id, collector, lost_heads):
+    """As a machine that had no part in the cluster reads it.
+
+    A lost head's own processes could not close their journals, and the audit must name them. No others may be open.
+    """
+    history = obsray.events.open_history(cluster_id)
+    events = list(history.events())
+    yield from _one_ending_each(events)
+    report = history.audit()
+    if report["written"] != report["stored"] or report["stored"] != len(events):
+        yield f"the audit does not balance with {len(events)} events: {report}"
+    on_lost_heads = _nodes_of(lost_heads, events)
+    excused = [writer for writer in report["unsealed_writers"] if writer["node_id"] in on_lost_heads]
+    if report["pending"] or not audit.is_clean({**report, "unsealed": report["unsealed"] - len(excused)}):
+        yield f"the audit is not clean: {report}"
+    if report["missing_heads"] or any(report["archive"]["owed"].values()):
+        yield f"the archive is not whole: {report}"
+    epochs = [event.attributes["epoch"] for event in events if event.name == "head.took_over"]
+    if epochs != list(range(2, 2 + len(lost_heads))):
+        yield f"{len(lost_heads)} heads were lost, and the takeovers have the epochs {epochs}"
+    if [event.cursor for event in events] != sorted({event.cursor for event in events}):
+        yield "the cursors do not rise"
+    yield from _all_delivered(events, report, collector)
+
+
+def _nodes_of(heads, events):
+    """A head is one node for each raylet that it has had."""
+    joined = [event.entity_id for event in events if event.name == "node.alive" and event.attributes["head"]]
+    firsts = {event.node_id for event in events if event.name == "head.took_over"}
+    last_head = max((index for index, node_id in enumerate(joined) if node_id in firsts), default=0)
+    return {*heads, *joined[:last_head]}
+
+
+def _all_delivered(events, report, collector):
     received = {item.attributes["log.record.uid"] for item in collector.events()}
     folded = ("task.submitted", "task.running")
     missing = [event for event in events if event.id not in received and event.name not in folded]

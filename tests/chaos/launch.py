@@ -11,7 +11,7 @@ import uuid
 
 import psutil
 
-from tests.support import leaks
+from tests.support import heads, leaks, s3
 from tests.support.programs import ROOT
 
 _SECONDS = 400
@@ -28,14 +28,25 @@ def unshare():
     return None
 
 
-def launch(folder, seed, minutes=0):
+@contextlib.contextmanager
+def servers():
+    """PostgreSQL and S3, for any number of runs. It gives a function that makes one run's variables."""
+    with heads.running_database() as database, s3.running_server() as store:
+        yield lambda: {
+            "CHAOS_STATE": database.fresh(),
+            "OBSRAY_ARCHIVE": f"s3://{store.new_bucket()}/archive",
+        }
+
+
+def launch(folder, seed, minutes=0, with_heads=None):
+    """`with_heads` are the variables from `servers`, for a run that loses its head."""
     home, mark = folder / "home", uuid.uuid4().hex
     home.mkdir(mode=0o700)
     command = [sys.executable, "-m", "tests.chaos.run", str(folder), str(seed), str(minutes)]
-    if not minutes and unshare():
+    if not minutes and not with_heads and unshare():
         command = [*unshare(), "sh", "-c", _MOUNT, str(home), *command]
     env = {name: value for name, value in os.environ.items() if not name.startswith(("OBSRAY_", "OTEL_"))}
-    env |= {"OBSRAY_HOME": str(home), leaks.MARK: mark}
+    env |= {"OBSRAY_HOME": str(home), leaks.MARK: mark, **(with_heads or {})}
     with open(folder / "driver.err", "w") as errors, contextlib.suppress(subprocess.TimeoutExpired):
         subprocess.run(command, env=env, cwd=ROOT, stderr=errors, timeout=_SECONDS + minutes * 90)
     for process in leaks.marked_processes(mark):
@@ -44,7 +55,7 @@ def launch(folder, seed, minutes=0):
     output = (folder / "driver.err").read_text(errors="replace")
     if not (folder / "result.json").exists():
         complaint = f"the run crashed or hung:\n{output[-3000:]}"
-        return {"faults": [], "rounds": {}, "events": 0, "complaints": [complaint]}
+        return {"faults": [], "rounds": {}, "events": 0, "absences": [], "complaints": [complaint]}
     result = json.loads((folder / "result.json").read_text())
     if (at := output.find("obsray: internal error")) >= 0:
         result["complaints"].append(output[at : at + 3000])

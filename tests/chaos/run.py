@@ -1,4 +1,4 @@
-"""One run, in a process of its own: `python -m tests.chaos.run FOLDER SEED [MINUTES]`. It writes `result.json`."""
+"""One run, in a process of its own: `python -m tests.chaos.run FOLDER SEED MINUTES`. It writes `result.json`."""
 
 import collections
 import faulthandler
@@ -15,10 +15,9 @@ from pathlib import Path
 
 import obsray
 from obsray import exceptions
-from tests.chaos import invariants, soak, workloads
-from tests.chaos.stage import FAULTS, Stage
+from tests.chaos import heads, invariants, soak, workloads
+from tests.chaos.stage import Stage
 
-_FAULTS_A_RUN = 8
 _SOAK_FAULTS = (Stage.kill_workers, Stage.pause_process, Stage.kill_collector, Stage.drain_node)
 
 
@@ -66,7 +65,7 @@ class Player(threading.Thread):
 
 
 def make_faults(stage):
-    for fault in stage.rng.choices(list(FAULTS), list(FAULTS.values()), k=_FAULTS_A_RUN):
+    for fault in stage.plan():
         time.sleep(stage.rng.uniform(0, 0.6))
         stage.make(fault)
     return []
@@ -86,8 +85,8 @@ def make_soak(stage, minutes):
 
 def run(folder, seed, minutes):
     home = Path(os.environ["OBSRAY_HOME"])
-    stage = Stage(random.Random(seed), home)
-    players = [Player(kind, seed, folder, 0.3 if minutes else 0.1) for kind in workloads.KINDS]
+    stage = (heads.HeadsStage if heads.STATE in os.environ else Stage)(random.Random(seed), home)
+    players = [Player(kind, seed, folder, 0.3 if minutes else stage.rest) for kind in stage.kinds]
     complaints = []
     try:
         for player in players:
@@ -110,17 +109,15 @@ def run(folder, seed, minutes):
         stage.wait_for_daemons()
     except Exception:
         complaints.append(traceback.format_exc())
-    stage.cluster.shutdown()
-    stage.collector.stop()
-    complaints += invariants.of_the_machine(home)
-    disk_was_full = any(name == "fill_disk" for _, name, _ in stage.log)
-    complaints += invariants.of_the_history(stage.collector, disk_was_full)
+    stage.shut_down()
+    complaints += stage.verdict()
     if any(complaints) and home.is_mount():
         shutil.copytree(home, folder / "kept")
     return {
         "faults": stage.log,
         "rounds": sum((player.outcomes for player in players), collections.Counter()),
-        "events": obsray.events.open_history().cursor,
+        "events": obsray.events.open_history().count_events(),
+        "absences": stage.absences,
         "complaints": list(filter(None, complaints)),
     }
 

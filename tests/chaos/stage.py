@@ -10,20 +10,26 @@ from pathlib import Path
 
 import psutil
 
-from obsray.base import layout
 from obsray.cluster_utils import Cluster
 from obsray.runtime.node import launch
-from obsray.wire.gcs_client import GcsRefused
-from tests.support.clusters import drain
+from obsray.wire.gcs_client import GcsClient, GcsRefused
+from obsray.wire.messages.control import DrainNode
+from tests.chaos import invariants, workloads
 from tests.support.otlp import Receiver
 from tests.support.waiting import wait_until
 
 NODE_TIMEOUT = 4
-_NODE = {"num_cpus": 2, "object_store_memory": 24 << 20}
+_FAULTS_A_RUN = 8
+NODE = {"num_cpus": 2, "object_store_memory": 24 << 20}
 
 
 class Stage:
     """Every process that a fault touches is a descendant of this one."""
+
+    kinds = workloads.KINDS
+    rest = 0.1
+    """The seconds between two rounds of a workload."""
+    absences = ()
 
     def __init__(self, rng: random.Random, home: Path):
         self.rng = rng
@@ -35,9 +41,27 @@ class Stage:
         self._lasting = []
         self._began = time.monotonic()
         os.environ.update(self.collector.env(), OBSRAY_NODE_TIMEOUT=f"{NODE_TIMEOUT}s")
-        self.cluster = Cluster(initialize_head=True, head_node_args={**_NODE, "dashboard_port": 0})
-        self.nodes = [self.cluster.head_node, *(self.cluster.add_node(**_NODE) for _ in range(2))]
+        self.start_nodes()
+
+    def start_nodes(self):
+        self.cluster = Cluster(initialize_head=True, head_node_args={**NODE, "dashboard_port": 0})
+        self.nodes = [self.cluster.head_node, *(self.cluster.add_node(**NODE) for _ in range(2))]
         self.cluster.connect()
+
+    def gcs(self):
+        return GcsClient(self.nodes[0].address, self.nodes[0].folder.token(), 60)
+
+    def plan(self):
+        return self.rng.choices(list(FAULTS), list(FAULTS.values()), k=_FAULTS_A_RUN)
+
+    def shut_down(self):
+        self.cluster.shutdown()
+        self.collector.stop()
+
+    def verdict(self):
+        yield from invariants.of_the_machine(self._home)
+        disk_was_full = any(name == "fill_disk" for _, name, _ in self.log)
+        yield from invariants.of_the_history(self.collector, disk_was_full)
 
     def make(self, fault):
         self.replace_lost_nodes()
@@ -55,13 +79,15 @@ class Stage:
         for index, node in enumerate(self.nodes[1:], 1):
             if not node.info.is_running():
                 self.cluster.remove_node(node)
-                self.nodes[index] = self.cluster.add_node(**_NODE)
+                self.nodes[index] = self.cluster.add_node(**NODE)
+
+    def infos(self):
+        return [node.folder.node_info(node.node_id) for node in self.nodes]
 
     def daemons(self, *roles):
         """Each node's, as a role and a process."""
         found = []
-        for node in self.nodes:
-            info = layout.read_json(node.folder.node(node.node_id) / "node.json", layout.NodeInfo)
+        for info in self.infos():
             for each in info.processes if info else ():
                 with contextlib.suppress(psutil.Error):
                     process = psutil.Process(each.pid)
@@ -108,6 +134,14 @@ class Stage:
             self._after(0, lambda: launch.wait_for_node(node.info, 120))
             return node.node_id
 
+    def kill_head_raylet(self):
+        """Only for a stage whose driver is not on the head."""
+        head = next(info for info in self.infos() if info and info.node_id == info.head.node_id)
+        pids = {each.pid for each in head.processes}
+        return self._kill(
+            [(role, process) for role, process in self.daemons("raylet") if process.pid in pids]
+        )
+
     def kill_gcs(self):
         return self._kill(self.daemons("gcs"))
 
@@ -143,8 +177,8 @@ class Stage:
 
     def drain_node(self):
         node, deadline = self._other_node(), self.rng.choice([0.1, 2])
-        with contextlib.suppress(GcsRefused):  # It is dead already.
-            drain(node, deadline, "chaos")
+        with self.gcs() as gcs, contextlib.suppress(GcsRefused):  # It is dead already.
+            gcs.call(DrainNode(node.node_id, "chaos", deadline))
             self._after(0, lambda: launch.wait_for_node(node.info, 120))
             return f"{node.node_id} within {deadline} s"
 

@@ -17,8 +17,11 @@ from pathlib import Path
 
 import obsray
 from obsray import data, exceptions, serve
+from obsray.experimental import internal_kv
+from obsray.job_submission import JobSubmissionClient
 from obsray.util import placement_group, remove_placement_group
 from obsray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from tests.support.waiting import wait_until
 
 PATIENCE = 90
 """Seconds after which a wait is called a hang."""
@@ -197,10 +200,11 @@ class Traffic(Workload):
     """Requests by handle and over HTTP. One fails if its replica or its proxy dies while running it."""
 
     documented = (exceptions.RayActorError, ReplicaLost)
+    location = "HeadOnly"
 
     def __init__(self, *args):
         super().__init__(*args)
-        serve.start(http_options={"port": 0, "location": "HeadOnly"})
+        serve.start(http_options={"port": 0, "location": self.location})
         self._handle = serve.run(Square.bind())
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -209,7 +213,7 @@ class Traffic(Workload):
         responses = [self._handle.square.remote(number) for number in numbers]
         squares = [response.result(timeout_s=PATIENCE) for response in responses]
         assert squares == [number**2 for number in numbers], "a wrong response"
-        url = next(iter(serve.proxy_urls().values()), None)
+        url = self._url()
         if url is None:
             raise ReplicaLost
         for number in numbers:
@@ -217,6 +221,9 @@ class Traffic(Workload):
 
     def close(self):
         serve.shutdown()
+
+    def _url(self):
+        return next(iter(serve.proxy_urls().values()), None)
 
     def _fetch(self, url):
         try:
@@ -246,3 +253,81 @@ class Pipeline(Workload):
 
 
 KINDS = (Graphs, Effects, LastingActors, PassingActors, Traffic, Pipeline)
+
+
+class TrafficBesideTheDriver(Traffic):
+    """To the proxy of the driver's node, without a word to the controller unless that proxy is lost."""
+
+    location = "EveryNode"
+    _known = None
+
+    def round(self):
+        try:
+            super().round()
+        except ReplicaLost:
+            self._known = None
+            raise
+
+    def _url(self):
+        self._known = self._known or serve.proxy_urls().get(obsray.get_runtime_context().get_node_id())
+        return self._known
+
+
+class StoredValues(Workload):
+    """Whatever a head has said that it stored, every later head has."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._keys = []
+
+    def round(self):
+        for _ in range(5):
+            key = b"%d" % len(self._keys)
+            internal_kv._internal_kv_put(key, mix(len(self._keys), 64), namespace="values")
+            self._keys.append(key)
+        assert sorted(internal_kv._internal_kv_list(b"", namespace="values")) == sorted(self._keys), (
+            "lost keys"
+        )
+
+    def close(self):
+        for number, key in enumerate(self._keys):
+            assert internal_kv._internal_kv_get(key, namespace="values") == mix(number, 64), "a wrong value"
+
+
+class JobLost(Exception):
+    """It ran on a head, or in an actor, that died."""
+
+
+class SubmittedJobs(Workload):
+    """Commands on the head and in actors. None runs twice or is forgotten, and one that succeeded ran to its end."""
+
+    documented = (JobLost,)
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._client, self._statuses = JobSubmissionClient(), {}
+
+    def round(self):
+        marks = self.scratch / f"job-{len(self._statuses)}"
+        job = self._client.submit_job(
+            entrypoint=f"echo began | tee -a {marks}; sleep {self.rng.choice([0, 1, 2])}; echo ended | tee -a {marks}",
+            entrypoint_num_cpus=self.rng.choice([None, 0.1]),
+        )
+        wait_until(lambda: self._client.get_job_status(job).is_terminal(), PATIENCE, f"job {job} to end")
+        details = self._client.get_job_info(job)
+        self._statuses[job] = details.status, marks
+        if details.error_type == "JOB_SUPERVISOR_ACTOR_DIED":
+            raise JobLost
+        assert details.status == "SUCCEEDED", details
+        assert self._client.get_job_logs(job) == marks.read_text() == "began\nended\n", "wrong output"
+
+    def close(self):
+        listed = {each.submission_id: each.status for each in self._client.list_jobs() if each.submission_id}
+        assert listed == {job: status for job, (status, _) in self._statuses.items()}, "jobs have changed"
+        for job, (_, marks) in self._statuses.items():
+            assert not marks.exists() or marks.read_text().count("began") == 1, f"job {job} ran twice"
+
+
+KINDS_FOR_HEADS = (
+    Graphs, Effects, LastingActors, PassingActors, TrafficBesideTheDriver, Pipeline, StoredValues, SubmittedJobs,
+)  # fmt: skip

@@ -4,7 +4,7 @@
     python -m tests.chaos --soak 20
     python -m tests.chaos --heads --seeds 0-49
 
-With `--heads`, it starts PostgreSQL and an S3 server, and each run kills or pauses the active head and deletes its disk.
+With `--heads`, it starts PostgreSQL and S3, and each run kills or pauses the active head and deletes its disk.
 
 A seed fixes the work and the order, targets and lengths of the faults, but not how processes interleave.
 """

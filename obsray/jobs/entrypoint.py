@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 
 import obsray
-from obsray.base import settings
+from obsray.base import current, settings
 from obsray.jobs.observability.catalogue import OUTPUT_LIMIT, STOP_GRACE
 
 _KEPT_BYTES = 1 << 20
@@ -78,7 +78,10 @@ class JobHolder:
         self._asked_at = time.monotonic()
         if self._entrypoint is None:
             self._entrypoint = JobEntrypoint()
-            self._entrypoint.start(self._command, self._variables, None, None)
+            assert current.session is not None
+            # As this node knows the heads, which stays true when another takes over.
+            variables = {**self._variables, "OBSRAY_ADDRESS": current.session.head.addresses}
+            self._entrypoint.start(self._command, variables, None, None)
             threading.Thread(target=self._end_when_abandoned, daemon=True).start()
             threading.Thread(target=self._take_output, args=(self._entrypoint,), daemon=True).start()
         if stop:

@@ -83,7 +83,7 @@ class Runner:
         metadata = {"job_submission_id": name, "job_name": name, **(request.metadata or {})}
         job = {"submission_id": name, "runtime_env": request.runtime_env or {}, "metadata": metadata}
         job |= self._state.terms_for_drivers()
-        address, token = self._config.head.addresses, self._config.token
+        address, token = self._config.head.address, self._config.token
         return {
             "OBSRAY_ADDRESS": address,
             "OBSRAY_TOKEN": token,

@@ -7,12 +7,14 @@ import pytest
 from obsray.job_submission import JobSubmissionClient
 from obsray.wire.gcs_client import GcsClient
 from obsray.wire.messages.control import ClusterState, GetClusterState
-from tests.support.heads import TOKEN, database, machines  # noqa: F401
+from tests.support import heads as support
+from tests.support.heads import TOKEN
 from tests.support.programs import free_port
 from tests.support.receiver import receiving
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(400)
+database, machines = support.database, support.machines
 
 APPLICATION = """
 import os
@@ -35,7 +37,7 @@ available_node_types:
 
 
 @pytest.fixture(params=["takeover", "resume"])
-def heads(request, machines, tmp_path, monkeypatch):  # noqa: F811
+def heads(request, machines, tmp_path, monkeypatch):
     """A way to start the first head, and one to lose it. After a takeover, that head's disk is gone too."""
     monkeypatch.setenv("OBSRAY_TOKEN", TOKEN)
     monkeypatch.setenv("OBSRAY_HEAD_LEASE", "2s")
@@ -56,8 +58,7 @@ def heads(request, machines, tmp_path, monkeypatch):  # noqa: F811
                 self.url += f",http://127.0.0.1:{port}"
                 self.address += f",{self.second.address}"
 
-        def lose_the_first(self, kill=None):
-            (kill or self.first.kill)()
+        def replace_the_first(self):
             if shared:
                 self.first.wipe()
             else:
@@ -75,7 +76,7 @@ def fetch(url):
         return int(answer.read())
 
 
-def test_jobs_say_what_became_of_them_and_serve_answers_throughout(heads, machines, tmp_path):  # noqa: F811
+def test_jobs_say_what_became_of_them_and_serve_answers_throughout(heads, machines, tmp_path):
     heads.start()
     worker = machines("worker")
     worker.start("--address", heads.address, "--host", "127.0.0.2", "--resources", '{"far": 1}')
@@ -89,8 +90,9 @@ def test_jobs_say_what_became_of_them_and_serve_answers_throughout(heads, machin
     )
     client = JobSubmissionClient(heads.url)
 
-    def proxies():
-        return client._json("GET", "/api/serve/applications/")["proxies"]
+    def proxy_of(machine):
+        proxy = client._json("GET", "/api/serve/applications/")["proxies"].get(machine.node.raylet_id, {})
+        return proxy.get("status") == "HEALTHY" and proxy["url"]
 
     def submit(name, then="", **options):
         command = f"echo {name} | tee -a {tmp_path}/began; {then}"
@@ -116,11 +118,12 @@ def test_jobs_say_what_became_of_them_and_serve_answers_throughout(heads, machin
     url = wait_until(lambda: proxy_of(worker))
     replica = fetch(url)
 
-    heads.lose_the_first(lambda: (heads.first.kill(), fetch(url)))
+    heads.first.kill()
     assert fetch(url) == replica
+    heads.replace_the_first()
     (tmp_path / "go").touch()
 
-    assert "".join(follower) == "on\n" if heads.is_shared else True
+    assert "".join(follower) == "on\n"
     assert ending_of("elsewhere") == ("elsewhere\non\n", "SUCCEEDED")
     assert ending_of("ended") == ("ended\n", "SUCCEEDED")
     lost = client.get_job_info("on-the-head")
@@ -134,18 +137,10 @@ def test_jobs_say_what_became_of_them_and_serve_answers_throughout(heads, machin
     assert sorted(filter(None, (job.submission_id for job in client.list_jobs()))) == names
     assert sorted((tmp_path / "began").read_text().split()) == ["deleted", *names]
     assert fetch(wait_until(lambda: proxy_of(heads.second))) == replica
-    assert heads.second.node.raylet_id in proxies()
 
 
-def proxy_of(machine):
-    """Its URL, if the history says that the machine's proxy is healthy."""
-    events = machine.json("events", "--name", "proxy.healthy", "--address", machine.node.head.address)
-    return next(
-        (each["attributes"]["url"] for each in events if each["node_id"] == machine.node.raylet_id), None
-    )
-
-
-def test_the_autoscaler_keeps_its_nodes_and_nobody_is_told_twice(heads, tmp_path):
+def test_the_autoscaler_keeps_its_nodes_and_nobody_is_told_twice(heads, tmp_path, request):
+    request.addfinalizer(lambda: [machine.cli("stop") for machine in (heads.first, heads.second)])
     (file := tmp_path / "cluster.yaml").write_text(CLUSTER)
 
     def workers():
@@ -177,11 +172,10 @@ def test_the_autoscaler_keeps_its_nodes_and_nobody_is_told_twice(heads, tmp_path
         before = wait_until(workers)
         fail("earlier")
         wait_until(lambda: heads.first.json("events", "--name", "telemetry.notified"))
-        heads.lose_the_first(kill_all_but_the_workers)
+        kill_all_but_the_workers()
+        heads.replace_the_first()
         fail("later")
     assert sum("earlier" in post["message"] for post in server.posts["/hook"]) == 1
     assert len(heads.second.json("events", "--name", "autoscaler.running")) == 2
     assert len(heads.second.json("events", "--name", "autoscaler.scaled_up")) == 1
     assert workers() == before
-    heads.second.cli("stop")
-    heads.first.cli("stop")

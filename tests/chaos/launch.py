@@ -32,10 +32,8 @@ def unshare():
 def servers():
     """PostgreSQL and S3, for any number of runs. It gives a function that makes one run's variables."""
     with heads.running_database() as database, s3.running_server() as store:
-        yield lambda: {
-            "CHAOS_STATE": database.fresh(),
-            "OBSRAY_ARCHIVE": f"s3://{store.new_bucket()}/archive",
-        }
+        bucket = store.new_bucket(warm=True)
+        yield lambda: {"CHAOS_STATE": database.fresh(), "OBSRAY_ARCHIVE": f"s3://{bucket}/{uuid.uuid4().hex}"}
 
 
 def launch(folder, seed, minutes=0, with_heads=None):

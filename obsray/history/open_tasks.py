@@ -76,6 +76,10 @@ class OpenTasks:
     def keys(self, keepers: Collection[str] | None = None) -> list[str]:
         return [key for key, entry in self._open.items() if keepers is None or entry.keeper in keepers]
 
+    def is_owned(self, key: str) -> bool:
+        """Whether an event of the attempt's owner has been seen, and not only its worker's."""
+        return self._open[key].owned
+
     def ownerless(self, before: int) -> list[str]:
         if all(entry.owned or entry.since >= before for entry in self._counts):
             return []

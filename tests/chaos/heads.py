@@ -173,6 +173,9 @@ class HeadsStage(Stage):
         yield from self.complaints
         yield from invariants.of_the_machine(self._home)
         yield from invariants.of_the_machine(self.active.home)
+        on_the_head = obsray.events.open_history(self.active.home / self.cluster_id).audit()
+        if not on_the_head["archive"]["settled"]:
+            yield f"the archive is still owed records: {on_the_head}"
         os.environ["OBSRAY_HOME"] = str(self._home.with_name("reader"))
         yield from invariants.of_the_archive(self.cluster_id, self.collector, self.lost)
 

@@ -80,14 +80,23 @@ def of_the_archive(cluster_id, collector, lost_heads):
     excused = [writer for writer in report["unsealed_writers"] if writer["node_id"] in on_lost_heads]
     if report["pending"] or not audit.is_clean({**report, "unsealed": report["unsealed"] - len(excused)}):
         yield f"the audit is not clean: {report}"
-    if report["missing_heads"] or any(report["archive"]["owed"].values()):
-        yield f"the archive is not whole: {report}"
+    if report["ended"] != "SHUTDOWN":
+        yield f"the archive lacks the cluster's end: {report}"
+    yield from _no_false_endings(events)
     epochs = [event.attributes["epoch"] for event in events if event.name == "head.took_over"]
     if epochs != list(range(2, 2 + len(lost_heads))):
         yield f"{len(lost_heads)} heads were lost, and the takeovers have the epochs {epochs}"
     if [event.cursor for event in events] != sorted({event.cursor for event in events}):
         yield "the cursors do not rise"
     yield from _all_delivered(events, report, collector)
+
+
+def _no_false_endings(events):
+    """A task whose owner lived to record its ending was never given up for lost."""
+    endings = [event for event in events if event.name in merge.TASK_ENDINGS]
+    observed = {merge.key_of(event) for event in endings if not event.inferred and event.source == "driver"}
+    if wrong := [event for event in endings if event.inferred and merge.key_of(event) in observed]:
+        yield f"{len(wrong)} of the driver's tasks were first given another ending, such as {wrong[0]}"
 
 
 def _nodes_of(heads, events):

@@ -110,7 +110,11 @@ def run(folder, seed, minutes):
     except Exception:
         complaints.append(traceback.format_exc())
     stage.shut_down()
-    complaints += stage.verdict()
+    try:
+        for complaint in stage.verdict():
+            complaints.append(complaint)
+    except Exception:
+        complaints.append(traceback.format_exc())
     if any(complaints) and home.is_mount():
         shutil.copytree(home, folder / "kept")
     return {

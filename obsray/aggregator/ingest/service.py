@@ -88,6 +88,8 @@ class Service:
             self.folder, config.node_id, self._pipeline.sequences, config.head.shared
         )
         self._pipeline.own_nodes = self._readers.own_nodes
+        self._pipeline.has_all_since_end_of = self._has_all_since_end_of
+        self._heard_since: dict[str, bool] = {}
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiters: list[_Waiter] = []
@@ -274,6 +276,19 @@ class Service:
     def _add_waiter(self, answer: Callable[[bool], None]) -> None:
         marks = [(reader, reader.mark()) for reader in self._readers]
         self._waiters.append(_Waiter(answer, self._next_round(), marks))
+
+    def _has_all_since_end_of(self, writer_id: str) -> bool:
+        def heard(stored: bool) -> None:
+            self._heard_since[writer_id] = self._unsettled = True
+
+        if self._finished or not self._other_nodes():
+            return True
+        if writer_id not in self._heard_since:
+            keepers = self._pipeline.tasks.keepers
+            self._heard_since = {key: known for key, known in self._heard_since.items() if key in keepers}
+            self._heard_since[writer_id] = False
+            self._add_waiter(heard)
+        return self._heard_since[writer_id]
 
     def _cycle(self) -> float:
         """One pass. Returns how long to wait before the next."""

@@ -44,6 +44,8 @@ class Pipeline:
         self.before_commit: Callable[[Batch], None] = lambda batch: None
         self.own_nodes: Callable[[], Collection[str]] = frozenset
         """The head's. Its daemons go on writing under the id of a node whose raylet has died."""
+        self.has_all_since_end_of: Callable[[str], bool] = lambda writer_id: True
+        """Whether every node has been heard from since this was first asked about a writer that has ended."""
         self.uncommitted = False
         self._clock = clock
         self._limits = retention.Limits.from_settings()
@@ -77,7 +79,11 @@ class Pipeline:
             return
         for keeper in list(self.tasks.keepers.values()):
             if cause := self.entities.fate_of(keeper, self._is_sealed(keeper.id), now):
-                self._close_tasks(self.tasks.keys([keeper.id]), cause)
+                keys = self.tasks.keys([keeper.id])
+                # A worker keeps an attempt only while its owner's events are missing, and they may be on their way.
+                if not all(map(self.tasks.is_owned, keys)) and not self.has_all_since_end_of(keeper.id):
+                    keys = list(filter(self.tasks.is_owned, keys))
+                self._close_tasks(keys, cause)
         self._close_entities(self.entities.abandoned(self._is_sealed, now))
 
     def maintain(self, now: float) -> None:

@@ -8,6 +8,7 @@ from obsray.base.tables import Recent
 from obsray.runtime.gcs.actor_records import Actor, ActorRecords
 from obsray.runtime.gcs.effects import Effects
 from obsray.runtime.scheduling import limits
+from obsray.runtime.scheduling import labels
 from obsray.runtime.scheduling.outcomes import Impossible, Infeasible, Placed, explain
 from obsray.runtime.scheduling.resource_manager import Changes
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome
@@ -250,7 +251,10 @@ class ActorManager:
         if wait == actor.life.wait:
             return
         actor.life.wait = wait
-        hopeless = wait.reason == "INFEASIBLE"
+        # A head's raylet is missing only for a moment, while it starts or is replaced.
+        wants_head = any(labels.HEAD in selector for selector in actor.spec.demand.selectors)
+        awaits_head = wants_head and not any(view.head for view in self._nodes.live.values())
+        hopeless = wait.reason == "INFEASIBLE" and not awaits_head
         self.records.announce(
             actor, "actor.waiting", wait.attributes,
             reason=wait.reason, message=wait.message, severity="warning" if hopeless else None,

@@ -8,6 +8,7 @@ from obsray.history import merge
 from obsray.history.readers import audit
 from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support import leaks
+from tests.support.clusters import here
 from tests.support.waiting import wait_until
 
 
@@ -22,7 +23,7 @@ def of_the_idle_cluster(stage):
                 yield f"node {view.node_id} is still draining"
             elif view.state == "ALIVE" and view.available != view.total:
                 yield f"node {view.node_id} has not got its resources back: {view.holders}"
-            elif view.state == "ALIVE" and not (view.head or status.idle_seconds):
+            elif view.state == "ALIVE" and not (view.node_id == here() or status.idle_seconds):
                 yield f"node {view.node_id} still has a worker or a stored object"
         if state.backlog or state.pending_groups:
             yield f"work still waits: {state.backlog} {state.pending_groups}"
@@ -101,10 +102,9 @@ def _no_false_endings(events):
 
 def _nodes_of(heads, events):
     """A head is one node for each raylet that it has had."""
-    joined = [event.entity_id for event in events if event.name == "node.alive" and event.attributes["head"]]
-    firsts = {event.node_id for event in events if event.name == "head.took_over"}
-    last_head = max((index for index, node_id in enumerate(joined) if node_id in firsts), default=0)
-    return {*heads, *joined[:last_head]}
+    last = max((event.time for event in events if event.name == "head.took_over"), default=0)
+    joinings = [event for event in events if event.name == "node.alive" and event.attributes["head"]]
+    return {*heads, *(event.entity_id for event in joinings if event.time < last)}
 
 
 def _all_delivered(events, report, collector):

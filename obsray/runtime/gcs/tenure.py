@@ -81,3 +81,5 @@ def begin(effects: Effects, nodes: NodeTable, head: HeadInfo, succession: Succes
 def end(effects: Effects, head: HeadInfo) -> None:
     if head.resumable:
         effects.save(_TABLE, "", Tenure(head.epoch, ended=True))
+    if head.shared or head.epoch > 1:  # Otherwise the history has no event of the head.
+        effects.record(head_event("head.stopped", head, effects.wall_ns(), {}, reason="SHUTDOWN"))

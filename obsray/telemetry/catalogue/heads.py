@@ -34,6 +34,7 @@ EVENTS = (
     EventSpec("head.reconnected", "ACTIVE", "info", "The head reaches PostgreSQL again.", {
         **_HEAD, "seconds": "How long it could not.",
     }),
+    EventSpec("head.stopped", "STOPPED", "info", "The cluster has ended, and no head follows.", _HEAD, final=True),
 )  # fmt: skip
 
 REASONS = (

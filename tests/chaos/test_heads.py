@@ -10,7 +10,7 @@ def variables():
 
 
 @pytest.mark.timeout(500)
-@pytest.mark.parametrize(("seed", "loss"), [(0, "pause_head"), (1, "kill_head")])
+@pytest.mark.parametrize(("seed", "loss"), [(0, "pause_head"), (4, "kill_head")])
 def test_answers_are_right_and_the_archive_is_whole_though_the_head_and_its_disk_are_lost(
     variables, seed, loss, tmp_path
 ):

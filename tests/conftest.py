@@ -31,8 +31,6 @@ LONG = {
     "project/test_package.py", "runtime/environments/test_installers.py", "runtime/scheduling/test_cost_of_waiting.py",
     "runtime/remote/test_core_api.py", "runtime/remote/test_libraries.py",
     "stack/test_dashboards.py", "tune/test_searchers.py", "clusters/test_heads.py", "clusters/test_archive.py",
-    "stack/test_dashboards.py", "tune/test_searchers.py", "clusters/test_heads.py",
-    "stack/test_dashboards.py", "tune/test_searchers.py",
     "autoscaler/test_kubernetes_heads.py", "chaos/test_heads.py", "clusters/test_services_across_heads.py",
 }  # fmt: skip
 """The files that `make test` leaves to `make test-long`."""

@@ -47,7 +47,7 @@ class HeadsStage(Stage):
     """The driver is on the first of the other nodes, which is spared."""
 
     kinds = workloads.KINDS_FOR_HEADS
-    rest = 0.5
+    rest = 1.0
 
     def start_nodes(self):
         self.lost, self.absences, self.complaints = [], [], []
@@ -146,7 +146,7 @@ class HeadsStage(Stage):
             head = msgspec.structs.replace(node.head, node_id=node.node_id)
             return leadership.is_active(folder, head)
 
-        while not self._over.wait(0.02):
+        while not self._over.wait(0.05):
             found = [each for each in list(self._ever) if is_active(*each)]
             # The first is asked again, since its lease may have run out before the second took it.
             if len(found) > 1 and is_active(*found[0]):

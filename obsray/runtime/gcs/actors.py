@@ -7,8 +7,7 @@ from obsray.base import ids, resources
 from obsray.base.tables import Recent
 from obsray.runtime.gcs.actor_records import Actor, ActorRecords
 from obsray.runtime.gcs.effects import Effects
-from obsray.runtime.scheduling import limits
-from obsray.runtime.scheduling import labels
+from obsray.runtime.scheduling import labels, limits
 from obsray.runtime.scheduling.outcomes import Impossible, Infeasible, Placed, explain
 from obsray.runtime.scheduling.resource_manager import Changes
 from obsray.runtime.scheduling.scheduler import ClusterResourceScheduler, Outcome

@@ -11,6 +11,7 @@ import pytest
 import obsray
 from obsray.base import current
 from obsray.runtime.session import direct_calls, session_loop
+from obsray.wire.connection import DirectExchange
 from tests.support.runtime import events
 from tests.support.waiting import wait_until
 
@@ -125,3 +126,42 @@ def test_a_worker_that_dies_in_such_a_call_is_known_to_have_begun_it():
     with pytest.raises(obsray.exceptions.WorkerCrashedError):
         obsray.get(ref := same.remote("die"))
     assert len([each for each in events("task.running") if each.entity_id == ref.task_id().hex()]) == 1
+
+
+def test_a_call_made_in_the_middle_of_a_step_leaves_its_connection_watched(callee):
+    loop = current.session.loop
+    before, after, go_on, finish = (threading.Event() for _ in range(4))
+
+    def after_watching_again():
+        after.set()
+        finish.wait()
+
+    def before_watching_again():
+        loop.soon(after_watching_again)
+        before.set()
+        go_on.wait()
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code is DirectExchange.mute.__code__:
+            go_on.set()
+            after.wait()
+        elif event == "return" and frame.f_code.co_name == "stand_in":
+            go_on.set()
+            finish.set()
+
+    loop.post(before_watching_again)
+    before.wait()
+    sys.setprofile(watch)
+    try:
+        assert obsray.get(callee.remote(7), timeout=60) == 7
+    finally:
+        sys.setprofile(None)
+        go_on.set()
+        finish.set()
+
+
+def test_a_wait_with_no_time_has_the_io_thread_look_for_the_reply(callee):
+    for number in range(20):
+        until_one_ends_on_this_thread(callee)
+        ref = callee.remote(number)
+        wait_until(lambda ref=ref: obsray.wait([ref], timeout=0)[0])

@@ -83,6 +83,9 @@ class DirectCalls:
 
     def _finish(self, call: DirectCall, command: Command) -> bool:
         loop, tasks, task = self._loop, self._tasks, call.task
+        if not call.begin_reading(loop.spare_buffer):
+            return False
+        # Only a call that was sent is sure to be taken over before the loop next watches its sockets again.
         if call.connection not in loop.muted:
             loop.mute(call)
         reply = only_message(self._receive(call))
@@ -105,14 +108,13 @@ class DirectCalls:
     def _receive(self, call: DirectCall) -> bytes:
         """Nothing if the time is up, or the I/O thread has taken over."""
         relieved = self._loop.relieved
-        if call.begin_reading(self._loop.spare_buffer):
-            poll = select.poll()
-            poll.register(call.connection.fd, READ)
-            poll.register(relieved.fd, READ)
-            for _ in (1, 2):  # `relieved` may have been meant for an earlier call.
-                if call.stopped or not poll.poll(_PATIENCE_MS):
-                    break
-                if data := call.read():
-                    return data
-                relieved.clear()
+        poll = select.poll()
+        poll.register(call.connection.fd, READ)
+        poll.register(relieved.fd, READ)
+        for _ in (1, 2):  # `relieved` may have been meant for an earlier call.
+            if call.stopped or not poll.poll(_PATIENCE_MS):
+                break
+            if data := call.read():
+                return data
+            relieved.clear()
         return b""

@@ -162,6 +162,8 @@ class Objects:
         """Until `needed` of these are ready, or the time is up."""
         session, enough = self._session, Signal()
         if timeout is not None and timeout <= 0:
+            if self._loop.muted:
+                self._loop.post(int)
             # Only a borrowed reference needs to be asked for in order to become ready.
             refs = [ref for ref in refs if ref._owner != session.address and ref._waiters is None]
             if not refs:

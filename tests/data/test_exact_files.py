@@ -42,12 +42,6 @@ def numbered(table):
     return table.add_column(0, "n", pa.arange(0, len(table)))
 
 
-def without_nan(cells):
-    if isinstance(cells, list | tuple):
-        return type(cells)(map(without_nan, cells))
-    return None if cells == "nan" else cells
-
-
 @ROUNDS
 @given(generated.tables())
 def test_parquet(folder, table):
@@ -95,6 +89,11 @@ def test_json_spells_durations_and_bytes(folder):
     assert (pd.Timedelta(row["d"]), base64.b64decode(row["b"])) == (pd.Timedelta(-1), b"\xff")
 
 
+def test_json_spells_objects_that_are_plain_values(folder):
+    table = pa.table({"x": columns.objects([{1.5}, {2: b"a"}])})
+    assert written(folder, encoders.JsonEncoder, table).read_text() == '{"x":[1.5]}\n{"x":{"2":"YQ=="}}\n'
+
+
 JSON_TYPES = st.recursive(
     st.sampled_from([*generated.WHOLES, pa.float64(), pa.string(), pa.bool_(), pa.null()]),
     lambda inner: (
@@ -107,9 +106,8 @@ JSON_TYPES = st.recursive(
 @ROUNDS
 @given(generated.tables(JSON_TYPES))
 def test_json_of_its_own_types(folder, table):
-    if path := written_unless(["infinite"], folder, encoders.JsonEncoder, table):
-        back = contents(table_of(data.read_json(path)))
-        assert back == {name: without_nan(cells) for name, cells in contents(table).items()}
+    if path := written_unless(["infinite", "NaN"], folder, encoders.JsonEncoder, table):
+        assert contents(table_of(data.read_json(path))) == contents(table)
 
 
 @ROUNDS
@@ -136,6 +134,10 @@ def test_npy(folder, table):
         (encoders.ParquetEncoder, pa.array([{}], pa.struct([]))),
         (encoders.CsvEncoder, pa.array([[1]])),
         (encoders.JsonEncoder, pa.array([[float("inf")]])),
+        (encoders.JsonEncoder, pa.array([1.0, None, float("nan")])),
+        (encoders.JsonEncoder, pa.array([{"x": [float("nan")]}])),
+        (encoders.JsonEncoder, columns.objects([{float("nan")}])),
+        (encoders.JsonEncoder, columns.objects([{1: (float("-inf"),)}])),
         (encoders.JsonEncoder, columns.objects([object()])),
         (encoders.NumpyEncoder, pa.array([1, None])),
     ],

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 import obsray
 from obsray import data
 from obsray.data.blocks import batches, tables
+from obsray.data.exceptions import SchemaError
 from tests.data import generated
 from tests.data.generated import ROUNDS, contents
 
@@ -81,3 +82,11 @@ def test_json_in_ascii(tmp_path):
     data.from_items([{"é": "😀"}]).write_json(tmp_path, force_ascii=True)
     (path,) = tmp_path.glob("*.json")
     assert json.loads(path.read_text("ascii")) == {"é": "😀"}
+
+
+def test_json_has_null_for_nan_only_on_request(tmp_path):
+    scores = data.from_items([{"score": 0.5}, {"score": float("nan")}])
+    with pytest.raises(SchemaError, match=r"'score'.*nan_as_null=True"):
+        scores.write_json(tmp_path)
+    scores.write_json(tmp_path, nan_as_null=True)
+    assert data.read_json(tmp_path).take_all() == [{"score": 0.5}, {"score": None}]

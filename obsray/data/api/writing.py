@@ -33,12 +33,18 @@ class WritingMethods(Base):
         """Other options go to pyarrow's `WriteOptions`, or are `write_options` itself."""
         self._write(encoders.CsvEncoder, path, **options)
 
-    def write_json(self, path: paths.Path, *, force_ascii: bool = False, **options: Any) -> None:
-        """One object a line, in UTF-8. `force_ascii` escapes all other characters."""
+    def write_json(
+        self, path: paths.Path, *, force_ascii: bool = False, nan_as_null: bool = False, **options: Any
+    ) -> None:
+        """One object a line, in UTF-8. `force_ascii` escapes all other characters.
+
+        JSON has no NaN, so it is an error unless `nan_as_null` is set.
+        """
         for name, only in (("orient", "records"), ("lines", True), ("date_format", "iso")):
             if options.pop(name, only) != only:
                 raise NotImplementedError(f"write_json() supports only {name}={only!r}")
-        self._write(encoders.AsciiJsonEncoder if force_ascii else encoders.JsonEncoder, path, **options)
+        encoder = encoders.AsciiJsonEncoder if force_ascii else encoders.JsonEncoder
+        self._write(encoder, path, {"nan_as_null": True} if nan_as_null else None, **options)
 
     def write_numpy(self, path: paths.Path, *, column: str, **options: Any) -> None:
         """One column, as `.npy` files."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -154,20 +155,43 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it has a {type(value).__name__}")
 
 
+def _floats(column: pa.ChunkedArray) -> Iterator[pa.Array]:
+    if types.holds_pickles(column.type):
+        values = msgspec.to_builtins(columns.to_values(column), enc_hook=_plain)
+        yield pa.array(list(_not_finite(values)), pa.float64())
+    else:
+        leaves = _leaves(columns.single(column))
+        yield from (leaf.cast(pa.float64()) for leaf in leaves if pa.types.is_floating(leaf.type))
+
+
+def _not_finite(value: Any) -> Iterator[float]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _not_finite(item)
+    elif isinstance(value, float) and not math.isfinite(value):
+        yield value
+
+
 class JsonEncoder(Encoder):
-    """One object a line. Floats keep every digit, times are ISO 8601, bytes are base64, NaN is null."""
+    """One object a line. Floats keep every digit, times are ISO 8601, and bytes are base64."""
 
     name, extension = "JSON", "json"
+
+    def __init__(self, stream: pa.NativeFile, schema: pa.Schema, options: Mapping[str, Any]) -> None:
+        super().__init__(stream, schema, options)
+        self._nan_as_null = options.get("nan_as_null", False)
 
     def write(self, table: pa.Table) -> None:
         encoder = msgspec.json.Encoder(enc_hook=_plain)
         for start in range(0, len(table), 8192):
             part = table.slice(start, 8192)
             for field, column in zip(part.schema, part.columns, strict=True):
-                floats = (a for a in _leaves(columns.single(column)) if pa.types.is_floating(a.type))
                 with _naming("JSON", field):
-                    if any(pc.is_inf(leaf.cast(pa.float64())).true_count for leaf in floats):
-                        raise ValueError("it has an infinite number")
+                    for floats in _floats(column):
+                        if pc.is_inf(floats).true_count:
+                            raise ValueError("it has an infinite number")
+                        if not self._nan_as_null and pc.is_nan(floats).true_count:
+                            raise ValueError("it has NaN, which only nan_as_null=True writes, as null")
             try:
                 lines = encoder.encode_lines(list(batches.to_rows(part)))
             except columns.CONVERSION_ERRORS:

@@ -11,7 +11,8 @@ import pytest
 
 import obsray
 from obsray import data
-from obsray.data.exceptions import ExecutionError, ReadError, UserCodeException
+from obsray.data.exceptions import ExecutionError, ReadError, SchemaError, UserCodeException
+from obsray.data.expressions import col, random
 from tests.data.writing import ids, numbered_files
 from tests.support.waiting import wait_until
 
@@ -66,6 +67,37 @@ def test_failing_rows_are_set_aside_with_their_file_and_the_rest_go_on(rows, tmp
     ]
     assert "(picky" in found[0]["operator"] and "3 bad rows set aside" in dataset.stats()
     assert "3 bad rows aside" in obsray.why(dataset).summary
+
+
+INVERSE = 100 // (col("id") % 100 - 77)
+EXPRESSIONS = {
+    "column": lambda rows: rows.with_column("x", col("id") + 1).with_column("inverse", INVERSE),
+    "columns": lambda rows: rows.with_columns({"inverse": INVERSE, "luck": random()}),
+    "filter": lambda rows: rows.filter(expr=INVERSE < 1000),
+}
+
+
+@pytest.mark.parametrize("step", EXPRESSIONS)
+def test_rows_on_which_an_expression_fails_are_set_aside(rows, tmp_path, step):
+    rows.context.bad_rows_path = tmp_path / "bad"
+    dataset, good = EXPRESSIONS[step](rows), [i for i in range(300) if i % 100 != 77]
+    assert [row["id"] for row in dataset.take_all()] == good
+    found = set_aside(tmp_path / "bad")
+    assert [(bad["path"], json.loads(bad["row"])["id"]) for bad in found] == [
+        (f"{tmp_path}/in/{i // 10:03}.parquet", i) for i in (77, 177, 277)
+    ]
+    assert all("divide by zero" in bad["error"] for bad in found)
+    assert dataset.count() == 297 and [row["id"] for row in dataset.take(100)] == good[:100]
+
+
+def test_an_expression_keeps_its_columns_with_no_row_left_and_a_wrong_one_fails(tmp_path):
+    zeros = data.from_items([{"id": 0}, {"id": 0}])
+    zeros.context.bad_rows_path = tmp_path
+    nothing = zeros.with_column("inverse", 1 // col("id")).to_pandas()
+    assert (list(nothing.columns), len(nothing)) == (["id", "inverse"], 0)
+    with pytest.raises(SchemaError, match="typo"):
+        zeros.map(lambda row: row).with_column("inverse", 1 // col("typo")).take_all()
+    assert len(set_aside(tmp_path)) == 2
 
 
 @pytest.mark.parametrize("step", STEPS)

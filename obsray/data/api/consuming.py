@@ -120,7 +120,9 @@ class ConsumingMethods(Base):
 
     def count(self) -> int:
         """The number of rows: from metadata where that has it, and else by running the dataset."""
-        known = None if self._context.max_errored_blocks else nodes.known_rows(self._plan)
+        context, steps = self._context, (n for n in nodes.walk(self._plan) if isinstance(n, nodes.Map))
+        sets_aside = context.bad_rows_path is not None and any(n.stage.may_fail_on_a_row for n in steps)
+        known = None if context.max_errored_blocks or sets_aside else nodes.known_rows(self._plan)
         return known if known is not None else int(self.aggregate(Count())["count()"])
 
     def aggregate(self, *aggs: Aggregation) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finds the rows on which a function fails, so that the others can go on. This runs in the task.
+"""Finds the rows on which a function or an expression fails, so that the others can go on. This runs in the task.
 
 A batch that raises is halved until single rows are left. A crash takes the task with it, so a task that has
 crashed tells a witness about each call first, and its next attempt divides the rows that the witness names.
@@ -75,7 +75,7 @@ class TooManyBadRows(Exception):
 
 
 class Bisection:
-    """Runs the stages of one attempt that call the user, and keeps the rows that fail."""
+    """Runs the stages of one attempt that may fail on a row, and keeps the rows that fail."""
 
     def __init__(self, tolerance: Tolerance, crashes: Crashes, witness: Any) -> None:
         self._tolerance = tolerance
@@ -92,9 +92,32 @@ class Bisection:
         start = 0
         for chunk in chunks:
             # One result for each batch, however it was divided, so that every attempt cuts the same blocks.
-            if made := list(self._survivors(position, stage, task, chunk, start)):
+            survivors = (
+                self._survivors(position, stage, task, chunk, start)
+                if stage.calls_user
+                else self._evaluated(stage, task, chunk)
+            )
+            if made := list(survivors):
                 yield provenance.merge(made)
             start += len(chunk.table)
+
+    def _evaluated(self, stage: Stage, task: int, chunk: Chunk) -> Iterator[Chunk]:
+        """An expression that fails on no rows at all, as for a missing column, is itself at fault."""
+        rows = len(chunk.table)
+        try:
+            (table,) = stage.run(iter([chunk.table]), task)
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+        else:
+            yield Chunk(table, chunk.files) if stage.keeps_rows else provenance.derived(table, chunk)
+            return
+        (empty,) = stage.run(iter([chunk.table.slice(0, 0)]), task)
+        if rows <= 1:
+            self._set_aside(stage, chunk, failure)
+            yield Chunk(empty)
+            return
+        for low, high in itertools.pairwise(tables.even_cuts(rows, 2)):
+            yield from self._evaluated(stage, task, provenance.cut(chunk, low, high - low))
 
     def _survivors(self, position: int, stage: Stage, task: int, chunk: Chunk, start: int) -> Iterator[Chunk]:
         rows = len(chunk.table)

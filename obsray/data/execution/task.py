@@ -177,7 +177,7 @@ class _Run:
                 yield current
 
         try:
-            if stage.calls_user and tolerance.sets_rows_aside:
+            if stage.may_fail_on_a_row and tolerance.sets_rows_aside:
                 yield from self._bisection.run(position, stage, task, inputs())
                 return
             for table in stage.run((chunk.table for chunk in inputs()), task):

@@ -10,7 +10,7 @@ _MOST_CANDIDATES = 100_000
 
 
 def pushed(node: Node, lossy: bool) -> Node:
-    """`lossy`: reads and functions may drop rows that fail, so a limit cannot count on their input."""
+    """`lossy`: reads, functions and expressions may drop rows that fail, so a limit cannot count on their input."""
     node = replace(node, inputs=tuple(pushed(upstream, lossy) for upstream in node.inputs))
     return _limited(node.inputs[0], node.rows, lossy) if isinstance(node, Limit) else node
 
@@ -18,7 +18,12 @@ def pushed(node: Node, lossy: bool) -> Node:
 def _limited(node: Node, rows: int, lossy: bool) -> Node:
     if isinstance(node, Limit):
         return _limited(node.inputs[0], min(rows, node.rows), lossy)
-    if isinstance(node, Map) and node.stage.keeps_rows and rows and not (lossy and node.stage.calls_user):
+    if (
+        isinstance(node, Map)
+        and node.stage.keeps_rows
+        and rows
+        and not (lossy and node.stage.may_fail_on_a_row)
+    ):
         return replace(node, inputs=(_limited(node.inputs[0], rows, lossy),))
     if isinstance(node, Union):
         node = replace(node, inputs=tuple(_limited(upstream, rows, lossy) for upstream in node.inputs))

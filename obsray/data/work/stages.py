@@ -26,6 +26,8 @@ class Stage:
     """One row out for each row in, so that a limit may move before it."""
     calls_user = False
     """Its result's schema is unknown until it has run, and it may be slow for each row."""
+    evaluates = False
+    """It computes expressions, which may fail on some values."""
     holds_user_code = False
     row_by_row = False
     needs_whole_blocks = False
@@ -40,6 +42,11 @@ class Stage:
     """It is left out of its operator's name."""
     writes = False
     """It gives one small table that lists files, with the `rows` and `bytes` that went into each."""
+
+    @property
+    def may_fail_on_a_row(self) -> bool:
+        """With `bad_rows_path` it sets such a row aside, even if it `keeps_rows` otherwise."""
+        return self.calls_user or self.evaluates
 
     @property
     def gathers(self) -> bool:
@@ -164,6 +171,7 @@ class Where(Stage):
     """Keeps the rows for which an expression is true."""
 
     name = "Filter"
+    evaluates = True
 
     def __init__(self, condition: Expr, used: Needed = None) -> None:
         self.condition = condition
@@ -188,7 +196,7 @@ class WithColumn(Stage):
     """Adds or replaces a column with an expression's values."""
 
     name = "WithColumn"
-    keeps_rows = True
+    keeps_rows = evaluates = True
 
     def __init__(self, column: str, value: Expr) -> None:
         self.column = column
@@ -212,7 +220,7 @@ class WithColumns(Stage):
     """Adds or replaces several columns, each computed from the columns as they were before."""
 
     name = "WithColumns"
-    keeps_rows = True
+    keeps_rows = evaluates = True
 
     def __init__(self, values: Sequence[tuple[str | None, Expr]]) -> None:
         """An expression without a name gives a column for each field of its struct."""

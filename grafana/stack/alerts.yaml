@@ -38,7 +38,7 @@ groups:
           description: Run `obsray events --name actor.restarting --since 10m`.
 
       - alert: ObsrayFinding
-        expr: max by (reason) (obsray_findings) > 0
+        expr: max by (reason) (obsray_findings{reason!="INFEASIBLE"}) > 0
         for: 2m
         labels:
           severity: warning

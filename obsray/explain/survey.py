@@ -53,6 +53,7 @@ def survey(evidence: Evidence) -> Report:
         _add(problems, symptom, chain.explain(symptom.record, symptom.evidence))
     findings, checked = evidence.once(review.review)
     current, earlier = _current_and_earlier(findings, evidence)
+    current = [f for f in current if not review.repeats(f, [p.root for p in problems.values()])]
     found = sorted(
         [*map(_of_finding, current), *problems.values(), *_telemetry(evidence)],
         key=lambda p: (

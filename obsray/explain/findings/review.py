@@ -4,6 +4,7 @@
 on the present and on the end of the latest jobs, and adds what they find to what was recorded.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from obsray.explain.evidence import Evidence, Record
 from obsray.explain.findings import detecting, looking, recorded
 from obsray.explain.findings.tracking import Tracker
 from obsray.explain.findings.window import LATELY, SUSTAINED, Window
-from obsray.explain.model import Check, Finding
+from obsray.explain.model import Check, Finding, Link
 
 RECENT = 3600 * wording.SECOND
 """While a cluster runs, older trouble is no longer what is wrong with it now."""
@@ -161,12 +162,18 @@ def about(record: Record, evidence: Evidence) -> list[Finding]:
     ]
 
 
+def repeats(finding: Finding, links: Iterable[Link]) -> bool:
+    """`why` explains infeasible work at once, as a wait. The finding is for those who do not ask."""
+    return finding.reason == "INFEASIBLE" and any(link.reason == finding.reason for link in links)
+
+
 def add_to(answer: Explanation, record: Record, evidence: Evidence) -> None:
     """Give an answer the findings of its subject, and the open ones of what that waits for."""
     if record.entity == "finding":
         return
     whole, causes = evidence.once(review), {link.entity_id for link in answer.chain[1:]}
     found = [*about(record, evidence), *(each for each in whole.findings if each.entity_id in causes)]
+    found = [each for each in found if not repeats(each, answer.chain)]
     answer.findings, answer.checked = list({each.id: each for each in found}.values()), whole.checked
     if answer.findings and record.state != "CANCELLED" and not any(link.trouble for link in answer.chain):
         answer.advice = max(answer.findings, key=lambda each: (each.open, each.since)).advice

@@ -25,6 +25,7 @@ LATELY = 12
 
 _GAUGE_REPEATS = 75
 _WAITERS, _MOST_WAITERS = ("queue", "actor", "placement_group"), 10
+_LASTING = ("RESOURCES_BUSY", "INFEASIBLE")
 _THREAD = ["worker_id", "node_id", "job_id", "actor_id", "task_id", "attempt", "label", "thread"]
 
 
@@ -50,7 +51,7 @@ class Thread(NamedTuple):
 
 
 class Waiter(NamedTuple):
-    """A queue of tasks, an actor or a placement group that waits because others hold the resources."""
+    """A queue of tasks, an actor or a placement group that waits for resources."""
 
     record: Record
     wait: Event
@@ -169,31 +170,38 @@ class Window:
 
     @functools.cached_property
     def waiters(self) -> list[Waiter]:
-        """Those that have waited for about `SUSTAINED` seconds, the longest first."""
-        kinds = [f"{entity}.*" for entity in _WAITERS if self.evidence.has(f"{entity}.waiting")]
-        old = [key for key, since in self._busy_since(kinds).items() if since <= self.ago(SUSTAINED - 2)]
+        """Those that have waited for busy resources for about `SUSTAINED` seconds."""
+        return self.waiting("RESOURCES_BUSY", SUSTAINED - 2)
+
+    def waiting(self, reason: str, seconds: float) -> list[Waiter]:
+        """Those that have waited so long for one of `_LASTING`, the longest first."""
+        old = [
+            key for key, (why, since) in self._waits.items() if why == reason and since <= self.ago(seconds)
+        ]
         found = []
         for record in self.evidence.several(old[:_MOST_WAITERS]).values():
             if record.transitions and (wait := self.evidence.wait_of(record.entity_id)):
                 found.append(Waiter(record, wait, record.transitions[-1].time))
         return sorted(found, key=lambda waiter: waiter.since)
 
-    def _busy_since(self, kinds: list[str]) -> dict[str, int]:
-        """When each began to wait for busy resources. The watcher reads only what is new."""
+    @functools.cached_property
+    def _waits(self) -> dict[str, tuple[str, int]]:
+        """Why each waits, and since when. The watcher reads only what is new."""
+        kinds = [f"{entity}.*" for entity in _WAITERS if self.evidence.has(f"{entity}.waiting")]
         history, kept = self.evidence.history, self._kept if self._until is None else {}
-        cursor, busy = kept.get("waits", (0, {}))
+        cursor, waits = kept.get("waits", (0, {}))
         if kinds:
             after = max(cursor, history.snapshot.expired("events"))
             rows = history.event_table(
                 ["entity_id", "reason", "time"], name=kinds, after=after, until=self._until
             )
             for key, reason, time in zip(*(column.to_pylist() for column in rows.columns), strict=True):
-                if reason == "RESOURCES_BUSY":
-                    busy.setdefault(key, time)
-                else:
-                    busy.pop(key, None)
-        kept["waits"] = history.cursor, busy
-        return dict(busy)
+                if reason not in _LASTING:
+                    waits.pop(key, None)
+                elif key not in waits or waits[key][0] != reason:
+                    waits[key] = reason, time
+        kept["waits"] = history.cursor, waits
+        return dict(waits)
 
     def records(self, entity: str, state: str | None = None) -> list[Record]:
         """The latest of a kind that has few events, such as jobs."""

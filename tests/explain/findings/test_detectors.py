@@ -261,6 +261,28 @@ def test_work_is_starved_only_by_what_came_later(scene, came_later):
     ] * came_later
 
 
+def test_work_that_no_node_could_run_is_found_after_a_minute_and_told_once(scene):
+    task = scene.queued("train", "INFEASIBLE", {"GPU": 1}, ruled_out={"no GPU": 1}, nodes={NODE: "no GPU"})
+    scene.wait(50)
+    assert scene.findings() == []
+    scene.wait(20)
+    finding = scene.only("INFEASIBLE")
+    assert "Task train" in finding.summary and "GPU" in finding.summary and "Add a node" in finding.advice
+    assert [(each.reason, each.finding) for each in scene.why().problems] == [("INFEASIBLE", None)]
+    assert (scene.why(task).reason, scene.why(task).findings) == ("INFEASIBLE", [])
+    scene.add("queue.cleared", finding.entity_id, attributes={"version": 2})
+    assert scene.findings() == []
+
+
+def test_an_autoscaler_gets_longer_to_add_a_node_that_fits(scene):
+    scene.add("autoscaler.scaled_up", scene.new_id()[:16], attributes={"machines": [], "demand": []})
+    scene.queued("train", "INFEASIBLE", {"GPU": 1})
+    scene.wait(200)
+    assert scene.findings() == []
+    scene.wait(200)
+    scene.only("INFEASIBLE")
+
+
 def test_idle_cpus_count_only_while_work_waits_for_them(scene):
     actor = scene.actor("Cache", {"CPU": 2})
     scene.wait(30)

@@ -58,6 +58,21 @@ DASHBOARD = Dashboard(
             ],
         ),
         Row(
+            "Archive",
+            [
+                Series(
+                    "Archive answers",
+                    {"up": "min(obsray_archive_up)"},
+                    doc="1 while it answers. Empty if the cluster has no archive.",
+                ),
+                Series(
+                    "Owed to the archive",
+                    {"records": "sum(obsray_archive_backlog)"},
+                    doc="Stored records that the archive does not have yet.",
+                ),
+            ],
+        ),
+        Row(
             "Metrics",
             [
                 Series("Series", {"series": "sum(obsray_metric_series)"}),

@@ -239,7 +239,7 @@ def test_a_new_head_carries_on_the_history_its_sinks_and_its_followers(
     cluster.end()
     events = assert_whole(cluster, early | unarchived | late)
     (continued,) = (event for event in events if event["name"] == "telemetry.history_continued")
-    assert continued["attributes"] == {"epoch": 2, "source": "archive"}
+    assert continued["attributes"] == {"epoch": 2, "source": "archive", "withdrawn": 0}
     assert set(delivered()) == early | unarchived | late
     assert sum(task in early for task in delivered()) == len(early)
     (account,) = audit_of(cluster.reader)["sinks"]

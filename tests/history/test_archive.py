@@ -294,8 +294,14 @@ def test_endings_that_a_reader_inferred_are_withdrawn_when_the_head_is_resumed(h
     layout.write_json(layout.make_private(paper.folder.private) / "head.json", head)
     lost = paper.crash().history()
     assert lost.lookup(running)[0].reason == "CLUSTER_LOST"
+    lost_events = list(lost.events())
     succession.carry_on(paper.folder, 2)
-    resumed = History(Pipeline(Folder(paper.folder.history), paper.id).store.snapshot)
+    succession.report(pipeline := Pipeline(Folder(paper.folder.history), paper.id), has_archive=False)
+    pipeline.commit()
+    resumed = History(pipeline.store.snapshot)
+    (notice,) = resumed.events(name="telemetry.history_continued", after=lost.cursor)
+    gone = {event.id for event in lost_events} - {event.id for event in resumed.events()}
+    assert notice.attributes["withdrawn"] == len(gone) > 0 and "withdrawn" in notice.message
     assert [task.entity_id for task in resumed.records("task", open=True)] == [running]
     assert [node.state for node in resumed.records("node")] == ["ALIVE"]
     assert resumed.cursor > lost.cursor and is_clean(resumed.audit()) and resumed.notes == []
@@ -418,10 +424,13 @@ def test_a_deleted_file_is_a_loss_until_export_puts_it_back(folder_archive, home
 
     folder_archive.delete([f"{paper.id}/{file}"])
     check_lost(copy().audit())
+    assert history.audit()["archive"]["owed"]["events"] == count and not history.audit()["archive"]["settled"]
     assert f"uploaded {count} events" in run_cli("export").stdout
     assert is_clean(copy().audit()) and finished(copy()) == [task]
     assert "nothing was owed" in run_cli("export").stdout
+    assert "holds everything" in run_cli("audit").stdout
     shutil.rmtree(folder_archive.location.root)
+    assert history.audit()["archive"]["owed"]["events"] == count
     assert f"uploaded {count} events" in run_cli("export").stdout
     (paper.folder.history / file).unlink()
     check_lost(history.audit())

@@ -40,6 +40,7 @@ def stack(module_home, tmp_path_factory):
         patch = ending.enter_context(pytest.MonkeyPatch.context())
         for name, value in {**receiver.env(), "OTEL_METRIC_EXPORT_INTERVAL": "2000"}.items():
             patch.setenv(name, value)
+        patch.setenv("OBSRAY_ARCHIVE", str(tmp_path_factory.mktemp("archive")))
         cluster = Cluster()
         ending.callback(cluster.shutdown)
         cluster.add_node(num_cpus=4)

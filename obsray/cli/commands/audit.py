@@ -44,7 +44,8 @@ def _print_audit(audit: dict[str, Any], clean: bool) -> None:
     for name in audit["missing_files"]:
         write(safe(f"Missing: the file {name}"))
     if archive := audit["archive"]:
-        state = f"is owed {debt}" if (debt := progress.debt(archive)) else "has been sent everything"
+        settled = "holds everything" if archive.get("checked") else "has been sent everything"
+        state = f"is owed {debt}" if (debt := progress.debt(archive)) else settled
         write(
             safe(
                 f"Archive {archive['name']} {state}" + (f" ({archive['error']})" if archive["error"] else "")

@@ -194,7 +194,7 @@ def owed(objects: Objects, folder: ClusterFolder, manifest: Manifest) -> dict[st
     found = commits.data_files(objects, info.cluster_id)
     for name, table in latest.manifest.tables.items():
         row["owed"][name] += sum(segment.rows for segment in table.segments if not segment.files <= found)
-    return row
+    return {**row, "settled": row["settled"] and not any(row["owed"].values())}
 
 
 def reached(earlier: progress.Progress, manifest: Manifest) -> progress.Progress:

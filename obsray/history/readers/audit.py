@@ -6,12 +6,14 @@ import msgspec
 
 from obsray.base.layout import ClusterFolder
 from obsray.history import liveness, sink_progress
-from obsray.history.archive import commits, progress
+from obsray.history.archive import commits, location, progress, uploading
+from obsray.history.archive.objects import Objects
 from obsray.history.archive.reading import ArchivedCluster
 from obsray.history.journals import JournalReader
+from obsray.history.model import HistoryError
 from obsray.history.readers.sink_accounts import account, accounts
 from obsray.history.store import manifest as manifests
-from obsray.history.store.manifest import TABLES, Segment
+from obsray.history.store.manifest import TABLES, Manifest, Segment
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import columns
 from obsray.telemetry.records import EventRecord
@@ -26,7 +28,7 @@ def audit(place: ClusterFolder | ArchivedCluster, snapshot: Snapshot) -> dict[st
     manifest, sequences = snapshot.manifest, snapshot.manifest.sequences
     if isinstance(place, ClusterFolder):
         pending, sinks = _pending(place, snapshot), accounts(place, snapshot)
-        archive = progress.account_of(place, manifest)
+        archive = _archive(place, manifest)
     else:
         pending, sinks = 0, [account(each, snapshot) for each in sink_progress.stored_in(manifest)]
         archive = None
@@ -65,6 +67,24 @@ def is_clean(report: dict[str, Any]) -> bool:
     counts = [part for sink in report["sinks"] for part in (sink, *map(sink.get, _SIGNALS)) if part]
     missed = any(part.get(fault) for part in counts for fault in _FAULTS)
     return balanced and not (missed or any(report[fault] for fault in _OWN_FAULTS))
+
+
+def _archive(folder: ClusterFolder, manifest: Manifest) -> dict[str, Any] | None:
+    """What the archive holds now, where the archive can be asked, and else what it was sent.
+
+    A running head checks the archive itself. An object store is asked only with the login of `OBSRAY_ARCHIVE`.
+    """
+    if (sent := progress.account_of(folder, manifest)) is None:
+        return None
+    place = location.parse(sent["name"])
+    if (configured := location.configured()) is not None and str(configured) == sent["name"]:
+        place = configured
+    if not manifest.ended or not (place is configured or place.is_folder):
+        return {**sent, "checked": False}
+    try:
+        return {**uploading.owed(Objects(place), folder, manifest), "checked": True}
+    except HistoryError as error:
+        return {**sent, "up": False, "error": str(error), "checked": False}
 
 
 def _missing(place: ClusterFolder | ArchivedCluster, snapshot: Snapshot) -> dict[str, list[Segment]]:

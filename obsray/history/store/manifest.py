@@ -121,6 +121,8 @@ class Manifest(msgspec.Struct):
     adopted: int = 0
     """The last generation at which the history was replaced by the archive's."""
     loss: Loss | None = None
+    withdrawn: int = 0
+    """The events of the `Loss` that this head withdrew when it took the history on."""
 
     @property
     def epoch(self) -> int:

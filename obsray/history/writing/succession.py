@@ -18,7 +18,7 @@ from obsray.history.archive import commits, progress
 from obsray.history.model import HistoryError
 from obsray.history.store import manifest as manifests
 from obsray.history.store.files import Folder
-from obsray.history.store.manifest import Manifest, Table
+from obsray.history.store.manifest import Manifest, Segment, Table
 from obsray.history.store.writer import Store
 from obsray.history.writing.pipeline import Pipeline
 from obsray.history.writing.salvage import salvage
@@ -66,7 +66,9 @@ def report(pipeline: Pipeline, has_archive: bool, damaged: int = 0) -> None:
         "nowhere": "without the earlier records",
     }
     message = f"head number {manifest.epoch} carries the history on {origin[source]}"
-    attributes = {"epoch": manifest.epoch, "source": source}
+    if manifest.withdrawn:  # `obsray export` may have given them to a sink.
+        message += ". The cluster was not lost: every earlier CLUSTER_LOST ending is withdrawn"
+    attributes = {"epoch": manifest.epoch, "source": source, "withdrawn": manifest.withdrawn}
     pipeline.incoming.write(
         [
             EventRecord(
@@ -95,7 +97,16 @@ def continued(earlier: Manifest, epoch: int, shown: Manifest) -> Manifest:
         for name, table in manifest.tables.items()
     }
     heads = {**manifest.heads, epoch: generation}
-    return replace(manifest, generation=generation, began=generation, heads=heads, tables=tables, ended=None)
+    withdrawn = max(sum(segment.rows for segment in _inferred(each)) for each in (earlier, shown))
+    return replace(
+        manifest, generation=generation, began=generation, heads=heads, tables=tables, ended=None,
+        withdrawn=withdrawn,
+    )  # fmt: skip
+
+
+def _inferred(manifest: Manifest) -> list[Segment]:
+    files = manifest.loss.files if manifest.loss else frozenset()
+    return [segment for segment in manifest.tables["events"].segments if segment.file in files]
 
 
 def _without_inferred_loss(manifest: Manifest) -> Manifest:
@@ -103,7 +114,7 @@ def _without_inferred_loss(manifest: Manifest) -> Manifest:
     if (loss := manifest.loss) is None:
         return manifest
     events, sequences = manifest.tables["events"], manifest.sequences
-    withdrawn = [segment for segment in events.segments if segment.file in loss.files]
+    withdrawn = _inferred(manifest)
     holes = sorted([*events.holes, *((segment.first - 1, segment.last) for segment in withdrawn)])
     kept = tuple(segment for segment in events.segments if segment not in withdrawn)
     writers = {

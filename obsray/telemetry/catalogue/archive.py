@@ -25,6 +25,7 @@ EVENTS = (
     EventSpec("telemetry.history_continued", None, "info", "A new head has carried the history on.", {
         "epoch": "The new head's number. The first head's is 1.",
         "source": "Where the earlier records came from: `archive`, `disk` or `nowhere`.",
+        "withdrawn": "How many events were inferred while the cluster seemed lost. They no longer hold.",
     }),
 )  # fmt: skip
 

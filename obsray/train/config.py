@@ -125,7 +125,7 @@ class SyncConfig:
     sync_period: float = 300
     sync_timeout: float = 1800
     sync_artifacts: bool = False
-    """A trial's own files are always kept in local storage. They cannot be in an object store."""
+    """A trial's own files are always stored. Those of a trainer's workers cannot go to an object store."""
     sync_artifacts_on_checkpoint: bool = True
 
 
@@ -164,12 +164,4 @@ class RunConfig:
     def locate(self, default_name: str) -> "tuple[FileSystem, str]":
         """The run's file system and folder."""
         filesystem, root = files.locate(self.storage_path or DEFAULT_STORAGE_PATH, self.storage_filesystem)
-        if (
-            self.sync_config is not None
-            and self.sync_config.sync_artifacts
-            and not files.is_on_this_disk(filesystem)
-        ):
-            raise ValueError(
-                "`sync_artifacts` is not supported in an object store: put the files in a checkpoint"
-            )
         return filesystem, posixpath.join(root, self.name or default_name)

@@ -9,7 +9,7 @@ from typing import Any
 import obsray
 from obsray.base.backoff import Backoff
 from obsray.base.terminal import safe
-from obsray.train import settings
+from obsray.train import files, settings
 from obsray.train.callbacks import TrainRunContext
 from obsray.train.checkpoint import Checkpoint
 from obsray.train.errors import ControllerError, WorkerGroupError
@@ -48,7 +48,12 @@ class Controller:
         self._run, self._name = run, name
         self._function, self._args = function, args
         self._first_checkpoint, self._metadata = first_checkpoint, metadata
-        self._storage = RunStorage(*run.run_config.locate(name), run.run_config.checkpoint_config).open()
+        (filesystem, path), sync = run.run_config.locate(name), run.run_config.sync_config
+        if sync is not None and sync.sync_artifacts and not files.is_on_this_disk(filesystem):
+            raise ValueError(
+                "`sync_artifacts` is not supported in an object store: put the files in a checkpoint"
+            )
+        self._storage = RunStorage(filesystem, path, run.run_config.checkpoint_config).open()
         self._metrics = self._storage.latest.metrics if self._storage.latest else None
         self._settings = settings.of(run, function, first_checkpoint)
         self._changes = self._compare_with_earlier_run()

@@ -219,14 +219,18 @@ def copy_folder(
     for folder in (target, *(posixpath.join(target, name) for name in folders)):
         target_fs.create_dir(folder)
     for name in files:
-        with (
-            source_fs.open_input_stream(posixpath.join(source, name), compression=None) as reader,
-            target_fs.open_output_stream(posixpath.join(target, name), compression=None) as writer,
-        ):
-            for count, chunk in enumerate(iter(functools.partial(reader.read, _COPY_CHUNK), b""), 1):
-                writer.write(chunk)
-                if count % _CHUNKS_IN_FLIGHT == 0:
-                    writer.flush()
+        copy_file(source_fs, posixpath.join(source, name), target_fs, posixpath.join(target, name))
+
+
+def copy_file(source_fs: "FileSystem | None", source: str, target_fs: "FileSystem", target: str) -> None:
+    with (
+        _actual(source_fs).open_input_stream(source, compression=None) as reader,
+        target_fs.open_output_stream(target, compression=None) as writer,
+    ):
+        for count, chunk in enumerate(iter(functools.partial(reader.read, _COPY_CHUNK), b""), 1):
+            writer.write(chunk)
+            if count % _CHUNKS_IN_FLIGHT == 0:
+                writer.flush()
 
 
 def plain(value: Any) -> Any:

@@ -9,9 +9,11 @@ from typing import Any
 
 import obsray
 from obsray.api.cluster_info import beyond_limit
+from obsray.api.scheduling_strategies import NodeAffinitySchedulingStrategy
 from obsray.base.exceptions import RayActorError, RayError, RayTaskError
 from obsray.base.terminal import safe
 from obsray.train.storage import RunStorage, flatten
+from obsray.tune import artifacts
 from obsray.tune.context import TuneContext
 from obsray.tune.experiment import Experiment
 from obsray.tune.schedulers.base import Decision, TrialScheduler
@@ -24,6 +26,7 @@ from obsray.tune.wrappers import Workload
 _TICK = 0.2
 _STEP_GRACE = 3.0
 """How long a trial that is to end may take to finish the step that it is in."""
+_RESCUE_SECONDS = 300.0
 _QUEUE_AFTER = 1.0
 """How long the cluster must have been full before one more trial asks for resources, for an autoscaler to
 see.
@@ -48,6 +51,8 @@ class Attempt:
     """It has reported since its last checkpoint."""
     outcome: Outcome | None = None
     deadline: float | None = None
+    unstored: tuple[str, str] | None = None
+    """The node and the folder that have files which the trial's storage may lack."""
 
 
 class Controller:
@@ -275,8 +280,8 @@ class Controller:
         else:
             then(attempt, reply)
 
-    def _began(self, attempt: Attempt, _: None) -> None:
-        attempt.started = True
+    def _began(self, attempt: Attempt, unstored: tuple[str, str] | None) -> None:
+        attempt.started, attempt.unstored = True, unstored
         self._updates.running(attempt.trial)
         self._next(attempt)
 
@@ -341,7 +346,7 @@ class Controller:
             self._updates.settle(self, trial, outcome)
 
     def _ended(self, attempt: Attempt, reply: tuple[Report | None, bool]) -> None:
-        saved, clean = reply
+        (saved, clean), attempt.unstored = reply, None
         assert attempt.outcome is not None
         if saved is not None:
             self._updates.commit(attempt.trial, saved)
@@ -351,6 +356,25 @@ class Controller:
     def _leave(self, attempt: Attempt, *, reusable: bool) -> None:
         del self._attempts[attempt.trial]
         (self._slots.keep if reusable else self._slots.release)(attempt.slot)
+        if attempt.unstored is not None:
+            self._rescue(attempt.trial, *attempt.unstored)
+
+    def _rescue(self, trial: Trial, node_id: str, folder: str) -> None:
+        """It waits, since the trial's next attempt starts from these files."""
+        storage = RunStorage(trial.storage.filesystem, trial.storage.path, trial.storage.config)
+        task = obsray.remote(artifacts.rescue).options(
+            name="store a trial's files", num_cpus=0, runtime_env=self._experiment.runtime_env or None,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+        )  # fmt: skip
+        try:
+            with self._updates.recorder.within(trial):
+                obsray.get(task.remote(folder, storage), timeout=_RESCUE_SECONDS)
+        except RayError as error:
+            warnings.warn(
+                f"The files that {safe(str(trial))} wrote to {folder} since its last checkpoint "
+                f"are not stored: {safe(str(error))}",
+                stacklevel=1,
+            )
 
 
 _INTERRUPTED = Outcome(Trial.PENDING, "INTERRUPTED", Decision(PAUSE, "the search was interrupted"))

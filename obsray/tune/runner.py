@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import os
-import shutil
-import sys
 import tempfile
 from typing import Any
 
-from obsray.train import files
-from obsray.tune import context
+import obsray
+from obsray.tune import artifacts, context
 from obsray.tune.context import TuneContext
 from obsray.tune.session import FunctionSession, Report, new_token
 from obsray.tune.trainable import Trainable, can_save
@@ -21,18 +19,20 @@ class TrialRunner:
     def __init__(self) -> None:
         self._session: FunctionSession | None = None
         self._instance: Trainable | None = None
+        self._artifacts: artifacts.Artifacts | None = None
         self._prepared = False
         os.environ.setdefault("TUNE_ORIG_WORKING_DIR", os.getcwd())
 
     def begin(
         self, trainable: Any, config: dict[str, Any], trial: TuneContext, change_directory: bool
-    ) -> None:
+    ) -> tuple[str, str] | None:
+        """The node and the working directory, if that is not in the trial's storage."""
         local = trial.storage.remote is None
-        folder = trial.storage.file("artifacts") if local else tempfile.mkdtemp(prefix="trial_")
+        folder = trial.storage.file(artifacts.FOLDER) if local else tempfile.mkdtemp(prefix="trial_")
         os.makedirs(folder, exist_ok=True)
-        disk, earlier = trial.storage.remote, trial.storage.file("artifacts")
-        if files.is_a_drivers_disk(disk) and files.is_folder(disk, earlier):
-            files.copy_folder(disk, earlier, None, folder)
+        self._artifacts = None if local else artifacts.Artifacts(folder, trial.storage)
+        if self._artifacts is not None:
+            self._artifacts.fetch()
         if change_directory:
             os.chdir(folder)
         self._trial = context.current = dataclasses.replace(trial, folder=folder)
@@ -40,24 +40,13 @@ class TrialRunner:
         self._session = (
             None if isinstance(trainable, type) else FunctionSession(trainable, config, self._trial)
         )
+        return None if local else (obsray.get_runtime_context().get_node_id(), folder)
 
     def step(self) -> Report:
-        try:
-            return self._step()
-        except Exception:
-            self._send_files()  # No `end` follows.
-            raise
-
-    def _send_files(self) -> bool:
-        """Copy the trial's own files to its folder, if that is on a remote driver's disk. False if it fails."""
-        storage, folder = self._trial.storage, self._trial.folder
-        try:
-            if files.is_a_drivers_disk(storage.remote) and os.listdir(folder):
-                files.copy_folder(None, folder, storage.remote, storage.file("artifacts"))
-        except OSError as error:
-            print(f"The trial's files stay in {folder}, as they cannot be copied: {error}", file=sys.stderr)
-            return False
-        return True
+        report = self._step()
+        if report.staged is not None and self._artifacts is not None:
+            self._artifacts.send()
+        return report
 
     def _step(self) -> Report:
         if self._session is not None:
@@ -96,10 +85,11 @@ class TrialRunner:
                 saved = self.save()
             if not reuse or type(self._instance).reset_config is Trainable.reset_config:
                 self.close()
-        stays = self._trial.storage.remote is None or not self._send_files()
+        if self._artifacts is not None:
+            self._artifacts.finish()
         with contextlib.suppress(OSError):
             os.chdir(os.environ["TUNE_ORIG_WORKING_DIR"])
-            (os.rmdir if stays else shutil.rmtree)(self._trial.folder)
+            os.rmdir(self._trial.folder)
         return saved, clean
 
     def close(self) -> None:

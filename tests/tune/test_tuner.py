@@ -173,6 +173,31 @@ def test_a_class_is_checkpointed_on_schedule_and_at_its_end_on_any_file_system(s
     assert restored.get_results()[0].metrics["score"] == 50
 
 
+def test_a_trials_own_files_reach_another_file_system_however_its_attempts_end(search, tmp_path):
+    def diarist(config, stored):
+        Path("notes").mkdir(exist_ok=True)
+        os.symlink(stored.parent, "everything")
+        with open("notes/diary", "a") as file:
+            print(os.getcwd(), file=file)
+        attempt = len(Path("notes/diary").read_text().splitlines())
+        if attempt == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert attempt > 2
+        tune.report({"score": 1}, checkpoint=tune.Checkpoint.from_directory("notes"))
+        Path("last").write_text(next(stored.glob("**/artifacts/notes/diary")).read_text())
+
+    settings = {
+        "storage_filesystem": fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()),
+        "storage_path": "bucket",
+        "failure_config": tune.FailureConfig(max_failures=2),
+    }
+    (result,) = search(tune.with_parameters(diarist, stored=tmp_path / "bucket"), rates(1), settings)
+    kept = tmp_path / result.path / "artifacts"
+    assert result.error is None and sorted(os.listdir(kept)) == ["last", "notes"]
+    folders = (kept / "last").read_text().splitlines()
+    assert len(folders) == 3 and not any(map(os.path.exists, folders))
+
+
 @pytest.mark.parametrize(("resources", "limit", "most"), [({"cpu": 2}, None, 2), ({"cpu": 0.5}, 3, 3)])
 def test_resources_and_the_limit_bound_how_many_run_at_once(search, tmp_path, resources, limit, most):
     def overlapping(config, log):

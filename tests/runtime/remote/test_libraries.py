@@ -98,7 +98,8 @@ assert len(tune.Tuner.restore(results.experiment_path, trial).get_results()) == 
 def diary(config):
     with open("diary", "a") as file:
         file.write("entry ")
-    assert pathlib.Path("diary").read_text() != "entry "
+    if pathlib.Path("diary").read_text() == "entry ":
+        os.kill(os.getpid(), 9)
     tune.report({"score": 1})
 
 again = tune.RunConfig(failure_config=tune.FailureConfig(max_failures=1))

@@ -58,13 +58,23 @@ class _LightGBMBackend(Backend):
 
 
 def _reserve(host: str) -> int:
-    _reserved.append(held := current.require_session().node.ports.listen(host))
+    _reserved.append(held := current.require_session().node.ports.reserve(host))
     return int(held.getsockname()[1])
 
 
 def _learn(machines: list[str]) -> None:
     port = _reserved[-1].getsockname()[1]
     _network.update(num_machines=len(machines), machines=",".join(machines), local_listen_port=port)
+
+
+def _refuse_training_alone(params: dict[str, Any]) -> None:
+    learners = (params.get(name) for name in ("tree_learner", "tree", "tree_type", "tree_learner_type"))
+    is_serial = str(next(filter(None, learners), "serial")).lower() == "serial"
+    if is_serial or params.keys().isdisjoint(("machines", "workers", "nodes", "machine_list_filename")):
+        raise ValueError(
+            "Each worker trains alone, so the model would learn from one worker's rows. Add "
+            '`**get_network_params()` and a `tree_learner` such as "data_parallel" to the parameters.'
+        )
 
 
 class LightGBMTrainer(DataParallelTrainer):
@@ -90,6 +100,8 @@ class RayTrainReportCallback(BoostingReporter):
             return lightgbm.Booster(model_file=os.path.join(folder, filename))
 
     def __call__(self, env: Any) -> None:
+        if _network.get("num_machines", 1) > 1:
+            _refuse_training_alone(env.params)
         values: dict[str, Any] = {}
         for entry in env.evaluation_result_list or ():
             name, value, deviation = f"{entry[0]}-{entry[1]}", entry[2], entry[4] if len(entry) > 4 else None

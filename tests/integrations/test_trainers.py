@@ -1,6 +1,7 @@
 """Each framework trains on two workers, loses one midway, and goes on from its checkpoint."""
 
 import os
+import socket
 
 import numpy as np
 import pytest
@@ -93,6 +94,35 @@ def test_lightgbm(tmp_path):
     model = RayTrainReportCallback.get_model(result.checkpoint)
     assert (result.return_value, model.current_iteration(), list(result.metrics)) == (4, 10, ["error"])
     assert model.predict([[0.1], [0.9]]) == pytest.approx([2, 12], abs=0.1)
+
+
+def test_a_lightgbm_worker_that_is_not_ready_refuses_connections(tmp_path):
+    from obsray.train.lightgbm import LightGBMTrainer, get_network_params
+
+    def function():
+        if train.get_context().get_world_rank() == 0:
+            host, port = get_network_params()["machines"].split(",")[1].split(":")
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection((host, int(port)))
+        train.report({"checked": True})
+
+    assert fit(LightGBMTrainer, function, tmp_path).metrics == {"checked": True}
+
+
+@pytest.mark.parametrize("forgotten", ["tree_learner", "network"])
+def test_lightgbm_workers_may_not_train_alone(tmp_path, forgotten):
+    import lightgbm
+
+    from obsray.train.lightgbm import LightGBMTrainer, RayTrainReportCallback, get_network_params
+
+    def function():
+        options = {"tree_learner": "data"} if forgotten == "network" else get_network_params()
+        rows = lightgbm.Dataset(*own_rows())
+        lightgbm.train({**options, "verbose": -1}, rows, 2, callbacks=[RayTrainReportCallback()])
+
+    run = train.RunConfig(storage_path=tmp_path)
+    with pytest.raises(train.TrainingFailedError, match="trains alone"):
+        LightGBMTrainer(function, scaling_config=train.ScalingConfig(2), run_config=run).fit()
 
 
 def test_boosting_in_tune(tmp_path):

@@ -200,11 +200,13 @@ def _conda(where: str, value: Any, working_dir: str | None) -> str | Env:
     folder = None
     if not isinstance(value, Mapping):
         name = _text(where, value)
-        if not name.endswith((".yml", ".yaml")):
+        if not name.lower().endswith((".yml", ".yaml")):
             return name
         from obsray.base import yaml_files
 
         value, folder = yaml_files.read(where, name, ("name", "channels/*")), Path(name).expanduser().parent
+        if not isinstance(value, Mapping):
+            raise ValueError(f"{where}: {name} is no environment file: it needs `dependencies`")
 
     def from_pip(where: str, item: Any) -> Env:
         given = _options(where, item, {"pip": _texts, "constraints": _texts, "folder": _text})

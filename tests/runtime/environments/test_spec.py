@@ -73,6 +73,14 @@ def test_a_conda_file_is_read_without_its_name(tmp_path):
     assert conda == {"channels": ["conda-forge"], "dependencies": ["scipy", {"pip": ["a"]}]}
 
 
+def test_a_conda_file_may_end_in_capitals_and_an_empty_one_is_named(tmp_path):
+    (tmp_path / "E.YML").write_text("dependencies: [scipy]")
+    assert spec.validate({"conda": tmp_path / "E.YML"}) == {"conda": {"dependencies": ["scipy"]}}
+    (tmp_path / "E.YML").write_text("")
+    with pytest.raises(ValueError, match=r"E\.YML is no environment file"):
+        spec.validate({"conda": tmp_path / "E.YML"})
+
+
 def test_a_child_adds_to_its_parents_variables_and_replaces_its_other_fields():
     parent = {"env_vars": {"A": "1", "B": "1"}, "pip": {"packages": ["a"]}, "working_dir": "gcs://p.zip"}
     child = {"env_vars": {"B": "2"}, "uv": {"packages": ["b"]}}

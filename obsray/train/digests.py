@@ -9,22 +9,36 @@ import numpy as np
 
 import obsray
 from obsray.data import Dataset
+from obsray.data.blocks import digests
 from obsray.data.plan import nodes
 from obsray.data.plan.hashing import Hasher
 from obsray.data.runs import fingerprint
 from obsray.train.checkpoint import Checkpoint
 
 _MOST_BYTES_READ = 64 << 20
+_TASKS_AT_ONCE = 4
 
 
 def _of_dataset(dataset: Dataset) -> Any:
-    """Its steps and files. Rows in memory count by their content, unless reading them would hold up the run."""
+    """Its steps and files. Rows in memory count by their content."""
     plan = dataset._plan
     pieces = [piece for node in nodes.walk(plan) if isinstance(node, nodes.Input) for piece in node.pieces]
-    if sum(piece.nbytes for piece in pieces) > _MOST_BYTES_READ:
-        return [node.name for node in nodes.walk(plan)], sum(piece.rows for piece in pieces)
-    found = fingerprint.of(plan, None)
+    is_large = sum(piece.nbytes for piece in pieces) > _MOST_BYTES_READ
+    found = fingerprint.of(plan, None, _of_blocks if is_large else None)
     return found.steps, sorted(found.inputs.items())
+
+
+def _of_blocks(node: nodes.Input) -> str:
+    """Tasks read them, so that no row travels to this process. The same rows in other blocks count as changed."""
+    task, found = obsray.remote(_of_block).options(name="checksum a block", num_cpus=0), []
+    for start in range(0, len(node.pieces), _TASKS_AT_ONCE):
+        some = node.pieces[start : start + _TASKS_AT_ONCE]
+        found += obsray.get([task.remote(piece.block.value, piece.offset, piece.rows) for piece in some])
+    return str(found)
+
+
+def _of_block(table: Any, offset: int, rows: int) -> int:
+    return digests.of_table(table.slice(offset, rows))
 
 
 def _stand_in(value: Any) -> Any:

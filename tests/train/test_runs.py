@@ -335,6 +335,15 @@ def test_settings_count_by_their_content(make):
     assert digests.of(make(0)) == digests.of(make(0)) != digests.of(make(1))
 
 
+def test_many_rows_in_memory_count_by_their_content_and_their_steps(monkeypatch):
+    def make(last, limit=9):
+        return obsray.data.from_numpy([np.arange(100_000), np.array([last])]).limit(limit)
+
+    monkeypatch.setattr(digests, "_MOST_BYTES_READ", 0)
+    assert digests.of(make(0)) == digests.of(make(0))
+    assert len({digests.of(each) for each in (make(0), make(1), make(0, limit=8))}) == 3
+
+
 def test_a_setting_that_cannot_be_read_counts_as_changed():
     failed = obsray.remote(lambda: 1 / 0).remote()
     obsray.wait([failed])

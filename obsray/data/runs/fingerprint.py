@@ -1,6 +1,7 @@
 """Tells whether two runs have the same plan and the same inputs."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,14 +25,14 @@ class Fingerprint:
     """For each file its size and time, and for rows in memory their digest."""
 
 
-def of(plan: nodes.Node, settings: Any) -> Fingerprint:
+def of(plan: nodes.Node, settings: Any, of_rows: Callable[[nodes.Input], str] | None = None) -> Fingerprint:
     steps: list[tuple[str, str]] = []
     inputs = {}
     for node in nodes.walk(plan):
         hasher = Hasher()
         hasher.add(len(node.inputs))
         if isinstance(node, nodes.Input):
-            inputs[f"{node.name} (step {len(steps)})"] = _of_rows(node)
+            inputs[f"{node.name} (step {len(steps)})"] = (of_rows or _of_rows)(node)
         else:
             hasher.add({k: v for k, v in vars(node).items() if k not in ("inputs", "compute")})
         steps.append((node.name, hasher.digest()))

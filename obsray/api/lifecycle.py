@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from obsray.base import addresses, current, html_tables, ids, layout, settings
+from obsray.base import addresses, current, exit_status, html_tables, ids, layout, settings
 from obsray.base.layout import NodeInfo
 from obsray.runtime.environments import spec
 from obsray.runtime.node import launch
@@ -294,7 +294,7 @@ def shutdown(*, wait_for_processes: bool = True) -> None:
 
 def _fatal_exception() -> BaseException | None:
     interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
-    return None if interactive else getattr(sys, "last_value", None)
+    return None if interactive else getattr(sys, "last_value", None) or exit_status.fatal()
 
 
 def _shut_down(error: BaseException | None) -> None:

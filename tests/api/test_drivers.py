@@ -48,6 +48,57 @@ def test_an_uncaught_exception_fails_the_job(tmp_path):
     assert (job["state"], job["reason"], job["message"]) == ("FAILED", "EXCEPTION", "KeyError: 'oops'")
 
 
+def test_the_status_that_a_script_exits_with_decides_its_job(tmp_path):
+    prelude = """
+        import contextlib, sys, obsray
+        def join():
+            return obsray.init(sys.argv[1])
+        def main(status):
+            join()
+            return status
+    """
+    endings = {
+        "sys.exit(main(3))": "the driver exited with code 3",
+        "join(); exit('no data')": "the driver exited with code 1: no data",
+        "with join(): raise SystemExit(4)": "the driver exited with code 4",
+        "join()\ntry: raise SystemExit(5)\nfinally: obsray.shutdown()": "the driver exited with code 5",
+        "join()\nwith contextlib.suppress(SystemExit): sys.exit(3)": None,
+    }
+    context = obsray.init(num_cpus=0)
+    scripts = {}
+    for ending, message in endings.items():
+        done = run_script(textwrap.dedent(prelude) + ending, tmp_path, context["address"], check=False)
+        assert bool(done.returncode) == bool(message), done.stderr
+        scripts[os.path.basename(done.args[1])] = (
+            ("FAILED", "EXIT_CODE", message) if message else ("SUCCEEDED", None, None)
+        )
+    jobs = {job["label"]: job for job in cli_json("list", "jobs") if job["label"] in scripts}
+    assert {label: (job["state"], job["reason"], job["message"]) for label, job in jobs.items()} == scripts
+    assert "exited with code 3" in str(obsray.why(next(iter(scripts))))
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("try: sys.exit(3)\nfinally: pass", 3),
+        ("try: sys.exit(3)\nexcept SystemExit: raise", 3),
+        ("import asyncio\nasync def main(): sys.exit(3)\nasyncio.run(main())", 3),
+        ("try: sys.exit(3)\nexcept SystemExit: sys.exit()", 0),
+        ("try: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(0)", 0),
+        ("import threading\nthreading.Thread(target=sys.exit, args=[3]).start()", 0),
+        ("import pickle\nassert pickle.loads(pickle.dumps(sys.exit)) is sys.exit\nsys.exit(256)", 0),
+    ],
+)
+def test_only_an_exit_that_ends_the_script_counts(tmp_path, ending, status):
+    prelude = """
+        import atexit, sys
+        from obsray.base import exit_status
+        atexit.register(lambda: print(exit_status.code_of(exit_status.fatal() or SystemExit())))
+    """
+    done = run_script(textwrap.dedent(prelude) + ending, tmp_path, check=False)
+    assert (done.returncode, int(done.stdout)) == (status, status), done.stderr
+
+
 def test_killing_a_driver_whose_task_spins_ends_everything(tmp_path):
     source = """
         import obsray, subprocess

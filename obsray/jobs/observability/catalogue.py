@@ -1,9 +1,7 @@
-"""Reasons, metrics and settings of submitted jobs. Their events are the `job` events of `core`."""
+"""Metrics and settings of submitted jobs. Their events are the `job` events of `core`."""
 
 from obsray.base.settings import Setting, duration, size
-from obsray.telemetry.catalogue.kinds import MetricSpec, ReasonSpec
-
-REASONS = (ReasonSpec("EXIT_CODE", "ending", "A submitted job's command exited with a code other than 0."),)
+from obsray.telemetry.catalogue.kinds import MetricSpec
 
 METRICS = (
     MetricSpec("obsray_job_submissions_total", "counter", "", "Submitted jobs that have ended.", ("state",)),

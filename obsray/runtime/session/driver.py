@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from obsray.base import exceptions, ids, versions
+from obsray.base import exceptions, exit_status, ids, versions
 from obsray.runtime.session import provenance
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.driver_output import Recorded
@@ -131,6 +131,10 @@ def start_job(
 
 
 def _outcome(job_id: str, error: BaseException | None) -> FinishJob:
+    if isinstance(error, SystemExit) and (code := exit_status.code_of(error)):
+        said = "" if isinstance(error.code, int) else f": {str(error.code)[:2000]}"
+        message = f"the driver exited with code {code}{said}".encode(errors="backslashreplace").decode()
+        return FinishJob(job_id, "FAILED", Failure("EXIT_CODE", message))
     if error is None or isinstance(error, SystemExit):
         return FinishJob(job_id)
     if isinstance(error, KeyboardInterrupt):

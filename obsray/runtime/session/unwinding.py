@@ -10,7 +10,11 @@ from obsray.telemetry.profiling import frames
 def passing_exception() -> BaseException | None:
     """Not one that an `except` block has caught for good. Only the source tells that from `finally`."""
     error = sys.exception()
-    if error is None or error.__traceback__ is None or not isinstance(error, Exception | KeyboardInterrupt):
+    if (
+        error is None
+        or error.__traceback__ is None
+        or not isinstance(error, Exception | KeyboardInterrupt | SystemExit)
+    ):
         return None
     frame = error.__traceback__.tb_frame
     if frames.origin_of(frame.f_code.co_filename)[1] != frames.USER:

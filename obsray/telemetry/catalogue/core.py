@@ -66,8 +66,8 @@ EVENTS = (
         "remote_host": "The machine of a remote driver. Its `pid` is one of that machine's.",
         "metadata": "The `metadata` of its `JobConfig`.", **_TERMS,
     }),
-    EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally, or by any `sys.exit`.", final=True),
-    EventSpec("job.failed", "FAILED", "error", "The driver raised an uncaught exception, or died.", {
+    EventSpec("job.succeeded", "SUCCEEDED", "info", "The driver ended normally.", final=True),
+    EventSpec("job.failed", "FAILED", "error", "The driver raised, exited with an error, or died.", {
         "traceback": "The traceback, for an exception.",
     }, final=True),
     EventSpec("job.stopped", "STOPPED", "info", "The job was stopped, or its cluster shut down.", _CANCELLED,
@@ -212,6 +212,9 @@ REASONS = (
     ReasonSpec("DEADLOCK", "waiting", "It waits for something that waits for it."),
     ReasonSpec("EXCEPTION", "ending", "Its code raised an exception."),
     ReasonSpec("DEPENDENCY_FAILED", "ending", "An argument failed, or was lost."),
+    ReasonSpec(
+        "EXIT_CODE", "ending", "A driver, or a submitted job's command, exited with a code other than 0."
+    ),
     ReasonSpec("WORKER_DIED", "ending", "Its process exited or was killed."),
     ReasonSpec("OUT_OF_MEMORY", "ending", "Its process was killed because the node ran short of memory."),
     ReasonSpec("NODE_DIED", "ending", "Its node died."),

@@ -148,6 +148,21 @@ def test_yielded_references_can_be_passed_on_and_an_abandoned_stream_pins_nothin
     obsray.get(shelf.keep.remote([]))
 
 
+def test_callbacks_that_block_hold_up_no_other_future(tmp_path):
+    gate, everyone = Gate(tmp_path), threading.Barrier(41)
+    ref = obsray.remote(lambda: gate.wait()).remote()
+    futures = [ref.future() for _ in range(40)]
+    for future in futures:
+        future.add_done_callback(lambda _: everyone.wait())
+    try:
+        gate.open()
+        assert obsray.remote(lambda _: 7).remote(ref).future().result(60) == 7
+        everyone.wait(60)
+    finally:
+        everyone.abort()
+    wait_until(lambda: not any(thread.name.endswith("_extra") for thread in threading.enumerate()))
+
+
 def test_collecting_cycles_while_threads_submit_hangs_nothing():
     make = obsray.remote(lambda: bytes(150_000))
     stream = obsray.remote(lambda: (yield from (bytes(150_000), 1)))

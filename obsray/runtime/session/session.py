@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _INLINE_TOTAL = 10 << 20
+_RELIEF_SECONDS = 0.05
 _ENVELOPE_BYTES = 1024
 """Room for what is wrapped around a request on its way to the GCS."""
 
@@ -149,6 +150,11 @@ class Session:
         """From the I/O thread: run something that may block, or is the user's, on another."""
         with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no thread.
             self._callbacks.submit(function, *args)
+        self.loop.once(_RELIEF_SECONDS, self._relieve_callbacks)
+
+    def _relieve_callbacks(self) -> None:
+        if self._callbacks.relieve():
+            self.loop.once(_RELIEF_SECONDS, self._relieve_callbacks)
 
     def tell_raylet(self, message: Message) -> None:
         """Returns once the kernel has the message, so that this process's death cannot take it back."""

@@ -1,5 +1,6 @@
 """Threads that run the user's code for obsray: a threaded actor's calls, and the callbacks of futures."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -41,7 +42,9 @@ class Threads:
         self._limit, self._name = limit, name
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._idle: list[None] = []
-        self._count = 0
+        self._count = self._taken = 0
+        self._taken_before = -1
+        self._extras: list[None] = []
 
     def submit(self, function: Callable[..., object], *args: Any) -> None:
         """Raises `RuntimeError` if there is no thread and none can be started."""
@@ -56,13 +59,41 @@ class Threads:
                 if not self._count:
                     raise
 
+    def relieve(self) -> bool:
+        """For the submitting thread to call now and then, for as long as it returns True: jobs wait.
+
+        If its threads have taken none since the last call, they may be waiting for those. So more threads start,
+        beyond the limit, and end when no job waits.
+        """
+        waiting, stalled = self._jobs.qsize(), self._taken == self._taken_before
+        self._taken_before = self._taken if waiting else -1
+        with contextlib.suppress(RuntimeError):
+            for _ in range(min(waiting, len(self._extras) + 1) if stalled else 0):
+                HostThread(self._help, f"{self._name}_extra").start()
+        return waiting > 0
+
     def close(self) -> None:
         for _ in range(self._count):
             self._jobs.put(None)
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
+            self._taken += 1
             job()
             del job
             if self._count < self._limit:
                 self._idle.append(None)
+
+    def _help(self) -> None:
+        self._extras.append(None)
+        while True:
+            try:
+                job = self._jobs.get_nowait()
+            except queue.Empty:
+                break
+            if job is None:
+                self._jobs.put(None)
+                break
+            job()
+            del job
+        self._extras.pop()

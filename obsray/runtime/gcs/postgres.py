@@ -19,7 +19,6 @@ T = TypeVar("T")
 _LOOK_SECONDS = 0.25
 _ANSWER_SECONDS = 2.0
 """How long a connection may be silent before another is tried. It doubles while the server takes connections."""
-_UNFIT = (psycopg.DataError, psycopg.errors.ProgramLimitExceeded)
 
 
 class Unreachable(ConnectionError):
@@ -70,7 +69,10 @@ class Postgres:
                 self.meanwhile(trouble, time.monotonic() - began)
             try:
                 return running.result()
-            except _UNFIT as error:
+            except psycopg.errors.ProgramLimitExceeded as error:
+                limit = "a key and its namespace may together have about 2,700 bytes in PostgreSQL"
+                raise NotWritten(f"{limit} ({error.diag.message_primary})") from None
+            except psycopg.DataError as error:
                 raise NotWritten(str(error).partition("\n")[0]) from None
             except psycopg.Error as error:
                 how = "it does not answer" if timed_out else " ".join(str(error).partition("\n")[0].split())

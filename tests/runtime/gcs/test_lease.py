@@ -129,9 +129,13 @@ def test_a_commit_whose_answer_is_lost_takes_effect_once(rig, database):
 
 def test_what_postgres_cannot_hold_is_refused_and_not_waited_for(rig):
     storage = rig.storage("a")
-    for namespace, key in (("with \0", b"key"), ("mine", random.Random(0).randbytes(10_000))):
-        with pytest.raises(NotWritten):
-            storage.key_values(control.KvPut(namespace, key, b""))
+    with pytest.raises(NotWritten, match="NUL"):
+        storage.key_values(control.KvPut("with \0", b"key", b""))
+    for size in (3_000, 10_000):
+        with pytest.raises(NotWritten, match="a key and its namespace may together have about 2,700 bytes"):
+            storage.key_values(control.KvPut("mine", random.Random(0).randbytes(size), b""))
+    storage.key_values(control.KvPut("mine", longest := random.Random(0).randbytes(2_600), b""))
+    assert storage.key_values(control.KvKeys("mine", b"")).keys == [longest]
     assert storage.key_values(control.KvPut("100% ?", b"\xff\0", b"")) == control.Flag(False)
     assert storage.key_values(control.KvKeys("100% ?", b"\xff")).keys == [b"\xff\0"]
 

@@ -7,6 +7,7 @@ A process that has gone, or may not be read, counts as using no memory.
 import collections
 import contextlib
 import ctypes
+import fcntl
 import functools
 import mmap
 import os
@@ -16,6 +17,8 @@ import select
 import signal
 import socket
 import struct
+import termios
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -38,6 +41,8 @@ _libc_with_errno = ctypes.CDLL(None, use_errno=True)
 _WORTH_A_CLOSER_LOOK = 16 << 20
 _SHARED_MEMORY = ("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")
 _ROOT = Path("/sys/fs/cgroup")
+_TICKS_EARLY = 2
+"""How much too early the kernel may date the start of a process."""
 _M_ARENA_MAX = -8
 _EPOLL_CTL_MOD = 3
 _epoll_event = struct.Struct("4I").pack
@@ -173,15 +178,38 @@ def children() -> list[int]:
     return [pid for pid in all_pids() if stat_fields(pid)[1:2] == [str(own)]]
 
 
-def offspring(leader: int) -> set[int]:
-    """What a session's leader has started: the session's other members, orphans too, and all their descendants."""
+def mark_of(worker_id: str) -> str:
+    return f"obsray-worker-{worker_id}"
+
+
+def offspring(leader: int, mark: str, seconds: float) -> set[int]:
+    """What a session's leader has started: the session's other members, its daemons, and all their descendants.
+
+    A daemon has left the session, and one of the leader's ancestors has adopted it. It is known by `mark`, which the
+    leader has in its environment, for those that run another program, and as a mapped file's name, for the others.
+    Only the daemons of the last so many `seconds` count.
+    """
+    now = time.clock_gettime(time.CLOCK_BOOTTIME)
+    stats = {pid: fields for pid in all_pids() if (fields := stat_fields(pid))}
+    ancestors, at = set[int](), leader
+    while at in stats and (at := int(stats[at][1])) not in ancestors:
+        ancestors.add(at)
+    ancestors.discard(int(stats[leader][1]) if leader in stats else 0)  # Its parent adopts nobody.
+    since = (now - seconds) * os.sysconf("SC_CLK_TCK") - _TICKS_EARLY
     found, by_parent = [leader], dict[int, list[int]]()
-    for pid in all_pids():
-        if fields := stat_fields(pid):
-            by_parent.setdefault(leader if int(fields[3]) == leader else int(fields[1]), []).append(pid)
+    for pid, fields in stats.items():
+        parent = int(fields[1])
+        may_be_daemon = parent in ancestors and int(fields[19]) >= since
+        if int(fields[3]) == leader or (may_be_daemon and _has_mark(pid, mark)):
+            parent = leader
+        by_parent.setdefault(parent, []).append(pid)
     for pid in found:
         found += by_parent.pop(pid, ())
     return set(found) - {leader}
+
+
+def _has_mark(pid: int, mark: str) -> bool:
+    return any(mark in text_of(f"/proc/{pid}/{name}") for name in ("environ", "maps"))
 
 
 def name_of(pid: int) -> str:
@@ -451,6 +479,14 @@ _OWN_FRAMES = (
 def is_own_frame(line: str) -> bool:
     """Whether a line of `faulthandler`'s is about obsray. Those would push a user's own out of sight."""
     return line.startswith(_OWN_FRAMES) and ", in " not in line
+
+
+def unacknowledged_bytes(sock: socket.socket) -> int:
+    """What a TCP socket has taken, and the other kernel has not confirmed. A local socket has delivered all."""
+    with contextlib.suppress(OSError, ValueError):  # It has been closed.
+        if sock.family != socket.AF_UNIX:
+            return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
+    return 0
 
 
 def is_acknowledged(fd: int, within: float) -> bool:

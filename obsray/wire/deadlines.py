@@ -31,9 +31,9 @@ def now() -> int:
     return time.monotonic_ns() // 1000
 
 
-def create_table(calls: int) -> int:
+def create_table(calls: int, name: str) -> int:
     """A descriptor of the memory for so many calls at once. Untouched pages cost nothing."""
-    fd = system.memory_file("obsray-deadlines")
+    fd = system.memory_file(name)
     os.ftruncate(fd, (min(calls, _MOST_ROWS) + 1) * _WORDS * 8)
     return fd
 

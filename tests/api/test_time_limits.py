@@ -150,21 +150,59 @@ def has_ended(pid):
         return True
 
 
+def fork_a_daemon():
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        os.setsid()
+        if daemon := os.fork():
+            os.write(writer, b"%d" % daemon)
+        else:
+            sleep()
+        os._exit(0)
+    os.waitpid(child, 0)
+    return int(os.read(reader, 20))
+
+
+def exit_when_interrupted():
+    try:
+        sleep()
+    finally:
+        os._exit(1)
+
+
+def test_a_call_that_answers_the_interrupt_by_exiting_has_timed_out():
+    actor = obsray.remote(Plain).remote()
+    refs = [
+        task(exit_when_interrupted).remote(),
+        actor.run.options(timeout_s=SHORT).remote(exit_when_interrupted),
+    ]
+    for ref, process in zip(refs, ("worker", "actor"), strict=True):
+        assert f"its {process} then exited" in str(timed_out(ref))
+        assert [event.reason for event in events_of(ref, "task.failed")] == ["TIMEOUT"]
+
+
 @pytest.mark.parametrize("stuck", [sleep, hold_the_gil])
 def test_the_processes_that_a_task_started_end_with_it(tmp_path, stuck):
     def start():
         children = [subprocess.Popen(["sleep", "600"], start_new_session=own) for own in (False, True)]
         orphan = subprocess.check_output("sleep 600 > /dev/null & echo $!", shell=True, text=True)
-        (tmp_path / "pids").write_text(" ".join([orphan, *(str(child.pid) for child in children)]))
+        daemon = subprocess.check_output("setsid sleep 600 > /dev/null & echo $!", shell=True, text=True)
+        pids = [orphan, daemon, fork_a_daemon(), *(child.pid for child in children)]
+        (tmp_path / "pids").write_text(" ".join(map(str, pids)))
         stuck()
 
     timed_out(task(start, timeout_s=2).remote())
     wait_until(lambda: all(has_ended(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
 
 
-def test_a_process_that_the_workers_last_task_started_lives_on():
+@pytest.mark.parametrize("stuck", [sleep, hold_the_gil])
+def test_a_process_that_the_workers_last_task_started_lives_on(stuck):
     def start_or_sleep(start):
-        return subprocess.Popen(["sleep", "600"]).pid if start else sleep()
+        if not start:
+            return stuck()
+        pid = subprocess.Popen(["sleep", "600"]).pid if stuck is sleep else fork_a_daemon()
+        time.sleep(0.05)  # The kernel dates a process only to a tick.
+        return pid
 
     remote = task(start_or_sleep, timeout_s=1)
     pid = obsray.get(remote.remote(True))

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -178,6 +179,19 @@ def test_the_limit_of_a_remote_driver_holds_while_the_gcs_is_killed(shared, user
     obsray.wait(refs, num_returns=6)
     os.kill(shared.head_node.pid_of("gcs"), signal.SIGKILL)
     assert most_at_once(list(itertools.chain(*obsray.get(refs)))) == 2
+
+
+def test_a_driver_that_a_task_starts_shares_the_tasks_limit(shared, users):
+    program = f"""if True:
+        import obsray
+        obsray.init({shared.address!r})
+        print(obsray.cluster_resources()["CPU"], obsray.available_resources().get("CPU", 0))
+    """
+    limited(shared, CPU=3)
+    start = obsray.remote(num_cpus=2)(
+        lambda: subprocess.check_output([sys.executable, "-c", program], text=True)
+    )
+    assert [float(word) for word in obsray.get(start.remote()).split()] == [3, 1]
 
 
 def test_work_that_the_limit_rules_out_is_an_error(shared, users):

@@ -18,6 +18,7 @@ from obsray.base import system
 from obsray.runtime.environments import setup_hook
 from obsray.runtime.executor import breakpoints, output
 from obsray.runtime.executor.executor import Executor
+from obsray.runtime.scheduling import terms
 from obsray.runtime.session import log_style
 from obsray.runtime.session.session import Session
 from obsray.telemetry import setup
@@ -99,6 +100,11 @@ def _enter_environment(config: WorkerConfig) -> None:
     importlib.invalidate_caches()
     # Numeric libraries would each start a thread for every core of the machine, in every worker.
     os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
+    os.environ["OBSRAY_STARTED_BY"] = system.mark_of(config.worker_id)
+    if config.job.terms.limits:  # A driver that a task starts shares them.
+        inherited = msgspec.json.decode(os.environ.get("OBSRAY_JOB_CONFIG") or "{}")
+        shared = inherited | terms.for_drivers(config.job.terms)
+        os.environ["OBSRAY_JOB_CONFIG"] = msgspec.json.encode(shared).decode()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ the call goes on all the same.
 import ctypes
 import os
 import threading
+import time
 import traceback
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from functools import partial
@@ -134,7 +135,10 @@ class Clock:
         session = self._limits.session
         if self.running.actor_id is None:
             since = self.running.started - _CLOCK_TICKS_NS
-            started = system.offspring(os.getpid()).difference(self._earlier_children)
+            started = system.offspring(
+                os.getpid(), system.mark_of(session.worker_id), (time.time_ns() - since) / 1e9
+            )
+            started.difference_update(self._earlier_children)
             system.kill_all(pid for pid in started if consumption.started_at(pid) >= since)
         session.post(session.owner.cancel_children, self.running.task_id)
         return Raised(Value(None, failure=Failure("TIMEOUT", "")), traceback=self.stack)
@@ -147,7 +151,7 @@ class TimeLimits:
         self.session = executor.session
         spec = executor.actor.spec if executor.actor else None
         at_once = spec.max_concurrency + sum(spec.concurrency_groups.values()) if spec else 1
-        self._fd = deadlines.create_table(at_once + 1)
+        self._fd = deadlines.create_table(at_once + 1, system.mark_of(self.session.worker_id))
         self.table = Deadlines(system.path_of_descriptor(self._fd))
         self.table.dozing = True
         self._executor = executor

@@ -246,7 +246,15 @@ class Tasks:
         seconds = task.recipe.callee.timeout
         message = f"it ran past its timeout_s of {formatting.seconds(seconds)}"
         if killed is not None:
-            message += f" and did not stop, so its {'actor' if task.queue.actor_id else 'worker'} was killed"
+            process, exited = (
+                "actor" if task.queue.actor_id else "worker",
+                killed.overrun and killed.overrun.exited,
+            )
+            message += (
+                f", and its {process} then exited"
+                if exited
+                else f" and did not stop, so its {process} was killed"
+            )
         failure = Failure("TIMEOUT", message, killed.caused_by if killed else None)
         details = {
             "error_type": "TaskTimeoutError",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from obsray.base import consumption, formatting, ids, settings, system
 from obsray.telemetry import recorder
-from obsray.wire.deadlines import Deadlines, Overdue
+from obsray.wire.deadlines import Deadlines, Overdue, now
 from obsray.wire.loop import Loop
 from obsray.wire.messages.base import Failure, Overrun
 from obsray.wire.messages.leases import LIMIT_SIGNAL, LimitReached
@@ -49,9 +49,14 @@ class Timekeeper:
                 late.stack = stack
 
     def worker_died(self) -> Overrun | None:
-        """Which calls were stopped with it, if it was killed for one of them."""
-        self._stopped = True
-        return Overrun(self._worker.worker_id, self._stacks, self._table.begun()) if self._stacks else None
+        """Which calls were stopped with it, if it was killed for one of them or exited at one's interrupt."""
+        self._stopped, worker = True, self._worker
+        if self._stacks:
+            return Overrun(worker.worker_id, self._stacks, self._table.begun())
+        interrupted = [] if worker.killed else [call for call in self._table.look()[1] if call.interrupted]
+        known = {task_id: late.stack for (task_id, _), late in self._late.items()}
+        stacks = {call.task_id: known.get(call.task_id) or "" for call in interrupted}
+        return Overrun(worker.worker_id, stacks, self._table.begun(), exited=True) if stacks else None
 
     def _look(self) -> None:
         if self._stopped or self._worker.killed:
@@ -92,7 +97,8 @@ class Timekeeper:
             f"worker {worker.pid} was killed, as task {ids.short(culprit.task_id)} ran past its timeout_s of "
             f"{formatting.seconds(culprit.seconds)} and did not stop"
         )
-        started = system.offspring(worker.pid)  # Some may have left its process group.
+        ran = culprit.seconds + (now() - culprit.deadline) / 1e6
+        started = system.offspring(worker.pid, system.mark_of(worker.worker_id), ran)  # Not only its group.
         worker.kill(Failure("TIMEOUT", message))
         system.kill_all(started)
 

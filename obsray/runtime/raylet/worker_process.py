@@ -139,6 +139,9 @@ class WorkerProcess:
             )
         if failure is None and killed_by_kernel:
             failure = Failure("OUT_OF_MEMORY", f"worker {self.pid} {how} as the kernel ran out of memory")
+        overrun = self.timekeeper.worker_died() if self.timekeeper else None
+        if failure is None and overrun is not None:
+            failure = Failure("TIMEOUT", f"worker {self.pid} {how} after a call had run past its timeout_s")
         failure = failure or Failure("WORKER_DIED", f"worker {self.pid} {how}")
         alarming = failure.reason in _ALARMING
         attributes |= {"pid": self.pid, "memory": self.memory or exited.peak_memory, **self.evidence}
@@ -165,7 +168,6 @@ class WorkerProcess:
             "worker.dead", reason=failure.reason, message=message, caused_by=failure.caused_by,
             severity="error" if alarming else "warning" if cut_off else None, attributes=attributes,
         )  # fmt: skip
-        overrun = self.timekeeper.worker_died() if self.timekeeper else None
         return Failure(failure.reason, message, event_id, overrun if failure.reason == "TIMEOUT" else None)
 
     def _describe(self) -> tuple[str, LogRecord]:

@@ -85,6 +85,11 @@ def of_driver(priority: object, max_resources: object, submitted: Mapping[str, A
     return Terms(user, own_priority, limits, submitted.get("account") or "")
 
 
+def for_drivers(terms: Terms) -> dict[str, Any]:
+    """What `of_driver` takes as `submitted`, to put another driver under the same limit."""
+    return {**attributes(terms), "account": terms.account}
+
+
 def attributes(terms: Terms) -> dict[str, Any]:
     """As in a job's events."""
     limits = {"max_resources": resources.to_floats(terms.limits)} if terms.limits else {}

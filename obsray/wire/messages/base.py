@@ -43,6 +43,8 @@ class Overrun(Part):
     """Of each call whose time was up, by task id."""
     begun: list[str] | None
     """The calls that it had begun and not answered. `None` if that is not known."""
+    exited: bool = False
+    """It was not killed: it ended by itself once the call had been interrupted."""
 
 
 class Failure(Part):

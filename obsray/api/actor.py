@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import time
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -200,7 +201,15 @@ def find_actor(session: Session, name: str, namespace: str | None) -> ActorHandl
 def has_unsent_replies() -> bool:
     """For libraries: whether this actor holds replies that would be lost if it were killed now."""
     executor = current.require_session().executor
-    return executor is not None and any(caller.connection.backlog for caller in list(executor.callers))
+    return executor is not None and not all(each.connection.is_delivered for each in list(executor.callers))
+
+
+def has_lost_caller(within: float) -> bool:
+    """For libraries: whether a connection has broken in the last so many seconds, perhaps with replies in it."""
+    executor = current.require_session().executor
+    return (
+        executor is not None and executor.cut_at is not None and time.monotonic() - executor.cut_at < within
+    )
 
 
 def exit_actor() -> NoReturn:

@@ -119,6 +119,8 @@ class Connection:
         self.on_close: Callable[[], object] = ignore
         self.closed = False
         self.error: str | None = None
+        self.was_cut = False
+        """It crossed the network and broke, so the other end may live and lack what was sent."""
         self.refused = False
         """It never opened, because one end had no file descriptor left."""
         self.limit = limit
@@ -151,6 +153,11 @@ class Connection:
     def idle(self) -> bool:
         """Whether a frame could go to the kernel now, as it is."""
         return not (self._held or self._unsent or self._tls or self._handshake or self.closed)
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether the other end could read all that has been sent, even if this process were killed now."""
+        return not (self.backlog or system.unacknowledged_bytes(self._sock))
 
     @property
     def between_frames(self) -> bool:
@@ -263,6 +270,10 @@ class Connection:
             if self.closed:
                 return
             self.closed, self.error = True, error
+            # A write may have taken the socket's error, and left the reader a plain end.
+            self.was_cut = self._sock.family != socket.AF_UNIX and (
+                error is not None or not self.is_delivered
+            )
             self.loop.unwatch(self.fd)
             self._writer.unwatch(self.fd)
             self._sock.close()

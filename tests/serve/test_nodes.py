@@ -1,15 +1,20 @@
 import asyncio
+import os
+import signal
 import socket
 import time
 
 import httpx
+import psutil
 import pytest
 
 import obsray
 from obsray import serve
+from obsray.api.actor import has_lost_caller, has_unsent_replies
 from obsray.serve.exceptions import RayServeException
 from tests.serve.helpers import Load, dashboard, light, wait_for_replicas
 from tests.support.programs import run_cli
+from tests.support.runtime import Gate
 from tests.support.waiting import wait_until
 
 
@@ -62,6 +67,39 @@ def test_draining_a_node_with_a_task_and_a_busy_replica_fails_no_request(cluster
         f"replica.{state}" for state in ("pending_migration", "starting", "running", "stopping", "stopped")
     ]
     serve.shutdown()
+
+
+def test_a_drain_can_tell_that_a_caller_on_another_node_lacks_its_reply(cluster, tmp_path):
+    @obsray.remote(resources={"far": 1})
+    class Replica:
+        def answer(self, gate):
+            gate.wait()
+            return bytes(90_000)
+
+        def state(self):
+            return has_unsent_replies(), has_lost_caller(600)
+
+    @obsray.remote(resources={"near": 1})
+    class Caller:
+        def ask(self, replica, gate):
+            self.refs = [replica.answer.remote(gate) for _ in range(10)]
+            return os.getpid()
+
+    cluster.add_node(num_cpus=1, resources={"near": 1})
+    cluster.add_node(num_cpus=1, resources={"far": 1})
+    obsray.init(address=cluster.address)
+    replica, caller, gate = Replica.options(max_concurrency=11).remote(), Caller.remote(), Gate(tmp_path)
+    pid = obsray.get(caller.ask.remote(replica, gate))
+    wait_until(lambda: len(gate.arrivals()) == 10)
+    wait_until(lambda: obsray.get(replica.state.remote()) == (False, False))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        gate.open()
+        wait_until(lambda: obsray.get(replica.state.remote()) == (True, False))
+    finally:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: obsray.get(replica.state.remote()) == (False, True))
 
 
 def test_packed_replicas_share_a_node_and_move_when_it_dies(cluster, monkeypatch):

@@ -8,6 +8,7 @@ import inspect
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -76,6 +77,8 @@ class Executor:
         self.sampler = Sampler(session.journal, progress, [leases.STACK_SIGNAL])
         self.meter: Meter = ProcessMeter(self.sampler)
         self.callers: set[Caller] = set()
+        self.cut_at: float | None = None
+        """When a caller's connection last broke."""
         self.ending = Ending(self)
         self.limits: TimeLimits | None = None
         """Made at the first call that has `timeout_s`."""
@@ -301,6 +304,8 @@ class Executor:
 
     def _caller_gone(self, gone: Caller) -> None:
         caller = gone.connection
+        if caller.was_cut:
+            self.cut_at = time.monotonic()
         self.callers.discard(gone)
         self.replies.caller_gone(caller)
         for running in list(self.running.values()):

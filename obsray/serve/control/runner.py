@@ -205,9 +205,9 @@ class Runner:
             if self._replica.served:
                 try:
                     async with asyncio.timeout(options.graceful_shutdown_timeout_s):
-                        await self.actor.drain.remote(options.graceful_shutdown_wait_loop_s)
+                        answered = await self.actor.drain.remote(options.graceful_shutdown_wait_loop_s)
                     # A caller whose table is late may send to it until it is dead, and must know to try another.
-                    why = wire.DRAINED
+                    why = wire.DRAINED if answered else why
                 except TimeoutError:
                     note = f"It was killed, still busy, after {options.graceful_shutdown_timeout_s:g} s."
                 except obsray.exceptions.RayError:

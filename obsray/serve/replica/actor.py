@@ -17,7 +17,7 @@ from contextvars import Context
 from typing import Any
 
 import obsray
-from obsray.api.actor import has_unsent_replies
+from obsray.api.actor import has_lost_caller, has_unsent_replies
 from obsray.api.call_parts import new_part
 from obsray.base import pickling
 from obsray.base.stored import loads as load_stored
@@ -39,6 +39,8 @@ from obsray.util import metrics
 CONTROL = "control"
 MAX_QUIET_S = 0.5
 POLL_S = 0.01
+LOST_CALLER_S = 60.0
+"""A caller whose connection broke has failed its unanswered calls by then."""
 
 Produce = Callable[[ReplyStream], Coroutine[Any, Any, None]]
 
@@ -168,8 +170,11 @@ class ServeReplica:
             level = config.log_level
             logging.getLogger(name).setLevel(level.upper() if isinstance(level, str) else level)
 
-    async def drain(self, quiet: float) -> None:
-        """Hand new requests back, finish the others, and return once no caller has tried for a moment."""
+    async def drain(self, quiet: float) -> bool:
+        """Hand new requests back, finish the others, and return once no caller has tried for a moment.
+
+        True if the callers have the reply to every request that ran, and so may send the others again.
+        """
         self._slots.close()
         quiet = min(quiet, MAX_QUIET_S)
         while self._slots.ongoing or self._streams or time.monotonic() - self._slots.last_arrival < quiet:
@@ -183,6 +188,7 @@ class ServeReplica:
         metrics.flush()
         while has_unsent_replies():  # Callers send again whatever has no reply when it is killed.
             await asyncio.sleep(POLL_S)
+        return not has_lost_caller(LOST_CALLER_S)
 
     async def call(self, header: wire.Header, /, *args: Any, **kwargs: Any) -> wire.Reply:
         slots = self._slots

@@ -6,6 +6,7 @@ which the runtime passes to tasks and actors. So a handle carries no version, an
 
 import contextvars
 import enum
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,9 +15,14 @@ from typing import Any, NamedTuple
 from opentelemetry import baggage, context as otel_context
 from opentelemetry.context import Context
 
+from obsray.base import current
 from obsray.serve import context
+from obsray.telemetry.context import running
 
 BAGGAGE_PREFIX = "obsray.serve.version."
+
+_starter: contextvars.ContextVar[Any] = contextvars.ContextVar("obsray_serve_starter", default=None)
+"""The actor's call that gave this thread its work."""
 
 
 class Bond(enum.Enum):
@@ -53,12 +59,24 @@ def origin_of_call(app_name: str) -> Origin:
         return Origin(request.tag, Bond.BACKGROUND if request.finished else Bond.REQUEST, context.variant)
     if not at_home:
         tag = baggage.get_baggage(BAGGAGE_PREFIX + app_name)
-        return Origin(str(tag), Bond.TASK) if tag else NEW_REQUEST
+        outlived = replica is None and (starter := _starter.get()) is not None and starter.ended
+        return Origin(str(tag), Bond.BACKGROUND if outlived else Bond.TASK) if tag else NEW_REQUEST
     # A constructor, a background loop, or a long-lived thread that takes work from a queue.
     oldest = next(iter(list(context.running)), None)
     return Origin(oldest.tag if oldest else "", Bond.BACKGROUND, context.variant)
 
 
+def _calls_overlap() -> bool:
+    """Otherwise the runtime shows every thread the baggage of the one call."""
+    session = current.session
+    return session is not None and session.executor is not None and session.executor.progress.calls_overlap
+
+
+def _tags() -> dict[str, object]:
+    return {key: tag for key, tag in baggage.get_all().items() if key.startswith(BAGGAGE_PREFIX)}
+
+
+@functools.cache
 def follow_requests_into_threads() -> None:
     """Make this process's new threads and thread pools keep the request that gave them their work.
 
@@ -67,11 +85,11 @@ def follow_requests_into_threads() -> None:
     start, submit = threading.Thread.start, ThreadPoolExecutor.submit
 
     def in_this_request(function: Callable[..., Any]) -> Callable[..., Any]:
-        request = context.request.get()
-        tags = {key: tag for key, tag in baggage.get_all().items() if key.startswith(BAGGAGE_PREFIX)}
+        request, tags, starter = context.request.get(), _tags(), running.get() or _starter.get()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             context.request.set(request)
+            began = _starter.set(starter)
             tagged = without_tags(otel_context.get_current())
             for key, tag in tags.items():
                 tagged = baggage.set_baggage(key, tag, tagged)
@@ -80,11 +98,12 @@ def follow_requests_into_threads() -> None:
                 return function(*args, **kwargs)
             finally:
                 otel_context.detach(attached)
+                _starter.reset(began)
 
         return run
 
     def start_in_request(thread: threading.Thread) -> None:
-        if context.request.get() is not None:
+        if context.request.get() is not None or (context.replica is None and _calls_overlap() and _tags()):
             thread.run = in_this_request(thread.run)  # type: ignore[method-assign]
         start(thread)
 
@@ -92,7 +111,8 @@ def follow_requests_into_threads() -> None:
         pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any
     ) -> Future[Any]:
         has_context = isinstance(getattr(function, "__self__", None), contextvars.Context)
-        return submit(pool, function if has_context else in_this_request(function), *args, **kwargs)
+        follows = not has_context and (context.replica is not None or _calls_overlap())
+        return submit(pool, in_this_request(function) if follows else function, *args, **kwargs)
 
     threading.Thread.start = start_in_request  # type: ignore[method-assign,assignment]
     ThreadPoolExecutor.submit = submit_in_request  # type: ignore[method-assign,assignment]
@@ -108,3 +128,7 @@ def without_tags(parent: Context) -> Context:
         if key.startswith(BAGGAGE_PREFIX):
             parent = baggage.remove_baggage(key, parent)
     return parent
+
+
+if current.session is not None and current.session.executor is not None:  # Any actor may hold a handle.
+    follow_requests_into_threads()

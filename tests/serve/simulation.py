@@ -206,7 +206,12 @@ def simulate(seed):
             assert {key for key, variant in replicas.items() if variant in same} <= kept, "replicas were lost"
             codes = {variant.rpartition("/")[0] for variant in replicas.values()}
             in_place = all(spec.variant.rpartition("/")[0] in codes for spec in version.spec.deployments)
-            if in_place and not canary and [s["num_replicas"] for s in stages] == counts:
+            if (
+                in_place
+                and version.state == "CURRENT"
+                and not canary
+                and [s["num_replicas"] for s in stages] == counts
+            ):
                 assert kept == set(replicas), "a change of user_config replaced replicas"
         if waits or (tick == stop_at and randomness.random() < 0.5 and world.app.candidate):
             world.roll_back()

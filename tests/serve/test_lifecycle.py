@@ -75,7 +75,7 @@ def test_a_broken_version_leaves_the_old_one_serving_and_says_why(url):
         with pytest.raises(RuntimeError, match="reconfigure raised KeyError"):
             serve.run(versioned("one", user_config={"wrong": 1}), name="sturdy")
         load.more()
-    # The replica whose reconfigure raised had no earlier config to go back to, so it was replaced.
+    # The replica whose reconfigure raised was replaced.
     assert versions(load.answers) == {"one"} and len(pids(load.answers)) == 2
 
 

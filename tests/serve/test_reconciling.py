@@ -82,10 +82,9 @@ def test_a_new_user_config_restarts_nothing_and_a_broken_one_is_tried_once_and_u
     world.deploy(model(version="1", num_replicas=10, user_config="broken"))
     world.run()
     assert world.state().stored.status == "DEPLOY_FAILED"
-    assert len(world.named("replica.updating")) - before == 2
-    assert {r.id: pickle.loads(r.spec.user_config) for r in world.state().serving()} == dict.fromkeys(
-        ids, "b"
-    )
+    (tried,) = world.named("replica.updating")[before:]
+    assert [pickle.loads(r.spec.user_config) for r in world.state().serving()] == ["b"] * 10
+    assert ids - set(world.state().stored.replicas) == {tried.entity_id}
 
 
 def test_replicas_on_a_draining_node_serve_until_their_replacements_are_up():

@@ -22,6 +22,7 @@ from obsray.serve.exceptions import DeploymentUnavailableError
 from tests.serve import deploys
 from tests.serve.helpers import dashboard, deployment_status, light, opened, samples, total
 from tests.support.programs import cli_json, run_cli
+from tests.support.runtime import Gate
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("clean")
@@ -76,15 +77,23 @@ def front(behind, gates, **options):
     @obsray.remote(num_cpus=0)
     class Helper:
         def __init__(self, handle):
-            self.handle = handle
+            self.handle, self.pool = handle, ThreadPoolExecutor(1)
 
         def call(self):
             return self.handle.remote().result()
+
+        def call_on_threads(self):
+            seen = []
+            thread = threading.Thread(target=lambda: seen.append(self.call()))
+            thread.start()
+            thread.join()
+            return seen[0] if seen[0] == self.pool.submit(self.call).result() else "mixed"
 
     @light(version="1", **options)
     class Front:
         async def __init__(self, behind):
             self.behind, self.helper = behind, Helper.remote(behind)
+            self.threaded = Helper.options(max_concurrency=2).remote(behind)
             self.pool = ThreadPoolExecutor(1)
 
         async def __call__(self):
@@ -109,6 +118,7 @@ def front(behind, gates, **options):
                 self.batched(0), self.load(gate), task.remote(self.behind), task.remote(None),
                 self.helper.call.remote(), serve.get_deployment_handle("Back").remote(),
                 serve.get_app_handle("default").remote(), self.behind.remote(self.behind.remote()),
+                self.threaded.call_on_threads.remote(),
                 anext(self.behind.options(stream=True).items.remote()),
                 loop.run_in_executor(None, lambda: self.behind.remote().result()),
                 loop.run_in_executor(self.pool, lambda: self.behind.remote().result()),
@@ -153,6 +163,63 @@ def test_a_request_that_outlasts_its_version_fails_and_never_reaches_the_new_one
     (tmp_path / "go").touch()
     with pytest.raises(DeploymentUnavailableError, match="began in version 1"):
         late.result()
+
+
+def test_an_actors_thread_that_outlives_its_call_goes_on_in_the_next_version(tmp_path):
+    gate = Gate(tmp_path)
+
+    @obsray.remote(num_cpus=0, max_concurrency=2)
+    class Helper:
+        def begin(self, handle):
+            def later():
+                gate.wait()
+                self.answer = handle.remote().result()
+
+            self.thread = threading.Thread(target=later)
+            self.thread.start()
+
+        def end(self):
+            self.thread.join()
+            return self.answer
+
+    @light(version="1", graceful_shutdown_timeout_s=0.2)
+    class Front:
+        def __init__(self, behind):
+            self.behind = behind
+
+        async def __call__(self, helper):
+            await helper.begin.remote(self.behind)
+            await asyncio.Event().wait()
+
+    helper = Helper.remote()
+    endless = serve.run(Front.bind(back("one", graceful_shutdown_timeout_s=0.2))).remote(helper)
+    wait_until(gate.arrivals)
+    serve.run(Front.bind(back("two", graceful_shutdown_timeout_s=0.2)))
+    gate.open()
+    assert obsray.get(helper.end.remote()) == "two"
+    endless.cancel()
+
+
+def test_nothing_is_left_of_the_user_config_of_a_failed_version():
+    @light(version="1", graceful_shutdown_wait_loop_s=0.1)
+    class Model:
+        def __init__(self, behind=None):
+            self.behind, self.settings = behind, {}
+
+        def reconfigure(self, config):
+            self.settings |= config
+            assert "broken" not in config
+
+        async def __call__(self):
+            return [self.settings, *(await self.behind.remote() if self.behind else ())]
+
+    def app(first, second):
+        return Model.options(user_config=first).bind(Model.options(name="Back", user_config=second).bind())
+
+    handle = serve.run(app({"a": 1}, {"a": 1}))
+    with pytest.raises(RuntimeError, match="reconfigure raised AssertionError"):
+        serve.run(app({"b": 2}, {"broken": True}))
+    assert handle.remote().result() == [{"a": 1}, {"a": 1}]
 
 
 def test_a_user_config_waits_for_running_requests_and_a_constructor_calls_its_own_version(tmp_path):

@@ -258,6 +258,7 @@ class DeploymentState:
             for replica in groups[variant]
             if replica.spec.version == goal.spec.version
             and replica.state not in (STARTING, MIGRATING)
+            and (replica.ready_as or replica.state is UPDATING)  # Otherwise its `reconfigure` has raised.
             and not replica.stuck
         ]
         return able[: max(0, missing)]

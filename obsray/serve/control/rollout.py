@@ -147,7 +147,9 @@ class Rollout:
                 version.share = (1 - share) * (version.share / before)
 
     def _set_aims(self, now: float) -> None:
-        aims = {name: Aim(in_place=self._app.trial is None) for name in self._deployments}
+        # Another `reconfigure` may not undo all that a failed version's has done.
+        in_place = self._app.trial is None and self._app.failure is None
+        aims = {name: Aim(in_place=in_place) for name in self._deployments}
         goals = {spec.variant for spec in self.goal.spec.deployments}
         for version in self._app.versions:
             # Until the goal takes requests, what is left of the current version is kept, to go back to.

@@ -259,6 +259,22 @@ def test_a_join_carries_tensors_and_asks_for_suffixes():
         left.join(right, "inner", 2, on=("id",), right_on=("key",)).take_all()
 
 
+@pytest.mark.parametrize("optimized", [True, False])
+def test_a_join_of_signed_keys_with_unsigned_ones(optimized):
+    most = 2**64 - 1
+    signed = data.from_arrow(pa.table({"id": pa.array([-1, 1, 2], pa.int8())}))
+    unsigned = data.from_arrow(pa.table({"id": pa.array([2, 3, most], pa.uint64())}))
+    signed.context.optimize_plans = unsigned.context.optimize_plans = optimized
+    for left, kind, right, wanted in (
+        (signed, "inner", unsigned, [2]),
+        (signed, "left_anti", unsigned, [-1, 1]),
+        (signed, "right_outer", unsigned, [2, 3, most]),
+        (unsigned, "right_outer", signed, [-1, 1, 2]),
+        (unsigned, "full_outer", signed, [-1, 1, 2, 3, most]),
+    ):
+        assert sorted(ids(left.join(right, kind, 2))) == wanted
+
+
 def test_splits():
     dataset = data.range(10)
     assert [ids(part) for part in dataset.split(3)] == [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]

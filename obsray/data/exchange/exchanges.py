@@ -307,8 +307,10 @@ class JoinSides(Exchange):
                 sample = yield from rounds.sample_keys(pieces, schema, on, count, sizing)
                 if pieces is max(inputs, key=lambda side: sum(piece.nbytes for piece in side)):
                     yield from rounds.note_skew(sample, pieces, count)
-                samples.append(sample.rename_columns(list(join.on)))
-            edges = rounds.boundaries(tables.concat(samples), keys.ascending(join.on), count)
+                samples.append(sample)
+            edges = rounds.boundaries(
+                tables.concat(join.comparable(*samples)), keys.ascending(join.on), count
+            )
             for side, (pieces, schema, on) in enumerate(sides):
                 partitioner = ByRange(edges.rename_columns(list(on)), keys.ascending(on))
                 parts[side] = yield from rounds.scatter(pieces, schema, partitioner, len(edges) + 1, sizing)

@@ -1,5 +1,6 @@
 """Joins the two sides of one partition."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ JOIN_TYPES = (
     "inner", "left_outer", "right_outer", "full_outer", "left_semi", "right_semi", "left_anti", "right_anti",
 )  # fmt: skip
 _ROWS_AT_ONCE = 1 << 18
+_ANY_WHOLE = pa.decimal128(20, 0)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class Join:
     right_suffix: str
 
     def agree(self, left: pa.Schema, right: pa.Schema) -> tuple[pa.Schema, pa.Schema]:
-        """The two schemas with keys of the same types. A side without rows may have no columns yet."""
+        """The two schemas with keys of the same types. A side without rows may have no columns yet.
+
+        `uint64` and a signed type both stay, since neither holds the other's values.
+        """
         sides = [
             schema if len(schema) else pa.schema([(name, pa.null()) for name in names])
             for schema, names in ((left, self.on), (right, self.right_on))
@@ -44,10 +49,47 @@ class Join:
                     f"cannot join {left_name!r} ({one}) with {right_name!r} ({other})"
                 ) from None
             kind = pa.int64() if pa.types.is_null(kind) else kind
-            for side, name in enumerate((left_name, right_name)):
-                sides[side] = sides[side].set(sides[side].get_field_index(name), pa.field(name, kind))
+            apart = kind == pa.uint64() and any(map(pa.types.is_signed_integer, (one, other)))
+            for side, (name, own) in enumerate(((left_name, one), (right_name, other))):
+                field = pa.field(name, own if apart else kind)
+                sides[side] = sides[side].set(sides[side].get_field_index(name), field)
         self._names(*sides)
         return sides[0], sides[1]
+
+    def comparable(self, left: pa.Table, right: pa.Table) -> tuple[pa.Table, pa.Table]:
+        """The keys of two sides that `agree`, with the same names and types."""
+        one, other = keys.of(left, self.on), keys.of(right, self.right_on).rename_columns(list(self.on))
+        kinds = (
+            a if a == b else _ANY_WHOLE for a, b in zip(one.schema.types, other.schema.types, strict=True)
+        )
+        schema = pa.schema(zip(self.on, kinds, strict=True))
+        return tables.conform(one, schema), tables.conform(other, schema)
+
+    def schema(self, left: pa.Schema, right: pa.Schema) -> pa.Schema:
+        """The result's columns."""
+        sides = self.agree(left, right)
+        partners = dict(zip(self.on, self.right_on, strict=True))
+        fields = []
+        for name, (side, own) in self.origins(*sides).items():
+            kind = sides[side].field(own).type
+            if side == 0 and own in partners:
+                kind = self._key_type(kind, sides[1].field(partners[own]).type)
+            fields.append((name, kind))
+        return pa.schema(fields)
+
+    def _key_type(self, left: pa.DataType, right: pa.DataType) -> pa.DataType:
+        if left == right or not self.keeps_unmatched(1):
+            return left
+        return pa.uint64() if self.keeps_unmatched(0) else right
+
+    def _either(self, left: pa.ChunkedArray, right: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Each row's key from the side that has it. A full join's are decimals if no whole type holds them."""
+        if left.type == right.type:
+            return pc.coalesce(left, right)
+        both = pc.coalesce(left.cast(_ANY_WHOLE), right.cast(_ANY_WHOLE))
+        with contextlib.suppress(pa.ArrowInvalid):
+            return both.cast(self._key_type(left.type, right.type))
+        return both
 
     def keeps_unmatched(self, side: int) -> bool:
         """Whether rows of that side (0 for the left) are given although they match nothing."""
@@ -79,8 +121,7 @@ class Join:
 
     def run(self, left: pa.Table, right: pa.Table) -> Iterator[pa.Table]:
         # Arrow joins no lists or tensors, so only the keys are joined, and the columns are fetched after.
-        on = keys.of(left, self.on), keys.of(right, self.right_on).rename_columns(list(self.on))
-        matches = matching.matches(self.kind, *on)
+        matches = matching.matches(self.kind, *self.comparable(left, right))
         left, right = left.combine_chunks(), right.combine_chunks()
         row_bytes = sum(table.nbytes // max(1, len(table)) for table in (left, right))
         step = max(1, min(_ROWS_AT_ONCE, (16 << 20) // max(1, row_bytes)))
@@ -94,7 +135,7 @@ class Join:
         left = _rows(left, matches["left"])
         for name, other in zip(self.on, self.right_on, strict=True) if self.keeps_unmatched(1) else ():
             theirs = _rows(right.select([other]), matches["right"])
-            left = tables.with_column(left, name, pc.coalesce(left[name], theirs[other]))
+            left = tables.with_column(left, name, self._either(left[name], theirs[other]))
         others = right.drop_columns(list(self.right_on))
         fetched = _rows(others, matches["right"]).columns if others.num_columns else []
         return pa.Table.from_arrays([*left.columns, *fetched], names)

@@ -39,9 +39,7 @@ def _derived(node: Node, inputs: list[pa.Schema | None]) -> pa.Schema | None:
     if None in inputs:
         return None
     if isinstance(node, AllToAll) and isinstance(node.exchange, exchanges.JoinSides):
-        sides = node.exchange.join.agree(*inputs)
-        origins = node.exchange.join.origins(*sides)
-        return pa.schema([(name, sides[side].field(own).type) for name, (side, own) in origins.items()])
+        return node.exchange.join.schema(*inputs)
     return None if isinstance(node, AllToAll) and not node.exchange.keeps_rows else _if_equal(inputs)
 
 

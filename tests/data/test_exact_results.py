@@ -201,3 +201,12 @@ def test_equal_floats_keep_their_order_in_a_sort(direction):
     ordered = keys.sort(pa.table({"v": values, "at": range(2000)}), [("v", direction)])
     expected = sorted(range(2000), key=values.__getitem__, reverse=direction == "descending")
     assert ordered["at"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("by", [[], ["k"]])
+def test_extremes_of_durations_truth_values_and_the_least_number(by):
+    waits = pa.array([3, None, -1], pa.duration("ns"))
+    table = pa.table({"k": [1] * 3, "wait": waits, "n": [5, None, -(2**63)], "flag": [False, None, True]})
+    found = aggregated([table[:2], table[2:]], by, Min("wait"), Max("wait"), AbsMax("n"), AbsMax("flag"))
+    assert (found["min(wait)"][0], found["max(wait)"][0]) == (waits[2], waits[0])
+    assert (found["abs_max(n)"].to_pylist(), found["abs_max(flag)"].to_pylist()) == ([2**63], [True])

@@ -187,9 +187,12 @@ class AbsMax(Max):
 
     def start(self, table: pa.Table) -> list[Kernel]:
         values = self._numbers(table)
-        if pa.types.is_signed_integer(values.type) and values.type != pa.int64():
+        if pa.types.is_signed_integer(values.type):
             values = values.cast(pa.int64())
-        return self.combine_states([pc.abs_checked(values)])
+            if columns.magnitude(values) == 2**63:
+                # The least number is its own negative, whose bits are right for an unsigned one.
+                return self.combine_states([pc.abs(values).cast(pa.uint64(), safe=False)])
+        return self.combine_states([values if values.type == pa.bool_() else pc.abs_checked(values)])
 
 
 class Mean(Sum):

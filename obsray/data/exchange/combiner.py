@@ -80,7 +80,16 @@ class Combiner:
         # Such as the sum that a mean of the same column needs too.
         named = [[(_identity(kernel), kernel) for kernel in some] for some in kernels]
         distinct = dict(itertools.chain.from_iterable(named))
-        flat = list(distinct.values())
+        # Arrow finds no least or greatest duration, so their numbers stand in.
+        durations = {
+            name: column.type
+            for name, (column, function, _) in distinct.items()
+            if column is not None and function in ("min", "max") and pa.types.is_duration(column.type)
+        }
+        flat = [
+            (pc.cast(column, pa.int64()) if name in durations else column, function, options)
+            for name, (column, function, options) in distinct.items()
+        ]
         if quick := dense.grouped(by, flat):
             grouped = quick
         elif by:
@@ -93,6 +102,7 @@ class Combiner:
         else:
             grouped = [_whole(kernel, rows) for kernel in flat]
         results = dict(zip(distinct, grouped[len(by) :], strict=True))
+        results |= {name: results[name].cast(kind) for name, kind in durations.items()}
         return grouped[: len(by)], [[results[name] for name, _ in some] for some in named]
 
 

@@ -251,6 +251,21 @@ def test_an_iceberg_upsert_replaces_rows_by_key_in_one_commit(tmp_path):
     assert catalog.load_table("shop.sales").scan("id = 7").count() == 1
 
 
+def test_an_iceberg_upsert_by_uuid(tmp_path):
+    require_module("pyiceberg")
+    from pyiceberg.catalog import load_catalog
+
+    settings = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": tmp_path.as_uri()}
+    catalog = load_catalog("default", **settings)
+    catalog.create_namespace("shop")
+    rows = pa.table({"key": pa.array([b"a" * 16, b"b" * 16, b"b" * 16], pa.uuid()), "n": [1, 2, 3]})
+    catalog.create_table("shop.users", rows.schema).append(rows[:2])
+    data.from_arrow(rows[2:]).write_iceberg(
+        "shop.users", settings, mode="upsert", upsert_kwargs={"join_cols": ["key"]}
+    )
+    assert text(catalog.load_table("shop.users").scan().to_arrow()) == text(rows.take([0, 2]))
+
+
 def test_lance(tmp_path):
     require_module("lance")
     import lance
@@ -264,6 +279,8 @@ def test_lance(tmp_path):
         data.read_lance(tmp_path).select_columns(["tags", "id"]), TABLE.select(["tags", "id"]).take([0, 2, 3])
     )
     assert data.read_lance(tmp_path).count() == 3
+    deleted_too = {"include_deleted_rows": True, "with_row_id": True}
+    assert data.read_lance(tmp_path, scanner_options=deleted_too).count() == 4
     late = data.read_lance(tmp_path, columns=["city"], filter="id > 1")
     assert late.count() == 2 and late.take_all() == [{"city": None}, {"city": "São Paulo"}]
     assert ids(data.read_lance(tmp_path, scanner_options={"limit": 1})) == [0]

@@ -17,6 +17,7 @@ from obsray.data.work.pieces import Work
 
 _OF_WHOLE_DATASET = ("limit", "offset", "nearest", "full_text_query", "order_by", "fragments")
 """Options of a scanner that mean something else for each fragment than for all together."""
+_KEEPING_ROWS = {"columns", "batch_size", "with_row_id", "with_row_address"}
 
 
 def _opened(uri: str, version: Any, storage: Mapping[str, str] | None) -> Any:
@@ -46,7 +47,7 @@ class LanceSource(Source):
         return self._schema
 
     def rows(self) -> int | None:
-        return None if self._is_whole or "filter" in self._options else self._rows
+        return self._rows if self._options.keys() <= _KEEPING_ROWS else None
 
     def rows_at_least(self) -> int:
         return self._rows

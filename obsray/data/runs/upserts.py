@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from obsray.data.blocks import keys, storing, tables
+from obsray.data.blocks import columns, keys, storing, tables
 from obsray.data.datasource import SaveMode, WriteResult
 from obsray.data.datasource.datasink import TaskContext
 from obsray.data.exceptions import SchemaError
@@ -25,7 +25,7 @@ class UpsertDatasink(iceberg.IcebergDatasink):
         self._on = list(on or sorted(table.schema().identifier_field_names()))
         if not self._on:
             raise ValueError("the table has no identifier fields, so give upsert_kwargs={'join_cols': [...]}")
-        keys.of(tables.empty(self._schema), self._on)
+        _keys(tables.empty(self._schema), self._on)
 
     def get_name(self) -> str:
         return "Iceberg"
@@ -37,7 +37,7 @@ class UpsertDatasink(iceberg.IcebergDatasink):
         def watched() -> Iterator[pa.Table]:
             for block in blocks:
                 tables.require(block.schema, self._on)
-                found.append(keys.of(storing.exactly(block, wanted), self._on))
+                found.append(_keys(storing.exactly(block, wanted), self._on))
                 yield block
 
         written = super().write(watched(), ctx)
@@ -65,8 +65,16 @@ class UpsertDatasink(iceberg.IcebergDatasink):
         """The rows of the task's file that stay. `None` if all do."""
         schema = iceberg.arrow_schema(scan.projection())
         old = tables.concat([chunk.table for chunk in iceberg.read(scan, schema, [task], [])])
-        rows = matching.matches("left_anti", tables.conform(keys.of(old, self._on), new.schema), new)
+        rows = matching.matches("left_anti", tables.conform(_keys(old, self._on), new.schema), new)
         return None if len(rows) == len(old) else tables.take(old, rows.column(0))
+
+
+def _keys(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """UUIDs are compared by their bytes."""
+    for field in table.schema:
+        if field.name in names and field.type == pa.uuid():
+            table = tables.with_column(table, field.name, columns.single(table[field.name]).storage)
+    return keys.of(table, names)
 
 
 def _checked(new: pa.Table) -> pa.Table:

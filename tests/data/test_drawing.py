@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from obsray import data
-from obsray.data.aggregate import Sum
+from obsray.data.aggregate import AsList, Mean, Std, Sum
 from obsray.data.expressions import DataType, col, monotonically_increasing_id, random, udf, uuid
 from tests.data.test_execution import first_time
 from tests.support.waiting import wait_until
@@ -133,6 +133,24 @@ def test_values_that_differ_between_executions_choose_no_side():
     assert sorted(train + test) == list(range(50))
 
 
+def test_aggregates_that_depend_on_the_order_of_rows_choose_no_side():
+    rows = data.from_items([{"user": i % 20, "n": i, "x": i / 7} for i in range(60)]).random_shuffle()
+    for unsteady in (Sum("x"), Mean("x"), Std("n"), AsList("n")):
+        groups = rows.groupby("user").aggregate(unsteady)
+        with pytest.raises(ValueError, match="depends on the order"):
+            groups.streaming_train_test_split(0.3)
+        groups.streaming_train_test_split(0.3, split_type="hash", hash_column="user")
+    train, test = rows.groupby("user").sum("n").streaming_train_test_split(0.3)
+    assert sorted(column(train, "user") + column(test, "user")) == list(range(20))
+
+
+@pytest.mark.parametrize("how", [{}, {"split_type": "hash", "hash_column": "id"}])
+def test_a_side_can_be_split_again(how):
+    rest, test = data.range(1000).streaming_train_test_split(0.2, **how)
+    train, validation, test = (column(s, "id") for s in (*rest.streaming_train_test_split(0.2, **how), test))
+    assert sorted(train + validation + test) == list(range(1000)) and 120 < len(validation) < 200
+
+
 def test_a_mix_keeps_its_ratio_of_rows(tmp_path):
     a, b = (data.range(12, override_num_blocks=12).with_column("of", data.expressions.lit(n)) for n in "ab")
     mixed = a.mix(b, weights=[3, 1])
@@ -168,6 +186,16 @@ def test_a_summary_suits_each_type():
     assert list(summary.to_pandas().columns) == ["statistic", *table]
     own = rows.summary(["n"], {DataType.int64(): lambda name: [Sum(name)]})
     assert own.to_pandas().values.tolist() == [["sum", 2**62 + 1]]
+
+
+def test_a_summary_has_the_columns_and_types_of_every_block():
+    rows = [{"a": None, "odd": {1}}, {"a": 1, "odd": "x"}, {"a": 2.5, "late": dt.timedelta(3)}]
+    made = data.range(3, override_num_blocks=3).map(lambda row: rows[row["id"]])
+    summary = made.summary(["a", "late"])
+    a, late = (dict(summary.get_column_stats(name).values) for name in summary.columns)
+    assert (a["mean"], a["count"], late["max"], late["count"]) == (1.75, 3, dt.timedelta(3), 3)
+    both = data.range(2).union(data.from_items([{"b": 2.5}])).summary()
+    assert both.columns == ["id", "b"] and dict(both.get_column_stats("b").values)["count"] == 3
 
 
 def test_what_is_missing_is_named():

@@ -1,6 +1,7 @@
 """Methods that run the dataset and bring a result to the caller."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,14 @@ from obsray.data.blocks import batches, columns, tables
 from obsray.data.blocks.batches import Row
 from obsray.data.exceptions import SchemaError
 from obsray.data.exchange.combiner import Combine, Combiner
+from obsray.data.execution.losses import Losses
 from obsray.data.grouped_data import GroupedData, On, columns_to_aggregate
 from obsray.data.iterator import DataIterator, DatasetIterator
-from obsray.data.plan import nodes
+from obsray.data.plan import nodes, schemas
 from obsray.data.runs.base import Base
+from obsray.data.runs.execution import Execution
 from obsray.data.tensorflow_batches import Columns
+from obsray.data.work.stages import Conform
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,6 +34,8 @@ def _value_of(block: Any) -> Any:
 
 
 class ConsumingMethods(Base):
+    """Methods that run the dataset, and give its rows or figures about them."""
+
     def _tables(self, plan: nodes.Node) -> list[pa.Table]:
         with self._execute(plan) as execution:
             return list(execution.tables())
@@ -140,22 +146,42 @@ class ConsumingMethods(Base):
     def summary(
         self, columns: Sequence[str] | None = None, override_dtype_agg_mapping: stats.Overrides | None = None
     ) -> stats.DatasetSummary:
-        """Statistics that suit each column's type, from one pass over the rows.
+        """Statistics that suit each column's type. If the types are unknown, a first run finds them.
 
         `override_dtype_agg_mapping` has, for some types, a function from a column's name to other aggregations.
         """
-        found = self._derive(self._plan).schema()
-        if found is None:
+        chosen = None if columns is None else arguments.names("columns", columns)
+        schema, dataset = schemas.of(self._plan), self
+        if schema is None or pa.null() in schema.types:
+            schema = self._schema_of_all(chosen)
+            used = pa.schema([field for field in schema if chosen is None or field.name in chosen])
+            dataset = self._derive(nodes.Map((self._plan,), Conform(used)))
+        if not len(schema):
             raise ValueError("The dataset is empty, and has no columns to summarise.")
-        schema = found.base_schema
-        names = schema.names if columns is None else arguments.names("columns", columns)
+        names = schema.names if chosen is None else chosen
         tables.require(schema, names)
         asked = [
             (name, aggregation)
             for name in names
             for aggregation in stats.aggregations_for(schema.field(name), override_dtype_agg_mapping or {})
         ]
-        return stats.summary_of(schema, asked, list(self.aggregate(*(one for _, one in asked)).values()))
+        results = dataset.aggregate(*(one for _, one in asked))
+        self._stats = dataset._stats
+        return stats.summary_of(schema, asked, list(results.values()))
+
+    def _schema_of_all(self, chosen: Sequence[str] | None) -> pa.Schema:
+        """The columns of every block: one may lack some, or have only nulls there. Only the chosen must agree."""
+        # The second run will meet the same bad rows, and keep them.
+        losses = Losses(self._context, keeps_rows=False)
+        with Execution(self._plan, self._context, self._name, losses=losses) as execution:
+            each = ((piece.schema, bool(piece.rows)) for piece in execution.pieces())
+            found = [one for one, _ in itertools.groupby(each)]
+        seen = [schema for schema, has_rows in found if has_rows] or [schema for schema, _ in found]
+        first = {field.name: field for schema in reversed(seen) for field in schema}
+        return tables.common_schema(
+            pa.schema([f if chosen is None or f.name in chosen else first[f.name] for f in schema])
+            for schema in seen
+        )
 
     def _reduce(self, kind: type[Aggregation], on: On, **options: Any) -> Any:
         names = columns_to_aggregate(self, on, ordered=issubclass(kind, Min))

@@ -5,10 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from obsray.data import arguments, compute, streaming_split
+from obsray.data.aggregate import AsList, Std, Sum
 from obsray.data.blocks import tables
+from obsray.data.exchange.combiner import Combine
 from obsray.data.iterator import DataIterator
-from obsray.data.plan import nodes
+from obsray.data.plan import nodes, schemas
 from obsray.data.runs.base import Base
 from obsray.data.work.drawing import Draw
 from obsray.data.work.pieces import PieceQueue
@@ -104,9 +108,20 @@ class SplittingMethods(Base):
                 "the dataset has drawn values, which may differ between the two sides' executions and so put a "
                 "row on both. Draw them after the split, materialize() first, or split by a hash_column."
             )
+        for name in (
+            filter(None, map(_unsteady_aggregate, nodes.walk(self._plan))) if hash_column is None else ()
+        ):
+            raise ValueError(
+                f"{name} depends on the order of the rows, so it may differ between the two sides' executions "
+                "and put a row on both. materialize() first, or split by a hash_column."
+            )
+        steps = (node.stage for node in nodes.walk(self._plan) if isinstance(node, nodes.Map))
+        earlier = sum(isinstance(step, Side) and step.column == hash_column for step in steps)
         how, seed = compute.resolve(**options), arguments.optional_whole("seed", seed, 0)
         train, test = (
-            self._derive(nodes.Map((self._plan,), Side(is_test, test_size, hash_column, seed or 0), how))
+            self._derive(
+                nodes.Map((self._plan,), Side(is_test, test_size, hash_column, seed or 0, earlier), how)
+            )
             for is_test in (False, True)
         )
         return train, test
@@ -125,6 +140,24 @@ class SplittingMethods(Base):
 def _keeps_drawn_values(node: nodes.Node) -> bool:
     after_draw = isinstance(node, nodes.Map) and isinstance(getattr(node.inputs[0], "stage", None), Draw)
     return after_draw and isinstance(node, nodes.Map) and node.stage.keeps_rows
+
+
+def _unsteady_aggregate(node: nodes.Node) -> str | None:
+    """A sum of floats differs in its last digits with the order of its terms, and a list in its order."""
+    if not isinstance(node, nodes.Map) or not isinstance(node.stage, Combine):
+        return None
+    schema = schemas.of(node.inputs[0]) or pa.schema([])
+    exact = [field.name for field in schema if _adds_exactly(field.type)]
+    rearranged = any(isinstance(step, nodes.AllToAll) for step in nodes.walk(node))
+    for one in node.stage.combiner.aggregations:
+        rounds = isinstance(one, Std) or (isinstance(one, Sum) and one.on not in exact)
+        if rounds or (rearranged and isinstance(one, AsList)):
+            return one.name
+    return None
+
+
+def _adds_exactly(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind))
 
 
 def _train_rows(rows: int, test_share: float) -> int:

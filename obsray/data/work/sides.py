@@ -25,11 +25,13 @@ class Side(Stage):
 
     name = "Split"
 
-    def __init__(self, is_test: bool, test_size: float, column: str | None, seed: int) -> None:
+    def __init__(self, is_test: bool, test_size: float, column: str | None, seed: int, earlier: int) -> None:
+        """`earlier`: how many splits chose these rows by the same hash, which would keep them all on one side."""
         self.is_test = is_test
         self.test_size = test_size
         self.column = column
-        self.seed = seed
+        self.seed = digests.of_text((seed, earlier)) if earlier else seed
+        self.salt = earlier.to_bytes(8)
 
     def apply(self, table: pa.Table) -> pa.Table:
         names = table.column_names if self.column is None else [self.column]
@@ -38,7 +40,7 @@ class Side(Stage):
         used = table.select([name for name in names if not types.holds_pickles(table[name].type)])
         if not used.num_columns:
             raise SchemaError(f"rows cannot be split by Python objects alone, as in the columns {names}")
-        hashes = _of_rows(used, self.seed) if self.column is None else _of_keys(used.column(0))
+        hashes = _of_rows(used, self.seed) if self.column is None else _of_keys(used.column(0), self.salt)
         is_test = hashes >= np.uint64(min(int((1 - self.test_size) * 2**64), 2**64 - 1))
         return tables.take(table, np.flatnonzero(is_test == self.is_test))
 
@@ -66,10 +68,12 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | bytes) else str(value)
 
 
-def _of_keys(column: pa.ChunkedArray) -> NDArray[np.uint64]:
-    """For text and whole numbers this is Ray's rule, so a program that moves keeps its test set."""
+def _of_keys(column: pa.ChunkedArray, salt: bytes) -> NDArray[np.uint64]:
+    """For text and whole numbers and a salt of zeros this is Ray's rule, so a program that moves keeps its test set."""
     texts = (str(_plain(value)).encode() for value in columns.to_values(column))
-    return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), ">u8")
+    return np.frombuffer(
+        b"".join(hashlib.blake2b(text, digest_size=8, salt=salt).digest() for text in texts), ">u8"
+    )
 
 
 def _of_rows(table: pa.Table, seed: int) -> NDArray[np.uint64]:

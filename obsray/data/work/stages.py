@@ -109,6 +109,19 @@ class Drop(Select):
         return needed.union(self.names) if needed else None
 
 
+class Conform(Stage):
+    """Gives every block these columns, with nulls for those that it lacks."""
+
+    name = "Conform"
+    keeps_rows = True
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        return tables.conform(table, self.schema)
+
+
 class Rename(Stage):
     """Renames columns."""
 

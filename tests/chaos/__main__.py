@@ -1,10 +1,11 @@
 """Run a workload with known answers on three nodes under faults, and check what must hold afterwards.
 
-    python -m tests.chaos --seeds 0-99
+    python -m tests.chaos --seeds 0-199 --heads 4
     python -m tests.chaos --soak 20
     python -m tests.chaos --heads --seeds 0-49
 
-With `--heads`, it starts PostgreSQL and S3, and each run kills or pauses the active head and deletes its disk.
+With `--heads`, it starts PostgreSQL and S3, and each run, or each Nth, kills or pauses the active head and
+deletes its disk.
 
 A seed fixes the work and the order, targets and lengths of the faults, but not how processes interleave.
 """
@@ -37,13 +38,19 @@ def main():
     )
     parser.add_argument("--seeds", type=seeds, default=range(1), metavar="A-B", help="both included")
     parser.add_argument(
-        "--soak", type=float, default=0, metavar="MINUTES", help="one long run that measures each daemon"
+        "--soak",
+        type=float,
+        default=0,
+        metavar="MINUTES",
+        help="one long run that measures each lasting process",
     )
-    parser.add_argument("--heads", action="store_true", help="with a standby head and an archive")
+    parser.add_argument(
+        "--heads", nargs="?", type=int, const=1, metavar="N", help="with a standby head and an archive"
+    )
     options = parser.parse_args()
     if options.heads and options.soak:
         parser.error("--soak measures daemons that live throughout, so it does not go with --heads")
-    with servers() if options.heads else contextlib.nullcontext(lambda: None) as variables:
+    with servers() if options.heads else contextlib.nullcontext() as variables:
         run_seeds(options, variables)
 
 
@@ -51,7 +58,8 @@ def run_seeds(options, variables):
     failed, faults, absences = [], collections.Counter(), []
     for seed in options.seeds:
         folder, began = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")), time.monotonic()
-        result = launch(folder, seed, options.soak, variables())
+        with_heads = variables() if options.heads and seed % options.heads == 0 else None
+        result = launch(folder, seed, options.soak, with_heads)
         absences += result["absences"]
         made = collections.Counter(name for _, name, _ in result["faults"])
         faults += made

@@ -17,7 +17,7 @@ from obsray.experimental.internal_kv import _internal_kv_get
 from obsray.runtime.node import launch
 from obsray.wire.gcs_client import GcsClient, GcsRefused, GcsUnreachable
 from obsray.wire.messages.control import ClusterState, GetClusterState, KvPut
-from tests.chaos import invariants, workloads
+from tests.chaos import invariants, other_drivers, workloads
 from tests.chaos.stage import NODE, Stage
 from tests.support.heads import TOKEN, Machine
 from tests.support.waiting import wait_until
@@ -47,6 +47,7 @@ class HeadsStage(Stage):
     """The driver is on the first of the other nodes, which is spared."""
 
     kinds = workloads.KINDS_FOR_HEADS
+    remote_driver = other_drivers.DriverOfALosableHead
     rest = 1.0
 
     def start_nodes(self):
@@ -68,7 +69,7 @@ class HeadsStage(Stage):
         wait_until(lambda: list(self.active.home.glob("*/archive.json")), what="the first archived history")
 
     def _start_head(self):
-        machine = Machine(self._home.with_name(f"head-{next(self._numbers)}"), OBSRAY_STATE=self._url)
+        machine = Machine(self.home.with_name(f"head-{next(self._numbers)}"), OBSRAY_STATE=self._url)
         machine.start_head(cpus=2)
         self._ever.append((ClusterFolder(machine.home / machine.node.head.cluster_id), machine.node))
         return machine
@@ -76,8 +77,8 @@ class HeadsStage(Stage):
     def _publish_addresses(self):
         self.cluster.address = f"{self.active.address},{self.standby.address}"
 
-    def gcs(self):
-        return GcsClient(self.cluster.address, self._token, 60)
+    def access(self):
+        return self.cluster.address, self._token
 
     def infos(self):
         return [*super().infos(), self.active.node]
@@ -171,12 +172,12 @@ class HeadsStage(Stage):
 
     def verdict(self):
         yield from self.complaints
-        yield from invariants.of_the_machine(self._home)
+        yield from invariants.of_the_machine(self.home)
         yield from invariants.of_the_machine(self.active.home)
         on_the_head = obsray.events.open_history(self.active.home / self.cluster_id).audit()
         if not on_the_head["archive"]["settled"]:
             yield f"the archive is still owed records: {on_the_head}"
-        os.environ["OBSRAY_HOME"] = str(self._home.with_name("reader"))
+        os.environ["OBSRAY_HOME"] = str(self.home.with_name("reader"))
         yield from invariants.of_the_archive(self.cluster_id, self.collector, self.lost)
 
 

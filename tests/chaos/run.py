@@ -15,7 +15,7 @@ from pathlib import Path
 
 import obsray
 from obsray import exceptions
-from tests.chaos import heads, invariants, soak, workloads
+from tests.chaos import heads, invariants, other_drivers, soak, workloads
 from tests.chaos.stage import Stage
 
 _SOAK_FAULTS = (Stage.kill_workers, Stage.pause_process, Stage.kill_collector, Stage.drain_node)
@@ -24,17 +24,17 @@ _SOAK_FAULTS = (Stage.kill_workers, Stage.pause_process, Stage.kill_collector, S
 class Player(threading.Thread):
     """Plays rounds of one workload. Once the faults are over, one more must succeed."""
 
-    def __init__(self, kind, seed, scratch, rest):
+    def __init__(self, kind, seed, scratch, rest, *more):
         super().__init__(name=kind.__name__, daemon=True)
         self.warm, self.calm = threading.Event(), threading.Event()
         self.outcomes = collections.Counter()
-        self.complaint = None
-        self._make = lambda: kind(random.Random(f"{seed} {self.name}"), scratch)
+        self.complaint = self.workload = None
+        self._make = lambda: kind(random.Random(f"{seed} {self.name}"), scratch, *more)
         self._rest = rest
 
     def run(self):
         try:
-            workload = self._make()
+            workload = self.workload = self._make()
             workload.round()
             self.warm.set()
             while not self.calm.wait(self._rest):
@@ -47,6 +47,7 @@ class Player(threading.Thread):
         except Exception:
             self.complaint = f"{self.name}: {traceback.format_exc()}"
         finally:
+            self.workload = None
             self.warm.set()
 
     def _play(self, workload):
@@ -71,9 +72,10 @@ def make_faults(stage):
     return []
 
 
-def make_soak(stage, minutes):
+def make_soak(stage, minutes, drivers):
     """The daemons that are measured must live, so only the last node comes and goes."""
-    gauges, end = soak.Gauges(stage), time.monotonic() + minutes * 60
+    stage.spared_workers = {pid for driver in drivers.values() for pid in driver.workers.values()}
+    gauges, end = soak.Gauges(stage, drivers), time.monotonic() + minutes * 60
     stage.spared = 2
     while time.monotonic() < end:
         stage.make(stage.rng.choice(_SOAK_FAULTS))
@@ -86,14 +88,21 @@ def make_soak(stage, minutes):
 def run(folder, seed, minutes):
     home = Path(os.environ["OBSRAY_HOME"])
     stage = (heads.HeadsStage if heads.STATE in os.environ else Stage)(random.Random(seed), home)
-    players = [Player(kind, seed, folder, 0.3 if minutes else stage.rest) for kind in stage.kinds]
+    rest = 0.3 if minutes else stage.rest
+    drivers = {"remote driver": Player(stage.remote_driver, seed, folder, rest, stage, "ray://")}
+    if minutes:
+        drivers["driver"] = Player(other_drivers.OtherDriver, seed + 1, folder, rest, stage, "")
+    players = [*(Player(kind, seed, folder, rest) for kind in stage.kinds), *drivers.values()]
     complaints = []
     try:
         for player in players:
             player.start()
         for player in players:
             player.warm.wait(workloads.PATIENCE)
-        complaints += make_soak(stage, minutes) if minutes else make_faults(stage)
+        if minutes:
+            complaints += make_soak(stage, minutes, {name: each.workload for name, each in drivers.items()})
+        else:
+            complaints += make_faults(stage)
         stage.calm()
         for player in players:
             player.calm.set()

@@ -14,7 +14,7 @@ from obsray.cluster_utils import Cluster
 from obsray.runtime.node import launch
 from obsray.wire.gcs_client import GcsClient, GcsRefused
 from obsray.wire.messages.control import DrainNode
-from tests.chaos import invariants, workloads
+from tests.chaos import invariants, other_drivers, workloads
 from tests.support.otlp import Receiver
 from tests.support.waiting import wait_until
 
@@ -27,6 +27,7 @@ class Stage:
     """Every process that a fault touches is a descendant of this one."""
 
     kinds = workloads.KINDS
+    remote_driver = other_drivers.OtherDriver
     rest = 0.1
     """The seconds between two rounds of a workload."""
     absences = ()
@@ -36,8 +37,9 @@ class Stage:
         self.log = []
         self.spared = 1
         """How many nodes, the head first, are never killed or drained."""
+        self.spared_workers = set()
         self.collector = Receiver().start()
-        self._home = home
+        self.home = home
         self._lasting = []
         self._began = time.monotonic()
         os.environ.update(self.collector.env(), OBSRAY_NODE_TIMEOUT=f"{NODE_TIMEOUT}s")
@@ -48,8 +50,12 @@ class Stage:
         self.nodes = [self.cluster.head_node, *(self.cluster.add_node(**NODE) for _ in range(2))]
         self.cluster.connect()
 
+    def access(self):
+        """The cluster's address and token."""
+        return self.cluster.address, self.nodes[0].folder.token()
+
     def gcs(self):
-        return GcsClient(self.nodes[0].address, self.nodes[0].folder.token(), 60)
+        return GcsClient(*self.access(), 60)
 
     def plan(self):
         return self.rng.choices(list(FAULTS), list(FAULTS.values()), k=_FAULTS_A_RUN)
@@ -59,7 +65,7 @@ class Stage:
         self.collector.stop()
 
     def verdict(self):
-        yield from invariants.of_the_machine(self._home)
+        yield from invariants.of_the_machine(self.home)
         disk_was_full = any(name == "fill_disk" for _, name, _ in self.log)
         yield from invariants.of_the_history(self.collector, disk_was_full)
 
@@ -99,7 +105,9 @@ class Stage:
         found = []
         for _, server in self.daemons("fork-server"):
             with contextlib.suppress(psutil.Error):
-                found += [("worker", child) for child in server.children()]
+                found += [
+                    ("worker", child) for child in server.children() if child.pid not in self.spared_workers
+                ]
         return found
 
     def _pick(self, choices):
@@ -184,8 +192,8 @@ class Stage:
 
     def fill_disk(self):
         """Only a home that is a small file system of its own is filled. No node can start meanwhile."""
-        seconds, filler = self.rng.uniform(0.5, 1.5), self._home / "filler"
-        if not self._home.is_mount():
+        seconds, filler = self.rng.uniform(0.5, 1.5), self.home / "filler"
+        if not self.home.is_mount():
             return None
         end = time.monotonic() + seconds
         with open(filler, "wb", buffering=0) as file:

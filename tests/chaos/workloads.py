@@ -9,14 +9,18 @@ import http.client
 import itertools
 import os
 import random
+import threading
 import time
 import urllib.error
 import urllib.request
 import zlib
 from pathlib import Path
 
+import numpy as np
+
 import obsray
 from obsray import data, exceptions, serve
+from obsray.data.exceptions import ExecutionError
 from obsray.experimental import internal_kv
 from obsray.job_submission import JobSubmissionClient
 from obsray.util import placement_group, remove_placement_group
@@ -93,6 +97,46 @@ class Graphs(Workload):
             "a wrong stream"
         )
         assert get(refs) == values, "a wrong value in a graph"
+
+
+@obsray.remote(max_retries=-1, num_cpus=0.5, scheduling_strategy="SPREAD")
+def roll(size):
+    return os.urandom(size)
+
+
+@obsray.remote(max_retries=-1, num_cpus=0.5, scheduling_strategy="SPREAD")
+def rolls():
+    for size in (4, _STORED, 4):
+        time.sleep(0.02)
+        yield os.urandom(size)
+
+
+class Dice(Workload):
+    """Tasks that give another value on each attempt. All who read one, in this round or the next two, must agree."""
+
+    documented = (exceptions.ObjectReconstructionFailedError,)
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._seen = collections.deque(maxlen=15)
+
+    def round(self):
+        try:
+            for ref in itertools.chain((roll.remote(size) for size in (4, _STORED)), rolls.remote()):
+                self._seen.append((ref, self._read(ref)))
+            for ref, first in self._seen:
+                assert self._read(ref) == first, "a value that had been read has changed"
+        except Exception:
+            self._seen.clear()
+            raise
+
+    def _read(self, ref):
+        if self.rng.random() < 0.2:
+            return mix(0, 4, get(ref))
+        return get(vertex.options(scheduling_strategy="SPREAD").remote(0, 4, ref))
+
+    def close(self):
+        self._seen.clear()
 
 
 @obsray.remote(num_cpus=0.5)
@@ -196,10 +240,72 @@ class ReplicaLost(Exception):
     """Status 500, or a proxy that is being replaced."""
 
 
-class Traffic(Workload):
-    """Requests by handle and over HTTP. One fails if its replica or its proxy dies while running it."""
+@serve.deployment(
+    ray_actor_options={"num_cpus": 0.1}, graceful_shutdown_wait_loop_s=0.1, max_constructor_retry_count=3
+)
+class Stamp:
+    def __init__(self, version, following=None):
+        if version is None:
+            raise OSError("no weights")
+        self._version, self._following = version, following
 
-    documented = (exceptions.RayActorError, ReplicaLost)
+    async def __call__(self):
+        return [self._version, *(await self._following.remote() if self._following else [])]
+
+
+class DeployFailed(Exception):
+    """The replicas of a good version were killed too often as they started."""
+
+
+class Rollouts:
+    """Good and bad versions of an application of two stages, deployed under requests. No answer may mix two."""
+
+    def __init__(self, rng):
+        self._rng, self._numbers, self._good = rng, itertools.count(1), [0]
+        self._handle = self._deploy(0, 0)
+
+    def _deploy(self, front, back):
+        stages = Stamp.options(name="Front").bind(front, Stamp.options(name="Back").bind(back))
+        return serve.run(stages, name="stamps", route_prefix=None)
+
+    def roll(self):
+        version, bad, answers = next(self._numbers), self._rng.random() < 0.3, []
+        done = threading.Event()
+        asker = threading.Thread(target=self._ask_until, args=(done, answers), daemon=True)
+        asker.start()
+        try:
+            self._deploy(None if bad else version, version)
+        except RuntimeError as error:
+            if not bad:
+                raise DeployFailed from error
+        else:
+            assert not bad, "a bad version was deployed"
+            self._good.append(version)
+        finally:
+            done.set()
+            asker.join()
+            allowed = [[each, each] for each in (*self._good[-2:], *[version] * (not bad))]
+            wrong = [answer for answer in answers if answer not in allowed]
+            assert not wrong, f"during the deploy of version {version}, requests got {wrong[:3]}"
+        assert self._ask() == [self._good[-1]] * 2, "another version serves than the last good one"
+
+    def _ask(self):
+        return self._handle.remote().result(timeout_s=PATIENCE)
+
+    def _ask_until(self, done, answers):
+        while not done.wait(0.05):
+            try:
+                answers.append(self._ask())
+            except exceptions.RayActorError:
+                pass
+            except Exception as error:
+                answers.append(error)
+
+
+class Traffic(Workload):
+    """Requests by handle and over HTTP, and rollouts. A request fails if its replica or proxy dies under it."""
+
+    documented = (exceptions.RayActorError, ReplicaLost, DeployFailed)
     location = "HeadOnly"
 
     def __init__(self, *args):
@@ -207,6 +313,7 @@ class Traffic(Workload):
         serve.start(http_options={"port": 0, "location": self.location})
         self._handle = serve.run(Square.bind())
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._rollouts = Rollouts(self.rng)
 
     def round(self):
         numbers = [self.rng.getrandbits(20) for _ in range(8)]
@@ -218,6 +325,8 @@ class Traffic(Workload):
             raise ReplicaLost
         for number in numbers:
             assert self._fetch(f"{url}/?n={number}") == number**2, "a wrong response over HTTP"
+        if self.rng.random() < 0.3:
+            self._rollouts.roll()
 
     def close(self):
         serve.shutdown()
@@ -252,7 +361,25 @@ class Pipeline(Workload):
         assert found == list(range((rows - 1) * factor, -1, -factor)), "wrong rows"
 
 
-KINDS = (Graphs, Effects, LastingActors, PassingActors, Traffic, Pipeline)
+def shuffle_rows(batch):
+    for ids in np.array_split(np.random.default_rng().permutation(batch["id"]), 3):
+        yield {"id": ids}
+
+
+class UnrepeatablePipeline(Workload):
+    """Each attempt of a task gives its rows in another order. Each row comes once, or the dataset fails."""
+
+    documented = (*Pipeline.documented, ExecutionError)
+
+    def round(self):
+        rows = 120_000
+        mixed = data.range(rows, override_num_blocks=2).map_batches(shuffle_rows, num_cpus=0.5)
+        mixed.context.target_max_block_size = 150_000
+        found = np.concatenate([batch["id"] for batch in mixed.iter_batches(batch_size=None)])
+        assert np.array_equal(np.sort(found), np.arange(rows)), "rows are missing or repeated"
+
+
+KINDS = (Graphs, Dice, Effects, LastingActors, PassingActors, Traffic, Pipeline, UnrepeatablePipeline)
 
 
 class TrafficBesideTheDriver(Traffic):
@@ -329,5 +456,7 @@ class SubmittedJobs(Workload):
 
 
 KINDS_FOR_HEADS = (
-    Graphs, Effects, LastingActors, PassingActors, TrafficBesideTheDriver, Pipeline, StoredValues, SubmittedJobs,
-)  # fmt: skip
+    *(TrafficBesideTheDriver if kind is Traffic else kind for kind in KINDS),
+    StoredValues,
+    SubmittedJobs,
+)

@@ -5,7 +5,9 @@ import contextlib
 import http.client
 import json
 import os
+import select
 import threading
+import time
 import urllib.parse
 from unittest import mock
 
@@ -17,9 +19,10 @@ from starlette.responses import Response
 import obsray
 from obsray import serve
 from obsray.serve import wire
-from obsray.serve.proxy.convoy import MAX_REQUESTS
+from obsray.serve.proxy.convoy import MAX_BYTES, MAX_REQUESTS
 from obsray.serve.replica.reply_stream import ReplyStream
 from obsray.serve.replica.streams import Streams
+from obsray.serve.replica.turnstile import Turnstile
 from tests.serve.helpers import light, opened, total
 from tests.support.waiting import wait_until
 
@@ -92,6 +95,38 @@ def test_one_that_is_slow_large_or_broken_leaves_the_others_alone(together, tmp_
     assert answer(raising)[0] == answer(unpicklable)[0] == 500
     (tmp_path / "go").touch()
     assert answer(slow) == (200, b"x")
+
+
+@pytest.mark.parametrize("padding", [1, MAX_BYTES], ids=["in one call", "in two"])
+def test_a_response_leaves_before_the_next_request_takes_the_event_loop(together, tmp_path, padding):
+    @light(max_ongoing_requests=100)
+    class Computes:
+        def __init__(self):
+            self.seconds = iter([0.02, None])
+
+        async def __call__(self, request):
+            if request.url.path != "/warm":
+                if seconds := next(self.seconds):
+                    time.sleep(seconds)
+                else:
+                    wait_until((tmp_path / "go").exists, timeout=600)
+            return "done"
+
+    serve.run(Computes.bind(), name="computes")
+    connections = together(*[("/", {"padding": "x" * padding})] * 2)
+    try:
+        wait_until(lambda: select.select([each.sock for each in connections], [], [], 0)[0])
+    finally:
+        (tmp_path / "go").touch()
+    assert [answer(each) for each in connections] == [(200, b"done")] * 2
+
+
+def test_a_response_that_nobody_fetches_holds_up_no_request_for_good():
+    turnstile, replies = Turnstile(), ReplyStream()
+    replies.finish_with(0, {"type": "http.response.start", "status": 200})
+    turnstile.leave(replies)
+    asyncio.run(asyncio.wait_for(turnstile.enter(), 60))
+    assert replies.items
 
 
 def test_a_hang_up_cancels_that_request_and_its_tasks_only(together, tmp_path):

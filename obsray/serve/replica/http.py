@@ -10,6 +10,7 @@ from obsray.serve.exceptions import refusal_for
 from obsray.serve.replica.encoding import TEXT, encode, to_json
 from obsray.serve.replica.reply_stream import ReplyStream
 from obsray.serve.replica.servable import Servable, is_stream
+from obsray.serve.replica.turnstile import Turnstile
 
 Message = MutableMapping[str, Any]
 
@@ -105,6 +106,7 @@ class HttpHandler:
 
     def __init__(self, servable: Servable) -> None:
         self._servable = servable
+        self._turnstile = Turnstile()
         self._app: Any = None
         self._state: dict[str, Any] = {}
         self._lifespan: asyncio.Task[None] | None = None
@@ -135,6 +137,7 @@ class HttpHandler:
 
     async def handle(self, scope: Message, body: bytes, replies: ReplyStream) -> None:
         channel = AsgiChannel(scope, body, replies)
+        await self._turnstile.enter()
         try:
             if self._app is not None:
                 # The proxy has already counted this request. FastAPI would do so again, under the same name.
@@ -150,6 +153,8 @@ class HttpHandler:
             if scope["type"] == "http" and not channel.started and not channel.refuse(error):
                 channel.respond(500, b"Internal Server Error", TEXT)
             raise
+        finally:
+            self._turnstile.leave(replies)
 
     async def _call(self, scope: Message, channel: AsgiChannel) -> None:
         from starlette.exceptions import HTTPException

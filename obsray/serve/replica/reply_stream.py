@@ -68,9 +68,13 @@ class ReplyStream:
         # A producer that never awaits anything else would keep its items from leaving.
         await asyncio.sleep(0)
         while len(self.items) >= MAX_ITEMS or self.size >= MAX_BYTES:
-            self._room = self._room or asyncio.Event()
-            self._room.clear()
-            await self._room.wait()
+            await self.taken()
+
+    async def taken(self) -> None:
+        """Returns when the caller next takes the parts."""
+        self._room = self._room or asyncio.Event()
+        self._room.clear()
+        await self._room.wait()
 
     def finish(self, error: BaseException | None = None) -> None:
         if not self.finished:

@@ -163,7 +163,8 @@ class _Batcher:
         self._dispatch()
 
     async def _run(self, batch: list[_Entry]) -> None:
-        first, failure = batch[0], None
+        first = batch[0]
+        failure: BaseException | None = None
         model, tag = first.request.multiplexed_model_id, first.request.tag
         request = context.RequestContext(multiplexed_model_id=model, tag=tag)
         context.request.set(request)
@@ -182,10 +183,12 @@ class _Batcher:
                         self._hand_out(batch, outputs)
                 else:
                     self._hand_out(batch, await self._function(*args, **kwargs))
-        except Exception as error:
-            failure = error
         except asyncio.CancelledError:
             failure = RayServeException(f"The batch of {self._name} was cancelled.")
+        except context.STOPS:
+            raise
+        except BaseException as error:
+            failure = error
         waited = request.finish()
         for entry in batch:
             entry.request.waited += waited

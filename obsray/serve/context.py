@@ -1,5 +1,6 @@
 """Which replica and which request the calling code runs in."""
 
+import asyncio
 import dataclasses
 import time
 from contextvars import ContextVar
@@ -8,6 +9,9 @@ from typing import Any, Protocol
 from obsray.serve.exceptions import RayServeException
 
 DEFAULT_APP = "default"
+
+STOPS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
+"""These stop a request. Anything else that is raised is its error, even if it is no `Exception`."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,6 +37,17 @@ def test_a_short_batch_leaves_after_the_wait_and_limits_can_be_changed():
     assert together(*map(sizes, range(6))) == [5, 5, 5, 5, 5, 1]
 
 
+def test_an_error_that_is_no_exception_reaches_every_caller():
+    class Abort(BaseException):
+        pass
+
+    @serve.batch(max_batch_size=2)
+    async def aborts(items):
+        raise Abort
+
+    assert [type(each) for each in together(aborts(1), aborts(2))] == [Abort, Abort]
+
+
 def test_batch_size_fn_weighs_items():
     @serve.batch(max_batch_size=10, batch_size_fn=sum)
     async def weigh(items):

@@ -129,6 +129,30 @@ def test_a_response_that_nobody_fetches_holds_up_no_request_for_good():
     assert replies.items
 
 
+def test_an_error_that_is_no_exception_fails_its_request_like_any_other(together):
+    class Abort(BaseException):
+        pass
+
+    @light(max_ongoing_requests=100)
+    class Aborts:
+        async def __call__(self, request):
+            if request.url.path == "/abort":
+                raise Abort
+
+        async def items(self):
+            yield 1
+            raise Abort
+
+    handle = serve.run(Aborts.bind(), name="aborts")
+    assert [answer(each)[0] for each in together(("/abort", {}), ("/", {}))] == [500, 200]
+    items = handle.options(stream=True).items.remote()
+    assert next(items) == 1
+    with pytest.raises(obsray.exceptions.RayTaskError, match="Abort"):
+        next(items)
+    labels = {"application": "aborts", "outcome": "error", "error_type": "Abort"}
+    wait_until(lambda: total("obsray_serve_request_duration_seconds_count", **labels) == 2)
+
+
 def test_a_hang_up_cancels_that_request_and_its_tasks_only(together, tmp_path):
     @obsray.remote(num_cpus=0)
     class Helper:

@@ -267,10 +267,12 @@ class ServeReplica:
             with Observed(self._observer, header) as observed:
                 await produce(replies)
                 observed.status = replies.status
-        except Exception as error:
-            replies.finish(error)
         except asyncio.CancelledError:
             replies.finish(RayServeException("The request was cancelled inside its replica."))
+        except context.STOPS:
+            raise
+        except BaseException as error:
+            replies.finish(error)
         if not replies.finished:
             replies.finish()
 

@@ -49,7 +49,7 @@ class Observer:
             )
         return found
 
-    def note_error(self, header: wire.Header, error_type: str, error: Exception | None) -> str:
+    def note_error(self, header: wire.Header, error_type: str, error: BaseException | None) -> str:
         """Write an example of this kind of error now and then. Returns its label."""
         if len(self._error_types) < MAX_ERROR_TYPES:
             self._error_types.add(error_type)
@@ -103,7 +103,7 @@ class Observed:
         waited, error_type = self._request.finish(), ""
         elapsed, span, outcome = time.perf_counter() - self._began, self._span, "ok"
         request_id, method, tag = self._header[1], self._header[2], self._header[7]
-        if isinstance(error, Exception):
+        if error is not None and not isinstance(error, context.STOPS):
             outcome, name = "error", type(getattr(error, "cause", None) or error).__name__
             error_type = self._observer.note_error(self._header, name, error)
             span.set_attribute("error.type", type(error).__qualname__)

@@ -19,7 +19,7 @@ def folder(module_home):
         ("create table mine as select 1", {}, "read-only"),
         ("from read_text('{folder}/cluster.json')", {}, "no file, address or extension"),
         (
-            "select count(*) from range(1e15::bigint) where range % 7 = 9",
+            "select count(*) from range(1e15::bigint) where hash(range) = 9",
             {"TIMEOUT": "1s"},
             "stopped after 1",
         ),

@@ -332,7 +332,7 @@ def other_driver(stage, label):
         sleep = obsray.remote(lambda: threading.Event().wait())
         ref = sleep.options(name="{label}", num_cpus=0, resources={{"head": 1}}).remote()
         print(ref.task_id().hex())
-        sys.stdin.read()
+        sys.exit(int(sys.stdin.read() or 0))
     """
     return start_script(source, stage.folder, stdin=-1)
 
@@ -352,6 +352,16 @@ def job_ended(stage):
         yield
         until_running(unfinished := driver.stdout.readline().strip())
     yield Case(unfinished, ["JOB_ENDED"], ["Call get or wait on it first"])
+
+
+@scenario
+def exit_code(stage):
+    with other_driver(stage, "given_up") as driver:
+        yield
+        until_running(given_up := driver.stdout.readline().strip())
+        driver.stdin.write("3")
+    job = next(iter(obsray.events.query(for_id=given_up))).job_id
+    yield Case(job, ["EXIT_CODE"], ["3"])
 
 
 @scenario

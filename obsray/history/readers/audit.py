@@ -91,12 +91,21 @@ def _missing(place: ClusterFolder | ArchivedCluster, snapshot: Snapshot) -> dict
     """The sealed segments whose rows someone has deleted. One that a later commit has dropped is not among them."""
     sealed = {segment.file for table in TABLES for segment in snapshot.segments(table) if not segment.is_open}
     if isinstance(place, ClusterFolder):
-        gone = {name for name in sealed if not (place.history / name).exists()}
+        gone = {name for name in sealed if not _has(snapshot, name)}
         if gone:
             gone &= manifests.load(snapshot.files).files()
     elif gone := sealed - commits.data_files(place.objects, place.name):
         gone &= (commits.latest(place.objects, place.name) or place.commit).manifest.files()
     return {table: [each for each in snapshot.segments(table) if each.file in gone] for table in TABLES}
+
+
+def _has(snapshot: Snapshot, name: str) -> bool:
+    """What a reader recovers in a read-only folder is in memory, and not on the disk."""
+    try:
+        snapshot.files.read(name, 0, 0)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _pending(folder: ClusterFolder, snapshot: Snapshot) -> int:

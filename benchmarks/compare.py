@@ -19,9 +19,9 @@ ROOT = Path(__file__).parents[1]
 NAMES = {"core": list(workloads.ALL), "data": ["sum", "groupby", "sort"], "serve": ["http", "calls"]}
 
 
-def check_out(commit, folder):
+def check_out(commit, folder, *more):
     archive = subprocess.run(
-        ["git", "archive", commit, "obsray", "exporters"], cwd=ROOT, check=True, stdout=subprocess.PIPE
+        ["git", "archive", commit, "obsray", "exporters", *more], cwd=ROOT, check=True, stdout=subprocess.PIPE
     )
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     shutil.copytree(harness.HERE, folder / "benchmarks", ignore=shutil.ignore_patterns(".*"))

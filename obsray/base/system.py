@@ -303,6 +303,10 @@ def pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
+def network_namespace() -> int:
+    return os.stat("/proc/self/ns/net").st_ino
+
+
 def file_system_of(path: Path) -> str:
     """The type of the file system that holds this path, such as `ext4` or `nfs4`."""
     path, found = path.resolve(), (-1, "")

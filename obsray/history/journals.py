@@ -52,6 +52,10 @@ class Chunk(msgspec.Struct):
     """The writer has ended, and nothing follows."""
     uncertain: bool = False
     """With `sealed`: damage hides how many records it wrote."""
+    as_rows: int = 0
+    """How many more records it has: events that a relay has taken out, and sent as rows."""
+    numbers: list[int] = []
+    """With `as_rows`: the number of each of `records`."""
 
 
 class _Tail:

@@ -28,6 +28,8 @@ class Position(msgspec.Struct):
     expired: int = 0
     attempts: int = 0
     """The rows so far that have a task span, which shows how many spans lag behind their events."""
+    relayed: int = 0
+    """The rows so far that a relay dealt with."""
 
 
 class Outage(msgspec.Struct):

@@ -128,7 +128,7 @@ def test_journals_that_could_not_be_shipped_are_kept_and_can_be_added_by_hand(pa
     task, journals = worker.task(worker), folder.journals(worker.node_id)
     paper.announce()
     assert finished(paper.shut_down().history()) == []
-    relay = Relay(journals, worker.node_id, lambda: paper.head.aggregator_address, paper.token)
+    relay = Relay(journals, paper.id, worker.node_id, lambda: paper.head.aggregator_address, paper.token)
     assert not relay.run(should_stop=lambda: True, is_read_directly=lambda: False)
     shutil.copytree(journals, paper.folder.journals(worker.node_id))
     assert finished(paper.history()) == [task]

@@ -23,6 +23,7 @@ def test_a_dead_nodes_account_is_closed_only_once_neither_reader_nor_relay_can_r
     recovery.drain(pipeline, [reader], release=False)
 
     journals.shipped(node, frozenset([worker.id] * relay_still_has_it), last=True)
+    journals.forget_shipped()
     assert pipeline.sequences.writers[worker.id].sealed
     reader.release()
     assert journals.follow_the_dead([node]) == []

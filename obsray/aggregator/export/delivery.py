@@ -4,15 +4,17 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from obsray.aggregator.export import batches, pacing, resource
+from obsray.aggregator.export.errands import Outcome
 from obsray.aggregator.export.interface import Exporter
 from obsray.aggregator.export.metrics_sender import MetricSource, MetricsSender
 from obsray.aggregator.export.senders import Destination, RowSender, Sender
 from obsray.aggregator.export.sinks import Sink
 from obsray.aggregator.export.tracker import Tracker
+from obsray.base import ids
 from obsray.base.layout import ClusterFolder
 from obsray.history import sink_progress
 from obsray.history.readers import sink_accounts
@@ -31,6 +33,8 @@ class Delivery:
         self._changed = threading.Event()
         self._destinations: list[Destination] = []
         self._senders: list[Sender] = []
+        self._shareable: dict[str, list[RowSender]] = {}
+        """The senders of events and of their spans, by the digest of their sink's settings."""
 
     def add(
         self,
@@ -57,7 +61,10 @@ class Delivery:
         resources = functools.lru_cache(4096)(
             functools.partial(resource.attributes, cluster_id, env=sink.env)
         )
-        senders: list[Sender] = [RowSender(route, destination, self._snapshot, resources) for route in routes]
+        by_route = {route: RowSender(route, destination, self._snapshot, resources) for route in routes}
+        if digest := sink.shared_digest():
+            self._shareable[digest] = [each for route, each in by_route.items() if route.table == "events"]
+        senders: list[Sender] = list(by_route.values())
         if metrics is not None:
             senders.append(
                 MetricsSender(
@@ -68,6 +75,22 @@ class Delivery:
         self._senders += senders
         for sender in senders:
             sender.thread.start()
+
+    def leave_to_relay(self, sinks: Iterable[str], first: int, last: int) -> list[tuple[str, str, str]]:
+        """Errands for a relay that offers to send these events, each as an id, a sink's digest and a route."""
+        return [
+            (errand_id, digest, sender.name)
+            for digest in sinks
+            for sender in self._shareable.get(digest, ())
+            if sender.leave_to_relay(errand_id := f"{digest}/{sender.name}/{ids.random_id()}", first, last)
+        ]
+
+    def hear(self, node_id: str, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            digest, route, _ = outcome.id.split("/")
+            for sender in self._shareable.get(digest, ()):
+                if sender.name == route:
+                    sender.hear(node_id, outcome)
 
     def wake(self) -> None:
         for sender in self._senders:

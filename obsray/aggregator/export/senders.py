@@ -4,13 +4,16 @@ import random
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import pyarrow as pa
 
 from obsray.aggregator.export import pacing
 from obsray.aggregator.export.batches import Route, RowBatch, Unencodable
+from obsray.aggregator.export.errands import Errand, Errands, Outcome
 from obsray.aggregator.export.interface import Batch, Exporter, Refused, Signal, TooLarge, Unavailable
 from obsray.aggregator.export.resource import Resources
 from obsray.aggregator.export.sinks import describe
@@ -145,6 +148,21 @@ class RowSender(Sender):
         self._at_end = False
         self._pending: list[tuple[pa.Table, RowBatch]] = []
         """Rows that have been read, the next to go last, each with the records that they give."""
+        self._errands, self._errands_lock = Errands(), threading.Lock()
+
+    def leave_to_relay(self, errand_id: str, first: int, last: int) -> bool:
+        """Call this before the rows are committed. While the sink is down, the head alone tries it."""
+        with self._errands_lock:
+            is_up = self._tracker.progress.outage is None
+            return is_up and self._errands.add(errand_id, first, last, time.monotonic())
+
+    def hear(self, node_id: str, outcome: Outcome) -> None:
+        with self._errands_lock:
+            is_ours = self._errands.report(outcome)
+        if is_ours:
+            self.wake()
+        if outcome.failure:
+            self._tracker.handed_back(node_id, outcome.failure)
 
     def owes(self) -> bool:
         rows = self._snapshot().manifest.tables[self._route.table]
@@ -177,23 +195,30 @@ class RowSender(Sender):
         if self._stopped.is_set():
             return False
         snapshot, table = self._snapshot(), self._route.table
+        errand = self._pass_errands()
         cursor = self._tracker.progress.routes[self.name].cursor
         stored = snapshot.manifest.tables[table]
+        own_rows = _READ_ROWS if errand is None else min(errand.first - 1 - cursor, _READ_ROWS)
         if hole := stored.past_holes(cursor) - cursor:
             self._tracker.advance(self.name, cursor=hole)
             return False
-        if missed := stored.rows_between(cursor, stored.expired):
+        if errand and not own_rows:
+            del snapshot
+            self._woken.wait(errand.deadline - time.monotonic())
+            return False
+        expired = stored.expired if errand is None else min(stored.expired, errand.first - 1)
+        if missed := stored.rows_between(cursor, expired):
             if self.name != "task_spans" or "events" not in self._tracker.progress.routes:
                 self._tracker.dropped(
                     "SINK_BEHIND", self.signal, missed, "left the history before it had them"
                 )
-            self._tracker.advance(self.name, cursor=stored.expired - cursor, expired=missed)
+            self._tracker.advance(self.name, cursor=expired - cursor, expired=missed)
             return False
         if cursor >= snapshot.last(table):
             del snapshot  # It may hold files that have since been deleted.
             self._woken.wait()
             return False
-        rows = snapshot.read_after(table, cursor, _READ_ROWS).combine_chunks()
+        rows = snapshot.read_after(table, cursor, own_rows).slice(0, own_rows).combine_chunks()
         if (
             not len(rows)
             or rows["cursor"][0].as_py() != cursor + 1
@@ -204,6 +229,23 @@ class RowSender(Sender):
         starts = range(0, len(rows), self._route.step)
         self._pending = [self._prepared(rows.slice(start, self._route.step)) for start in reversed(starts)]
         return True
+
+    def _pass_errands(self) -> Errand | None:
+        """Move the cursor over what relays have sent. Returns the next errand that lies ahead."""
+        with self._errands_lock:
+            waited_for = self._errands.next()
+            outcomes = self._errands.settle(self._tracker.progress.routes[self.name].cursor, time.monotonic())
+            errand = self._errands.next()
+        if errand is not waited_for:
+            self.advanced_at = time.monotonic()
+        amounts: Counter[str] = Counter()
+        for outcome in outcomes:
+            amounts.update(msgspec.structs.asdict(outcome.done), relayed=outcome.done.cursor)
+            if outcome.refusal is not None:
+                self._tracker.refused(self.signal, outcome.done.rejected, outcome.refusal, report=True)
+        if amounts:
+            self._tracker.advance(self.name, **amounts)
+        return errand
 
     def _prepared(self, rows: pa.Table) -> tuple[pa.Table, RowBatch]:
         return rows, RowBatch(self._route, self._route.select(rows), self._resources)

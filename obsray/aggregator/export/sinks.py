@@ -14,6 +14,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import msgspec
 
 from obsray.aggregator.export.interface import Exporter
+from obsray.base import system
 from obsray.base.settings import SettingError
 from obsray.telemetry.catalogue.export import EXPORT_DETAIL, EXPORTERS
 
@@ -29,6 +30,8 @@ _ENDPOINTS = [
     f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("", "LOGS_", "TRACES_", "METRICS_", "PROFILES_")
 ]
 _SHORTEST_SECRET = 4
+_LOCAL = re.compile(r"(?i)localhost|\b127\.|0\.0\.0\.0|\[[0:]+1?\]")
+"""An address that means something else on each machine."""
 
 
 class Sink(msgspec.Struct, frozen=True):
@@ -68,6 +71,16 @@ class Sink(msgspec.Struct, frozen=True):
         hooked = any(name.endswith(("_CREDENTIAL_PROVIDER", "_DETECTORS")) for name in self.env)
         is_ours = plugin is None or (plugin.module.partition(".")[0] == "obsray_exporters" and not hooked)
         return None if is_ours else f"exporter-{self.kind}-{_hash(self.name)}"
+
+    def shared_digest(self) -> str | None:
+        """The same in two processes if either would send the same records to the same place. Only OTLP has one."""
+        if self.kind != FROM_VARIABLES or self.role is not None:
+            return None
+        is_local = any(map(_LOCAL.search, (self.url, *(self.env.get(name, "") for name in _ENDPOINTS))))
+        where = (system.boot_id(), system.network_namespace()) if is_local else None
+        return hashlib.sha256(
+            ascii((self.url, self.detail, sorted(self.env.items()), where)).encode()
+        ).hexdigest()
 
     def create(self) -> Exporter:
         """Raises `SettingError` for whatever keeps the sink from being made."""

@@ -8,6 +8,7 @@ import msgspec
 
 from obsray.aggregator.export.interface import Signal
 from obsray.aggregator.export.sinks import Sink
+from obsray.base import ids
 from obsray.base.layout import ClusterFolder
 from obsray.history import sink_progress
 from obsray.history.sink_progress import Outage, Position, SinkProgress
@@ -72,6 +73,13 @@ class Tracker:
                 )  # fmt: skip
             if outage is not None or self.progress.error not in (None, self.progress.refusal):
                 self._update(outage=None, error=self.progress.refusal)
+
+    def handed_back(self, node_id: str, error: str) -> None:
+        name, error = self.progress.name, self._sink.scrub(error)
+        recorder.record(
+            "telemetry.export_handed_back", None, label=name, node_id=node_id, attributes={"sink": name},
+            message=f"node {ids.short(node_id)} could not send its events to {name}, so the head does: {error}",
+        )  # fmt: skip
 
     def refused(self, signal: Signal, count: int, why: str, report: bool) -> None:
         why = self._sink.scrub(why)

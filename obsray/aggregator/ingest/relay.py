@@ -8,19 +8,29 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 import msgspec
 
+from obsray.base import system
 from obsray.history.journals import Chunk, JournalReader, Mark
 from obsray.telemetry import parts
 from obsray.wire import rpc
 from obsray.wire.protos import events_pb2, events_pb2_grpc
 
+if TYPE_CHECKING:
+    from obsray.aggregator.export.errands import Outcome
+    from obsray.aggregator.ingest.preparing import Preparer
+
 _CALL_SECONDS = 30.0
 _RETRY = 0.25
 _THOROUGH_EVERY = 1.0
 _SIGN_OFF_SECONDS = 1.0
+_REPORT_SECONDS = 4.0
+_WORTH_PREPARING = 100
+"""Records in a shipment. The head deals with fewer more cheaply if they come as they are."""
+_TRIM_EVERY = 10.0
 _LAST_SECONDS = 10.0
 """After being told to stop, how long the relay goes on without a receipt."""
 _ARCHIVE_SECONDS = 3.0
@@ -35,7 +45,11 @@ def _message(chunk: Chunk) -> events_pb2.Chunk:
 class Relay:
     """Reads a node's journals and ships them, one shipment at a time, on one thread."""
 
-    def __init__(self, journals: Path, node_id: str, address: Callable[[], str], token: str) -> None:
+    def __init__(
+        self, journals: Path, cluster_id: str, node_id: str, address: Callable[[], str], token: str
+    ) -> None:
+        self._cluster_id = cluster_id
+        self._preparer: Preparer | None = None
         self._reader = JournalReader(journals)
         self._node_id, self._current_address = node_id, address
         self._connect()
@@ -45,7 +59,7 @@ class Relay:
         self._deadline = float("inf")
         self._known_round = self._shipped_round = 0
         self._target: tuple[int, Mark] | None = None
-        self._thorough_at = 0.0
+        self._thorough_at = self._trimmed_at = 0.0
 
     def stop(self) -> None:
         """Safe in a signal handler."""
@@ -66,6 +80,8 @@ class Relay:
                 shipment = self._pack()
             return self._finish(shipment, is_read_directly)
         finally:
+            if self._preparer:
+                self._preparer.finish()
             self._reader.close()
             self._channel.close()
 
@@ -89,7 +105,7 @@ class Relay:
     def _connect(self) -> None:
         self._address = self._current_address()
         self._channel = rpc.channel(self._address)
-        self._ship = events_pb2_grpc.AggregatorStub(self._channel).Ship  # type: ignore[no-untyped-call]
+        self._aggregator = events_pb2_grpc.AggregatorStub(self._channel)  # type: ignore[no-untyped-call]
 
     def _await_archive(self, is_read_directly: Callable[[], bool]) -> bool:
         """False if a new head wants the files again. Those that the archive has not taken in time are left."""
@@ -104,10 +120,11 @@ class Relay:
 
     def _sign_off(self, last: events_pb2.Shipment) -> None:
         """Say that the shipped files are gone, so that the aggregator can stop guarding against repeats."""
-        del last.chunks[:]
+        for name in ("chunks", "events", "attempts", "sinks"):
+            last.ClearField(name)
         last.present[:] = self._reader.writers()
         with contextlib.suppress(grpc.RpcError):
-            self._ship(last, _SIGN_OFF_SECONDS, self._metadata)
+            self._aggregator.Ship(last, _SIGN_OFF_SECONDS, self._metadata)
 
     def _pack(self) -> events_pb2.Shipment:
         if self._target is None and self._known_round != self._shipped_round:
@@ -118,7 +135,26 @@ class Relay:
         chunks = self._reader.poll(thorough)
         if self._target is not None and self._reader.reached(self._target[1]):
             self._shipped_round, self._target = self._target[0], None
-        return self._shipment(chunks)
+        if self._preparer and now - self._trimmed_at >= _TRIM_EVERY:
+            self._trimmed_at = now
+            system.give_back_freed_memory()
+        if sum(len(chunk.records) for chunk in chunks) < _WORTH_PREPARING:
+            return self._shipment(chunks)
+        if self._preparer is None:
+            from obsray.aggregator.ingest.preparing import Preparer
+
+            self._preparer = Preparer(self._cluster_id, self._report)
+        chunks, shipment = self._preparer.prepare(chunks, self._reader.behind)
+        shipment.MergeFrom(self._shipment(chunks))
+        return shipment
+
+    def _report(self, outcomes: "list[Outcome]") -> None:
+        """On an export's thread. If the report does not arrive, the head sends the records again."""
+        report = events_pb2.ExportReport(node_id=self._node_id, outcomes=msgspec.msgpack.encode(outcomes))
+        with contextlib.suppress(
+            grpc.RpcError, ValueError
+        ):  # The second is for a channel that has been closed.
+            self._aggregator.Report(report, _REPORT_SECONDS, self._metadata)
 
     def _shipment(self, chunks: list[Chunk]) -> events_pb2.Shipment:
         return events_pb2.Shipment(
@@ -135,7 +171,7 @@ class Relay:
                 self._channel.close()
                 self._connect()
             answered = threading.Event()
-            call = self._ship.future(shipment, _CALL_SECONDS, self._metadata, wait_for_ready=True)
+            call = self._aggregator.Ship.future(shipment, _CALL_SECONDS, self._metadata, wait_for_ready=True)
             call.add_done_callback(lambda _, answered=answered: answered.set())
             while not answered.wait(_RETRY):
                 if give_up():
@@ -159,6 +195,8 @@ class Relay:
 
     def _take(self, receipt: events_pb2.Receipt) -> None:
         self._known_round = receipt.round
+        if self._preparer:
+            self._preparer.run_errands(receipt)
         if self._receipt is None or self._receipt.began == receipt.began:
             self._receipt = receipt
             self._reader.release(receipt.stored, receipt.archived)

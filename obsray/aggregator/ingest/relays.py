@@ -5,11 +5,27 @@ so once it has shipped that far.
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
+
+from obsray.history.journals import Chunk
+from obsray.history.writing.blocks import Block
 
 _SILENCE = 5.0
 """Seconds without a word after which a query stops waiting for a node."""
 _FIRST_WORD = 15.0
 """A new node's relay gets longer, since it may still be starting."""
+
+
+class Shipment(NamedTuple):
+    node_id: str
+    chunks: list[Chunk]
+    block: Block | None
+    present: frozenset[str]
+    """The writers that still have files there."""
+    shipped_round: int
+    last: bool
+    is_urgent: bool
+    """The relay has more to send, or is about to exit."""
 
 
 class Relays:

@@ -15,13 +15,13 @@ import msgspec
 
 from obsray.aggregator.export import sinks
 from obsray.aggregator.export.live import Export
-from obsray.aggregator.ingest.relays import Relays
+from obsray.aggregator.ingest.relays import Relays, Shipment
 from obsray.aggregator.metrics.totals import Metrics
 from obsray.base import daemon, libraries, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history import catch_up_requests, liveness
 from obsray.history.archive import progress
-from obsray.history.journals import Chunk, JournalReader, Mark
+from obsray.history.journals import JournalReader, Mark
 from obsray.history.store.files import Folder
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import inference, recovery, succession
@@ -41,6 +41,7 @@ _TRICKLE = 100
 """A commit costs milliseconds whatever its size, so only a trickle of events gets the short pause."""
 _WATCH_WORK_AFTER = 8.0
 """Seconds from a cluster's first work to the start of the watcher. Little is a finding any sooner."""
+_CROWD = 8
 _TICK = 1.0
 _RETRY = 0.5
 _LAST_SHIPMENTS = 3.0
@@ -111,6 +112,7 @@ class Service:
             lambda: progress.account_of(self.folder, self.snapshot().manifest),
         )
         self._export = Export(config, sinks.configured(), self.snapshot, self.metrics.otlp)
+        self.delivery = self._export.delivery
         self.receivers: list[Receiver] = []
         for library, module in libraries.registered("receiver").items():
             with parts.guarded(f"{library} receiver"):
@@ -145,17 +147,22 @@ class Service:
         """Like `submit`, for inferred events of the aggregator's own."""
         self._store(lambda: self._pipeline.incoming.write(events, inferred=True))
 
-    def receive(
-        self, node_id: str, chunks: list[Chunk], present: frozenset[str], shipped_round: int, last: bool
-    ) -> None:
-        """Like `submit`, for a relay's shipment. `present` are the writers that still have files there."""
+    def receive(self, shipment: Shipment) -> None:
+        """Like `submit`, for what a relay has sent."""
+        node_id, last = shipment.node_id, shipment.last
 
         def take() -> None:
-            for chunk in chunks:
-                self._pipeline.incoming.take(chunk)
-            self._readers.shipped(node_id, present, last)
+            self._pipeline.incoming.take_shipment(shipment.chunks, shipment.block)
+            self._readers.shipped(node_id, shipment.present, last)
 
-        self._store(take, then=lambda: self._relays.heard(node_id, shipped_round, last, time.monotonic()))
+        def heard() -> None:
+            self._relays.heard(node_id, shipment.shipped_round, last, time.monotonic())
+
+        self._store(take, heard, at_once=shipment.is_urgent or bool(self._waiters) or not self.is_crowded())
+
+    def is_crowded(self) -> bool:
+        """With this many nodes, their shipments wait for the next cycle, and so share one commit."""
+        return len(self._pipeline.entities.open.get("node", ())) > _CROWD
 
     def round_after(self, known: int, seconds: float) -> int:
         """The round that relays should ship. Waits up to `seconds` for a reader to begin a new one."""
@@ -239,7 +246,9 @@ class Service:
     def _live_writers(self) -> list[Writer]:
         return [writer for reader in self._readers for writer in reader.live_writers()]
 
-    def _store(self, take: Callable[[], None], then: Callable[[], None] = lambda: None) -> None:
+    def _store(
+        self, take: Callable[[], None], then: Callable[[], None] = lambda: None, at_once: bool = True
+    ) -> None:
         """Run `take` on the ingest thread, and `then` once what it took is committed."""
         if self._finished:
             raise OSError("the aggregator has stopped")
@@ -257,7 +266,7 @@ class Service:
             take()
             self._after_commit.append(answer)
 
-        self._post(begin)
+        (self._post if at_once else self._inbox.put)(begin)
         done.result(liveness.CATCH_UP_SECONDS)
 
     def _next_round(self) -> int:
@@ -298,6 +307,7 @@ class Service:
             self._add_waiter(lambda stored: self._requests.answer(requests, stored))
         while not self._inbox.empty():
             self._inbox.get()()
+        self._readers.forget_shipped()
         stored = self._attempt(lambda: self._ingest(now, ticks))
         for callback in self._after_commit:
             callback()
@@ -306,7 +316,7 @@ class Service:
             self._ticked_at = now
             with parts.guarded("metrics"):
                 self.metrics.tick()
-            self._export.delivery.report()
+            self.delivery.report()
             if not self.config.ingest_only and self._wants_watcher(before, now):
                 daemon.tell_supervisor(self.config, "wanted", "watcher")
         self._answer_waiters(stored, now)
@@ -314,6 +324,8 @@ class Service:
             return _RETRY
         if any(reader.behind for reader in self._readers):
             return 0
+        if self.is_crowded():
+            return _LONG_PAUSE
         if added := self.snapshot().last("events") - before.last("events"):
             self._active_at = now
             return _SHORT_PAUSE if added < _TRICKLE else _LONG_PAUSE
@@ -358,12 +370,14 @@ class Service:
             self._failure = error
         if self.snapshot() is not before:
             self._counts = self._pipeline.counts()
-            self._export.delivery.wake()
+            self.delivery.wake()
         return self._failure is None
 
     def _count(self, batch: Batch) -> None:
         """The metrics' totals are committed in one step with the batch that changed them."""
         self._unsettled = True
+        for block in batch.blocks:
+            block.stored_at(block.first, block.first + len(block.rows) - 1)
         with parts.guarded("metrics"):
             self.metrics.ingest(batch)
             if (state := self.metrics.state()) is not None:

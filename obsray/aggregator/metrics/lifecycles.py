@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 from obsray.aggregator.metrics import tasks
 from obsray.aggregator.metrics.registry import Registry
 from obsray.base.tables import Recent
+from obsray.history.writing import blocks
+from obsray.history.writing.incoming import Batch
 from obsray.telemetry import catalogue
 from obsray.telemetry.metrics import MAX_LABEL_LENGTH, Labels
 
@@ -65,18 +67,16 @@ class Lifecycles:
         specs = catalogue.events().values()
         self._final = frozenset(spec.name for spec in specs if spec.final)
         self._states = {(spec.entity, spec.state) for spec in specs if spec.state and spec.entity in _GAUGES}
-        self._task_endings = pa.array(tasks.FINAL_STATES)
         self._followed = pa.array(_FOLLOWED)
         self._start_at_zero(now)
 
-    def ingest(self, events: pa.Table, names: Iterable[str], now: int) -> None:
+    def ingest(self, batch: Batch, now: int) -> None:
+        events, names = batch.events, batch.names
         self._count_events(events, now)
-        names = set(names)
         if any(name in self._final for name in names if name.startswith("task.")):
-            ended = pc.and_(pc.equal(events["entity"], "task"), pc.is_in(events["state"], self._task_endings))
-            columns = events.select(["label", "state", "reason", "attributes", "trace_id", "span_id"])
-            fresh = columns.filter(pc.and_not(ended, events["corrects"]))
-            for state, count in tasks.count_attempts(self._registry, fresh, now).items():
+            sums = [each for block in batch.blocks for each in tasks.decode_sums(block.attempts)]
+            sums += tasks.sum_up(blocks.outside(batch.blocks, events) if batch.blocks else events)
+            for state, count in tasks.count(self._registry, sums, now).items():
                 self._count_ended("task", state, count)
         if any(name.partition(".")[0] in _FOLLOWED for name in names):
             for event in (

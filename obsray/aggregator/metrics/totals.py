@@ -62,7 +62,7 @@ class Metrics:
             for writer, record in batch.metrics:
                 self._registry.apply(writer.id, record, now)
             if batch.events.num_rows:
-                self._lifecycles.ingest(batch.events, batch.names, now)
+                self._lifecycles.ingest(batch, now)
             if ended := {writer.id for writer in batch.ended}:
                 self._registry.retire(ended, now)
                 self._lifecycles.retire(ended)
@@ -132,6 +132,7 @@ class Metrics:
             yield "obsray_sink_up", sink, bool(account["up"])
             yield "obsray_sink_backlog", sink, sum(counts.get("waiting", 0) for counts in signals)
             yield "obsray_sink_lag_seconds", sink, self._lag(account)
+            yield "obsray_sink_relayed_events_total", sink, account["relayed"]
             for outcome in _OUTCOMES:
                 total = sum(counts.get(outcome, 0) for counts in signals)
                 yield "obsray_sink_records_total", (("outcome", outcome), *sink), total

@@ -32,6 +32,7 @@ def account(progress: SinkProgress, snapshot: "Snapshot") -> dict[str, Any]:
         "name": progress.name, **_events(progress, snapshot), "up": progress.outage is None, "error": progress.error,
         "logs": beside("logs", "logs"), "spans": beside("spans", "spans"), "metrics": metrics,
         "profiles": beside("profiles", "samples"),
+        "relayed": (progress.routes.get("events") or progress.routes.get("task_spans") or Position()).relayed,
     }  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """Tracks each process's next sequence number: a lower one is a duplicate, and a higher one means lost records."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import msgspec
 
@@ -57,11 +57,11 @@ class Sequences(msgspec.Struct):
             self.torn_writers = [*self.torn_writers, writer][:_NAMED_TAILS]
         return True
 
-    def forget(self, node_id: str, present: Collection[str]) -> None:
-        """Forget a node's sealed writers whose files are gone: they cannot repeat."""
-        for key, progress in list(self.writers.items()):
-            if progress.sealed and progress.writer.node_id == node_id and key not in present:
-                del self.writers[key]
+    def forget(self, present: Mapping[str, Collection[str]]) -> None:
+        """Forget sealed writers whose files are gone: they cannot repeat. `present` has those with files, by node."""
+        for writer in [progress.writer for progress in self.writers.values() if progress.sealed]:
+            if writer.node_id in present and writer.id not in present[writer.node_id]:
+                del self.writers[writer.id]
 
     def give_up_on(self, node_id: str | None, sparing: Collection[str] = ()) -> list[Writer]:
         """Mark the unsealed writers of a node, or of all nodes, as having an unknown tail."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -43,6 +44,12 @@ class Run(NamedTuple):
     numbers: Sequence[int]
     records: Sequence[Any]
     inferred: bool = False
+
+    def only(self, wanted: Sequence[bool]) -> "Run":
+        if all(wanted):
+            return self
+        numbers, records = (list(compress(part, wanted)) for part in (self.numbers, self.records))
+        return self._replace(numbers=numbers, records=records)
 
 
 def decode(payloads: Sequence[bytes]) -> Sequence[Record | None]:

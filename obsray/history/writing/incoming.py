@@ -1,6 +1,7 @@
 """Between two commits: drop duplicates, count what is missing, and sort the rest by kind. No I/O."""
 
-import itertools
+import bisect
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from obsray.history.store import schema
 from obsray.history.store.manifest import TABLES
 from obsray.history.store.sequences import Sequences
 from obsray.history.writing import columns
+from obsray.history.writing.blocks import Block, EventParts
 from obsray.history.writing.columns import Run
 from obsray.history.writing.log_budget import LogBudget
 from obsray.telemetry.profiling.samples import REPEAT_STACKS_AFTER
@@ -40,6 +42,8 @@ class Batch:
     names: Counter[str] = field(default_factory=Counter)
     others: dict[str, pa.Table] = field(default_factory=dict)
     """Rows of the remaining tables."""
+    blocks: list[Block] = field(default_factory=list)
+    """The stretches of `events` that are just as a relay made them."""
 
     def tables(self) -> dict[str, pa.Table]:
         return {"events": self.events, "logs": self.logs, "spans": self.spans, **self.others}
@@ -58,29 +62,39 @@ class Incoming:
         """Whether an earlier head has taken records that are not in this history."""
         self._sequences, self._own, self._budget, self._clock = sequences, own, budget, clock
         self._own_next = 1
-        self._runs: dict[str, list[Run]] = {table: [] for table in TABLES}
+        self._runs: dict[str, list[Run]] = {table: [] for table in TABLES if table != "events"}
+        self._events = EventParts()
         self._metrics: list[tuple[Writer, MetricRecord]] = []
         self._ended: list[Writer] = []
         self._stacks: dict[int, int] = {}
 
-    def take(self, chunk: Chunk) -> None:
+    def take_shipment(self, chunks: Sequence[Chunk], block: Block | None) -> None:
+        """`block` has the events that the relay took out of the chunks."""
+        repeated = [(chunk.writer.id, chunk.first, count) for chunk in chunks if (count := self.take(chunk))]
+        if block is not None:
+            self._events.add_block(block, {chunk.writer.id for chunk in chunks}, repeated)
+
+    def take(self, chunk: Chunk) -> int:
+        """Returns how many of its first numbers had been taken before."""
         self.changed = True
-        writer = chunk.writer
-        repeats, lost = self._sequences.take(writer, chunk.first, len(chunk.records))
+        writer, count = chunk.writer, len(chunk.records) + chunk.as_rows
+        repeats, lost = self._sequences.take(writer, chunk.first, count)
         if lost:
             was_shipped = self.lacks_a_head and chunk.loss != "NO_ROOM" and not chunk.damage
             reason = "HEAD_LOST" if was_shipped else chunk.loss or "UNREADABLE"
             self._report_loss(writer, chunk.first - lost, lost, reason, chunk.damage)
-        if payloads := chunk.records[repeats:]:
-            first = chunk.first + repeats
-            records = columns.decode(payloads)
-            self._sort(writer, first, records)
+        numbers: Sequence[int] = chunk.numbers if chunk.as_rows else range(chunk.first, chunk.first + count)
+        start = bisect.bisect_left(numbers, chunk.first + repeats)
+        if payloads := chunk.records[start:]:
+            numbers, records = numbers[start:], columns.decode(payloads)
+            self._sort(Run(writer, numbers, records))
             if not all(records):
-                self._reject(writer, [(first + i, payloads[i]) for i, r in enumerate(records) if r is None])
+                self._reject(writer, [(numbers[i], payloads[i]) for i, r in enumerate(records) if r is None])
         if chunk.sealed and self._sequences.seal(writer, chunk.uncertain):
             self.ended(writer)
             if chunk.uncertain:
                 self.report_unknown_tail(writer, "the end of its journal is damaged")
+        return repeats
 
     def submit(
         self, writer: Writer, records: Sequence[Record], inferred: bool = False, lost: int = 0
@@ -90,7 +104,7 @@ class Incoming:
         progress = self._sequences.writers.get(writer.id)
         first = progress.next if progress else 1
         self._sequences.take(writer, first + lost, len(records))
-        self._sort(writer, first + lost, records, inferred)
+        self._sort(Run(writer, range(first + lost, first + lost + len(records)), records, inferred))
 
     def write(self, events: Sequence[EventRecord], inferred: bool = False) -> None:
         """The pipeline's own events. They skip the journal, so that they are committed with their cause."""
@@ -99,7 +113,7 @@ class Incoming:
             numbers = range(self._own_next, self._own_next + len(events))
             self._own_next = numbers.stop
             self._sequences.numbered += len(events)
-            self._runs["events"].append(Run(self._own, numbers, events, inferred))
+            self._events.add_run(Run(self._own, numbers, events, inferred))
 
     def ended(self, writer: Writer) -> None:
         self.changed = True
@@ -135,44 +149,44 @@ class Incoming:
 
     def drain(self, next_cursor: Callable[[str], int]) -> Batch:
         """Everything taken since the last call, as rows."""
+        rows = {table: self._rows(table, runs, next_cursor(table)) for table, runs in self._runs.items()}
         # Events come last, since a record that does not fit adds one.
-        rows = {table: self._rows(table, next_cursor(table)) for table in reversed(TABLES)}
+        events, blocks = self._events.drain(next_cursor("events"), functools.partial(self._rows, "events"))
         batch = Batch(
-            rows.pop("events"), rows.pop("logs"), rows.pop("spans"), self._metrics, self._ended, others=rows
+            events,
+            rows.pop("logs"),
+            rows.pop("spans"),
+            self._metrics,
+            self._ended,
+            others=rows,
+            blocks=blocks,
         )
-        self._runs, self._metrics, self._ended = {table: [] for table in TABLES}, [], []
+        self._runs, self._metrics, self._ended = {table: [] for table in self._runs}, [], []
         self.changed = False
         return batch
 
-    def _rows(self, table: str, first_cursor: int) -> pa.Table:
+    def _rows(self, table: str, runs: list[Run], first_cursor: int) -> pa.Table:
         try:
-            runs = self._runs[table]
             return columns.rows_of(table, runs, first_cursor) if runs else schema.empty(table)
         except (OverflowError, pa.ArrowInvalid):
-            suspects, self._runs[table] = self._runs[table], []
-            for run in suspects:
+            kept = []
+            for run in runs:
                 fitting = list(map(columns.fits, run.records))
-                self._keep(table, run, fitting)
+                kept += [run.only(fitting)] * any(fitting)
                 self._reject(
                     run.writer, [(n, b"") for n, ok in zip(run.numbers, fitting, strict=True) if not ok]
                 )
-            runs = self._runs[table]
-            return columns.rows_of(table, runs, first_cursor) if runs else schema.empty(table)
+            return columns.rows_of(table, kept, first_cursor) if kept else schema.empty(table)
 
     def _keep(self, table: str, run: Run, wanted: Sequence[bool]) -> None:
-        if all(wanted):
-            self._runs[table].append(run)
-        elif any(wanted):
-            numbers, records = (list(itertools.compress(part, wanted)) for part in (run.numbers, run.records))
-            self._runs[table].append(run._replace(numbers=numbers, records=records))
+        if any(wanted):
+            (self._events.add_run if table == "events" else self._runs[table].append)(run.only(wanted))
 
-    def _sort(
-        self, writer: Writer, first: int, records: Sequence[Record | None], inferred: bool = False
-    ) -> None:
-        run = Run(writer, range(first, first + len(records)), records, inferred)
+    def _sort(self, run: Run) -> None:
+        writer, records = run.writer, run.records
         kinds = list(map(type, records))
         if kinds and kinds.count(EventRecord) == len(kinds):
-            return self._runs["events"].append(run)
+            return self._events.add_run(run)
         for kind in set(kinds):
             if kind is MetricRecord:
                 updates = [(writer, record) for record in records if isinstance(record, MetricRecord)]

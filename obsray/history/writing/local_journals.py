@@ -21,6 +21,7 @@ class LocalJournals:
         self._folder, self._head_id, self._sequences = folder, head_id, sequences
         self._readers = {head_id: JournalReader(folder.journals(head_id))}
         self._last_shipped: dict[str, frozenset[str]] = {}
+        self._reported: dict[str, frozenset[str]] = {}
         self._own_nodes = {head_id}
         self._shared = shared
 
@@ -41,7 +42,7 @@ class LocalJournals:
             if node_id in dead and not self._readers[node_id].writers():
                 del self._readers[node_id]
                 if node_id in self._last_shipped:
-                    self._sequences.forget(node_id, self._last_shipped.pop(node_id))
+                    self._sequences.forget({node_id: self._last_shipped.pop(node_id)})
         return self._adopt(left)
 
     def adopt_all(self) -> None:
@@ -50,16 +51,21 @@ class LocalJournals:
     def shipped(self, node_id: str, present: frozenset[str], last: bool) -> None:
         """A relay has said which writers still have files."""
         reader = self._readers.get(node_id)
-        self._sequences.forget(node_id, present.union(reader.writers() if reader else ()))
+        self._reported[node_id] = present.union(reader.writers()) if reader else present
         if reader and last:
             self._last_shipped[node_id] = present
+
+    def forget_shipped(self) -> None:
+        """Act on what relays have said, for all of them in one pass."""
+        if self._reported:
+            self._sequences.forget(self._reported)
+            self._reported = {}
 
     def forget_own_dead(self) -> None:
         present = self._readers[self._head_id].writers()
         if self._shared:  # The database may still have a GCS's events, which a later head would write again.
             present += [key for key, each in self._sequences.writers.items() if each.writer.source == "gcs"]
-        for node_id in self.own_nodes():
-            self._sequences.forget(node_id, present)
+        self._sequences.forget(dict.fromkeys(self.own_nodes(), present))
 
     def _adopt(self, nodes: set[str]) -> list[JournalReader]:
         new = {node: JournalReader(self._folder.journals(node)) for node in nodes - self._readers.keys()}

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import re
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
@@ -155,6 +156,12 @@ class Pipeline:
         events, of_tasks = batch.events, Counter(name.startswith("task.") for name in batch.names)
         if of_tasks[True] and (corrects := self.tasks.observe(events)) is not None:
             batch.events = events.set_column(events.schema.get_field_index("corrects"), "corrects", corrects)
+            changed = events["cursor"].filter(corrects).to_pylist()
+            batch.blocks = [
+                block
+                for block in batch.blocks
+                if bisect_left(changed, block.first) == bisect_left(changed, block.first + len(block.rows))
+            ]
         if of_tasks[False]:
             others = events.filter(
                 pc.and_(pc.not_equal(events["entity"], "task"), pc.is_valid(events["state"]))

@@ -31,6 +31,9 @@ EVENTS = (
     EventSpec("telemetry.sink_up", None, "info", "The sink accepts records again.", {
         "sink": "The sink's name.", "seconds": "How long it was down.",
     }),
+    EventSpec("telemetry.export_handed_back", None, "info", "A node could not send to a sink, so the head does.", {
+        "sink": "The sink's name.",
+    }),
 )  # fmt: skip
 
 REASONS = (

@@ -191,6 +191,13 @@ METRICS = (
         "Records that a sink is done with: `delivered`, `folded`, `rejected` or `expired`.",
         ("sink", "outcome"),
     ),
+    MetricSpec(
+        "obsray_sink_relayed_events_total",
+        "counter",
+        "",
+        "Events that their own node's relay exported, so that the head did not have to.",
+        ("sink",),
+    ),
     MetricSpec("obsray_metric_series", "gauge", "", "Series that the aggregator holds."),
     MetricSpec(
         "obsray_metric_points_dropped_total",

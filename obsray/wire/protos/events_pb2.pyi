@@ -22,7 +22,7 @@ class Writer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., node_id: _Optional[str] = ..., pid: _Optional[int] = ..., job_id: _Optional[str] = ..., worker_id: _Optional[str] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("writer", "first", "records", "loss", "damage", "sealed", "uncertain")
+    __slots__ = ("writer", "first", "records", "loss", "damage", "sealed", "uncertain", "as_rows", "numbers")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,8 @@ class Chunk(_message.Message):
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     SEALED_FIELD_NUMBER: _ClassVar[int]
     UNCERTAIN_FIELD_NUMBER: _ClassVar[int]
+    AS_ROWS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
     writer: Writer
     first: int
     records: _containers.RepeatedScalarFieldContainer[bytes]
@@ -37,10 +39,12 @@ class Chunk(_message.Message):
     damage: bytes
     sealed: bool
     uncertain: bool
-    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., first: _Optional[int] = ..., records: _Optional[_Iterable[bytes]] = ..., loss: _Optional[str] = ..., damage: _Optional[bytes] = ..., sealed: bool = ..., uncertain: bool = ...) -> None: ...
+    as_rows: int
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., first: _Optional[int] = ..., records: _Optional[_Iterable[bytes]] = ..., loss: _Optional[str] = ..., damage: _Optional[bytes] = ..., sealed: bool = ..., uncertain: bool = ..., as_rows: _Optional[int] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Shipment(_message.Message):
-    __slots__ = ("node_id", "chunks", "present", "known_round", "shipped_round", "more", "last", "began")
+    __slots__ = ("node_id", "chunks", "present", "known_round", "shipped_round", "more", "last", "began", "events", "attempts", "sinks")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +53,9 @@ class Shipment(_message.Message):
     MORE_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     BEGAN_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     present: _containers.RepeatedScalarFieldContainer[str]
@@ -57,19 +64,48 @@ class Shipment(_message.Message):
     more: bool
     last: bool
     began: int
-    def __init__(self, node_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., present: _Optional[_Iterable[str]] = ..., known_round: _Optional[int] = ..., shipped_round: _Optional[int] = ..., more: bool = ..., last: bool = ..., began: _Optional[int] = ...) -> None: ...
+    events: bytes
+    attempts: bytes
+    sinks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., present: _Optional[_Iterable[str]] = ..., known_round: _Optional[int] = ..., shipped_round: _Optional[int] = ..., more: bool = ..., last: bool = ..., began: _Optional[int] = ..., events: _Optional[bytes] = ..., attempts: _Optional[bytes] = ..., sinks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("round", "began", "stored", "archived")
+    __slots__ = ("round", "began", "stored", "archived", "first_cursor", "errands")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     BEGAN_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     ARCHIVED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_CURSOR_FIELD_NUMBER: _ClassVar[int]
+    ERRANDS_FIELD_NUMBER: _ClassVar[int]
     round: int
     began: int
     stored: int
     archived: int
-    def __init__(self, round: _Optional[int] = ..., began: _Optional[int] = ..., stored: _Optional[int] = ..., archived: _Optional[int] = ...) -> None: ...
+    first_cursor: int
+    errands: _containers.RepeatedCompositeFieldContainer[Errand]
+    def __init__(self, round: _Optional[int] = ..., began: _Optional[int] = ..., stored: _Optional[int] = ..., archived: _Optional[int] = ..., first_cursor: _Optional[int] = ..., errands: _Optional[_Iterable[_Union[Errand, _Mapping]]] = ...) -> None: ...
+
+class Errand(_message.Message):
+    __slots__ = ("id", "sink", "route")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SINK_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    sink: str
+    route: str
+    def __init__(self, id: _Optional[str] = ..., sink: _Optional[str] = ..., route: _Optional[str] = ...) -> None: ...
+
+class ExportReport(_message.Message):
+    __slots__ = ("node_id", "outcomes")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    outcomes: bytes
+    def __init__(self, node_id: _Optional[str] = ..., outcomes: _Optional[bytes] = ...) -> None: ...
+
+class Noted(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("name", "start", "end")

@@ -40,6 +40,11 @@ class AggregatorStub(object):
                 request_serializer=obsray_dot_wire_dot_protos_dot_events__pb2.Shipment.SerializeToString,
                 response_deserializer=obsray_dot_wire_dot_protos_dot_events__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/obsray.events.Aggregator/Report',
+                request_serializer=obsray_dot_wire_dot_protos_dot_events__pb2.ExportReport.SerializeToString,
+                response_deserializer=obsray_dot_wire_dot_protos_dot_events__pb2.Noted.FromString,
+                _registered_method=True)
         self.Read = channel.unary_unary(
                 '/obsray.events.Aggregator/Read',
                 request_serializer=obsray_dot_wire_dot_protos_dot_events__pb2.ReadRequest.SerializeToString,
@@ -59,6 +64,13 @@ class AggregatorServicer(object):
     def Ship(self, request, context):
         """A relay's next records. The receipt means that they are stored, and says which files may be deleted.
         Sending the same shipment again is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Report(self, request, context):
+        """How far a relay got with the export that a receipt gave it. The aggregator sends the rest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,6 +97,11 @@ def add_AggregatorServicer_to_server(servicer, server):
                     servicer.Ship,
                     request_deserializer=obsray_dot_wire_dot_protos_dot_events__pb2.Shipment.FromString,
                     response_serializer=obsray_dot_wire_dot_protos_dot_events__pb2.Receipt.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=obsray_dot_wire_dot_protos_dot_events__pb2.ExportReport.FromString,
+                    response_serializer=obsray_dot_wire_dot_protos_dot_events__pb2.Noted.SerializeToString,
             ),
             'Read': grpc.unary_unary_rpc_method_handler(
                     servicer.Read,
@@ -125,6 +142,33 @@ class Aggregator(object):
             '/obsray.events.Aggregator/Ship',
             obsray_dot_wire_dot_protos_dot_events__pb2.Shipment.SerializeToString,
             obsray_dot_wire_dot_protos_dot_events__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/obsray.events.Aggregator/Report',
+            obsray_dot_wire_dot_protos_dot_events__pb2.ExportReport.SerializeToString,
+            obsray_dot_wire_dot_protos_dot_events__pb2.Noted.FromString,
             options,
             channel_credentials,
             insecure,

@@ -97,6 +97,7 @@ def test_an_ending_that_is_reported_twice_counts_once():
 
 def test_a_sinks_lag_is_the_age_of_the_first_event_that_it_lacks():
     account = {"name": "s", "up": False, "stored": 10, "delivered": 6, "waiting": 4, "logs": {"waiting": 2}}
+    account["relayed"] = 0
     rows = {6: table(event("job.running", time=time.time_ns() - 300 * SECOND))}
     metrics = aggregator(accounts=[account], read_after=lambda name, cursor, limit: rows[cursor])
     scrape = feed(metrics)

@@ -23,6 +23,17 @@ from obsray.wire.protos import events_pb2, events_pb2_grpc
 from tests.aggregator.histories import Paper
 from tests.support.waiting import wait_until
 
+SLOW_READING = """
+import time
+from obsray.history.journals import JournalReader
+
+def poll(self, thorough, poll=JournalReader.poll):
+    time.sleep(0.5 * self.behind)
+    return poll(self, thorough)
+
+JournalReader.poll = poll
+"""
+
 
 @pytest.fixture
 def paper(home):
@@ -99,6 +110,25 @@ def test_a_node_that_was_declared_dead_still_has_its_events_taken(paper, tmp_pat
     relay.send_signal(signal.SIGCONT)
     wait_until(lambda: paper.history().lookup(task)[0].state == "FINISHED")
     assert paper.history().lookup(worker.node_id)[0].state == "DEAD"
+
+
+@pytest.mark.parametrize("is_far", [True, False])
+def test_nothing_is_inferred_while_a_dead_nodes_backlog_is_still_arriving(paper, tmp_path, is_far):
+    owner, folder = far_node(paper, tmp_path if is_far else paper.folder.history.parent)
+    tasks = [owner.task(paper.worker, until="task.running") for _ in range(10)]
+    for number in range(120):
+        owner.event("app.filler", None, message=f"{number:x>50000}")
+    for task in tasks:
+        owner.event("task.finished", task, "work", attempt=0)
+    owner.journal.close()
+    paper.gcs.event("node.dead", owner.node_id, node_id=owner.node_id, reason="SHUTDOWN")
+    (tmp_path / "sitecustomize.py").write_text(SLOW_READING)
+    env = {"PYTHONPATH": str(tmp_path)}
+    paper.start_daemon(env=None if is_far else env)
+    if is_far:
+        paper.start_daemon("relay", owner.node_id, folder, env)
+    wait_until(lambda: finished(paper.history()) == tasks, 60)
+    assert not [event for event in paper.history().events(entity="task") if event.inferred]
 
 
 @pytest.mark.parametrize("declared_dead_first", [False, True])

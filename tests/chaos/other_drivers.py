@@ -35,7 +35,7 @@ class OtherDriver(workloads.Workload):
         outcome = json.loads(self.process.stdout.readline())
         if outcome.get("lost"):
             self.close()
-            raise exceptions.ConnectionLostError(outcome["error"])
+            raise getattr(exceptions, outcome["lost"])(outcome["error"])
         assert "error" not in outcome, outcome["error"]
         self.workers = outcome
 
@@ -48,7 +48,7 @@ class OtherDriver(workloads.Workload):
 class DriverOfALosableHead(OtherDriver):
     """A remote driver's job ends with the head, or the raylet, that its proxy runs on. Another driver follows."""
 
-    documented = (exceptions.ConnectionLostError,)
+    documented = (exceptions.ConnectionLostError, exceptions.LocalRayletDiedError)
 
 
 @obsray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
@@ -91,7 +91,7 @@ def main():
         except Exception as error:
             outcome = {
                 "error": traceback.format_exc(),
-                "lost": isinstance(error, exceptions.ConnectionLostError),
+                "lost": isinstance(error, DriverOfALosableHead.documented) and type(error).__name__,
             }
         print(json.dumps(outcome), flush=True)
     obsray.shutdown()

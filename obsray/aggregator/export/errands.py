@@ -25,7 +25,9 @@ class Outcome(msgspec.Struct, array_like=True):
     refusal: str | None = None
     """What the sink said of the records that it rejected."""
     failure: str | None = None
-    """Why the relay stopped short. It tells only the first of several failures in a row."""
+    """Why the relay stopped short. Of several failures in a row it tells only the first, and those with a delay."""
+    retry_after: float = 0.0
+    """The seconds for which the sink asked to be left alone."""
 
 
 @dataclass(slots=True)

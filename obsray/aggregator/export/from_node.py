@@ -73,8 +73,9 @@ class NodeSender:
             self._failures += 1
             self._rests_until = time.monotonic() + _REST.delay(self._failures)
             if isinstance(error, Unavailable) and error.retry_after:
-                self._rests_until += min(error.retry_after, pacing.LONGEST_ASKED_DELAY)
-            if self._failures == 1:
+                outcome.retry_after = min(error.retry_after, pacing.LONGEST_ASKED_DELAY)
+                self._rests_until += outcome.retry_after
+            if self._failures == 1 or outcome.retry_after:
                 outcome.failure = self._sink.scrub(describe(error, plain=(Unavailable, Refused, TooLarge)))
         self._report(outcomes)
 

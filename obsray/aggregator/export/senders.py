@@ -149,16 +149,21 @@ class RowSender(Sender):
         self._pending: list[tuple[pa.Table, RowBatch]] = []
         """Rows that have been read, the next to go last, each with the records that they give."""
         self._errands, self._errands_lock = Errands(), threading.Lock()
+        self._not_before = 0.0
+        """The end of a delay that the sink has asked of a relay."""
 
     def leave_to_relay(self, errand_id: str, first: int, last: int) -> bool:
         """Call this before the rows are committed. While the sink is down, the head alone tries it."""
         with self._errands_lock:
-            is_up = self._tracker.progress.outage is None
+            is_up = self._tracker.progress.outage is None and time.monotonic() >= self._not_before
             return is_up and self._errands.add(errand_id, first, last, time.monotonic())
 
     def hear(self, node_id: str, outcome: Outcome) -> None:
         with self._errands_lock:
             is_ours = self._errands.report(outcome)
+            self._not_before = max(self._not_before, time.monotonic() + outcome.retry_after)
+        if outcome.retry_after and outcome.failure:
+            self._tracker.failed(self.name, self.signal, outcome.failure, is_outage=False)
         if is_ours:
             self.wake()
         if outcome.failure:
@@ -170,6 +175,9 @@ class RowSender(Sender):
 
     def _step(self) -> None:
         if not self._pending and not self._read():
+            return
+        if (delay := self._not_before - time.monotonic()) > 0:
+            self._stopped.wait(delay)
             return
         rows, batch = self._pending[-1]
         rejected: int | None = 0

@@ -44,6 +44,10 @@ class Relays:
         self._shipped[node_id] = shipped_round
         self._patience[node_id] = now if last else now + _SILENCE
 
+    def is_sending(self, node_id: str, now: float) -> bool:
+        """Whether its relay has been heard lately, and has not sent its last."""
+        return node_id in self._shipped and self._patience.get(node_id, now) > now
+
     def awaited(self, alive: Collection[str], wanted_round: int, now: float) -> list[str]:
         """Nodes that have not shipped that round, and are worth waiting for."""
         for node_id in alive:

@@ -44,7 +44,8 @@ _WATCH_WORK_AFTER = 8.0
 _CROWD = 8
 _TICK = 1.0
 _RETRY = 0.5
-_LAST_SHIPMENTS = 3.0
+_LAST_SHIPMENTS, _LAST_BACKLOGS = 3.0, 20.0
+"""Seconds that a cluster's end waits for other nodes' next records, and for all of them."""
 _LAST_EXPORTS = 35.0
 
 
@@ -90,6 +91,7 @@ class Service:
         )
         self._pipeline.own_nodes = self._readers.own_nodes
         self._pipeline.has_all_since_end_of = self._has_all_since_end_of
+        self._pipeline.entities.has_backlog = self._has_backlog
         self._heard_since: dict[str, bool] = {}
         self._relays = Relays(time.time_ns())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -99,7 +101,7 @@ class Service:
         self._counts = self._pipeline.counts()
         self.is_stopping = self._finished = self._unsettled = False
         self._failure: OSError | None = None
-        self._ticked_at, self._active_at = 0.0, time.monotonic()
+        self._ticked_at, self._shipped_at, self._active_at = 0.0, 0.0, time.monotonic()
         self._no_work_at = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._wakeup = system.Wakeup()
@@ -156,7 +158,9 @@ class Service:
             self._readers.shipped(node_id, shipment.present, last)
 
         def heard() -> None:
-            self._relays.heard(node_id, shipment.shipped_round, last, time.monotonic())
+            self._relays.heard(node_id, shipment.shipped_round, last, now := time.monotonic())
+            if shipment.chunks:
+                self._shipped_at = now
 
         self._store(take, heard, at_once=shipment.is_urgent or bool(self._waiters) or not self.is_crowded())
 
@@ -286,11 +290,20 @@ class Service:
         marks = [(reader, reader.mark()) for reader in self._readers]
         self._waiters.append(_Waiter(answer, self._next_round(), marks))
 
+    def _has_backlog(self, node_id: str) -> bool:
+        if reader := self._readers.of(node_id):
+            return reader.behind
+        return not self._finished and self._relays.is_sending(node_id, time.monotonic())
+
     def _has_all_since_end_of(self, writer_id: str) -> bool:
         def heard(stored: bool) -> None:
             self._heard_since[writer_id] = self._unsettled = True
 
-        if self._finished or not self._other_nodes():
+        if self._finished:
+            return True
+        if any(map(self._has_backlog, self._pipeline.entities.dead_nodes)):
+            return False
+        if not self._other_nodes() and not any(reader.behind for reader in self._readers):
             return True
         if writer_id not in self._heard_since:
             keepers = self._pipeline.tasks.keepers
@@ -406,11 +419,12 @@ class Service:
     def _await_last_shipments(self) -> None:
         """Nodes on this machine are read directly, so only those elsewhere are waited for."""
         self._readers.adopt_all()
-        wanted, deadline = self._next_round(), time.monotonic() + _LAST_SHIPMENTS
+        wanted, began = self._next_round(), time.monotonic()
         while True:
             self._cycle()
             now = time.monotonic()
             awaited = self._relays.awaited(self._other_nodes(), wanted, now)
+            deadline = min(max(began, self._shipped_at) + _LAST_SHIPMENTS, began + _LAST_BACKLOGS)
             if now >= deadline or all(self.folder.journals(node_id).is_dir() for node_id in awaited):
                 return
             self._wait(0.05)

@@ -11,7 +11,7 @@ from obsray.telemetry import catalogue
 from obsray.telemetry.records import EventRecord, Writer
 
 SHIPPING_GRACE = 2.0
-"""Seconds that a dead node's journals get to arrive before its tasks are closed."""
+"""Seconds that a dead node's journals get to begin arriving, before its tasks are closed."""
 _REMEMBERED_ENDINGS = 2000
 _ORDERLY = ("SHUTDOWN", "JOB_ENDED")
 _CARRIED_OVER = ("parent", "actor", "arguments", "parent_span", "links", "sampled")
@@ -36,6 +36,8 @@ class OpenEntities:
         """When each was first known to be dead."""
         self.states: Counter[tuple[str, str]] = Counter()
         self.shut_down = False
+        self.has_backlog: Callable[[str], bool] = lambda node_id: False
+        """Whether more of a dead node's records are on their way."""
         self._grace = explanation_grace
         self._ended: defaultdict[str, OrderedDict[str, Event]] = defaultdict(OrderedDict)
         self._unexplained: dict[str, float] = {}
@@ -78,7 +80,9 @@ class OpenEntities:
         return old
 
     def node_is_gone(self, node_id: str | None, now: float, grace: float = SHIPPING_GRACE) -> bool:
-        return node_id in self.dead_nodes and now - self.dead_nodes[node_id] >= grace
+        if node_id is None or node_id not in self.dead_nodes:
+            return False
+        return now - self.dead_nodes[node_id] >= grace and not self.has_backlog(node_id)
 
     def fate_of(self, writer: Writer, sealed: bool, now: float) -> Cause | None:
         """Why what this writer kept has ended. `None` while it lives, or the reason may still arrive."""

@@ -28,6 +28,9 @@ class LocalJournals:
     def __iter__(self) -> Iterator[JournalReader]:
         return iter(self._readers.values())
 
+    def of(self, node_id: str) -> JournalReader | None:
+        return self._readers.get(node_id)
+
     def own_nodes(self) -> set[str]:
         """The nodes that write to the head's folder. Each raylet that the head has had is one."""
         writers = self._readers[self._head_id].all_writers()

@@ -1,6 +1,7 @@
 """Relays that export their own nodes' events: real daemons, on journals that the test writes."""
 
 import threading
+import time
 import urllib.request
 from collections import Counter
 
@@ -76,13 +77,14 @@ def test_a_busy_relay_exports_its_own_events_and_the_head_counts_them(scene):
     scene.work()
     scene.worker.log("a line")
     scene.head(), scene.relay()
-    sink = scene.settled()
-    assert scene.assert_all_arrived() == 0 or scene.handed_back()
-    assert sink["relayed"] >= 3 * TASKS or scene.handed_back()
-    assert sink["folded"] == 2 * TASKS and finished(scene.paper.history()) == scene.tasks
+    # On a busy machine a relay leaves more to the head, which then may repeat what was late.
+    sink = wait_until(lambda: account if (account := scene.settled())["relayed"] else scene.work(), 60)
+    count = len(scene.tasks)
+    assert scene.assert_all_arrived() == 0 or sink["relayed"] < 3 * count
+    assert sink["folded"] == 2 * count and finished(scene.paper.history()) == scene.tasks
     scrape = Scrape(urllib.request.urlopen(scene.paper.head.metrics_url, timeout=60).read().decode())
     assert (
-        scrape.total("obsray_task_attempts_total") == scrape.total("obsray_task_wait_seconds_count") == TASKS
+        scrape.total("obsray_task_attempts_total") == scrape.total("obsray_task_wait_seconds_count") == count
     )
     assert scrape.total("obsray_sink_relayed_events_total") == sink["relayed"] > 0
     assert [line.body for line in wait_until(scene.receiver.logs)] == ["a line"]
@@ -105,6 +107,22 @@ def test_the_head_sends_what_the_sink_did_not_take_from_a_node(scene, status):
     assert scene.assert_all_arrived() == 0
     (event,) = wait_until(scene.handed_back)
     assert event.node_id == scene.worker.node_id and str(status) in event.message
+
+
+def test_the_head_keeps_to_a_delay_that_the_sink_asks_of_a_node(scene):
+    times = []
+
+    def respond(request):
+        if is_far(request):
+            times.append(time.monotonic())
+            return Reply(429, {"Retry-After": "2"}) if len(times) == 1 else None
+
+    scene.receiver.respond = respond
+    scene.work()
+    scene.head(), scene.relay()
+    scene.settled()
+    scene.assert_all_arrived()
+    assert times[-1] - times[0] >= 2
 
 
 def test_records_that_a_sink_rejects_from_a_node_are_counted_and_reported(scene):

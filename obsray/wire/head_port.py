@@ -34,7 +34,7 @@ def _raise_again() -> None:
     raise
 
 
-class _Broken(ConnectionError):
+class _Broken(exceptions.ConnectionLostError):
     """A request got no answer. Another head may give one."""
 
 

@@ -65,7 +65,10 @@ class AsyncAdder:
 
 
 def play(address, rng):
-    obsray.init(address, log_to_driver=False)
+    try:
+        obsray.init(address, log_to_driver=False)
+    except ConnectionError as error:  # The head, or its raylet, was lost while this driver joined.
+        raise exceptions.ConnectionLostError(str(error)) from error
     graphs, on_the_head = workloads.Graphs(rng, None), {"obsray.io/head": "true"}
     actors = {
         "actor": Adder.options(label_selector=on_the_head).remote(),

@@ -2,17 +2,24 @@ import ctypes
 import os
 import signal
 import sys
+from unittest.mock import Mock
 
+import msgspec
 import numpy as np
 import pytest
 
 import obsray
 from obsray import exceptions
+from obsray.base import current
 from obsray.cluster_utils import Cluster
 from obsray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from obsray.runtime.node import launch
+from obsray.runtime.objects.orphans import Orphans
 from obsray.util import placement_group, placement_group_table, remove_placement_group
+from obsray.wire.endpoint import CALLS, Endpoint
 from obsray.wire.gcs_client import GcsClient
+from obsray.wire.loop import Loop
+from obsray.wire.messages.calls import Introduce
 from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support.clusters import drain, here, life_of, on
 from tests.support.programs import cli_json, run_cli
@@ -155,6 +162,33 @@ def test_a_silent_node_is_declared_dead_and_stays_dead(shared, node):
         ("node.alive", None),
         ("node.dead", "HEARTBEAT_LOST"),
     ]
+
+
+def test_a_process_that_outlives_its_node_can_start_nothing_on_the_others(shared, node):
+    resident = Resident.options(scheduling_strategy=on(shared.head_node)).remote()
+    actor = obsray.get(resident.call.remote(lambda: current.session.address))
+    dead = node.node_id
+    os.kill(node.pid_of("raylet"), signal.SIGKILL)
+    wait_until(
+        lambda: obsray.get(resident.call.remote(lambda: dead in current.session.owner.peers.dead_nodes))
+    )
+    zombie, loop = f"zombie@{node.node_id}@127.0.0.1:1", Loop()
+    endpoint = Endpoint(loop, shared.head_node.folder.token(), "zombie", node.node_id)
+    for_leases, for_calls = (
+        endpoint.connect(shared.head_node.info.raylet_address),
+        endpoint.connect(actor, CALLS),
+    )
+    for_leases.send(msgspec.structs.replace(current.session.hello, address=zombie))
+    for_calls.send(Introduce(zombie))
+    loop.every(0.01, lambda: None)
+    wait_until(lambda: loop.step() or (for_leases.closed and for_calls.closed), 10)
+    loop.close()
+
+
+def test_an_object_that_is_stored_after_its_owners_node_died_is_freed():
+    store = Mock(copies={"late": Mock(owner="owner@dead@host:1")})
+    Orphans(store, Mock(node_id="here", is_dead=lambda node_id: node_id == "dead")).sweep()
+    store.owner_gone.assert_called_once_with(node_id="dead")
 
 
 def test_the_gcs_comes_back_with_everything(shared, node, tmp_path):

@@ -39,7 +39,7 @@ from obsray.telemetry import context, tracing
 from obsray.telemetry.profiling.sampler import Sampler
 from obsray.wire.call_progress import CallProgress
 from obsray.wire.connection import Connection
-from obsray.wire.endpoint import CALLS
+from obsray.wire.endpoint import CALLS, node_of
 from obsray.wire.loop import Loop
 from obsray.wire.messages import calls, leases
 from obsray.wire.messages.base import Done, Message, Refused
@@ -218,6 +218,8 @@ class Executor:
             caller.functions.forget(message.function_id)
         elif isinstance(message, calls.Introduce):
             connection.peer = message.address
+            if node_of(message.address) in self.session.owner.peers.dead_nodes:
+                connection.close("its node was declared dead")
 
     def _resume(self, caller: Caller) -> None:
         while caller.parked and not caller.connection.backlog and self.actor is not None:

@@ -44,6 +44,8 @@ class Orphans:
         for node_id, worker_ids in owners.items():
             if node_id == self._peers.node_id:
                 self._answered(node_id, self.gone_among(worker_ids))
+            elif self._peers.is_dead(node_id):
+                self._store.owner_gone(node_id=node_id)
             elif node_id not in self._asking and (link := self._peers.link(node_id)) is not None:
                 self._asking.add(node_id)
                 link.ask(Owners(worker_ids), functools.partial(self._answered, node_id))

@@ -190,6 +190,9 @@ class Client:
         if self.hello is not None or hello.address.count("@") < 2:
             self._connection.close("its greeting was malformed or repeated")
             return
+        if node_of(hello.address) in raylet.core.nodes.dead:
+            self._connection.close("its node was declared dead")
+            return
         self.hello, self._connection.peer = hello, hello.address
         if node_of(hello.address) != raylet.node_id:
             return

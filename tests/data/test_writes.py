@@ -1,9 +1,12 @@
 """A write is a transaction, has one schema, and can be resumed."""
 
+import contextlib
 import datetime
 import json
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import numpy as np
@@ -17,6 +20,7 @@ from obsray import data
 from obsray.data.checkpoint import CheckpointConfig
 from obsray.data.exceptions import ExecutionError, ReadError, SchemaError, UserCodeException
 from obsray.data.io import commits
+from obsray.data.runs.transaction import Transaction
 from tests.data.writing import Killed, Stopping, dying_at, ids, numbered_files
 from tests.support.programs import run_script
 from tests.support.waiting import wait_until
@@ -342,3 +346,55 @@ def test_checkpoint_config_resumes_and_keeps_its_records_where_it_says(tmp_path)
         (100, 100)
     ]
     assert len(step.computed()) <= 40 and not os.listdir(tmp_path / "records")
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "overwrite"}, {"mode": "overwrite_partitions", "partition_cols": ["part"]}]
+)
+def test_of_overwrites_that_commit_together_only_one_stays(tmp_path, monkeypatch, options):
+    together, commit, replaced = threading.Barrier(3), Transaction.commit, Transaction._replaced
+    listed = threading.Barrier(3)
+
+    def commit_together(*args):
+        together.wait(60)
+        commit(*args)
+
+    def list_together(*args):
+        found = replaced(*args)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            listed.wait(0.3)
+        return found
+
+    def write(number):
+        data.from_items([{"writer": number, "part": 1}] * 5).write_parquet(tmp_path, **options)
+
+    write(9)
+    monkeypatch.setattr(Transaction, "commit", commit_together)
+    monkeypatch.setattr(Transaction, "_replaced", list_together)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, range(3)))
+    assert [row["writer"] for row in data.read_parquet(tmp_path).take_all()] in ([0] * 5, [1] * 5, [2] * 5)
+    assert not list(tmp_path.glob("_*"))
+
+
+def test_an_overwrite_takes_the_turn_of_one_that_went_silent_on_another_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr("obsray.data.runs.transaction._TURN_SECONDS", 0.2)
+    (silent := tmp_path / f"_writing_{0:020}").mkdir()
+    (silent / "owner").write_text('{"machine": "another", "pid": 1, "started": 0, "resumable": false}')
+    (silent / "turn").touch()
+    data.range(3).write_parquet(tmp_path, mode="overwrite")
+    assert data.read_parquet(tmp_path).count() == 3
+    assert [path.name for path in silent.iterdir()] == ["owner"]
+
+
+def test_new_files_are_on_the_disk_before_a_commit_deletes_the_old(tmp_path, monkeypatch):
+    data.range(3).write_parquet(tmp_path)
+    old, while_old_stood = list(tmp_path.iterdir()), set()
+
+    def fsync(descriptor):
+        if all(path.exists() for path in old):
+            while_old_stood.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    data.range(100, override_num_blocks=4).write_parquet(tmp_path, mode="overwrite")
+    assert {path.stat().st_ino for path in (tmp_path, *tmp_path.iterdir())} <= while_old_stood

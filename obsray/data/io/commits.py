@@ -4,6 +4,7 @@ The name of each file of a write starts with the write's id. Beside the data the
 
 - `_writing_<id>/owner`: the write is open, and none of its files counts. With rename they are in that folder;
   without, they are already under their final names.
+- `_writing_<id>/turn`: it is an overwrite that wants to commit. Only one that sees no other such file goes ahead.
 - `_commit_<id>`: it has committed. Creating this file is the one step from all old to all new. It lists what is
   left to do, which anyone may finish, several at once. It is deleted last.
 - `_files_<id>`: only these of its files count. Left where a task that was given up may still upload one.
@@ -103,6 +104,10 @@ class Folder:
             found[1] for name in names if name[0] == "_" and (found := record_of(name)) and found[0] == kind
         )
 
+    def sync_staged(self, write: str, names: Iterable[str]) -> None:
+        """Call this before a record that names them is saved."""
+        storage.sync(self.filesystem, map(self.at, [*names, f"_writing_{write}"]))
+
     def is_open(self, write: str) -> bool:
         return storage.exists(self.filesystem, self.at(f"_writing_{write}/owner"))
 
@@ -127,6 +132,7 @@ class Folder:
                 if not storage.exists(filesystem, self.at(name)) and self.commit_of(write) is not None:
                     raise
         self.delete(commit.remove)
+        storage.sync(filesystem, [self.path, *map(self.at, _folders_of([*moves, *commit.remove]))])
         self.close(write, list(commit.files), commit.stray, commit.unsure)
         storage.delete(filesystem, self.at(f"_commit_{write}"))
 
@@ -151,8 +157,7 @@ class Folder:
         """Delete files, and the folders that this leaves empty."""
         names = list(names)
         storage.each(self.filesystem, lambda name: storage.delete(self.filesystem, self.at(name)), names)
-        parents = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
-        for parent in sorted(parents, reverse=True):
+        for parent in sorted(_folders_of(names), reverse=True):
             if not storage.entries(self.filesystem, self.at(parent)):
                 with contextlib.suppress(OSError):
                     self.filesystem.delete_dir(self.at(parent))
@@ -230,6 +235,10 @@ class Folder:
                 if not files[self.at(name)].is_file:
                     raise ReadError(f"{self.at(name)} is missing, though a write committed it")
         return set(map(self.at, commit.files))
+
+
+def _folders_of(names: Iterable[str]) -> set[str]:
+    return {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
 
 
 def _stays_inside(name: str) -> bool:

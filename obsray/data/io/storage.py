@@ -1,6 +1,7 @@
 """Small operations on a file system, each of which may be repeated."""
 
 import contextlib
+import errno
 import os
 import posixpath
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ import pyarrow.fs as pafs
 from obsray.util import driver_files
 
 T = TypeVar("T")
+_DISKS = ("local", "py::fsspec+file", "py::fsspec+('file', 'local')")
 
 
 def _kind(filesystem: pafs.FileSystem) -> str:
@@ -22,9 +24,7 @@ def _kind(filesystem: pafs.FileSystem) -> str:
 
 def has_rename(filesystem: pafs.FileSystem) -> bool:
     """Elsewhere a move may be a copy, which is slow, can stop halfway, and on S3 fails above 5 GB."""
-    return _kind(filesystem) in (
-        "local", "hdfs", "py::fsspec+file", "py::fsspec+('file', 'local')", driver_files.TYPE_NAME,
-    )  # fmt: skip
+    return _kind(filesystem) in (*_DISKS, "hdfs", driver_files.TYPE_NAME)
 
 
 def make_folder(filesystem: pafs.FileSystem, path: str) -> None:
@@ -49,7 +49,26 @@ def put(filesystem: pafs.FileSystem, path: str, data: Any) -> None:
     with filesystem.open_output_stream(first, compression=None) as stream:
         stream.write(data)
     if first != path:
+        sync(filesystem, [first])
         filesystem.move(first, path)
+        sync(filesystem, [folder])
+
+
+def sync(filesystem: pafs.FileSystem, paths: Iterable[str]) -> None:
+    """Make files and folders on this machine outlast a power cut. Those that are gone are passed over."""
+    root = ""
+    while isinstance(filesystem, pafs.SubTreeFileSystem):
+        root, filesystem = filesystem.base_path + root, filesystem.base_fs
+    for path in paths if _kind(filesystem) in _DISKS else ():
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(root + path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Some mounts cannot sync a folder.
+                    raise
+            finally:
+                os.close(descriptor)
 
 
 def get(filesystem: pafs.FileSystem, path: str) -> bytes | None:

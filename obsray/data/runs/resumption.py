@@ -64,6 +64,7 @@ class Progress:
         commits.save(self._home.filesystem, self.plan_path, plan)
 
     def save(self, done: Done) -> None:
+        self._data.sync_staged(self._write, (file.staged for file in done.files))
         commits.save(
             self._home.filesystem, self._home.at(f"units_{done.units[0]}_{os.urandom(4).hex()}"), done
         )

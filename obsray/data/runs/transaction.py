@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import random
 import socket
 import time
 from collections.abc import Sequence
@@ -22,6 +23,9 @@ from obsray.data.io.sink import Written
 from obsray.data.runs.execution import Execution
 
 _CANCEL_SECONDS = 10
+_TURN_SECONDS = 60.0
+"""After this long, an overwrite takes the turn from one that may have died on another machine."""
+_POLL_SECONDS = 0.05
 
 
 class Owner(Record):
@@ -112,25 +116,56 @@ class Transaction:
         return commits.load(self.folder.filesystem, self._owner_path, Owner) == self._owner
 
     def commit(self, files: Sequence[Written], mode: SaveMode) -> None:
-        remove = self._replaced(files, mode)
+        self.folder.sync_staged(self.id, (file.staged for file in files))
+        stray, unsure = self._inherited or self.superseded or bool(self.abandoned), self._is_unsure()
+        remove: list[str] = []
+        while mode in (SaveMode.OVERWRITE, SaveMode.OVERWRITE_PARTITIONS) and self._is_mine():
+            self._take_turn()
+            remove = self._replaced(files, mode)
+            if storage.exists(self.folder.filesystem, self._turn_of(self.id)):
+                break
         if not self._is_mine():
             raise ExecutionError(
                 f"the write to {self.folder.path} cannot commit: {self._owner_path} was deleted, or another run "
                 "has resumed it. This run changed nothing."
             )
-        stray = self._inherited or self.superseded or bool(self.abandoned)
-        commit = Commit({file.name: file.staged for file in files}, remove, stray, self._is_unsure())
+        commit = Commit({file.name: file.staged for file in files}, remove, stray, unsure)
         commits.save(self.folder.filesystem, self.folder.at(f"_commit_{self.id}"), commit)
         self.folder.finish(self.id, commit)
         replaced = sum(commits.record_of(name) is None for name in remove)
         self.executions[0].committed(self.folder.path, len(files), replaced)
 
+    def _turn_of(self, write: str) -> str:
+        return self.folder.at(f"_writing_{write}/turn")
+
+    def _take_turn(self) -> None:
+        """Two overwrites that listed the old files at the same time would both keep their new ones."""
+        filesystem, since = self.folder.filesystem, dict[str, float]()
+        while True:
+            storage.put(filesystem, self._turn_of(self.id), b"")
+            if not (rivals := self._rivals()):
+                return
+            if min(rivals) < self.id:
+                storage.delete(filesystem, self._turn_of(self.id))
+            time.sleep(_POLL_SECONDS * random.SystemRandom().uniform(1, 2))
+            since = {write: since.get(write, time.monotonic()) for write in rivals}
+            for write in rivals:
+                if time.monotonic() - since[write] > _TURN_SECONDS:
+                    storage.delete(filesystem, self._turn_of(write))
+
+    def _rivals(self) -> list[str]:
+        filesystem, rivals = self.folder.filesystem, []
+        for write in self.folder.writes("writing"):
+            if write != self.id and storage.exists(filesystem, self._turn_of(write)):
+                owner = commits.load(filesystem, self.folder.at(f"_writing_{write}/owner"), Owner)
+                if owner and owner.alive is not False:
+                    rivals.append(write)
+        return rivals
+
     def _replaced(self, files: Sequence[Written], mode: SaveMode) -> list[str]:
         folder = self.folder
         if mode == SaveMode.OVERWRITE_PARTITIONS:
             return partitions.replaced(folder.contents(), {file.name: file.kinds for file in files})
-        if mode != SaveMode.OVERWRITE:
-            return []
         for write, owner in prepare(folder, create=True).items():
             if owner.alive is False:
                 Transaction(folder, write, inherited=True).abort()

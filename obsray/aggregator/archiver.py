@@ -11,7 +11,7 @@ import time
 
 from msgspec.structs import replace
 
-from obsray.base import daemon, formatting
+from obsray.base import daemon, formatting, system
 from obsray.base.backoff import Backoff
 from obsray.base.daemon import DaemonConfig
 from obsray.history import sink_progress
@@ -193,7 +193,7 @@ def run(config: DaemonConfig) -> None:
     threading.Thread(target=archiver.keep_uploading, name="upload", daemon=True).start()
     threading.Thread(target=_keep_pruning, args=(archiver, config.head.cluster_id), daemon=True).start()
     for _ in range(2):
-        while not signal.sigtimedwait({signal.SIGTERM}, 0.5):
+        while not system.await_signal({signal.SIGTERM}, 0.5):
             archiver.check_silence()
         recorder.close_journal()
         daemon.tell_supervisor(config, "done", config.role)

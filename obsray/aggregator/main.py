@@ -110,7 +110,7 @@ def run(config: DaemonConfig) -> list[str]:
     parent = os.getppid()
     if config.head.epoch > 1:  # The libraries' routes take over what the last head left, without being asked.
         daemon.tell_supervisor(config, "wanted", "dashboard")
-    if signal.sigtimedwait({signal.SIGTERM}, _HEAD_START):
+    if system.await_signal({signal.SIGTERM}, _HEAD_START):
         signal.raise_signal(signal.SIGTERM)
     lock = StoreLock(config.folder.history)
     lock.acquire(blocking=True)

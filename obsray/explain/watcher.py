@@ -7,6 +7,7 @@ watch keeps nothing that it cannot read again from the history.
 
 import signal
 
+from obsray.base import system
 from obsray.base.daemon import DaemonConfig
 from obsray.explain.evidence import Evidence
 from obsray.explain.findings.watch import FindingsWatch
@@ -34,7 +35,7 @@ def run(config: DaemonConfig) -> None:
         for name, tick in watches.items():
             with parts.guarded(name):
                 tick(history)
-        if signal.sigtimedwait({signal.SIGTERM}, _TICK_SECONDS):
+        if system.await_signal({signal.SIGTERM}, _TICK_SECONDS):
             break
         history = history.refreshed()
     # What a head that hands over has not yet sent is sent by the next.

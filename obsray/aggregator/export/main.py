@@ -6,7 +6,7 @@ import time
 
 from obsray.aggregator.export import sinks
 from obsray.aggregator.export.live import Export
-from obsray.base import daemon
+from obsray.base import daemon, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history import liveness
 from obsray.history.readers import remote
@@ -23,7 +23,7 @@ def run(config: DaemonConfig) -> None:
     folder, sink = config.folder, next(sink for sink in sinks.configured() if sink.role == config.role)
     snapshot, deadline = Snapshot.load(Folder(folder.history)), math.inf
     while snapshot.manifest.epoch < config.head.epoch:  # The aggregator has yet to take the history on.
-        if signal.sigtimedwait({signal.SIGTERM}, _POLL_SECONDS):
+        if system.await_signal({signal.SIGTERM}, _POLL_SECONDS):
             return
         snapshot = Snapshot.load(snapshot.files, snapshot)
     aggregator = remote.connect(config.head, config.token)

@@ -120,7 +120,7 @@ class Supervisor:
             wait = min([_CHECK_SECONDS, *(when - time.monotonic() for when in self._restart_at.values())])
             if self._raylet_pipe is not None:
                 wait = min(wait, _READY_CHECK_SECONDS)
-            received = signal.sigtimedwait(_SIGNALS, max(wait, 0.0))
+            received = system.await_signal(_SIGNALS, max(wait, 0.0))
             number = received and received.si_signo
             if number == signal.SIGINT or (number == signal.SIGTERM and plan.is_head):
                 self._ending = headship.what_ends(plan, received) if plan.is_head else "head"
@@ -452,7 +452,7 @@ class Supervisor:
     def _wait_while(self, condition: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._reap() and condition() and time.monotonic() < deadline:
-            signal.sigtimedwait({signal.SIGCHLD, signal.SIGIO}, _CHECK_SECONDS)
+            system.await_signal({signal.SIGCHLD, signal.SIGIO}, _CHECK_SECONDS)
             self._side.check(self._side_pids(), stopping=True)
 
     def _kill_descendants(self, spare: Collection[int] = ()) -> None:
@@ -464,7 +464,7 @@ class Supervisor:
                 return
             for pid in doomed:
                 os.kill(pid, signal.SIGKILL)
-            signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+            system.await_signal({signal.SIGCHLD}, 0.1)
 
 
 def _tell_gcs(plan: Plan, death: Leave, seconds: float) -> bool:

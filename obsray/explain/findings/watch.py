@@ -4,6 +4,7 @@ import collections
 import time
 from typing import Any
 
+from obsray.base import system
 from obsray.explain.evidence import Evidence, Record
 from obsray.explain.findings import detecting, looking, recorded
 from obsray.explain.findings.detecting import Detector
@@ -48,6 +49,7 @@ class FindingsWatch:
         if now - self._forgot_at > _FORGET_EVERY:
             self._kept, self._forgot_at = {}, now
         is_busy = self.look(Evidence(history))
+        system.give_back_freed_memory()
         cost = time.thread_time() - began
         is_calm = not is_busy and now - self._changed_at > _CALM_AFTER
         pause = min(max(cost * REST_PER_SECOND_OF_WORK, SHORTEST_PAUSE), LONGEST_PAUSE)

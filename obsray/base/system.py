@@ -370,14 +370,9 @@ def share_one_heap() -> None:
 
 def await_signal(blocked: Iterable[int], seconds: float) -> signal.struct_siginfo | None:
     """Like `signal.sigtimedwait`, which makes a signal up if the process was stopped until after the timeout."""
-    wanted, info = (
-        (ctypes.c_ulong * 16)(sum(1 << (number - 1) for number in set(blocked))),
-        (ctypes.c_int * 32)(),
-    )
-    if (
-        _libc_with_errno.sigtimedwait(wanted, info, (ctypes.c_long * 2)(int(seconds), int(seconds % 1 * 1e9)))
-        < 0
-    ):
+    wanted = (ctypes.c_ulong * 16)(sum(1 << (number - 1) for number in set(blocked)))
+    info, timeout = (ctypes.c_int * 32)(), (ctypes.c_long * 2)(int(seconds), int(seconds % 1 * 1e9))
+    if _libc_with_errno.sigtimedwait(wanted, info, timeout) < 0:
         return None
     number, error, code, _, pid, uid, status = info[:7]
     return signal.struct_siginfo((number, code, error, pid, uid, status, 0))

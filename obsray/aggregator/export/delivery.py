@@ -1,7 +1,6 @@
 """Delivery of one cluster's history to a set of sinks: while it runs, or later by `obsray export`."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -58,9 +57,7 @@ class Delivery:
         destination = Destination(exporter, Tracker(self._folder, sink, progress, keep), turns, self._changed)
         info = self._folder.info()
         cluster_id = info.cluster_id if info else self._folder.history.name
-        resources = functools.lru_cache(4096)(
-            functools.partial(resource.attributes, cluster_id, env=sink.env)
-        )
+        resources = resource.cached_attributes(cluster_id, sink.env)
         by_route = {route: RowSender(route, destination, self._snapshot, resources) for route in routes}
         if digest := sink.shared_digest():
             self._shareable[digest] = [each for route, each in by_route.items() if route.table == "events"]

@@ -28,9 +28,7 @@ class NodeSender:
     def __init__(self, sink: Sink, cluster_id: str, report: Callable[[list[Outcome]], None]) -> None:
         self._sink, self._report = sink, report
         self._routes = {route.name: route for route in batches.routes(sink.detail)}
-        self._resources = functools.lru_cache(4096)(
-            functools.partial(resource.attributes, cluster_id, env=sink.env)
-        )
+        self._resources = resource.cached_attributes(cluster_id, sink.env)
         self._exporter: Exporter | None = None
         self._limit = pacing.BatchLimit()
         self._failures, self._rests_until = 0, 0.0

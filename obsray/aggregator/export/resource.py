@@ -40,6 +40,11 @@ def attributes(
     }
 
 
+def cached_attributes(cluster_id: str, env: Mapping[str, str]) -> Resources:
+    """`attributes` for one sink, which asks about the same few processes in every batch."""
+    return functools.lru_cache(4096)(functools.partial(attributes, cluster_id, env=env))
+
+
 @functools.lru_cache(16)
 def _from_the_sdk(values: tuple[str, ...]) -> tuple[dict[str, str], dict[str, str]]:
     """What the variables say, and what the detectors that they name find."""

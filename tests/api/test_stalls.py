@@ -193,11 +193,14 @@ def test_a_driver_goes_past_the_soft_limit_of_descriptors_and_is_told_of_the_har
                 files.append(os.dup(0))
         except OSError:
             assert len(files) > 200
+        # Another thread may have had a file open just now, and closing it must make no room.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 300))
         for call in (actor.__ray_ready__.remote, task.remote):
             try:
                 obsray.get(call(), timeout=60)
             except obsray.exceptions.RayError as error:
                 print(error)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))
         for fd in files:
             os.close(fd)
         assert obsray.get([actor.__ray_ready__.remote(), task.remote()], timeout=60) == [True, 1]

@@ -8,15 +8,12 @@ trial's file is written before anything else learns that it ended. The experimen
 because a searcher can be slow to pickle: restoring tells it and the scheduler what they have missed.
 """
 
-import contextlib
-import fcntl
 import json
-import os
 import pickle
 import posixpath
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from obsray.base import pickling, stored
@@ -57,25 +54,6 @@ def _read(filesystem: "FileSystem", path: str) -> dict[str, Any] | None:
     raise StorageError(f"{path} has format {version}; this obsray reads {FORMAT}")
 
 
-@contextlib.contextmanager
-def claim(experiment: Experiment) -> Iterator[None]:
-    """Keep a second driver out of the folder. Object stores have no locks."""
-    experiment.filesystem.create_dir(experiment.path)
-    with contextlib.ExitStack() as stack:
-        if files.is_on_this_disk(experiment.filesystem):
-            lock = stack.enter_context(open(os.path.join(experiment.path, ".lock"), "w"))
-            try:
-                # A POSIX lock, which forked children do not inherit.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise StorageError(
-                    f"Another process is running the experiment in {experiment.path}"
-                ) from None
-            except OSError:
-                pass  # Some network file systems have no locks either.
-        yield
-
-
 def set_aside_earlier(experiment: Experiment) -> None:
     """A new search under an old name leaves the old one's trials and state in the folder."""
     files.set_aside(experiment.filesystem, posixpath.join(experiment.path, EXPERIMENT))
@@ -84,8 +62,9 @@ def set_aside_earlier(experiment: Experiment) -> None:
 class Saver:
     """Writes an experiment and its trials to their folder as they change."""
 
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+    def __init__(self, experiment: Experiment, has_folder: Callable[[], bool] = lambda: True) -> None:
+        """It writes nothing once another driver has the folder."""
+        self._experiment, self.has_folder = experiment, has_folder
         self._due = 0.0
         self._changed = True
         self._warned: set[str] = set()
@@ -99,9 +78,12 @@ class Saver:
             self.flush(trial)
 
     def flush(self, trial: Trial) -> None:
-        trial.storage.append_results(self._unwritten.pop(trial, []))
+        if self.has_folder():
+            trial.storage.append_results(self._unwritten.pop(trial, []))
 
     def trial(self, trial: Trial, *, new_config: bool = False) -> None:
+        if not self.has_folder():
+            return
         self._changed = True
         self.flush(trial)
         storage = trial.storage
@@ -113,6 +95,8 @@ class Saver:
 
     def policy(self, trial: Trial, donor: Trial, iteration: int, config: dict[str, Any]) -> None:
         """A trial that copies another takes on that one's past changes too. See `schedulers.replay`."""
+        if not self.has_folder():
+            return
         filesystem, folder = self._experiment.filesystem, self._experiment.path
         own, donors = (posixpath.join(folder, f"pbt_policy_{each.trial_id}.txt") for each in (trial, donor))
         reached = trial.last_result.get("training_iteration")
@@ -122,7 +106,8 @@ class Saver:
     def experiment(self, *, force: bool = False) -> None:
         """Unless forced, as often as a small share of the driver's time allows."""
         started = time.monotonic()
-        if not force and not ((self._changed or self._experiment.budget) and started >= self._due):
+        is_due = force or ((self._changed or self._experiment.budget) and started >= self._due)
+        if not (is_due and self.has_folder()):
             return
         for trial in list(self._unwritten):
             self.flush(trial)

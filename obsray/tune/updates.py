@@ -4,10 +4,12 @@ callbacks.
 
 import posixpath
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from obsray.train.storage import number
 from obsray.train.summaries import headline
+from obsray.tune import claims
 from obsray.tune.experiment import Experiment
 from obsray.tune.logger import default_loggers
 from obsray.tune.persistence import Saver
@@ -29,9 +31,9 @@ class Outcome(NamedTuple):
 class TrialUpdates:
     """Makes each change to a search's trials, and knows which have not ended."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, has_folder: Callable[[], bool]) -> None:
         self._experiment = experiment
-        self.saver = Saver(experiment)
+        self.saver = Saver(experiment, has_folder)
         self.recorder = Recorder(experiment)
         self.by_id = {trial.trial_id: trial for trial in experiment.trials}
         self.live = {trial.trial_id: trial for trial in experiment.trials if not trial.is_finished()}
@@ -70,6 +72,8 @@ class TrialUpdates:
         self._notify("on_step_begin")
 
     def end_turn(self) -> None:
+        if not self.saver.has_folder():
+            raise claims.taken(self._experiment)
         self.saver.experiment()
         if self.turn_began - self._counted > 0.5:
             self._counted = self.turn_began

@@ -3,13 +3,16 @@
 import collections
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
+from pyarrow import fs
 
 import obsray
 from obsray import tune
 from obsray.train.storage import StorageError
+from obsray.tune import claims
 from obsray.tune.schedulers import HyperBandScheduler
 from obsray.tune.search import BasicVariantGenerator
 from tests.support.programs import require_module, start_script
@@ -190,3 +193,36 @@ def test_a_restore_refuses_values_that_it_would_ignore(tmp_path):
     for name, value in (("rate", tune.grid_search([1, 2])), ("noise", tune.uniform(0, 2)), ("size", 3)):
         with pytest.raises(ValueError, match=rf"other values for \['{name}"):
             tune.Tuner.restore(tmp_path / "search", Adder, param_space=space | {name: value})
+
+
+def test_one_driver_at_a_time_has_a_folder_that_cannot_be_locked(tmp_path, monkeypatch):
+    def objective(config):
+        note(tmp_path / "began", 1)
+        wait_until((tmp_path / "go").exists)
+        tune.report({"score": 1})
+
+    def restored():
+        return tune.Tuner.restore("bucket/search", objective, storage_filesystem=bucket)
+
+    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.5)
+    bucket, claim = (
+        fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()),
+        tmp_path / "bucket/search/.driver",
+    )
+    config = tune.RunConfig("search", "bucket", storage_filesystem=bucket, verbose=0)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(tune.Tuner(objective, run_config=config).fit)
+        wait_until(lambda: lines(tmp_path / "began"))
+        with pytest.raises(StorageError, match="Another process is running"):
+            restored().fit()
+
+        def is_ousted():
+            claim.write_text("a driver that took this one for dead, and then died")
+            return wait([first], 1).done
+
+        wait_until(is_ousted)
+    with pytest.raises(StorageError, match="Another process is running"):
+        first.result()
+    (tmp_path / "go").touch()
+    assert [result.metrics["score"] for result in restored().fit()] == [1]
+    assert not claim.exists()

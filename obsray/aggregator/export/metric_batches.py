@@ -93,6 +93,8 @@ def _subtract(placed: _Placed, earlier: dict[object, Any]) -> None:
     for key, point in _series(placed):
         if (old := earlier.get(key)) is None:
             continue
+        if old.start_time_unix_nano < old.time_unix_nano < point.start_time_unix_nano:  # It has begun again.
+            continue
         if metric.HasField("sum"):
             now, before = point.as_double or point.as_int, old.as_double or old.as_int
             if now < before:

@@ -328,7 +328,7 @@ class Service:
         if ticks:
             self._ticked_at = now
             with parts.guarded("metrics"):
-                self.metrics.tick()
+                self.metrics.tick(self._pipeline.entities.open)
             self.delivery.report()
             if not self.config.ingest_only and self._wants_watcher(before, now):
                 daemon.tell_supervisor(self.config, "wanted", "watcher")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 import msgspec
 
 from obsray.aggregator.metrics import names
+from obsray.aggregator.metrics.expiry import Expiry, Living
 from obsray.aggregator.metrics.family import Description, Exemplar, Family, Reading, Series, Share
 from obsray.base.tables import Recent
 from obsray.telemetry.catalogue import MetricSpec
@@ -72,6 +73,7 @@ class Registry:
         self._label_sets: dict[tuple[str, Labels], Labels] = {}
         self._dead: Recent[str, None] = Recent(_REMEMBERED)
         self._lingering = False
+        self._expiry = Expiry(catalogue, max_series)
         self._encoded: dict[str, msgspec.Raw] = {}
         self.changed: set[str] = set()
         """The metrics that `save` has yet to encode."""
@@ -104,6 +106,13 @@ class Registry:
             for family in self._families.values():
                 if family.definition.kind == "gauge":
                     self._retire_from(family, fresh, now)
+
+    def expire(self, living: Living, is_a_sink_down: bool, now: int) -> None:
+        """Remove those of obsray's own series whose subjects have ended."""
+        for name, labels in self._expiry.due(self._families.values(), living, is_a_sink_down, now):
+            del self._families[name].series[labels]
+            self.changed.add(name)
+        self._label_sets.clear()
 
     def read(self, now: int, only: Container[str] | None = None) -> list[Reading]:
         readings = []

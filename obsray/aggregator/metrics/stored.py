@@ -28,6 +28,7 @@ class StoredMetrics:
     def rows(self, readings: Iterable[Reading], now: int) -> Iterator[MetricRow]:
         repeats = now // _REPEAT_GAUGE != self.written_at // _REPEAT_GAUGE
         self.written_at, before, self._gauges = now, self._gauges, {}
+        earlier, self._last = self._last, {}
         for reading in readings:
             name, definition = reading.description.name, reading.description.definition
             for series in reading.series:
@@ -37,7 +38,10 @@ class StoredMetrics:
                     if before.pop(key, None) != series.value or (repeats and series.value):
                         yield MetricRow(now, name, _json(series.labels), level=series.value)
                 else:
-                    yield from _gains(now, name, series, self._last.get(key), definition.buckets)
+                    last = earlier.get(key)
+                    if last and last.started != series.started:  # It has expired, and begun again.
+                        last = None
+                    yield from _gains(now, name, series, last, definition.buckets)
                     self._last[key] = series
         for name, labels in before:
             yield MetricRow(now, name, _json(labels))

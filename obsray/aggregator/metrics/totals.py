@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from obsray.aggregator.metrics import stored
+from obsray.aggregator.metrics import expiry, stored
 from obsray.aggregator.metrics.family import Reading, Series
 from obsray.aggregator.metrics.lifecycles import Lifecycles, Tally
 from obsray.aggregator.metrics.registry import Registry, describe
@@ -52,7 +52,7 @@ class Metrics:
                 self._registry.restore(saved.families)
         self._started = saved.started
         self._lifecycles = Lifecycles(self._registry, saved.tally, now)
-        self._tally_changed = False
+        self._tally_changed, self._expired_at = False, now
         self._stored_names = {name for name, spec in catalogue.metrics().items() if spec.stored}
         self._stored = stored.StoredMetrics(self._registry.read(now, self._stored_names), now)
 
@@ -68,9 +68,17 @@ class Metrics:
                 self._lifecycles.retire(ended)
                 self._tally_changed = True
 
-    def tick(self) -> None:
+    def tick(self, living: expiry.Living) -> None:
         with self._lock:
-            self._registry.retire((), time.time_ns())
+            self._registry.retire((), now := time.time_ns())
+        if abs(now - self._expired_at) >= expiry.EVERY:
+            self._expired_at, is_a_sink_down = (
+                now,
+                not all(account["up"] for account in self._sink_accounts()),
+            )
+            self.store_rows()
+            with self._lock:
+                self._registry.expire(living, is_a_sink_down, now)
         if time.time_ns() // stored.EVERY != self._stored.written_at // stored.EVERY:
             self.store_rows()
 

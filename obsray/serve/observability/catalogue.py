@@ -1,7 +1,7 @@
 """Serve: applications, deployments, replicas and proxies. Requests give spans and metrics."""
 
 from obsray.base.settings import Setting, duration, flag
-from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, ReasonSpec
+from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, ReasonSpec, Subject
 
 LASTING_ENTITIES = ("application", "deployment", "replica", "proxy")
 
@@ -271,6 +271,7 @@ REASONS = (
 )
 
 _WHO = ("application", "deployment")
+_IN_SERVICE = (Subject(("application",), {"application": "label", "version": "current_version"}),)
 # The buckets of the HTTP conventions, and two below them: an echo is answered in well under 5 ms.
 _LATENCY = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
@@ -307,6 +308,7 @@ METRICS = (
         (*_WHO, "version", "outcome", "error_type"),
         buckets=_LATENCY,
         stored=True,
+        about=_IN_SERVICE,
     ),
     MetricSpec(
         "obsray_serve_own_duration_seconds",
@@ -316,6 +318,7 @@ METRICS = (
         (*_WHO, "version"),
         buckets=_LATENCY,
         stored=True,
+        about=_IN_SERVICE,
     ),
     MetricSpec(
         "obsray_serve_downstream_wait_seconds",
@@ -325,6 +328,7 @@ METRICS = (
         (*_WHO, "version"),
         buckets=_LATENCY,
         stored=True,
+        about=_IN_SERVICE,
     ),
     MetricSpec(
         "obsray_serve_ongoing_requests", "gauge", "", "Requests that replicas are running.", _WHO, stored=True

@@ -28,6 +28,16 @@ class EventSpec(msgspec.Struct, frozen=True):
         return self.name.partition(".")[0]
 
 
+class Subject(msgspec.Struct, frozen=True):
+    """The entity that a series is about. Some time after the last such entity has ended, the series goes."""
+
+    entities: tuple[str, ...]
+    fields: Mapping[str, str]
+    """For each label, the field or the attribute of the entity's events that holds its value."""
+    where: Mapping[str, str] = {}
+    """If given, only series with these labels are about one."""
+
+
 class MetricSpec(msgspec.Struct, frozen=True):
     name: str
     """As Prometheus shows it."""
@@ -40,6 +50,8 @@ class MetricSpec(msgspec.Struct, frozen=True):
     buckets: tuple[float, ...] = ()
     stored: bool = False
     """Whether it is also kept in the history, as rows of the table `metrics`."""
+    about: tuple[Subject, ...] = ()
+    """For a counter or a histogram. One with the label `node_id` is about that node without saying so."""
 
 
 class ReasonSpec(msgspec.Struct, frozen=True):

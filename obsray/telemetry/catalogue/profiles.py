@@ -1,7 +1,7 @@
 """What processes and calls consume: the setting, events and metrics."""
 
 from obsray.base.settings import Setting, flag
-from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
+from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, Subject
 
 PROFILING = Setting("PROFILING", "true", flag, "Whether drivers and workers sample their stacks.")
 
@@ -25,14 +25,21 @@ EVENTS = (
 
 _GPU = ("node_id", "gpu")
 _WHO = ("node_id", "role", "label")
+_ACTOR = (Subject(("actor",), {"label": "label"}, where={"role": "actor"}),)
 
 METRICS = (
-    MetricSpec("obsray_process_cpu_seconds_total", "counter", "s", "CPU time, with that of child processes.", _WHO),
-    MetricSpec("obsray_process_runnable_seconds_total", "counter", "s", "Time that threads waited for a CPU.", _WHO),
+    MetricSpec(
+        "obsray_process_cpu_seconds_total", "counter", "s", "CPU time, with that of child processes.",
+        _WHO, about=_ACTOR,
+    ),
+    MetricSpec(
+        "obsray_process_runnable_seconds_total", "counter", "s", "Time that threads waited for a CPU.",
+        _WHO, about=_ACTOR,
+    ),
     MetricSpec("obsray_process_memory_bytes", "gauge", "By", "Resident memory that is not shared.", _WHO),
     MetricSpec(
         "obsray_process_io_bytes_total", "counter", "By", "Bytes of files and pipes: `read` or `write`.",
-        (*_WHO, "direction"),
+        (*_WHO, "direction"), about=_ACTOR,
     ),
     MetricSpec("obsray_gpu_utilization_ratio", "gauge", "1", "Share of the time that a GPU ran.", _GPU, stored=True),
     MetricSpec("obsray_gpu_memory_bytes", "gauge", "By", "Memory: `used` and `total`.", (*_GPU, "state"), stored=True),

@@ -1,7 +1,7 @@
 """Metrics of the runtime and of the telemetry pipeline, and the settings of metrics and logs."""
 
 from obsray.base.settings import Setting
-from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec
+from obsray.telemetry.catalogue.kinds import SEVERITIES, EventSpec, MetricSpec, Subject
 
 
 def _level(text: str) -> str:
@@ -74,7 +74,14 @@ METRICS = (
         buckets=_TASK_SECONDS,
     ),
     MetricSpec("obsray_actors", "gauge", "", "Actors in each state.", ("state",)),
-    MetricSpec("obsray_actor_restarts_total", "counter", "", "Restarts of actors.", ("label",)),
+    MetricSpec(
+        "obsray_actor_restarts_total",
+        "counter",
+        "",
+        "Restarts of actors.",
+        ("label",),
+        about=(Subject(("actor",), {"label": "label"}),),
+    ),
     MetricSpec("obsray_nodes", "gauge", "", "Nodes in each state.", ("state",)),
     MetricSpec("obsray_node_deaths_total", "counter", "", "Nodes that have gone, by cause.", ("reason",)),
     MetricSpec("obsray_jobs", "gauge", "", "Jobs in each state.", ("state",)),

@@ -1,7 +1,9 @@
 """Events and metrics of training runs."""
 
-from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec
+from obsray.telemetry.catalogue.kinds import EventSpec, MetricSpec, Subject
 
+_RUN = (Subject(("train_run", "experiment"), {"run": "label"}),)
+"""The trials of a search have their experiment's name."""
 _FAILURE = {
     "rank": "The rank (the worker's number) that failed first.",
     "actor": "The id of that worker's actor.",
@@ -93,13 +95,16 @@ METRICS = (
         ("run", "metric"),
         merge="last",
     ),
-    MetricSpec("obsray_train_reports_total", "counter", "", "Reports that every rank has made.", ("run",)),
+    MetricSpec(
+        "obsray_train_reports_total", "counter", "", "Reports that every rank has made.", ("run",), about=_RUN
+    ),
     MetricSpec(
         "obsray_train_step_seconds_total",
         "counter",
         "s",
         "Time between reports, spent `working` or `waiting` for other ranks.",
         ("run", "rank", "part"),
+        about=_RUN,
     ),
     MetricSpec(
         "obsray_train_checkpoint_seconds",
@@ -108,6 +113,7 @@ METRICS = (
         "Time to upload and commit a checkpoint.",
         ("run",),
         buckets=(0.01, 0.05, 0.25, 1, 5, 30, 120, 600),
+        about=_RUN,
     ),
     MetricSpec("obsray_train_workers", "gauge", "", "Workers that are training.", ("run",), merge="sum"),
     MetricSpec(
@@ -116,5 +122,6 @@ METRICS = (
         "",
         "Restarts, after a `failure` or a `drain`.",
         ("run", "cause"),
+        about=_RUN,
     ),
 )

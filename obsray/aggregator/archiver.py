@@ -21,7 +21,7 @@ from obsray.history.archive.progress import Progress
 from obsray.history.archive.uploading import Conflict, Superseded, Uploader
 from obsray.history.model import HistoryError
 from obsray.history.sink_progress import Outage, SinkProgress
-from obsray.history.store.files import Folder
+from obsray.history.store.files import HeadsFolder
 from obsray.history.store.manifest import Manifest
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import succession
@@ -42,7 +42,7 @@ class Archiver:
         self.objects = Objects(place)
         self.finished, self.has_uploaded = threading.Event(), threading.Event()
         self._folder, self._epoch = config.folder, config.head.epoch
-        self._files = Folder(config.folder.history)
+        self._files = HeadsFolder(config.folder.history)
         self._uploader = Uploader(self.objects, config.folder, self._epoch)
         self._snapshot: Snapshot | None = None
         self._ending = threading.Event()

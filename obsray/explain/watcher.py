@@ -14,6 +14,8 @@ from obsray.explain.findings.watch import FindingsWatch
 from obsray.explain.watch import DeadlockWatch
 from obsray.history import liveness
 from obsray.history.readers.history import History
+from obsray.history.store.files import HeadsFolder
+from obsray.history.store.snapshot import Snapshot
 from obsray.telemetry import parts
 from obsray.telemetry.catalogue.incidents import NOTIFY
 
@@ -30,7 +32,8 @@ def run(config: DaemonConfig) -> None:
 
         notifier = Notifier(config)
         watches = ({} if config.ingest_only else watches) | {"notifications": notifier.tick}
-    history = History.open(config.folder)  # With all that an earlier watcher wrote.
+    history = History(Snapshot.load(HeadsFolder(config.folder.history)))
+    history = history.refreshed(catch_up=True)  # With all that an earlier watcher wrote.
     while True:
         for name, tick in watches.items():
             with parts.guarded(name):

@@ -10,6 +10,7 @@ import traceback
 
 import obsray
 from obsray import exceptions
+from obsray.base import system
 from tests.chaos import workloads
 
 
@@ -83,6 +84,7 @@ def play(address, rng):
             answers = workloads.get([actor.call.remote(salt, value) for value in values])
             assert [each for _, each in answers] == [workloads.mix(salt, 4, each) for each in values]
             pids[name] = answers[-1][0]
+        system.give_back_freed_memory()  # Or a soak would measure the largest round's values, which glibc keeps.
         yield pids
 
 

@@ -16,7 +16,7 @@ from obsray.history.model import HistoryError
 from obsray.history.readers import statements
 from obsray.history.readers.history import History
 from obsray.history.store import writer
-from obsray.history.store.files import Folder
+from obsray.history.store.files import Folder, HeadsFolder
 from obsray.history.store.snapshot import Snapshot
 from obsray.history.writing import recovery
 from obsray.history.writing.pipeline import Pipeline
@@ -326,3 +326,18 @@ def test_sql_scans_no_memory_of_pythons_since_arrows_threads_may_outlive_it(home
     del snapshot
     assert lent and not any(view() is not None for view in lent)
     assert dataset.count_rows() == stored
+
+
+def test_a_reader_on_the_head_maps_open_rows_and_keeps_them_when_their_file_has_gone(home):
+    paper = Paper(home)
+    ingest, snapshots, expected = Ingest(paper), [None], []
+    files = HeadsFolder(paper.folder.history)
+    for _ in range(3):
+        paper.task()
+        expected.append(ingest.step().snapshot.collect("events").to_pylist())
+        snapshots.append(Snapshot.load(files, snapshots[-1]))
+    ingest.pipeline.commit(finish=True)
+    assert not files.names("open")
+    assert [snapshot.collect("events").to_pylist() for snapshot in snapshots[1:]] == expected
+    del ingest
+    assert f"{files.path}/{snapshots[1].segments('events')[-1].file}" in Path("/proc/self/maps").read_text()

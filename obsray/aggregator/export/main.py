@@ -10,7 +10,7 @@ from obsray.base import daemon, system
 from obsray.base.daemon import DaemonConfig
 from obsray.history import liveness
 from obsray.history.readers import remote
-from obsray.history.store.files import Folder
+from obsray.history.store.files import HeadsFolder
 from obsray.history.store.snapshot import Snapshot
 from obsray.telemetry.catalogue.history import SIDE_TIMEOUT
 
@@ -21,7 +21,7 @@ _LAST_EVENTS_SECONDS = 10.0
 
 def run(config: DaemonConfig) -> None:
     folder, sink = config.folder, next(sink for sink in sinks.configured() if sink.role == config.role)
-    snapshot, deadline = Snapshot.load(Folder(folder.history)), math.inf
+    snapshot, deadline = Snapshot.load(HeadsFolder(folder.history)), math.inf
     while snapshot.manifest.epoch < config.head.epoch:  # The aggregator has yet to take the history on.
         if system.await_signal({signal.SIGTERM}, _POLL_SECONDS):
             return

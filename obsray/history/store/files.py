@@ -71,6 +71,13 @@ class Folder:
             return []
 
 
+class HeadsFolder(Folder):
+    """As the head's own processes read it. They map open segments, and so share the writer's pages.
+
+    Other readers copy them: a network file system takes a mapped file away once another machine deletes it.
+    """
+
+
 class Overlay(Folder):
     """Reads a folder and never changes it."""
 

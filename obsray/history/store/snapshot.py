@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from obsray.history.model import HistoryError
 from obsray.history.store import manifest as manifests, schema, streams
-from obsray.history.store.files import Readable
+from obsray.history.store.files import HeadsFolder, Readable
 from obsray.history.store.manifest import Manifest, Segment
 from obsray.history.store.selection import Selection, Test, mask
 
@@ -194,7 +194,12 @@ def read_open(
         known, start = previous.open_rows[segment.file], previous.segments(table)[-1].bytes
     if start == segment.bytes:
         return known
-    data = files.read(segment.file, start, segment.bytes)
+    is_mapped = not start and isinstance(files, HeadsFolder)
+    data = (
+        files.view(segment.file)[: segment.bytes]
+        if is_mapped
+        else files.read(segment.file, start, segment.bytes)
+    )
     try:
         fresh = streams.decode(table, data)
         for batch in fresh:

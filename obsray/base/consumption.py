@@ -9,7 +9,8 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from obsray.base.system import libc, number_after, stat_fields, text_of
+from obsray.base.procfs import number_after, stat_fields, text_of
+from obsray.base.system import libc
 
 _PR_SET_TIMERSLACK = 29
 _Start = ctypes.c_char * 64

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from obsray.base import system
+from obsray.base import procfs
 
 _NETWORK_FILE_SYSTEMS = {
     "9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "glusterfs", "gpfs", "lustre", "nfs", "nfs4", "ocfs2",
@@ -23,12 +23,12 @@ class Host(msgspec.Struct, frozen=True):
 
 
 def here() -> Host:
-    return Host(system.boot_id(), system.pid_namespace())
+    return Host(procfs.boot_id(), procfs.pid_namespace())
 
 
 def is_shared(path: Path) -> bool:
     """Whether it is on a file system that other machines may have mounted."""
-    kind = system.file_system_of(path)
+    kind = procfs.file_system_of(path)
     return kind in _NETWORK_FILE_SYSTEMS or (
         kind.partition(".")[0] == "fuse" and kind != "fuse.fuse-overlayfs"
     )

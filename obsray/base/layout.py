@@ -24,7 +24,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from obsray.base import hosts, ids, settings, system
+from obsray.base import hosts, ids, procfs, settings
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ class NodeInfo(msgspec.Struct):
         """Whether it runs here, where it can be signalled and joined."""
         return (
             self.host in (None, hosts.here())
-            and system.birth_of(self.supervisor_pid) == self.supervisor_birth
+            and procfs.birth_of(self.supervisor_pid) == self.supervisor_birth
         )
 
 

@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from obsray.base import arrow_imports, formatting, system, terminal
+from obsray.base import arrow_imports, formatting, procfs, system, terminal
 from obsray.base.layout import ClusterFolder
 from obsray.history.archive import reading
 from obsray.history.clusters import Kept
@@ -87,7 +87,7 @@ def _watch(process: subprocess.Popen[bytes], answer: int, most_bytes: int) -> No
             return
         if time.monotonic() > deadline:
             raise QueryError(f"the query was stopped after {formatting.seconds(seconds)}. {_ELSEWHERE}")
-        if system.resident_bytes(process.pid) > memory:
+        if procfs.resident_bytes(process.pid) > memory:
             raise QueryError(f"the query needed more than {formatting.size(memory)} of memory. {_ELSEWHERE}")
 
 

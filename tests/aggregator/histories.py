@@ -10,7 +10,7 @@ import time
 
 import msgspec
 
-from obsray.base import ids, layout, system
+from obsray.base import ids, layout, procfs
 from obsray.base.daemon import DaemonConfig, module_of
 from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo, NodeInfo
 from obsray.history.readers.history import History
@@ -127,7 +127,7 @@ class Paper:
         self.head = HeadInfo(
             self.id, self.node_id, "127.0.0.1:1", f"127.0.0.1:{free_port()}", url, f"{url}/metrics"
         )
-        node = NodeInfo(self.node_id, self.head, "", os.getpid(), system.birth_of(os.getpid()), [], False)
+        node = NodeInfo(self.node_id, self.head, "", os.getpid(), procfs.birth_of(os.getpid()), [], False)
         layout.write_json(layout.make_private(self.folder.node(self.node_id)) / "node.json", node)
         layout.write_json(self.folder.private / "head.json", self.head)
         (self.folder.private / "token").write_text(self.token)

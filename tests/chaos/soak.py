@@ -9,7 +9,7 @@ import psutil
 
 import obsray
 from benchmarks.harness import print_table
-from obsray.base import system
+from obsray.base import procfs
 
 _PARTS = 10
 _MEBIBYTES_ALLOWED = 4
@@ -44,7 +44,7 @@ class Gauges:
     def sample(self):
         for name, process in self._processes.items():
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._samples[name].append((process.num_fds(), system.resident_bytes(process.pid) / 2**20))
+                self._samples[name].append((process.num_fds(), procfs.resident_bytes(process.pid) / 2**20))
         self._sizes.append(_bytes_in(self._home))
 
     def report(self):

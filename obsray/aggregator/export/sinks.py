@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import msgspec
 
 from obsray.aggregator.export.interface import Exporter
-from obsray.base import system
+from obsray.base import procfs
 from obsray.base.settings import SettingError
 from obsray.telemetry.catalogue.export import EXPORT_DETAIL, EXPORTERS
 
@@ -77,7 +77,7 @@ class Sink(msgspec.Struct, frozen=True):
         if self.kind != FROM_VARIABLES or self.role is not None:
             return None
         is_local = any(map(_LOCAL.search, (self.url, *(self.env.get(name, "") for name in _ENDPOINTS))))
-        where = (system.boot_id(), system.network_namespace()) if is_local else None
+        where = (procfs.boot_id(), procfs.network_namespace()) if is_local else None
         return hashlib.sha256(
             ascii((self.url, self.detail, sorted(self.env.items()), where)).encode()
         ).hexdigest()

@@ -13,7 +13,7 @@ import psutil
 import pyarrow.fs as pafs
 
 import obsray
-from obsray.base import system
+from obsray.base import procfs
 from obsray.base.exceptions import RayError, RayTaskError, TaskCancelledError
 from obsray.data.datasource import SaveMode
 from obsray.data.exceptions import ExecutionError
@@ -50,7 +50,7 @@ class Owner(Record):
 
 def _machine() -> str:
     """Process ids mean the same to two processes with the same answer."""
-    return f"{socket.gethostname()} {system.boot_id()} pid:[{system.pid_namespace()}]"
+    return f"{socket.gethostname()} {procfs.boot_id()} pid:[{procfs.pid_namespace()}]"
 
 
 def _age_of(pid: int) -> float | None:

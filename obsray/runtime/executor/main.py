@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import msgspec
 
-from obsray.base import system
+from obsray.base import procfs, system
 from obsray.runtime.environments import setup_hook
 from obsray.runtime.executor import breakpoints, output
 from obsray.runtime.executor.executor import Executor
@@ -100,7 +100,7 @@ def _enter_environment(config: WorkerConfig) -> None:
     importlib.invalidate_caches()
     # Numeric libraries would each start a thread for every core of the machine, in every worker.
     os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
-    os.environ["OBSRAY_STARTED_BY"] = system.mark_of(config.worker_id)
+    os.environ["OBSRAY_STARTED_BY"] = procfs.mark_of(config.worker_id)
     if config.job.terms.limits:  # A driver that a task starts shares them.
         inherited = msgspec.json.decode(os.environ.get("OBSRAY_JOB_CONFIG") or "{}")
         shared = inherited | terms.for_drivers(config.job.terms)

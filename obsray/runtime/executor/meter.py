@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator
 from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 from typing import Any
 
-from obsray.base import system
+from obsray.base import procfs
 from obsray.runtime.executor.running import Running
 from obsray.telemetry import context
 from obsray.telemetry.profiling.sampler import Sampler
@@ -53,7 +53,7 @@ class ProcessMeter:
         usage = getrusage(RUSAGE_SELF)
         if usage.ru_maxrss != self._peak_kib or not 0 <= now - self._reset_at < _RESET_PEAK_AFTER:
             # The kernel keeps the peak, so even a spike inside C code is seen. It must forget earlier calls' spikes.
-            self._can_reset, self._shared = system.reset_peak_memory(), system.shared_bytes()
+            self._can_reset, self._shared = procfs.reset_peak_memory(), procfs.shared_bytes()
             self._children, self._reset_at = _children_seconds(), now
             self._peak_kib = (usage := getrusage(RUSAGE_SELF)).ru_maxrss
         self._cpu, self._read_at = usage.ru_utime + usage.ru_stime, now

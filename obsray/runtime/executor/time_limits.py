@@ -14,7 +14,7 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from obsray.base import consumption, system
+from obsray.base import consumption, procfs, system
 from obsray.runtime.executor.running import Running
 from obsray.telemetry import context, recorder
 from obsray.wire import deadlines
@@ -63,7 +63,7 @@ class Clock:
         self._limits, self._table, self._row = limits, limits.table, row
         self._limit = self._left = max(1, int(min(running.callee.timeout, _LONGEST_SECONDS) * 1e6))
         self._deadline = 0
-        self._earlier_children = system.children() if running.actor_id is None and _has_children() else []
+        self._earlier_children = procfs.children() if running.actor_id is None and _has_children() else []
 
     def __enter__(self) -> None:
         self._deadline = deadlines.now() + self._left
@@ -135,8 +135,8 @@ class Clock:
         session = self._limits.session
         if self.running.actor_id is None:
             since = self.running.started - _CLOCK_TICKS_NS
-            started = system.offspring(
-                os.getpid(), system.mark_of(session.worker_id), (time.time_ns() - since) / 1e9
+            started = procfs.offspring(
+                os.getpid(), procfs.mark_of(session.worker_id), (time.time_ns() - since) / 1e9
             )
             started.difference_update(self._earlier_children)
             system.kill_all(pid for pid in started if consumption.started_at(pid) >= since)
@@ -151,7 +151,7 @@ class TimeLimits:
         self.session = executor.session
         spec = executor.actor.spec if executor.actor else None
         at_once = spec.max_concurrency + sum(spec.concurrency_groups.values()) if spec else 1
-        self._fd = deadlines.create_table(at_once + 1, system.mark_of(self.session.worker_id))
+        self._fd = deadlines.create_table(at_once + 1, procfs.mark_of(self.session.worker_id))
         self.table = Deadlines(system.path_of_descriptor(self._fd))
         self.table.dozing = True
         self._executor = executor

@@ -6,7 +6,7 @@ import signal
 import time
 from typing import Literal
 
-from obsray.base import daemon, leadership, settings, system
+from obsray.base import daemon, leadership, procfs, settings, system
 from obsray.runtime.node.options import NodeStartError
 from obsray.runtime.node.plan import Plan, in_child
 
@@ -56,7 +56,7 @@ def free_the_history(plan: Plan) -> None:
             each.pid
             for each in node.processes
             if (each.role == "aggregator" or daemon.kind_of(each.role) in daemon.SIDE_PROCESSES)
-            and system.stat_fields(each.pid)[1:2] == [str(node.supervisor_pid)]
+            and procfs.stat_fields(each.pid)[1:2] == [str(node.supervisor_pid)]
         )
 
 

@@ -21,6 +21,7 @@ from obsray.base import (
     ids,
     layout,
     leadership,
+    procfs,
     resources,
     settings,
     system,
@@ -213,7 +214,7 @@ class Plan:
         )
 
     def _measure(self) -> None:
-        options, visible = self.options, system.gpu_ids()
+        options, visible = self.options, procfs.gpu_ids()
         labels.check(options.labels, selector=False)
         for name in {"CPU", "GPU", "memory", "object_store_memory"} & options.resources.keys():
             raise NodeStartError(f"resources cannot hold {name!r}: it has an option of its own")
@@ -232,14 +233,14 @@ class Plan:
         if self.gpu_ids and not self._accelerator:
             # In a child, so that no daemon or worker is forked from a process that has loaded the driver.
             self._accelerator = in_child(lambda: accelerators.detect(self.gpu_ids) or "", str)
-        limit = system.Memory().limit
+        limit = procfs.Memory().limit
         self.store_size = options.object_store_memory or min(int(limit * _STORE_SHARE), _LARGEST_STORE)
         if self.store_size < _SMALLEST_STORE:
             raise NodeStartError(
                 f"object_store_memory must be at least {_SMALLEST_STORE} bytes, not {self.store_size}"
             )
         self.amounts = {
-            "CPU": system.cpu_count() if options.num_cpus is None else options.num_cpus,
+            "CPU": procfs.cpu_count() if options.num_cpus is None else options.num_cpus,
             "GPU": gpus,
             "memory": max(0, limit - self.store_size) if options.memory is None else options.memory,
             "object_store_memory": self.store_size,

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Mapping
 
-from obsray.base import formatting, system
+from obsray.base import formatting, procfs, system
 from obsray.telemetry.catalogue.history import SIDE_MEMORY, SIDE_TIMEOUT
 
 _TIMEOUT_WHEN_STOPPING = 5.0
@@ -44,7 +44,7 @@ class SideHealth:
         for role, pid in pids.items():
             if self._silence[role] > timeout:
                 self.killed_for[role] = f"it did not respond for {formatting.seconds(timeout)}"
-            elif system.resident_bytes(pid) > self._memory:
+            elif procfs.resident_bytes(pid) > self._memory:
                 limit = formatting.size(self._memory)
                 self.killed_for[role] = f"it used more than {limit} of memory ({SIDE_MEMORY.variable})"
             if role in self.killed_for:

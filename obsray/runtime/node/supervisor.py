@@ -22,7 +22,7 @@ from typing import Literal
 
 import msgspec
 
-from obsray.base import daemon, hosts, layout, leadership, settings, system
+from obsray.base import daemon, hosts, layout, leadership, procfs, settings, system
 from obsray.base.backoff import Backoff
 from obsray.base.layout import NodeInfo, Process
 from obsray.runtime.gcs.succession import Succession
@@ -358,7 +358,7 @@ class Supervisor:
             plan.active or plan.head,
             self._raylet_address,
             pid,
-            system.birth_of(pid) or 0,
+            procfs.birth_of(pid) or 0,
             processes,
             plan.options.detached,
             hosts.here(),
@@ -459,7 +459,7 @@ class Supervisor:
         """Orphans become our children, so killing children until none is left ends every descendant."""
         deadline = time.monotonic() + 10
         while self._reap() and time.monotonic() < deadline:
-            doomed = [pid for pid in system.children() if pid not in spare]
+            doomed = [pid for pid in procfs.children() if pid not in spare]
             if not doomed:
                 return
             for pid in doomed:

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 
-from obsray.base import system
+from obsray.base import procfs
 
 _SPLIT_FROM = 8 << 20
 _MAX_THREADS = 4
@@ -29,7 +29,7 @@ def copy_to(address: int, data: bytes | memoryview) -> None:
     buffer = _Buffer()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), ctypes.byref(buffer), 0)
     size = len(data)
-    parts = max(1, min(_MAX_THREADS, system.usable_cores(), size // _SPLIT_FROM))
+    parts = max(1, min(_MAX_THREADS, procfs.usable_cores(), size // _SPLIT_FROM))
     share = size // parts
     helpers = [
         threading.Thread(target=ctypes.memmove, args=(address + start, buffer.address + start, share))

@@ -2,7 +2,7 @@
 
 import collections
 
-from obsray.base import resources, system
+from obsray.base import procfs, resources
 from obsray.runtime.objects.store import ObjectStore
 from obsray.runtime.raylet.core import RayletCore
 from obsray.runtime.raylet.worker_pool import WorkerPool
@@ -20,8 +20,8 @@ class Gauges:
 
     def __init__(self, core: RayletCore, pool: WorkerPool, store: ObjectStore) -> None:
         self._core, self._pool, self._store = core, pool, store
-        self._cpus = system.cpu_count()
-        self._ticks = system.cpu_ticks()
+        self._cpus = procfs.cpu_count()
+        self._ticks = procfs.cpu_ticks()
         self._last: dict[tuple[object, ...], float] = {}
         for verb in ("spilled", "restored", "transferred"):
             metrics.instrument(f"obsray_object_{verb}_bytes_total").add(0, {"node_id": core.view.node_id})
@@ -49,7 +49,7 @@ class Gauges:
         self._set("obsray_node_memory_bytes", memory_used // (16 * _MIB) * 16 * _MIB, state="used")
         self._set("obsray_node_memory_bytes", memory_limit, state="limit")
         self._set("obsray_node_cpus", self._cpus)
-        before, self._ticks = self._ticks, system.cpu_ticks()
+        before, self._ticks = self._ticks, procfs.cpu_ticks()
         busy, total = (now - then for now, then in zip(self._ticks, before, strict=True))
         self._set("obsray_node_cpu_utilization_ratio", round(busy / max(total, 1) * 20) / 20)
 

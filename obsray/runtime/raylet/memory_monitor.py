@@ -5,7 +5,7 @@ import itertools
 import time
 from pathlib import Path
 
-from obsray.base import formatting, settings, system
+from obsray.base import formatting, procfs, settings, system
 from obsray.runtime.raylet.memory_policy import Candidate, Pressure, choose_victim
 from obsray.runtime.raylet.worker_pool import WorkerPool
 from obsray.runtime.raylet.worker_process import WorkerProcess
@@ -24,7 +24,7 @@ _TIME_SHARE = 0.1
 class MemoryMonitor:
     """Watches the node's memory, on the raylet's thread."""
 
-    def __init__(self, node_id: str, memory: system.Memory, pool: WorkerPool, store: Path) -> None:
+    def __init__(self, node_id: str, memory: procfs.Memory, pool: WorkerPool, store: Path) -> None:
         self.used = 0
         self._node_id = node_id
         self._memory = memory
@@ -49,11 +49,11 @@ class MemoryMonitor:
             self._look_at = began + (time.monotonic() - began) / _TIME_SHARE + _SETTLE_SECONDS * killed
 
     def _relieve(self, workers: list[WorkerProcess]) -> bool:
-        families = system.families({worker.pid for worker in workers})
+        families = procfs.families({worker.pid for worker in workers})
         for worker in workers:
-            worker.memory = system.family_bytes(families[worker.pid], self._store)
+            worker.memory = procfs.family_bytes(families[worker.pid], self._store)
         total, theirs = sum(worker.memory for worker in workers), set(itertools.chain(*families.values()))
-        others = {pid: system.private_bytes(pid) for pid in self._memory.pids() if pid not in theirs}
+        others = {pid: procfs.private_bytes(pid) for pid in self._memory.pids() if pid not in theirs}
         calm_node, calm_workers = min(self._calm)
         pressure = Pressure(
             self._memory.limit,
@@ -93,7 +93,7 @@ class MemoryMonitor:
         if self._warned:
             return
         self._warned = True
-        labels = {pid: system.name_of(pid) for pid in sorted(others, key=lambda pid: -others[pid])[:_LISTED]}
+        labels = {pid: procfs.name_of(pid) for pid in sorted(others, key=lambda pid: -others[pid])[:_LISTED]}
         largest = [{"pid": pid, "label": label, "memory": others[pid]} for pid, label in labels.items()]
         names = [f"{label} (pid {pid}, {formatting.size(others[pid])})" for pid, label in labels.items()]
         message = (
@@ -118,7 +118,7 @@ class MemoryMonitor:
             worker for worker in self._pool.workers.values() if worker.lease
         ]
         for worker in itertools.islice(self._unsampled, _SAMPLES_A_TURN):
-            worker.memory = system.resident_bytes(worker.pid) or worker.memory
+            worker.memory = procfs.resident_bytes(worker.pid) or worker.memory
         del self._unsampled[:_SAMPLES_A_TURN]
 
 

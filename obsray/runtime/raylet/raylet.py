@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from obsray.base import formatting, layout, resources, settings, system, versions
+from obsray.base import formatting, layout, procfs, resources, settings, versions
 from obsray.base.layout import ClusterFolder, HeadInfo
 from obsray.runtime.objects.arena import Arena
 from obsray.runtime.objects.bulk import Upload
@@ -91,7 +91,7 @@ class Raylet:
     ) -> None:
         self.node_id = config.view.node_id
         self.token = config.token
-        self.memory = system.Memory()
+        self.memory = procfs.Memory()
         self._memory_used = self.memory.used()
         self.residents: set[Client] = set()
         self.drivers: dict[str, Client] = {}

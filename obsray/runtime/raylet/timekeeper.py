@@ -4,7 +4,7 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from obsray.base import consumption, formatting, ids, settings, system
+from obsray.base import consumption, formatting, ids, procfs, settings, system
 from obsray.telemetry import recorder
 from obsray.wire.deadlines import Deadlines, Overdue, now
 from obsray.wire.loop import Loop
@@ -98,7 +98,7 @@ class Timekeeper:
             f"{formatting.seconds(culprit.seconds)} and did not stop"
         )
         ran = culprit.seconds + (now() - culprit.deadline) / 1e6
-        started = system.offspring(worker.pid, system.mark_of(worker.worker_id), ran)  # Not only its group.
+        started = procfs.offspring(worker.pid, procfs.mark_of(worker.worker_id), ran)  # Not only its group.
         worker.kill(Failure("TIMEOUT", message))
         system.kill_all(started)
 

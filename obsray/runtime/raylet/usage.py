@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from obsray.base import consumption, system
+from obsray.base import consumption, procfs
 from obsray.base.consumption import Totals
 from obsray.runtime.raylet.gpus import Gpus, GpuUse
 from obsray.runtime.raylet.silent_workers import SilentWorkers
@@ -117,7 +117,7 @@ class Usage:
         # A driver may have started the cluster, and a daemon has started the others.
         if (totals := consumption.totals(row.pid, not is_daemon, pids)) is None:
             return
-        before, throttled = process.totals, system.throttled_seconds(row.pid)
+        before, throttled = process.totals, procfs.throttled_seconds(row.pid)
         row = replace(
             row, time=now, seconds=round(max(now - process.since, 10**6) / 1e9, 3),
             cpu_seconds=round(max(totals.cpu - before.cpu, 0.0), 4),

@@ -199,7 +199,7 @@ def test_only_otlp_is_shared_and_a_local_address_only_on_one_machine(monkeypatch
         return [sinks.at(f"otlp+http://{host}:4318").shared_digest() for host in hosts]
 
     here = digests()
-    monkeypatch.setattr("obsray.base.system.boot_id", lambda: "another machine")
+    monkeypatch.setattr("obsray.base.procfs.boot_id", lambda: "another machine")
     assert [ours == theirs for ours, theirs in zip(here, digests(), strict=True)] == [
         True,
         False,

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from obsray.base import system
+from obsray.base import procfs
 from obsray.base.layout import HeadInfo
 from obsray.runtime.node import headship
 from obsray.runtime.node.options import NodeOptions
@@ -20,7 +20,7 @@ from obsray.runtime.node.options import NodeOptions
     ],
 )
 def test_a_reboot_leaves_the_cluster_to_be_resumed(monkeypatch, number, sender, first_process, parent, ends):
-    monkeypatch.setattr(system, "name_of", lambda pid: first_process)
+    monkeypatch.setattr(procfs, "name_of", lambda pid: first_process)
     head = HeadInfo("cluster", "node", "", "", resumable=True)
     plan = SimpleNamespace(head=head, active=None, options=NodeOptions(parent_pid=parent))
     assert headship.what_ends(plan, SimpleNamespace(si_signo=number, si_pid=sender)) == ends

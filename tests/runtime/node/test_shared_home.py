@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import obsray
-from obsray.base import hosts, layout, system
+from obsray.base import hosts, layout, procfs
 from obsray.cluster_utils import Cluster
 from obsray.history import liveness
 from obsray.runtime.node import launch, local_disk
@@ -105,7 +105,7 @@ def test_a_home_on_a_network_keeps_journals_elsewhere_and_nothing_is_left_there(
     point = str(home).replace("-", "\\055")
     mounts = f"/dev/sda / ext4 rw 0 0\nserver:/export {point} nfs4 rw 0 0\n"
     with monkeypatch.context() as patch:
-        patch.setattr(system, "text_of", lambda _: mounts)
+        patch.setattr(procfs, "text_of", lambda _: mounts)
         patch.setattr(local_disk, "_LASTING_TEMPORARY", str(tmp_path))
         folder = layout.ClusterFolder(home / "cluster")
         assert local_disk.prepare(folder, "node").parent == tmp_path

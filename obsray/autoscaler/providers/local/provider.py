@@ -11,7 +11,7 @@ import msgspec
 
 from obsray.autoscaler.config import ClusterConfig, NodeType
 from obsray.autoscaler.machines import Machine, ProviderError, last_lines, node_options
-from obsray.base import hosts, layout, system
+from obsray.base import hosts, layout, procfs
 from obsray.base.daemon import DaemonConfig
 
 _GRACE = 20.0
@@ -27,7 +27,7 @@ class _Noted(msgspec.Struct):
 
     def is_running(self) -> bool:
         is_here = self.host in (None, hosts.here())
-        return is_here and self.birth is not None and system.birth_of(self.pid) == self.birth
+        return is_here and self.birth is not None and procfs.birth_of(self.pid) == self.birth
 
     def signal(self, number: int) -> None:
         if self.is_running():
@@ -61,7 +61,7 @@ class LocalProvider:
         except OSError as error:
             raise ProviderError(f"cannot start a process: {error}") from None
         self._children[machine_id] = child
-        noted = _Noted(kind.name, child.pid, system.birth_of(child.pid), hosts.here())
+        noted = _Noted(kind.name, child.pid, procfs.birth_of(child.pid), hosts.here())
         layout.write_json(self._folder / f"{machine_id}.json", noted)
 
     def terminate(self, machine_id: str) -> None:

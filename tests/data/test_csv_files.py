@@ -90,6 +90,7 @@ AMBIGUOUS = {
     ),
     "thousands or decimals": ('a,b\nx,"1,234.5"\ny,2\n', "'1,234.5'", {"thousands": ","}),
     "units of some columns": ("a,b,c\n,-,kg\n0,1,2\n5,3,4\n", "line 2", {"skip_rows_after_names": 1}),
+    "the unit of one column": ("a,b\n,$\nx,1\ny,2\n", "line 2", {"skip_rows_after_names": 1}),
     "names of groups": ("People,\nfirst,last\nA,B\n", "line 1 names only 1", {"skip_rows": 1}),
     "spaces between thousands": ("a;b\n1\u00a0200;2,5\n7;3\n", "line 2", {"thousands": " "}),
     "a title or a name": ("Members 2024\n" + SEMICOLONS, "line 1 may be a title", {"skip_rows": 1}),

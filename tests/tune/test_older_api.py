@@ -113,6 +113,7 @@ def test_a_replay_reaches_what_the_population_did(runtime, tmp_path):
         {"stride": 11},
         {"stride": 12},
     ]
+    policy.write_text(policy.read_text() + " \n\n", "utf-8-sig", newline="\r\n")  # As an editor may save it.
     (again,) = tune.run(Climber, scheduler=PopulationBasedTrainingReplay(policy), **options).trials
     assert again.last_result["height"] == best.last_result["height"] == 54
 

@@ -212,14 +212,15 @@ def _check_header(rows: Sequence[_Line], delimiter: str, options: CsvOptions) ->
         )
     if len(found.types) < 2 or options.skip_rows_after_names:
         return
-    # A row without any number, which alone keeps several columns from having a type, is no data.
+    # A row without any number, which alone keeps several columns from having a type, or the only one
+    # that it fills, is no data.
     gaps = (i for i in range(1, len(rows[:_MOST_TITLE_ROWS])) if rows[i].lines.start > rows[i - 1].lines.stop)
     gap = None if found.typed else next(gaps, None)
     index = gap or 1
     if len(rows) <= index + 2 or any(cell[0].isdecimal() for cell in _filled(rows[index], delimiter)):
         return
     without = _sniff([rows[0], *rows[index + 1 :]], delimiter, options, titles=False)
-    if without.typed - found.typed > (0 if gap else 1):
+    if without.typed - found.typed > (0 if gap or len(_filled(rows[index], delimiter)) == 1 else 1):
         second = rows[index].lines.start
         raise ReadError(
             f"line {second + 1} looks like a second header. Set skip_rows={second} if it has the names, "

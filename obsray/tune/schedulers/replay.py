@@ -18,7 +18,8 @@ class PopulationBasedTrainingReplay(FIFOScheduler):
 
     def __init__(self, policy_file: str | os.PathLike[str]) -> None:
         try:
-            rows = [json.loads(line) for line in Path(policy_file).expanduser().read_text().splitlines()]
+            lines = Path(policy_file).expanduser().read_bytes().splitlines()
+            rows = [json.loads(line) for line in lines if line.strip()]
             self.config: dict[str, Any] = rows[0][4]
             self._changes: list[tuple[int, dict[str, Any]]] = [(row[3], row[5]) for row in rows]
         except (OSError, ValueError, LookupError, TypeError) as error:

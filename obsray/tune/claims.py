@@ -10,95 +10,104 @@ import os
 import posixpath
 import threading
 import time
-from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from obsray.base import ids
 from obsray.train import files
 from obsray.train.storage import StorageError
-from obsray.tune.experiment import Experiment
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
 
 RENEW_SECONDS = 3.0
 _RENEWALS_MISSED = 5
 
 
-def taken(experiment: Experiment) -> StorageError:
-    return StorageError(f"Another process is running the experiment in {experiment.path}")
+class Mark(NamedTuple):
+    """The file that names a folder's driver, and one driver's name. Its trials are given it."""
+
+    path: str
+    driver: bytes
+
+    def is_in(self, filesystem: "FileSystem") -> bool:
+        return (files.read(filesystem, self.path) or b"").startswith(self.driver)
 
 
-@contextlib.contextmanager
-def claim(experiment: Experiment) -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether the folder is still this driver's."""
-    experiment.filesystem.create_dir(experiment.path)
-    with contextlib.ExitStack() as stack:
-        if files.is_on_this_disk(experiment.filesystem) and _lock(experiment, stack):
-            yield lambda: True
-        else:
-            lease = _Lease(experiment)
-            stack.callback(lease.release)
-            yield lease.holds
+class Claim(contextlib.ExitStack):
+    """Holds a folder for the time of a `with` block, or raises `StorageError`."""
 
-
-def _lock(experiment: Experiment, stack: contextlib.ExitStack) -> bool:
-    """False on a network file system that has no locks."""
-    lock = stack.enter_context(open(os.path.join(experiment.path, ".lock"), "w"))  # noqa: SIM115
-    try:
-        # A POSIX lock, which forked children do not inherit.
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise taken(experiment) from None
-    except OSError:
-        return False
-    return True
-
-
-class _Lease:
-    """A file with its holder's id and the time, which a thread writes again and again."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self._filesystem, self._path = experiment.filesystem, posixpath.join(experiment.path, ".driver")
-        self._id, self._is_lost = ids.random_id().encode(), False
+    def __init__(self, filesystem: "FileSystem", folder: str) -> None:
+        super().__init__()
+        self._filesystem, self._folder = filesystem, folder
+        self.mark: Mark | None = None
+        """Unless the folder is locked."""
+        self._is_lost, self._renewed_at = False, 0.0
         self._renewing, self._released = threading.Lock(), threading.Event()
-        if self._is_being_renewed():
-            raise taken(experiment)
-        self._write()
-        self._thread = threading.Thread(target=self._keep, name="obsray-tune-claim", daemon=True)
-        self._thread.start()
+
+    def __enter__(self) -> "Claim":
+        self._filesystem.create_dir(self._folder)
+        if not (files.is_on_this_disk(self._filesystem) and self._lock()):
+            mark = self.mark = Mark(posixpath.join(self._folder, ".driver"), ids.random_id().encode())
+            if self._is_being_renewed(mark.path):
+                raise self._taken()
+            self._write(mark)
+            thread = threading.Thread(target=self._keep, args=(mark,), name="obsray-tune-claim", daemon=True)
+            thread.start()
+            self.callback(self._release, mark, thread)
+        return self
 
     def holds(self) -> bool:
-        if time.time() - self._renewed_at > 2 * RENEW_SECONDS:  # This process was paused, or cut off.
-            self._renew()
+        if self.mark and time.time() - self._renewed_at > 2 * RENEW_SECONDS:  # This process was paused.
+            self._renew(self.mark)
         return not self._is_lost
 
-    def release(self) -> None:
-        self._released.set()
-        self._thread.join()
-        with contextlib.suppress(OSError):
-            if self._is_ours():
-                self._filesystem.delete_file(self._path)
+    def require(self) -> None:
+        if not self.holds():
+            raise self._taken()
 
-    def _is_being_renewed(self) -> bool:
+    def _taken(self) -> StorageError:
+        return StorageError(f"Another process is running the experiment in {self._folder}")
+
+    def _lock(self) -> bool:
+        """False on a network file system that has no locks."""
+        lock = self.enter_context(open(os.path.join(self._folder, ".lock"), "w"))  # noqa: SIM115
+        try:
+            # A POSIX lock, which forked children do not inherit.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            self.close()
+            raise self._taken() from None
+        except OSError:
+            return False
+        return True
+
+    def _is_being_renewed(self, path: str) -> bool:
         deadline = time.monotonic() + _RENEWALS_MISSED * RENEW_SECONDS
-        seen = first = files.read(self._filesystem, self._path)
+        seen = first = files.read(self._filesystem, path)
         while seen is not None and seen == first and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 6)
-            seen = files.read(self._filesystem, self._path)
+            seen = files.read(self._filesystem, path)
         return seen not in (None, first)
 
-    def _is_ours(self) -> bool:
-        return (files.read(self._filesystem, self._path) or b"").startswith(self._id)
-
-    def _write(self) -> None:
+    def _write(self, mark: Mark) -> None:
         began = time.time()
-        files.write(self._filesystem, self._path, b"%s %f" % (self._id, began))
+        files.write(self._filesystem, mark.path, b"%s %f" % (mark.driver, began))
         self._renewed_at = began
 
-    def _renew(self) -> None:
+    def _renew(self, mark: Mark) -> None:
         with self._renewing:
-            self._is_lost = self._is_lost or not self._is_ours()
+            self._is_lost = self._is_lost or not mark.is_in(self._filesystem)
             if not self._is_lost:
-                self._write()
+                self._write(mark)
 
-    def _keep(self) -> None:
+    def _keep(self, mark: Mark) -> None:
         while not self._released.wait(RENEW_SECONDS):
             with contextlib.suppress(OSError):
-                self._renew()
+                self._renew(mark)
+
+    def _release(self, mark: Mark, thread: threading.Thread) -> None:
+        self._released.set()
+        thread.join()
+        with contextlib.suppress(OSError):
+            if mark.is_in(self._filesystem):
+                self._filesystem.delete_file(mark.path)

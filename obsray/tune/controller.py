@@ -128,7 +128,10 @@ class Controller:
         finally:
             for attempt in list(self._attempts.values()):
                 self._leave(attempt, reusable=False)
-                self._updates.settle(self, attempt.trial, attempt.outcome or _INTERRUPTED)
+                if self._updates.claim.holds():
+                    self._updates.settle(self, attempt.trial, attempt.outcome or _INTERRUPTED)
+                else:
+                    self._updates.give_up(attempt.trial)
             self._slots.release_idle()
 
     def _turn(self) -> bool:
@@ -247,7 +250,8 @@ class Controller:
             trial.trial_id, trial.name, self._experiment.name, attempt.slot.request, folder, storage.latest
         )
         change_directory = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
-        self._call(attempt, "begin", self._began, self._code, trial.config, context, change_directory)
+        mark = self._updates.claim.mark
+        self._call(attempt, "begin", self._began, self._code, trial.config, context, change_directory, mark)
 
     def _call(self, attempt: Attempt, method: str, then: Callable[[Attempt, Any], None], *args: Any) -> None:
         with self._updates.recorder.within(attempt.trial):
@@ -259,10 +263,12 @@ class Controller:
             # All that are ready, so that a quick trial cannot starve the others.
             for ref in obsray.wait(list(waiting), num_returns=len(waiting), timeout=0)[0]:
                 attempt = waiting[ref]
+                self._updates.claim.require()
                 if attempt.ref is not None and attempt.ref == ref and attempt.trial in self._attempts:
                     self._handle(attempt)
         for attempt in list(self._attempts.values()):
             if attempt.outcome and attempt.deadline is not None and time.monotonic() > attempt.deadline:
+                self._updates.claim.require()
                 self._leave(attempt, reusable=False)
                 self._updates.settle(self, attempt.trial, attempt.outcome)
 
@@ -356,7 +362,7 @@ class Controller:
     def _leave(self, attempt: Attempt, *, reusable: bool) -> None:
         del self._attempts[attempt.trial]
         (self._slots.keep if reusable else self._slots.release)(attempt.slot)
-        if attempt.unstored is not None:
+        if attempt.unstored is not None and self._updates.claim.holds():
             self._rescue(attempt.trial, *attempt.unstored)
 
     def _rescue(self, trial: Trial, node_id: str, folder: str) -> None:

@@ -13,7 +13,6 @@ import pickle
 import posixpath
 import time
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from obsray.base import pickling, stored
@@ -62,9 +61,8 @@ def set_aside_earlier(experiment: Experiment) -> None:
 class Saver:
     """Writes an experiment and its trials to their folder as they change."""
 
-    def __init__(self, experiment: Experiment, has_folder: Callable[[], bool] = lambda: True) -> None:
-        """It writes nothing once another driver has the folder."""
-        self._experiment, self.has_folder = experiment, has_folder
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
         self._due = 0.0
         self._changed = True
         self._warned: set[str] = set()
@@ -78,12 +76,9 @@ class Saver:
             self.flush(trial)
 
     def flush(self, trial: Trial) -> None:
-        if self.has_folder():
-            trial.storage.append_results(self._unwritten.pop(trial, []))
+        trial.storage.append_results(self._unwritten.pop(trial, []))
 
     def trial(self, trial: Trial, *, new_config: bool = False) -> None:
-        if not self.has_folder():
-            return
         self._changed = True
         self.flush(trial)
         storage = trial.storage
@@ -95,8 +90,6 @@ class Saver:
 
     def policy(self, trial: Trial, donor: Trial, iteration: int, config: dict[str, Any]) -> None:
         """A trial that copies another takes on that one's past changes too. See `schedulers.replay`."""
-        if not self.has_folder():
-            return
         filesystem, folder = self._experiment.filesystem, self._experiment.path
         own, donors = (posixpath.join(folder, f"pbt_policy_{each.trial_id}.txt") for each in (trial, donor))
         reached = trial.last_result.get("training_iteration")
@@ -106,8 +99,7 @@ class Saver:
     def experiment(self, *, force: bool = False) -> None:
         """Unless forced, as often as a small share of the driver's time allows."""
         started = time.monotonic()
-        is_due = force or ((self._changed or self._experiment.budget) and started >= self._due)
-        if not (is_due and self.has_folder()):
+        if not force and not ((self._changed or self._experiment.budget) and started >= self._due):
             return
         for trial in list(self._unwritten):
             self.flush(trial)

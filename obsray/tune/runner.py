@@ -8,6 +8,7 @@ from typing import Any
 
 import obsray
 from obsray.tune import artifacts, context
+from obsray.tune.claims import Mark
 from obsray.tune.context import TuneContext
 from obsray.tune.session import FunctionSession, Report, new_token
 from obsray.tune.trainable import Trainable, can_save
@@ -24,10 +25,15 @@ class TrialRunner:
         os.environ.setdefault("TUNE_ORIG_WORKING_DIR", os.getcwd())
 
     def begin(
-        self, trainable: Any, config: dict[str, Any], trial: TuneContext, change_directory: bool
+        self,
+        trainable: Any,
+        config: dict[str, Any],
+        trial: TuneContext,
+        change_directory: bool,
+        mark: Mark | None,
     ) -> tuple[str, str] | None:
         """The node and the working directory, if that is not in the trial's storage."""
-        local = trial.storage.remote is None
+        local, self._mark = trial.storage.remote is None, mark
         folder = trial.storage.file(artifacts.FOLDER) if local else tempfile.mkdtemp(prefix="trial_")
         os.makedirs(folder, exist_ok=True)
         self._artifacts = None if local else artifacts.Artifacts(folder, trial.storage)
@@ -45,7 +51,10 @@ class TrialRunner:
     def step(self) -> Report:
         report = self._step()
         if report.staged is not None and self._artifacts is not None:
-            self._artifacts.send()
+            if self._mark is None or self._mark.is_in(self._trial.storage.filesystem):
+                self._artifacts.send()
+            else:  # Its driver was paused, and another has taken over.
+                self._trial.storage.discard(report.staged)
         return report
 
     def _step(self) -> Report:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import obsray
 from obsray.train import files
 from obsray.train.config import RunConfig
-from obsray.tune import claims, persistence, registry, restoring
+from obsray.tune import persistence, registry, restoring
+from obsray.tune.claims import Claim
 from obsray.tune.controller import Controller
 from obsray.tune.experiment import Experiment
 from obsray.tune.result_grid import ResultGrid
@@ -152,10 +153,10 @@ class Tuner:
         if not obsray.is_initialized():
             obsray.init()
         registry.publish()
-        with claims.claim(experiment) as has_folder:
+        with Claim(experiment.filesystem, experiment.path) as claim:
             self._prepare()
             self._prepare, self._has_results = lambda: None, True
-            updates = TrialUpdates(experiment, has_folder)
+            updates = TrialUpdates(experiment, claim)
             controller = Controller(experiment, self._workload, updates)
             updates.open()
             try:

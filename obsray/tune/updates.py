@@ -4,18 +4,17 @@ callbacks.
 
 import posixpath
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from obsray.train.storage import number
 from obsray.train.summaries import headline
-from obsray.tune import claims
+from obsray.tune.claims import Claim
 from obsray.tune.experiment import Experiment
 from obsray.tune.logger import default_loggers
 from obsray.tune.persistence import Saver
 from obsray.tune.progress import Progress
 from obsray.tune.recording import Recorder
-from obsray.tune.schedulers.base import Controller, Decision
+from obsray.tune.schedulers.base import Controller, Decision, TrialScheduler
 from obsray.tune.session import Report, new_token
 from obsray.tune.trial import Trial
 
@@ -31,9 +30,9 @@ class Outcome(NamedTuple):
 class TrialUpdates:
     """Makes each change to a search's trials, and knows which have not ended."""
 
-    def __init__(self, experiment: Experiment, has_folder: Callable[[], bool]) -> None:
-        self._experiment = experiment
-        self.saver = Saver(experiment, has_folder)
+    def __init__(self, experiment: Experiment, claim: Claim) -> None:
+        self._experiment, self.claim = experiment, claim
+        self.saver = Saver(experiment)
         self.recorder = Recorder(experiment)
         self.by_id = {trial.trial_id: trial for trial in experiment.trials}
         self.live = {trial.trial_id: trial for trial in experiment.trials if not trial.is_finished()}
@@ -57,7 +56,8 @@ class TrialUpdates:
             )
 
     def close(self, ending: Outcome | None, error: BaseException | None) -> None:
-        self.saver.experiment(force=True)
+        if self.claim.holds():
+            self.saver.experiment(force=True)
         self.recorder.experiment_ended(ending and ending.reason, ending and ending.decision.message, error)
         for callback in self._callbacks:
             callback.on_experiment_end(trials=self._experiment.trials)
@@ -67,13 +67,13 @@ class TrialUpdates:
             getattr(callback, hook)(iteration=self._turn, trials=self._experiment.trials, **arguments)
 
     def begin_turn(self) -> None:
+        self.claim.require()
         self._turn += 1
         self.turn_began = time.monotonic()
         self._notify("on_step_begin")
 
     def end_turn(self) -> None:
-        if not self.saver.has_folder():
-            raise claims.taken(self._experiment)
+        self.claim.require()
         self.saver.experiment()
         if self.turn_began - self._counted > 0.5:
             self._counted = self.turn_began
@@ -151,6 +151,12 @@ class TrialUpdates:
         self.recorder.decided(
             "trial.exploited", trial, None, decision, donor=donor.entity_id, donor_iteration=iteration
         )
+
+    def give_up(self, trial: Trial) -> None:
+        """Another driver has the folder, so nothing is written there."""
+        trial.status = Trial.PENDING
+        decision = Decision(TrialScheduler.PAUSE, "another driver has taken over the search")
+        self.recorder.decided("trial.paused", trial, "INTERRUPTED", decision)
 
     def settle(self, controller: Controller, trial: Trial, outcome: Outcome) -> None:
         """The trial has left its actor, or had none."""

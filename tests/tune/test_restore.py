@@ -3,6 +3,7 @@
 import collections
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -204,7 +205,7 @@ def test_one_driver_at_a_time_has_a_folder_that_cannot_be_locked(tmp_path, monke
     def restored():
         return tune.Tuner.restore("bucket/search", objective, storage_filesystem=bucket)
 
-    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.5)
+    monkeypatch.setattr(claims, "RENEW_SECONDS", 1.0)
     bucket, claim = (
         fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()),
         tmp_path / "bucket/search/.driver",
@@ -226,3 +227,55 @@ def test_one_driver_at_a_time_has_a_folder_that_cannot_be_locked(tmp_path, monke
     (tmp_path / "go").touch()
     assert [result.metrics["score"] for result in restored().fit()] == [1]
     assert not claim.exists()
+
+
+PAUSED = """
+    import sys, tempfile
+    from pathlib import Path
+
+    from pyarrow import fs
+
+    import obsray
+    from obsray import tune
+    from obsray.tune import claims
+    from tests.support.waiting import wait_until
+
+    folder, name = Path(sys.argv[1]), sys.argv[2]
+    claims.RENEW_SECONDS, bucket = 1.0, fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem())
+
+    def objective(config):
+        (folder / f"{name} began").touch()
+        wait_until(lambda: name == "second" or (folder / "go").exists(), 120)
+        Path("model").write_text(name)
+        tune.report({"by": name}, checkpoint=tune.Checkpoint.from_directory("."))
+
+    obsray.init(address="auto")
+    if name == "first":
+        tune.Tuner(objective, run_config=tune.RunConfig("search", "b", storage_filesystem=bucket, verbose=0)).fit()
+    else:
+        tune.Tuner.restore("b/search", objective, storage_filesystem=bucket).fit()
+"""
+
+
+def test_a_driver_that_wakes_after_another_took_over_changes_nothing(tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in (tmp_path / "b").rglob("*") if path.is_file()}
+
+    with start_script(PAUSED, tmp_path, tmp_path, "first", stderr=subprocess.PIPE) as first:
+        wait_until((tmp_path / "first began").exists, 120)
+        mark = (tmp_path / "b/search/.driver").read_text
+        last = mark()
+        wait_until(lambda: mark() != last)  # So that it is paused between two renewals.
+        first.send_signal(signal.SIGSTOP)
+        try:
+            with start_script(PAUSED, tmp_path, tmp_path, "second") as second:
+                assert second.wait(120) == 0
+            left = contents()
+            trial = next((tmp_path / "b").rglob("checkpoints.json")).parent
+            changed = trial.stat().st_mtime_ns
+            (tmp_path / "go").touch()
+            wait_until(lambda: trial.stat().st_mtime_ns != changed and not list(trial.glob(".staging-*")))
+        finally:
+            first.send_signal(signal.SIGCONT)
+        assert "Another process is running" in first.communicate(timeout=120)[1]
+    assert contents() == left and b"second" in left.values()

@@ -194,8 +194,9 @@ def test_a_writes_events_and_statistics_count_rows(tmp_path):
 
 
 JOB = """
-    import os, signal, sys, time
+    import glob, os, signal, sys, time
     import obsray, obsray.data
+    from tests.support.waiting import wait_until
 
     address, folder = sys.argv[1:]
     obsray.init(address)
@@ -207,7 +208,10 @@ JOB = """
         number = batch["id"][0] // 10
         with open(f"{folder}/log", "a") as log:
             print(number, file=log)
-        if number >= 28 and not os.path.exists(f"{folder}/killed"):
+        earlier = open(f"{folder}/log").read().split().index(str(number))
+        if earlier >= 28 and not os.path.exists(f"{folder}/killed"):
+            # A record is written beside the next tasks, and the disk decides how long that takes.
+            wait_until(lambda: len(glob.glob(f"{folder}/out/_writing_*/units_*")) == 28)
             os.kill(int(open(f"{folder}/driver").read()), signal.SIGKILL)
             time.sleep(60)
         return {"id": batch["id"], "n": batch["id"] + len(STOP_WORDS)}
@@ -224,12 +228,11 @@ def test_a_job_killed_at_70_percent_redoes_only_what_was_in_flight(tmp_path, run
     assert run_script(JOB, tmp_path, address, tmp_path, check=False).returncode == -signal.SIGKILL
     wait_until(lambda: obsray.available_resources().get("CPU") == 4, what="the job's tasks to end")
     (tmp_path / "killed").touch()
-    first = set((tmp_path / "log").read_text().split())
+    first = (tmp_path / "log").read_text().split()
     (tmp_path / "log").unlink()
     run_script(JOB, tmp_path, address, tmp_path)
     second = (tmp_path / "log").read_text().split()
-    # Two tasks were running, and the results of two more may have been on their way to the record.
-    assert len(first) >= 28 and len(first & set(second)) <= 4 and len(second) == len(set(second))
+    assert 28 < len(first) <= 30 and sorted(map(int, first[:28] + second)) == list(range(40))
     files = sorted((tmp_path / "out").glob("*.parquet"))
     assert [row for path in files for row in pq.read_table(path)["id"].to_pylist()] == list(range(400))
     (tmp_path / "log").unlink()

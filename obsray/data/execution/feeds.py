@@ -10,6 +10,8 @@ from obsray.data.work.stats import Incident
 Rounds = Generator[list[Work] | Incident, list[Piece], Iterable[Work]]
 """Yields what it notices, and rounds of work, whose blocks it gets in order. Returns the work for the result."""
 
+_LOOK_AHEAD = 256
+
 
 class Feed:
     """A fixed list of work."""
@@ -96,8 +98,9 @@ class GatedFeed(Feed):
 class BlockFeed(Feed):
     """A task for each block. With a batch size, tasks get whole batches, so only a unit's last is short."""
 
-    def __init__(self, upstream: Operator, batch_size: int | None) -> None:
+    def __init__(self, upstream: Operator, batch_size: int | None, ordered: bool) -> None:
         super().__init__()
+        self._ordered = ordered
         self.inputs = [upstream]
         self._batch_size = batch_size
         self._held: dict[int | None, PieceQueue] = {}
@@ -118,6 +121,15 @@ class BlockFeed(Feed):
                     self._works.append(Work(inputs=held.take(rows), unit=piece.unit))
         if upstream.drained:
             self._flush(None)
+        if not self._ordered and self._works and self.first.unit is not None and not self.first.closes:
+            # A unit is recorded only once it is closed, which must not wait until the next work has a slot.
+            busy = {
+                *(work.unit for work in self._works),
+                *(unit for unit, held in self._held.items() if held),
+            }
+            for piece in upstream.outputs.take_closings(busy, _LOOK_AHEAD):
+                self._held.pop(piece.unit, None)
+                self._works.appendleft(Work(unit=piece.unit, closes=piece.closes))
 
     def _flush(self, unit: int | None) -> None:
         if held := self._held.pop(unit, None):

@@ -126,7 +126,7 @@ class _Planner:
         else:
             operator = UnionOperator([self.build(upstream, width) for upstream in node.inputs], self.ordered)
         for group in groups:
-            feed: Feed = BlockFeed(operator, group.batch_size)
+            feed: Feed = BlockFeed(operator, group.batch_size, self.ordered)
             if self.in_units and group.stages[0].writes and group.batch_size:
                 feed = WholeUnitsFeed(operator, group.batch_size, root_of)
             operator = self._operator(None, feed, group)

@@ -109,6 +109,18 @@ class PieceQueue:
             rows -= taken[-1].rows
         return taken
 
+    def take_closings(self, busy: set[int | None], within: int) -> list[Piece]:
+        """Among so many first pieces, those that close a unit which is not `busy` and has no piece before them."""
+        found, waiting = {}, set(busy)
+        for index, piece in enumerate(itertools.islice(self._pieces, within)):
+            if piece.closes and piece.unit not in waiting:
+                found[index] = piece
+            waiting.add(piece.unit)
+        for index in reversed(found):
+            self.nbytes -= self._pieces[index].nbytes
+            del self._pieces[index]
+        return list(found.values())
+
     def drain(self) -> list[Piece]:
         return [self.pop() for _ in range(len(self))]
 

@@ -9,7 +9,8 @@ from obsray.base import ids
 from obsray.runtime.objects.bulk import write_into
 from obsray.runtime.objects.lending import OtherRaylets
 from obsray.runtime.objects.store import Copy, ObjectStore
-from obsray.telemetry import metrics, spans
+from obsray.runtime.objects.writing import NO_ROOM, ROOM_SECONDS
+from obsray.telemetry import metrics, recorder, spans
 from obsray.wire.connection import Connection
 from obsray.wire.loop import Loop
 from obsray.wire.messages import objects
@@ -59,6 +60,7 @@ class _Pull:
         self._ended = ended
         self._began = time.time_ns()
         self._trouble_since: float | None = None
+        self._full_since: float | None = None
         self._unasked = deque(sorted(transfers.peers.others(), key=lambda node_id: node_id != first))
         self._ask_again = False
         """A node has failed, and may first have given the object to one that had none when it was asked."""
@@ -80,6 +82,17 @@ class _Pull:
             if self._ask(self._unasked[0], sent_here=False):
                 return
             self._unasked.popleft()
+
+    def waits_for_room(self, error: OSError) -> bool:
+        """Whether a copy that could not be written here is to be tried again."""
+        self._full_since = self._full_since or time.monotonic()
+        if error.errno in NO_ROOM and time.monotonic() - self._full_since < ROOM_SECONDS:
+            return True
+        message = (
+            f"a copy of object {ids.short(self.object_id)} cannot be stored on this node: {error.strerror}"
+        )
+        recorder.record("node.warning", self.transfers.peers.node_id, message=message)
+        return False
 
     def _ask(self, node_id: str, sent_here: bool) -> bool:
         peers = self.transfers.peers
@@ -189,7 +202,7 @@ class _Attempt:
     def _returned(self, extent: objects.Extent | None, answer: Message | None) -> None:
         outcome: int | Refused | None = answer if isinstance(answer, Refused) else None
         if self._error is not None:
-            outcome = Refused(str(self._error))
+            outcome = None if self._pull.waits_for_room(self._error) else Refused(str(self._error))
         elif extent is not None and self._written == extent.size and answer == objects.Returned(held=True):
             self._transfers.store.seal(self, extent.handle)
             outcome = extent.size

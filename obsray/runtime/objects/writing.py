@@ -1,10 +1,15 @@
 """Getting bytes into the store."""
 
 import ctypes
+import errno
 import os
 import threading
 
 from obsray.base import procfs
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+ROOM_SECONDS = 10.0
+"""How long a write is tried again while the store and the disk are both full. Tasks that end make room."""
 
 _SPLIT_FROM = 8 << 20
 _MAX_THREADS = 4

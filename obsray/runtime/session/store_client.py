@@ -1,15 +1,18 @@
 """This process's use of its node's object store."""
 
 import contextlib
-import errno
 import fcntl
+import math
 import mmap
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from obsray.base import exceptions, ids, system
+from obsray.base.backoff import Backoff
 from obsray.runtime.objects.mapping import Mapping
+from obsray.runtime.objects.writing import NO_ROOM, ROOM_SECONDS
 from obsray.runtime.owner.refs import Finalizer
 from obsray.runtime.session.blocking import Signal
 from obsray.runtime.session.serialization import Packed
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from obsray.runtime.session.session import Session
 
 _FORK_SECONDS = 10.0
+_PAUSE = Backoff(0.1, 2.0)
 
 
 class StoreClient:
@@ -53,14 +57,26 @@ class StoreClient:
         site: str | None = None,
     ) -> Value:
         """Blocks until the value is in the store. `made_by` is the function or generator whose result it is."""
-        session, created = self._session, Signal()
+        session, failures, deadline = self._session, 0, math.inf
         site = site or (frames.call_site() if made_by is None else frames.place_of(made_by))
-        session.post(
-            self._create,
-            objects.CreateObject(ids.stored_name(object_id, run), packed.size, owner, site),
-            created,
-        )
+        request = objects.CreateObject(ids.stored_name(object_id, run), packed.size, owner, site)
         waits = {"reason": "OBJECT_STORE_FULL", "message": f"waits for room for {packed.size} bytes"}
+        while (trouble := self._try_to_write(request, packed, waits)) is not None:
+            failures, deadline = failures + 1, min(deadline, time.monotonic() + ROOM_SECONDS)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise exceptions.OutOfDiskError(
+                    f"there is no room for an object of {packed.size} bytes in the store or on disk ({trouble}). "
+                    "Drop references, raise object_store_memory, or point OBSRAY_SPILL_DIR at a larger disk."
+                )
+            session.blocking.wait(Signal(), min(_PAUSE.delay(failures), left), lambda: waits)
+        return Value(None, packed.inner(), packed.size, session.node.node_id, direct=packed.direct, run=run)
+
+    def _try_to_write(
+        self, request: objects.CreateObject, packed: Packed, waits: dict[str, str]
+    ) -> str | None:
+        """Why there is no room, if there is none."""
+        session, created = self._session, Signal()
+        session.post(self._create, request, created)
         session.blocking.wait(created, None, lambda: waits)
         if isinstance(created.result, Exception):
             raise created.result
@@ -69,15 +85,12 @@ class StoreClient:
             self._mapping.write(extent, packed.pieces)
             session.tell_raylet(objects.SealObject(extent.handle))
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno not in NO_ROOM:
                 raise
-            raise exceptions.OutOfDiskError(
-                f"there is no room for an object of {packed.size} bytes in the store or on disk ({error.strerror}). "
-                "Drop references, raise object_store_memory, or point OBSRAY_SPILL_DIR at a larger disk."
-            ) from None
+            return str(error.strerror)
         finally:
             created.result = _ = None  # At once, and not when somebody drops the traceback.
-        return Value(None, packed.inner(), packed.size, session.node.node_id, direct=packed.direct, run=run)
+        return None
 
     def open(
         self, wanted: list[tuple[str, str]], done: Callable[[list[memoryview | None] | Exception], object]

@@ -220,6 +220,8 @@ def test_a_new_head_carries_on_the_history_its_sinks_and_its_followers(
 
     with following(cluster.node) as on_node, following(first) as on_head:
         wait_until(lambda: len(delivered()) == len(early))
+        # The archive knows of a process from its first record. The aggregator's first are rows of metrics.
+        wait_until(lambda: obsray.events.open_history().snapshot.count("metrics"))
         obsray.events.emit("after_the_sink")
         await_upload(first)
         os.kill(first.pid_of("archiver"), signal.SIGSTOP)

@@ -72,11 +72,8 @@ class Metrics:
         with self._lock:
             self._registry.retire((), now := time.time_ns())
         if abs(now - self._expired_at) >= expiry.EVERY:
-            self._expired_at, is_a_sink_down = (
-                now,
-                not all(account["up"] for account in self._sink_accounts()),
-            )
-            self.store_rows()
+            self._expired_at = now
+            is_a_sink_down = not all(account["up"] for account in self._sink_accounts())
             with self._lock:
                 self._registry.expire(living, is_a_sink_down, now)
         if time.time_ns() // stored.EVERY != self._stored.written_at // stored.EVERY:

@@ -30,6 +30,11 @@ def offer(path: str) -> pafs.FileSystem:
     return pafs.PyFileSystem(_Handler(""))
 
 
+def are_here() -> bool:
+    """Whether this process is the driver, and not a worker that has to ask it."""
+    return current.session is None or current.session.executor is None
+
+
 def _described(info: pafs.FileInfo) -> tuple[str, int, int | None, int | None]:
     return info.path, int(info.type), info.size, info.mtime_ns
 

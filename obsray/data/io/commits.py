@@ -25,8 +25,11 @@ from obsray.data.exceptions import ReadError
 from obsray.data.io import storage
 
 _VERSION = 1
-_RECORD = re.compile(r"(?:^|/)\.?_(writing|commit|files|finished)_([0-9a-f]{20})(?=$|[/.])")
+_ID = re.compile(r"[0-9a-f]{20}")
+_RECORD = re.compile(rf"(?:^|/)\.?_(writing|commit|files|finished)_({_ID.pattern})(?=$|[/.])")
 _MOST_LISTINGS = 50
+_PATIENT_LISTINGS = 10
+_MOST_MOVES = 10
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -126,15 +129,25 @@ class Folder:
         for parent in {posixpath.dirname(self.at(name)) for name in moves}:
             storage.make_folder(filesystem, parent)
         for name, staged in moves.items():
-            try:
-                filesystem.move(self.at(staged), self.at(name))
-            except OSError:
-                if not storage.exists(filesystem, self.at(name)) and self.commit_of(write) is not None:
-                    raise
+            self._move(write, self.at(staged), self.at(name))
         self.delete(commit.remove)
         storage.sync(filesystem, [self.path, *map(self.at, _folders_of([*moves, *commit.remove]))])
         self.close(write, list(commit.files), commit.stray, commit.unsure)
         storage.delete(filesystem, self.at(f"_commit_{write}"))
+
+    def _move(self, write: str, staged: str, final: str) -> None:
+        for left in reversed(range(_MOST_MOVES)):
+            try:
+                self.filesystem.move(staged, final)
+                return
+            except OSError:
+                if storage.exists(self.filesystem, final) or self.commit_of(write) is None:
+                    return
+                if not left:
+                    raise
+            # Another write may have deleted the folder, which it found empty.
+            with contextlib.suppress(FileNotFoundError):
+                storage.make_folder(self.filesystem, posixpath.dirname(final))
 
     def close(self, write: str, kept: list[str], stray: bool, unsure: bool) -> None:
         """Delete all that the write made, but for the files that it keeps."""
@@ -157,18 +170,26 @@ class Folder:
         """Delete files, and the folders that this leaves empty."""
         names = list(names)
         storage.each(self.filesystem, lambda name: storage.delete(self.filesystem, self.at(name)), names)
-        for parent in sorted(_folders_of(names), reverse=True):
-            if not storage.entries(self.filesystem, self.at(parent)):
-                with contextlib.suppress(OSError):
-                    self.filesystem.delete_dir(self.at(parent))
+        storage.delete_if_empty(self.filesystem, map(self.at, sorted(_folders_of(names), reverse=True)))
 
     def contents(self) -> dict[str, pafs.FileInfo]:
-        """The files that count, at any depth, by their relative names. Commits are finished on the way."""
-        for _ in range(_MOST_LISTINGS):
+        """The files that count, at any depth, by their relative names. Commits are finished on the way.
+
+        A listing takes time, and may catch part of a write, so it stands only if the next one is the same. In a folder
+        that never stops growing, it is enough that the next one only has further writes.
+        """
+        earlier = None
+        for number in range(_MOST_LISTINGS):
             # Raised where a folder vanishes while it is listed.
             with contextlib.suppress(FileNotFoundError):
-                if (found := self._listed()) is not None:
-                    return {self.relative(path): info for path, info in found.items()}
+                if (found := self._listed()) is None:
+                    continue
+                if earlier is not None and (
+                    earlier.keys() == found.keys()
+                    or (number >= _PATIENT_LISTINGS and _only_gains_writes(earlier, found))
+                ):
+                    return {self.relative(path): found[path] for path in earlier}
+                earlier = found
         raise ReadError(
             f"{self.path} was changed by a write each of the {_MOST_LISTINGS} times that it was listed"
         )
@@ -235,6 +256,11 @@ class Folder:
                 if not files[self.at(name)].is_file:
                     raise ReadError(f"{self.at(name)} is missing, though a write committed it")
         return set(map(self.at, commit.files))
+
+
+def _only_gains_writes(earlier: dict[str, pafs.FileInfo], later: dict[str, pafs.FileInfo]) -> bool:
+    added = filter(_ID.fullmatch, map(write_of, later.keys() - earlier.keys()))
+    return earlier.keys() <= later.keys() and set(added).isdisjoint(map(write_of, earlier))
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:

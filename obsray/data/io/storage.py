@@ -54,14 +54,21 @@ def put(filesystem: pafs.FileSystem, path: str, data: Any) -> None:
         sync(filesystem, [folder])
 
 
-def sync(filesystem: pafs.FileSystem, paths: Iterable[str]) -> None:
-    """Make files and folders on this machine outlast a power cut. Those that are gone are passed over."""
+def _on_this_machine(filesystem: pafs.FileSystem, paths: Iterable[str]) -> list[str]:
+    """The paths as the operating system knows them. None if the files are elsewhere."""
     root = ""
     while isinstance(filesystem, pafs.SubTreeFileSystem):
         root, filesystem = filesystem.base_path + root, filesystem.base_fs
-    for path in paths if _kind(filesystem) in _DISKS else ():
+    kind = _kind(filesystem)
+    here = kind in _DISKS or (kind == driver_files.TYPE_NAME and driver_files.are_here())
+    return [root + path for path in paths] if here else []
+
+
+def sync(filesystem: pafs.FileSystem, paths: Iterable[str]) -> None:
+    """Make files and folders on this machine outlast a power cut. Those that are gone are passed over."""
+    for path in _on_this_machine(filesystem, paths):
         with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(root + path, os.O_RDONLY)
+            descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             except OSError as error:
@@ -75,6 +82,8 @@ def get(filesystem: pafs.FileSystem, path: str) -> bytes | None:
     try:
         with filesystem.open_input_stream(path, compression=None) as stream:
             return bytes(stream.read())
+    except FileNotFoundError:
+        return None
     except OSError:
         if exists(filesystem, path):
             raise
@@ -84,9 +93,18 @@ def get(filesystem: pafs.FileSystem, path: str) -> bytes | None:
 def delete(filesystem: pafs.FileSystem, path: str) -> None:
     try:
         filesystem.delete_file(path)
+    except FileNotFoundError:
+        pass
     except OSError:
         if exists(filesystem, path):
             raise
+
+
+def delete_if_empty(filesystem: pafs.FileSystem, folders: Iterable[str]) -> None:
+    """Only on this machine. Elsewhere a folder goes with its contents, which another write may just be adding."""
+    for path in _on_this_machine(filesystem, folders):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
 
 
 def delete_folder(filesystem: pafs.FileSystem, path: str) -> None:

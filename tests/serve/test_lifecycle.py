@@ -100,6 +100,7 @@ def test_no_request_fails_while_the_controller_is_killed_even_in_an_update(url, 
     def kill_controller():
         pid = actor_pid("SERVE_CONTROLLER_ACTOR")
         os.kill(pid, signal.SIGKILL)
+        assert list(serve.proxy_urls().values()) == [url]  # Among the first calls that the next one gets.
         wait_until(lambda: actor_pid("SERVE_CONTROLLER_ACTOR") != pid)
 
     handle = serve.run(versioned("one", num_replicas=2))

@@ -314,6 +314,7 @@ class ServeController:
         return schema.ServeStatus(proxies, overviews)
 
     async def proxy_urls(self) -> dict[str, str]:
+        await self._until(self._proxies.known, ROUTES_TIMEOUT_S)
         return {
             node_id: p.url for node_id, p in self._proxies.running.items() if p.status is ProxyStatus.HEALTHY
         }

@@ -55,6 +55,8 @@ class Proxy:
         new_id = digest(
             settings.id, node.id, *([settings.stopped_proxies] if settings.stopped_proxies else [])
         )
+        self.inherited = node.id in settings.proxies
+        """An earlier controller started it, so it may be serving before this one has heard from it."""
         self._id = settings.proxies.setdefault(node.id, new_id)
         self._write("proxy.starting")
         self.task = asyncio.create_task(self._live())
@@ -166,8 +168,13 @@ class Proxies:
             for proxy in self.running.values():
                 proxy.stale.set()
 
+    def known(self) -> bool:
+        """Whether it has heard from each proxy that an earlier controller left."""
+        return not any(p.inherited and p.status is ProxyStatus.STARTING for p in self.running.values())
+
     def current(self) -> bool:
-        return all(p.routes == self.routes for p in self.running.values() if p.status is ProxyStatus.HEALTHY)
+        healthy = (p for p in self.running.values() if p.status is ProxyStatus.HEALTHY)
+        return self.known() and all(p.routes == self.routes for p in healthy)
 
     def set_nodes(self, nodes: Mapping[str, Node]) -> None:
         http = self.settings.http

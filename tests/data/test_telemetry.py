@@ -23,36 +23,33 @@ def slow(batch):
     return batch
 
 
-def test_events_stats_and_why_name_the_bottleneck(tmp_path):
-    def meet(batch):
-        (tmp_path / str(batch["id"][0])).touch()
-        wait_until(lambda: len(list(tmp_path.iterdir())) == 4)
-        return slow(batch)
+def test_events_stats_and_why_name_the_bottleneck():
+    runs = []
 
-    # On a busy machine, the start of the workers would be the bottleneck.
-    data.range(4).map_batches(meet).count()
-    dataset = data.range(800).map_batches(slow, concurrency=1).map_batches(lambda batch: batch)
-    dataset.set_name("nightly")
-    dataset.materialize()
+    def run_on_started_workers():
+        """On a busy machine, the start of a worker is rightly named as the bottleneck."""
+        runs.append(data.range(800).map_batches(slow, concurrency=1).map_batches(lambda batch: batch))
+        runs[-1].set_name(f"nightly{len(runs)}")
+        runs[-1].materialize()
+        return "for its tasks to start" not in runs[-1].stats()
+
+    wait_until(run_on_started_workers)
+    dataset, name = runs[-1], f"nightly{len(runs)}"
     assert "Bottleneck: MapBatches(slow)" in dataset.stats() and "concurrency=1" in dataset.stats()
 
     (finished,) = [e for e in obsray.events.query(name="dataset.finished") if e.entity_id == dataset.id]
-    assert (finished.label, finished.attributes["rows"], finished.attributes["bytes"]) == (
-        "nightly",
-        800,
-        6400,
-    )
+    assert (finished.label, finished.attributes["rows"], finished.attributes["bytes"]) == (name, 800, 6400)
     operators = [
         e for e in obsray.events.query(name="operator.finished") if e.attributes["dataset"] == dataset.id
     ]
     assert [e.label for e in operators] == ["ReadRange", "MapBatches(slow)", "MapBatches(<lambda>)"]
     assert operators[1].attributes["busy_seconds"] >= 0.8
     tasks = [e for e in obsray.events.query(name="task.finished") if e.label == "MapBatches(slow)"]
-    assert {task.trace_id for task in tasks} == {finished.trace_id}
+    assert [task.trace_id for task in tasks].count(finished.trace_id) == len(tasks) / len(runs) == 8
 
     answer = obsray.why(dataset)
     assert "bottleneck is MapBatches(slow)" in answer.summary and "concurrency=1" in answer.advice
-    assert "MapBatches(slow)" in run_cli("why", "nightly").stdout
+    assert "MapBatches(slow)" in run_cli("why", name).stdout
 
 
 def test_why_follows_a_failure_to_its_task():

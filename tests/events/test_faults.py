@@ -1,7 +1,5 @@
 """What the history says after drivers, nodes and whole clusters end badly."""
 
-import contextlib
-import signal
 import subprocess
 import time
 
@@ -15,15 +13,6 @@ from tests.support import leaks
 from tests.support.otlp import Receiver
 from tests.support.programs import cli_json, run_cli, run_script, start_script
 from tests.support.waiting import wait_until
-
-
-def kill_all(processes):
-    """Stopped first, so that none can say a word about another's death."""
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-    wait_until(lambda: all(leaks.is_gone(process.pid) for process in processes))
 
 
 def processes_of(node):
@@ -49,7 +38,7 @@ def test_after_sigkill_of_everything_each_task_that_was_got_is_in_the_history(tm
     with start_script(source, tmp_path) as driver:
         got = [driver.stdout.readline().strip() for _ in range(500)]
         (node,) = layout.running_nodes()
-        kill_all([psutil.Process(driver.pid), *processes_of(node)])
+        leaks.kill_all([psutil.Process(driver.pid), *processes_of(node)])
         got += [line.strip() for line in driver.stdout if line.endswith("\n")]
     done = run_cli("list", "tasks", "--filter", "label=stuck")
     assert "CLUSTER_LOST" in done.stdout and "incomplete" in done.stderr
@@ -111,7 +100,9 @@ def test_a_task_that_dies_with_its_owners_node_has_one_inferred_ending(cluster, 
     obsray.init(address=cluster.address)
     ref = outer.remote()
     wait_until(lambda: [task.state for task in tasks("inner")] == ["RUNNING"])
-    kill_all(processes_of(next(node for node in layout.running_nodes() if node.node_id != node.head.node_id)))
+    leaks.kill_all(
+        processes_of(next(node for node in layout.running_nodes() if node.node_id != node.head.node_id))
+    )
     with pytest.raises(obsray.exceptions.RayError):
         obsray.get(ref)
 

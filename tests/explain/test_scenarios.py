@@ -1,9 +1,7 @@
 """Every reason, on a real cluster: asked while it runs, and again of a copy of its files afterwards."""
 
 import contextlib
-import os
 import shutil
-import signal
 from types import SimpleNamespace
 
 import cloudpickle
@@ -131,10 +129,7 @@ def test_a_cluster_that_is_killed_whole_still_says_what_was_waiting(tmp_path, mo
     """
     with start_script(source, tmp_path, stdin=-1, env={leaks.MARK: tmp_path.name}) as driver:
         assert driver.stdout.readline() == "waiting\n"
-        processes = leaks.marked_processes(tmp_path.name)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in processes:
-                os.kill(process.pid, number)
+        leaks.kill_all(leaks.marked_processes(tmp_path.name))
     wait_until(lambda: not layout.running_nodes() and not leaks.marked_processes(tmp_path.name))
     answer = obsray.why("train")
     assert reasons(answer) == ["CLUSTER_LOST", "INFEASIBLE"]

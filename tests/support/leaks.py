@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import signal
 import threading
 from pathlib import Path
 
 import psutil
+
+from tests.support.waiting import wait_until
 
 MARK = "OBSRAY_TEST_MARK"
 
@@ -24,6 +27,15 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def kill_all(processes):
+    """Stopped first, so that none can say a word about another's death."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    wait_until(lambda: all(is_gone(process.pid) for process in processes))
 
 
 def runtime_threads():

@@ -40,7 +40,8 @@ class Scene:
         return self.paper.start_daemon("relay", self.worker.node_id, self.folder, self.receiver.env() | more)
 
     def settled(self):
-        """The sink's account, once it is owed nothing."""
+        """The sink's account, once the head has all the tasks and owes it nothing."""
+        wait_until(lambda: set(self.tasks) <= set(finished(self.paper.history())))
 
         def account():
             report = self.paper.history().audit()

@@ -1,8 +1,5 @@
 """Drills that need a cluster of their own: short scripts, a kill, and libraries that wait for each other."""
 
-import os
-import signal
-
 import obsray
 from obsray.base import layout
 from obsray.explain.evidence import Evidence
@@ -59,10 +56,8 @@ def test_trials_whose_trainers_can_never_start_are_a_deadlock_also_after_a_kill(
     with start_script(source, tmp_path, tmp_path, env={leaks.MARK: tmp_path.name}):
         wait_until(layout.running_nodes)
         wait_until(lambda: list(obsray.events.query(name="task.deadlocked")), 120)
-        live, processes = reasons(), leaks.marked_processes(tmp_path.name)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in processes:
-                os.kill(process.pid, number)
+        live = reasons()
+        leaks.kill_all(leaks.marked_processes(tmp_path.name))
     wait_until(lambda: not layout.running_nodes() and not leaks.marked_processes(tmp_path.name))
     for (reason, summary), *_ in (live, reasons()):
         assert reason == "DEADLOCK" and "needs CPU: 2, which the actor of search.step" in summary

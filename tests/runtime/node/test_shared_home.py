@@ -7,6 +7,7 @@ import sys
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 
 import obsray
@@ -17,7 +18,6 @@ from obsray.runtime.node import launch, local_disk
 from obsray.runtime.node.options import NodeOptions, NodeStartError
 from tests.support import leaks
 from tests.support.programs import cli_json, missing, require_program
-from tests.support.waiting import wait_until
 
 ELSEWHERE = hosts.Host("another boot", 1)
 
@@ -35,11 +35,7 @@ def move_to(host, node):
 
 
 def kill_everything(cluster):
-    pids = [each.pid for each in cluster.head_node.info.processes]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            os.kill(pid, number)
-    wait_until(lambda: all(map(leaks.is_gone, pids)))
+    leaks.kill_all([psutil.Process(each.pid) for each in cluster.head_node.info.processes])
     cluster.shutdown()
 
 

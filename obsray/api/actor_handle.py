@@ -128,7 +128,7 @@ class ActorMethod:
             raise ValueError(
                 f"{self._name} has a tensor transport, so it must return one value and not yield"
             )
-        return packer_for(transport, ActorHandle(target.session, target.info, target.anchor))
+        return packer_for(transport, ActorHandle(target.session, target.info, target.anchor), target.anchor)
 
 
 class ActorHandle(Generic[T]):

@@ -8,12 +8,13 @@ from obsray.api.tensors.registry import Transport
 from obsray.api.tensors.source import own_source
 from obsray.base import current
 from obsray.runtime.owner.failures import OnLoad
+from obsray.runtime.owner.refs import Ref
 from obsray.runtime.session import serialization
 from obsray.runtime.session.serialization import Packed
 
 
-def packer_for(name: str, actor: Any) -> bytes | None:
-    """For a caller: what the actor will pack a method's results with."""
+def packer_for(name: str, actor: Any, life: Ref | None) -> bytes | None:
+    """For a caller: what the actor will pack a method's results with. It lives as long as `life` is held."""
     if (name := name.upper()) == registry.OFF:
         return None
     if name in ("GLOO", "NCCL"):
@@ -26,7 +27,12 @@ def packer_for(name: str, actor: Any) -> bytes | None:
         raise ValueError(
             f"{actor} cannot use the tensor transport {name}, because actor_has_tensor_transport returned False"
         )
-    return serialization.dumps(partial(pack, name, current.require_session().job_id))
+    session = current.require_session()
+    if life is None:
+        return serialization.dumps(partial(pack, name, session.job_id))
+    # By name: a reference that is pickled here would be kept for ever. Each call holds it until its result does.
+    session.references.export(life, [])
+    return serialization.dumps(partial(pack, name, session.job_id, life=(life._id, life._owner)))
 
 
 def pack_for_put(name: str, value: object, object_id: str) -> Packed:
@@ -37,7 +43,9 @@ def pack_for_put(name: str, value: object, object_id: str) -> Packed:
     return pack(name, None, value, object_id)
 
 
-def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed:
+def pack(
+    name: str, job_id: str | None, value: object, object_id: str, life: tuple[str, str] | None = None
+) -> Packed:
     transport, session = registry.find(name, job_id), current.require_session()
     tensors: list[Any] = []
     rest = serialization.pack(value, partial(_Splitter, transport, tensors))
@@ -65,6 +73,8 @@ def pack(name: str, job_id: str | None, value: object, object_id: str) -> Packed
         OnLoad(receiving.load, location, serialization.dumps(held.metadata), rest.joined())
     )
     packed.refs += rest.refs
+    if life is not None:
+        packed.refs.append(session.references.adopt(*life))
     session.owner.references.export(anchor, packed.refs)
     packed.direct = True
     return packed

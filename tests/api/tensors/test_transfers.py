@@ -1,5 +1,6 @@
 """Tensors between actors by gloo and shm: what arrives, what is freed, and what is refused."""
 
+import os
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ import obsray
 from obsray.exceptions import RayTaskError
 from obsray.experimental import collective, set_target_for_ref
 from tests.api.tensors.support import Async, Plain, grouped, made, total
+from tests.support.leaks import is_gone
 from tests.support.metrics import Scrape
 from tests.support.programs import run_cli
 from tests.support.runtime import events, stored_objects
@@ -118,6 +120,22 @@ def test_held_tensors_are_listed_and_explained_until_the_last_reference_goes(act
     assert Scrape().total("obsray_tensor_held_bytes", transport="gloo") == 1000
     del ref
     obsray.get(source.await_free.remote(30))
+
+
+@pytest.mark.parametrize("by_a_task", [False, True])
+def test_a_result_keeps_its_source_alive_and_then_lets_it_go(runtime, by_a_task):
+    source, bystander = Plain.remote(), Plain.remote()
+    pid, other_pid = obsray.get([each.use.remote(os.getpid) for each in (source, bystander)])
+    if by_a_task:
+        (ref,) = obsray.get(obsray.remote(lambda actor: [made(actor, "shm", np.ones, 9)]).remote(source))
+    else:
+        ref = made(source, "shm", np.ones, 9)
+    obsray.wait([ref])
+    del source, bystander
+    wait_until(lambda: is_gone(other_pid))
+    assert obsray.get(obsray.remote(lambda ones: ones.sum()).remote(ref)) == 9 and not is_gone(pid)
+    del ref
+    wait_until(lambda: is_gone(pid))
 
 
 def test_a_thousand_transfers_with_errors_and_dropped_references_leave_nothing_held(actors):

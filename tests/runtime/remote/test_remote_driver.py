@@ -187,7 +187,8 @@ def test_a_lost_value_is_made_again_or_is_an_error(relay, shared, monkeypatch):
 def test_tensors_come_through_the_store(relay):
     obsray.init(relay.url)
     ref = Tally.remote().add.options(tensor_transport="shm").remote(np.arange(100_000))
-    assert (obsray.get(ref) == np.arange(100_000)).all()
+    for _ in range(20):  # Only the reference keeps the actor alive.
+        assert (obsray.get(ref) == np.arange(100_000)).all()
     with pytest.raises(ValueError, match="remote driver"):
         obsray.put(np.ones(3), _tensor_transport="shm")
 

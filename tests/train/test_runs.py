@@ -163,12 +163,17 @@ def test_why_names_the_rank_that_has_not_reported(trainer, tmp_path):
     def loop():
         if rank() == 2:
             stuck_in_evaluation()
+        gate.reached()
         train.report({})
 
     with ThreadPoolExecutor() as pool:
         fitted = pool.submit(trainer(loop, workers=3).fit)
         try:
-            (waiting,) = wait_until(lambda: run_events(tmp_path, "waiting"))
+            (waiting,) = wait_until(
+                lambda: [
+                    each for each in run_events(tmp_path, "waiting") if each.attributes["missing"] == [2]
+                ]
+            )
             answer, overall = obsray.why(waiting.entity_id), obsray.why()
         finally:
             gate.open()

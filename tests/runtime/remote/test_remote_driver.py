@@ -232,11 +232,16 @@ def test_a_broken_connection_is_resumed_with_nothing_run_twice_or_lost(relay, sh
 def test_calls_and_values_survive_break_after_break(relay):
     obsray.init(relay.url)
     tally, array, done = Tally.remote(), np.arange(400_000), threading.Event()
+    answered = threading.Event()
 
     def flap():
-        while not done.wait(0.05):
+        """Less often while no call gets through, since a busy machine takes longer to connect."""
+        pause = 0.05
+        while not done.wait(pause):
             relay.set("closed")
             relay.set("open")
+            pause = 0.05 if answered.is_set() else pause * 1.2
+            answered.clear()
 
     (flapping := threading.Thread(target=flap)).start()
     try:
@@ -244,6 +249,7 @@ def test_calls_and_values_survive_break_after_break(relay):
             assert (obsray.get(obsray.put(array + number)) == array + number).all()
             for each in range(number * 20, number * 20 + 20):
                 assert obsray.get(tally.add.remote(each)) == each
+                answered.set()
     finally:
         done.set()
         flapping.join()

@@ -32,6 +32,15 @@ class Subject(NamedTuple):
     stack_fd: int = -1
 
 
+def note_running(row: UsageRecord, progress: CallProgress) -> None:
+    row.running = progress.running[0]
+    # Of calls that overlap, the one that began last may have ended.
+    is_known = row.running == 1 and not progress.calls_overlap
+    row.task_id, row.attempt = (progress.last_task if is_known else None) or (None, None)
+    if row.running and row.actor_id is None:
+        row.label = progress.last_label
+
+
 class _Process:
     """One process, as of its last row."""
 
@@ -117,7 +126,11 @@ class Usage:
         # A driver may have started the cluster, and a daemon has started the others.
         if (totals := consumption.totals(row.pid, not is_daemon, pids)) is None:
             return
-        before, throttled = process.totals, procfs.throttled_seconds(row.pid)
+        if subject.progress is not None:
+            # A call may have begun since the raylet asked, and its CPU time is in these totals.
+            calls = subject.progress.calls_begun
+            note_running(row, subject.progress)
+        before, throttled, now = process.totals, procfs.throttled_seconds(row.pid), time.time_ns()
         row = replace(
             row, time=now, seconds=round(max(now - process.since, 10**6) / 1e9, 3),
             cpu_seconds=round(max(totals.cpu - before.cpu, 0.0), 4),

@@ -12,7 +12,7 @@ from obsray.base import ids, resources, system
 from obsray.runtime.raylet.leases import Lease
 from obsray.runtime.raylet.output import WorkerOutput
 from obsray.runtime.raylet.timekeeper import Timekeeper
-from obsray.runtime.raylet.usage import Subject
+from obsray.runtime.raylet.usage import Subject, note_running
 from obsray.telemetry import recorder
 from obsray.telemetry.records import LogRecord, UsageRecord
 from obsray.wire.call_progress import CallProgress
@@ -105,11 +105,9 @@ class WorkerProcess:
         row = UsageRecord(
             0, self.pid, "actor" if self.actor_id else "worker", self.job.job_id, self.worker_id
         )
-        row.actor_id, row.running = self.actor_id, progress.running[0]
+        row.actor_id = self.actor_id
         row.label = self.label if self.actor_id else progress.last_label if held else None
-        # Of calls that overlap, the one that began last may have ended.
-        if row.running == 1 and not progress.calls_overlap:
-            row.task_id, row.attempt = progress.last_task or (None, None)
+        note_running(row, progress)
         if held is not None:
             row.cpus_reserved = 0.0 if held.lent else held.amounts.get("CPU", 0) / resources.UNIT
             row.gpus_reserved = held.amounts.get("GPU", 0) / resources.UNIT

@@ -46,10 +46,10 @@ class Progress:
             self._draw()
         else:
             self._due = clock + _LINES_EVERY
-            running = [op for op in stats.operators if op.state == "RUNNING"]
+            named = [op for op in stats.operators if op.state == "RUNNING"] or stats.operators[-1:]
             self._say(
                 f"{formatting.seconds(stats.seconds)}: "
-                + "; ".join(f"{op.name}: {_status(op)}" for op in running)
+                + "; ".join(f"{op.name}: {_status(op)}" for op in named)
             )
 
     def _start_bars(self) -> bool:

@@ -93,7 +93,7 @@ class _Batcher:
                     f"One item alone is over max_batch_size ({self._limits.max_batch_size})."
                 )
             self._waiting.append(entry)
-            self._dispatch()
+            self._dispatch(arriving=True)
             while True:
                 value, error = await entry.outputs.get()
                 if error is not None:
@@ -129,7 +129,8 @@ class _Batcher:
                     return batch[:-1] if size > limit and len(batch) > 1 else batch, True
         return batch, False
 
-    def _dispatch(self, _: object = None) -> None:
+    def _dispatch(self, _: object = None, arriving: bool = False) -> None:
+        """An arrival starts only a full batch, so that calls which are made together stay together."""
         limits = self._limits
         while self._waiting and len(self._running) < limits.max_concurrent_batches:
             left = self._waiting[0].arrived + limits.batch_wait_timeout_s - time.monotonic()
@@ -141,7 +142,7 @@ class _Batcher:
                 except Exception as error:
                     self._waiting.popleft().give(None, error)
                     continue
-            if not full and left > 0:
+            if not full and (left > 0 or arriving):
                 self._timer = self._timer or self.loop.call_later(left, self._on_timer)
                 return
             if self._timer is not None:

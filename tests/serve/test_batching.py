@@ -37,6 +37,14 @@ def test_a_short_batch_leaves_after_the_wait_and_limits_can_be_changed():
     assert together(*map(sizes, range(6))) == [5, 5, 5, 5, 5, 1]
 
 
+def test_calls_that_are_made_together_share_a_batch_even_with_no_wait():
+    @serve.batch(max_batch_size=4, batch_wait_timeout_s=0)
+    async def sizes(items):
+        return [len(items)] * len(items)
+
+    assert together(*map(sizes, range(3))) == [3, 3, 3]
+
+
 def test_an_error_that_is_no_exception_reaches_every_caller():
     class Abort(BaseException):
         pass

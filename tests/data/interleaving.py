@@ -13,13 +13,16 @@ from fsspec.implementations.memory import MemoryFileSystem
 class Turns:
     """Runs functions on threads, one at a time. At each `step`, another may take over."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, switching=None, most_steps=100_000):
         self._random = random.Random(seed)
-        self._switching = self._random.choice([0.03, 0.1, 0.5])
+        self._steps_left = most_steps
+        self._switching = switching or self._random.choice([0.03, 0.1, 0.5])
         self._waiting = []
         self._mine = threading.local()
 
     def step(self, surely=False):
+        self._steps_left -= 1
+        assert self._steps_left > 0, "they never finish"
         if (
             hasattr(self._mine, "turn")
             and self._waiting

@@ -48,20 +48,24 @@ def in_turn(writes):
     return frozenset(held)
 
 
-@pytest.mark.parametrize("disk", [True, False], ids=["disk", "object_store"])
-def test_writes_and_listings_in_any_order(monkeypatch, disk):
+def simulated(monkeypatch, turns, disk):
+    shared = Shared(turns, disk)
+    clock = SimpleNamespace(
+        sleep=lambda _: turns.step(surely=True), monotonic=lambda: 0, time_ns=time.time_ns
+    )
+    monkeypatch.setattr(transaction, "time", clock)
+    monkeypatch.setattr(storage, "os", SimpleNamespace(rmdir=shared.rmdir, urandom=os.urandom))
     monkeypatch.setattr(storage, "sync", lambda *args: None)
     monkeypatch.setattr(storage, "each", lambda filesystem, action, items: list(map(action, items)))
     monkeypatch.setattr(transaction, "_age_of", lambda pid: 1.0)
+    return shared, Folder(pafs.PyFileSystem(shared), "/table")
+
+
+@pytest.mark.parametrize("disk", [True, False], ids=["disk", "object_store"])
+def test_writes_and_listings_in_any_order(monkeypatch, disk):
     for seed in SEEDS:
         choices, turns = random.Random(seed), Turns(seed)
-        shared = Shared(turns, disk)
-        clock = SimpleNamespace(
-            sleep=lambda _, turns=turns: turns.step(surely=True), monotonic=lambda: 0, time_ns=time.time_ns
-        )
-        monkeypatch.setattr(transaction, "time", clock)
-        monkeypatch.setattr(storage, "os", SimpleNamespace(rmdir=shared.rmdir, urandom=os.urandom))
-        folder = Folder(pafs.PyFileSystem(shared), "/table")
+        shared, folder = simulated(monkeypatch, turns, disk)
         write(folder, *(old := ("old", SaveMode.APPEND, [0, 1, 2])))
         writes = [
             (label, choices.choice(MODES), choices.sample(range(4), choices.randint(1, 3))) for label in "abc"
@@ -77,6 +81,13 @@ def test_writes_and_listings_in_any_order(monkeypatch, disk):
         assert rows(left) in {in_turn([old, *order]) for order in itertools.permutations(writes)}, seed
         between = {in_turn([old, *some]) for n in range(4) for some in itertools.permutations(writes, n)}
         assert rows(first) in between and rows(second) in between, seed
+
+
+def test_many_overwrites_of_a_slow_store_all_get_their_turn(monkeypatch):
+    turns = Turns(0, switching=1, most_steps=50_000)
+    _, folder = simulated(monkeypatch, turns, disk=False)
+    writes = [functools.partial(write, folder, label, SaveMode.OVERWRITE, [0]) for label in "abcdefgh"]
+    assert turns.run(writes) == [None] * 8 and len(folder.contents()) == 1
 
 
 def test_a_folder_that_gains_a_write_during_every_listing_can_be_read(tmp_path, monkeypatch):

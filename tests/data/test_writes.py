@@ -401,3 +401,11 @@ def test_new_files_are_on_the_disk_before_a_commit_deletes_the_old(tmp_path, mon
     monkeypatch.setattr(os, "fsync", fsync)
     data.range(100, override_num_blocks=4).write_parquet(tmp_path, mode="overwrite")
     assert {path.stat().st_ino for path in (tmp_path, *tmp_path.iterdir())} <= while_old_stood
+
+
+def test_a_read_whose_files_were_overwritten_says_so(tmp_path):
+    data.range(3).write_parquet(tmp_path)
+    listed = data.read_parquet(tmp_path)
+    data.range(5).write_parquet(tmp_path, mode="overwrite")
+    with pytest.raises(ReadError, match="If a write has replaced it"):
+        listed.take_all()

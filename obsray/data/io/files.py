@@ -63,7 +63,9 @@ def naming(file: File, produce: Callable[[], Iterator[T]]) -> Iterator[T]:
     try:
         yield from produce()
     except (ValueError, OSError, EOFError, pa.ArrowException) as error:
-        raise ReadError(f"{file.path}: {error}") from (None if isinstance(error, ReadError) else error)
+        gone = isinstance(error, FileNotFoundError)
+        hint = ". If a write has replaced it since it was listed, read the folder again" if gone else ""
+        raise ReadError(f"{file.path}: {error}{hint}") from (None if isinstance(error, ReadError) else error)
 
 
 def pruned(names: Sequence[str], needed: Needed) -> list[str]:

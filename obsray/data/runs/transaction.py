@@ -3,7 +3,6 @@
 import contextlib
 import os
 import posixpath
-import random
 import socket
 import time
 from collections.abc import Sequence
@@ -139,15 +138,25 @@ class Transaction:
         return self.folder.at(f"_writing_{write}/turn")
 
     def _take_turn(self) -> None:
-        """Two overwrites that listed the old files at the same time would both keep their new ones."""
+        """Two overwrites that listed the old files at the same time would both keep their new ones.
+
+        The younger of two withdraws, and does not ask again while an older one does. So the oldest always gets through.
+        """
         filesystem, since = self.folder.filesystem, dict[str, float]()
+        asking = storage.exists(filesystem, self._turn_of(self.id))  # The run that this one resumes may have.
         while True:
-            storage.put(filesystem, self._turn_of(self.id), b"")
-            if not (rivals := self._rivals()):
+            rivals = self._rivals()
+            if asking and not rivals:
                 return
-            if min(rivals) < self.id:
+            is_oldest = all(self.id < write for write in rivals)
+            if is_oldest and not asking:
+                storage.put(filesystem, self._turn_of(self.id), b"")
+                asking = True
+                continue
+            if asking and not is_oldest:
                 storage.delete(filesystem, self._turn_of(self.id))
-            time.sleep(_POLL_SECONDS * random.SystemRandom().uniform(1, 2))
+                asking = False
+            time.sleep(_POLL_SECONDS)
             since = {write: since.get(write, time.monotonic()) for write in rivals}
             for write in rivals:
                 if time.monotonic() - since[write] > _TURN_SECONDS:

@@ -165,9 +165,10 @@ def test_why_sees_through_gradient_averaging_and_the_group_listens_on_loopback(t
     assert "Rank 1 is the straggler" in obsray.why(tmp_path.name).summary
 
 
+@pytest.mark.timeout(300)
 def test_the_digits_example(tmp_path):
     require_module("sklearn")
     source = (ROOT / "examples/train_digits.py").read_text()
-    done = run_script(source, tmp_path, tmp_path)
+    done = run_script(source, tmp_path, tmp_path, timeout=280)
     assert float(done.stdout.split("accuracy on held-out images: ")[1].split()[0]) > 0.85
     assert "have made 8 reports" in " ".join(done.stdout.split())

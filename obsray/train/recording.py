@@ -74,7 +74,8 @@ class Recorder:
         self._summaries = 0
         self._metrics: list[dict[str, Any]] = []
         self._steps: list[list[Step]] = []
-        self._said_late: list[int] | None = None
+        self._said_late: tuple[str, dict[str, str]] | None = None
+        self._noticed = 0
         self._ending: dict[str, Any] | None = None
 
     def within(self) -> AbstractContextManager[trace.Span]:
@@ -145,18 +146,27 @@ class Recorder:
         self._event("checkpointed", checkpoint=entry.checkpoint.path, index=entry.index, seconds=seconds)
 
     def late(self, waiting: dict[int, str], missing: dict[int, str], since: int | None) -> None:
-        if self._said_late == sorted(missing):
-            return
-        self._said_late = sorted(missing)
+        """Said again whenever a late rank has moved on, since where it was first seen may not be where it sticks."""
         where = " and ".join(sorted({"`report`" if call == "report" else call for call in waiting.values()}))
         message = (
             f"{ranks(missing)} never reached report {self._reports + 1}, "
             f"which keeps {ranks(waiting)} waiting in {where}"
         )
-        stacks = {str(rank): missing[rank] for rank in self._said_late[:_MAX_STACKS]}
-        actor = self._actors[min(missing)]
+        stacks = {str(rank): missing[rank] for rank in sorted(missing)[:_MAX_STACKS]}
+        if self._said_late == (message, stacks):
+            return
+        if self._said_late is None:
+            self._noticed = time.time_ns()
+        self._said_late = (message, stacks)
         self._event(
-            "waiting", None, message, missing=self._said_late, actor=actor, stacks=stacks, since=since
+            "waiting",
+            None,
+            message,
+            missing=sorted(missing),
+            actor=self._actors[min(missing)],
+            stacks=stacks,
+            since=since,
+            noticed=self._noticed,
         )
 
     def moved(self, nodes: list[str], *, in_time: bool) -> None:

@@ -81,7 +81,7 @@ class TrainWorker:
         time.sleep(_STILL_SECONDS)
         frame = sys._current_frames().get(self._thread or 0)
         if frame is None:
-            return Whereabouts("", False)
+            return Whereabouts("It is still loading the training function and its imports.", False)
         held = since is not None and since == current.waiting_since
         held |= frame is before and _COLLECTIVES in frame.f_code.co_filename
         frames = traceback.extract_stack(frame)

@@ -154,34 +154,45 @@ def test_deaths_are_retried_up_to_the_limit_and_traced_to_their_signal(trainer, 
     wait_until(lambda: "SIGKILL" in str(obsray.why(starts[0].entity_id)))
 
 
-def test_why_names_the_rank_that_has_not_reported(trainer, tmp_path):
-    gate = Gate(tmp_path)
+def test_why_names_the_rank_that_has_not_reported_and_follows_it(trainer, tmp_path):
+    loading, evaluating = Gate(tmp_path, "loading"), Gate(tmp_path, "evaluating")
+
+    def load():
+        if rank() == 2:
+            loading.wait()
+
+    class SlowImport:
+        def __reduce__(self):
+            return load, ()
 
     def stuck_in_evaluation():
-        gate.wait()
+        evaluating.wait()
 
-    def loop():
+    def loop(config):
         if rank() == 2:
             stuck_in_evaluation()
-        gate.reached()
         train.report({})
 
+    def once_it_is(where):
+        answer = obsray.why(pending.entity_id)
+        who = "rank 2 never reached report 1, which keeps ranks 0, 1 waiting"
+        return who in answer.summary and where in str(answer)
+
     with ThreadPoolExecutor() as pool:
-        fitted = pool.submit(trainer(loop, workers=3).fit)
+        fitted = pool.submit(trainer(loop, 3, {"train_loop_config": {"needs": SlowImport()}}).fit)
         try:
-            (waiting,) = wait_until(
-                lambda: [
-                    each for each in run_events(tmp_path, "waiting") if each.attributes["missing"] == [2]
-                ]
-            )
-            answer, overall = obsray.why(waiting.entity_id), obsray.why()
+            (pending,) = wait_until(lambda: run_events(tmp_path, "pending"))
+            wait_until(lambda: once_it_is("still loading the training function"))
+            loading.open()
+            wait_until(lambda: once_it_is("stuck_in_evaluation"))
+            overall = obsray.why()
         finally:
-            gate.open()
+            loading.open()
+            evaluating.open()
         fitted.result()
-    assert "rank 2 never reached report 1, which keeps ranks 0, 1 waiting" in answer.summary
-    assert "stuck_in_evaluation" in str(answer)
-    assert waiting.entity_id in [problem.root.entity_id for problem in overall.problems]
-    assert "has finished" in obsray.why(waiting.entity_id).summary
+    assert len({each.attributes["noticed"] for each in run_events(tmp_path, "waiting")}) == 1
+    assert pending.entity_id in [problem.root.entity_id for problem in overall.problems]
+    assert "has finished" in obsray.why(pending.entity_id).summary
 
 
 def test_a_run_that_cannot_be_placed_says_so(tmp_path):

@@ -57,12 +57,14 @@ EVENTS = (
         "train_run.waiting",
         None,
         "warning",
-        "Some ranks wait in `report` or a collective that others have not reached.",
+        "Some ranks wait in `report` or a collective that others have not reached. "
+        "It is written again when those are found somewhere else.",
         {
             "missing": "The ranks that have not arrived.",
             "actor": "The id of the first missing rank's actor.",
             "stacks": "The Python stack of each missing rank.",
             "since": "When the first rank arrived, in Unix nanoseconds. It is not known for a collective.",
+            "noticed": "When this wait was first seen, in Unix nanoseconds.",
         },
     ),
     EventSpec(

@@ -87,7 +87,8 @@ def train_run(record: Record, evidence: Evidence) -> Diagnosis:
     if latest.name == "train_run.waiting":
         stacks = [Section(f"Where rank {r} is", text=text) for r, text in latest.attributes["stacks"].items()]
         since = latest.attributes.get("since")
-        waited = ("" if since else "over ") + wording.duration(evidence.now - (since or latest.time))
+        began = since or latest.attributes.get("noticed", latest.time)
+        waited = ("" if since else "over ") + wording.duration(evidence.now - began)
         return Diagnosis(
             wording.paragraph(f"{name} has waited for {waited}: {latest.message}.", progress),
             reason="DEPENDENCY",

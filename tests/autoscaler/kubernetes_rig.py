@@ -21,6 +21,7 @@ import psutil
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.support.leaks import kill_all
 from tests.support.programs import free_port, require_program
 from tests.support.waiting import wait_until
 
@@ -176,11 +177,7 @@ class Kubelet:
 
     def _kill(self, name):
         parent = psutil.Process(self.processes[name].pid)
-        everyone = [parent, *parent.children(recursive=True)]
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in everyone:
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(number)
+        kill_all([parent, *parent.children(recursive=True)])
 
     def _loop(self):
         while not self._stopping.wait(0.2):

@@ -31,7 +31,7 @@ available_node_types:
       spec: {{containers: [{{env: [{{name: OBSRAY_AUTOSCALER_INTERVAL, value: 200ms}}]}}]}}
   small:
     max_workers: 2
-    idle_timeout_s: 1
+    idle_timeout_s: 4
     node_config:
       metadata: {{labels: {{team: vision}}}}
       spec:

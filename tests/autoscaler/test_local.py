@@ -17,7 +17,7 @@ cluster_name: local-test
 head_node_type: head
 available_node_types:
   head: {resources: {CPU: 0}}
-  small: {resources: {CPU: 1}, max_workers: 2, idle_timeout_s: 1}
+  small: {resources: {CPU: 1}, max_workers: 2, idle_timeout_s: 4}
   broken: {resources: {CPU: 1, odd: 1, object_store_memory: 1}, max_workers: 1}
 """
 
@@ -67,7 +67,7 @@ def test_a_burst_scales_up_from_zero_finishes_and_drains_back_to_zero(history, t
 
 def test_a_node_whose_worker_is_starting_is_not_idle(driver, history):
     before = len(burst.events(history, "autoscaler.scaled_up"))
-    slower_than_the_idle_timeout = {"worker_process_setup_hook": lambda: time.sleep(3)}
+    slower_than_the_idle_timeout = {"worker_process_setup_hook": lambda: time.sleep(6)}
     obsray.get(nothing.options(runtime_env=slower_than_the_idle_timeout).remote(), timeout=90)
     assert len(burst.events(history, "autoscaler.scaled_up")) <= before + 1
 

@@ -9,9 +9,10 @@ from typing import Any
 import obsray
 from obsray.base.backoff import Backoff
 from obsray.base.terminal import safe
-from obsray.train import files, settings
+from obsray.train import settings
 from obsray.train.callbacks import TrainRunContext
 from obsray.train.checkpoint import Checkpoint
+from obsray.train.claims import Claim
 from obsray.train.errors import ControllerError, WorkerGroupError
 from obsray.train.group import WorkerGroup, WorkersFailed
 from obsray.train.meetings import Meetings
@@ -40,20 +41,16 @@ class Controller:
         self,
         run: TrainRunContext,
         name: str,
+        claim: Claim,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         first_checkpoint: Checkpoint | None,
         metadata: dict[str, Any],
     ) -> None:
-        self._run, self._name = run, name
+        self._run, self._name, self._claim = run, name, claim
         self._function, self._args = function, args
         self._first_checkpoint, self._metadata = first_checkpoint, metadata
-        (filesystem, path), sync = run.run_config.locate(name), run.run_config.sync_config
-        if sync is not None and sync.sync_artifacts and not files.is_on_this_disk(filesystem):
-            raise ValueError(
-                "`sync_artifacts` is not supported in an object store: put the files in a checkpoint"
-            )
-        self._storage = RunStorage(filesystem, path, run.run_config.checkpoint_config).open()
+        self._storage = RunStorage(*run.run_config.locate(name), run.run_config.checkpoint_config).open()
         self._metrics = self._storage.latest.metrics if self._storage.latest else None
         self._settings = settings.of(run, function, first_checkpoint)
         self._changes = self._compare_with_earlier_run()
@@ -83,6 +80,7 @@ class Controller:
             with self._recorder.within():
                 self._storage.set_error(None)
                 value = self._attempt_until_done()
+            self._claim.require()
             if is_refused := bool(self._changes) and not self._has_reported:
                 raise settings.refusal(self._storage, self._changes, "and this one reported nothing new")
             if self._has_reported:
@@ -95,7 +93,8 @@ class Controller:
             self._recorder.failed(cause)
             if not is_refused:  # The folder is still the earlier run's.
                 with contextlib.suppress(OSError):  # Storage may be what failed.
-                    self._storage.set_error(error)
+                    if self._claim.holds():
+                        self._storage.set_error(error)
             raise error from (cause.__cause__ if error is cause else cause)
         self._recorder.finished()
         return Result.from_storage(self._storage, self._metrics, None, value)
@@ -119,7 +118,8 @@ class Controller:
                 self._after_failure(group, failed, draining)
             finally:
                 with contextlib.suppress(OSError):
-                    self._storage.open()  # Removes what the workers left half-written.
+                    if self._claim.holds():
+                        self._storage.open()  # Removes what the workers left half-written.
 
     def _after_failure(self, group: WorkerGroup, failed: WorkersFailed, draining: list[str]) -> None:
         first = failed.failures[0]
@@ -192,6 +192,7 @@ class Controller:
         if not uploads:
             return None
         self._flush()
+        self._claim.require()
         began = time.monotonic()
         name = next((arrival.checkpoint_name for arrival in arrivals if arrival.checkpoint_name), None)
         entry = self._storage.commit(uploads[0].staged or "", arrivals[0].value, name=name)
@@ -208,12 +209,13 @@ class Controller:
         self._recorder.late(waiting, missing, since)
 
     def _tick(self) -> None:
+        self._claim.require()
         if time.monotonic() >= self._flush_due:
             self._flush()
 
     def _flush(self) -> None:
         """A loop that reports at every step costs one write and one event a second."""
-        if self._unwritten:
+        if self._unwritten and self._claim.holds():
             results, self._unwritten, began = self._unwritten, [], time.monotonic()
             self._recorder.summarise()
             self._storage.append_results(results)

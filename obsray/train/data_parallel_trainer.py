@@ -1,5 +1,6 @@
 """Runs one function on several workers at once."""
 
+import contextlib
 import copy
 import dataclasses
 import time
@@ -8,9 +9,11 @@ from typing import Any
 
 import obsray
 from obsray.base import ids, signatures
+from obsray.train import files
 from obsray.train.backend import BackendConfig
 from obsray.train.callbacks import TrainRunContext, UserCallback
 from obsray.train.checkpoint import Checkpoint
+from obsray.train.claims import Claim
 from obsray.train.config import RunConfig, ScalingConfig
 from obsray.train.controller import Controller
 from obsray.train.data_config import DataConfig
@@ -70,7 +73,7 @@ class DataParallelTrainer:
         _refuse_options_of_tune(self.run_config)
         return self._fit()
 
-    def _fit(self) -> Result:
+    def _fit(self, *, in_trial: bool = False) -> Result:
         if not obsray.is_initialized():
             obsray.init()
         run_id = ids.random_id(8)
@@ -86,7 +89,16 @@ class DataParallelTrainer:
         )
         args = (self.train_loop_config or {},) if self._takes_config else ()
         function = self.train_loop_per_worker
-        return Controller(run, name, function, args, self.resume_from_checkpoint, self.metadata).fit()
+        (filesystem, path), sync = self.run_config.locate(name), self.run_config.sync_config
+        if sync is not None and sync.sync_artifacts and not files.is_on_this_disk(filesystem):
+            raise ValueError(
+                "`sync_artifacts` is not supported in an object store: put the files in a checkpoint"
+            )
+        claim = Claim(filesystem, path)
+        with contextlib.nullcontext() if in_trial else claim:  # A trial's run has a folder of its own.
+            return Controller(
+                run, name, claim, function, args, self.resume_from_checkpoint, self.metadata
+            ).fit()
 
     def trial_resources(self, config: dict[str, Any]) -> dict[str, float]:
         return self._tuned(config).scaling_config.total_resources
@@ -98,7 +110,7 @@ class DataParallelTrainer:
             scratch, callbacks=[*(scratch.callbacks or ()), _ToTrial(trial)]
         )
         trainer.resume_from_checkpoint = trial.get_checkpoint() or self.resume_from_checkpoint
-        trainer._fit()
+        trainer._fit(in_trial=True)
 
     def _tuned(self, config: dict[str, Any]) -> "DataParallelTrainer":
         if unknown := sorted(config.keys() - _TUNABLE):

@@ -7,8 +7,8 @@ import tempfile
 from typing import Any
 
 import obsray
+from obsray.train.claims import Mark
 from obsray.tune import artifacts, context
-from obsray.tune.claims import Mark
 from obsray.tune.context import TuneContext
 from obsray.tune.session import FunctionSession, Report, new_token
 from obsray.tune.trainable import Trainable, can_save

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import obsray
 from obsray.train import files
+from obsray.train.claims import Claim
 from obsray.train.config import RunConfig
 from obsray.tune import persistence, registry, restoring
-from obsray.tune.claims import Claim
 from obsray.tune.controller import Controller
 from obsray.tune.experiment import Experiment
 from obsray.tune.result_grid import ResultGrid

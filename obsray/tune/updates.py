@@ -6,9 +6,9 @@ import posixpath
 import time
 from typing import Any, NamedTuple
 
+from obsray.train.claims import Claim
 from obsray.train.storage import number
 from obsray.train.summaries import headline
-from obsray.tune.claims import Claim
 from obsray.tune.experiment import Experiment
 from obsray.tune.logger import default_loggers
 from obsray.tune.persistence import Saver

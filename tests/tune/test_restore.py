@@ -12,8 +12,8 @@ from pyarrow import fs
 
 import obsray
 from obsray import tune
+from obsray.train import claims
 from obsray.train.storage import StorageError
-from obsray.tune import claims
 from obsray.tune.schedulers import HyperBandScheduler
 from obsray.tune.search import BasicVariantGenerator
 from tests.support.programs import require_module, start_script
@@ -63,7 +63,7 @@ def test_a_search_carries_on_without_repeating_a_trial_or_a_saved_step(tmp_path,
 
     with start_script(SCRIPT, tmp_path, tmp_path) as driver:
         wait_until(lambda: len(lines(tmp_path / "stuck")) == 2, 120)
-        with pytest.raises(StorageError, match="Another process is running"):
+        with pytest.raises(StorageError, match="Another `fit` is running"):
             tune.Tuner.restore(tmp_path / "search", objective).fit()
         driver.send_signal(ending)
         assert driver.communicate()[0].strip() == ("2 [2, 3, 3, 4]" if ending == signal.SIGINT else "")
@@ -214,7 +214,7 @@ def test_one_driver_at_a_time_has_a_folder_that_cannot_be_locked(tmp_path, monke
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(tune.Tuner(objective, run_config=config).fit)
         wait_until(lambda: lines(tmp_path / "began"))
-        with pytest.raises(StorageError, match="Another process is running"):
+        with pytest.raises(StorageError, match="Another `fit` is running"):
             restored().fit()
 
         def is_ousted():
@@ -222,7 +222,7 @@ def test_one_driver_at_a_time_has_a_folder_that_cannot_be_locked(tmp_path, monke
             return wait([first], 1).done
 
         wait_until(is_ousted)
-    with pytest.raises(StorageError, match="Another process is running"):
+    with pytest.raises(StorageError, match="Another `fit` is running"):
         first.result()
     (tmp_path / "go").touch()
     assert [result.metrics["score"] for result in restored().fit()] == [1]
@@ -237,7 +237,7 @@ PAUSED = """
 
     import obsray
     from obsray import tune
-    from obsray.tune import claims
+    from obsray.train import claims
     from tests.support.waiting import wait_until
 
     folder, name = Path(sys.argv[1]), sys.argv[2]
@@ -277,5 +277,5 @@ def test_a_driver_that_wakes_after_another_took_over_changes_nothing(tmp_path):
             wait_until(lambda: trial.stat().st_mtime_ns != changed and not list(trial.glob(".staging-*")))
         finally:
             first.send_signal(signal.SIGCONT)
-        assert "Another process is running" in first.communicate(timeout=120)[1]
+        assert "Another `fit` is running" in first.communicate(timeout=120)[1]
     assert contents() == left and b"second" in left.values()

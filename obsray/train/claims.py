@@ -1,4 +1,4 @@
-"""Keeps a second driver out of an experiment's folder.
+"""Keeps a second driver out of the folder of a training run or a search.
 
 On this disk that takes a lock. Object stores have none, so there the driver keeps changing a file, and a newcomer
 watches it for a while. No two machines' clocks are compared.
@@ -10,6 +10,7 @@ import os
 import posixpath
 import threading
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from obsray.base import ids
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 RENEW_SECONDS = 3.0
 _RENEWALS_MISSED = 5
+_locked: dict[tuple[int, str], "Claim"] = {}
+"""By process id and path. A POSIX lock does not keep out the other threads of its process."""
 
 
 class Mark(NamedTuple):
@@ -46,14 +49,12 @@ class Claim(contextlib.ExitStack):
 
     def __enter__(self) -> "Claim":
         self._filesystem.create_dir(self._folder)
-        if not (files.is_on_this_disk(self._filesystem) and self._lock()):
-            mark = self.mark = Mark(posixpath.join(self._folder, ".driver"), ids.random_id().encode())
-            if self._is_being_renewed(mark.path):
-                raise self._taken()
-            self._write(mark)
-            thread = threading.Thread(target=self._keep, args=(mark,), name="obsray-tune-claim", daemon=True)
-            thread.start()
-            self.callback(self._release, mark, thread)
+        try:
+            if not (files.is_on_this_disk(self._filesystem) and self._lock()):
+                self._leave_mark()
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def holds(self) -> bool:
@@ -66,20 +67,37 @@ class Claim(contextlib.ExitStack):
             raise self._taken()
 
     def _taken(self) -> StorageError:
-        return StorageError(f"Another process is running the experiment in {self._folder}")
+        return StorageError(
+            f"Another `fit` is running in {self._folder}. Let it end, or choose another `name`."
+        )
 
     def _lock(self) -> bool:
         """False on a network file system that has no locks."""
-        lock = self.enter_context(open(os.path.join(self._folder, ".lock"), "w"))  # noqa: SIM115
-        try:
-            # A POSIX lock, which forked children do not inherit.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            self.close()
-            raise self._taken() from None
-        except OSError:
-            return False
-        return True
+        path = os.path.join(os.path.realpath(self._folder), ".lock")
+        if _locked.setdefault(key := (os.getpid(), path), self) is not self:
+            raise self._taken()
+        self.callback(_locked.pop, key)
+        while True:
+            lock = self.enter_context(open(path, "w"))  # noqa: SIM115
+            try:
+                # A POSIX lock, which forked children do not inherit.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise self._taken() from None
+            except OSError:
+                return False
+            if os.fstat(lock.fileno()).st_nlink:  # Otherwise its last holder has removed it meanwhile.
+                self.callback(Path(path).unlink, missing_ok=True)
+                return True
+
+    def _leave_mark(self) -> None:
+        mark = self.mark = Mark(posixpath.join(self._folder, ".driver"), ids.random_id().encode())
+        if self._is_being_renewed(mark.path):
+            raise self._taken()
+        self._write(mark)
+        thread = threading.Thread(target=self._keep, args=(mark,), name="obsray-claim", daemon=True)
+        thread.start()
+        self.callback(self._release, mark, thread)
 
     def _is_being_renewed(self, path: str) -> bool:
         deadline = time.monotonic() + _RENEWALS_MISSED * RENEW_SECONDS

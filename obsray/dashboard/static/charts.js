@@ -224,9 +224,9 @@ function drawCharts(again = false) {
 // The timeline's keys are those of its links.
 addEventListener("keydown", (event) => {
   const names = { w: "Zoom in", "+": "Zoom in", s: "Zoom out", "-": "Zoom out", a: "Earlier", d: "Later", 0: "Show all" };
-  const gantt = document.querySelector(".gantt");
-  if (!gantt || event.target.matches?.("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.key.startsWith("Arrow") && event.target !== gantt) return;
+  const timeline = document.querySelector(".timeline");
+  if (!timeline || event.target.matches?.("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key.startsWith("Arrow") && !event.target.matches?.(".gantt")) return;
   const name = names[{ ArrowLeft: "a", ArrowRight: "d" }[event.key] ?? event.key];
-  [...gantt.parentElement.querySelectorAll("footer a")].find((link) => link.textContent === name)?.click();
+  [...timeline.querySelectorAll("footer a")].find((link) => link.textContent === name)?.click();
 });

@@ -10,7 +10,7 @@ import re
 import signal
 import threading
 import time
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
@@ -193,6 +193,9 @@ def test_a_draining_node_follows_the_work_that_is_still_there(page, job):
 
 
 def test_tasks_progress_charts_and_timeline_agree_with_sql(page, job):
+    for name, held in job.held.items():
+        (job.gates / name).touch()
+        obsray.get(held)
     attempts = job.sql(
         f"select entity_id, attempt, label, state, reason, epoch({BEGAN} - started) as waited, "
         f"coalesce(run_seconds, epoch(ended - {BEGAN})) as ran from tasks"
@@ -203,9 +206,10 @@ def test_tasks_progress_charts_and_timeline_agree_with_sql(page, job):
         (f"{each['label']} {each['entity_id'][:8]}", str(each["attempt"] + 1), each["state"])
         for each in attempts
     )
-    assert rows(fetch(page, "/tasks?sort=-Ran"))[0]["Task"].startswith("stays")
-
     ran = [each for each in attempts if each["ran"] is not None]
+    longest = max(ran, key=lambda each: each["ran"])
+    assert rows(fetch(page, "/tasks?sort=-Ran"))[0]["Task"].endswith(longest["entity_id"][:8])
+
     bars = plots(fetch(page, "/timeline"))[None]["bars"]
     assert sorted((bar[7], bar[5]) for bar in bars) == sorted(
         (each["entity_id"], wording.paragraph(each["state"], each["reason"])) for each in ran
@@ -265,11 +269,9 @@ def test_the_timeline_zooms_and_leads_to_a_task_and_its_flame_graph(page):
     def shown():
         return json.loads(page.locator("[data-plot]").get_attribute("data-plot"))
 
-    def zoomed(action):
-        before = shown()["range"][1]
-        action()
-        wait_until(lambda: shown()["range"][1] < before, 90, "the zoom")
-        return shown()
+    def span():
+        query = parse_qs(urlsplit(page.evaluate("location.href")).query)
+        return int(query["to"][0]) - int(query["from"][0])
 
     page.goto("/timeline?label=score")
     page.locator("#pulse").click()
@@ -282,9 +284,19 @@ def test_the_timeline_zooms_and_leads_to_a_task_and_its_flame_graph(page):
         page.mouse.move(box["x"] + box["width"] * 0.9, box["y"] + 5, steps=3)
         page.mouse.up()
 
-    assert 0 < len(zoomed(drag)["bars"]) <= 70
-    assert "from=" in page.url
-    zoomed(lambda: page.locator(".gantt").press("w"))
+    whole = shown()["range"][1]
+    drag()
+    wait_until(lambda: shown()["range"][1] < whole, 90, "the zoom")
+    assert 0 < len(shown()["bars"]) <= 70
+    dragged = span()
+    page.locator(".gantt").press("w")
+    wait_until(lambda: span() < dragged, 90, "the zoom by key")
+
+    page.goto("/timeline?label=score&from=1000000&to=2000000")
+    page.locator("#pulse").click()
+    expect(page.locator(".timeline .empty")).to_be_visible()
+    page.keyboard.press("s")
+    wait_until(lambda: span() > 1000000, 90, "the way out of an empty stretch")
     page.get_by_role("link", name="Show all").click()
     wait_until(lambda: len(shown()["bars"]) == 70, 90, "all of it")
     track, start, end, *_, task = max(shown()["bars"], key=lambda bar: bar[2] - bar[1])

@@ -1,15 +1,19 @@
 """Keeps a second driver out of the folder of a training run or a search.
 
-On this disk that takes a lock. Object stores have none, so there the driver keeps changing a file, and a newcomer
-watches it for a while. No two machines' clocks are compared.
+The driver keeps changing a file there, its mark, and a newcomer watches that for a while. No two machines' clocks are
+compared. On this disk the driver also takes a lock, which spares the next one on the same machine that wait. A lock
+alone would not do: others may reach the folder by a URI, or through a mount whose locks hold on one machine only.
 """
 
 import contextlib
 import fcntl
+import io
 import os
 import posixpath
+import socket
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,8 +26,17 @@ if TYPE_CHECKING:
 
 RENEW_SECONDS = 3.0
 _RENEWALS_MISSED = 5
-_locked: dict[tuple[int, str], "Claim"] = {}
-"""By process id and path. A POSIX lock does not keep out the other threads of its process."""
+_LOOKS_PER_RENEWAL = 6
+_locks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+def _close_locks() -> None:
+    """Or a forked child would keep them after the driver's death."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_locks)
 
 
 class Mark(NamedTuple):
@@ -37,21 +50,21 @@ class Mark(NamedTuple):
 
 
 class Claim(contextlib.ExitStack):
-    """Holds a folder for the time of a `with` block, or raises `StorageError`."""
+    """Holds a folder for the time of a `with` block, or raises `StorageError`. Outside one it checks nothing."""
 
     def __init__(self, filesystem: "FileSystem", folder: str) -> None:
         super().__init__()
         self._filesystem, self._folder = filesystem, folder
         self.mark: Mark | None = None
-        """Unless the folder is locked."""
-        self._is_lost, self._renewed_at = False, 0.0
+        self.is_lost = False
+        """As of the last renewal. `holds` makes sure."""
+        self._renewed_at = 0.0
         self._renewing, self._released = threading.Lock(), threading.Event()
 
     def __enter__(self) -> "Claim":
         self._filesystem.create_dir(self._folder)
         try:
-            if not (files.is_on_this_disk(self._filesystem) and self._lock()):
-                self._leave_mark()
+            self._leave_mark(is_locked=files.is_on_this_disk(self._filesystem) and self._lock())
         except BaseException:
             self.close()
             raise
@@ -60,11 +73,13 @@ class Claim(contextlib.ExitStack):
     def holds(self) -> bool:
         if self.mark and time.time() - self._renewed_at > 2 * RENEW_SECONDS:  # This process was paused.
             self._renew(self.mark)
-        return not self._is_lost
+        return not self.is_lost
 
     def require(self) -> None:
         if not self.holds():
-            raise self._taken()
+            raise StorageError(
+                f"Another `fit` has taken over {self._folder}, or its `.driver` file was removed."
+            )
 
     def _taken(self) -> StorageError:
         return StorageError(
@@ -73,37 +88,47 @@ class Claim(contextlib.ExitStack):
 
     def _lock(self) -> bool:
         """False on a network file system that has no locks."""
-        path = os.path.join(os.path.realpath(self._folder), ".lock")
-        if _locked.setdefault(key := (os.getpid(), path), self) is not self:
-            raise self._taken()
-        self.callback(_locked.pop, key)
+        path = Path(self._folder, ".lock").absolute()
         while True:
-            lock = self.enter_context(open(path, "w"))  # noqa: SIM115
+            _locks.add(lock := self.enter_context(io.FileIO(path, "w")))
             try:
-                # A POSIX lock, which forked children do not inherit.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
+                # Not a POSIX lock, which lets other threads in, and ends when one of them reads the file.
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
                 raise self._taken() from None
             except OSError:
                 return False
             if os.fstat(lock.fileno()).st_nlink:  # Otherwise its last holder has removed it meanwhile.
-                self.callback(Path(path).unlink, missing_ok=True)
+                self.callback(path.unlink, missing_ok=True)
                 return True
 
-    def _leave_mark(self) -> None:
-        mark = self.mark = Mark(posixpath.join(self._folder, ".driver"), ids.random_id().encode())
-        if self._is_being_renewed(mark.path):
+    def _leave_mark(self, *, is_locked: bool) -> None:
+        kind = f"locked on {socket.gethostname()}: ".encode() if is_locked else b""
+        mark = Mark(posixpath.join(self._folder, ".driver"), kind + ids.random_id().encode())
+        found = files.read(self._filesystem, mark.path)
+        if (
+            found is not None
+            and not (is_locked and found.startswith(kind))
+            and self._changes(mark.path, found)
+        ):
             raise self._taken()
         self._write(mark)
+        self.callback(self._remove, mark)
+        if not is_locked:  # Of those that came at the same moment, the last to write has the folder.
+            time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
+            if not mark.is_in(self._filesystem):
+                raise self._taken()
+        self.mark = mark
         thread = threading.Thread(target=self._keep, args=(mark,), name="obsray-claim", daemon=True)
         thread.start()
-        self.callback(self._release, mark, thread)
+        self.callback(thread.join)
+        self.callback(self._released.set)
 
-    def _is_being_renewed(self, path: str) -> bool:
+    def _changes(self, path: str, first: bytes) -> bool:
         deadline = time.monotonic() + _RENEWALS_MISSED * RENEW_SECONDS
-        seen = first = files.read(self._filesystem, path)
-        while seen is not None and seen == first and time.monotonic() < deadline:
-            time.sleep(RENEW_SECONDS / 6)
+        seen: bytes | None = first
+        while seen == first and time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
             seen = files.read(self._filesystem, path)
         return seen not in (None, first)
 
@@ -114,8 +139,8 @@ class Claim(contextlib.ExitStack):
 
     def _renew(self, mark: Mark) -> None:
         with self._renewing:
-            self._is_lost = self._is_lost or not mark.is_in(self._filesystem)
-            if not self._is_lost:
+            self.is_lost = self.is_lost or not mark.is_in(self._filesystem)
+            if not self.is_lost:
                 self._write(mark)
 
     def _keep(self, mark: Mark) -> None:
@@ -123,9 +148,7 @@ class Claim(contextlib.ExitStack):
             with contextlib.suppress(OSError):
                 self._renew(mark)
 
-    def _release(self, mark: Mark, thread: threading.Thread) -> None:
-        self._released.set()
-        thread.join()
+    def _remove(self, mark: Mark) -> None:
         with contextlib.suppress(OSError):
             if mark.is_in(self._filesystem):
                 self._filesystem.delete_file(mark.path)

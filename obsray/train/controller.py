@@ -209,7 +209,8 @@ class Controller:
         self._recorder.late(waiting, missing, since)
 
     def _tick(self) -> None:
-        self._claim.require()
+        if self._claim.is_lost:  # Asks nothing of storage, so a long step outlasts its outage.
+            self._claim.require()
         if time.monotonic() >= self._flush_due:
             self._flush()
 

@@ -222,7 +222,7 @@ def test_one_driver_at_a_time_has_a_folder_that_cannot_be_locked(tmp_path, monke
             return wait([first], 1).done
 
         wait_until(is_ousted)
-    with pytest.raises(StorageError, match="Another `fit` is running"):
+    with pytest.raises(StorageError, match="Another `fit` has taken over"):
         first.result()
     (tmp_path / "go").touch()
     assert [result.metrics["score"] for result in restored().fit()] == [1]
@@ -277,5 +277,5 @@ def test_a_driver_that_wakes_after_another_took_over_changes_nothing(tmp_path):
             wait_until(lambda: trial.stat().st_mtime_ns != changed and not list(trial.glob(".staging-*")))
         finally:
             first.send_signal(signal.SIGCONT)
-        assert "Another `fit` is running" in first.communicate(timeout=120)[1]
+        assert "Another `fit` has taken over" in first.communicate(timeout=120)[1]
     assert contents() == left and b"second" in left.values()

@@ -41,7 +41,7 @@ def _pace(reports: list[Event], actors: list[str]) -> tuple[str, list[Section]]:
 
 def _progress(reports: list[Event], checkpoints: list[Event]) -> str:
     if not reports:
-        return "Its workers have not called `report` yet."
+        return "It has no report yet."
     last = reports[-1].attributes
     values = [f"{name} {value:.4g}" for name, value in last["metrics"].items() if value is not None]
     saved = f"Its latest checkpoint is {checkpoints[-1].attributes['checkpoint']}." if checkpoints else ""

@@ -221,11 +221,20 @@ def test_an_actor_with_no_descriptor_left_turns_a_new_caller_away_with_the_cause
                 while True:
                     self.files.append(os.dup(0))
 
+    @obsray.remote(num_cpus=0)
+    class Caller:
+        def call(self):
+            self.hoarder = obsray.get_actor("hoarder")
+            obsray.get(self.hoarder.__ray_ready__.remote())
+
     hoarder = Hoarder.options(name="hoarder").remote()
     obsray.get(hoarder.hoard.remote())
-    call = obsray.remote(lambda: obsray.get(obsray.get_actor("hoarder").__ray_ready__.remote()))
+    callers = []
     with pytest.raises(exceptions.ActorUnavailableError, match="hard limit"):
-        obsray.get(call.remote(), timeout=60)
+        # Another of its threads may have closed a file since. A caller that gets that place keeps it.
+        while len(callers) < 10:
+            callers.append(Caller.remote())
+            obsray.get(callers[-1].call.remote(), timeout=60)
 
 
 @pytest.mark.parametrize("kind", KINDS)

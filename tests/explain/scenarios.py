@@ -415,17 +415,24 @@ def out_of_descriptors(stage):
             while True:
                 actor.files.append(os.dup(0))
 
-    def call(actor):
-        ref = actor.__ray_ready__.remote()
-        obsray.wait([ref])
-        return ref.task_id().hex()
+    def call(caller, actor):
+        caller.actor, ref = actor, actor.__ray_ready__.remote()
+        try:
+            obsray.get(ref)
+        except obsray.exceptions.ActorUnavailableError:
+            return ref.task_id().hex()
+
+    def turned_away():
+        """Another of its threads may have closed a file since. A caller that gets that place keeps it."""
+        stage.kept.append(caller := actor(f"newcomer{len(stage.kept)}").remote())
+        return obsray.get(caller.__ray_call__.remote(call, hoarder))
 
     hoarder = obsray.remote(type("Hoarder", (), {})).options(num_cpus=0, resources={"head": 1}).remote()
     stage.kept.append(hoarder)
     hoarded = hoarder.__ray_call__.remote(hoard)
     yield
     obsray.get(hoarded)
-    yield Case(obsray.get(task(call, "newcomer").remote(hoarder)), ["OUT_OF_DESCRIPTORS"], ["ulimit -Hn"])
+    yield Case(wait_until(turned_away), ["OUT_OF_DESCRIPTORS"], ["ulimit -Hn"])
 
 
 @scenario

@@ -16,7 +16,7 @@ from obsray.base.layout import ClusterFolder, ClusterInfo, HeadInfo, NodeInfo
 from obsray.history.readers.history import History
 from obsray.telemetry.journal import Journal
 from obsray.telemetry.records import EventRecord, LogRecord, Writer
-from tests.support.programs import free_port
+from tests.support.ports import free_port
 
 
 class Author:

@@ -22,7 +22,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.leaks import kill_all
-from tests.support.programs import free_port, require_program
+from tests.support.ports import free_port
+from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
 NAMESPACE = "default"

@@ -15,7 +15,8 @@ from obsray.base import layout
 from obsray.job_submission import JobSubmissionClient
 from tests.autoscaler import burst
 from tests.autoscaler.kubernetes_rig import NAMESPACE, PODS, ApiServer, Kubelet
-from tests.support.programs import free_port, require_module, run_cli
+from tests.support.ports import free_port
+from tests.support.programs import require_module, run_cli
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(400)

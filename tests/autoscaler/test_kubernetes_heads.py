@@ -9,7 +9,8 @@ from obsray.autoscaler import config
 from obsray.job_submission import JobSubmissionClient
 from tests.autoscaler.kubernetes_rig import NAMESPACE, PODS, ApiServer, Kubelet, ServiceProxy
 from tests.support.heads import PASSWORD, database  # noqa: F401
-from tests.support.programs import free_port, require_module, run_cli
+from tests.support.ports import free_port
+from tests.support.programs import require_module, run_cli
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(500)

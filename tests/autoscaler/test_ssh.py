@@ -13,7 +13,8 @@ from obsray.base import layout
 from obsray.job_submission import JobSubmissionClient
 from tests.autoscaler import burst
 from tests.support.leaks import MARK
-from tests.support.programs import free_port, require_program, run_cli
+from tests.support.ports import free_port
+from tests.support.programs import require_program, run_cli
 from tests.support.waiting import wait_until
 
 HEAD, DEAF, WORKER = "127.0.0.1", "127.0.0.2", "127.0.0.3"

@@ -8,7 +8,8 @@ import pytest
 
 from obsray.base import layout
 from obsray.cli.main import run
-from tests.support.programs import cli_json, free_port, run_cli, run_script
+from tests.support.ports import free_port
+from tests.support.programs import cli_json, run_cli, run_script
 from tests.support.waiting import wait_until
 
 

@@ -19,7 +19,8 @@ from obsray.experimental import internal_kv
 from tests.clusters.test_security import certify
 from tests.support import heads
 from tests.support.heads import PASSWORD, TOKEN
-from tests.support.programs import free_port, start_script
+from tests.support.ports import free_port
+from tests.support.programs import start_script
 from tests.support.waiting import wait_until
 
 database, machines = heads.database, heads.machines

@@ -9,7 +9,7 @@ from obsray.wire.gcs_client import GcsClient
 from obsray.wire.messages.control import ClusterState, GetClusterState
 from tests.support import heads as support
 from tests.support.heads import TOKEN
-from tests.support.programs import free_port
+from tests.support.ports import free_port
 from tests.support.receiver import receiving
 from tests.support.waiting import wait_until
 

@@ -23,7 +23,8 @@ from obsray.runtime.node import launch
 from obsray.util import state
 from tests.runtime.environments.packages import offline, wheel
 from tests.support.leaks import is_gone
-from tests.support.programs import cli_json, free_port, missing, run_cli, write_script
+from tests.support.ports import free_port
+from tests.support.programs import cli_json, missing, run_cli, write_script
 from tests.support.waiting import wait_until
 
 

@@ -2,7 +2,8 @@
 
 from tests.project.test_annotations import MISSING
 from tests.support.otlp import Receiver
-from tests.support.programs import cli_json, free_port, require_module, run_cli, run_script
+from tests.support.ports import free_port
+from tests.support.programs import cli_json, require_module, run_cli, run_script
 
 
 def test_tasks_objects_telemetry_and_the_commands(tmp_path):

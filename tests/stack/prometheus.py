@@ -8,7 +8,8 @@ import urllib.error
 import urllib.parse
 
 from tests.support.metrics import fetch
-from tests.support.programs import free_port, require_program
+from tests.support.ports import free_port
+from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
 

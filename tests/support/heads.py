@@ -17,7 +17,8 @@ import pytest
 
 from obsray.base import layout
 from tests.support import leaks
-from tests.support.programs import free_port, missing, require_module, run_cli
+from tests.support.ports import free_port
+from tests.support.programs import missing, require_module, run_cli
 from tests.support.waiting import wait_until
 
 PASSWORD = "open-sesame-7319"

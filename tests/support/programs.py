@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -32,12 +31,6 @@ def require_module(name):
     """Checks without importing it."""
     if importlib.util.find_spec(name) is None:
         missing(name)
-
-
-def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
 
 
 def _run(command, env, check, timeout, **options):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import free_port, require_program
+from tests.support.ports import free_port
+from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
 _KEY, _SECRET, _REGION = "test-key", "test-secret", "us-east-1"

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.otlp import Receiver, Reply
-from tests.support.programs import ROOT, cli_json, free_port, missing, require_module, run_cli, run_script
+from tests.support.ports import free_port
+from tests.support.programs import ROOT, cli_json, missing, require_module, run_cli, run_script
 from tests.support.waiting import wait_until
 
 HUNDRED = """

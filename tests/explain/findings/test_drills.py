@@ -16,7 +16,8 @@ from obsray.base import layout
 from obsray.runtime.node import launch
 from obsray.telemetry.catalogue import findings
 from tests.explain.findings import drills, library_drills
-from tests.support.programs import cli_json, free_port, run_cli
+from tests.support.ports import free_port
+from tests.support.programs import cli_json, run_cli
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -28,7 +28,8 @@ from obsray.wire.messages.remote import Route
 from tests.clusters.test_security import certify
 from tests.support.clusters import on
 from tests.support.metrics import Scrape
-from tests.support.programs import cli_json, free_port, run_cli, run_script
+from tests.support.ports import free_port
+from tests.support.programs import cli_json, run_cli, run_script
 from tests.support.relay import Relay
 from tests.support.runtime import Gate, events, stored_objects
 from tests.support.waiting import wait_until

@@ -54,7 +54,7 @@ class Claim(contextlib.ExitStack):
 
     def __init__(self, filesystem: "FileSystem", folder: str) -> None:
         super().__init__()
-        self._filesystem, self._folder = filesystem, folder
+        self.filesystem, self.folder = filesystem, folder
         self.mark: Mark | None = None
         self.is_lost = False
         """As of the last renewal. `holds` makes sure."""
@@ -62,9 +62,9 @@ class Claim(contextlib.ExitStack):
         self._renewing, self._released = threading.Lock(), threading.Event()
 
     def __enter__(self) -> "Claim":
-        self._filesystem.create_dir(self._folder)
+        self.filesystem.create_dir(self.folder)
         try:
-            self._leave_mark(is_locked=files.is_on_this_disk(self._filesystem) and self._lock())
+            self._leave_mark(is_locked=files.is_on_this_disk(self.filesystem) and self._lock())
         except BaseException:
             self.close()
             raise
@@ -78,17 +78,17 @@ class Claim(contextlib.ExitStack):
     def require(self) -> None:
         if not self.holds():
             raise StorageError(
-                f"Another `fit` has taken over {self._folder}, or its `.driver` file was removed."
+                f"Another `fit` has taken over {self.folder}, or its `.driver` file was removed."
             )
 
     def _taken(self) -> StorageError:
         return StorageError(
-            f"Another `fit` is running in {self._folder}. Let it end, or choose another `name`."
+            f"Another `fit` is running in {self.folder}. Let it end, or choose another `name`."
         )
 
     def _lock(self) -> bool:
         """False on a network file system that has no locks."""
-        path = Path(self._folder, ".lock").absolute()
+        path = Path(self.folder, ".lock").absolute()
         while True:
             _locks.add(lock := self.enter_context(io.FileIO(path, "w")))
             try:
@@ -104,8 +104,8 @@ class Claim(contextlib.ExitStack):
 
     def _leave_mark(self, *, is_locked: bool) -> None:
         kind = f"locked on {socket.gethostname()}: ".encode() if is_locked else b""
-        mark = Mark(posixpath.join(self._folder, ".driver"), kind + ids.random_id().encode())
-        found = files.read(self._filesystem, mark.path)
+        mark = Mark(posixpath.join(self.folder, ".driver"), kind + ids.random_id().encode())
+        found = files.read(self.filesystem, mark.path)
         if (
             found is not None
             and not (is_locked and found.startswith(kind))
@@ -116,7 +116,7 @@ class Claim(contextlib.ExitStack):
         self.callback(self._remove, mark)
         if not is_locked:  # Of those that came at the same moment, the last to write has the folder.
             time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
-            if not mark.is_in(self._filesystem):
+            if not mark.is_in(self.filesystem):
                 raise self._taken()
         self.mark = mark
         thread = threading.Thread(target=self._keep, args=(mark,), name="obsray-claim", daemon=True)
@@ -129,17 +129,17 @@ class Claim(contextlib.ExitStack):
         seen: bytes | None = first
         while seen == first and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
-            seen = files.read(self._filesystem, path)
+            seen = files.read(self.filesystem, path)
         return seen not in (None, first)
 
     def _write(self, mark: Mark) -> None:
         began = time.time()
-        files.write(self._filesystem, mark.path, b"%s %f" % (mark.driver, began))
+        files.write(self.filesystem, mark.path, b"%s %f" % (mark.driver, began))
         self._renewed_at = began
 
     def _renew(self, mark: Mark) -> None:
         with self._renewing:
-            self.is_lost = self.is_lost or not mark.is_in(self._filesystem)
+            self.is_lost = self.is_lost or not mark.is_in(self.filesystem)
             if not self.is_lost:
                 self._write(mark)
 
@@ -150,5 +150,5 @@ class Claim(contextlib.ExitStack):
 
     def _remove(self, mark: Mark) -> None:
         with contextlib.suppress(OSError):
-            if mark.is_in(self._filesystem):
-                self._filesystem.delete_file(mark.path)
+            if mark.is_in(self.filesystem):
+                self.filesystem.delete_file(mark.path)

@@ -50,7 +50,7 @@ class Controller:
         self._run, self._name, self._claim = run, name, claim
         self._function, self._args = function, args
         self._first_checkpoint, self._metadata = first_checkpoint, metadata
-        self._storage = RunStorage(*run.run_config.locate(name), run.run_config.checkpoint_config).open()
+        self._storage = RunStorage(claim.filesystem, claim.folder, run.run_config.checkpoint_config).open()
         self._metrics = self._storage.latest.metrics if self._storage.latest else None
         self._settings = settings.of(run, function, first_checkpoint)
         self._changes = self._compare_with_earlier_run()

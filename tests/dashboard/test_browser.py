@@ -288,9 +288,12 @@ def test_the_timeline_zooms_and_leads_to_a_task_and_its_flame_graph(page):
     drag()
     wait_until(lambda: shown()["range"][1] < whole, 90, "the zoom")
     assert 0 < len(shown()["bars"]) <= 70
-    dragged = span()
+    dragged, drawn = span(), shown()["range"][1]
     page.locator(".gantt").press("w")
     wait_until(lambda: span() < dragged, 90, "the zoom by key")
+    # The middle may hold no task, and then has no plot.
+    wait_until(lambda: all(plot["range"][1] < drawn for plot in plots(page.content()).values()), 90)
+    expect(page.locator(".timeline [data-plot], .timeline .empty")).to_be_visible()
 
     page.goto("/timeline?label=score&from=1000000&to=2000000")
     page.locator("#pulse").click()
